@@ -1,0 +1,97 @@
+"""Provide llama-server and a small real model for the demo and the tests, fetching each once.
+
+`python -m scripts.provision` fills the cache and prints the paths.
+"""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+LLAMA_CPP_BUILD = "9222"
+
+
+def llama_server() -> Path:
+    """The llama-server on PATH, or else conda-forge's CPU build."""
+    if on_path := shutil.which("llama-server"):
+        return Path(on_path)
+    prefix = cache_directory() / f"llama.cpp-{LLAMA_CPP_BUILD}"
+
+    def install(staging: Path) -> None:
+        _report(f"Installing llama.cpp build {LLAMA_CPP_BUILD} from conda-forge into {prefix}")
+        # Its own thread, because the caller's may already be running an event loop.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _install_llama_cpp(staging, prefix)).result()
+
+    return build_once(prefix, install) / "bin" / "llama-server"
+
+
+def small_model(pre_tokenizer: str = "smollm") -> Path:
+    """SmolLM2-135M-Instruct as a GGUF file. gpt4all predates the `smollm` pre-tokenizer and needs `starcoder`."""
+    target = cache_directory() / f"smollm2-135m-q8_0-{pre_tokenizer}.gguf"
+
+    def convert(staging: Path) -> None:
+        from scripts.make_model import REPOSITORY, make_model  # slow to import, and seldom needed
+
+        _report(f"Downloading {REPOSITORY} (270 MB) and converting it to {target}")
+        make_model(staging, pre_tokenizer)
+
+    return build_once(target, convert)
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "llm-audit-gateway"
+
+
+def build_once(target: Path, build: Callable[[Path], None]) -> Path:
+    """Have `build` make a file or directory under another name, so that `target` is either absent or whole."""
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = target.with_name(f"{target.name}.partial")
+    lock = FileLock(f"{target}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        _report(f"Waiting for another process to finish {target.name}")
+        lock.acquire()
+    try:
+        if not target.exists():
+            _remove(staging)  # a killed run had no chance to clean up
+            build(staging)
+            staging.rename(target)
+    finally:
+        _remove(staging)
+        lock.release()
+    return target
+
+
+async def _install_llama_cpp(staging: Path, final_prefix: Path) -> None:
+    import rattler
+
+    packages = await rattler.solve(
+        ["conda-forge"], [f"llama.cpp =={LLAMA_CPP_BUILD} cpu_*"], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    _report(f"Downloading {len(packages)} packages ({sum(package.size or 0 for package in packages) // 10**6} MB)")
+    # Conda packages embed their location, which must be the one they have after the rename.
+    await rattler.install(packages, staging, alternative_target_prefix=final_prefix)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    print(llama_server(), small_model(), small_model("starcoder"), sep="\n")
