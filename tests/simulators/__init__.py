@@ -1,0 +1,1 @@
+"""Stand-ins for the services that cannot run in a test."""
