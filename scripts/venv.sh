@@ -26,8 +26,9 @@ ensure_venv() {
     echo "$wanted" >"$stamp"
 }
 
+# Quiet twice: errors only.
 venv_install() {
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile "$@" >&2
+    .venv/bin/python -m pip install --quiet --quiet --disable-pip-version-check --no-compile "$@" >&2
 }
 
 find_python() {
