@@ -1,0 +1,1 @@
+"""The inner form (OpenAI's format) and the protocol logic around it. Nothing here does I/O."""

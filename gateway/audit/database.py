@@ -1,0 +1,134 @@
+"""Opening the database: creating it, migrating it, and refusing what this version cannot own."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from gateway import migrations
+from gateway.audit.record import timestamp
+from gateway.core.errors import UserError
+from gateway.core.jsonio import Json, dumps
+
+_APPLICATION_ID = int.from_bytes(b"LLMG")
+LOCK_WAIT_SECONDS = 10
+
+
+def migration_files() -> list[Path]:
+    return sorted(Path(migrations.__file__).parent.glob("[0-9]*.sql"))
+
+
+def open_for_reading(path: Path) -> sqlite3.Connection:
+    """A connection that cannot write, and so never holds up the gateway."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. The gateway creates it when it first starts.")
+    with _explained(path):
+        connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+        try:
+            if _version(connection, path) < len(migration_files()):
+                raise UserError(f"{path} is from an older version. Start `gateway serve` once to upgrade it.")
+        except BaseException:
+            connection.close()
+            raise
+    return connection
+
+
+def open_for_writing(path: Path) -> sqlite3.Connection:
+    """A connection to an up-to-date database, which is created or migrated first if need be."""
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            _create_private(path)
+        connection = sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            version = _version(connection, path)
+            if version == 0:
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("PRAGMA secure_delete = ON")
+            _migrate(connection, path, version)
+        except BaseException:
+            connection.close()
+            raise
+    return connection
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+def add_event(connection: sqlite3.Connection, node: str, kind: str, detail: Json, at: str | None = None) -> None:
+    connection.execute("INSERT INTO event VALUES (?, ?, ?, ?)", (at or timestamp(), node, kind, dumps(detail).decode()))
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """Write a consistent copy, readable by its owner only. It appears whole or not at all."""
+    if target.exists():
+        raise UserError(f"{target} already exists, and is not overwritten.")
+    unfinished = target.with_name(f"{target.name}.{os.getpid()}.part")
+    with _explained(target):
+        _create_private(unfinished)
+        try:
+            with closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as connection:
+                connection.execute("VACUUM INTO ?", (str(unfinished),))
+            with unfinished.open("rb") as written:
+                os.fsync(written.fileno())
+            unfinished.rename(target)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+def _create_private(path: Path) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise UserError(f"{path} cannot be used: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    version: int
+    version, owner, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
+    ).fetchone()
+    if owner != _APPLICATION_ID and (tables or version):
+        raise UserError(f"{path} is another program's database, and was left untouched.")
+    if version > len(migration_files()):
+        raise UserError(f"{path} was written by a newer version of the gateway, and was left untouched. Upgrade.")
+    return version
+
+
+def _migrate(connection: sqlite3.Connection, path: Path, version: int) -> None:
+    files = migration_files()
+    if 0 < version < len(files):
+        moment = "".join(filter(str.isdigit, timestamp()))
+        copy_database(path, path.with_name(f"{path.name}.v{version}-{moment}.backup"))
+    for number, file in enumerate(files[version:], version + 1):
+        with transaction(connection):
+            if _version(connection, path) < number:  # another gateway may have got here first
+                for statement in _statements(file.read_text(encoding="utf-8")):
+                    connection.execute(statement)
+                connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                connection.execute(f"PRAGMA user_version = {number}")
+
+
+def _statements(script: str) -> Iterator[str]:
+    """`executescript` would commit the transaction that a migration runs in."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            yield statement
+            statement = ""

@@ -1,0 +1,83 @@
+"""What is known about one request. It feeds the audit log, the metrics and the process log."""
+
+import functools
+import random
+import time
+from dataclasses import dataclass, field
+
+from gateway.audit.body import Body
+
+
+@functools.lru_cache(maxsize=4)
+def _whole_second(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(second))
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """A time as the log writes it: UTC text that compares correctly with SQLite's `datetime()`."""
+    second, micros = divmod(int((time.time() if seconds is None else seconds) * 1e6), 1_000_000)
+    return f"{_whole_second(second)}.{micros:06}"
+
+
+def new_request_id() -> str:
+    """Ordered by time, so that its index only ever grows at one end. It is no secret."""
+    return f"req_{time.time_ns() // 1000:014x}{random.getrandbits(40):010x}"
+
+
+def milliseconds_since(clock: float) -> float:
+    return int((time.monotonic() - clock) * 1e5) / 100
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    upstream: str
+    upstream_model: str
+    private: bool
+    started_at: str = field(default_factory=timestamp)
+    clock: float = field(default_factory=time.monotonic)
+    upstream_request_id: str | None = None
+    duration_ms: float | None = None
+    status: int | None = None
+    outcome: str = "running"
+    error_code: str | None = None
+    error: str | None = None
+    error_detail: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    endpoint: str
+    id: str = field(default_factory=new_request_id)
+    started_at: str = field(default_factory=timestamp)
+    clock: float = field(default_factory=time.monotonic)
+    key_name: str | None = None
+    end_user: str | None = None
+    client_ip: str | None = None
+    user_agent: str | None = None
+    client_request_id: str | None = None
+    model: str | None = None
+    stream: bool = False
+    status: int | None = None
+    outcome: str = "running"
+    error: str | None = None
+    error_detail: str | None = None
+    upstream: str | None = None
+    upstream_model: str | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    usage_estimated: bool | None = None
+    cost: float | None = None
+    queue_ms: float | None = None
+    first_token_ms: float | None = None
+    duration_ms: float | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    # Content, let go of once it is written.
+    body: Body | None = None
+    reply_json: bytes | None = None
+    # The store's notes: the row's number once it exists, and how far the record has got.
+    seq: int | None = None
+    keeps_content: bool = False
+    is_settled: bool = False
+    is_lost: bool = False

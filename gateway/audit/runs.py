@@ -1,0 +1,68 @@
+"""Tells a dead gateway's unfinished rows from a living one's, since two can share a database during a restart.
+
+Each gateway holds a lock on a file of its own. The system lets go of it however the process ends.
+"""
+
+import fcntl
+import os
+import sqlite3
+from pathlib import Path
+
+from gateway.audit.database import transaction
+from gateway.audit.record import timestamp
+
+_REASON = "The gateway stopped before the request ended"
+
+
+class Run:
+    def __init__(self, connection: sqlite3.Connection, database: Path) -> None:
+        with transaction(connection):
+            (self.id,) = connection.execute(
+                "INSERT INTO run (started_at) VALUES (?) RETURNING id", (timestamp(),)
+            ).fetchall()[0]
+            self._path = _lock_path(database, self.id)
+            self._lock = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def end(self) -> None:
+        self._path.unlink(missing_ok=True)
+        os.close(self._lock)
+
+
+def close_dead_runs(connection: sqlite3.Connection, database: Path) -> int:
+    """Mark what dead gateways left `running` as `interrupted`, and return how many requests that was."""
+    interrupted = 0
+    for run, started_at in connection.execute("SELECT id, started_at FROM run").fetchall():
+        path = _lock_path(database, run)
+        if _is_locked(path):
+            continue
+        # Found before the write lock is taken. The day's margin allows for a clock that was set back.
+        unfinished = connection.execute(
+            "SELECT :reason, seq FROM request"
+            " WHERE started_at >= datetime(:since, '-1 day') AND run = :run AND outcome = 'running'",
+            {"reason": _REASON, "since": started_at, "run": run},
+        ).fetchall()
+        with transaction(connection):
+            mark = "SET outcome = 'interrupted', error = ? WHERE outcome = 'running'"
+            connection.executemany(f"UPDATE request {mark} AND seq = ?", unfinished)
+            connection.executemany(f"UPDATE attempt {mark} AND request = ?", unfinished)
+            connection.execute("DELETE FROM run WHERE id = ?", (run,))
+        path.unlink(missing_ok=True)
+        interrupted += len(unfinished)
+    return interrupted
+
+
+def _lock_path(database: Path, run: int) -> Path:
+    database = database.resolve()
+    return database.with_name(f"{database.name}-run{run}")
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except (BlockingIOError, PermissionError):
+        return True
+    return False

@@ -1,0 +1,151 @@
+"""Writes batches of records to SQLite. This is all that the writer knows of the database."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from gateway.audit.body import Body, Digest
+from gateway.audit.database import add_event, open_for_writing, transaction
+from gateway.audit.record import Record
+from gateway.audit.runs import Run, close_dead_runs
+from gateway.config.schema import Audit
+from gateway.core.jsonio import Json, dumps
+
+_KNOWN_AT_START = "id started_at key_name end_user client_ip user_agent client_request_id endpoint model stream".split()  # noqa: SIM905
+_KNOWN_AT_END = (
+    "outcome status error upstream upstream_model finish_reason prompt_tokens completion_tokens cached_tokens"
+    " usage_estimated cost queue_ms first_token_ms duration_ms"
+).split()  # fmt: skip # noqa: SIM905
+_ATTEMPT = "upstream upstream_model private started_at upstream_request_id duration_ms status outcome error_code error"
+_at_start, _at_end, _of_attempt = (
+    attrgetter(*_KNOWN_AT_START),
+    attrgetter(*_KNOWN_AT_END),
+    attrgetter(*_ATTEMPT.split()),
+)
+
+_INSERT_REQUEST = (
+    f"INSERT INTO request (seq, run, node, outcome, {', '.join(_KNOWN_AT_START)})"
+    f" VALUES (?, ?, ?, 'running'{', ?' * len(_KNOWN_AT_START)})"
+)
+_FINISH_REQUEST = f"UPDATE request SET {', '.join(f'{name} = ?' for name in _KNOWN_AT_END)} WHERE seq = ?"
+_PUT_ATTEMPT = "INSERT OR REPLACE INTO attempt VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
+_INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
+_INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"
+_PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
+_ADD_SPEND = "INSERT INTO spend VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET cost = cost + excluded.cost"
+_STATEMENTS = (_INSERT_REQUEST, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, _ADD_SPEND)
+
+_MAX_KNOWN_PIECES = 20_000
+
+
+class Event(NamedTuple):
+    at: str
+    kind: str
+    detail: Json
+
+
+class Store:
+    """One caller at a time, from any thread."""
+
+    def __init__(self, audit: Audit, node: str) -> None:
+        self._node = node
+        self._connection = connection = open_for_writing(audit.database)
+        self._cursor = connection.cursor()
+        connection.execute(f"PRAGMA synchronous = {audit.sync}")
+        # Checkpoints wait for the disk, so the writer chooses when and on which thread they run.
+        connection.execute("PRAGMA wal_autocheckpoint = 0")
+        connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
+        self._run = Run(connection, audit.database)
+        self.interrupted_at_start = close_dead_runs(connection, audit.database)
+        self._data_version = self._last_seq = 0
+        self._patience = -1.0
+        self._piece_ids: dict[Digest, int] = {}
+
+    def spend_since(self, day: str) -> list[tuple[str, str, float]]:
+        return self._connection.execute("SELECT day, key_name, cost FROM spend WHERE day >= ?", (day,)).fetchall()
+
+    def write(self, records: Iterable[Record], events: Sequence[Event], patience: float) -> None:
+        """Commit all or nothing, waiting up to `patience` seconds for another writer's lock."""
+        cursor = self._cursor
+        if patience != self._patience:
+            cursor.execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
+            self._patience = patience
+        rows: dict[str, list[Any]] = {statement: [] for statement in _STATEMENTS}
+        try:
+            with transaction(self._connection):
+                self._notice_other_writers()
+                written = [(record, *self._collect(record, rows)) for record in records]
+                for statement, values in rows.items():
+                    if values:
+                        cursor.executemany(statement, values)
+                for event in events:
+                    add_event(self._connection, self._node, event.kind, event.detail, event.at)
+        except BaseException:
+            self._piece_ids.clear()  # some were rolled back
+            raise
+        for record, seq, is_settled in written:
+            record.seq, record.is_settled, record.body = seq, is_settled, None
+
+    def checkpoint(self) -> None:
+        self._cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def close(self, is_complete: bool) -> None:
+        """`is_complete` says that no row was left running, so that the next start need not look for any."""
+        try:
+            if is_complete:
+                self._cursor.execute("DELETE FROM run WHERE id = ?", (self._run.id,))
+        except sqlite3.OperationalError:
+            pass  # the next start finds the run dead, and deletes it
+        finally:
+            self._connection.close()
+            self._run.end()
+
+    def _notice_other_writers(self) -> None:
+        """Another gateway may have added rows, and `erase` or `prune` may have deleted pieces."""
+        (version,) = self._cursor.execute("PRAGMA data_version").fetchone()
+        if version != self._data_version:
+            (last,) = self._cursor.execute("SELECT coalesce(max(seq), 0) FROM request").fetchone()
+            self._data_version, self._last_seq = version, max(last, self._last_seq)
+            self._piece_ids.clear()
+        elif len(self._piece_ids) > _MAX_KNOWN_PIECES:
+            self._piece_ids.clear()
+
+    def _collect(self, record: Record, rows: dict[str, list[Any]]) -> tuple[int, bool]:
+        # Read first: a record that ends while a thread is in here is saved again, and must not count as settled.
+        has_ended = record.outcome != "running"
+        seq = record.seq
+        if seq is None:
+            seq = self._last_seq = self._last_seq + 1
+            rows[_INSERT_REQUEST].append((seq, self._run.id, self._node, *_at_start(record)))
+            if record.body is not None:
+                rows[_INSERT_BODY].append((seq, *self._body_columns(record.body)))
+        for number, attempt in enumerate(record.attempts, 1):
+            rows[_PUT_ATTEMPT].append((seq, number, *_of_attempt(attempt)))
+            if attempt.error_detail and record.keeps_content:
+                rows[_PUT_DETAIL].append((number, attempt.error_detail, seq))
+        if has_ended and not record.is_settled:
+            rows[_FINISH_REQUEST].append((*_at_end(record), seq))
+            if record.reply_json and record.keeps_content:
+                rows[_INSERT_REPLY].append((record.reply_json, seq))
+            if record.error_detail and record.keeps_content:
+                rows[_PUT_DETAIL].append((0, record.error_detail, seq))
+            if record.cost and record.key_name:
+                rows[_ADD_SPEND].append((record.started_at[:10], record.key_name, record.cost))
+        return seq, has_ended
+
+    def _body_columns(self, body: Body) -> tuple[bytes, bytes, bytes]:
+        ids = self._piece_ids
+        for digest in [digest for digest in body.pieces if digest not in ids]:
+            cursor = self._cursor.execute(_INSERT_PIECE, (digest, body.pieces[digest]))
+            if cursor.rowcount and cursor.lastrowid:
+                ids[digest] = cursor.lastrowid
+            else:
+                (ids[digest],) = cursor.execute("SELECT id FROM piece WHERE sha256 = ?", (digest,)).fetchone()
+        id_of = ids.__getitem__
+        fields = {
+            name: list(map(id_of, value)) if isinstance(value, list) else id_of(value)
+            for name, value in body.fields.items()
+        }
+        return dumps(fields), body.rest, dumps(list(map(id_of, body.messages)))

@@ -1,0 +1,227 @@
+"""Group commits: every request that is waiting for its row shares one transaction.
+
+A small commit in WAL mode only copies bytes to the system's cache, which costs less than handing it to a thread, so
+it runs on the event loop. Whatever can wait for the disk or for a lock runs on a thread.
+"""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from gateway.audit.record import Record, timestamp
+from gateway.audit.store import Event, Store
+from gateway.config.schema import Audit
+from gateway.core.jsonio import Json
+
+log = logging.getLogger(__name__)
+
+_LAZY_SECONDS = 0.1  # how long an update that nobody waits for looks for a commit to share
+_RETRY_SECONDS = 0.5
+_LOCK_PATIENCE_SECONDS = 3
+_MAX_INLINE_BYTES = 4 * 2**20
+_CHECKPOINT_BYTES = 32 * 2**20
+_BYTES_PER_COMMIT = 10 * 4096  # roughly: the last page of each table and index
+_BYTES_PER_RECORD = 4096
+_COUNT_SECONDS = 10  # how often refusals that got no row are summed up in an event
+
+
+class Writer:
+    def __init__(self, store: Store, audit: Audit) -> None:
+        self.failure: str | None = None
+        self.failed_commits = 0
+        self.unrecorded_total = 0
+        self._store = store
+        self._commits_wait_for_disk = audit.sync == "full"
+        self._loop = asyncio.get_running_loop()
+        self._thread = ThreadPoolExecutor(1, "audit")
+        self._dirty: dict[Record, None] = {}
+        self._events: list[Event] = []
+        self._waiters: list[asyncio.Future[None]] = []
+        self._unrecorded: dict[str, int] = {}
+        self._oldest: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_flush_due = False
+        self._slow_commit: asyncio.Task[None] | None = None
+        self._wal_bytes = 0
+        self._is_closed = False
+
+    @property
+    def lag_seconds(self) -> float:
+        """How long the oldest unwritten change has waited."""
+        return 0 if self._oldest is None else time.monotonic() - self._oldest
+
+    def save(self, record: Record) -> None:
+        """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
+        if not record.is_lost:
+            self._dirty[record] = None
+            self._flush_later(_LAZY_SECONDS)
+
+    async def commit(self, record: Record) -> bool:
+        """Write the record now, and say whether it is safely in the log."""
+        if record.is_lost:
+            return False
+        self._dirty[record] = None
+        waiter = self._loop.create_future()
+        self._waiters.append(waiter)
+        self._flush_soon()
+        try:
+            await waiter
+        except sqlite3.Error:
+            return False
+        return not record.is_lost
+
+    def add_event(self, kind: str, detail: Json) -> None:
+        self._events.append(Event(timestamp(), kind, detail))
+        self._flush_soon()
+
+    def count_unrecorded(self, reason: str) -> None:
+        if not self._unrecorded:
+            self._loop.call_later(_COUNT_SECONDS, self._flush_soon)
+        self._unrecorded[reason] = self._unrecorded.get(reason, 0) + 1
+        self.unrecorded_total += 1
+
+    async def close(self, is_complete: bool) -> None:
+        self._is_closed = True
+        if self._timer:
+            self._timer.cancel()
+        if self._slow_commit:
+            await self._slow_commit
+        await self._commit_slowly(*self._take(), _LOCK_PATIENCE_SECONDS)
+        if self.failure:
+            log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
+        self._store.close(is_complete and not self.failure)
+        self._thread.shutdown()
+
+    def _flush_soon(self) -> None:
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush_later(self, seconds: float) -> None:
+        if self._oldest is None:
+            self._oldest = time.monotonic()
+        if self._timer is None and not self._is_closed:
+            self._timer = self._loop.call_later(seconds, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._flush()
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        if self._slow_commit or self._is_closed or not self._has_work():
+            return
+        records, events, waiters = self._take()
+        size = sum([(record.body.size if record.body else len(record.reply_json or b"")) for record in records])
+        self._wal_bytes += min(size, _CHECKPOINT_BYTES) // 8 + _BYTES_PER_COMMIT + _BYTES_PER_RECORD * len(records) // 2
+        must_wait = self._commits_wait_for_disk or self._wal_bytes > _CHECKPOINT_BYTES or size > _MAX_INLINE_BYTES
+        if not (must_wait or self.failure):
+            try:
+                self._store.write(records, events, 0)
+            except Exception:
+                pass  # the slow path finds out why
+            else:
+                self._succeed(waiters)
+                return
+        patience = 0 if self.failure else _LOCK_PATIENCE_SECONDS
+        self._slow_commit = self._loop.create_task(self._commit_slowly(records, events, waiters, patience))
+
+    def _has_work(self) -> bool:
+        return bool(self._dirty or self._events or self._waiters or self._unrecorded or self.failure)
+
+    def _take(self) -> tuple[list[Record], list[Event], list[asyncio.Future[None]]]:
+        batch = list(self._dirty), self._events, self._waiters
+        self._dirty, self._events, self._waiters = {}, [], []
+        if self._unrecorded:
+            now = timestamp()
+            batch[1].extend(
+                Event(now, "unrecorded", {"count": n, "reason": why}) for why, n in self._unrecorded.items()
+            )
+            self._unrecorded = {}
+        return batch
+
+    async def _commit_slowly(
+        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], patience: float
+    ) -> None:
+        checkpoint = self._wal_bytes > _CHECKPOINT_BYTES or self.failure is not None
+        if checkpoint:
+            self._wal_bytes = 0
+        try:
+            unwritable = await self._loop.run_in_executor(
+                self._thread, self._write, records, events, patience, checkpoint
+            )
+        except sqlite3.Error as error:
+            self._fail(error, records, events, waiters)
+        else:
+            for record in unwritable:
+                self._lose(record, "unwritable_value")
+            self._succeed(waiters)
+        self._slow_commit = None
+        if self._waiters:
+            self._flush_soon()
+        elif self._has_work():
+            self._flush_later(_RETRY_SECONDS if self.failure else _LAZY_SECONDS)
+
+    def _write(self, records: list[Record], events: list[Event], patience: float, checkpoint: bool) -> list[Record]:
+        """Runs on the thread. Returns the records that hold a value which SQLite will not take."""
+        if checkpoint:
+            try:
+                self._store.checkpoint()
+            except sqlite3.OperationalError as error:
+                log.debug("The checkpoint failed: %s", error)  # the commit tells whether that matters
+        try:
+            self._store.write(records, events, patience)
+        except Exception as error:
+            if _is_outage(error):
+                raise
+            if len(records) == 1 and not events:
+                log.exception("AUDIT RECORD LOST: %s could not be written", records[0].id)
+                return records
+            unwritable = [bad for record in records for bad in self._write([record], [], patience, False)]
+            self._store.write([], events, patience)
+            return unwritable
+        return []
+
+    def _succeed(self, waiters: list[asyncio.Future[None]]) -> None:
+        if self.failure:
+            log.warning("The audit log can be written again")
+            self.failure = None
+        self._oldest = time.monotonic() if self._dirty else None
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def _fail(
+        self, error: sqlite3.Error, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]]
+    ) -> None:
+        if self.failure != str(error):
+            log.critical("THE AUDIT LOG CANNOT BE WRITTEN: %s", error)
+        self.failure = str(error)
+        self.failed_commits += 1
+        for event in events:
+            if event.kind == "unrecorded":
+                reason = event.detail["reason"]
+                self._unrecorded[reason] = self._unrecorded.get(reason, 0) + event.detail["count"]
+            else:
+                self._events.append(event)
+        # Rows that exist are finished later. New ones are only counted, so that memory stays bounded.
+        for record in records:
+            if record.seq is None:
+                self._lose(record, "log_unwritable")
+            else:
+                self._dirty[record] = None
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_exception(sqlite3.OperationalError(self.failure))
+
+    def _lose(self, record: Record, reason: str) -> None:
+        record.is_lost, record.body = True, None
+        self._dirty.pop(record, None)
+        self.count_unrecorded(reason)
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether the database is at fault (locked, full, unreadable), as opposed to one value in the batch."""
+    return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)

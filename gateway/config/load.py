@@ -1,0 +1,133 @@
+"""From a file's bytes to a checked `Config`."""
+
+import codecs
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import yaml
+from msgspec.structs import replace
+
+from gateway.config.reader import INVALID, Reader
+from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Model, Upstream
+from gateway.core.errors import UserError
+
+_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class ConfigError(UserError):
+    def __init__(self, source: str, problems: list[tuple[int, str]]) -> None:
+        super().__init__("\n".join(f"{source}, line {line}: {problem}" for line, problem in sorted(set(problems))))
+        self.problems = problems
+
+
+def load_config(path: Path, listen: str | None = None) -> tuple[Config, str]:
+    """The file's configuration, with `listen` in place of its own if given, and the file's SHA-256."""
+    data = _read(path)
+    return parse_config(data, str(path), path.absolute().parent, listen), hashlib.sha256(data).hexdigest()
+
+
+def parse_config(data: bytes, source: str, folder: Path, listen: str | None = None) -> Config:
+    # These need the adapters, and so aiohttp, which the commands that only read the log can do without.
+    from gateway.config.rules import problems_of
+    from gateway.upstreams import adapter_class
+
+    reader = Reader(folder)
+    config: Config = reader.read(_compose(data, source), Config, ())
+    if config is not INVALID:
+        config = replace(
+            config,
+            listen=listen or config.listen,
+            audit=_anchored(config.audit, folder),
+            upstreams=tuple(_with_model_names(upstream, folder) for upstream in config.upstreams),
+        )
+        # A setting that could not be read has been left out, and is not reported again as missing.
+        faulty = {problem.partition(": ")[0].rpartition(".")[0] for _, problem in reader.problems}
+        for where, problem in problems_of(config):
+            if not (problem.startswith("needs") and len(where) > 1 and f"{where[0]}[{where[1]}]" in faulty):
+                reader.report(where, problem)
+    if reader.problems:
+        raise ConfigError(source, reader.problems)
+    return replace(config, upstreams=tuple(adapter_class(each).with_defaults(each) for each in config.upstreams))
+
+
+def load_audit(path: Path) -> Audit:
+    """The `audit` section alone, so that reading the log needs none of the file's secrets."""
+    folder = path.absolute().parent
+    reader = Reader(folder)
+    node = (reader.entries(_compose(_read(path), str(path)), ()) or {}).get("audit")
+    audit = reader.read(node, Audit | None, ("audit",)) if node else None
+    if reader.problems:
+        raise ConfigError(str(path), reader.problems)
+    return _anchored(audit or Audit(), folder)
+
+
+def _anchored(audit: Audit, folder: Path) -> Audit:
+    return replace(audit, database=folder / audit.database)
+
+
+def _with_model_names(upstream: Upstream, folder: Path) -> Upstream:
+    def completed(name: str, model: Model) -> Model:
+        template = model.template
+        if template and template not in BUILT_IN_TEMPLATES:
+            template = str(folder / Path(template).expanduser())
+        return replace(model, name=model.name or name, template=template)
+
+    return replace(upstream, models={name: completed(name, model) for name, model in upstream.models.items()})
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. `gateway init` writes a starter file.") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _decode(data: bytes, source: str) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(source, [(line, "this is not UTF-8 or UTF-16 text: save the file as UTF-8")]) from None
+
+
+def _compose(data: bytes, source: str) -> yaml.Node:
+    text = _decode(data, source)
+    try:
+        node: yaml.Node | None = yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(source, [_explain(error, text)]) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(source, [(line, "holds a control character, which YAML does not allow")]) from None
+    if node is None:
+        raise ConfigError(source, [(1, "the file is empty: it needs `upstreams`")])
+    return node
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
+    """PyYAML's own message quotes the line, which could hold a secret."""
+    lines = text.splitlines() or [""]
+    number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    line = lines[number]
+    indent = line[: len(line) - len(line.lstrip())]
+    if "\t" in indent:
+        return number + 1, "is indented with a tab: YAML needs spaces"
+    if "\xa0" in line:
+        return number + 1, "holds a no-break space: retype it as a plain space"
+    hint = ""
+    if "alias" in f"{error.context} {error.problem}":
+        hint = "; a pattern that starts with * needs quotes"
+    elif "${" in line and "flow" in (error.context or ""):
+        hint = "; inside [ ] or { }, ${NAME} needs quotes"
+    return number + 1, f"is not valid YAML: {error.problem}{hint}"

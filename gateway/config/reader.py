@@ -1,0 +1,202 @@
+"""Builds the schema's structs from YAML nodes, noting every problem with its line.
+
+Working on nodes keeps a text setting as it was typed: `key: 0123` and `name: 3.10` are not numbers here.
+Messages never quote a value, because it could be a secret.
+"""
+
+import difflib
+import functools
+import os
+import re
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import msgspec
+import yaml
+
+from gateway.config.schema import Model
+from gateway.core.jsonio import dumps
+
+Where = tuple[str | int, ...]
+
+INVALID: Any = object()
+_NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str", "timestamp"))
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_MAX_DEPTH = 40
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Left empty, each of these could mean all or none.
+_NEVER_EMPTY = ("keys", "allow", "upstreams")
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.problems: list[tuple[int, str]] = []
+        self._lines: dict[Where, int] = {}
+
+    def report(self, where: Where, problem: str) -> None:
+        """Note a problem at the line of `where`, or of the nearest setting around it."""
+        known = where
+        while known and known not in self._lines:
+            known = known[:-1]
+        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in where).lstrip(".")
+        self.problems.append((self._lines.get(known, 1), f"{name}: {problem}" if name else problem))
+
+    def read(self, node: yaml.Node, kind: Any, where: Where) -> Any:
+        self._lines.setdefault(where, node.start_mark.line + 1)
+        if len(where) > _MAX_DEPTH:
+            return self._refuse(where[:4], "is nested too deeply, or refers to itself")
+        origin, arguments = _unpack(kind)
+        if origin in (Union, types.UnionType):
+            return None if node.tag == _NULL else self.read(node, arguments[0], where)
+        if kind is Any:
+            return self._read_json(node, where)
+        if origin is tuple:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            values = [self.read(item, arguments[0], (*where, position)) for position, item in enumerate(items)]
+            return INVALID if any(value is INVALID for value in values) else tuple(values)
+        if origin is dict:
+            return self._read_mapping(node, *arguments, where)
+        if kind is Model and isinstance(node, yaml.ScalarNode):
+            name = "" if node.tag == _NULL else self._read_scalar(node, str, where)
+            return INVALID if name is INVALID else Model(name=name)
+        if origin is None and issubclass(kind, msgspec.Struct):
+            return self._read_struct(node, kind, where)
+        return self._read_scalar(node, kind, where)
+
+    def entries(self, node: yaml.Node, where: Where) -> dict[str, yaml.Node] | None:
+        """A mapping's values by key, with `<<` merged in."""
+        if not isinstance(node, yaml.MappingNode):
+            self.report(where, "must be a mapping of names to values")
+            return None
+        merged: dict[str, yaml.Node] = {}
+        own: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            if key.tag == _MERGE and len(where) < _MAX_DEPTH:
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged = (self.entries(source, (*where, "<<")) or {}) | merged
+            elif not isinstance(key, yaml.ScalarNode):
+                self.report(where, "has a key that is not plain text")
+            else:
+                self._lines[(*where, key.value)] = key.start_mark.line + 1
+                if key.value in own:
+                    self.report((*where, key.value), "is given twice")
+                own[key.value] = value
+        return merged | own
+
+    def _refuse(self, where: Where, problem: str) -> Any:
+        self.report(where, problem)
+        return INVALID
+
+    def _read_struct(self, node: yaml.Node, kind: type[msgspec.Struct], where: Where) -> Any:
+        entries = self.entries(node, where)
+        if entries is None:
+            return INVALID
+        fields = _fields(kind)
+        values = {}
+        for name, child in entries.items():
+            if name not in fields:
+                self.report((*where, name), f"is not a setting{suggest(name, fields)}")
+            elif name in _NEVER_EMPTY and (child.tag == _NULL or child.value == []):
+                advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
+                values[name] = self._refuse((*where, name), f"must not be empty{advice}")
+            elif child.tag != _NULL:
+                values[name] = self.read(child, fields[name].type, (*where, name))
+        for name, field in fields.items():
+            if field.required and name not in values:
+                values[name] = self._refuse(where, f"'{name}' is missing")
+        if any(value is INVALID and (fields[name].required or name in _NEVER_EMPTY) for name, value in values.items()):
+            return INVALID
+        # Going on without a faulty optional value lets the checks across settings report their problems too.
+        return kind(**{name: value for name, value in values.items() if value is not INVALID})
+
+    def _read_mapping(self, node: yaml.Node, key_kind: Any, value_kind: Any, where: Where) -> Any:
+        entries = self.entries(node, where)
+        if entries is None:
+            return INVALID
+        values = {}
+        for name, child in entries.items():
+            if key_kind is not str and name not in get_args(key_kind):
+                self.report((*where, name), f"is not a setting{suggest(name, get_args(key_kind))}")
+            elif (value := self.read(child, value_kind, (*where, name))) is not INVALID:
+                values[name] = value
+        return values
+
+    def _read_scalar(self, node: yaml.Node, kind: Any, where: Where) -> Any:
+        if not isinstance(node, yaml.ScalarNode) or node.tag == _NULL:
+            return self._refuse(where, f"must be {_describe(kind)}")
+        text = self._expand(node.value, where)
+        if text is INVALID:
+            return INVALID
+        if kind is Path:
+            return self.folder / Path(text).expanduser() if text else self._refuse(where, "must be a path")
+        try:
+            return msgspec.convert(_BOOLEANS.get(text.lower()) if kind is bool else text, kind, strict=False)
+        except msgspec.ValidationError:
+            return self._refuse(where, f"must be {_describe(kind)}")
+
+    def _read_json(self, node: yaml.Node, where: Where) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self._read_mapping(node, str, Any, where)
+        if isinstance(node, yaml.SequenceNode):
+            items = self.read(node, tuple[Any, ...], where)
+            return items if items is INVALID else list(items)
+        assert isinstance(node, yaml.ScalarNode)
+        text = self._expand(node.value, where)
+        if text is INVALID or node.style or node.tag == _DATE:
+            return text
+        try:
+            # Unquoted, `${TEMPERATURE:-0.2}` and `1e-3` are numbers, though YAML 1.1 takes them for text.
+            if node.tag == _STRING:
+                return msgspec.json.decode(text, type=int | float | bool)
+            value = yaml.safe_load(text)
+            dumps(value)
+        except (msgspec.MsgspecError, yaml.YAMLError, TypeError):
+            return text
+        return value
+
+    def _expand(self, text: str, where: Where) -> Any:
+        unset = []
+
+        def value_of(match: re.Match[str]) -> str:
+            escaped, name, default = match.groups()
+            if escaped:
+                return match[0][1:]
+            if default is None and name not in os.environ:
+                unset.append(name)
+            return os.environ.get(name) or default or ""
+
+        expanded = _VARIABLE.sub(value_of, text)
+        for name in unset:
+            self.report(where, f"the environment variable {name} is not set")
+        return INVALID if unset else expanded
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=0.5)
+    return f"; did you mean '{nearest[0]}'?" if nearest else f"; choose from {', '.join(valid)}"
+
+
+@functools.cache
+def _unpack(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
+@functools.cache
+def _fields(kind: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(kind)}
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = _unpack(kind)
+    if origin is Literal:
+        return f"one of {', '.join(arguments)}"
+    if origin is not Annotated:
+        return {bool: "true or false", int: "a whole number", float: "a number", Path: "a path"}.get(kind, "text")
+    base, bounds = arguments
+    if base is str:
+        return "text, and not empty"
+    lowest = f"above {bounds.gt}" if bounds.gt is not None else f"of at least {bounds.ge}"
+    return f"{_describe(base)} {lowest}" + (f" and at most {bounds.le}" if bounds.le and bounds.le < 1e9 else "")

@@ -1,0 +1,131 @@
+"""The checks that span several settings."""
+
+import ipaddress
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gateway.config.reader import Where, suggest
+from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Key, Model, Upstream, is_loopback
+from gateway.core.errors import ApiError
+from gateway.core.validate import check_parameters
+from gateway.upstreams import TYPES, adapter_class
+
+Problems = Iterator[tuple[Where, str]]
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
+# The gateway sets these itself, from what the client asked for.
+_RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "stream")
+
+
+def problems_of(config: Config) -> Problems:
+    yield from _exposure(config)
+    for section, entries in (("upstreams", config.upstreams), ("keys", config.keys or ())):
+        seen = set()
+        for position, entry in enumerate(entries):
+            if entry.name in seen:
+                yield (section, position, "name"), "is used twice"
+            elif not entry.name.isprintable():
+                yield (section, position, "name"), "must not hold control characters"
+            seen.add(entry.name)
+    for position, upstream in enumerate(config.upstreams):
+        yield from _within(("upstreams", position), _upstream(upstream))
+    names = {upstream.name for upstream in config.upstreams}
+    owners: dict[str, str] = {}
+    for position, key in enumerate(config.keys or ()):
+        yield from _within(("keys", position), _key(key, names))
+        for digest in key.digests:
+            if owners.setdefault(digest, key.name) != key.name:
+                yield ("keys", position), f"has the same secret as '{owners[digest]}'"
+
+
+def _within(outer: Where, problems: Problems) -> Problems:
+    return (((*outer, *where), problem) for where, problem in problems)
+
+
+def _exposure(config: Config) -> Problems:
+    is_open = config.keys is None and not config.allow_anonymous
+    advice = "without keys lets anyone use the gateway: add `keys`, or set `allow_anonymous: true`"
+    try:
+        if not is_loopback(config.address[0]) and is_open:
+            yield ("listen",), f"an address beyond loopback {advice}"
+    except ValueError as error:
+        yield ("listen",), str(error)
+    if config.trusted_proxies and is_open:
+        yield ("trusted_proxies",), f"a proxy in front {advice}"
+    for position, network in enumerate(config.trusted_proxies):
+        try:
+            ipaddress.ip_network(network, strict=False)
+        except ValueError:
+            yield ("trusted_proxies", position), "must be an IP address or a network, such as 10.0.0.0/8"
+    for position, origin in enumerate(config.cors_origins):
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", origin):
+            yield ("cors_origins", position), "must be an origin, such as https://chat.example.com, or '*'"
+
+
+def _key(key: Key, upstream_names: set[str]) -> Problems:
+    if not key.key and not key.key_sha256:
+        yield (), "needs `key` or `key_sha256`"
+    for position, secret in enumerate(key.key):
+        if secret != secret.strip() or not secret.isprintable():
+            yield ("key", position), "has a space at one end, or a control character, so no client could send it"
+    for position, digest in enumerate(key.key_sha256):
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
+            yield ("key_sha256", position), "must be 64 hexadecimal digits, as `gateway key new` prints"
+    for position, name in enumerate(key.upstreams or ()):
+        if name not in upstream_names:
+            yield ("upstreams", position), f"is not the name of an upstream{suggest(name, sorted(upstream_names))}"
+    if key.user_header and (
+        key.user_header.lower() in _CREDENTIAL_HEADERS or not _HEADER_NAME.fullmatch(key.user_header)
+    ):
+        yield ("user_header",), "must name a header that holds no credential"
+
+
+def _upstream(upstream: Upstream) -> Problems:
+    if upstream.url is not None:
+        yield from _url(upstream.url)
+    if not (upstream.api_key or "").isprintable():
+        yield ("api_key",), "must not hold a line break or other control character"
+    for name, value in upstream.headers.items():
+        if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
+            yield ("headers", name), "is not a valid HTTP header"
+    for name, seconds in upstream.timeouts.items():
+        if seconds == 0 and name != "queue":
+            yield ("timeouts", name), "must be a number above 0"
+    for position, name in enumerate(upstream.drop_params):
+        if name in ("model", "messages", "prompt", "input"):
+            yield ("drop_params", position), f"a request cannot do without '{name}'"
+    for name, model in upstream.models.items():
+        yield from _within(("models", name), _model(model))
+    if upstream.type in TYPES:
+        yield from adapter_class(upstream).config_problems(upstream)
+    else:
+        yield ("type",), f"is not a type of upstream{suggest(upstream.type, TYPES)}"
+
+
+def _url(url: str) -> Problems:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_valid = False
+    if not is_valid or " " in url:
+        yield ("url",), "must be an http:// or https:// address"
+    elif parts.username is not None:
+        yield ("url",), "must not hold a user name or password: use `api_key` or `headers`"
+
+
+def _model(model: Model) -> Problems:
+    if model.template and model.template not in BUILT_IN_TEMPLATES and not Path(model.template).is_file():
+        yield ("template",), f"must be one of {', '.join(BUILT_IN_TEMPLATES)}, or the path of an existing file"
+    sections = {"defaults": model.defaults, "overrides": model.overrides}
+    for section, values in sections.items():
+        for name in values.keys() & _RESERVED_PARAMETERS:
+            yield (section, name), "cannot be set here"
+    for section, values in (*sections.items(), ("initial_messages", {"messages": list(model.initial_messages)})):
+        try:
+            check_parameters("chat", dict(values))
+        except ApiError as error:
+            yield (section,), error.message

@@ -1,0 +1,166 @@
+"""Every setting, with its default. A loaded `Config` is an immutable snapshot."""
+
+import hashlib
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+Text = Annotated[str, Meta(min_length=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+Days = Annotated[float, Meta(ge=0, le=100_000)]
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
+
+BUILT_IN_TEMPLATES = ("llama2", "llama3", "mistral", "chatml", "plain")
+
+
+class Section(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Limits(Section, frozen=True):
+    max_body_mb: Annotated[float, Meta(gt=0, le=900)] = 32
+    max_queue: Count = 1000
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)
+
+
+class Timeouts(Section, frozen=True):
+    connect: Seconds = 5
+    queue: Amount = 60
+    first_token: Seconds = 300
+    idle: Seconds = 120
+    total: Seconds = 1800
+    keepalive: Seconds = 15
+    shutdown: Amount = 30
+
+
+class Routing(Section, frozen=True):
+    retries: Count = 1
+    cooldown: Amount = 10
+    fallbacks: dict[str, tuple[Text, ...]] = {}
+
+
+class Audit(Section, frozen=True):
+    database: Path = Path("gateway.db")
+    bodies: bool = True
+    sync: Literal["normal", "full"] = "normal"
+    on_failure: Literal["refuse", "serve"] = "refuse"
+    keep_days: Days | None = None
+    keep_bodies_days: Days | None = None
+
+
+class Budget(Section, frozen=True):
+    day: Amount | None = None
+    month: Amount | None = None
+
+
+class Key(Section, frozen=True):
+    name: Text
+    key: tuple[Text, ...] = ()
+    key_sha256: tuple[Text, ...] = ()
+    allow: tuple[Text, ...] | None = None
+    deny: tuple[Text, ...] = ()
+    upstreams: tuple[Text, ...] | None = None
+    private_only: bool = False
+    max_concurrency: Positive | None = None
+    requests_per_minute: Positive | None = None
+    budget: Budget | None = None
+    user_header: Text | None = None
+    bodies: bool | None = None
+    roles: tuple[Literal["metrics", "admin"], ...] = ()
+
+    @property
+    def digests(self) -> list[str]:
+        return [*map(key_digest, self.key), *(digest.lower() for digest in self.key_sha256)]
+
+
+class Price(Section, frozen=True):
+    input: Amount = 0
+    output: Amount = 0
+
+
+class Capabilities(Section, frozen=True):
+    """What an upstream can do. None means unknown, and is given the benefit of the doubt."""
+
+    context_length: Positive | None = None
+    tools: bool | None = None
+    images: bool | None = None
+    audio: bool | None = None
+
+
+class Model(Section, frozen=True):
+    name: str = ""  # the upstream's name for it; loading fills in the client's name where none is given
+    template: Text | None = None  # one of BUILT_IN_TEMPLATES, or an absolute path once loaded
+    defaults: dict[str, Any] = {}
+    overrides: dict[str, Any] = {}
+    initial_messages: tuple[dict[str, Any], ...] = ()
+    price: Price | None = None
+    capabilities: Capabilities = Capabilities()
+
+    @property
+    def is_priced(self) -> bool:
+        return self.price is not None and bool(self.price.input or self.price.output)
+
+
+class Upstream(Section, frozen=True):
+    name: Text
+    type: Text
+    url: Text | None = None
+    api_key: str | None = None
+    headers: dict[str, str] = {}
+    allow: tuple[Text, ...] | None = None
+    deny: tuple[Text, ...] = ()
+    pool: Text | None = None
+    weight: Seconds = 1
+    max_concurrency: Positive | None = None
+    private: bool | None = None
+    timeouts: dict[TimeoutName, Amount] = {}
+    drop_params: tuple[Text, ...] = ()
+    capabilities: Capabilities = Capabilities()
+    models: dict[str, Model] = {}
+
+
+class Config(Section, frozen=True):
+    upstreams: tuple[Upstream, ...]
+    listen: Text = "127.0.0.1:4000"
+    node: Text | None = None
+    allow_anonymous: bool = False
+    cors_origins: tuple[Text, ...] = ()
+    trusted_proxies: tuple[Text, ...] = ()
+    log_format: Literal["text", "json"] = "text"
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    routing: Routing = Routing()
+    audit: Audit = Audit()
+    keys: tuple[Key, ...] | None = None
+
+    @property
+    def address(self) -> tuple[str, int]:
+        """The host and port of `listen`. A bare port means loopback, and an empty host every interface."""
+        host, colon, port = self.listen.rpartition(":")
+        if not (port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
+            raise ValueError("must be HOST:PORT, such as 127.0.0.1:4000")
+        return (host.strip("[]") or "0.0.0.0") if colon else "127.0.0.1", int(port)
+
+
+def key_digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def is_loopback_url(url: str | None) -> bool:
+    return is_loopback(urlsplit(url or "").hostname)

@@ -1,0 +1,93 @@
+"""Builds a whole reply from its chunks, for buffered clients and for the record, partial replies included."""
+
+from typing import Any
+
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.jsonio import Json, dumps
+
+# Strings that a later chunk repeats or replaces. All others are fragments to join.
+_WHOLE_STRINGS = frozenset(("role", "id", "type", "name", "finish_reason", "native_finish_reason", "stop_reason"))
+# What Python spends on holding one fragment, so that a flood of tiny ones also reaches the limit.
+_FRAGMENT_BYTES = 56
+
+
+class _Fragments(list[str]):
+    __slots__ = ()
+
+
+class _ToolCalls(dict[int, Json]):
+    __slots__ = ()
+
+
+class Accumulator:
+    __slots__ = ("_choices", "_room", "envelope")
+
+    def __init__(self, max_bytes: int) -> None:
+        self.envelope: Json = {}
+        self._choices: dict[int, Json] = {}
+        self._room = max_bytes + 65536
+
+    def add(self, chunk: Json) -> None:
+        self.envelope.update(chunk)
+        self._room -= _FRAGMENT_BYTES
+        for choice in chunk["choices"]:
+            self._merge(self._choices.setdefault(choice["index"], {}), choice)
+        self._check_room()
+
+    def add_text(self, field: str, text: str) -> None:
+        """Extend a text field that the first choice already has."""
+        choice = self._choices[0]
+        (choice if field == "text" else choice["delta"])[field].append(text)
+        self._room -= len(text) + _FRAGMENT_BYTES
+        self._check_room()
+
+    def reply(self) -> Json:
+        choices = [_joined(self._choices[index]) for index in sorted(self._choices)]
+        for choice in choices:
+            choice.setdefault("logprobs", None)
+            if "delta" in choice:
+                message = choice["message"] = {"role": "assistant", "content": None, "refusal": None}
+                message.update(choice.pop("delta"))
+                if message.get("tool_calls") and not message["content"]:
+                    message["content"] = None
+        reply = {**self.envelope, "choices": choices}
+        reply.pop("obfuscation", None)  # padding of one chunk
+        return reply
+
+    def _check_room(self) -> None:
+        if self._room < 0:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+
+    def _merge(self, whole: Json, part: Json) -> None:
+        for name, value in part.items():
+            kind, current = type(value), whole.get(name)
+            if kind is str and name not in _WHOLE_STRINGS:
+                if type(current) is not _Fragments:
+                    current = whole[name] = _Fragments()
+                current.append(value)
+                self._room -= len(value)
+            elif kind is dict:
+                if type(current) is not dict:
+                    current = whole[name] = {}
+                self._merge(current, value)
+            elif kind is list and name == "tool_calls":
+                calls = whole.setdefault(name, _ToolCalls())
+                for call in value:
+                    self._merge(calls.setdefault(call["index"], {}), call)
+            elif kind is list:
+                if type(current) is not list:
+                    current = whole[name] = []
+                current.extend(value)
+                self._room -= len(dumps(value))
+            elif current is None or value not in (None, ""):
+                whole[name] = value
+
+
+def _joined(value: Any) -> Any:
+    if type(value) is _Fragments:
+        return "".join(value)
+    if type(value) is _ToolCalls:
+        return [{name: _joined(item) for name, item in call.items() if name != "index"} for call in value.values()]
+    if type(value) is dict:
+        return {name: _joined(item) for name, item in value.items()}
+    return value

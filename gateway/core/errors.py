@@ -1,0 +1,108 @@
+"""The errors that cross module boundaries.
+
+A `message` is the gateway's own wording and never quotes a prompt, so it may be logged anywhere. A `detail` is an
+upstream's wording. It can quote a prompt, so it is kept and erased with the bodies.
+"""
+
+from enum import StrEnum
+
+
+class UserError(Exception):
+    """An operator's mistake or a broken environment: shown as one message, without a traceback."""
+
+
+class ApiError(Exception):
+    """What a client is told. Each dialect gives it its own shape."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        *,
+        param: str | None = None,
+        detail: str | None = None,
+        retry_after: float | None = None,
+        outcome: str = "rejected",
+    ) -> None:
+        super().__init__(f"{message}: {detail}" if detail else message)
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
+        self.detail = detail
+        self.retry_after = retry_after
+        self.outcome = outcome
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"'{param}' {problem}", param=param)
+
+
+class Fault(StrEnum):
+    """Why an attempt failed: the values of `attempts.error_code`."""
+
+    CONNECT = "connect_failed"
+    STALE = "stale_connection"
+    RESET = "reset"
+    TIMEOUT = "timeout"
+    RATE_LIMITED = "rate_limited"
+    UNAVAILABLE = "unavailable"
+    SERVER_ERROR = "server_error"
+    UNAUTHORIZED = "unauthorized"
+    FORBIDDEN = "forbidden"
+    NOT_FOUND = "not_found"
+    CONTEXT = "context_length"
+    BAD_REQUEST = "bad_request"
+    UNSUPPORTED = "unsupported"
+    BAD_REPLY = "bad_reply"
+    LAUNCH = "launch_failed"
+
+
+_FAULT_OF_STATUS = {
+    401: Fault.UNAUTHORIZED,
+    402: Fault.UNAUTHORIZED,
+    403: Fault.FORBIDDEN,
+    404: Fault.NOT_FOUND,
+    408: Fault.UNAVAILABLE,
+    424: Fault.SERVER_ERROR,
+    429: Fault.RATE_LIMITED,
+    502: Fault.UNAVAILABLE,
+    503: Fault.UNAVAILABLE,
+    504: Fault.UNAVAILABLE,
+}
+
+
+def fault_of_status(status: int) -> Fault:
+    if status in _FAULT_OF_STATUS:
+        return _FAULT_OF_STATUS[status]
+    if status >= 500:
+        return Fault.SERVER_ERROR
+    return Fault.BAD_REQUEST if status >= 400 else Fault.BAD_REPLY
+
+
+class UpstreamError(Exception):
+    """The one error that adapters raise. `message` follows the upstream's name: "answered 503"."""
+
+    def __init__(
+        self,
+        fault: Fault,
+        message: str,
+        detail: str | None = None,
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after: float | None = None,
+        repeatable: bool = True,
+    ) -> None:
+        super().__init__(f"{message}: {detail}" if detail else message)
+        self.fault = fault
+        self.message = message
+        self.detail = detail
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after
+        # False where the call may have started paid work, so that it is never sent to this upstream again.
+        self.repeatable = repeatable

@@ -1,0 +1,46 @@
+"""Type checks for request fields. Each error names the field and never quotes its value."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gateway.core.errors import invalid
+from gateway.core.jsonio import Json
+
+Types = tuple[type, ...]
+
+STRING: Types = (str,)
+INTEGER: Types = (int,)
+NUMBER: Types = (float, int)
+BOOLEAN: Types = (bool,)
+ARRAY: Types = (list,)
+OBJECT: Types = (dict,)
+
+_NAMES = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array", dict: "an object"}
+
+
+def expect(value: Any, types: Types, param: str) -> Any:
+    """Return `value` if it has one of `types`."""
+    if type(value) in types:
+        return value
+    if value is None:
+        raise invalid(param, "is required")
+    names = [_NAMES[kind] for kind in types if not (kind is int and float in types)]
+    raise invalid(param, f"must be {' or '.join(names)}")
+
+
+def expect_fields(body: Json, table: Mapping[str, Types], prefix: str = "") -> None:
+    """Check the fields that `table` knows. Absent, null and unknown ones pass."""
+    for name, value in body.items():
+        types = table.get(name)
+        if types and value is not None and type(value) not in types:
+            # Some clients have one number type, and write 100.0 for 100.
+            if types is INTEGER and type(value) is float and value.is_integer():
+                body[name] = int(value)
+            else:
+                expect(value, types, prefix + name)
+
+
+def expect_items(items: list[Any], types: Types, param: str) -> None:
+    for position, item in enumerate(items):
+        if type(item) not in types:
+            expect(item, types, f"{param}[{position}]")

@@ -1,0 +1,35 @@
+"""JSON in one place. msgspec is used because it keeps integers of any size exact, such as a large `seed`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+loads: Callable[[bytes | str], Any] = msgspec.json.Decoder().decode
+dumps: Callable[[Any], bytes] = msgspec.json.Encoder().encode
+
+# Everything that `loads` raises for bytes it cannot read.
+UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+
+def loads_or_none(data: bytes | str) -> Any:
+    try:
+        return loads(data)
+    except UNREADABLE:
+        return None
+
+
+def is_deeper_than(value: Any, levels: int) -> bool:
+    """Whether `value` nests more than `levels` objects or arrays."""
+    if type(value) is dict:
+        value = value.values()
+    elif type(value) is not list:
+        return False
+    if levels == 0:
+        return True
+    for item in value:  # noqa: SIM110 (a generator would double the cost on every request)
+        if type(item) is not str and is_deeper_than(item, levels - 1):
+            return True
+    return False

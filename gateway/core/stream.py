@@ -1,0 +1,182 @@
+"""Turns an upstream's chunks into a well-formed OpenAI stream."""
+
+from typing import Any
+
+from gateway.core import mend
+from gateway.core.accumulate import Accumulator
+from gateway.core.call import Kind
+from gateway.core.chunks import AnyChunk, Chunk, TextShape
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.jsonio import Json
+
+_ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier"))
+# A server that puts a random field in every chunk has no shape to learn.
+_LEARNING_TRIES = 3
+
+
+class ChunkStream:
+    """Guarantees one id, the role first, and one `finish_reason` for each choice.
+
+    Chunks that are ready to send gather in `ready`. Finishing chunks and usage are held for `ending`, so that a
+    stream that fails at the last moment never looks whole.
+    """
+
+    def __init__(self, kind: Kind, identity: Json, max_bytes: int) -> None:
+        self.kind = kind
+        self.identity = identity
+        self.ready: list[AnyChunk] = []
+        self.has_content = False
+        self.usage: Json | None = None
+        self.accumulator = Accumulator(max_bytes)
+        self.expected_choices = 1
+        self._tool_calls: dict[int, dict[int, str]] = {}  # by choice: the id of each call so far
+        self._finishes: dict[int, Chunk] = {}
+        self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
+        self._shape: TextShape | None = None
+        self._learning_tries = _LEARNING_TRIES
+
+    @property
+    def finished_choices(self) -> int:
+        """How many choices there were, once all that began have finished; otherwise 0."""
+        return len(self._finishes) if len(self._finishes) == len(self._tool_calls) else 0
+
+    def add_repeats(self, blocks: list[bytes], start: int) -> int:
+        """Take the SSE blocks from `start` that repeat the last text chunk's shape, and return how many."""
+        shape = self._shape
+        if shape is None or (run := shape.match(blocks, start)) is None:
+            return 0
+        self._learning_tries = _LEARNING_TRIES
+        self.accumulator.add_text(shape.field, "".join(run.texts))
+        self.ready.append(run)
+        return len(run.texts)
+
+    def add(self, data: Json, payload: bytes | None = None, block: bytes | None = None) -> None:
+        """Take a chunk. `payload` is its JSON as it came, if unchanged, and `block` the whole SSE event."""
+        self._shape = None
+        is_repeatable = block is not None and not self._extras and not data.get("usage")
+        try:
+            chunk = self._mend(data, payload)
+            if chunk is None:
+                return
+            self.accumulator.add(data)
+        except mend.MALFORMED:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a chunk that is not in OpenAI's format") from None
+        self.ready.append(chunk)
+        if block and is_repeatable and self._learning_tries and self.has_content and not self._finishes:
+            self._learning_tries -= 1
+            self._shape = TextShape.learn(block, chunk)
+
+    def ending(self, usage: Json | None) -> list[AnyChunk]:
+        """The finishing chunks, then a usage chunk if `usage` is given."""
+        chunks = list(self._finishes.values())
+        if usage is not None:
+            envelope = {name: value for name, value in chunks[-1].data.items() if name in _ENVELOPE}
+            chunks.append(Chunk(envelope | {"choices": [], "usage": usage}))
+        if self._extras:
+            chunks[-1] = Chunk(chunks[-1].data | self._extras)
+        return [*chunks]
+
+    def settle(self) -> None:
+        """Count the held chunks into the whole reply, once the stream is known to be complete."""
+        for chunk in self._finishes.values():
+            self.accumulator.add(chunk.data)
+        self.accumulator.envelope.update(self._extras)
+
+    def _mend(self, data: Json, payload: bytes | None) -> Chunk | None:
+        if not self._tool_calls and type(data.get("id")) is str and data["id"]:
+            self.identity["id"] = data["id"]
+        changed = mend.mend_envelope(data, self.identity)
+        if data.get("usage") is not None:
+            self.usage = mend.mend_usage(data.pop("usage"), self.kind) or self.usage
+            changed = True
+        choices = data.get("choices") or []
+        sendable = []
+        for choice in choices:
+            changed |= self._mend_choice(choice)
+            if choice["finish_reason"] is None and choice["index"] not in self._finishes:
+                sendable.append(choice)
+            elif choice["index"] not in self._finishes and len(choices) == 1 and not self._carries(choice):
+                self._finishes[choice["index"]] = Chunk(data, None if changed else payload)
+                return None
+            else:
+                changed = True
+                self._hold_finish(data, choice)
+                if self._carries(choice):
+                    sendable.append(choice)
+        if not sendable:
+            self._extras.update({name: value for name, value in data.items() if name not in _ENVELOPE})
+            return None
+        data["choices"] = sendable
+        if self._extras:
+            data.update(self._extras | data)
+            self._extras = {}
+            changed = True
+        if not self.has_content:
+            self.has_content = any(self._carries(choice, role_counts=False) for choice in sendable)
+        return Chunk(data, None if changed else payload)
+
+    def _hold_finish(self, data: Json, choice: Json) -> None:
+        """Move a choice's finish into a chunk of its own, so that what else it carries can go now."""
+        if choice["index"] not in self._finishes:
+            finish = {name: value for name, value in choice.items() if name != "logprobs"}
+            finish.update({"delta": {}} if self.kind == "chat" else {"text": ""})
+            self._finishes[choice["index"]] = Chunk(data | {"choices": [finish]})
+        choice["finish_reason"] = None
+
+    def _carries(self, choice: Json, role_counts: bool = True) -> bool:
+        if self.kind != "chat":
+            return bool(choice["text"])
+        return any(value for name, value in choice["delta"].items() if role_counts or name != "role")
+
+    def _mend_choice(self, choice: Json) -> bool:
+        changed = False
+        index = choice.get("index")
+        if type(index) is not int or (index and self.expected_choices == 1):
+            index = choice["index"] = 0
+            changed = True
+        is_first = index not in self._tool_calls
+        calls = self._tool_calls.setdefault(index, {})
+        if self.kind == "chat":
+            changed |= self._mend_delta(choice, is_first, calls)
+        elif type(choice.get("text")) is not str:
+            choice["text"] = "" + (choice.get("text") or "")
+            changed = True
+        changed |= mend.mend_logprobs(choice, self.kind)
+        if choice.get("finish_reason"):
+            changed |= mend.mend_finish_reason(choice, self.kind, bool(calls))
+        elif choice.get("finish_reason", "") is not None:
+            choice["finish_reason"] = None
+            changed = True
+        return changed
+
+    @staticmethod
+    def _mend_delta(choice: Json, is_first: bool, calls: dict[int, str]) -> bool:
+        changed = choice.get("delta") is None
+        delta: Json = choice.get("delta") or {}
+        choice["delta"] = delta
+        changed |= mend.mend_message(delta)
+        if is_first and delta.get("role") != "assistant":
+            delta["role"] = "assistant"
+            changed = True
+        elif not is_first and "role" in delta:
+            del delta["role"]  # the SDKs' stream helpers would join the repeats
+            changed = True
+        for tool_call in delta.get("tool_calls", ()):
+            changed |= _place_tool_call(tool_call, calls)
+        return changed
+
+
+def _place_tool_call(tool_call: Json, calls: dict[int, str]) -> bool:
+    """Give a fragment its call's index, and a call's first fragment, alone, its id and type."""
+    before: dict[str, Any] = dict(tool_call)
+    if type(tool_call.get("index")) is not int:
+        named = tool_call.get("id")
+        known = [index for index, call_id in calls.items() if call_id == named or not named]
+        starts_another = not named and tool_call.get("function", {}).get("name")
+        tool_call["index"] = known[-1] if known and not starts_another else len(calls)
+    if tool_call["index"] not in calls:
+        had_arguments = "arguments" in tool_call.get("function", {})
+        mend.complete_tool_call(tool_call)
+        calls[tool_call["index"]] = tool_call["id"]
+        return not had_arguments or tool_call != before
+    return tool_call.pop("id", None) is not None or tool_call != before

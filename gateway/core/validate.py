@@ -1,0 +1,103 @@
+"""Checks on the inner form, made at the gateway because some upstreams ignore a wrong type without a word."""
+
+from typing import Any
+
+from gateway.core.call import Kind
+from gateway.core.errors import invalid
+from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields, expect_items
+from gateway.core.jsonio import Json
+
+MAX_MODEL_NAME = 256
+
+_COMMON = {
+    "frequency_penalty": NUMBER,
+    "functions": ARRAY,
+    "logit_bias": OBJECT + ARRAY,
+    "max_completion_tokens": INTEGER,
+    "max_tokens": INTEGER,
+    "messages": ARRAY,
+    "metadata": OBJECT,
+    "modalities": ARRAY,
+    "models": ARRAY,
+    "n": INTEGER,
+    "parallel_tool_calls": BOOLEAN,
+    "presence_penalty": NUMBER,
+    "response_format": OBJECT,
+    "seed": INTEGER,
+    "stop": STRING + ARRAY,
+    "stream": BOOLEAN,
+    "stream_options": OBJECT,
+    "temperature": NUMBER,
+    "tool_choice": STRING + OBJECT,
+    "tools": ARRAY,
+    "top_k": INTEGER,
+    "top_logprobs": INTEGER,
+    "top_p": NUMBER,
+    "user": STRING,
+}
+_FIELDS = {
+    "chat": _COMMON | {"logprobs": BOOLEAN},
+    "completion": _COMMON | {"best_of": INTEGER, "echo": BOOLEAN, "logprobs": INTEGER, "suffix": STRING},
+    "embedding": _COMMON | {"dimensions": INTEGER, "encoding_format": STRING},
+}
+_MAIN_FIELD = {"chat": "messages", "completion": "prompt", "embedding": "input"}
+_ITEMS = {"functions": OBJECT, "modalities": STRING, "models": STRING, "stop": STRING, "tools": OBJECT}
+_MESSAGE = {"content": STRING + ARRAY, "name": STRING, "tool_call_id": STRING, "tool_calls": ARRAY}
+_FUNCTION = {"name": STRING, "arguments": STRING + OBJECT, "parameters": OBJECT}
+
+
+def check_request(kind: Kind, body: Json) -> None:
+    model = expect(body.get("model"), STRING, "model")
+    if not 0 < len(model) <= MAX_MODEL_NAME:
+        raise invalid("model", f"must have 1 to {MAX_MODEL_NAME} characters")
+    check_parameters(kind, body)
+    main = _MAIN_FIELD[kind]
+    given = expect(body.get(main), ARRAY if kind == "chat" else STRING + ARRAY, main)
+    if not given and (kind != "completion" or given == []):
+        raise invalid(main, "must not be empty")
+    if kind != "chat" and type(given) is list:
+        expect_items(given, STRING if type(given[0]) is str else INTEGER + ARRAY, main)
+
+
+def check_parameters(kind: Kind, body: Json) -> None:
+    """Check whichever fields are present."""
+    expect_fields(body, _FIELDS[kind])
+    for name, value in body.items():
+        if type(value) is list and name in _ITEMS:
+            expect_items(value, _ITEMS[name], name)
+        elif name in ("n", "dimensions") and type(value) is int and value < 1:
+            raise invalid(name, "must be at least 1")
+    if options := body.get("stream_options"):
+        expect_fields(options, {"include_usage": BOOLEAN}, "stream_options.")
+    if response_format := body.get("response_format"):
+        expect(response_format.get("type"), STRING, "response_format.type")
+        expect_fields(response_format, {"json_schema": OBJECT}, "response_format.")
+    if kind == "embedding" and body.get("encoding_format") not in (None, "float", "base64"):
+        raise invalid("encoding_format", "must be 'float' or 'base64'")
+    for position, tool in enumerate(body.get("tools") or ()):
+        _check_function(tool, f"tools[{position}]")
+    for position, message in enumerate(body.get("messages") or ()):
+        is_plain = type(message) is dict and len(message) == 2 and type(message.get("content")) is str
+        if not (is_plain and type(message.get("role")) is str):
+            _check_message(message, f"messages[{position}]")
+
+
+def _check_message(message: Any, param: str) -> None:
+    expect(message, OBJECT, param)
+    expect(message.get("role"), STRING, f"{param}.role")
+    expect_fields(message, _MESSAGE, f"{param}.")
+    if type(message.get("content")) is list:
+        for position, part in enumerate(message["content"]):
+            where = f"{param}.content[{position}]"
+            if expect(expect(part, OBJECT, where).get("type"), STRING, f"{where}.type") == "text":
+                expect(part.get("text"), STRING, f"{where}.text")
+    for position, tool_call in enumerate(message.get("tool_calls") or ()):
+        where = f"{param}.tool_calls[{position}]"
+        _check_function(expect(tool_call, OBJECT, where), where)
+
+
+def _check_function(holder: Json, param: str) -> None:
+    if holder.get("type", "function") == "function":
+        function = expect(holder.get("function"), OBJECT, f"{param}.function")
+        expect(function.get("name"), STRING, f"{param}.function.name")
+        expect_fields(function, _FUNCTION, f"{param}.function.")

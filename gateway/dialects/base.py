@@ -1,0 +1,51 @@
+"""What the server needs from a client's API."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from gateway.core.call import Call
+from gateway.core.chunks import AnyChunk
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json
+from gateway.core.sse import encode_event
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Dialect:
+    """Translates one request to the inner form, and its answer back. An instance serves one request, without I/O."""
+
+    # Fields that clients resend from turn to turn, which the log stores once.
+    repeated_fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, request_id: str) -> None:
+        self.request_id = request_id
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        """Raises `ApiError` for a request that it cannot take. `callable_models` names what this key may call."""
+        raise NotImplementedError
+
+    def local_reply(self, call: Call) -> Json | None:
+        """The reply, for a route that the gateway answers by itself once the model is known to be allowed."""
+        return None
+
+    def reply(self, reply: Json) -> Json:
+        """The body for a whole reply in the inner form."""
+        return reply
+
+    def chunks(self, chunks: list[AnyChunk]) -> bytes:
+        """The events for the next chunks. Finishing chunks come only once the answer is known to be whole."""
+        raise NotImplementedError
+
+    def stream_end(self, reply: Json) -> bytes:
+        """The events that end a whole stream. `reply` is all of it, with its usage."""
+        raise NotImplementedError
+
+    def stream_error(self, error: ApiError) -> bytes:
+        """The events that end a broken stream, with or without chunks before them."""
+        return encode_event(self.error(error))
+
+    @classmethod
+    def error(cls, error: ApiError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}

@@ -1,0 +1,40 @@
+"""OpenAI's chat, completion and embedding routes. They are the inner form, so there is nothing to translate."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from gateway.core.call import Call, Kind
+from gateway.core.chunks import AnyChunk
+from gateway.core.jsonio import Json
+from gateway.core.sse import DONE
+from gateway.core.validate import check_request
+from gateway.dialects.base import Dialect
+
+
+class _OpenAi(Dialect):
+    kind: ClassVar[Kind]
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        check_request(self.kind, body)
+        return Call(self.kind, body)
+
+    def chunks(self, chunks: list[AnyChunk]) -> bytes:
+        return chunks[0].encode() if len(chunks) == 1 else b"".join([chunk.encode() for chunk in chunks])
+
+    def stream_end(self, reply: Json) -> bytes:
+        return DONE
+
+
+class ChatCompletions(_OpenAi):
+    kind = "chat"
+    repeated_fields = ("messages", "tools")
+
+
+class Completions(_OpenAi):
+    kind = "completion"
+    repeated_fields = ("prompt",)
+
+
+class Embeddings(_OpenAi):
+    kind = "embedding"
+    repeated_fields = ("input",)

@@ -1,0 +1,73 @@
+"""What the relay needs from an upstream."""
+
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from msgspec.structs import replace
+
+from gateway.config.reader import Where
+from gateway.config.schema import Capabilities, Model, Upstream, is_loopback_url
+from gateway.core.call import Kind
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import Connections, Endpoint
+
+
+class Report(NamedTuple):
+    """What a healthy upstream says about itself."""
+
+    slots: int | None = None
+    capabilities: Capabilities = Capabilities()
+
+
+class Adapter:
+    """Translates calls for one upstream. Its methods raise only `UpstreamError`."""
+
+    # A server that people run themselves: it has a health route, and on loopback it is private by default.
+    is_self_hosted: ClassVar[bool] = False
+    # Whether the routes start at the server's root, so that a `/v1` at the end of `url` is dropped.
+    routes_start_at_root: ClassVar[bool] = True
+
+    def __init__(self, config: Upstream, connections: Connections) -> None:
+        self.config = config
+        self.http = Endpoint(config, connections, strip_v1=self.routes_start_at_root)
+
+    @classmethod
+    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+        """What is wrong with the settings as they were written, for this type."""
+        if config.url is None:
+            yield (), "needs `url`"
+
+    @classmethod
+    def with_defaults(cls, config: Upstream) -> Upstream:
+        if config.private is None:
+            return replace(config, private=cls.is_self_hosted and is_loopback_url(config.url))
+        return config
+
+    @classmethod
+    def accepts_name(cls, name: str) -> bool:
+        """Whether `name` could be a model of this upstream at all."""
+        return True
+
+    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+        """The kind of call, or the first of `features`, that this type of upstream could not honour."""
+        return None
+
+    async def answer(self, exchange: Exchange) -> None:
+        """Make the call, and hand `exchange` either the whole reply or its chunks."""
+        raise NotImplementedError
+
+    async def probe(self) -> Report:
+        """Ask whether the upstream is up, and what it can do. Sends no prompt."""
+        await self.list_models()
+        return Report()
+
+    async def list_models(self) -> dict[str, int | None]:
+        """The models that the upstream reports, each with its context length where known."""
+        return {}
+
+    def model_states(self) -> dict[str, str]:
+        """For models that the gateway itself starts: each one's state, by the name that clients use."""
+        return {}
+
+    async def close(self) -> None:
+        """Called once the adapter is out of use and its last call has ended."""

@@ -1,0 +1,284 @@
+"""HTTP towards upstreams: shared connections, bounded reads, and aiohttp's errors translated."""
+
+import asyncio
+import os
+import re
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
+from typing import Any
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp.connector import Connection
+from multidict import CIMultiDict
+from yarl import URL
+
+from gateway import __version__
+from gateway.config.schema import Upstream, is_loopback_url
+from gateway.core.errors import Fault, UpstreamError, fault_of_status
+from gateway.core.jsonio import UNREADABLE, dumps, loads, loads_or_none
+from gateway.core.sse import SseDecoder
+from gateway.upstreams.exchange import Exchange
+
+# llama.cpp and uvicorn close a connection that has been idle for 5 s.
+_POOL_IDLE_SECONDS = 4
+_MAX_ERROR_BYTES = 65536
+_MAX_LOOKUP_BYTES = 32 * 2**20
+_MAX_DETAIL_CHARACTERS = 2000
+_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+_connection_was_reused: ContextVar[bool] = ContextVar("connection_was_reused", default=False)
+
+
+class _Pool(aiohttp.TCPConnector):
+    """Notes whether a connection was reused: only then is a disconnect no fault of the upstream."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=_POOL_IDLE_SECONDS)
+        self._used: WeakSet[object] = WeakSet()
+
+    async def connect(self, req: Any, traces: Any, timeout: Any) -> Connection:
+        connection = await super().connect(req, traces, timeout)
+        was_reused = connection.protocol in self._used
+        _connection_was_reused.set(was_reused)
+        if not was_reused:
+            self._used.add(connection.protocol)
+        return connection
+
+
+class Connections:
+    """What all upstreams share for the life of the process."""
+
+    def __init__(self) -> None:
+        self.pooled = self._session(_Pool())
+        self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
+        self._chores: set[asyncio.Task[Any]] = set()
+
+    @staticmethod
+    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout(total=None)
+        )
+
+    def spawn(self, chore: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Run work that must outlive its request. Shutdown waits for it, so it must end by itself."""
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    async def close(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        while self._chores and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._chores, timeout=left)
+        for task in self._chores:
+            task.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.pooled.close()
+        await self.fresh.close()
+
+
+class Endpoint:
+    """One upstream's address and credentials. The credentials go only to that address's origin."""
+
+    def __init__(self, config: Upstream, connections: Connections, strip_v1: bool) -> None:
+        self.connections = connections
+        self._base = URL(config.url or "")
+        path = self._base.raw_path.rstrip("/")
+        self._prefix = path.removesuffix("/v1") if strip_v1 else path
+        self._urls: dict[str, URL] = {}
+        self._is_private = bool(config.private)
+        self._proxy = self._proxy_for(self._base)
+        self._timeouts: dict[float, aiohttp.ClientTimeout] = {}
+        self._anonymous = CIMultiDict({"User-Agent": f"llm-audit-gateway/{__version__}"})
+        self._headers = CIMultiDict(self._anonymous, **{"Content-Type": "application/json"})
+        if config.api_key:
+            self._headers["Authorization"] = f"Bearer {config.api_key}"
+        self._headers.update(config.headers)
+        values = [config.api_key or "", *self._base.query.values()]
+        values += (form for value in config.headers.values() for form in (value, value.rpartition(" ")[2]))
+        self._secrets = sorted(
+            {value for value in values if len(value) >= 6 or value == config.api_key} - {""}, key=len
+        )
+
+    def url(self, path: str) -> URL:
+        """The address of an already escaped path. The configured query, such as Azure's api-version, is kept."""
+        url = self._urls.get(path)
+        if url is None:
+            url = self._base.with_path(self._prefix + path, encoded=True, keep_query=True)
+            if len(self._urls) < 16:
+                self._urls[path] = url
+        return url
+
+    def redact(self, text: str) -> str:
+        """An upstream's words, without its credentials or address, and of bounded length."""
+        for secret in reversed(self._secrets):
+            text = text.replace(secret, "[redacted]")
+        text = text[:_MAX_DETAIL_CHARACTERS]
+        if host := self._base.host:
+            text = re.sub(rf"(\w+://)?\[?(?<![\w.-]){re.escape(host)}(?![\w-])\]?(:\d+)?", "[upstream]", text)
+        return text
+
+    async def request(
+        self,
+        method: str,
+        target: str | URL,
+        body: Any = None,
+        *,
+        connect: float | None = None,
+        headers: Mapping[str, str] | None = None,
+        fresh: bool = False,
+    ) -> aiohttp.ClientResponse:
+        """Send one request and return its reply, whatever the status. Use the reply with `async with`."""
+        if isinstance(target, str):
+            url, sent, proxy = self.url(target), self._headers, self._proxy
+        else:
+            is_own = (target.scheme, target.host, target.port) == (self._base.scheme, self._base.host, self._base.port)
+            url, sent, proxy = target, self._headers if is_own else self._anonymous, self._proxy_for(target)
+        if headers:
+            sent = sent.copy()
+            sent.update(headers)
+        session = self.connections.fresh if fresh else self.connections.pooled
+        data = None if body is None else _JsonBody(dumps(body))
+        try:
+            return await session.request(
+                method, url, data=data, headers=sent, allow_redirects=False, proxy=proxy, timeout=self._timeout(connect)
+            )
+        except aiohttp.ConnectionTimeoutError:
+            raise UpstreamError(Fault.CONNECT, "could not be reached in time", code="timeout") from None
+        except (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL) as error:
+            raise UpstreamError(Fault.CONNECT, f"could not be reached ({_cause(error)})") from None
+        except aiohttp.ClientResponseError:
+            raise UpstreamError(Fault.BAD_REPLY, "did not answer in HTTP") from None
+        except _BROKEN:
+            if not fresh and _connection_was_reused.get():
+                raise UpstreamError(Fault.STALE, "had closed a pooled connection") from None
+            raise UpstreamError(Fault.RESET, "closed the connection without answering") from None
+
+    async def post(self, path: str, body: Any, exchange: Exchange) -> aiohttp.ClientResponse:
+        """Send an attempt's call."""
+        response = await self.request(
+            "POST", path, body, connect=exchange.timeouts.connect, fresh=exchange.needs_fresh_connection
+        )
+        exchange.status = response.status
+        return response
+
+    async def lookup(self, path: str) -> Any:
+        """GET a JSON document; None where the reply is not JSON. The caller sets the deadline."""
+        async with await self.request("GET", path) as response:
+            if response.status != 200:
+                raise await self.refusal(response)
+            return loads_or_none(await read_body(response, _MAX_LOOKUP_BYTES))
+
+    async def refusal(self, response: aiohttp.ClientResponse) -> UpstreamError:
+        """The error for a reply with a bad status, classed by that status."""
+        return self.error(response.status, await read_error(response), retry_after_of(response))
+
+    def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+        """The error for a status and a body in any of the usual shapes."""
+        error = body[0] if isinstance(body, list) and body else body
+        if isinstance(error, dict) and error.get("error"):
+            error = error["error"]
+        fields = error if isinstance(error, dict) else {}
+        reason = fields.get("message") or fields.get("detail") or error or ""
+        code, param = fields.get("code"), fields.get("param")
+        return UpstreamError(
+            fault_of_status(status),
+            f"answered {status}",
+            self.redact(reason if isinstance(reason, str) else dumps(reason).decode()).strip() or None,
+            status=status,
+            code=self.redact(code) if isinstance(code, str) else None,
+            param=self.redact(param) if isinstance(param, str) else None,
+            retry_after=retry_after,
+        )
+
+    def _timeout(self, connect: float | None) -> aiohttp.ClientTimeout:
+        timeout = self._timeouts.get(connect or 0)
+        if timeout is None:
+            timeout = self._timeouts[connect or 0] = aiohttp.ClientTimeout(connect=connect, ceil_threshold=1e9)
+        return timeout
+
+    def _proxy_for(self, url: URL) -> str | None:
+        # A private upstream's prompts stay in the building, and a proxy may not.
+        if self._is_private or is_loopback_url(str(url)):
+            return None
+        proxy = urllib.request.getproxies().get(url.scheme)
+        return None if proxy is None or urllib.request.proxy_bypass(url.host or "") else proxy
+
+
+class _JsonBody(aiohttp.BytesPayload):
+    """Bytes to send, without aiohttp's warning about large ones: they are in memory already."""
+
+    def __init__(self, value: bytes) -> None:
+        aiohttp.Payload.__init__(self, value, content_type="application/json")
+        self._size = len(value)
+
+
+def _cause(error: aiohttp.ClientError) -> str:
+    """Why a connection failed. aiohttp's own text would give away the address."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "TLS failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its name does not resolve"
+    if isinstance(error, aiohttp.ClientConnectorError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "the proxy refused" if isinstance(error, aiohttp.ClientHttpProxyError) else "no connection"
+
+
+async def read_some(response: aiohttp.ClientResponse) -> bytes:
+    """Whatever has arrived, or b"" at the end."""
+    try:
+        return await response.content.readany()
+    except _BROKEN:
+        raise UpstreamError(Fault.RESET, "broke off its reply") from None
+
+
+async def read_body(response: aiohttp.ClientResponse, max_bytes: int, start: bytes = b"") -> bytes:
+    parts, size = [start] if start else [], len(start)
+    while size <= max_bytes:
+        if response.content.at_eof() or not (part := await read_some(response)):
+            return b"".join(parts)
+        parts.append(part)
+        size += len(part)
+    raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+
+
+async def read_error(response: aiohttp.ClientResponse) -> Any:
+    """An error's body, as JSON or else as text. The status is news enough where the body cannot be had."""
+    try:
+        async with asyncio.timeout(2):
+            body = await read_body(response, _MAX_ERROR_BYTES)
+    except (UpstreamError, TimeoutError):
+        return None
+    return loads_or_none(body) or body.decode(errors="replace")
+
+
+async def read_blocks(response: aiohttp.ClientResponse, max_bytes: int) -> AsyncIterator[list[bytes]]:
+    """The SSE blocks of each network read. An event cut off by the end is left out."""
+    decoder = SseDecoder(max_bytes)
+    while data := await read_some(response):
+        yield decoder.feed(data)
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = loads(data)
+    except UNREADABLE:
+        value = None
+    if type(value) is not dict:
+        raise UpstreamError(Fault.BAD_REPLY, "sent something that is not a JSON object")
+    return value
+
+
+def retry_after_of(response: aiohttp.ClientResponse) -> float | None:
+    value = response.headers.get("Retry-After")
+    if value is None:
+        return None
+    try:
+        seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0), 86400)

@@ -1,0 +1,73 @@
+"""llama.cpp's server: OpenAI's format, with a few habits of its own."""
+
+import re
+from typing import Any
+
+from gateway.config.schema import Capabilities
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.jsonio import Json
+from gateway.core.mend import is_count
+from gateway.upstreams.base import Report
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.openai import OpenAi
+
+_OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repeat_penalty"}
+# It answers these with 500, though it is healthy and the request is at fault.
+_UNSUPPORTED = re.compile(r"(image|audio) input is not supported|requires --jinja")
+_CLIENT_FAULT = re.compile(r"Failed to parse (messages|tools|tool call arguments)|Jinja Exception|Failed to load image")
+
+
+class LlamaCpp(OpenAi):
+    is_self_hosted = True
+    routes_start_at_root = True
+    prefix = "/v1"
+
+    def prepare(self, exchange: Exchange) -> None:
+        super().prepare(exchange)
+        body = exchange.body
+        for name, own_name in _OWN_NAMES.items():
+            if name in body:
+                value = body.pop(name)
+                if body.setdefault(own_name, value) != value:
+                    exchange.dropped.append(name)
+
+    def amend(self, data: Json, exchange: Exchange) -> bool:
+        timings = data.get("timings")
+        if type(timings) is dict and not data.get("usage"):
+            cached, read, written = timings.get("cache_n", 0), timings.get("prompt_n"), timings.get("predicted_n")
+            if all(map(is_count, (cached, read, written))):
+                details = {"cached_tokens": cached}
+                usage = {"prompt_tokens": cached + read, "completion_tokens": written, "prompt_tokens_details": details}
+                data["usage"] = usage
+                return True
+        return False
+
+    def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+        error = super().error(status, body, retry_after)
+        if status == 501 or (status == 500 and _UNSUPPORTED.search(error.detail or "")):
+            error.fault = Fault.UNSUPPORTED
+        elif status == 500 and _CLIENT_FAULT.search(error.detail or ""):
+            error.fault, error.status = Fault.BAD_REQUEST, 400
+        return error
+
+    async def probe(self) -> Report:
+        await self.http.lookup("/health")
+        try:
+            props = await self.http.lookup("/props")
+        except UpstreamError as error:
+            if error.status is None or error.fault is Fault.UNAUTHORIZED:
+                raise
+            return Report()
+        capabilities = Capabilities(
+            context_length=_field(props, int, "default_generation_settings", "n_ctx") or None,
+            tools=_field(props, bool, "chat_template_caps", "supports_tools"),
+            images=_field(props, bool, "modalities", "vision"),
+            audio=_field(props, bool, "modalities", "audio"),
+        )
+        return Report(_field(props, int, "total_slots") or None, capabilities)
+
+
+def _field(value: Any, kind: type, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if type(value) is kind else None
