@@ -1,0 +1,66 @@
+"""Finds text in prompts and replies. A full-text index would cost every request, and outlive `erase`."""
+
+import re
+import sqlite3
+from itertools import groupby
+from typing import Any
+
+from gateway.core.jsonio import loads_or_none
+
+# What JSON says about a message, as opposed to what the message says.
+_LABELS = frozenset(("role", "type", "id", "tool_call_id", "finish_reason", "native_finish_reason"))
+_FEW_PIECES = 200
+
+
+def text_condition(connection: sqlite3.Connection, text: str, is_narrow: bool) -> tuple[str, dict[str, Any]]:
+    """SQL that holds for a `request` whose messages or reply contain `text` in any letter case, and its values.
+
+    `is_narrow` says that few requests will be tested, so that a pass over all pieces would not pay.
+    """
+    connection.create_function("mentions", 2, _mentions, deterministic=True)
+    # LIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest.
+    clue = _clue(text)
+    values = {"clue": "%" + clue.replace("_", "\\_").replace("%", "\\%") + "%", "needle": text.lower()}
+    has_clue = r"json LIKE :clue ESCAPE '\'"
+    in_piece = f"{has_clue} AND mentions(json, :needle)"
+    if not clue.isascii():
+        has_clue = rf"({has_clue} OR instr(json, '\u'))"  # a reply is kept as the upstream spelt it
+    in_reply = f"EXISTS (SELECT 1 FROM reply WHERE request = seq AND {has_clue} AND mentions(json, :needle))"
+
+    matches = f"EXISTS (SELECT 1 FROM piece WHERE piece.id = item.value AND {in_piece})"
+    pieces = []
+    if not is_narrow:
+        pieces = connection.execute(f"SELECT id FROM piece WHERE {in_piece} LIMIT {_FEW_PIECES}", values).fetchall()
+        if not pieces:
+            return in_reply, values
+        if len(pieces) < _FEW_PIECES:
+            matches = f"item.value IN ({', '.join(str(id) for (id,) in pieces)})"
+    in_body = f"EXISTS (SELECT 1 FROM json_each(body.messages) AS item WHERE {matches})"
+    if 0 < len(pieces) <= 5:
+        in_body = "(" + " OR ".join(f"instr(body.messages, '{id}')" for (id,) in pieces) + f") AND {in_body}"
+    return f"(EXISTS (SELECT 1 FROM body WHERE request = seq AND {in_body}) OR {in_reply})", values
+
+
+def _clue(text: str) -> str:
+    """The longest stretch that no JSON encoder escapes and whose letter case LIKE ignores."""
+
+    def is_plain(character: str) -> bool:
+        if character.isascii():
+            return not re.match(r"""[\x00-\x1f\x7f"\\/<>&'+=`]""", character)
+        return character.lower() == character.upper()
+
+    return max(("".join(run) for plain, run in groupby(text, is_plain) if plain), key=len, default="")[:1000]
+
+
+def _mentions(stored: str, needle: str) -> bool:
+    parsed = loads_or_none(stored)
+    pending = [parsed["choices"] if type(parsed) is dict and "choices" in parsed else parsed]
+    while pending:
+        value = pending.pop()
+        if type(value) is dict:
+            pending.extend(item for name, item in value.items() if name not in _LABELS)
+        elif type(value) is list:
+            pending.extend(value)
+        elif type(value) is str and needle in value.lower():
+            return True
+    return False
