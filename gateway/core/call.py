@@ -16,6 +16,8 @@ class Call:
     body: Json
     # Parameters of the client's dialect that the inner form cannot carry.
     dropped: list[str] = field(default_factory=list)
+    # Whether the client is told which stop sequence matched. Adapters put it in the finishing choice's `stop_reason`.
+    reports_stop: bool = False
 
     @property
     def model(self) -> str:

@@ -1,0 +1,206 @@
+"""An Anthropic Messages request, in the inner form."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.core.call import Call
+from gateway.core.errors import invalid
+from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields, expect_items
+from gateway.core.jsonio import Json, dumps
+from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
+
+_FIELDS = {
+    "max_tokens": INTEGER,
+    "messages": ARRAY,
+    "metadata": OBJECT,
+    "output_config": OBJECT,
+    "output_format": OBJECT,
+    "stop_sequences": ARRAY,
+    "system": STRING + ARRAY,
+    "thinking": OBJECT,
+    "tool_choice": OBJECT,
+    "tools": ARRAY,
+}
+_TOOL = {"type": STRING, "name": STRING, "description": STRING, "input_schema": OBJECT, "strict": BOOLEAN}
+_TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
+# Claude Code starts its system prompt with a line for Anthropic's billing. It varies, which defeats prompt caches.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def translate(sent: Json, needs_max_tokens: bool) -> Call:
+    sent = sent.copy()
+    expect_fields(sent, _FIELDS)
+    request = ChatRequest(sent, _FIELDS)
+    if needs_max_tokens:
+        request.limit_tokens(expect(sent.get("max_tokens"), INTEGER, "max_tokens"), "max_tokens")
+    if stops := sent.get("stop_sequences"):
+        expect_items(stops, STRING, "stop_sequences")
+        request.body["stop"] = stops
+    if sent.get("thinking"):
+        request.drop("thinking")  # the inner form has no switch or budget for it
+    _set_output(request, sent)
+    _add_tools(request, sent.get("tools") or [], sent.get("tool_choice"))
+    _add_system(request, sent.get("system") or [], "system")
+    if not expect(sent.get("messages"), ARRAY, "messages"):
+        raise invalid("messages", "must not be empty")
+    for position, message in enumerate(sent["messages"]):
+        _add_message(request, message, f"messages[{position}]")
+    call = request.call("messages")
+    call.reports_stop = bool(stops)
+    return call
+
+
+def _set_output(request: ChatRequest, sent: Json) -> None:
+    config = sent.get("output_config") or {}
+    expect_fields(config, {"effort": STRING, "format": OBJECT}, "output_config.")
+    request.drop_others(config, ("effort", "format"), "output_config.")
+    if effort := config.get("effort"):
+        if effort not in ("low", "medium", "high"):
+            effort = "high"
+            request.drop("output_config.effort")
+        request.body["reasoning_effort"] = effort
+    if wanted := config.get("format") or sent.get("output_format"):
+        where = "output_config.format" if config.get("format") else "output_format"
+        if wanted.get("type") != "json_schema":
+            raise invalid(f"{where}.type", "must be 'json_schema'")
+        schema = {"name": "output", "schema": expect(wanted.get("schema"), OBJECT, f"{where}.schema")}
+        request.body["response_format"] = {"type": "json_schema", "json_schema": schema}
+
+
+def _add_tools(request: ChatRequest, tools: list[Any], choice: Json | None) -> None:
+    for position, tool in enumerate(tools):
+        where = f"tools[{position}]"
+        expect_fields(expect(tool, OBJECT, where), _TOOL, f"{where}.")
+        if tool.get("type") not in (None, "custom"):
+            request.drop(tool["type"], "tools.")
+            continue
+        name = required_string(tool, "name", where)
+        schema = expect(tool.get("input_schema"), OBJECT, f"{where}.input_schema")
+        request.add_tool(name, tool.get("description") or "", schema, tool.get("strict"))
+        request.drop_others(tool, _TOOL, "tools.")
+    if choice is None:
+        return
+    expect_fields(choice, {"disable_parallel_tool_use": BOOLEAN}, "tool_choice.")
+    kind = required_string(choice, "type", "tool_choice")
+    if kind == "tool":
+        request.require_tool(required_string(choice, "name", "tool_choice"))
+    elif kind in _TOOL_MODES:
+        request.choose_tools(_TOOL_MODES[kind])
+    else:
+        raise invalid("tool_choice.type", "must be 'auto', 'any', 'tool' or 'none'")
+    if choice.get("disable_parallel_tool_use"):
+        request.body["parallel_tool_calls"] = False
+
+
+def _blocks(request: ChatRequest, content: Any, param: str) -> Iterator[tuple[str, Json, str]]:
+    """Each block of `content`, after its type and before its place in the request."""
+    if type(expect(content, STRING + ARRAY, param)) is str:
+        yield "text", text_part(content), param
+        return
+    for position, block in enumerate(content):
+        where = f"{param}[{position}]"
+        kind = required_string(expect(block, OBJECT, where), "type", where)
+        for name in ("cache_control", "citations"):
+            if block.get(name):
+                request.drop(name)
+        yield kind, block, where
+
+
+def _add_message(request: ChatRequest, message: Any, param: str) -> None:
+    role = required_string(expect(message, OBJECT, param), "role", param)
+    if role not in _ADD_TURN:
+        raise invalid(f"{param}.role", "must be 'user', 'assistant' or 'system'")
+    _ADD_TURN[role](request, message.get("content"), f"{param}.content")
+    request.drop_others(message, ("role", "content"), "messages.")
+
+
+def _add_system(request: ChatRequest, content: Any, param: str) -> None:
+    parts = []
+    for kind, block, where in _blocks(request, content, param):
+        if kind != "text":
+            request.drop(kind, "system.")
+        elif (text := required_string(block, "text", where)).startswith(_BILLING_LINE) and "\n" not in text:
+            request.drop("system.billing_header")
+        else:
+            parts.append(text_part(text))
+    request.add_system(parts, param)
+
+
+def _add_user(request: ChatRequest, content: Any, param: str) -> None:
+    parts: list[Json] = []
+    has_results = False
+    for kind, block, where in _blocks(request, content, param):
+        if kind == "tool_result":
+            has_results = True
+            expect_fields(block, {"is_error": BOOLEAN}, f"{where}.")
+            result = [] if block.get("content") is None else _all_parts(request, block["content"], f"{where}.content")
+            prefix = "Error: " if block.get("is_error") else ""
+            request.add_tool_result(required_string(block, "tool_use_id", where), result, prefix)
+        else:
+            parts += _parts(request, kind, block, where)
+    if parts or not has_results:
+        request.add_user(parts)
+
+
+def _add_assistant(request: ChatRequest, content: Any, param: str) -> None:
+    for kind, block, where in _blocks(request, content, param):
+        if kind == "text":
+            request.add_assistant_text(required_string(block, "text", where))
+        elif kind == "thinking":
+            request.add_assistant_text(required_string(block, "thinking", where), "reasoning_content")
+        elif kind == "tool_use":
+            call_id, name = required_string(block, "id", where), required_string(block, "name", where)
+            request.add_tool_call(call_id, name, dumps(expect(block.get("input"), OBJECT, f"{where}.input")).decode())
+        else:
+            request.drop(kind, "messages.")  # redacted thinking, or the trace of a tool that Anthropic ran
+
+
+_ADD_TURN = {"user": _add_user, "assistant": _add_assistant, "system": _add_system}
+
+
+def _all_parts(request: ChatRequest, content: Any, param: str) -> list[Json]:
+    return [part for block in _blocks(request, content, param) for part in _parts(request, *block)]
+
+
+def _parts(request: ChatRequest, kind: str, block: Json, where: str) -> list[Json]:
+    if kind == "text":
+        return [text_part(required_string(block, "text", where))]
+    if kind == "image":
+        source = _source(block, where, ("base64", "url"))
+        is_link = source["type"] == "url"
+        url = required_string(source, "url", f"{where}.source") if is_link else _data_url(source, where)
+        return [{"type": "image_url", "image_url": {"url": url}}]
+    if kind == "document":
+        return _headings(block, where, "title", "context") + _document(request, block, where)
+    if kind == "search_result":
+        found = _all_parts(request, block.get("content"), f"{where}.content")
+        return _headings(block, where, "title", "source") + found
+    if kind == "tool_reference":
+        return [text_part(f"The tool {required_string(block, 'tool_name', where)} is available.")]
+    raise invalid(f"{where}.type", "must be 'text', 'image', 'document', 'search_result' or a turn's 'tool_result'")
+
+
+def _document(request: ChatRequest, block: Json, where: str) -> list[Json]:
+    source = _source(block, where, ("text", "content", "base64"))
+    if source["type"] == "text":
+        return [text_part(required_string(source, "data", f"{where}.source"))]
+    if source["type"] == "content":
+        return _all_parts(request, source.get("content"), f"{where}.source.content")
+    return [{"type": "file", "file": {"filename": "document.pdf", "file_data": _data_url(source, where)}}]
+
+
+def _headings(block: Json, where: str, *names: str) -> list[Json]:
+    return [text_part(text) for name in names if (text := optional_string(block, name, where))]
+
+
+def _source(block: Json, where: str, kinds: tuple[str, ...]) -> Json:
+    source: Json = expect(block.get("source"), OBJECT, f"{where}.source")
+    if source.get("type") not in kinds:
+        choices = " or ".join(map(repr, kinds))
+        raise invalid(f"{where}.source.type", f"must be {choices}: the gateway stores no files and fetches none")
+    return source
+
+
+def _data_url(source: Json, where: str) -> str:
+    media_type, data = (required_string(source, name, f"{where}.source") for name in ("media_type", "data"))
+    return f"data:{media_type};base64,{data}"
