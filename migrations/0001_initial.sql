@@ -38,6 +38,10 @@ CREATE TABLE request (
 );
 CREATE INDEX request_started_at ON request (started_at);
 
+-- The highest `seq` when requests were last deleted. A number is never used twice: readers keep their place by it.
+CREATE TABLE pruned (seq INTEGER NOT NULL);
+INSERT INTO pruned VALUES (0);
+
 CREATE TABLE attempt (
     request INTEGER NOT NULL,
     number INTEGER NOT NULL,

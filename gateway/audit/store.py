@@ -35,6 +35,7 @@ _INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS
 _INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"
 _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
 _ADD_SPEND = "INSERT INTO spend VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET cost = cost + excluded.cost"
+_LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
 _STATEMENTS = (_INSERT_REQUEST, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, _ADD_SPEND)
 
 _MAX_KNOWN_PIECES = 20_000
@@ -106,7 +107,7 @@ class Store:
         """Another gateway may have added rows, and `erase` or `prune` may have deleted pieces."""
         (version,) = self._cursor.execute("PRAGMA data_version").fetchone()
         if version != self._data_version:
-            (last,) = self._cursor.execute("SELECT coalesce(max(seq), 0) FROM request").fetchone()
+            (last,) = self._cursor.execute(_LAST_SEQ).fetchone()
             self._data_version, self._last_seq = version, max(last, self._last_seq)
             self._piece_ids.clear()
         elif len(self._piece_ids) > _MAX_KNOWN_PIECES:

@@ -1,0 +1,79 @@
+"""Removes what one key, user or request said from the log, down to the bytes. The rows and their figures stay."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gateway.audit.database import add_event
+from gateway.audit.deletion import IN_BATCH, Deleter
+from gateway.audit.scrub import scrub
+from gateway.core.errors import UserError
+from gateway.core.jsonio import Json, dumps
+
+_COLUMNS = {"key": "key_name", "user": "end_user", "request": "id"}
+
+
+class Subject(NamedTuple):
+    kind: Literal["key", "user", "request"]
+    name: str
+
+
+class Erased(NamedTuple):
+    requests: int
+    messages_erased: int
+    messages_kept: int  # because other requests hold them too
+    is_complete: bool  # otherwise no query finds the text, but a reader has kept its bytes on disk
+
+
+def count_requests(connection: sqlite3.Connection, subject: Subject) -> int:
+    query = f"SELECT count(*) FROM request WHERE {_COLUMNS[subject.kind]} = ?"
+    return int(connection.execute(query, (subject.name,)).fetchall()[0][0])
+
+
+def erase(database: Path, subject: Subject, node: str, patience: float) -> Erased:
+    """Waits up to `patience` seconds for readers. Not for a process that has the database open: see `scrub`."""
+    file = os.open(database, os.O_RDWR)
+    try:
+        with closing(Deleter(database)) as deleter:
+            if not deleter.value("PRAGMA auto_vacuum"):
+                raise UserError(
+                    f"{database} has had auto_vacuum turned off, which `erase` needs. Stop the gateway and run"
+                    " `PRAGMA auto_vacuum = INCREMENTAL; VACUUM;` in the sqlite3 shell."
+                )
+            requests = deleter.ids(f"SELECT seq FROM request WHERE {_COLUMNS[subject.kind]} = ?", subject.name)
+            # A user's id is itself among what is erased.
+            detail: Json = {"by": subject.kind} | ({} if subject.kind == "user" else {subject.kind: subject.name})
+            with deleter.turn():
+                add_event(deleter.connection, node, "erase", {**detail, "requests": len(requests), "complete": False})
+                event = deleter.value("SELECT last_insert_rowid()")
+            erased, kept = _delete(deleter, requests)
+            is_complete = scrub(deleter, database, file, patience) and deleter.empty_wal(patience)
+            detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=is_complete)
+            with deleter.turn():
+                deleter.connection.execute(
+                    "UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event)
+                )
+            return Erased(len(requests), erased, kept, is_complete)
+    finally:
+        os.close(file)
+
+
+def _delete(deleter: Deleter, requests: list[int]) -> tuple[int, int]:
+    """Returns how many distinct messages went, and how many stayed."""
+    connection = deleter.connection
+    connection.execute("CREATE TEMP TABLE theirs (piece INTEGER PRIMARY KEY)")
+    for batch in deleter.batches(requests):
+        connection.execute(
+            f"INSERT OR IGNORE INTO theirs SELECT item.value FROM body, json_each(messages) AS item"
+            f" WHERE request {IN_BATCH}",
+            (batch,),
+        )
+        with deleter.turn():
+            deleter.delete_content(batch)
+            connection.execute(f"UPDATE request SET end_user = NULL, client_ip = NULL WHERE seq {IN_BATCH}", (batch,))
+    deleter.sweep_pieces()
+    deleter.release_space()
+    kept = deleter.value("SELECT count(*) FROM theirs WHERE piece IN used")
+    return deleter.value("SELECT count(*) FROM theirs") - kept, kept
