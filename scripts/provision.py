@@ -44,6 +44,19 @@ def small_model(pre_tokenizer: str = "smollm") -> Path:
     return build_once(target, convert)
 
 
+def embedding_model() -> Path:
+    """all-MiniLM-L6-v2 as a GGUF file. gpt4all makes embeddings only with a BERT model."""
+    target = cache_directory() / "all-minilm-l6-v2-f16.gguf"
+
+    def convert(staging: Path) -> None:
+        from scripts.make_embedding_model import REPOSITORY, make_embedding_model
+
+        _report(f"Downloading {REPOSITORY} (90 MB) and converting it to {target}")
+        make_embedding_model(staging)
+
+    return build_once(target, convert)
+
+
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "llm-audit-gateway"
 
@@ -94,4 +107,4 @@ def _report(message: str) -> None:
 
 
 if __name__ == "__main__":
-    print(llama_server(), small_model(), small_model("starcoder"), sep="\n")
+    print(llama_server(), small_model(), small_model("starcoder"), embedding_model(), sep="\n")

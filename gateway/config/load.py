@@ -73,6 +73,8 @@ def _with_model_names(upstream: Upstream, folder: Path) -> Upstream:
             template = str(folder / Path(template).expanduser())
         return replace(model, name=model.name or name, template=template)
 
+    if launch := upstream.launch:
+        upstream = replace(upstream, launch=replace(launch, directory=folder / launch.directory))
     return replace(upstream, models={name: completed(name, model) for name, model in upstream.models.items()})
 
 

@@ -104,16 +104,49 @@ class Model(Section, frozen=True):
     initial_messages: tuple[dict[str, Any], ...] = ()
     price: Price | None = None
     capabilities: Capabilities = Capabilities()
+    # The rest is for models that the gateway starts itself. gateway/local/engines.py says which type takes which.
+    file: Path | None = None
+    download_url: Text | None = None
+    sha256: Text | None = None
+    md5: Text | None = None
+    context_size: Positive | None = None
+    gpu_layers: Annotated[int, Meta(ge=-1)] | None = None
+    threads: Positive | None = None
+    embeddings: bool | None = None
+    device: Text | None = None
+    args: tuple[str, ...] | None = None
+    model_id: Text | None = None
+    quantize: Text | None = None
+    dtype: Literal["float16", "bfloat16"] | None = None
+    num_shard: Positive | None = None
+    max_input_tokens: Positive | None = None
+    max_total_tokens: Positive | None = None
+    max_concurrent_requests: Positive | None = None
+    max_best_of: Positive | None = None
+    max_stop_sequences: Count | None = None
 
     @property
     def is_priced(self) -> bool:
         return self.price is not None and bool(self.price.input or self.price.output)
 
 
+LAUNCH_SETTINGS = Model.__struct_fields__[Model.__struct_fields__.index("file") :]
+
+
+class Launch(Section, frozen=True):
+    command: tuple[Text, ...] = ()  # the program and its first arguments; each type has a default
+    directory: Path = Path()  # where it runs; loading anchors this at the file's folder
+    env: dict[str, str] = {}
+    max_loaded: Positive = 1
+    ttl: Amount = 600  # 0 keeps an idle model loaded
+    load_timeout: Seconds = 900
+
+
 class Upstream(Section, frozen=True):
     name: Text
     type: Text
     url: Text | None = None
+    launch: Launch | None = None
     api_key: str | None = None
     headers: dict[str, str] = {}
     allow: tuple[Text, ...] | None = None

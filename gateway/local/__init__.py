@@ -1,0 +1,1 @@
+"""Models that the gateway runs itself: their files and their processes."""

@@ -8,7 +8,9 @@ from gateway.config.schema import Upstream
 if TYPE_CHECKING:
     from gateway.upstreams.base import Adapter
 
+_LAUNCHED = "gateway.local.adapter:Launched"
 TYPES = {
+    "gpt4all": _LAUNCHED,
     "llamacpp": "gateway.upstreams.llamacpp:LlamaCpp",
     "openai": "gateway.upstreams.openai:OpenAi",
     "replicate": "gateway.upstreams.replicate:Replicate",
@@ -16,6 +18,11 @@ TYPES = {
 }
 
 
+def is_launched(upstream: Upstream) -> bool:
+    """Whether the gateway starts this upstream's servers itself."""
+    return upstream.launch is not None or TYPES.get(upstream.type) == _LAUNCHED
+
+
 def adapter_class(upstream: Upstream) -> "type[Adapter]":
-    adapter: type[Adapter] = resolve_name(TYPES[upstream.type])
+    adapter: type[Adapter] = resolve_name(_LAUNCHED if is_launched(upstream) else TYPES[upstream.type])
     return adapter

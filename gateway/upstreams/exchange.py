@@ -8,6 +8,7 @@ from gateway.config.schema import Model, Timeouts
 from gateway.core import mend
 from gateway.core.call import Call
 from gateway.core.chunks import AnyChunk
+from gateway.core.embeddings import conform_vectors
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.stream import ChunkStream
@@ -109,6 +110,7 @@ class Exchange:
         try:
             if kind == "embedding":
                 mend.mend_embeddings(reply)
+                self.dropped += conform_vectors(reply["data"], self.body, self.call.body.get("encoding_format"))
                 reply["model"] = self.public_name
             else:
                 mend.mend_envelope(reply, identity)

@@ -1,0 +1,109 @@
+"""An upstream whose servers the gateway starts itself, one for each model."""
+
+from collections.abc import Iterator
+from pkgutil import resolve_name
+
+from msgspec.structs import replace
+
+from gateway.config.reader import Where
+from gateway.config.schema import Launch, Model, Upstream
+from gateway.core.call import Kind
+from gateway.local.engines import ENGINES
+from gateway.local.files import Files
+from gateway.local.server import ModelServer, command_of
+from gateway.local.supervisor import Supervisor
+from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import Connections
+
+
+class Launched(Adapter):
+    def __init__(self, config: Upstream, connections: Connections) -> None:
+        super().__init__(config, connections)
+        self._launch = config.launch or Launch()
+        self._engine = ENGINES[config.type]
+        # Connected to nothing: it only says what this type of server cannot do.
+        self._kind: Adapter = resolve_name(self._engine.adapter)(config, connections)
+        # Names with the same command line share one process.
+        self._arguments = {name: tuple(self._engine.arguments(model)) for name, model in config.models.items()}
+        self._context_lengths: dict[tuple[str, ...], int | None] = {}
+        self._files = Files(list(config.models.values()))
+        self._supervisor: Supervisor[ModelServer] = Supervisor(self._launch.max_loaded, self._launch.ttl)
+
+    @classmethod
+    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+        engine = ENGINES.get(config.type)
+        if engine is None:
+            yield ("launch",), f"works only with the types {', '.join(ENGINES)}"
+            return
+        for setting in ("url", "api_key", "headers"):
+            if getattr(config, setting):
+                yield (setting,), "cannot be used where the gateway starts the server itself"
+        if config.allow is not None:
+            yield ("allow",), "cannot add names here: only those in `models` can be started"
+        if not config.models:
+            yield (), "needs `models`"
+        launch = config.launch or Launch()
+        if "\0" in "".join((*launch.command, *launch.env, *launch.env.values(), str(launch.directory))):
+            yield ("launch",), "must not hold a NUL character"
+        for name in launch.env:
+            if not name or "=" in name:
+                yield ("launch", "env", name), "is not the name of a variable"
+        sources: dict[object, str] = {}
+        for name, model in config.models.items():
+            for where, problem in engine.problems(model):
+                yield ("models", name, *where), problem
+            for setting in ("download_url", "sha256", "md5"):
+                value = getattr(model, setting)
+                if value and model.file and sources.setdefault((model.file, setting), value) != value:
+                    yield ("models", name, setting), "differs from that of another model with the same `file`"
+        for where, problem in resolve_name(engine.adapter).config_problems(config):
+            if where:  # the rest is the missing `url`
+                yield where, problem
+
+    @classmethod
+    def with_defaults(cls, config: Upstream) -> Upstream:
+        return replace(config, private=True) if config.private is None else config
+
+    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+        return self._kind.cannot(kind, features, model)
+
+    async def answer(self, exchange: Exchange) -> None:
+        name = exchange.public_name
+        arguments = self._arguments[name]
+        # A download, another model's requests and a load all come before the usual deadlines make sense.
+        exchange.listener.restart_clock(exchange.timeouts.total)
+        if self._supervisor.state(arguments) not in ("loading", "loaded"):
+            # Neither download a file nor unload another model for a server that cannot start.
+            command_of(self._engine, self._launch)
+            if exchange.model.file:
+                await self._files.provide(exchange.model.file)
+
+        def build() -> ModelServer:
+            return ModelServer(name, self._engine, arguments, self.config, self.http.connections)
+
+        async with self._supervisor.lease(arguments, build) as server:
+            self._context_lengths[arguments] = server.capabilities.context_length
+            exchange.listener.restart_clock()
+            await server.answer(exchange)
+
+    async def probe(self) -> Report:
+        command_of(self._engine, self._launch)
+        return Report()
+
+    async def list_models(self) -> dict[str, int | None]:
+        return {
+            model.name: self._context_lengths.get(self._arguments[name]) or model.context_size or model.max_total_tokens
+            for name, model in self.config.models.items()
+        }
+
+    def model_states(self) -> dict[str, str]:
+        states = {name: self._supervisor.state(arguments) for name, arguments in self._arguments.items()}
+        return {
+            name: (state == "unloaded" and self._files.state(self.config.models[name].file)) or state
+            for name, state in states.items()
+        }
+
+    async def close(self) -> None:
+        await self._files.close()
+        await self._supervisor.close()

@@ -1,0 +1,140 @@
+"""One model's server: its process, and an ordinary adapter that speaks to it."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+
+from msgspec.structs import replace
+
+from gateway.config.schema import Capabilities, Launch, Upstream
+from gateway.core.call import features_of
+from gateway.core.errors import Fault, UpstreamError
+from gateway.local.engines import Engine
+from gateway.local.process import Process, free_port
+from gateway.upstreams.base import Adapter
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import Connections
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_PROBE_SECONDS = 30
+_SIGNS_OF_A_CRASH = (Fault.CONNECT, Fault.STALE, Fault.RESET)
+
+
+def command_of(engine: Engine, launch: Launch) -> list[str]:
+    """The start of the command line, with the program found."""
+    program, *arguments = launch.command or engine.command
+    program = os.path.expanduser(program)
+    found = shutil.which(
+        launch.directory / program if os.path.dirname(program) else program, path=launch.env.get("PATH")
+    )
+    if found is None:
+        advice = "give `launch.command` as a list, such as [program, argument]" if " " in program else engine.advice
+        name = Path(program.split()[0] if program.strip() else program).name
+        raise UpstreamError(Fault.LAUNCH, f"cannot start its server, as {name} is missing or not executable: {advice}")
+    if not launch.command and (missing := engine.missing()):
+        raise UpstreamError(Fault.LAUNCH, f"cannot start its server, as {missing}")
+    return [os.path.abspath(found), *arguments]
+
+
+class ModelServer:
+    _adapter: Adapter
+
+    def __init__(
+        self, name: str, engine: Engine, arguments: Sequence[str], config: Upstream, connections: Connections
+    ) -> None:
+        self.capabilities = Capabilities()
+        self._name = name
+        self._engine = engine
+        self._arguments = arguments
+        self._config = config
+        self._launch = config.launch or Launch()
+        self._connections = connections
+        self._process: Process | None = None
+        self._spawning: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        started = time.monotonic()
+        log.info("%s: loading %s", self._config.name, self._name)
+        try:
+            # Shielded, so that `stop` always learns of a process that was started.
+            self._spawning = asyncio.create_task(self._spawn())
+            await asyncio.shield(self._spawning)
+            await self._wait_until_ready()
+        except UpstreamError as error:
+            log.error("%s %s", self._config.name, error)
+            raise
+        log.info("%s: loaded %s in %.1f s", self._config.name, self._name, time.monotonic() - started)
+
+    async def wait(self) -> None:
+        assert self._process is not None
+        await asyncio.wait([self._process.exited])
+        # Without its output, which by now may quote a prompt.
+        log.error("%s: the server of %s %s", self._config.name, self._name, self._process.ending())
+
+    async def stop(self) -> None:
+        if self._spawning:
+            await asyncio.wait([self._spawning])
+        if self._process:
+            await self._process.stop()
+            await self._adapter.close()
+            log.info("%s: unloaded %s", self._config.name, self._name)
+
+    async def answer(self, exchange: Exchange) -> None:
+        for feature in sorted(features_of(exchange.body) & {"tools", "images", "audio"}):
+            stated = (getattr(each.capabilities, feature) for each in (exchange.model, self._config, self))
+            if next((value for value in stated if value is not None), True) is False:
+                raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
+        try:
+            await self._adapter.answer(exchange)
+        except UpstreamError as error:
+            assert self._process is not None
+            if error.fault in _SIGNS_OF_A_CRASH:
+                await asyncio.wait([self._process.exited], timeout=1)
+                if self._process.exited.done():
+                    raise await self._failure("lost its model: the server") from None
+            raise
+
+    async def _spawn(self) -> None:
+        engine, launch = self._engine, self._launch
+        command = command_of(engine, launch)
+        try:
+            # The key keeps other users of this machine from going round the gateway's rules and record.
+            port, key = free_port(), secrets.token_hex(24)
+            command += [*self._arguments, engine.host_flag, "127.0.0.1", "--port", str(port)]
+            process = Process({**engine.environment(port), **os.environ, **launch.env, engine.key_variable: key})
+            config = replace(self._config, url=f"http://127.0.0.1:{port}", api_key=key, launch=None)
+            self._adapter = resolve_name(engine.adapter)(config, self._connections)
+            await process.start(command, launch.directory)
+        except OSError as error:
+            raise UpstreamError(Fault.LAUNCH, f"cannot start its server: {error.strerror}") from None
+        self._process = process
+
+    async def _wait_until_ready(self) -> None:
+        assert self._process is not None
+        exited, patience = self._process.exited, self._launch.load_timeout
+        started = time.monotonic()
+        while not exited.done():
+            waited = time.monotonic() - started
+            if waited > patience:
+                message = f"did not load {self._name} within `launch.load_timeout`, {patience:g} s"
+                raise UpstreamError(Fault.LAUNCH, message, self._process.last_output())
+            try:
+                async with asyncio.timeout(min(_PROBE_SECONDS, patience - waited)):
+                    self.capabilities = (await self._adapter.probe()).capabilities
+                return
+            except (UpstreamError, TimeoutError):
+                await asyncio.wait([exited], timeout=min(max(_POLL_SECONDS, waited / 20), 1))
+        raise await self._failure(f"could not load {self._name}: the server")
+
+    async def _failure(self, opening: str) -> UpstreamError:
+        assert self._process is not None
+        await asyncio.wait([self._process.output_ended], timeout=1)
+        return UpstreamError(Fault.LAUNCH, f"{opening} {self._process.ending()}", self._process.last_output())

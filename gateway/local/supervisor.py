@@ -1,0 +1,146 @@
+"""Decides which models are loaded. It knows nothing of engines, only of servers that start, end and stop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
+from typing import Generic, Protocol, TypeVar
+
+from gateway.core.errors import Fault, UpstreamError
+
+
+class Server(Protocol):
+    async def start(self) -> None:
+        """Return once it takes requests, or raise `UpstreamError`."""
+
+    async def wait(self) -> None:
+        """Return once it has ended by itself."""
+
+    async def stop(self) -> None:
+        """Return once it has gone, whatever state it was in."""
+
+
+S = TypeVar("S", bound=Server)
+
+
+class _Tenant(Generic[S]):
+    """A server, from its start until its memory is free again."""
+
+    life: asyncio.Task[None]
+
+    def __init__(self, server: S) -> None:
+        self.server = server
+        self.state = "loading"
+        self.settled = asyncio.Event()
+        self.error: Exception = UpstreamError(Fault.LAUNCH, "was stopped while it loaded the model")
+        self.users = 0
+        self.last_used = time.monotonic()
+        self.idle_timer: asyncio.TimerHandle | None = None
+
+    def dismiss(self) -> None:
+        if self.state != "stopping":
+            self.state = "stopping"
+            # A task cancelled before its first step would skip its `finally`.
+            asyncio.get_running_loop().call_soon(self.life.cancel)
+
+
+class Supervisor(Generic[S]):
+    """Requests are admitted in order of arrival, so a busy model cannot keep another out."""
+
+    def __init__(self, max_loaded: int, ttl: float) -> None:
+        self._max_loaded = max_loaded
+        self._ttl = ttl
+        self._tenants: dict[Hashable, _Tenant[S]] = {}
+        self._waiting: dict[asyncio.Future[_Tenant[S]], tuple[Hashable, Callable[[], S]]] = {}
+        self._departures: set[asyncio.Task[None]] = set()
+
+    def state(self, key: Hashable) -> str:
+        tenant = self._tenants.get(key)
+        return tenant.state if tenant else "unloaded"
+
+    @asynccontextmanager
+    async def lease(self, key: Hashable, build: Callable[[], S]) -> AsyncIterator[S]:
+        """The running server for `key`, which stays until the block ends."""
+        turn: asyncio.Future[_Tenant[S]] = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = key, build
+        try:
+            self._schedule()
+            tenant = await turn
+            await tenant.settled.wait()
+            if tenant.state != "loaded":
+                raise tenant.error
+            yield tenant.server
+        finally:
+            if self._waiting.pop(turn, None) is None:
+                self._release(turn.result())
+            self._schedule()
+
+    async def close(self) -> None:
+        """Stop every server. No lease may be open or asked for afterwards."""
+        for tenant in self._tenants.values():
+            tenant.dismiss()
+        while self._tenants:
+            await asyncio.wait([*self._departures, *(tenant.life for tenant in self._tenants.values())])
+
+    def _schedule(self) -> None:
+        # Worked out afresh each time, so that a model is spared once nobody waits for its place.
+        leaving: dict[Hashable, _Tenant[S]] = {}  # by the key that gets its place
+        for turn, (key, build) in list(self._waiting.items()):
+            if turn.cancelled() or key in leaving:
+                continue
+            tenant = self._tenants.get(key)
+            if tenant is None and len(self._tenants) < self._max_loaded:
+                tenant = self._tenants[key] = _Tenant(build())
+                tenant.life = asyncio.create_task(self._live(key, tenant))
+            if tenant is None:
+                if others := [other for other in self._tenants.values() if other not in leaving.values()]:
+                    leaving[key] = min(others, key=_readiness_to_leave)
+                    if not leaving[key].users:
+                        leaving[key].dismiss()
+            elif tenant.state == "loading" or (tenant.state == "loaded" and tenant not in leaving.values()):
+                del self._waiting[turn]
+                tenant.users += 1
+                self._touch(tenant)
+                turn.set_result(tenant)
+
+    def _release(self, tenant: _Tenant[S]) -> None:
+        tenant.users -= 1
+        if not tenant.users:
+            self._touch(tenant)
+
+    def _touch(self, tenant: _Tenant[S]) -> None:
+        tenant.last_used = time.monotonic()
+        if tenant.idle_timer:
+            tenant.idle_timer.cancel()
+        if self._ttl and tenant.state == "loaded" and not tenant.users:
+            tenant.idle_timer = asyncio.get_running_loop().call_later(self._ttl, tenant.dismiss)
+
+    async def _live(self, key: Hashable, tenant: _Tenant[S]) -> None:
+        try:
+            await tenant.server.start()
+            if tenant.state == "loading":
+                tenant.state = "loaded"
+                tenant.settled.set()
+                self._touch(tenant)
+                await tenant.server.wait()
+        except Exception as error:
+            tenant.error = error
+        finally:
+            tenant.state = "stopping"
+            tenant.settled.set()
+            self._touch(tenant)
+            # A task of its own, which a late dismissal cannot cut short.
+            departure = asyncio.create_task(self._depart(key, tenant))
+            self._departures.add(departure)
+            departure.add_done_callback(self._departures.discard)
+
+    async def _depart(self, key: Hashable, tenant: _Tenant[S]) -> None:
+        try:
+            await tenant.server.stop()
+        finally:
+            del self._tenants[key]
+            self._schedule()
+
+
+def _readiness_to_leave(tenant: _Tenant[S]) -> tuple[bool, bool, float]:
+    return tenant.state != "stopping", tenant.users > 0, tenant.last_used

@@ -1,0 +1,182 @@
+"""The supervisor's order of loading and unloading, with servers that only note what happens to them."""
+
+import asyncio
+import random
+
+import pytest
+
+from gateway.core.errors import Fault, UpstreamError
+from gateway.local.supervisor import Supervisor
+
+
+class Machine:
+    def __init__(self, max_loaded=1, ttl=0):
+        self.supervisor = Supervisor(max_loaded, ttl)
+        self.events = []
+        self.in_memory = set()
+        self.most_in_memory = 0
+        self.may_load = asyncio.Event()
+        self.may_load.set()
+        self.broken = set()
+
+    def lease(self, name):
+        return self.supervisor.lease(name, lambda: Server(self, name))
+
+    async def use(self, name, until=None):
+        async with self.lease(name) as server:
+            self.events.append(f"use {name}")
+            await (until.wait() if until else asyncio.sleep(0))
+            assert not server.was_stopped
+            return server
+
+    async def begin(self, name, until=None):
+        task = asyncio.create_task(self.use(name, until))
+        await settle()
+        return task
+
+
+class Server:
+    def __init__(self, machine, name):
+        self.machine, self.name = machine, name
+        self.crash = asyncio.Event()
+        self.was_stopped = False
+
+    async def start(self):
+        machine = self.machine
+        machine.events.append(f"start {self.name}")
+        machine.in_memory.add(self)
+        machine.most_in_memory = max(machine.most_in_memory, len(machine.in_memory))
+        await asyncio.sleep(0)
+        await machine.may_load.wait()
+        if self.name in machine.broken:
+            raise UpstreamError(Fault.LAUNCH, "is broken")
+
+    async def wait(self):
+        await self.crash.wait()
+
+    async def stop(self):
+        self.was_stopped = True
+        await asyncio.sleep(0)
+        self.machine.in_memory.discard(self)
+        self.machine.events.append(f"stop {self.name}")
+
+
+async def settle():
+    for _ in range(30):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+async def machine_with():
+    machines = []
+
+    def build(**settings):
+        machines.append(Machine(**settings))
+        return machines[-1]
+
+    yield build
+    for machine in machines:
+        await machine.supervisor.close()
+        assert not machine.in_memory
+
+
+async def test_simultaneous_first_requests_start_one_server(machine_with):
+    machine = machine_with()
+    await asyncio.gather(*(machine.use("a") for _ in range(20)))
+    assert machine.events == ["start a"] + ["use a"] * 20
+
+
+async def test_the_least_recently_used_model_makes_room(machine_with):
+    machine = machine_with(max_loaded=2)
+    for name in "abac":
+        await machine.use(name)
+    assert [machine.supervisor.state(name) for name in "abc"] == ["loaded", "unloaded", "loaded"]
+    assert machine.events[-3:] == ["stop b", "start c", "use c"]
+
+
+async def test_an_idle_model_goes_before_one_that_is_in_use(machine_with):
+    machine, done = machine_with(max_loaded=2), asyncio.Event()
+    long = await machine.begin("a", done)
+    await machine.use("b")
+    await machine.use("c")
+    assert "stop a" not in machine.events
+    done.set()
+    await long
+
+
+async def test_a_busy_model_finishes_its_requests_but_cannot_keep_another_out(machine_with):
+    machine, done = machine_with(), asyncio.Event()
+    tasks = [await machine.begin("a", done), await machine.begin("b"), await machine.begin("a")]
+    assert machine.events == ["start a", "use a"]
+    done.set()
+    await asyncio.gather(*tasks)
+    assert machine.events[2:] == ["stop a", "start b", "use b", "stop b", "start a", "use a"]
+
+
+async def test_a_model_is_spared_when_the_request_for_its_place_leaves(machine_with):
+    machine, done = machine_with(), asyncio.Event()
+    first, rival, second = await machine.begin("a", done), await machine.begin("b"), await machine.begin("a")
+    rival.cancel()
+    await second
+    done.set()
+    await first
+    assert machine.events == ["start a", "use a", "use a"]
+
+
+async def test_a_load_goes_on_when_the_request_that_began_it_leaves(machine_with):
+    machine = machine_with()
+    machine.may_load.clear()
+    first, second = await machine.begin("a"), await machine.begin("a")
+    first.cancel()
+    await settle()
+    assert machine.supervisor.state("a") == "loading"
+    machine.may_load.set()
+    await second
+    assert machine.events == ["start a", "use a"]
+
+
+async def test_a_failed_load_fails_all_who_waited_and_is_tried_afresh(machine_with):
+    machine = machine_with()
+    machine.broken.add("a")
+    errors = await asyncio.gather(machine.use("a"), machine.use("a"), return_exceptions=True)
+    assert [str(error) for error in errors] == ["is broken"] * 2
+    machine.broken.clear()
+    await machine.use("a")
+    assert machine.events == ["start a", "stop a", "start a", "use a"]
+
+
+async def test_a_crashed_server_is_replaced(machine_with):
+    machine = machine_with()
+    first = await machine.use("a")
+    first.crash.set()
+    await settle()
+    assert machine.supervisor.state("a") == "unloaded"
+    assert await machine.use("a") is not first
+
+
+async def test_ttl_counts_only_idle_time(machine_with):
+    machine = machine_with(ttl=0.02)
+    await machine.use("a")
+    async with machine.lease("a"):
+        await asyncio.sleep(0.08)
+        assert machine.supervisor.state("a") == "loaded"
+    await asyncio.sleep(0.08)
+    await settle()
+    assert machine.supervisor.state("a") == "unloaded"
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_any_mix_of_requests_and_departures_is_served_within_the_limit(machine_with, seed):
+    chance = random.Random(seed)
+    limit = chance.randint(1, 3)
+    machine, tasks = machine_with(max_loaded=limit), []
+    for _ in range(150):
+        tasks.append(asyncio.create_task(machine.use(chance.choice("aaabbcde"))))
+        for _ in range(chance.choice((0, 1, 1, 2, 9))):
+            await asyncio.sleep(0)
+        if chance.random() < 0.3:
+            chance.choice(tasks[-4:]).cancel()
+    async with asyncio.timeout(10):
+        await asyncio.wait(tasks)
+    assert [task.exception() for task in tasks if not task.cancelled() and task.exception()] == []
+    assert machine.most_in_memory == limit
