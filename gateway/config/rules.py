@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from gateway.config.reader import Where, suggest
 from gateway.config.schema import BUILT_IN_TEMPLATES, LAUNCH_SETTINGS, Config, Key, Model, Upstream, is_loopback
 from gateway.core.errors import ApiError
+from gateway.core.templates import template_problem
 from gateway.core.validate import check_parameters
 from gateway.upstreams import TYPES, adapter_class, is_launched
 
@@ -124,6 +125,8 @@ def _url(url: str) -> Problems:
 def _model(model: Model) -> Problems:
     if model.template and model.template not in BUILT_IN_TEMPLATES and not Path(model.template).is_file():
         yield ("template",), f"must be one of {', '.join(BUILT_IN_TEMPLATES)}, or the path of an existing file"
+    elif model.template and (problem := template_problem(model.template)):
+        yield ("template",), problem
     sections = {"defaults": model.defaults, "overrides": model.overrides}
     for section, values in sections.items():
         for name in values.keys() & _RESERVED_PARAMETERS:

@@ -166,9 +166,9 @@ class Endpoint:
         exchange.status = response.status
         return response
 
-    async def lookup(self, path: str) -> Any:
+    async def lookup(self, path: str, connect: float | None = None) -> Any:
         """GET a JSON document; None where the reply is not JSON. The caller sets the deadline."""
-        async with await self.request("GET", path) as response:
+        async with await self.request("GET", path, connect=connect) as response:
             if response.status != 200:
                 raise await self.refusal(response)
             return loads_or_none(await read_body(response, _MAX_LOOKUP_BYTES))

@@ -1,0 +1,131 @@
+"""What the adapters of plain text generators share: parameters taken one by one, and text turned into chunks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gateway.core.call import stops_of
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.jsonio import Json
+from gateway.core.mend import mend_usage
+from gateway.core.stops import StopMatcher
+from gateway.upstreams.exchange import Exchange
+
+# The gateway honours these itself, whatever the upstream takes.
+_HANDLED = frozenset(("model", "stop", "stream", "stream_options"))
+_HANDLED_BY_KIND = {"chat": _HANDLED | {"messages"}, "completion": _HANDLED | {"prompt", "echo"}}
+# Values that ask for nothing.
+_IDLE: Json = {
+    "best_of": 1,
+    "functions": [],
+    "logit_bias": {},
+    "logprobs": False,
+    "modalities": ["text"],
+    "n": 1,
+    "response_format": {"type": "text"},
+    "suffix": "",
+    "tool_choice": "none",
+    "tools": [],
+}
+
+
+def unsupported(feature: str) -> UpstreamError:
+    return UpstreamError(Fault.UNSUPPORTED, f"does not support {feature}")
+
+
+def prompts_of(body: Json) -> list[str]:
+    """The prompts of a completion."""
+    prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
+    if not isinstance(prompts[0], str):
+        raise unsupported("token ids as the prompt")
+    if body.get("suffix"):
+        raise unsupported("suffix")
+    return prompts
+
+
+class Parameters:
+    """A call's parameters. Whichever the adapter has not taken by `drop_rest` are named as dropped."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        handled = _HANDLED_BY_KIND[exchange.call.kind]
+        self.left = {
+            name: value
+            for name, value in exchange.body.items()
+            if value is not None
+            and name not in handled
+            and not (type(value) is type(_IDLE.get(name)) and value == _IDLE[name])
+        }
+
+    def take(self, name: str) -> Any:
+        return self.left.pop(name, None)
+
+    def take_length(self) -> tuple[str, int | None]:
+        """The limit on the answer's tokens, and the name that it came under."""
+        name = "max_completion_tokens" if "max_completion_tokens" in self.left else "max_tokens"
+        length = self.left.get(name)
+        if length is None or length < 0:  # some clients write -1 for no limit
+            return name, None
+        del self.left[name]
+        if self.left.get("max_tokens") == length:
+            del self.left["max_tokens"]
+        return name, length
+
+    def is_configured(self, name: str) -> bool:
+        """Whether the value is the operator's, from the model's `defaults` or `overrides`."""
+        model = self._exchange.model
+        return name in self.left and self.left[name] == (model.defaults | model.overrides).get(name)
+
+    def note_changed(self, name: str) -> None:
+        self._exchange.dropped.append(name)
+
+    def drop_rest(self) -> None:
+        self._exchange.dropped.extend(self.left)
+        self.left = {}
+
+
+class TextAnswer:
+    """One choice, made of pieces of text. It ends before the first stop sequence."""
+
+    def __init__(
+        self, exchange: Exchange, template_stops: Sequence[str] = (), index: int = 0, prompt: str = ""
+    ) -> None:
+        self._exchange = exchange
+        self._index = index
+        self._asked_stops = stops_of(exchange.body)
+        self.stops = list(dict.fromkeys([*self._asked_stops, *template_stops]))
+        self._matcher = StopMatcher(self.stops)
+        self._echo = prompt if exchange.call.kind == "completion" and exchange.body.get("echo") else ""
+        self._has_begun = False
+        self.is_finished = False
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._matcher.matched is not None
+
+    def add(self, piece: str, logprobs: Json | None = None) -> None:
+        if text := self._matcher.feed(piece):
+            self._send(text, logprobs)
+
+    def finish(self, reached_limit: bool = False) -> None:
+        if (rest := self._matcher.flush()) or not self._has_begun:
+            self._send(rest)
+        ending: Json = {"finish_reason": "length" if reached_limit and not self.has_stopped else "stop"}
+        if self._exchange.call.reports_stop and self._matcher.matched in self._asked_stops:
+            ending["stop_reason"] = self._matcher.matched
+        self._add_choice(ending | ({"delta": {}} if self._exchange.call.kind == "chat" else {"text": ""}))
+        self.is_finished = True
+
+    def _send(self, text: str, logprobs: Json | None = None) -> None:
+        if not self._has_begun:
+            self._has_begun, text = True, self._echo + text
+        carried = {"delta": {"content": text}} if self._exchange.call.kind == "chat" else {"text": text}
+        self._add_choice({**carried, "logprobs": logprobs})
+
+    def _add_choice(self, choice: Json) -> None:
+        self._exchange.stream.add({"choices": [{"index": self._index, "logprobs": None, **choice}]})
+
+
+def report_usage(exchange: Exchange, prompt_tokens: Any, completion_tokens: Any) -> None:
+    """Give the upstream's own counts. Without both, the usage is estimated."""
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    exchange.stream.usage = mend_usage(usage, exchange.call.kind)
