@@ -33,6 +33,12 @@ class Body:
         known = self.fields.get("messages")
         self.messages = known if type(known) is list and messages is sent.get("messages") else self._add(messages)
 
+    def set_conversation_if_readable(self, sent: Any) -> None:
+        """For a request that was refused as malformed: its messages are searchable all the same."""
+        messages = sent.get("messages")
+        if type(messages) is list and all(type(message) is dict for message in messages):
+            self.set_conversation(messages, sent)
+
     def _add(self, values: list[Any]) -> list[Digest]:
         encoded = list(map(dumps, values))
         digests = [sha256(piece).digest() for piece in encoded]

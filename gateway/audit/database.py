@@ -4,9 +4,9 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from importlib import resources
 from pathlib import Path
 
-from gateway import migrations
 from gateway.audit.record import timestamp
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
@@ -16,17 +16,17 @@ LOCK_WAIT_SECONDS = 10
 
 
 def migration_files() -> list[Path]:
-    return sorted(Path(migrations.__file__).parent.glob("[0-9]*.sql"))
+    return sorted(Path(str(resources.files("gateway.migrations"))).glob("[0-9]*.sql"))
 
 
-def open_for_reading(path: Path) -> sqlite3.Connection:
+def open_for_reading(path: Path, may_be_older: bool = False) -> sqlite3.Connection:
     """A connection that cannot write, and so never holds up the gateway."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. The gateway creates it when it first starts.")
     with _explained(path):
         connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
         try:
-            if _version(connection, path) < len(migration_files()):
+            if _version(connection, path) < len(migration_files()) and not may_be_older:
                 raise UserError(f"{path} is from an older version. Start `gateway serve` once to upgrade it.")
         except BaseException:
             connection.close()
@@ -99,7 +99,6 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _version(connection: sqlite3.Connection, path: Path) -> int:
-    version: int
     version, owner, tables = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
     ).fetchone()
@@ -107,7 +106,7 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
         raise UserError(f"{path} is another program's database, and was left untouched.")
     if version > len(migration_files()):
         raise UserError(f"{path} was written by a newer version of the gateway, and was left untouched. Upgrade.")
-    return version
+    return int(version)
 
 
 def _migrate(connection: sqlite3.Connection, path: Path, version: int) -> None:

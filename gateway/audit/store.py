@@ -12,24 +12,33 @@ from gateway.audit.runs import Run, close_dead_runs
 from gateway.config.schema import Audit
 from gateway.core.jsonio import Json, dumps
 
-_KNOWN_AT_START = "id started_at key_name end_user client_ip user_agent client_request_id endpoint model stream".split()  # noqa: SIM905
+# Columns, which are also the names of the records' attributes.
+_KNOWN_AT_START = (
+    "id, started_at, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream"
+)
 _KNOWN_AT_END = (
-    "outcome status error upstream upstream_model finish_reason prompt_tokens completion_tokens cached_tokens"
-    " usage_estimated cost queue_ms first_token_ms duration_ms"
-).split()  # fmt: skip # noqa: SIM905
-_ATTEMPT = "upstream upstream_model private started_at upstream_request_id duration_ms status outcome error_code error"
+    "outcome, status, error, upstream, upstream_model, finish_reason, prompt_tokens, completion_tokens, cached_tokens,"
+    " usage_estimated, cost, queue_ms, first_token_ms, duration_ms"
+)
+_OF_ATTEMPT = (
+    "upstream, upstream_model, private, started_at, upstream_request_id, duration_ms, status, outcome,"
+    " error_code, error"
+)
 _at_start, _at_end, _of_attempt = (
-    attrgetter(*_KNOWN_AT_START),
-    attrgetter(*_KNOWN_AT_END),
-    attrgetter(*_ATTEMPT.split()),
+    attrgetter(*columns.split(", ")) for columns in (_KNOWN_AT_START, _KNOWN_AT_END, _OF_ATTEMPT)
 )
 
+
+def _marks(columns: str) -> str:
+    return ", ".join("?" for _ in columns.split(","))
+
+
 _INSERT_REQUEST = (
-    f"INSERT INTO request (seq, run, node, outcome, {', '.join(_KNOWN_AT_START)})"
-    f" VALUES (?, ?, ?, 'running'{', ?' * len(_KNOWN_AT_START)})"
+    f"INSERT INTO request (seq, run, node, outcome, {_KNOWN_AT_START})"
+    f" VALUES (?, ?, ?, 'running', {_marks(_KNOWN_AT_START)})"
 )
-_FINISH_REQUEST = f"UPDATE request SET {', '.join(f'{name} = ?' for name in _KNOWN_AT_END)} WHERE seq = ?"
-_PUT_ATTEMPT = "INSERT OR REPLACE INTO attempt VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_FINISH_REQUEST = f"UPDATE request SET ({_KNOWN_AT_END}) = ({_marks(_KNOWN_AT_END)}) WHERE seq = ?"
+_PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempt (request, number, {_OF_ATTEMPT}) VALUES (?, ?, {_marks(_OF_ATTEMPT)})"
 _INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
 _INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
 _INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"

@@ -58,7 +58,7 @@ class Reader:
             values = [self.read(item, arguments[0], (*where, position)) for position, item in enumerate(items)]
             return INVALID if any(value is INVALID for value in values) else tuple(values)
         if origin is dict:
-            return self._read_mapping(node, *arguments, where)
+            return self._read_mapping(node, arguments[0], arguments[1], where)
         if kind is Model and isinstance(node, yaml.ScalarNode):
             name = "" if node.tag == _NULL else self._read_scalar(node, str, where)
             return INVALID if name is INVALID else Model(name=name)

@@ -23,14 +23,8 @@ _RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "strea
 
 def problems_of(config: Config) -> Problems:
     yield from _exposure(config)
-    for section, entries in (("upstreams", config.upstreams), ("keys", config.keys or ())):
-        seen = set()
-        for position, entry in enumerate(entries):
-            if entry.name in seen:
-                yield (section, position, "name"), "is used twice"
-            elif not entry.name.isprintable():
-                yield (section, position, "name"), "must not hold control characters"
-            seen.add(entry.name)
+    yield from _within(("upstreams",), _names([upstream.name for upstream in config.upstreams]))
+    yield from _within(("keys",), _names([key.name for key in config.keys or ()]))
     for position, upstream in enumerate(config.upstreams):
         yield from _within(("upstreams", position), _upstream(upstream))
     names = {upstream.name for upstream in config.upstreams}
@@ -44,6 +38,16 @@ def problems_of(config: Config) -> Problems:
 
 def _within(outer: Where, problems: Problems) -> Problems:
     return (((*outer, *where), problem) for where, problem in problems)
+
+
+def _names(names: list[str]) -> Problems:
+    seen = set()
+    for position, name in enumerate(names):
+        if name in seen:
+            yield (position, "name"), "is used twice"
+        elif not name.isprintable():
+            yield (position, "name"), "must not hold control characters"
+        seen.add(name)
 
 
 def _exposure(config: Config) -> Problems:

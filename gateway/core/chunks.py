@@ -24,7 +24,7 @@ class Chunk:
         return b"data: %b\n\n" % self.payload if self.payload else encode_event(self.data)
 
     def choices(self) -> Iterator[Json]:
-        return iter(self.data["choices"])
+        yield from self.data["choices"]
 
 
 class TextRun:

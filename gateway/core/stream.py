@@ -26,6 +26,7 @@ class ChunkStream:
         self.identity = identity
         self.ready: list[AnyChunk] = []
         self.has_content = False
+        self.is_finishing = False
         self.usage: Json | None = None
         self.accumulator = Accumulator(max_bytes)
         self.expected_choices = 1
@@ -119,7 +120,7 @@ class ChunkStream:
         """Move a choice's finish into a chunk of its own, so that what else it carries can go now."""
         if choice["index"] not in self._finishes:
             finish = {name: value for name, value in choice.items() if name != "logprobs"}
-            finish.update({"delta": {}} if self.kind == "chat" else {"text": ""})
+            finish["delta" if self.kind == "chat" else "text"] = {} if self.kind == "chat" else ""
             self._finishes[choice["index"]] = Chunk(data | {"choices": [finish]})
         choice["finish_reason"] = None
 
@@ -144,6 +145,7 @@ class ChunkStream:
         changed |= mend.mend_logprobs(choice, self.kind)
         if choice.get("finish_reason"):
             changed |= mend.mend_finish_reason(choice, self.kind, bool(calls))
+            self.is_finishing = True
         elif choice.get("finish_reason", "") is not None:
             choice["finish_reason"] = None
             changed = True

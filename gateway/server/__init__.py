@@ -1,0 +1,1 @@
+"""The HTTP side: routes, authentication, and the life of the process."""

@@ -16,6 +16,7 @@ from gateway.core.usage import estimate_usage
 
 _REPLY_OBJECT = {"chat": "chat.completion", "completion": "text_completion", "embedding": "list"}
 _CHUNK_OBJECT = {"chat": "chat.completion.chunk", "completion": "text_completion"}
+_USAGE_WAIT_SECONDS = 5  # after the last finish_reason
 
 
 class Listener(Protocol):
@@ -100,6 +101,13 @@ class Exchange:
         elif stream.ready:
             chunks, stream.ready = stream.ready, []
             await self.listener.deliver(chunks)
+        if stream.is_finishing and self.call.stream and self.has_every_finish:
+            self.listener.restart_clock(min(self.timeouts.idle, _USAGE_WAIT_SECONDS))
+
+    async def flush_content(self) -> None:
+        """Pass on content that arrived in the same read as a failure, so that the outcome does not depend on timing."""
+        if self._stream is not None and self._stream.has_content:
+            await self.flush()
 
     def set_reply(self, reply: Json) -> None:
         kind = self.call.kind

@@ -1,0 +1,117 @@
+"""`gateway init`, `check` and `key new`."""
+
+import asyncio
+import secrets
+from pathlib import Path
+
+import click
+import yaml
+
+from gateway.cli.options import config_option
+from gateway.config.load import load_config
+from gateway.config.schema import Config, Upstream, key_digest
+from gateway.core.errors import UpstreamError, UserError
+from gateway.routing.policy import serves
+from gateway.upstreams import adapter_class
+from gateway.upstreams.http import Connections
+
+_STARTER = """\
+listen: 127.0.0.1:4000
+
+# Without keys, anyone on this machine may use the gateway. `gateway key new NAME` prints an entry for this list.
+# keys:
+
+upstreams:  # tried in this order
+  - name: local
+    type: llamacpp
+    url: http://127.0.0.1:8080
+
+  # - name: cloud
+  #   type: openai
+  #   url: https://api.openai.com/v1
+  #   api_key: ${OPENAI_API_KEY}
+  #   allow: ["gpt-*"]
+"""
+
+
+@click.command()
+@config_option
+def init(config_path: Path) -> None:
+    """Write a starter configuration file."""
+    try:
+        with config_path.open("x", encoding="utf-8") as file:
+            file.write(_STARTER)
+    except FileExistsError:
+        raise UserError(f"{config_path} already exists, and is not overwritten.") from None
+    except OSError as error:
+        raise UserError(f"{config_path} cannot be written: {error.strerror}") from None
+    click.echo(f"Wrote {config_path}. Set the upstream's url, then run `gateway check --probe` and `gateway serve`.")
+
+
+@click.command()
+@config_option
+@click.option("--probe", is_flag=True, help="Also ask each upstream whether it is up.")
+@click.option("--against-log", is_flag=True, help="List the logged requests that this file would treat differently.")
+def check(config_path: Path, probe: bool, against_log: bool) -> None:
+    """Validate the configuration file."""
+    config, _ = load_config(config_path)
+    keys = _count(len(config.keys), "key") if config.keys else "no keys, so no authentication"
+    click.echo(f"{config_path} is valid: {_count(len(config.upstreams), 'upstream')}, {keys}.")
+    for name in dict.fromkeys(name for names in config.routing.fallbacks.values() for name in names):
+        if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
+            click.echo(f"Warning: no upstream serves the fallback '{name}'.")
+    if against_log:
+        from gateway.cli.replay import report_against_log
+
+        report_against_log(config)
+    if probe and (failures := asyncio.run(_probe_all(config))):
+        raise UserError(f"{_count(failures, 'upstream')} failed the probe.")
+
+
+@click.group()
+def key() -> None:
+    """Make keys for clients."""
+
+
+@key.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Print a new key, and the entry for it that goes in the file."""
+    if not name or not name.isprintable():
+        raise UserError("A key's name must be printable text.")
+    secret = f"sk-gw-{secrets.token_urlsafe(32)}"
+    entry = yaml.safe_dump([{"name": name, "key_sha256": key_digest(secret)}], sort_keys=False, allow_unicode=True)
+    click.echo(f"The key, shown only this once:\n\n  {secret}\n\nIts entry in the configuration file:\n\nkeys:")
+    click.echo("\n".join(f"  {line}" for line in entry.splitlines()))
+
+
+async def _probe_all(config: Config) -> int:
+    connections = Connections()
+    results = await asyncio.gather(*(_probe(upstream, config, connections) for upstream in config.upstreams))
+    await connections.close(1)
+    for upstream, (is_up, words) in zip(config.upstreams, results, strict=True):
+        printable = "".join(character if character.isprintable() else " " for character in words)
+        click.echo(f"{'ok    ' if is_up else 'FAILED'}  {upstream.name}  {printable}".rstrip())
+    return sum(not is_up for is_up, _ in results)
+
+
+async def _probe(upstream: Upstream, config: Config, connections: Connections) -> tuple[bool, str]:
+    adapter = adapter_class(upstream)(upstream, connections)
+    try:
+        async with asyncio.timeout(upstream.timeouts.get("connect", config.timeouts.connect)):
+            report = await adapter.probe()
+    except UpstreamError as error:
+        return False, str(error)
+    except TimeoutError:
+        return False, "did not answer in time"
+    finally:
+        await adapter.close()
+    known = {"slots": report.slots} | {name: getattr(report.capabilities, name) for name in _CAPABILITIES}
+    return True, ", ".join(f"{name} {str(value).lower()}" for name, value in known.items() if value is not None)
+
+
+_CAPABILITIES = ("context_length", "tools", "images", "audio")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,156 @@
+"""One upstream while the gateway runs: its adapter, health and slots. It lives through reloads, by its name."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gateway.config.schema import Config, Model, Upstream
+from gateway.core.call import Kind
+from gateway.core.errors import Fault, UpstreamError
+from gateway.routing.health import Health
+from gateway.routing.queue import Queue, Slots
+from gateway.upstreams import adapter_class
+from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.http import Connections
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 5
+_WATCH_SECONDS_WHILE_DOWN = 1
+_MODEL_LIST_SECONDS = 30
+
+
+class Backend:
+    def __init__(self, upstream: Upstream, config: Config, connections: Connections, queue: Queue) -> None:
+        self.upstream = upstream
+        self.health = Health()
+        self.slots = Slots()
+        self.report = Report()
+        self.credit = 0.0  # its claim to the next request of an evenly loaded pool
+        self.probed = asyncio.Event()
+        self._connections = connections
+        self._queue = queue
+        self._calls: Counter[Adapter] = Counter()
+        self._watcher: asyncio.Task[None] | None = None
+        self._listing: asyncio.Task[dict[str, int | None]] | None = None
+        self._listing_expires = 0.0
+        self._is_retired = False
+        self._start()
+        self.configure(upstream, config)
+
+    def configure(self, upstream: Upstream, config: Config) -> None:
+        previous, self.upstream = self.upstream, upstream
+        self.timeouts = replace(config.timeouts, **upstream.timeouts)
+        self._cooldown = config.routing.cooldown
+        if _without_routing(upstream) != _without_routing(previous):
+            if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):
+                self.health, self.report = Health(), Report()
+                self.probed.clear()
+            self._stop()
+            self._start()
+        self.slots.limit = upstream.max_concurrency or self.report.slots
+
+    def retire(self) -> None:
+        """Stop watching. The adapter is closed once its last call has ended."""
+        self._is_retired = True
+        self._stop()
+        self.probed.set()
+
+    def borrow(self) -> Adapter:
+        self._calls[self.adapter] += 1
+        return self.adapter
+
+    def give_back(self, adapter: Adapter) -> None:
+        self._calls[adapter] -= 1
+        if adapter is not self.adapter or self._is_retired:
+            self._close_if_unused(adapter)
+
+    def capability(self, name: str, model: Model) -> int | None:
+        """The model's setting, else the upstream's, else what the upstream reports."""
+        sources = (model.capabilities, self.upstream.capabilities, self.report.capabilities)
+        return next((value for source in sources if (value := getattr(source, name, None)) is not None), None)
+
+    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+        for feature in sorted(features):
+            if self.capability(feature, model) is False:
+                return feature
+        return self.adapter.cannot(kind, features, model)
+
+    async def reported_models(self) -> dict[str, int | None]:
+        """The upstream's own list, remembered for a while. One that does not answer reports nothing."""
+        if self._listing is None or (self._listing.done() and time.monotonic() > self._listing_expires):
+            self._listing = self._connections.spawn(self._list_models())
+        return await asyncio.shield(self._listing)
+
+    async def _list_models(self) -> dict[str, int | None]:
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(self.timeouts.connect):
+                models = await self.adapter.list_models()
+            self._listing_expires = time.monotonic() + _MODEL_LIST_SECONDS
+            return models
+        self._listing_expires = time.monotonic() + min(self._cooldown, _MODEL_LIST_SECONDS)
+        return {}
+
+    def _start(self) -> None:
+        self.adapter = adapter_class(self.upstream)(self.upstream, self._connections)
+        self._listing = None
+        if self.adapter.is_self_hosted and self.upstream.url:
+            self._watcher = asyncio.create_task(self._watch())
+        else:
+            self.probed.set()
+
+    def _stop(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        self._close_if_unused(self.adapter)
+
+    def _close_if_unused(self, adapter: Adapter) -> None:
+        if not self._calls[adapter]:
+            del self._calls[adapter]
+            self._connections.spawn(adapter.close())
+
+    async def _watch(self) -> None:
+        """Reads the capabilities every time, since a restart can fall between two looks."""
+        doubts = 0
+        while True:
+            try:
+                async with asyncio.timeout(self.timeouts.connect):
+                    self._note_up(await self.adapter.probe())
+                doubts = 0
+            except (UpstreamError, TimeoutError) as error:
+                fault = error.fault if isinstance(error, UpstreamError) else Fault.TIMEOUT
+                doubts += 1
+                if fault in (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST):
+                    self._note_up(self.report)  # a proxy may hide the health route: requests will tell
+                elif fault in (Fault.CONNECT, Fault.UNAVAILABLE) or doubts > 1 or not self.probed.is_set():
+                    self._note_down(getattr(error, "message", "did not answer its health check in time"))
+            except Exception:
+                log.exception("The health check of upstream '%s' failed", self.upstream.name)
+            self.probed.set()
+            pause = _WATCH_SECONDS_WHILE_DOWN if self.health.is_down else _WATCH_SECONDS
+            await asyncio.sleep(max(min(pause, self._cooldown), 0.1))
+
+    def _note_up(self, report: Report) -> None:
+        has_changed = self.health.is_down or report != self.report
+        if self.health.is_down:
+            log.info("Upstream '%s' is up", self.upstream.name)
+            self.health.came_back()
+            self._listing = None
+        self.report = report
+        self.slots.limit = self.upstream.max_concurrency or report.slots
+        if has_changed:
+            self._queue.wake_all()
+
+    def _note_down(self, reason: str) -> None:
+        if not self.health.is_down:
+            log.warning("Upstream '%s' is down: it %s", self.upstream.name, reason)
+            self.health.is_down = True
+            self._queue.wake_all()
+
+
+def _without_routing(upstream: Upstream) -> Upstream:
+    return replace(upstream, allow=None, deny=(), pool=None, weight=1, max_concurrency=None, timeouts={})

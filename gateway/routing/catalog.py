@@ -1,0 +1,51 @@
+"""The models that a key may call."""
+
+import asyncio
+
+from gateway.config.schema import Config, Key
+from gateway.core.jsonio import Json
+from gateway.routing.policy import serves
+from gateway.routing.router import Router
+
+
+def configured_models(router: Router, key: Key | None) -> list[str]:
+    return [name for name in _named_in(router.config) if router.plan(name, key).stages]
+
+
+async def list_models(router: Router, key: Key | None, created: int) -> list[Json]:
+    """The configured names, then those that upstreams report."""
+    # An upstream with `models` alone serves nothing else, so it need not be asked.
+    asked = [
+        backend
+        for backend in router.backends.values()
+        if (backend.upstream.allow or not backend.upstream.models) and not backend.health.is_down
+    ]
+    listings = await asyncio.gather(*(backend.reported_models() for backend in asked))
+    await asyncio.gather(*(backend.probed.wait() for backend in router.backends.values()))
+    names = _named_in(router.config)
+    lengths = {}
+    for backend, listing in zip(asked, listings, strict=True):
+        for name, length in listing.items():
+            lengths[backend.upstream.name, name] = length
+            if not isinstance(serves(backend.upstream, name), str):
+                names[name] = None
+    models = []
+    for name in names:
+        if stages := router.plan(name, key).stages:
+            model, upstream, settings = stages[0][0]
+            backend = router.backends[upstream.name]
+            entry = {"id": name, "object": "model", "created": created, "owned_by": upstream.name}
+            if length := backend.capability("context_length", settings) or lengths.get((upstream.name, settings.name)):
+                entry["context_length"] = length
+            if state := backend.adapter.model_states().get(model):
+                entry["state"] = state
+            models.append(entry)
+    return models
+
+
+def _named_in(config: Config) -> dict[str, None]:
+    names: list[str] = []
+    for upstream in config.upstreams:
+        names += upstream.models
+        names += (pattern for pattern in upstream.allow or () if "*" not in pattern and "?" not in pattern)
+    return dict.fromkeys((*names, *config.routing.fallbacks))

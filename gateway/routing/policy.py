@@ -1,0 +1,122 @@
+"""Which upstreams may serve a request, and in what order. It depends on the configuration alone.
+
+The relay, `gateway route`, `check --against-log` and the list of models all decide with `plan`.
+"""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gateway.config.schema import Config, Key, Model, Upstream
+from gateway.core.errors import ApiError
+from gateway.upstreams import adapter_class
+
+
+class Candidate(NamedTuple):
+    model: str  # the name that clients use: the one requested, or a fallback's
+    upstream: Upstream
+    settings: Model
+
+
+class Exclusion(NamedTuple):
+    model: str
+    upstream: str
+    reason: str
+    is_for_this_key: bool  # the upstream does serve the model
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    model: str
+    # Tried in order. The members of a stage are one pool, or one upstream alone.
+    stages: list[list[Candidate]]
+    exclusions: list[Exclusion]
+    is_forbidden: bool
+
+    def refusal(self) -> ApiError:
+        """The error for a plan without stages."""
+        if self.is_forbidden:
+            return ApiError(403, f"This key may not use the model '{self.model}'", "model_not_allowed", param="model")
+        return ApiError(404, f"No upstream serves the model '{self.model}'", "model_not_found", param="model")
+
+
+def plan(config: Config, model: str, keys: Sequence[Key] = (), also: Sequence[str] = ()) -> Plan:
+    """The plan that all of `keys` allow. `also` is the request's own `models` list, for the upstream to choose from."""
+    stages: dict[tuple[str, str | int], list[Candidate]] = {}
+    exclusions = []
+    for name in dict.fromkeys((model, *config.routing.fallbacks.get(model, ()))):
+        for position, upstream in enumerate(config.upstreams):
+            stage = stages.setdefault((name, upstream.pool or position), [])
+            settings = serves(upstream, name)
+            if isinstance(settings, str):
+                exclusions.append(Exclusion(name, upstream.name, settings, False))
+            elif reason := _restriction(keys, upstream, model, name, settings) or _unlisted(keys, upstream, also):
+                exclusions.append(Exclusion(name, upstream.name, reason, True))
+            else:
+                stage.append(Candidate(name, upstream, settings))
+    is_forbidden = any(key_refusal(key, model) for key in keys) or any(each.is_for_this_key for each in exclusions)
+    return Plan(model, [stage for stage in stages.values() if stage], exclusions, is_forbidden)
+
+
+def serves(upstream: Upstream, name: str) -> Model | str:
+    """The upstream's settings for a model, or the reason that it does not serve it."""
+    settings = upstream.models.get(name)
+    if settings is None:
+        if (upstream.models or upstream.allow) and not _first_match(upstream.allow or (), name):
+            return "not in its `models` or `allow`"
+        settings = Model(name=name)
+    if pattern := _denial(upstream.deny, name, settings.name):
+        return f"its `deny` has '{pattern}'"
+    if not adapter_class(upstream).accepts_name(settings.name):
+        return f"not the form of a {upstream.type} model's name"
+    return settings
+
+
+def key_refusal(key: Key, name: str, upstream_name: str | None = None) -> str | None:
+    if key.allow is not None and not _first_match(key.allow, name):
+        return f"'{name}' is not in the key's `allow`"
+    if pattern := _denial(key.deny, name, upstream_name or name):
+        return f"the key's `deny` has '{pattern}'"
+    return None
+
+
+def _restriction(keys: Sequence[Key], upstream: Upstream, requested: str, name: str, settings: Model) -> str | None:
+    for key in keys:
+        if reason := key_refusal(key, requested) or key_refusal(key, name, settings.name):
+            return reason
+        if key.upstreams is not None and upstream.name not in key.upstreams:
+            return "not in the key's `upstreams`"
+        if key.private_only and not upstream.private:
+            return "not `private`, and the key is `private_only`"
+    return None
+
+
+def _unlisted(keys: Sequence[Key], upstream: Upstream, names: Sequence[str]) -> str | None:
+    for name in names:
+        settings = serves(upstream, name)
+        if isinstance(settings, str) or any(key_refusal(key, name, settings.name) for key in keys):
+            return "a name in the request's `models` is not allowed"
+    return None
+
+
+def _denial(patterns: tuple[str, ...], *names: str) -> str | None:
+    if not patterns:
+        return None
+    return _first_match(patterns, *(form for name in names for form in (name, *_without_versions(name))))
+
+
+def _without_versions(name: str) -> list[str]:
+    """Suffixes can be stacked, as in `model:free:nitro`."""
+    return [name[:position] for position, character in enumerate(name) if character == ":"]
+
+
+def _first_match(patterns: tuple[str, ...], *names: str) -> str | None:
+    return next((pattern for pattern in patterns if any(map(_compiled(pattern).match, names))), None)
+
+
+@functools.lru_cache(maxsize=16384)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(pattern.replace("[", "[[]")), re.IGNORECASE)

@@ -1,0 +1,79 @@
+"""Who is asking: the key, the web page's origin, and the client's address."""
+
+import ipaddress
+import time
+
+from aiohttp import web
+
+from gateway.config.schema import Config, Key, key_digest
+from gateway.core.errors import ApiError
+
+STRANGERS_RECORDED_PER_MINUTE = 60
+_EXPOSED_HEADERS = (
+    "retry-after, x-request-id, x-gateway-upstream, x-gateway-dropped-params,"
+    " x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests"
+)
+
+
+class Access:
+    def __init__(self, config: Config) -> None:
+        self._minute = self._strangers = 0
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self.keys = {digest: key for key in config.keys or () for digest in key.digests}
+        self._origins = {origin.lower().rstrip("/") for origin in config.cors_origins}
+        self._proxies = [ipaddress.ip_network(network, strict=False) for network in config.trusted_proxies]
+
+    def authenticate(self, request: web.BaseRequest) -> tuple[Key | None, str | None]:
+        """The request's key and that key's digest. Both are None where the gateway has no keys."""
+        headers = request.headers
+        if not self.keys:
+            # A browser names the origin of every POST, and marks the GETs that another site set off.
+            is_from_page = "Origin" in headers or headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+            if is_from_page and not self.cors_headers(request):
+                raise ApiError(403, "This web page's origin is not in `cors_origins`", "origin_not_allowed")
+            return None, None
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        secret = token.strip() if scheme.lower() == "bearer" else ""
+        # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
+        if secret and (key := self.keys.get(digest := key_digest(secret))):
+            return key, digest
+        other = headers.get("x-api-key")
+        if other and (key := self.keys.get(digest := key_digest(other))):
+            return key, digest
+        problem = "The API key is not valid" if secret or other else "Send an API key, as 'Authorization: Bearer KEY'"
+        raise ApiError(401, problem, "invalid_api_key")
+
+    def has_row_for_stranger(self) -> bool:
+        """Whether one more request without a valid key may have a row, which anyone could fill the disk with."""
+        minute = int(time.monotonic() // 60)
+        self._strangers = self._strangers + 1 if minute == self._minute else 1
+        self._minute = minute
+        return self._strangers <= STRANGERS_RECORDED_PER_MINUTE
+
+    def cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
+        origin = request.headers.get("Origin")
+        if origin is None or not origin.isascii() or not (origin.lower() in self._origins or "*" in self._origins):
+            return {}
+        return {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Expose-Headers": _EXPOSED_HEADERS,
+            "Vary": "Origin",
+        }
+
+    def client_ip(self, request: web.BaseRequest) -> str | None:
+        """The nearest address that is not a trusted proxy's. Anything before it, the client could have made up."""
+        address = request.remote
+        if self._proxies and address:
+            forwarded = ",".join(request.headers.getall("X-Forwarded-For", ())).split(",")
+            try:
+                while forwarded and self._is_proxy(address):
+                    address = str(ipaddress.ip_address(forwarded.pop().strip()))
+            except ValueError:
+                pass
+        return address
+
+    def _is_proxy(self, address: str) -> bool:
+        parsed = ipaddress.ip_address(address)
+        return any((getattr(parsed, "ipv4_mapped", None) or parsed) in network for network in self._proxies)

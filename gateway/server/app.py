@@ -1,0 +1,110 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from gateway.core.errors import ApiError
+from gateway.dialects import ROUTES
+from gateway.dialects.base import Dialect
+from gateway.routing.catalog import list_models
+from gateway.server.calls import CLIENT_LEFT, ApiRequest
+from gateway.server.responder import error_response, json_response
+from gateway.server.state import GATEWAY, Gateway
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_CANCEL = "/v1/requests/{id}/cancel"
+_GOINFER = "/goinfer/completion"
+
+
+def create_app(gateway: Gateway) -> web.Application:
+    app = web.Application()
+    app[GATEWAY] = gateway
+    for path, dialect in ROUTES.items():
+        app.router.add_post(path, _recorded(gateway, path, dialect, ApiRequest.relay))
+    app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
+    app.router.add_get(f"{_GOINFER}/abort", _abort, allow_head=False)
+    app.router.add_get("/v1/models", _models)
+    app.router.add_get("/v1/models/{id:.+}", _models)
+    app.router.add_get("/health", _health)
+    app.router.add_route("*", "/{path:(?s:.*)}", _anything_else)
+    return app
+
+
+def _recorded(
+    gateway: Gateway, endpoint: str, dialect: type[Dialect], work: Callable[[ApiRequest], Awaitable[web.StreamResponse]]
+) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await ApiRequest(gateway, request, dialect, endpoint).serve(work)
+
+    return handle
+
+
+def _cancellation() -> ApiError:
+    return ApiError(CLIENT_LEFT, "The request was cancelled", "request_cancelled", outcome="cancelled")
+
+
+async def _cancel(caller: ApiRequest) -> web.StreamResponse:
+    flight, key = caller.gateway.flights.get(caller.request.match_info["id"]), caller.key
+    # Another key's request looks the same as none, so that ids cannot be probed.
+    if flight is None or (key and key.name != flight.record.key_name and "admin" not in key.roles):
+        raise ApiError(404, "No request of this key with that id is running", "request_not_found")
+    flight.stop(_cancellation())
+    return await caller.responder.send_whole({"id": flight.record.id, "object": "request", "cancelled": True})
+
+
+async def _abort(request: web.Request) -> web.StreamResponse:
+    gateway = request.app[GATEWAY]
+    headers = gateway.access.cors_headers(request)
+    try:
+        key, _ = gateway.access.authenticate(request)
+    except ApiError as error:
+        return error_response(error, headers, ROUTES.get(_GOINFER, Dialect))
+    own = (_GOINFER, key.name if key else None)
+    flights = [each for each in gateway.flights.values() if (each.record.endpoint, each.record.key_name) == own]
+    for flight in flights:
+        flight.stop(_cancellation())
+    return web.Response(status=204 if flights else 202, headers=headers)
+
+
+async def _models(request: web.Request) -> web.StreamResponse:
+    gateway = request.app[GATEWAY]
+    headers = gateway.access.cors_headers(request)
+    try:
+        key, _ = gateway.access.authenticate(request)
+    except ApiError as error:
+        return error_response(error, headers)
+    models = await list_models(gateway.router, key, gateway.started_at)
+    wanted = request.match_info.get("id")
+    if wanted is None:
+        return json_response({"object": "list", "data": models}, headers)
+    for model in models:
+        if model["id"] == wanted:
+            return json_response(model, headers)
+    return error_response(
+        ApiError(404, "This key has no model of that name", "model_not_found", param="model"), headers
+    )
+
+
+async def _health(request: web.Request) -> web.StreamResponse:
+    gateway = request.app[GATEWAY]
+    status, word = (503, "unavailable") if gateway.refuses_everything else (200, "ok")
+    return json_response({"status": word}, gateway.access.cors_headers(request), status)
+
+
+async def _anything_else(request: web.Request) -> web.StreamResponse:
+    headers = request.app[GATEWAY].access.cors_headers(request)
+    dialect = ROUTES.get(request.path)
+    if request.method == "OPTIONS" and "Origin" in request.headers:
+        if not headers:
+            error = ApiError(403, "This web page's origin is not in `cors_origins`", "origin_not_allowed")
+            return error_response(error, headers)
+        asked = request.headers.get("Access-Control-Request-Headers", "")
+        headers["Access-Control-Allow-Headers"] = asked if asked.isascii() else ""
+        headers |= {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+        return web.Response(status=204, headers=headers)
+    if dialect:
+        return error_response(ApiError(405, "This route takes POST"), headers | {"Allow": "POST"}, dialect)
+    hint = "; the base URL should end in /v1" if f"/v1{request.path}" in (*ROUTES, "/v1/models") else ""
+    return error_response(ApiError(404, f"There is no such route{hint}", "unknown_route"), headers)

@@ -1,0 +1,127 @@
+"""Starting, signals, and stopping without losing a record."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from gateway import __version__
+from gateway.audit.retention import keep_tidy
+from gateway.config.schema import Config
+from gateway.core.errors import ApiError, UserError
+from gateway.server.app import create_app
+from gateway.server.logs import ProcessLog
+from gateway.server.reload import Reloader
+from gateway.server.stalls import drop_stalled_clients
+from gateway.server.state import Gateway
+
+log = logging.getLogger(__name__)
+
+# Also bounds how long a client may take over its headers. It is above nginx's 60 s, so that nginx closes first.
+_IDLE_CONNECTION_SECONDS = 75
+_LAST_WORDS_SECONDS = 1
+
+
+def run(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        from asyncio import new_event_loop  # type: ignore[assignment]
+    _raise_open_file_limit()
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(_serve(config, sha256, path, listen, watch))
+
+
+async def _serve(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
+    process_log = ProcessLog(config.log_format)
+    process_log.install()
+    gateway = Gateway(config)
+    gateway.observers.append(process_log.note_request)
+    reloader = Reloader(gateway, path, listen)
+    stop_signals: asyncio.Queue[None] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, reloader.reload)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop_signals.put_nowait, None)
+    runner = web.AppRunner(
+        create_app(gateway),
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=_IDLE_CONNECTION_SECONDS,
+        shutdown_timeout=_LAST_WORDS_SECONDS,
+    )
+    await runner.setup()
+    assert runner.server is not None
+    chores = [drop_stalled_clients(gateway, runner.server), keep_tidy(lambda: gateway.config.audit, gateway.node)]
+    tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
+    try:
+        site = await _listen(runner, config)
+        start = {"version": __version__, "sha256": sha256, "interrupted": gateway.interrupted_at_start}
+        gateway.writer.add_event("start", start)
+        _tune_garbage_collector()
+        host, port = runner.addresses[0][:2]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        log.info("Listening on http://%s and recording to %s", address, config.audit.database)
+        await stop_signals.get()
+        loop.add_signal_handler(signal.SIGHUP, lambda: None)
+        gateway.is_stopping = True
+        await site.stop()
+        gateway.writer.add_event("stop", {"interrupted": await _drain(gateway, stop_signals)})
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await runner.cleanup()
+        await gateway.router.close()
+        await gateway.writer.close(is_complete=not gateway.flights)
+        process_log.flush()
+
+
+async def _listen(runner: web.AppRunner, config: Config) -> web.TCPSite:
+    site = web.TCPSite(runner, *config.address, backlog=4096)
+    try:
+        await site.start()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise UserError(f"Cannot listen on {config.listen}: {cause}") from None
+    return site
+
+
+async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None]) -> int:
+    """Let requests finish, until time is up or a second signal comes. Returns how many had to be ended."""
+    seconds = gateway.config.timeouts.shutdown
+    log.info("Stopping: %d requests have %g s to finish", len(gateway.flights), seconds)
+    deadline = time.monotonic() + seconds
+    while gateway.flights and time.monotonic() < deadline and stop_signals.empty():
+        await asyncio.sleep(0.02)
+    flights = list(gateway.flights.values())
+    for flight in flights:
+        flight.stop(
+            ApiError(503, "The gateway stopped before the request ended", "shutting_down", outcome="interrupted")
+        )
+    if flights:
+        await asyncio.wait([flight.task for flight in flights], timeout=_LAST_WORDS_SECONDS)
+    return len(flights)
+
+
+def _raise_open_file_limit() -> None:
+    """A stream takes two sockets, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _tune_garbage_collector() -> None:
+    """What exists now lives for good, and a request's objects are freed by their reference counts."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)

@@ -1,0 +1,73 @@
+"""The process log: one line for each request, without any prompt or reply text."""
+
+import asyncio
+import logging
+import sys
+from contextlib import suppress
+
+from gateway.audit.record import Record, timestamp
+from gateway.core.jsonio import dumps
+
+_BATCH_SECONDS = 0.1
+
+
+class ProcessLog(logging.Handler):
+    """Requests bypass `logging`, which would cost more than their audit rows, and are written in batches."""
+
+    def __init__(self, log_format: str) -> None:
+        super().__init__()
+        self.is_json = log_format == "json"
+        self._lines: list[str] = []
+
+    def install(self) -> None:
+        logging.basicConfig(handlers=[self], level=logging.WARNING, format="%(message)s", force=True)
+        logging.getLogger("gateway").setLevel(logging.INFO)
+        # aiohttp quotes the bytes of a malformed request, which can hold a key.
+        logging.getLogger("aiohttp.server").addFilter(_is_not_about_bad_http)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        at, level, message = timestamp(record.created), record.levelname.lower(), self.format(record)
+        if self.is_json:
+            message = message.encode(errors="replace").decode()
+            self._lines.append(dumps({"at": at, "level": level, "message": message}).decode())
+        else:
+            self._lines.append(f"{at[:23]} {level} {message}")
+        self.flush()
+
+    def note_request(self, record: Record) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+        fields = {
+            "id": record.id,
+            "endpoint": record.endpoint,
+            "key": record.key_name,
+            "model": record.model,
+            "upstream": record.upstream,
+            "status": record.status,
+            "outcome": record.outcome,
+            "attempts": len(record.attempts),
+            "prompt_tokens": record.prompt_tokens,
+            "completion_tokens": record.completion_tokens,
+            "duration_ms": record.duration_ms,
+            "error": record.error,
+        }
+        if self.is_json:
+            self._lines.append(
+                dumps({"at": record.started_at, "level": "info", "message": "request"} | fields).decode()
+            )
+        else:
+            # repr() keeps a client's line breaks and escape sequences out of the log.
+            pairs = " ".join([f"{name}={value!r}" for name, value in fields.items() if value is not None])
+            self._lines.append(f"{record.started_at[:23]} info request {pairs}")
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            with suppress(OSError, ValueError):  # a full disk or a closed pipe must not stop the gateway
+                sys.stderr.write("\n".join(lines) + "\n")
+                sys.stderr.flush()
+
+
+def _is_not_about_bad_http(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not type(error).__module__.startswith("aiohttp.http_exceptions")

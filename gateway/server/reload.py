@@ -1,0 +1,73 @@
+"""Puts a changed configuration file into effect, or says why not."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gateway.config.load import load_config
+from gateway.config.rules import problems_of
+from gateway.config.schema import Config
+from gateway.core.errors import UserError
+from gateway.server.state import Gateway
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.25
+
+
+class Reloader:
+    def __init__(self, gateway: Gateway, path: Path | None, listen: str | None) -> None:
+        self._gateway = gateway
+        self._path = path
+        self._listen = listen
+
+    def reload(self) -> None:
+        gateway = self._gateway
+        if self._path is None:
+            log.warning("Nothing to reload: the gateway was started without a configuration file")
+            return
+        try:
+            config, sha256 = load_config(self._path, self._listen)
+            if gateway.config.keys and not config.keys:
+                raise UserError("It has no `keys`. Switching authentication off takes a restart.")
+            config, waiting = _without_restart_settings(config, gateway.config)
+            for _, problem in problems_of(config) if "listen" in waiting else ():
+                raise UserError(f"Until a restart, {problem}")
+        except UserError as error:
+            log.error("The file was not reloaded, and the old configuration stays. %s", error)
+            gateway.writer.add_event("reload_failed", {"file": str(self._path)})
+            return
+        gateway.configure(config)
+        gateway.writer.add_event("reload", {"sha256": sha256, "needs_restart": waiting})
+        for name in waiting:
+            log.warning("The change to `%s` needs a restart", name)
+        log.info("Reloaded %s", self._path)
+
+    async def watch(self) -> None:
+        """Reload once the file has changed and then stayed the same, since half a file can be valid too."""
+        loaded = previous = self._signature()
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            current = self._signature()
+            if current == previous != loaded and current is not None:
+                loaded = current
+                self.reload()
+            previous = current
+
+    def _signature(self) -> tuple[int, int, int] | None:
+        try:
+            status = self._path.stat() if self._path else None
+        except OSError:
+            return None
+        return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _without_restart_settings(new: Config, old: Config) -> tuple[Config, list[str]]:
+    """`new` with the running values of what only a restart can change, and the names of those that differ."""
+    top, audit = ("listen", "node", "log_format"), ("database", "sync")
+    waiting = [name for name in top if getattr(new, name) != getattr(old, name)]
+    waiting += [f"audit.{name}" for name in audit if getattr(new.audit, name) != getattr(old.audit, name)]
+    kept_audit = replace(new.audit, **{name: getattr(old.audit, name) for name in audit})
+    return replace(new, audit=kept_audit, **{name: getattr(old, name) for name in top}), waiting

@@ -1,0 +1,123 @@
+"""Writes one request's reply: a body, or a stream whose headers wait for content or for the first keep-alive."""
+
+import asyncio
+import math
+from contextlib import suppress
+from urllib.parse import quote
+
+from aiohttp import web
+
+from gateway.core.alarm import Alarm
+from gateway.core.chunks import AnyChunk
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json, dumps
+from gateway.dialects.base import Dialect
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_MAX_DROPPED_CHARACTERS = 2000  # proxies refuse large headers
+
+
+def json_response(body: Json | bytes, headers: dict[str, str], status: int = 200) -> web.Response:
+    data = body if isinstance(body, bytes) else dumps(body)
+    return web.Response(body=data, status=status, headers=headers, content_type="application/json")
+
+
+def error_response(error: ApiError, headers: dict[str, str], dialect: type[Dialect] = Dialect) -> web.Response:
+    if error.retry_after is not None:
+        headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return json_response(dialect.error(error), headers, error.status)
+
+
+class Responder:
+    def __init__(self, request: web.BaseRequest, dialect: Dialect, headers: dict[str, str]) -> None:
+        self.headers = headers
+        self.stream: web.StreamResponse | None = None
+        self._request = request
+        self._dialect = dialect
+        self._origin: dict[str, str] = {}
+        self._alarm: Alarm | None = None
+        self._keepalive: asyncio.Task[None] | None = None
+
+    def start_keepalives(self, seconds: float) -> None:
+        self._keepalive_seconds = seconds
+        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self._loop, self._on_silence)
+        self._alarm.set(self._loop.time() + seconds)
+
+    def close(self) -> None:
+        if self._alarm:
+            self._alarm.close()
+        if self._keepalive:
+            self._keepalive.cancel()
+
+    def set_origin(self, upstream: str, dropped: list[str]) -> None:
+        self._origin = {"x-gateway-upstream": _as_header(upstream)}
+        if dropped:
+            names = ", ".join(_as_header(name) for name in dict.fromkeys(dropped))
+            is_long = len(names) > _MAX_DROPPED_CHARACTERS
+            self._origin["x-gateway-dropped-params"] = names[:_MAX_DROPPED_CHARACTERS] + "..." if is_long else names
+
+    async def send(self, chunks: list[AnyChunk]) -> None:
+        data = self._dialect.chunks(chunks)
+        stream = self.stream
+        if stream is None or self._origin:
+            stream, data = await self._open(data)
+        if data:
+            if self._alarm:
+                self._alarm.due = self._loop.time() + self._keepalive_seconds
+            await stream.write(data)
+
+    async def end_stream(self, data: bytes) -> web.StreamResponse:
+        self.close()
+        stream, data = await self._open(data)
+        await stream.write_eof(data)
+        return stream
+
+    async def send_whole(self, body: Json | bytes) -> web.StreamResponse:
+        """Sent here, not left to aiohttp, so that the record can tell whether the client took it."""
+        response = json_response(body, self.headers | self._origin)
+        await response.prepare(self._request)
+        await response.write_eof()
+        return response
+
+    def refuse(self, error: ApiError) -> web.Response:
+        response = error_response(error, self.headers | self._origin, type(self._dialect))
+        if error.status in (408, 503):
+            response.force_close()
+        return response
+
+    async def _open(self, data: bytes) -> tuple[web.StreamResponse, bytes]:
+        origin, self._origin = self._origin, {}
+        if self.stream is None:
+            self.stream = _Stream(headers=self.headers | origin | _STREAM_HEADERS)
+            await self.stream.prepare(self._request)
+        elif origin:
+            # The headers left with a keep-alive, before the upstream was known.
+            data = "".join(f": {name}: {value}\n" for name, value in origin.items()).encode() + b"\n" + data
+        return self.stream, data
+
+    def _on_silence(self) -> None:
+        assert self._alarm is not None
+        self._alarm.set(self._loop.time() + self._keepalive_seconds)
+        transport = self._request.transport
+        if transport and not transport.get_write_buffer_size():
+            self._keepalive = self._loop.create_task(self._send_keepalive())
+
+    async def _send_keepalive(self) -> None:
+        with suppress(ConnectionError):
+            if self.stream is None:
+                self.stream = _Stream(headers=self.headers | _STREAM_HEADERS)
+                await self.stream.prepare(self._request)
+            await self.stream.write(b": keep-alive\n\n")
+
+
+class _Stream(web.StreamResponse):
+    # The first bytes always follow at once, so the headers share their packet, as they do in `web.Response`.
+    _send_headers_immediately = False
+
+
+def _as_header(name: str) -> str:
+    """Names come from clients and from the file, so anything but plain ASCII is percent-encoded."""
+    return name if name.isascii() and name.replace("-", "_").isidentifier() else quote(name, safe="[]/:@ ")

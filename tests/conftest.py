@@ -1,0 +1,57 @@
+import pytest
+
+from tests.harness import GatewayProcess, running_llama_server, serve_app
+from tests.scripted import ScriptedUpstream
+
+
+@pytest.fixture
+async def serve():
+    """`await serve(app)` runs an aiohttp application on loopback, and gives its URL."""
+    runners = []
+
+    async def start(app, port=0):
+        runner, url = await serve_app(app, port)
+        runners.append(runner)
+        return url
+
+    yield start
+    for runner in runners:
+        await runner.cleanup()
+
+
+@pytest.fixture
+def scripted(serve):
+    """`await scripted(*behaviours, default=...)` gives a running ScriptedUpstream."""
+
+    async def start(*script, port=0, **options):
+        upstream = ScriptedUpstream(*script, **options)
+        upstream.url = await serve(upstream.app(), port)
+        return upstream
+
+    return start
+
+
+@pytest.fixture
+async def start_gateway(tmp_path, serve):
+    """`await start_gateway(upstream, ..., **other_settings)` runs the real command; each upstream is a dict."""
+    gateways = []
+
+    async def start(*upstreams, arguments=(), env=None, **settings):
+        folder = tmp_path / f"gateway-{len(gateways)}"
+        folder.mkdir()
+        config = {"upstreams": list(upstreams)} | settings if upstreams else None
+        gateways.append(GatewayProcess(folder, config, arguments, env))
+        return await gateways[-1].start()
+
+    yield start
+    for gateway in gateways:
+        await gateway.close()
+    for gateway in gateways:
+        assert "Traceback" not in gateway.log, gateway.log
+
+
+@pytest.fixture(scope="session")
+def llama_url():
+    """A real llama-server with two slots of 1,024 tokens."""
+    with running_llama_server("-c", "2048", "-np", "2", "--alias", "smollm") as url:
+        yield url

@@ -1,0 +1,216 @@
+"""Runs the real `gateway` command and the servers around it, all on loopback."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import openai
+import yaml
+from aiohttp import web
+
+from scripts.provision import llama_server, small_model
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "gateway"]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+async def until(condition, seconds=15):
+    """Wait for `condition()` to be true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.02)
+    return value
+
+
+def run_command(*arguments, cwd=None, env=None, input=None):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        input=input,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+async def serve_app(app, port=0):
+    """Serve an aiohttp application, and return its runner and URL."""
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    return runner, f"http://127.0.0.1:{runner.addresses[0][1]}"
+
+
+@contextmanager
+def running_llama_server(*arguments):
+    """A real llama-server with the small model. Yields its URL."""
+    port = free_port()
+    command = [llama_server(), "-m", small_model(), "--host", "127.0.0.1", "--port", str(port), "-t", "1", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 90
+            while not _answers(f"{url}/health"):
+                assert process.poll() is None and time.monotonic() < deadline, "llama-server did not start"
+                time.sleep(0.05)
+            yield url
+        finally:
+            process.kill()
+
+
+def _answers(url):
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def id(self):
+        return self.headers["x-request-id"]
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def events(self):
+        """A stream's data, parsed, with the end marker as the string "[DONE]"."""
+        lines = [line[6:] for line in self.body.split(b"\n") if line.startswith(b"data: ")]
+        return ["[DONE]" if line == b"[DONE]" else json.loads(line) for line in lines]
+
+    @property
+    def choices(self):
+        """The choices of every chunk of a stream."""
+        return [choice for event in self.events if event != "[DONE]" for choice in event.get("choices", ())]
+
+    @property
+    def text(self):
+        """A chat answer's text, streamed or not."""
+        if self.headers["Content-Type"] == "text/event-stream":
+            return "".join(choice["delta"].get("content") or "" for choice in self.choices)
+        return self.json["choices"][0]["message"]["content"]
+
+
+class GatewayProcess:
+    """`gateway serve` in a folder of its own. `config` is the file's content, as a dict."""
+
+    def __init__(self, folder, config, arguments=(), env=None, command=COMMAND):
+        self.folder = folder
+        self.config_path = folder / "config.yaml"
+        self.database = folder / "gateway.db"
+        self.process = None
+        self._command = [*command, "serve", *arguments]
+        self._env = os.environ | (env or {})
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self._clients = []
+        if config is not None:
+            self.write_config(config)
+
+    def write_config(self, config):
+        self.config = {"listen": "127.0.0.1:0"} | config
+        self.config_path.write_text(yaml.safe_dump(self.config, sort_keys=False))
+
+    @property
+    def log(self):
+        return (self.folder / "process.log").read_text(errors="replace")
+
+    async def start(self):
+        with (self.folder / "process.log").open("wb") as output:
+            self.process = subprocess.Popen(self._command, cwd=self.folder, env=self._env, stdout=output, stderr=output)
+        await until(lambda: "Listening on" in self.log or self.process.poll() is not None, 60)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"Listening on (http://[\d.:]+)", self.log)[1]
+        return self
+
+    async def stop(self, number=signal.SIGTERM):
+        """Send a signal, wait for the process to end, and return its exit status."""
+        self.process.send_signal(number)
+        await until(lambda: self.process.poll() is not None, 60)
+        return self.process.returncode
+
+    async def reload(self, config):
+        before = self.log.lower().count("reloaded")
+        self.write_config(config)
+        self.process.send_signal(signal.SIGHUP)
+        await until(lambda: self.log.lower().count("reloaded") > before)
+
+    async def close(self):
+        await self._session.close()
+        for client in self._clients:
+            await client.close()
+        if self.process and self.process.poll() is None:
+            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)  # a second signal ends the wait for requests
+            try:
+                await until(lambda: self.process.poll() is not None, 30)
+            finally:
+                self.process.kill()
+
+    def openai(self, key="unused"):
+        self._clients.append(openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0))
+        return self._clients[-1]
+
+    def open(self, path, body=None, key=None, headers=None, method="POST"):
+        """Start a request, for `async with`. `body` is bytes, or a value to send as JSON."""
+        headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
+        data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+        return self._session.request(method, self.url + path, data=data, headers=headers, allow_redirects=False)
+
+    async def post(self, path, body=None, key=None, headers=None, method="POST"):
+        async with self.open(path, body, key, headers, method) as response:
+            return Reply(response.status, response.headers, await response.read())
+
+    async def get(self, path, key=None, headers=None):
+        return await self.post(path, None, key, headers, "GET")
+
+    async def chat(self, key=None, headers=None, **fields):
+        return await self.post("/v1/chat/completions", {"model": "chat", "messages": HELLO} | fields, key, headers)
+
+    def open_stream(self, key=None, **fields):
+        return self.open("/v1/chat/completions", {"model": "chat", "messages": HELLO, "stream": True} | fields, key)
+
+    def sql(self, query, *parameters):
+        with closing(sqlite3.connect(f"file:{self.database}?mode=ro", uri=True)) as connection:
+            connection.row_factory = sqlite3.Row
+            return [dict(row) for row in connection.execute(query, parameters)]
+
+    async def row(self, request_id=None):
+        """A request's row, once it has ended; by default the latest request's."""
+        query = "SELECT * FROM requests WHERE id = coalesce(?, (SELECT max(id) FROM requests)) AND outcome != 'running'"
+        return (await until(lambda: self.sql(query, request_id)))[0]
+
+    async def attempts(self, request_id=None):
+        row = await self.row(request_id)
+        return self.sql("SELECT * FROM attempts WHERE request_id = ? ORDER BY number", row["id"])
+
+    async def command(self, *arguments, input=None):
+        """Run another `gateway` command in this gateway's folder."""
+        return await asyncio.to_thread(run_command, *arguments, cwd=self.folder, input=input)
