@@ -44,6 +44,8 @@ def translate(sent: Json) -> Translation:
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if sent.get(name):
             raise invalid(name, _STATELESS if name != "background" else "is not supported: wait for the reply")
+    if any(type(value) is not str for value in sent.get("metadata", {}).values()):
+        raise invalid("metadata", "must hold only strings")
     request = ChatRequest(sent, _FIELDS)
     _set_options(request, sent)
     toolbox = Toolbox(request)

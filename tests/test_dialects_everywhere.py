@@ -1,0 +1,148 @@
+"""Each dialect on each type of upstream, and in the log. TGI and Replicate are simulated; llama-server is real."""
+
+import json
+
+import anthropic
+import pytest
+
+from tests.dialect_checks import WEATHER, dropped_by, events_of, message_of, response_of
+from tests.harness import running_llama_server
+from tests.scripted import ANSWER
+from tests.simulators import common
+from tests.simulators.replicate import ReplicateSimulator
+from tests.simulators.tgi import TgiSimulator
+
+COUNT = [{"role": "user", "content": "Count from 1 to 9, with commas."}]
+# The test model's own template has no tools. This one has, and refuses late system messages as some real ones do.
+TOOL_TEMPLATE = """
+{%- if tools %}<|im_start|>system
+Tools:
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}<|im_end|>
+{% endif %}
+{%- for message in messages %}
+{%- if message.role == 'system' and not loop.first %}
+{{- raise_exception('System message must be at the beginning.') }}
+{%- endif -%}
+<|im_start|>{{ message.role }}
+{{ message.content or '' }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+async def message(gateway, stream, **fields):
+    sent = {"model": "chat", "max_tokens": 64, "messages": COUNT, "stream": stream} | fields
+    reply = await gateway.post("/v1/messages", sent)
+    assert reply.status == 200, reply.body
+    return message_of(events_of(reply.body)) if stream else reply.json
+
+
+async def response(gateway, stream, **fields):
+    reply = await gateway.post("/v1/responses", {"model": "chat", "input": COUNT, "stream": stream} | fields)
+    assert reply.status == 200, reply.body
+    return response_of(events_of(reply.body)) if stream else reply.json
+
+
+async def goinfer(gateway, stream, **fields):
+    reply = await gateway.post("/goinfer/completion", {"prompt": "1, 2, 3,", "stream": stream} | fields)
+    assert reply.status == 200, reply.body
+    return reply.events[-1]["data"] if stream else reply.json
+
+
+async def test_simulated_tgi_and_replicate(start_gateway, serve):
+    tgi, replicate = TgiSimulator(), ReplicateSimulator()
+    cloud = {"name": "cloud", "type": "replicate", "url": await serve(replicate.app()), "api_key": replicate.token}
+    gateway = await start_gateway(
+        {"name": "gpu", "type": "tgi", "url": await serve(tgi.app()), "models": {"tgi": "tgi"}},
+        cloud | {"models": {"replicate": "meta/meta-llama-3-8b-instruct"}},
+    )
+    for stream in (False, True):
+        for model in ("tgi", "replicate"):
+            assert (await message(gateway, stream, model=model))["content"][0]["text"] == common.ANSWER
+            assert (await response(gateway, stream, model=model))["output"][0]["content"][0]["text"] == common.ANSWER
+            assert (await goinfer(gateway, stream, model={"name": model}))["text"] == common.ANSWER
+            stopped = await message(gateway, stream, model=model, stop_sequences=["Rome", " is"])
+            assert stopped["content"][0]["text"] == "The capital of France"
+            assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", " is")
+        tools = [{"name": "weather", "input_schema": WEATHER}]
+        (use,) = (await message(gateway, stream, model="tgi", tools=tools))["content"]
+        assert (use["name"], use["input"]) == ("weather", {"city": "Paris"})
+
+
+async def test_plain_turns_on_llama_server(start_gateway, llama_url):
+    gateway = await start_gateway({"name": "cpu", "type": "llamacpp", "url": llama_url, "models": {"chat": "smollm"}})
+    async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="unused") as client:
+        options = {"max_tokens": 20, "stop_sequences": ["3"], "extra_body": {"temperature": 0}}
+        async with client.messages.stream(model="chat", messages=COUNT, **options) as stream:
+            counted = await stream.get_final_message()
+    assert (counted.content[0].text, counted.stop_reason) == ("1, 2, ", "end_turn")
+    options = {"max_output_tokens": 20, "temperature": 0}
+    async with gateway.openai().responses.stream(model="chat", input="Say hello.", **options) as stream:
+        last = [event async for event in stream][-1].response
+    assert last.output_text == (await gateway.row())["response_text"] != ""
+
+    again = await message(gateway, False, max_tokens=2, temperature=0)
+    assert (again["stop_reason"], again["usage"]["output_tokens"]) == ("max_tokens", 2)
+    assert again["usage"]["cache_read_input_tokens"] > 0
+    begun = [*COUNT, {"role": "assistant", "content": "1, 2"}]
+    for stream in (False, True):
+        assert (await message(gateway, stream, messages=begun, max_tokens=3, temperature=0))["content"][0][
+            "text"
+        ] == ", 3"
+        result = await goinfer(gateway, stream, n_predict=2, temperature=0)
+        assert (result["text"], result["totalTokens"]) == (" 4", 2)
+        assert result["thinkingTime"] > 0
+    options = {"text": {"format": {"type": "json_object"}}, "max_output_tokens": 60, "temperature": 0}
+    as_json = await response(gateway, False, input="Which city is the capital of France?", **options)
+    assert type(json.loads(as_json["output"][0]["content"][0]["text"])) is dict
+    pdf = {"role": "user", "content": [{"type": "input_file", "file_data": "data:application/pdf;base64,AA"}]}
+    refusal = await gateway.post("/v1/responses", {"model": "chat", "input": [pdf]})
+    assert (refusal.status, "files" in refusal.json["error"]["message"]) == (400, True)
+
+
+@pytest.fixture
+def llama_with_tools():
+    with running_llama_server("-c", "1024", "-np", "1", "--chat-template", TOOL_TEMPLATE) as url:
+        yield url
+
+
+async def test_a_named_tool_and_a_late_system_message_on_llama_server(start_gateway, llama_with_tools):
+    gateway = await start_gateway({"name": "cpu", "type": "llamacpp", "url": llama_with_tools})
+    paris = WEATHER | {"properties": {"city": {"enum": ["Paris"]}}}
+    tools = [{"name": name, "input_schema": paris} for name in ("weather", "zoo")]
+    asked = [{"role": "user", "content": "Weather in Paris? Reply only with <tool_call>"}]
+    choice = {"type": "tool", "name": "zoo", "disable_parallel_tool_use": True}
+    used = await message(gateway, True, messages=asked, tools=tools, tool_choice=choice, temperature=0)
+    use = used["content"][-1]
+    assert (use["name"], use["input"]) == ("zoo", {"city": "Paris"})
+
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": use["id"], "content": "Rain"}]}
+    history = [*asked, {"role": "assistant", "content": used["content"]}, result, {"role": "system", "content": "Go."}]
+    reply = await gateway.post("/v1/messages", {"model": "chat", "max_tokens": 1, "messages": history})
+    assert (reply.status, dropped_by(reply)) == (200, {"messages.role"})
+
+
+async def test_the_log_reads_alike_and_stores_a_conversation_once(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config())
+    system, turns, size = "s" * 20_000, [], 0
+    for number in range(20):
+        turns.append({"role": "user", "content": f"{number} {'u' * 20_000}"})
+        size += len(turns[-1]["content"])
+        await message(gateway, False, system=system, messages=turns)
+        await response(gateway, False, instructions=system, input=turns)
+        await gateway.chat(messages=[{"role": "system", "content": system}, *turns])
+        turns.append({"role": "assistant", "content": ANSWER})
+    await gateway.row()
+    rows = gateway.sql("SELECT * FROM requests ORDER BY id DESC LIMIT 3")
+    query = "SELECT position, role, text, json FROM messages WHERE request_id = ? ORDER BY position"
+    of_chat, of_responses, of_messages = (gateway.sql(query, row["id"]) for row in rows)
+    assert len(of_chat) == 40
+    assert of_chat == of_responses == of_messages
+    assert [row["response_text"] for row in rows] == [ANSWER] * 3
+    assert json.loads(rows[1]["request_json"])["input"] == json.loads(rows[2]["request_json"])["messages"] == turns[:-1]
+    (stored,) = gateway.sql("SELECT page_count * page_size AS bytes FROM pragma_page_count, pragma_page_size")
+    assert stored["bytes"] < 2 * size  # a plain log would hold over 30 times as much
