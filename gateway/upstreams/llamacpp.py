@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from gateway.config.schema import Capabilities
+from gateway.config.schema import Capabilities, Model
+from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.mend import is_count
@@ -15,6 +16,7 @@ _OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repe
 # It answers these with 500, though it is healthy and the request is at fault.
 _UNSUPPORTED = re.compile(r"(image|audio) input is not supported|requires --jinja")
 _CLIENT_FAULT = re.compile(r"Failed to parse (messages|tools|tool call arguments)|Jinja Exception|Failed to load image")
+_LATE_SYSTEM = "System message must be at the beginning"
 
 
 class LlamaCpp(OpenAi):
@@ -22,9 +24,27 @@ class LlamaCpp(OpenAi):
     routes_start_at_root = True
     prefix = "/v1"
 
+    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+        return "files" if "files" in features else None
+
+    async def answer(self, exchange: Exchange) -> None:
+        try:
+            await super().answer(exchange)
+        except UpstreamError as error:
+            # Coding agents send system messages in mid-conversation, which some chat templates refuse.
+            if error.status != 400 or _LATE_SYSTEM not in (error.detail or "") or exchange.call.kind != "chat":
+                raise
+            first, *rest = exchange.body["messages"]
+            as_user = [turn | {"role": "user"} if turn["role"] in ("system", "developer") else turn for turn in rest]
+            exchange.body["messages"] = [first, *as_user]
+            exchange.dropped.append("messages.role")
+            await super().answer(exchange)
+
     def prepare(self, exchange: Exchange) -> None:
-        super().prepare(exchange)
         body = exchange.body
+        if exchange.call.kind == "chat":
+            _mend_chat(body)
+        super().prepare(exchange)
         for name, own_name in _OWN_NAMES.items():
             if name in body:
                 value = body.pop(name)
@@ -65,6 +85,20 @@ class LlamaCpp(OpenAi):
             audio=_field(props, bool, "modalities", "audio"),
         )
         return Report(_field(props, int, "total_slots") or None, capabilities)
+
+
+def _mend_chat(body: Json) -> None:
+    """Say in another way what the server would ignore without a word."""
+    choice = body.get("tool_choice")
+    if type(choice) is dict and (name := _field(choice, str, "function", "name")):
+        named = [tool for tool in body.get("tools") or () if _field(tool, str, "function", "name") == name]
+        if named:
+            body["tools"], body["tool_choice"] = named, "required"
+    if body.get("response_format") == {"type": "json_object"}:
+        body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
+    if body["messages"][-1]["role"] == "assistant":
+        # It continues that message. A whole reply would repeat its start, and a stream does not.
+        body["stream"] = True
 
 
 def _field(value: Any, kind: type, *path: str) -> Any:
