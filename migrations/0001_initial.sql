@@ -174,4 +174,4 @@ FROM (
     CROSS JOIN piece ON piece.id = item.value
 );
 
-CREATE VIEW events AS SELECT at, node, kind, detail FROM event;
+CREATE VIEW events AS SELECT at, node, kind, detail FROM event WHERE kind != 'rules';

@@ -45,6 +45,7 @@ _TOTALS = {
     "without_cost": "count(*) - count(cost)",
 }
 TOTALS = tuple(_TOTALS)
+_LARGEST = 2**63 - 1
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -97,25 +98,49 @@ def recent_requests(
         return Page(summaries(connection, found[:limit]), found[limit - 1] if len(found) > limit else None)
 
 
-def matching(
-    connection: sqlite3.Connection, filters: Filters, limit: int = -1, after: int = 0, before: int | None = None
-) -> list[int]:
+def matching(connection: sqlite3.Connection, filters: Filters, limit: int = -1, before: int | None = None) -> list[int]:
     """The `seq` of the newest requests that pass the filters, newest first."""
-    first, last = after + 1, min(max(before, 0), 2**63) - 1 if before is not None else 2**63 - 1
-    if (filters.since or filters.until) and not after:
+    first, last = 0, _LARGEST if before is None else min(max(before, 0), _LARGEST) - 1
+    if filters.since or filters.until:
         # The index narrows the range. The table is then read in its own order, which needs neither seeks nor a sort.
         period, values = _where(connection, Filters(since=filters.since, until=filters.until))
         low, high = connection.execute(f"SELECT min(seq), max(seq) FROM request WHERE {period}", values).fetchone()
         if low is None:
             return []
         first, last = low, min(last, high)
-    where, values = _where(connection, filters, after)
+    where, values = _where(connection, filters)
     rows = connection.execute(
         f"SELECT seq FROM request NOT INDEXED WHERE seq BETWEEN :first AND :last AND {where}"
         " ORDER BY seq DESC LIMIT :limit",
-        {**values, "first": first, "last": last, "limit": min(limit, 2**63 - 1)},
+        {**values, "first": first, "last": last, "limit": min(limit, _LARGEST)},
     )
     return [seq for (seq,) in rows]
+
+
+class Follower:
+    """Hands out each request once, when it has ended, starting with the last `limit` (-1 for all) in the log."""
+
+    def __init__(self, connection: sqlite3.Connection, filters: Filters, limit: int) -> None:
+        self._connection, self._filters = connection, filters
+        with snapshot(connection):
+            running = matching(connection, Filters(outcome="running"))
+            self._waiting = sorted({*matching(connection, filters, limit), *running})
+            (self._last,) = connection.execute("SELECT coalesce(max(seq), 0) FROM request").fetchone()
+
+    def poll(self) -> list[int]:
+        """The `seq` of the requests that have ended since the last call and pass the filters, oldest first."""
+        connection = self._connection
+        with snapshot(connection):
+            new = [seq for (seq,) in connection.execute("SELECT seq FROM request WHERE seq > ?", (self._last,))]
+            self._last = max(new, default=self._last)
+            where, values = _where(connection, self._filters, is_narrow=True)
+            rows = connection.execute(
+                "SELECT seq, outcome = 'running' FROM request NOT INDEXED"
+                f" WHERE seq IN (SELECT value FROM json_each(:seqs)) AND (outcome = 'running' OR {where}) ORDER BY seq",
+                {**values, "seqs": dumps(self._waiting + new).decode()},
+            ).fetchall()
+        self._waiting = [seq for seq, is_running in rows if is_running]
+        return [seq for seq, is_running in rows if not is_running]
 
 
 def summaries(connection: sqlite3.Connection, seqs: list[int]) -> list[Json]:
@@ -189,7 +214,7 @@ def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
             connection.execute("RELEASE snapshot")
 
 
-def _where(connection: sqlite3.Connection, filters: Filters, after: int = 0) -> tuple[str, dict[str, Any]]:
+def _where(connection: sqlite3.Connection, filters: Filters, is_narrow: bool = False) -> tuple[str, dict[str, Any]]:
     tests = {
         "key": "key_name =",
         "model": "model =",
@@ -202,7 +227,7 @@ def _where(connection: sqlite3.Connection, filters: Filters, after: int = 0) -> 
     values = {name: getattr(filters, name) for name in tests if getattr(filters, name)}
     conditions = [f"{tests[name]} :{name}" for name in values]
     if filters.text:
-        condition, more = text_condition(connection, filters.text, is_narrow=bool(after))
+        condition, more = text_condition(connection, filters.text, is_narrow)
         conditions.append(condition)
         values.update(more)
     return " AND ".join(conditions) or "1", values

@@ -109,6 +109,7 @@ class Store:
         except sqlite3.OperationalError:
             pass  # the next start finds the run dead, and deletes it
         finally:
+            self._cursor.close()  # its last statement would keep the file open, and the WAL from being merged
             self._connection.close()
             self._run.end()
 

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from gateway import __version__
 from gateway.audit.retention import keep_tidy
+from gateway.audit.rules import rules_of
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
 from gateway.server.app import create_app
@@ -67,6 +68,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         site = await _listen(runner, config)
         start = {"version": __version__, "sha256": sha256, "interrupted": gateway.interrupted_at_start}
         gateway.writer.add_event("start", start)
+        gateway.writer.add_event("rules", rules_of(config))
         _tune_garbage_collector()
         host, port = runner.addresses[0][:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gateway.audit.rules import rules_of
 from gateway.config.load import load_config
 from gateway.config.rules import problems_of
 from gateway.config.schema import Config
@@ -40,6 +41,7 @@ class Reloader:
             gateway.writer.add_event("reload_failed", {"file": str(self._path)})
             return
         gateway.configure(config)
+        gateway.writer.add_event("rules", rules_of(config))
         gateway.writer.add_event("reload", {"sha256": sha256, "needs_restart": waiting})
         for name in waiting:
             log.warning("The change to `%s` needs a restart", name)

@@ -1,0 +1,190 @@
+"""The commands that read the audit log: `logs`, `show`, `usage` and `sql`."""
+
+import sqlite3
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.audit import queries
+from gateway.audit.sandbox import run_read_only
+from gateway.cli.database import database_option, locate, reading
+from gateway.cli.options import config_option
+from gateway.cli.output import FORMATS, counted, emit, in_batches, json_line, money, one_line, print_rows
+from gateway.cli.spool import Spool
+from gateway.cli.transcript import print_transcript
+from gateway.core.errors import UserError
+from gateway.core.jsonio import Json, dumps
+
+Command = Callable[..., None]
+
+_POLL_SECONDS = 0.2
+_LOG_TABLE: dict[str, Callable[[Json], Any]] = {
+    "time (UTC)": lambda row: row["started_at"][5:19],
+    "id": lambda row: row["id"],
+    "key": lambda row: row["key_name"],
+    "model": lambda row: row["model"],
+    "upstream": lambda row: row["upstream"],
+    "outcome": lambda row: row["outcome"],
+    "status": lambda row: row["status"],
+    "in": lambda row: row["prompt_tokens"],
+    "out": lambda row: row["completion_tokens"],
+    "cost": lambda row: money(row["cost"]),
+    "ms": lambda row: row["duration_ms"] and round(row["duration_ms"]),
+    "prompt": lambda row: " ".join(str(row["preview"] or "").split())[:100],
+}
+
+
+def _log_options(command: Command) -> Command:
+    format_option = click.option("--format", type=click.Choice(FORMATS), default="table", show_default=True)
+    return config_option(database_option(format_option(command)))
+
+
+def _filter_options(command: Command) -> Command:
+    def as_time(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+        return None if text is None else queries.parse_time(text)
+
+    options = [
+        click.option("--key", metavar="NAME", help="Only this key's requests."),
+        click.option("--model", metavar="NAME", help="Only requests for this model."),
+        click.option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
+        click.option("--outcome", type=click.Choice(queries.OUTCOMES), help="Only requests that ended so."),
+        click.option("--user", metavar="ID", help="Only this end user's requests."),
+        click.option("--since", metavar="TIME", callback=as_time, help="30m, 24h, 7d, today, or a UTC date and time."),
+        click.option("--until", metavar="TIME", callback=as_time, help="Only requests that started before this."),
+        click.option("--text", "--grep", metavar="TEXT", help="Only where a message or the reply contains this."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command()
+@_log_options
+@click.option("-n", "--limit", type=click.IntRange(0), help="How many of the newest to list.  [default: 50]")
+@click.option("--all", "is_unlimited", is_flag=True, help="List every request that passes the filters.")
+@click.option("-f", "--follow", is_flag=True, help="Go on listing requests as they end.")
+@_filter_options
+def logs(
+    config_path: Path,
+    database: Path | None,
+    format: str,
+    limit: int | None,
+    is_unlimited: bool,
+    follow: bool,
+    **wanted: str | None,
+) -> None:
+    """List recent requests, newest last."""
+    if follow and wanted["outcome"] == "running":
+        raise UserError("--follow lists requests once they have ended, so --outcome running would list none.")
+    filters = queries.Filters(**wanted)
+    count = -1 if is_unlimited else 50 if limit is None else limit
+    with reading(locate(config_path, database)) as connection, _interruptible(connection):
+        if follow:
+            with suppress(KeyboardInterrupt):
+                _print_requests(connection, format, _followed(queries.Follower(connection, filters, count)))
+            return
+        found = queries.matching(connection, filters, count if count < 0 else count + 1)
+        has_more = 0 <= count < len(found)
+        _print_requests(connection, format, in_batches(reversed(found[:-1] if has_more else found)))
+        if has_more and limit is None:
+            click.echo(f"These are the newest {count}. --limit or --all lists more.", err=True)
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@_log_options
+def show(request_id: str, config_path: Path, database: Path | None, format: str) -> None:
+    """Show one request as a conversation, with its attempts.
+
+    ID is a reply's x-request-id, or `last`.
+    """
+    with reading(locate(config_path, database)) as connection:
+        if request_id == "last":
+            request_id = next((row["id"] for row in queries.recent_requests(connection, queries.Filters(), 1).rows), "")
+        detail = queries.request_detail(connection, request_id)
+    if detail is None:
+        raise UserError(f"The log has no request {one_line(request_id)}".rstrip() + ". `gateway logs` lists them.")
+    if format == "table":
+        print_transcript(detail)
+    elif format == "jsonl":
+        emit(json_line({**detail.request, "messages": detail.messages, "attempts": detail.attempts}))
+    else:
+        nested = {"attempts": dumps(detail.attempts).decode()}
+        print_rows(format, [*detail.request, *nested], [[[*detail.request.values(), *nested.values()]]])
+
+
+@click.command()
+@_log_options
+@click.option("--by", type=click.Choice(list(queries.GROUPS)), default="model", show_default=True)
+@_filter_options
+def usage(config_path: Path, database: Path | None, format: str, by: str, **wanted: str | None) -> None:
+    """Total the requests, tokens and cost."""
+    with reading(locate(config_path, database)) as connection, _interruptible(connection):
+        groups = queries.totals(connection, queries.Filters(**wanted), by)
+    columns = [by, *queries.TOTALS]
+    if format != "table":
+        print_rows(format, columns, in_batches(list(group.values()) for group in groups))
+        return
+    total: Json = {name: sum(group[name] or 0 for group in groups) for name in queries.TOTALS}
+    if total["without_cost"] == total["requests"]:
+        total["cost"] = None
+    rows = [
+        [group[by] or "(none)", *(money(group[name]) if name == "cost" else f"{group[name]:,}" for name in columns[1:])]
+        for group in [*groups, {by: "total", **total}]
+    ]
+    print_rows(format, columns, [rows], optional=("cached_tokens", "ok", "rejected", "without_cost"))
+    if total["without_cost"]:
+        emit(f"\nNo cost is known for {total['without_cost']:,} of {counted(total['requests'], 'request')}.\n")
+
+
+@click.command()
+@click.argument("query")
+@_log_options
+def sql(query: str, config_path: Path, database: Path | None, format: str) -> None:
+    """Run a read-only SQL query.
+
+    The views are requests, attempts, messages and events. With - as QUERY, it is read from standard input.
+    """
+    if query == "-":
+        query = sys.stdin.buffer.read().decode(errors="replace")
+    path = locate(config_path, database)
+    spool = Spool()
+    with reading(path) as connection, _interruptible(connection):
+        cursor = run_read_only(connection, query)
+        columns = [column[0] for column in cursor.description]
+        print_rows(format, columns, in_batches(cursor), spool.write, whole=("id", "request_id"))
+    spool.drain()
+
+
+def _followed(follower: queries.Follower) -> Iterator[list[int]]:
+    while True:
+        yield from in_batches(follower.poll())
+        time.sleep(_POLL_SECONDS)
+
+
+def _print_requests(connection: sqlite3.Connection, format: str, batches: Iterator[list[int]]) -> None:
+    pages = (queries.summaries(connection, batch) for batch in batches)
+    if format == "table":
+        rows = ([[cell(row) for cell in _LOG_TABLE.values()] for row in page] for page in pages)
+        optional = ("status", "in", "out", "cost", "prompt", "ms", "upstream")
+        print_rows(format, list(_LOG_TABLE), rows, whole=("time (UTC)", "id", "outcome"), optional=optional)
+    else:
+        columns = (*queries.COLUMNS, "preview")
+        print_rows(format, columns, ([[row[name] for name in columns] for row in page] for page in pages))
+
+
+@contextmanager
+def _interruptible(connection: sqlite3.Connection) -> Iterator[None]:
+    """Python handles Ctrl-C only while it runs Python code, so a long query is made to run some now and then."""
+    connection.set_progress_handler(lambda: None, 1_000_000)
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
+            raise KeyboardInterrupt from None
+        raise

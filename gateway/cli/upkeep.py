@@ -1,0 +1,122 @@
+"""The commands that look after the audit log: `prune`, `erase` and `backup`."""
+
+import glob
+import socket
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from gateway.audit import erasure, retention
+from gateway.audit.database import copy_database, open_for_reading
+from gateway.audit.deletion import Deleter
+from gateway.audit.runs import close_dead_runs
+from gateway.cli.database import database_option, explained, locate, reading
+from gateway.cli.options import config_option
+from gateway.cli.output import counted, one_line
+from gateway.config.load import load_audit
+from gateway.core.errors import UserError
+
+
+@click.command()
+@config_option
+def prune(config_path: Path) -> None:
+    """Apply audit.keep_days and audit.keep_bodies_days now."""
+    audit = load_audit(config_path)
+    if audit.keep_days is None and audit.keep_bodies_days is None:
+        click.echo(f"Nothing to prune: {config_path} sets neither audit.keep_days nor audit.keep_bodies_days.")
+        return
+    with explained(audit.database), closing(Deleter(audit.database)) as deleter:
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        before = deleter.value(size)
+        close_dead_runs(deleter.connection, audit.database)
+        pruned = retention.prune(deleter, audit, socket.gethostname())
+        click.echo(
+            f"Deleted {counted(pruned.requests, 'request')}, and the content of {pruned.bodies:,} more."
+            f" The database went from {_megabytes(before)} to {_megabytes(deleter.value(size))}."
+        )
+
+
+@click.command()
+@config_option
+@database_option
+@click.option("--key", metavar="NAME", multiple=True, help="Erase what this key sent.")
+@click.option("--user", metavar="ID", multiple=True, help="Erase what this end user sent, under any key.")
+@click.option("--request", metavar="ID", multiple=True, help="Erase one request.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@click.option(
+    "--wait", type=click.FloatRange(0), default=10, show_default=True, metavar="SECONDS", help="For other readers."
+)
+def erase(
+    config_path: Path,
+    database: Path | None,
+    key: tuple[str, ...],
+    user: tuple[str, ...],
+    request: tuple[str, ...],
+    yes: bool,
+    wait: float,
+) -> None:
+    """Remove requests' content, end_user and client_ip for good.
+
+    Their rows, tokens and cost stay. The gateway can go on serving.
+    """
+    subjects = [
+        *(erasure.Subject("key", name) for name in key),
+        *(erasure.Subject("user", name) for name in user),
+        *(erasure.Subject("request", name) for name in request),
+    ]
+    if len(subjects) != 1:
+        raise UserError("Give exactly one of --key NAME, --user ID and --request ID.")
+    (subject,) = subjects
+    path = locate(config_path, database)
+    with reading(path) as connection:
+        count = erasure.count_requests(connection, subject)
+        is_unfinished = erasure.was_left_unfinished(connection)
+    whose = f"{subject.kind} {one_line(subject.name)}"
+    if not count and not is_unfinished:
+        click.echo(f"Nothing was erased: the log has no request that matches {whose}.")
+        return
+    if count and not yes:
+        _confirm(f"Erase the content of {counted(count, 'request')} ({whose})? This cannot be undone.")
+    with explained(path):
+        erased = erasure.erase(path, subject, socket.gethostname(), wait)
+    click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
+    click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
+    for copy in sorted(path.parent.glob(f"{glob.escape(path.name)}.v*.backup")):
+        click.echo(f"Not erased: {copy}, a copy made before an upgrade.")
+    if not erased.is_complete:
+        raise UserError(
+            "The erasure is NOT finished. No new query can find the text, but another program has held a read open on"
+            f" {path} for {wait:g} s, so the bytes are still on disk. End that read, then run this command again."
+        )
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@config_option
+@database_option
+def backup(file: Path, config_path: Path, database: Path | None) -> None:
+    """Write a consistent copy of the audit log to FILE.
+
+    The gateway can go on serving. `erase` and retention do not reach copies.
+    """
+    path = locate(config_path, database)
+    with explained(path):
+        open_for_reading(path, may_be_older=True).close()
+        copy_database(path, file)
+        click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
+
+
+def _confirm(question: str) -> None:
+    try:
+        is_agreed = click.confirm(question, err=True)
+    except click.Abort:
+        is_agreed = False
+        click.echo(err=True)
+    if not is_agreed:
+        raise UserError("Nothing was erased." + ("" if sys.stdin.isatty() else " --yes skips the question."))
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
