@@ -1,5 +1,7 @@
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -118,3 +120,14 @@ def test_a_broken_file_is_a_configuration_error(tmp_path, name, content, problem
     config = f"upstreams:\n- name: a\n  type: tgi\n  url: http://127.0.0.1:1\n  models:\n    m: {{template: {name}}}\n"
     with pytest.raises(ConfigError, match=f"line 6: .*{problem}"):
         parse_config(config.encode(), "config.yaml", tmp_path)
+
+
+def test_the_manuals_examples_work(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "upstreams.md").read_text()
+    monkeypatch.setenv("VLLM_KEY", "key")
+    monkeypatch.setenv("REPLICATE_API_TOKEN", "token")
+    examples = re.findall("```yaml\n(.*?)```", manual, re.DOTALL)
+    types = [parse_config(example.encode(), "manual", tmp_path).upstreams[0].type for example in examples]
+    assert types == ["llamacpp", "openai", "replicate", "tgi"]
+    (tmp_path / "a.jinja").write_text(re.findall("```jinja\n(.*?)```", manual, re.DOTALL)[0])
+    assert load_template(str(tmp_path / "a.jinja")).render(CHAT[1:2]) == "<|user|>\nHi</s>\n<|assistant|>"
