@@ -97,10 +97,14 @@ class _Refusal(Exception):
 
 @lru_cache(maxsize=64)
 def _from_file(path: Path, modified: int) -> Template:
+    return compile_template(*_read(path))
+
+
+def compile_template(source: str, settings: Json) -> Template:
+    """A Jinja template, with the settings of a tokenizer_config.json. Raises `UserError`."""
     import jinja2.meta
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    source, settings = _read(path)
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

@@ -1,5 +1,6 @@
 """An upstream whose servers the gateway starts itself, one for each model."""
 
+import os
 from collections.abc import Iterator
 from pkgutil import resolve_name
 
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 from gateway.config.reader import Where
 from gateway.config.schema import Launch, Model, Upstream
 from gateway.core.call import Kind
+from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import ENGINES
-from gateway.local.files import Files
+from gateway.local.files import Files, files_of
 from gateway.local.server import ModelServer, command_of
 from gateway.local.supervisor import Supervisor
 from gateway.upstreams.base import Adapter, Report
@@ -66,6 +68,8 @@ class Launched(Adapter):
         return replace(config, private=True) if config.private is None else config
 
     def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+        if model.embeddings and kind != "embedding":
+            return "anything but embeddings"
         return self._kind.cannot(kind, features, model)
 
     async def answer(self, exchange: Exchange) -> None:
@@ -89,6 +93,9 @@ class Launched(Adapter):
 
     async def probe(self) -> Report:
         command_of(self._engine, self._launch)
+        for path, model in files_of(list(self.config.models.values())).items():
+            if not (model.download_url or os.path.isfile(path)):
+                raise UpstreamError(Fault.LAUNCH, f"lacks the file {path.name}, which has no `download_url`")
         return Report()
 
     async def list_models(self) -> dict[str, int | None]:

@@ -100,6 +100,7 @@ class ModelFile:
         headers = {"Accept-Encoding": "identity", "User-Agent": f"llm-audit-gateway/{__version__}"}
         if kept:
             headers["Range"] = f"bytes={kept}-"
+        self._progress("downloading", kept, None)
         try:
             async with (
                 aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=not is_loopback_url(url)) as session,
@@ -140,8 +141,7 @@ class ModelFile:
             self._origin.write_text(self._version(response))
             self._progress("downloading", done, total)
             async for block in response.content.iter_any():
-                # Not in a thread: aiohttp discards what is unread when a connection is cut, and this is page cache.
-                file.write(block)
+                await asyncio.to_thread(file.write, block)  # a slow disk must not stall other requests
                 done += len(block)
                 self._progress("downloading", done, total)
             await asyncio.to_thread(_sync, file)

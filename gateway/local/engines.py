@@ -125,7 +125,6 @@ class Gpt4AllEngine(Engine):
     required = "file"
     flags: ClassVar = {
         "file": "--model",
-        "template": "--template",
         "context_size": "--context-size",
         "gpu_layers": "--gpu-layers",
         "threads": "--threads",

@@ -59,5 +59,5 @@ class Files:
         step = phase, 0 if phase != "downloading" else done * 10 // total if total else done // _UNKNOWN_SIZE_STEP
         if self._steps.get(path) != step:
             self._steps[path] = step
-            amount = f" {done / 1e6:,.0f}" + (f" of {total / 1e6:,.0f} MB" if total else " MB")
-            log.info("%s: %s%s", path.name, phase, amount if phase == "downloading" else "")
+            amount = f", {done / 1e6:,.0f}" + (f" of {total / 1e6:,.0f} MB" if total else " MB")
+            log.info("%s: %s%s", path.name, phase, amount if phase == "downloading" and done else "")

@@ -30,6 +30,8 @@ _SIGNS_OF_A_CRASH = (Fault.CONNECT, Fault.STALE, Fault.RESET)
 
 def command_of(engine: Engine, launch: Launch) -> list[str]:
     """The start of the command line, with the program found."""
+    if not os.path.isdir(launch.directory):
+        raise UpstreamError(Fault.LAUNCH, "cannot start its server, as `launch.directory` does not exist")
     program, *arguments = launch.command or engine.command
     program = os.path.expanduser(program)
     found = shutil.which(

@@ -6,6 +6,7 @@ from gateway.config.schema import Config, Key
 from gateway.core.jsonio import Json
 from gateway.routing.policy import serves
 from gateway.routing.router import Router
+from gateway.upstreams import is_launched
 
 
 def configured_models(router: Router, key: Key | None) -> list[str]:
@@ -14,11 +15,12 @@ def configured_models(router: Router, key: Key | None) -> list[str]:
 
 async def list_models(router: Router, key: Key | None, created: int) -> list[Json]:
     """The configured names, then those that upstreams report."""
-    # An upstream with `models` alone serves nothing else, so it need not be asked.
+    # An upstream with `models` alone serves nothing else, so it need not be asked, unless that is free.
     asked = [
         backend
         for backend in router.backends.values()
-        if (backend.upstream.allow or not backend.upstream.models) and not backend.health.is_down
+        if (backend.upstream.allow or not backend.upstream.models or is_launched(backend.upstream))
+        and not backend.health.is_down
     ]
     listings = await asyncio.gather(*(backend.reported_models() for backend in asked))
     await asyncio.gather(*(backend.probed.wait() for backend in router.backends.values()))

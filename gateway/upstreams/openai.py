@@ -16,7 +16,7 @@ from gateway.upstreams.http import parse_object, read_body, read_error, read_som
 
 _ROUTES = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
 _CONTEXT_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
+    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|tokens\) is too large"
     r"|exceeds? the (available |maximum |model's )?context",
     re.IGNORECASE,
 )

@@ -1,0 +1,117 @@
+"""The gateway's own gpt4all child, which completes text. Chat templates and stop sequences are applied here."""
+
+from typing import Any
+
+from gateway.config.schema import Capabilities, Model
+from gateway.core.call import Kind
+from gateway.core.errors import Fault, UpstreamError, UserError
+from gateway.core.jsonio import Json
+from gateway.core.sse import parse_event
+from gateway.core.templates import Template, compile_template, load_template
+from gateway.core.turns import turns_of
+from gateway.upstreams.base import Report
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import parse_object, read_blocks, read_error
+from gateway.upstreams.openai import OpenAi
+from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, unsupported
+
+# By the name in a request: the child's name, and the range that the native code can take.
+_SAMPLING: dict[str, tuple[str, float, float]] = {
+    "temperature": ("temperature", 0.0, 100.0),
+    "top_p": ("top_p", 0.0, 1.0),
+    "min_p": ("min_p", 0.0, 1.0),
+    "top_k": ("top_k", 0, 2**30),
+    "repeat_penalty": ("repeat_penalty", 0.01, 100.0),
+    "repetition_penalty": ("repeat_penalty", 0.01, 100.0),
+    "repeat_last_n": ("repeat_last_n", 0, 2**30),
+    "repeat_penalty_num": ("repeat_last_n", 0, 2**30),
+}
+_EMBEDDING_FIELDS = ("model", "input", "dimensions", "encoding_format")
+_ADVICE = "set `template` for this model in the gateway's configuration"
+
+
+class Gpt4All(OpenAi):
+    prefix = "/v1"
+    _tokenizer: Json
+    _own_template: Template | None = None
+
+    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+        return min(features, default=None)
+
+    async def probe(self) -> Report:
+        info = await self.http.lookup("/info")
+        if not isinstance(info, dict) or "tokenizer" not in info:
+            raise UpstreamError(Fault.BAD_REPLY, "is not the gateway's gpt4all server")
+        self._tokenizer = info["tokenizer"]
+        return Report(capabilities=Capabilities(context_length=info["context_length"]))
+
+    async def answer(self, exchange: Exchange) -> None:
+        body = exchange.body
+        if exchange.call.kind == "embedding":
+            if not isinstance(body["input"][0], str):
+                raise unsupported("token ids as the input")
+            exchange.dropped += (name for name in body if name not in _EMBEDDING_FIELDS and body[name] is not None)
+            await super().answer(exchange)
+        elif exchange.call.kind == "completion":
+            await self._generate(exchange, prompts_of(body), ())
+        else:
+            template = self._template(exchange.model)
+            prompt = template.render(turns_of(body["messages"], exchange.dropped))
+            await self._generate(exchange, [prompt.removeprefix(template.bos)], template.stops)
+
+    def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+        error = super().error(status, body, retry_after)
+        if status == 501:
+            error.fault = Fault.UNSUPPORTED
+        return error
+
+    def _template(self, model: Model) -> Template:
+        if model.template:
+            return load_template(model.template)
+        if not self._tokenizer["chat_template"]:
+            raise UpstreamError(Fault.UNSUPPORTED, f"has no chat template: {_ADVICE}")
+        try:
+            self._own_template = self._own_template or compile_template(
+                self._tokenizer["chat_template"], self._tokenizer
+            )
+        except UserError as error:
+            raise UpstreamError(Fault.UNSUPPORTED, f"has a broken chat template: {_ADVICE}", str(error)) from None
+        return self._own_template
+
+    async def _generate(self, exchange: Exchange, prompts: list[str], template_stops: tuple[str, ...]) -> None:
+        sampling = _sampling(Parameters(exchange))
+        read = written = 0
+        for index, prompt in enumerate(prompts):
+            answer = TextAnswer(exchange, template_stops, index, prompt)
+            usage = await self._complete(exchange, sampling | {"prompt": prompt}, answer)
+            read, written = read + usage["prompt_tokens"], written + usage["completion_tokens"]
+        report_usage(exchange, read, written)
+
+    async def _complete(self, exchange: Exchange, body: Json, answer: TextAnswer) -> Any:
+        """Generate one answer, and return its usage. Leaving the reply unread ends the generation."""
+        async with await self.http.post("/v1/completions", body, exchange) as response:
+            if response.status != 200:
+                raise self.error(response.status, await read_error(response))
+            async for blocks in read_blocks(response, exchange.max_bytes):
+                for event in filter(None, map(parse_event, blocks)):
+                    chunk = parse_object(event.data)
+                    (choice,) = chunk["choices"]
+                    answer.add(choice["text"])
+                    if answer.has_stopped or choice["finish_reason"]:
+                        answer.finish(choice["finish_reason"] == "length")
+                        return chunk["usage"]
+                await exchange.flush()
+        raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+
+
+def _sampling(parameters: Parameters) -> Json:
+    _, length = parameters.take_length()
+    sampling: Json = {} if length is None else {"max_tokens": length}
+    for name, (own_name, lowest, highest) in _SAMPLING.items():
+        value = parameters.left.get(name)
+        if own_name not in sampling and type(value) in (int, type(lowest)):
+            sampling[own_name] = min(max(parameters.take(name), lowest), highest)
+            if sampling[own_name] != value:
+                parameters.note_changed(name)
+    parameters.drop_rest()
+    return sampling

@@ -1,0 +1,54 @@
+"""What the tests of launched servers share. As a program, it is a launcher as unruly as a real one can be."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+SIMULATOR = Path(__file__).parent / "simulators" / "tgi.py"
+
+
+def family_of(gateway):
+    return psutil.Process(gateway.process.pid).children(recursive=True)
+
+
+def servers_of(gateway):
+    """The engines' processes: the children of the wardens."""
+    return [child for warden in psutil.Process(gateway.process.pid).children() for child in warden.children()]
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def port_of(server):
+    arguments = server.cmdline()
+    return arguments[arguments.index("--port") + 1]
+
+
+async def states_of(gateway):
+    return {model["id"]: model["state"] for model in (await gateway.get("/v1/models")).json["data"]}
+
+
+def main():
+    print("\x1b[31mArgs\x1b[0m", os.environ["API_KEY"], os.environ.get("HF_TOKEN"), flush=True)
+    if "acme/broken" in sys.argv:
+        sys.exit("x" * 100_000 + f"\nCUDA out of memory, key {os.environ['API_KEY']}, {os.environ.get('HF_TOKEN')}")
+    # Like one of TGI's shards, it has a process group of its own.
+    subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(120)"], start_new_session=True)
+    while Path("hold").exists():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        time.sleep(0.02)
+    os.execv(sys.executable, [sys.executable, SIMULATOR, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The gateway starting a real llama-server."""
+
+import asyncio
+import hashlib
+import signal
+
+import aiohttp
+from aiohttp import web
+
+from scripts.provision import llama_server, small_model
+from tests.harness import until
+from tests.launching import FRANCE, family_of, is_alive, port_of, servers_of, states_of
+
+ENDLESS = {"max_tokens": 400, "ignore_eos": True}
+
+
+def upstream(launch=None, **models):
+    small = {"file": str(small_model()), "context_size": 512, "threads": 1, "defaults": {"max_tokens": 8}}
+    models = {name: small | settings for name, settings in (models or {"chat": {}}).items()}
+    launch = {"command": str(llama_server())} | (launch or {})
+    return {"name": "laptop", "type": "llamacpp", "launch": launch, "models": models}
+
+
+async def test_the_first_requests_download_the_file_and_start_one_server(start_gateway, serve):
+    downloads = []
+
+    async def send(request):
+        downloads.append(request.path)
+        return web.FileResponse(small_model())
+
+    app = web.Application()
+    app.router.add_get("/m.gguf", send)
+    chat = {
+        "file": "models/small.gguf",
+        "download_url": f"{await serve(app)}/m.gguf",
+        "sha256": hashlib.sha256(small_model().read_bytes()).hexdigest(),
+        "gpu_layers": 0,
+        "args": ["--parallel", "1"],
+    }
+    gateway = await start_gateway(upstream(chat=chat, twin=chat), timeouts={"keepalive": 0.05})
+    (listed, _) = (await gateway.get("/v1/models")).json["data"]
+    assert (listed["state"], listed["context_length"], downloads, family_of(gateway)) == ("unloaded", 512, [], [])
+
+    asked = [gateway.chat(model=name, messages=FRANCE, temperature=0, stream=True) for name in ("chat", "twin", "chat")]
+    for reply in await asyncio.gather(*asked):
+        assert reply.body.startswith(b":")
+        assert "Paris" in reply.text
+    assert (await gateway.attempts(reply.id))[0]["private"] == 1
+    assert await states_of(gateway) == {"chat": "loaded", "twin": "loaded"}
+    assert downloads == ["/m.gguf"]
+    (server,) = servers_of(gateway)
+    command = " ".join(server.cmdline())
+    assert "--ctx-size 512 --n-gpu-layers 0 --threads 1 --parallel 1 --host 127.0.0.1" in command
+    assert server.environ()["LLAMA_API_KEY"] not in command
+    async with aiohttp.request("POST", f"http://127.0.0.1:{port_of(server)}/v1/completions", json={}) as direct:
+        assert direct.status == 401
+
+    completion = await gateway.post("/v1/completions", {"model": "chat", "prompt": "1, 2, 3,", "temperature": 0})
+    assert completion.json["choices"][0]["text"].startswith(" 4")
+    tools = await gateway.chat(tools=[{"type": "function", "function": {"name": "f"}}])
+    assert (tools.status, "tools" in tools.json["error"]["message"]) == (400, True)
+    assert (await gateway.chat(model="other")).status == 404
+
+    family = family_of(gateway)
+    assert await gateway.stop() == 0
+    assert not any(map(is_alive, family))
+    (gateway.folder / "models" / "small.gguf").unlink()
+
+
+async def test_a_swap_waits_for_the_running_answer_and_an_idle_model_is_stopped(start_gateway):
+    gateway = await start_gateway(upstream({"ttl": 1}, chat={}, other={"context_size": 256}))
+    async with gateway.open_stream(max_tokens=30, ignore_eos=True) as running:
+        await running.content.readany()
+        (first,) = servers_of(gateway)
+        waiting = asyncio.create_task(gateway.chat(model="other"))
+        assert (await running.read()).endswith(b"data: [DONE]\n\n")
+    assert (await waiting).status == 200
+    assert not is_alive(first)
+    assert await states_of(gateway) == {"chat": "unloaded", "other": "loaded"}
+    await until(lambda: "unloaded other" in gateway.log)
+    assert family_of(gateway) == []
+
+
+async def test_a_crash_is_reported_and_the_next_request_starts_afresh(start_gateway):
+    gateway = await start_gateway(upstream())
+    async with gateway.open_stream(**ENDLESS) as running:
+        await running.content.readany()
+        servers_of(gateway)[0].kill()
+        last_event = (await running.read()).strip().splitlines()[-1]
+    assert b"was killed by SIGKILL" in last_event
+    assert b"127.0.0.1" not in last_event
+    (attempt,) = await gateway.attempts()
+    assert (attempt["outcome"], attempt["error_code"]) == ("truncated", "launch_failed")
+    assert "slot" in attempt["error"]
+
+    async with gateway.open_stream(**ENDLESS) as running:
+        assert running.status == 200
+        family = family_of(gateway)
+        await gateway.stop(signal.SIGKILL)
+    await until(lambda: not any(map(is_alive, family)))
+
+
+async def test_a_file_that_is_no_model_gives_the_servers_own_words(start_gateway):
+    gateway = await start_gateway(upstream(chat={"file": "config.yaml"}))
+    reply = await gateway.chat()
+    assert reply.status == 502
+    assert "could not load chat: the server exited with status 1" in reply.json["error"]["message"]
+    assert "failed to load model" in reply.json["error"]["message"]
