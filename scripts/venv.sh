@@ -15,7 +15,8 @@ ensure_venv() {
 
     # The location counts too: an editable install points at it.
     wanted=$({ pwd -P; cat requirements.lock pyproject.toml; } | cksum)
-    if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then
+    # The test group includes the others.
+    if grep -qsxF "$wanted" "$stamp" .venv/.installed-test; then
         return
     fi
 
