@@ -16,12 +16,13 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from gateway.audit.body import Body
+from gateway.audit.database import open_for_reading
 from gateway.audit.record import Attempt, Record, timestamp
 from gateway.audit.store import Store
 from gateway.config.schema import Audit
@@ -134,6 +135,8 @@ def measure(count: int, runs: int) -> dict[str, str]:
             results |= {f"{title}, over HTTP": seconds(partial(fetch, url + PAGES[title]), runs) for title in PAGES}
             for line in ("check --against-log", "erase --key key-3 --yes"):
                 results[f"`{line}`, one run"] = seconds(partial(run, line), 1)
+        with closing(open_for_reading(folder / "gateway.db")) as connection:
+            results["`PRAGMA quick_check` afterwards"] = connection.execute("PRAGMA quick_check").fetchone()[0]
         return results
 
 

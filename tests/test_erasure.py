@@ -64,7 +64,8 @@ def test_asks_first_and_needs_one_subject(log):
     log.run("erase", "--key", "app", input="n\n", succeeds=False)
     for subjects in ([], ["--key", "app", "--user", "x"], ["--key", "app", "--key", "other"]):
         assert "exactly one" in log.run("erase", *subjects, "--yes", succeeds=False).stderr
-    assert "Nothing was erased" in log.run("erase", "--key", "%", "--yes").stdout
+    assert "Nothing was erased" in log.run("erase", "--key", "%", "--yes", succeeds=False).stderr
+    assert "No request in the log matches" in log.run("erase", "--user", "%").stdout
     assert log.query("SELECT text FROM messages") == [("Mine",)]
     log.run("erase", "--key", "app", input="y\n")
     assert log.query("SELECT text FROM messages") == []

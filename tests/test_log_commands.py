@@ -121,10 +121,11 @@ def test_follow_lists_each_request_once_in_its_final_state(log):
     slow = log.add("Slow", outcome="running", upstream=None)
     log.add("Skipped")
     last = log.add("Last")
-    with started(log, "logs", "-f", "-n", "1", "--upstream", "gpu", "--format", "jsonl") as process:
+    with started(log, "logs", "-f", "-n", "1", "--upstream", "gpu", "--text", "l", "--format", "jsonl") as process:
         assert json.loads(process.stdout.readline())["id"] == last.id
         log.add("Elsewhere", upstream="cloud")
-        quick = log.add("Quick")
+        log.add("No match")
+        quick = log.add("Quickly")
         assert json.loads(process.stdout.readline())["id"] == quick.id
         slow.outcome, slow.upstream, slow.completion_tokens = "truncated", "gpu", 7
         log.write(slow)

@@ -32,12 +32,6 @@ def count_requests(connection: sqlite3.Connection, subject: Subject) -> int:
     return int(connection.execute(query, (subject.name,)).fetchall()[0][0])
 
 
-def was_left_unfinished(connection: sqlite3.Connection) -> bool:
-    """Whether the last erasure stopped early. Any later one finishes it, even if it matches no request."""
-    query = "SELECT json_extract(detail, '$.complete') FROM event WHERE kind = 'erase' ORDER BY rowid DESC LIMIT 1"
-    return connection.execute(query).fetchall() == [(0,)]
-
-
 def erase(database: Path, subject: Subject, node: str, patience: float) -> Erased:
     """Waits up to `patience` seconds for readers. Not for a process that has the database open: see `scrub`."""
     file = os.open(database, os.O_RDWR)

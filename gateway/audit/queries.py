@@ -46,6 +46,7 @@ _TOTALS = {
 }
 TOTALS = tuple(_TOTALS)
 _LARGEST = 2**63 - 1
+_FEW_REQUESTS = 100_000
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -101,6 +102,7 @@ def recent_requests(
 def matching(connection: sqlite3.Connection, filters: Filters, limit: int = -1, before: int | None = None) -> list[int]:
     """The `seq` of the newest requests that pass the filters, newest first."""
     first, last = 0, _LARGEST if before is None else min(max(before, 0), _LARGEST) - 1
+    scope = None
     if filters.since or filters.until:
         # The index narrows the range. The table is then read in its own order, which needs neither seeks nor a sort.
         period, values = _where(connection, Filters(since=filters.since, until=filters.until))
@@ -108,7 +110,9 @@ def matching(connection: sqlite3.Connection, filters: Filters, limit: int = -1, 
         if low is None:
             return []
         first, last = low, min(last, high)
-    where, values = _where(connection, filters)
+        if last - first < _FEW_REQUESTS:
+            scope = f"BETWEEN {first} AND {last}"
+    where, values = _where(connection, filters, scope)
     rows = connection.execute(
         f"SELECT seq FROM request NOT INDEXED WHERE seq BETWEEN :first AND :last AND {where}"
         " ORDER BY seq DESC LIMIT :limit",
@@ -133,11 +137,12 @@ class Follower:
         with snapshot(connection):
             new = [seq for (seq,) in connection.execute("SELECT seq FROM request WHERE seq > ?", (self._last,))]
             self._last = max(new, default=self._last)
-            where, values = _where(connection, self._filters, is_narrow=True)
+            scope = f"IN ({', '.join(map(str, self._waiting + new))})"
+            where, values = _where(connection, self._filters, scope)
             rows = connection.execute(
                 "SELECT seq, outcome = 'running' FROM request NOT INDEXED"
-                f" WHERE seq IN (SELECT value FROM json_each(:seqs)) AND (outcome = 'running' OR {where}) ORDER BY seq",
-                {**values, "seqs": dumps(self._waiting + new).decode()},
+                f" WHERE seq {scope} AND (outcome = 'running' OR {where}) ORDER BY seq",
+                values,
             ).fetchall()
         self._waiting = [seq for seq, is_running in rows if is_running]
         return [seq for seq, is_running in rows if not is_running]
@@ -214,7 +219,7 @@ def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
             connection.execute("RELEASE snapshot")
 
 
-def _where(connection: sqlite3.Connection, filters: Filters, is_narrow: bool = False) -> tuple[str, dict[str, Any]]:
+def _where(connection: sqlite3.Connection, filters: Filters, scope: str | None = None) -> tuple[str, dict[str, Any]]:
     tests = {
         "key": "key_name =",
         "model": "model =",
@@ -227,7 +232,7 @@ def _where(connection: sqlite3.Connection, filters: Filters, is_narrow: bool = F
     values = {name: getattr(filters, name) for name in tests if getattr(filters, name)}
     conditions = [f"{tests[name]} :{name}" for name in values]
     if filters.text:
-        condition, more = text_condition(connection, filters.text, is_narrow)
+        condition, more = text_condition(connection, filters.text, scope)
         conditions.append(condition)
         values.update(more)
     return " AND ".join(conditions) or "1", values

@@ -12,10 +12,10 @@ _LABELS = frozenset(("role", "type", "id", "tool_call_id", "finish_reason", "nat
 _FEW_PIECES = 200
 
 
-def text_condition(connection: sqlite3.Connection, text: str, is_narrow: bool) -> tuple[str, dict[str, Any]]:
+def text_condition(connection: sqlite3.Connection, text: str, scope: str | None) -> tuple[str, dict[str, Any]]:
     """SQL that holds for a `request` whose messages or reply contain `text` in any letter case, and its values.
 
-    `is_narrow` says that few requests will be tested, so that a pass over all pieces would not pay.
+    `scope`, such as "BETWEEN 1 AND 9", says that only these requests will be tested, which spares reading every piece.
     """
     connection.create_function("mentions", 2, _mentions, deterministic=True)
     # LIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest.
@@ -27,17 +27,18 @@ def text_condition(connection: sqlite3.Connection, text: str, is_narrow: bool) -
         has_clue = rf"({has_clue} OR instr(json, '\u'))"  # a reply is kept as the upstream spelt it
     in_reply = f"EXISTS (SELECT 1 FROM reply WHERE request = seq AND {has_clue} AND mentions(json, :needle))"
 
-    matches = f"EXISTS (SELECT 1 FROM piece WHERE piece.id = item.value AND {in_piece})"
-    pieces = []
-    if not is_narrow:
-        pieces = connection.execute(f"SELECT id FROM piece WHERE {in_piece} LIMIT {_FEW_PIECES}", values).fetchall()
-        if not pieces:
-            return in_reply, values
-        if len(pieces) < _FEW_PIECES:
-            matches = f"item.value IN ({', '.join(str(id) for (id,) in pieces)})"
+    among = f"id IN (SELECT value FROM body, json_each(messages) WHERE request {scope})" if scope else "1"
+    query = f"SELECT id FROM piece WHERE {among} AND {in_piece} LIMIT {_FEW_PIECES}"
+    pieces = [str(id) for (id,) in connection.execute(query, values)]
+    if not pieces:
+        return in_reply, values
+    if len(pieces) < _FEW_PIECES:
+        matches = f"item.value IN ({', '.join(pieces)})"
+    else:  # common text, which fills a page long before the log has been read
+        matches = f"EXISTS (SELECT 1 FROM piece WHERE piece.id = item.value AND {in_piece})"
     in_body = f"EXISTS (SELECT 1 FROM json_each(body.messages) AS item WHERE {matches})"
-    if 0 < len(pieces) <= 5:
-        in_body = "(" + " OR ".join(f"instr(body.messages, '{id}')" for (id,) in pieces) + f") AND {in_body}"
+    if len(pieces) <= 5:
+        in_body = "(" + " OR ".join(f"instr(body.messages, '{id}')" for id in pieces) + f") AND {in_body}"
     return f"(EXISTS (SELECT 1 FROM body WHERE request = seq AND {in_body}) OR {in_reply})", values
 
 

@@ -80,7 +80,7 @@ def print_rows(
     whole: Sequence[str] = (),
     optional: Sequence[str] = (),
 ) -> None:
-    """Each batch is written as it comes. To fit a terminal, a table sheds `optional` columns and cuts all but `whole`."""
+    """Writes each batch as it comes. To fit a terminal, a table sheds `optional` columns and cuts all but `whole`."""
     if format == "csv":
         write(_csv([columns]))
         for batch in batches:

@@ -72,12 +72,13 @@ def erase(
     path = locate(config_path, database)
     with reading(path) as connection:
         count = erasure.count_requests(connection, subject)
-        is_unfinished = erasure.was_left_unfinished(connection)
     whose = f"{subject.kind} {one_line(subject.name)}"
-    if not count and not is_unfinished:
-        click.echo(f"Nothing was erased: the log has no request that matches {whose}.")
-        return
-    if count and not yes:
+    if not count and subject.kind != "user":
+        raise UserError(f"Nothing was erased: no request in the log matches {whose}.")
+    if not count:
+        # The id goes first, so this may be the second run of an erasure that did not finish.
+        click.echo(f"No request in the log matches {whose}. Clearing what earlier deletions left on disk.")
+    elif not yes:
         _confirm(f"Erase the content of {counted(count, 'request')} ({whose})? This cannot be undone.")
     with explained(path):
         erased = erasure.erase(path, subject, socket.gethostname(), wait)
