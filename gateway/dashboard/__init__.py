@@ -1,0 +1,1 @@
+"""The read-only web pages under /ui. They are imported on first use."""

@@ -10,7 +10,7 @@ from gateway.upstreams import is_launched
 
 
 def configured_models(router: Router, key: Key | None) -> list[str]:
-    return [name for name in _named_in(router.config) if router.plan(name, key).stages]
+    return [name for name in named_in(router.config) if router.plan(name, key).stages]
 
 
 async def list_models(router: Router, key: Key | None, created: int) -> list[Json]:
@@ -24,7 +24,7 @@ async def list_models(router: Router, key: Key | None, created: int) -> list[Jso
     ]
     listings = await asyncio.gather(*(backend.reported_models() for backend in asked))
     await asyncio.gather(*(backend.probed.wait() for backend in router.backends.values()))
-    names = _named_in(router.config)
+    names = named_in(router.config)
     lengths = {}
     for backend, listing in zip(asked, listings, strict=True):
         for name, length in listing.items():
@@ -45,7 +45,7 @@ async def list_models(router: Router, key: Key | None, created: int) -> list[Jso
     return models
 
 
-def _named_in(config: Config) -> dict[str, None]:
+def named_in(config: Config) -> dict[str, None]:
     names: list[str] = []
     for upstream in config.upstreams:
         names += upstream.models

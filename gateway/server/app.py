@@ -1,5 +1,6 @@
 """The routes."""
 
+import functools
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -9,6 +10,7 @@ from gateway.dialects import ROUTES
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import list_models
 from gateway.server.calls import CLIENT_LEFT, ApiRequest
+from gateway.server.metrics import Metrics
 from gateway.server.responder import error_response, json_response
 from gateway.server.state import GATEWAY, Gateway
 
@@ -28,6 +30,10 @@ def create_app(gateway: Gateway) -> web.Application:
     app.router.add_get("/v1/models", _models)
     app.router.add_get("/v1/models/{id:.+}", _models)
     app.router.add_get("/health", _health)
+    metrics = Metrics(gateway)
+    gateway.observers.append(metrics.observe)
+    app.router.add_get("/metrics", metrics.handle)
+    app.router.add_route("*", "/ui{page:(?s:/.*)?}", _dashboard(gateway))
     app.router.add_route("*", "/{path:(?s:.*)}", _anything_else)
     return app
 
@@ -37,6 +43,19 @@ def _recorded(
 ) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         return await ApiRequest(gateway, request, dialect, endpoint).serve(work)
+
+    return handle
+
+
+def _dashboard(gateway: Gateway) -> Handler:
+    @functools.cache
+    def load() -> Handler:
+        from gateway.dashboard.routes import Dashboard  # on first use: jinja2 would slow every start
+
+        return Dashboard(gateway).handle
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await load()(request)
 
     return handle
 

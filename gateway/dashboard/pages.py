@@ -1,0 +1,132 @@
+"""What each page shows. The functions that take a connection block, and run on a thread."""
+
+import sqlite3
+from dataclasses import fields
+from datetime import datetime
+
+from gateway.audit.overview import overview
+from gateway.audit.queries import OUTCOMES, Detail, Filters, parse_time, recent_requests, request_detail
+from gateway.audit.record import timestamp
+from gateway.config.schema import Config
+from gateway.core.errors import ApiError, UserError
+from gateway.core.jsonio import Json, loads_or_none
+from gateway.dashboard.charts import charts
+from gateway.dashboard.conversation import replies, settings, turn
+from gateway.routing.catalog import named_in
+from gateway.server.state import Gateway
+
+# The seconds in the period, and in one bar.
+_PERIODS = {"1h": (3600, 60), "24h": (86400, 1800), "7d": (7 * 86400, 3 * 3600), "30d": (30 * 86400, 86400)}
+_REQUESTS_PER_PAGE = 50
+_MESSAGES_PER_PAGE = 40
+_NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
+
+
+def live(gateway: Gateway) -> Json:
+    """A copy of the routing state, taken on the event loop."""
+    upstreams = [
+        {
+            "name": name,
+            "type": backend.upstream.type,
+            "private": backend.upstream.private,
+            "state": backend.health.state,
+            "active": backend.slots.active,
+            "limit": backend.slots.limit,
+            "waiting": backend.slots.waiting,
+            "local_models": backend.adapter.model_states(),
+            "models": [*backend.upstream.models, *(backend.upstream.allow or ())],
+        }
+        for name, backend in gateway.router.backends.items()
+    ]
+    return {
+        "upstreams": upstreams,
+        "active": len(gateway.flights),
+        "queued": len(gateway.router.queue),
+        "audit_failure": gateway.writer.failure,
+    }
+
+
+def known_names(config: Config) -> dict[str, list[str]]:
+    """Suggestions for the filters."""
+    return {
+        "key": [key.name for key in config.keys or ()],
+        "model": list(named_in(config)),
+        "upstream": [upstream.name for upstream in config.upstreams],
+    }
+
+
+def summary(connection: sqlite3.Connection, query: dict[str, str]) -> Json:
+    period = query.get("period", "24h")
+    if period not in _PERIODS:
+        raise ApiError(400, f"The period must be one of {', '.join(_PERIODS)}.")
+    seconds, step = _PERIODS[period]
+    found = overview(connection, seconds, step, exact="exact" in query)
+    return found._asdict() | {"period": period, "periods": list(_PERIODS), "charts": charts(found.buckets, seconds)}
+
+
+def listing(connection: sqlite3.Connection, query: dict[str, str]) -> Json:
+    chosen = {field.name: query[field.name] for field in fields(Filters) if field.name in query}
+    try:
+        times = {name: parse_time(chosen[name]) for name in ("since", "until") if name in chosen}
+    except UserError as error:
+        raise ApiError(400, str(error)) from None
+    if chosen.get("outcome", "ok") not in OUTCOMES:
+        raise ApiError(400, f"The outcome must be one of {', '.join(OUTCOMES)}.")
+    before = _number(query, "before")
+    page = recent_requests(connection, Filters(**chosen | times), _REQUESTS_PER_PAGE, before)
+    return page._asdict() | {"chosen": chosen, "before": before, "outcomes": OUTCOMES}
+
+
+def one(connection: sqlite3.Connection, request_id: str, query: dict[str, str]) -> Json:
+    detail = request_detail(connection, request_id)
+    if detail is None:
+        raise ApiError(404, _NO_SUCH_REQUEST)
+    # The end of a conversation is what is new in this request, so that is where the page opens.
+    count = len(detail.messages)
+    end = min(_number(query, "upto") or count, count)
+    start = max(end - _MESSAGES_PER_PAGE, 0)
+    return {
+        "request": detail.request,
+        "settings": settings(loads_or_none(detail.request["request_json"] or "null"), has_messages=count > 0),
+        "turns": [turn(message["json"]) for message in detail.messages[start:end]],
+        "replies": replies(detail.reply) if end == count else [],
+        "paging": {"start": start, "end": end, "count": count, "size": _MESSAGES_PER_PAGE},
+        "attempts": _timeline(detail),
+    }
+
+
+def stored_json(connection: sqlite3.Connection, request_id: str, file: str) -> bytes:
+    column = {"request.json": "request_json", "response.json": "response_json"}[file]
+    row = connection.execute(f"SELECT CAST({column} AS BLOB) FROM requests WHERE id = ?", (request_id,)).fetchone()
+    if row is None or row[0] is None:
+        raise ApiError(404, "The log does not hold this content." if row else _NO_SUCH_REQUEST)
+    return bytes(row[0])
+
+
+def _timeline(detail: Detail) -> list[Json]:
+    """The attempts, each with its place on the request's time axis in percent."""
+    request = detail.request
+
+    def since_arrival(moment: str) -> float:
+        return max((datetime.fromisoformat(moment) - datetime.fromisoformat(request["started_at"])).total_seconds(), 0)
+
+    spans = []
+    for attempt in detail.attempts:
+        start = since_arrival(attempt["started_at"]) * 1000
+        end = since_arrival(timestamp()) * 1000 if attempt["outcome"] == "running" else start
+        spans.append((start, end if attempt["duration_ms"] is None else start + attempt["duration_ms"]))
+    whole = max(request["duration_ms"] or 0, *(end for _, end in spans), 0.001)
+    rows = [
+        attempt | {"offset_ms": start, "x": min(start / whole * 100, 99), "width": max((end - start) / whole * 100, 1)}
+        for attempt, (start, end) in zip(detail.attempts, spans, strict=True)
+    ]
+    if rows and request["first_token_ms"] is not None:
+        rows[-1]["first_token_x"] = min(request["first_token_ms"] / whole * 100, 99.5)
+    return rows
+
+
+def _number(query: dict[str, str], name: str) -> int | None:
+    text = query.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ApiError(400, f"'{name}' must be a whole number.")
+    return None if text is None else int(text)

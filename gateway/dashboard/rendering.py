@@ -1,0 +1,64 @@
+"""The templates, and how they write numbers and other people's text."""
+
+import math
+import re
+from urllib.parse import urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gateway.core.jsonio import Json
+
+NOTHING = "\N{EN DASH}"
+# Control characters, and those that reorder the text around them.
+_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def render(template: str, values: Json) -> bytes:
+    page = _templates.get_template(template).render(values)
+    return _UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", page).encode(errors="replace")
+
+
+def whole(number: float | None) -> str:
+    return NOTHING if number is None else f"{number:,.0f}"
+
+
+def compact(number: float | None) -> str:
+    if number is None:
+        return NOTHING
+    rounded = float(f"{number:.3g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if rounded >= size:
+            return f"{rounded / size:g}{suffix}"
+    return f"{rounded:g}"
+
+
+def money(cost: float | None) -> str:
+    """No currency sign: prices are in whichever the operator wrote them. Small sums keep two significant digits."""
+    if cost is None:
+        return NOTHING
+    decimals = min(1 - math.floor(math.log10(cost)), 9) if 0 < cost < 0.1 else 2
+    return f"{cost:,.{decimals}f}"
+
+
+def duration(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return NOTHING
+    if milliseconds < 999.5:
+        return f"{milliseconds:.0f} ms"
+    return f"{milliseconds / 1000:.3g} s" if milliseconds < 120_000 else f"{milliseconds / 60_000:,.1f} min"
+
+
+def requests_url(**filters: object) -> str:
+    return f"/ui/requests?{urlencode({name: value for name, value in filters.items() if value})}".rstrip("?")
+
+
+_templates = Environment(
+    loader=PackageLoader("gateway.dashboard", ""),
+    autoescape=True,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {"whole": whole, "compact": compact, "money": money, "duration": duration}
+_templates.globals |= {"requests_url": requests_url, "NOTHING": NOTHING}

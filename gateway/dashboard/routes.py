@@ -1,0 +1,139 @@
+"""The dashboard's HTTP side. Whatever reads the log runs on a thread, with a connection that cannot write."""
+
+import asyncio
+import sqlite3
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from importlib import resources
+from urllib.parse import parse_qsl
+
+from aiohttp import web
+
+from gateway.audit.database import open_for_reading
+from gateway.core.errors import ApiError, UserError
+from gateway.core.jsonio import Json
+from gateway.dashboard import pages
+from gateway.dashboard.rendering import render
+from gateway.dashboard.sessions import COOKIE, SESSION_SECONDS, Sessions, refuse_other_sites
+from gateway.server.state import Gateway
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
+        " form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_QUERY_SECONDS = 30  # a reader holds back checkpoints
+_STEPS_BETWEEN_CHECKS = 1_000_000
+_MAX_FORM_BYTES = 64 * 1024
+
+
+class Dashboard:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._sessions = Sessions(gateway.access)
+        self._threads = ThreadPoolExecutor(2, "dashboard")
+        self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        # The frame says nothing about this gateway until the viewer is admitted.
+        frame: Json = {}
+        try:
+            response = await self._answer(request, frame)
+        except ApiError as error:
+            asks_for_key = error.status == 401 or error.code == "role_required"
+            page = "login.html" if asks_for_key else "problem.html"
+            response = _html(render(page, frame | {"problem": error.message, "status": error.status}), error.status)
+            if error.status == 401:
+                response.headers["WWW-Authenticate"] = "Bearer"
+            elif error.status == 405:
+                response.headers["Allow"] = "GET, HEAD"
+        response.headers.update(_HEADERS)
+        return response
+
+    async def _answer(self, request: web.Request, frame: Json) -> web.Response:
+        gateway = self._gateway
+        path = [_valid(part) for part in request.path.split("/")[2:] if part]
+        refuse_other_sites(request)
+        if request.method == "POST" and gateway.access.keys:
+            return await self._sign_in_or_out(request)
+        if request.method not in ("GET", "HEAD"):
+            raise ApiError(405, "The dashboard is read-only.")
+        if (name := "/".join(path)) in _STATIC:
+            return web.Response(body=self._files[name], content_type=_STATIC[name], charset="utf-8")
+        key = self._sessions.admit(request)
+        frame |= {"node": gateway.node, "viewer": key.name if key else None}
+        query = {name: _valid(value) for name, value in request.query.items() if value}
+        match path:
+            case []:
+                frame["live"] = pages.live(gateway)
+                return _html(await self._read(lambda log: render("overview.html", frame | pages.summary(log, query))))
+            case ["live"]:
+                return _html(render("live.html", {"live": pages.live(gateway)}))
+            case ["requests"]:
+                frame["known"] = pages.known_names(gateway.config)
+                return _html(await self._read(lambda log: render("requests.html", frame | pages.listing(log, query))))
+            case ["requests", id]:
+                return _html(await self._read(lambda log: render("request.html", frame | pages.one(log, id, query))))
+            case ["requests", id, "request.json" | "response.json" as file]:
+                body = await self._read(lambda log: pages.stored_json(log, id, file))
+                return web.Response(body=body, content_type="application/json", charset="utf-8")
+        raise ApiError(404, "There is no such page.")
+
+    async def _sign_in_or_out(self, request: web.Request) -> web.Response:
+        """The form posts to the page that was asked for, so that a link to a request survives signing in."""
+        if (request.content_length or _MAX_FORM_BYTES) >= _MAX_FORM_BYTES:
+            raise ApiError(400, "The form is empty, or too large to be a key.")
+        try:
+            async with asyncio.timeout(self._gateway.config.timeouts.idle):
+                form = dict(parse_qsl((await request.read()).decode(errors="replace")))
+        except TimeoutError:
+            raise ApiError(408, "The form did not arrive in time.") from None
+        response = web.Response(status=303, headers={"Location": "/ui"})
+        if "sign_out" in form:
+            response.del_cookie(COOKIE, path="/ui")
+        else:
+            cookie = self._sessions.open(form.get("key", "").strip())
+            is_https = request.headers.get("Origin", "").startswith("https:")  # a proxy ends TLS, so ask the browser
+            response.set_cookie(
+                COOKIE, cookie, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Strict", secure=is_https
+            )
+            if (target := request.rel_url.raw_path_qs).isascii() and target.isprintable():
+                response.headers["Location"] = target
+        self._sessions.close(request)
+        return response
+
+    async def _read(self, work: Callable[[sqlite3.Connection], bytes]) -> bytes:
+        database, is_unwanted = self._gateway.config.audit.database, threading.Event()
+
+        def run() -> bytes:
+            with closing(open_for_reading(database)) as connection:
+                connection.set_progress_handler(is_unwanted.is_set, _STEPS_BETWEEN_CHECKS)
+                return work(connection)
+
+        try:
+            async with asyncio.timeout(_QUERY_SECONDS):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, run)
+        except TimeoutError:
+            raise ApiError(504, f"The query was stopped after {_QUERY_SECONDS} s. Try a shorter period.") from None
+        except (sqlite3.Error, UserError) as error:
+            raise ApiError(503, f"The audit log cannot be read: {error}") from None
+        finally:
+            is_unwanted.set()
+
+
+def _html(body: bytes, status: int = 200) -> web.Response:
+    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
+
+
+def _valid(text: str) -> str:
+    """A URL can hold bytes that are not UTF-8, which SQLite would refuse."""
+    return text.encode(errors="replace").decode()
