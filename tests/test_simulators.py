@@ -378,7 +378,7 @@ class TestTgi:
         assert shape(reply) == shape(recorded)
 
         simulator.tool_arguments = {"format": "celsius", "location": "Paris", "num_days": 1}
-        for name, fields in {"chat": {"max_tokens": 2}, "chat_tools": {"tools": TOOLS}}.items():
+        for name, fields in {"chat": {"max_tokens": 2}, "chat_tools": {"tools": TOOLS, "tool_choice": "auto"}}.items():
             reply = await (await http.post(CHAT_ROUTE, json=CHAT | fields)).json()
             recorded = recordings.load(f"tgi/v{version}/{name}.json")
             assert shape(reply) == shape(recorded)
@@ -395,7 +395,7 @@ class TestTgi:
         assert [shape(chunks[0]), shape(chunks[-1])] == [shape(recorded[0]), shape(recorded[-1])]
 
         simulator.version = "2.0.0"
-        last = (await stream_chat(tools=TOOLS))[-1]
+        last = (await stream_chat(tools=TOOLS, tool_choice="auto"))[-1]
         assert shape(last) == shape(recordings.load("tgi/v2.0.0/chat_tools_stream_last_chunk.json"))
 
     @pytest.mark.parametrize("by_path", [False, True])

@@ -141,7 +141,7 @@ async def test_a_stop_that_tgi_misses_ends_its_generation(chat, tgi):
 
 @every_release
 @either_way
-@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}])
+@pytest.mark.parametrize("choice", [None, "required", {"type": "function", "function": {"name": "weather"}}])
 async def test_tool_calls(gateway, tgi, release, stream, choice):
     tgi.tool_arguments = {"city": "Paris }"}
     tools = [WEATHER] if choice == "required" else [CLOCK, WEATHER]

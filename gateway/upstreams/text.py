@@ -112,7 +112,8 @@ class TextAnswer:
         ending: Json = {"finish_reason": "length" if reached_limit and not self.has_stopped else "stop"}
         if self._exchange.call.reports_stop and self._matcher.matched in self._asked_stops:
             ending["stop_reason"] = self._matcher.matched
-        self._add_choice(ending | ({"delta": {}} if self._exchange.call.kind == "chat" else {"text": ""}))
+        nothing: Json = {"delta": {}} if self._exchange.call.kind == "chat" else {"text": ""}
+        self._add_choice(ending | nothing)
         self.is_finished = True
 
     def _send(self, text: str, logprobs: Json | None = None) -> None:

@@ -139,7 +139,7 @@ def _tools(given: Parameters, server: Server) -> Json:
     if given.left.get("parallel_tool_calls") is False:  # it never makes more than one call
         given.take("parallel_tool_calls")
     offered = [{"type": "function", "function": function} for function in functions]
-    return {"tools": offered, "tool_choice": None if choice == "auto" else choice}
+    return {"tools": offered, "tool_choice": choice}  # without it, early releases ignore the tools
 
 
 def _function(function: Json) -> Json:

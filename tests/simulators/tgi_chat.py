@@ -75,7 +75,7 @@ class Chat:
 
     def choose_tool(self, preferred: str | None, arguments: dict[str, Any], declines: bool) -> None:
         offered = [tool["function"]["name"] for tool in self.body.get("tools", ())]
-        choice = self.body.get("tool_choice", "auto")
+        choice = self.body.get("tool_choice", "none" if self.release <= (2, 0, 4) else "auto")
         if offered and "response_format" in self.body:
             raise TgiError("Tool error: Grammar and tools are mutually exclusive", "tool_error")
         if not offered or choice == "none" or (choice == "auto" and declines):
