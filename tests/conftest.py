@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 
 from tests.harness import GatewayProcess, running_llama_server, serve_app
@@ -55,3 +58,11 @@ def llama_url():
     """A real llama-server with two slots of 1,024 tokens."""
     with running_llama_server("-c", "2048", "-np", "2", "--alias", "smollm") as url:
         yield url
+
+
+@pytest.fixture
+def sqlite_shell():
+    shell = shutil.which("sqlite3")
+    if shell is None and not os.environ.get("CI"):
+        pytest.skip("the sqlite3 shell is not on PATH")
+    return shell

@@ -12,6 +12,11 @@ from gateway.audit.database import transaction
 from gateway.audit.record import timestamp
 
 _REASON = "The gateway stopped before the request ended"
+_NAME_LAST_UPSTREAM = """
+    UPDATE request SET (upstream, upstream_model) = (
+        SELECT attempt.upstream, attempt.upstream_model FROM attempt WHERE request = seq ORDER BY number DESC
+    ) WHERE seq = ?
+"""
 
 
 class Run:
@@ -44,6 +49,7 @@ def close_dead_runs(connection: sqlite3.Connection, database: Path) -> int:
         ).fetchall()
         with transaction(connection):
             mark = "SET outcome = 'interrupted', error = ? WHERE outcome = 'running'"
+            connection.executemany(_NAME_LAST_UPSTREAM, [(seq,) for _, seq in unfinished])
             connection.executemany(f"UPDATE request {mark} AND seq = ?", unfinished)
             connection.executemany(f"UPDATE attempt {mark} AND request = ?", unfinished)
             connection.execute("DELETE FROM run WHERE id = ?", (run,))

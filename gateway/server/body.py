@@ -37,8 +37,6 @@ async def read_json(request: web.BaseRequest, max_bytes: int, seconds: float) ->
         return loads(data.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise too_deep() from None
-    except UnicodeDecodeError:
-        raise ApiError(400, "The body is not valid JSON: it is not UTF-8", "invalid_json") from None
     except UNREADABLE as error:
         cause = str(error).removeprefix("JSON is malformed: ") if data else "it is empty"
         raise ApiError(400, f"The body is not valid JSON: {cause}", "invalid_json") from None

@@ -1,0 +1,174 @@
+import codecs
+
+import pytest
+
+from gateway.config.load import ConfigError, load_audit, load_config
+from gateway.config.schema import key_digest
+
+MINIMAL = "upstreams:\n  - name: gpu\n    type: llamacpp\n    url: http://127.0.0.1:8080\n"
+FULLER = MINIMAL + "    deny: ['*-70b']\n    models:\n      café: llama\nkeys:\n  - name: team\n    key: secret\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "config.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path)[0]
+
+    return load
+
+
+@pytest.fixture
+def problems(load):
+    def problems(content):
+        with pytest.raises(ConfigError) as caught:
+            load(content)
+        return sorted(caught.value.problems)
+
+    return problems
+
+
+def test_defaults(load, tmp_path):
+    config = load(MINIMAL)
+    assert config.address == ("127.0.0.1", 4000)
+    assert config.audit.database == tmp_path / "gateway.db"
+    assert (config.limits.max_body_mb, config.timeouts.first_token, config.routing.retries) == (32, 300, 1)
+    assert config.keys is None
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + FULLER.encode(),
+        FULLER.replace("\n", "\r\n").encode(),
+        FULLER.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + FULLER.encode("utf-16-be"),
+        FULLER.encode("utf-16-le"),
+        f"---\n{FULLER}\n\n# the end".encode(),
+        FULLER.replace("['*-70b']", "'*-70b'").encode(),
+    ],
+    ids=["bom", "crlf", "utf-16", "utf-16-be", "utf-16 without bom", "decorated", "string for a list"],
+)
+def test_files_as_people_save_them(load, saved):
+    config = load(saved)
+    assert config == load(FULLER)
+    assert config.upstreams[0].deny == ("*-70b",)
+    assert config.upstreams[0].models["café"].name == "llama"
+
+
+def test_text_stays_as_typed(load):
+    config = load(MINIMAL + "    models: {3.10: 1.50, no: }\nkeys: [{name: on, key: 0123}]\n")
+    assert {name: model.name for name, model in config.upstreams[0].models.items()} == {"3.10": "1.50", "no": "no"}
+    assert (config.keys[0].name, config.keys[0].digests) == ("on", [key_digest("0123")])
+
+
+def test_environment_variables(load, monkeypatch):
+    monkeypatch.setenv("TOKEN", "a: b #c")
+    monkeypatch.setenv("EMPTY", "")
+    upstream = load(
+        MINIMAL + "    api_key: ${TOKEN}\n    max_concurrency: ${EMPTY:-3}\n    models:\n      chat:\n"
+        "        defaults:\n          temperature: ${UNSET_HERE:-0.2}\n          min_p: 1e-3\n"
+        "          user: '$${TOKEN}'\n          stop: ['1']\n"
+    ).upstreams[0]
+    assert (upstream.api_key, upstream.max_concurrency) == ("a: b #c", 3)
+    assert upstream.models["chat"].defaults == {"temperature": 0.2, "min_p": 0.001, "user": "${TOKEN}", "stop": ["1"]}
+
+
+def test_anchors_and_merges(load):
+    config = load("upstreams:\n- &box {name: a, type: llamacpp, url: 'http://a', weight: 2}\n- {<<: *box, name: b}\n")
+    assert [(upstream.name, upstream.weight) for upstream in config.upstreams] == [("a", 2), ("b", 2)]
+
+
+def test_all_problems_are_reported_together_with_their_lines(problems):
+    found = problems(
+        "lisen: x\n"
+        "timeouts: {idle: -1}\n"
+        "upstreams:\n"
+        "  - name: gpu\n"
+        "    type: lamacpp\n"
+        "    url: localhost:8080\n"
+        "    api_key: ${UNSET_HERE}\n"
+        "    weight: 1\n"
+        "    weight: 2\n"
+        "    timeouts: {conect: 1}\n"
+    )
+    assert found == [
+        (1, "lisen: is not a setting; did you mean 'listen'?"),
+        (2, "timeouts.idle: must be a number above 0"),
+        (5, "upstreams[0].type: is not a type of upstream; did you mean 'llamacpp'?"),
+        (6, "upstreams[0].url: must be an http:// or https:// address"),
+        (7, "upstreams[0].api_key: the environment variable UNSET_HERE is not set"),
+        (9, "upstreams[0].weight: is given twice"),
+        (10, "upstreams[0].timeouts.conect: is not a setting; did you mean 'connect'?"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("addition", "line", "words"),
+    [
+        ("\tallow: [a]\n", 5, "tab"),
+        ("    allow: [*-70b]\n", 5, "needs quotes"),
+        ("    allow: []\n", 5, "all or none"),
+        ("keys: []\n", 5, "all or none"),
+        ("keys:\n", 5, "all or none"),
+        ("keys:\n  - name: a\n", 6, "needs `key`"),
+        ("keys:\n  - name: a\n    key: ${UNSET_HERE}\n", 7, "UNSET_HERE is not set"),
+        ("keys:\n  - name: a\n    key: ${UNSET_HERE:-}\n", 7, "not empty"),
+        ("keys:\n  - {name: a, key: s}\n  - {name: b, key: s}\n", 7, "same secret as 'a'"),
+        ("keys:\n  - {name: a, key_sha256: abc}\n", 6, "64 hexadecimal"),
+        ("keys:\n  - {name: a, key: s, upstreams: gpus}\n", 6, "did you mean 'gpu'"),
+        ("keys:\n  - {name: a, key: s, roles: root}\n", 6, "one of metrics, admin"),
+        ("keys:\n  - {name: a, key: s, user_header: Authorization}\n", 6, "no credential"),
+        ("listen: 0.0.0.0:4000\n", 5, "allow_anonymous"),
+        ("listen: 0.0.0.0:4000\nkeys:\n  - {name: a, key: '${UNSET_HERE}'}\n", 7, "UNSET_HERE is not set"),
+        ("listen: nowhere\n", 5, "HOST:PORT"),
+        ("trusted_proxies: 127.0.0.1\n", 5, "allow_anonymous"),
+        ("cors_origins: chat.example\n", 5, "must be an origin"),
+        ("audit: {bodies: maybe}\n", 5, "true or false"),
+        ("    models: {chat: {template: lama3}}\n", 5, "llama3"),
+        ("    models: {chat: {defaults: {temperature: hot}}}\n", 5, "'temperature' must be a number"),
+        ("    models: {chat: {overrides: {model: other}}}\n", 5, "cannot be set here"),
+        ("    models: {chat: {initial_messages: {content: hi}}}\n", 5, "role' is required"),
+        ("  - {name: gpu, type: openai, url: 'http://b'}\n", 5, "used twice"),
+        ("  - {name: b, type: openai}\n", 5, "needs `url`"),
+        ("  - {name: b, type: openai, url: 'http://me:secret@b'}\n", 5, "password"),
+    ],
+)
+def test_one_mistake_gives_one_message(problems, addition, line, words):
+    [(found_line, message)] = problems(MINIMAL + addition)
+    assert found_line == line
+    assert words in message
+
+
+@pytest.mark.parametrize(
+    "content", ["", "just words", "- a", "upstreams: &a [*a]", b"\xff\xfe\xfd", "a: \x07", "\xe9".encode("cp1252")]
+)
+def test_files_that_are_no_configuration(problems, content):
+    assert problems(content)[0][0] == 1
+
+
+def test_messages_never_quote_a_secret(load):
+    for mistake in ("    api_key: 'sk-hidden\n", "    weight: sk-hidden\n", "    api_key: [sk-hidden]\n"):
+        with pytest.raises(ConfigError) as caught:
+            load(MINIMAL + mistake)
+        assert "sk-hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_private"),
+    [
+        ("type: llamacpp, url: 'http://localhost:1'", True),
+        ("type: tgi, url: 'http://[::1]:1'", True),
+        ("type: llamacpp, url: 'http://gpu.example'", False),
+        ("type: openai, url: 'http://127.0.0.1:1'", False),
+        ("type: openai, url: 'http://gpu.example', private: true", True),
+    ],
+)
+def test_private_by_default(load, settings, is_private):
+    assert load(f"upstreams: [{{name: a, {settings}}}]").upstreams[0].private is is_private
+
+
+def test_the_audit_section_needs_no_secrets(tmp_path):
+    (tmp_path / "config.yaml").write_text(MINIMAL + "    api_key: ${UNSET_HERE}\naudit: {database: logs/a.db}\n")
+    assert load_audit(tmp_path / "config.yaml").database == tmp_path / "logs" / "a.db"

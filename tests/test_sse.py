@@ -1,0 +1,77 @@
+"""The stream pipeline, with its bytes cut at every place."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.core.chunks import TextRun
+from gateway.core.errors import UpstreamError
+from gateway.core.sse import Event, SseDecoder, parse_event
+from gateway.core.stream import ChunkStream
+from tests.scripted import ROLE, chunk, text
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+STREAM = '\ufeff: hi\n\nevent: output\nid: 1\ndata:  blue\ndata: sky\n\n\ndata:{"a":"é\u2028😀"}\n\ndata\n\ndata: cut'
+EVENTS = [Event("output", b" blue\nsky", "1"), Event("", '{"a":"é\u2028😀"}'.encode(), None), Event("", b"", None)]
+
+
+def decode(pieces):
+    decoder = SseDecoder(1000)
+    events = [parse_event(block) for piece in pieces for block in decoder.feed(piece)]
+    return [event for event in events if event], decoder.flush()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_two_cuts_give_the_same_events(newline):
+    data = STREAM.replace("\n", newline).encode()
+    for first in range(len(data) + 1):
+        for second in range(first, len(data) + 1):
+            assert decode([data[:first], data[first:second], data[second:]]) == (EVENTS, b"data: cut")
+    assert decode([bytes([byte]) for byte in data]) == (EVENTS, b"data: cut")
+
+
+def test_an_endless_event_is_refused():
+    with pytest.raises(UpstreamError, match="larger than"):
+        decode([b"data: " + b"x" * 100] * 10)
+
+
+def relay(batches, model, use_shapes):
+    """What the client is sent, the whole reply, and how many chunks went the quick way."""
+    stream = ChunkStream("chat", {"id": "id", "object": "chat.completion.chunk", "created": 1, "model": model}, 2**20)
+    for blocks in batches:
+        position = 0
+        while (position := position + stream.add_repeats(blocks, position)) < len(blocks):
+            block, position = blocks[position], position + 1
+            stream.add(json.loads(block[6:]), block[6:], block if use_shapes else None)
+    sent = b"".join(each.encode() for each in stream.ready).split(b"\n\n")[:-1]
+    quick = sum(len(each.texts) for each in stream.ready if isinstance(each, TextRun))
+    return [json.loads(block[6:]) for block in sent], stream.accumulator.reply(), quick
+
+
+texts = st.one_of(st.text(max_size=5), st.sampled_from(['"', "\\", "behind", "content", '"},"x":{"content":"']))
+chunks = st.one_of(
+    texts.map(text),
+    texts.map(text),
+    texts.map(lambda value: chunk({"reasoning_content": value})),
+    texts.map(lambda value: chunk({"content": "a", "vendor": value})),
+    texts.map(lambda value: {"echo": {"content": value}} | text(value)),
+    texts.map(lambda value: chunk({"content": value}, usage=None)),
+)
+
+
+@seeded
+@given(st.lists(chunks, max_size=12), st.sets(st.integers(0, 13)), st.booleans(), st.sampled_from(["behind", "alias"]))
+def test_the_quick_way_gives_what_parsing_every_chunk_gives(given_chunks, cuts, is_ascii, model):
+    blocks = [b"data: " + json.dumps(each, ensure_ascii=is_ascii).encode() for each in (ROLE, *given_chunks)]
+    batches = [blocks[start:end] for start, end in pairwise(sorted({0, len(blocks), *cuts}))]
+    assert relay(batches, model, use_shapes=True)[:2] == relay([blocks], model, use_shapes=False)[:2]
+
+
+def test_repeated_chunks_go_the_quick_way():
+    blocks = [b"data: " + json.dumps(each).encode() for each in (ROLE, *map(text, "abcdef"))]
+    sent, reply, quick = relay([blocks], "alias", use_shapes=True)
+    assert (quick, reply["choices"][0]["message"]["content"]) == (5, "abcdef")
+    assert {each["model"] for each in sent} == {"alias"}
