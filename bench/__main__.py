@@ -1,0 +1,69 @@
+"""Measures the gateway's CPU time beside other proxies. Needs Linux, two cores, wrk and nginx."""
+
+import argparse
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from bench.contenders import CONTENDERS, install_peers
+from bench.rig import LOAD_CORE, PROXY_CORE, SHAPES, alternate, running_proxy, running_upstream
+from bench.scale import report_scale
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=3, help="the length of a round")
+    parser.add_argument("--scale", action="store_true", help="measure start time, memory and growth instead")
+    return parser.parse_args()
+
+
+def keep_to_loopback():
+    """Start again in a network namespace that has no other interface."""
+    if [name for _, name in socket.if_nameindex() if not name.startswith(("lo", "sit", "tunl", "ip6tnl"))]:
+        os.execvp("unshare", ["unshare", "--net", "--map-root-user", sys.executable, "-m", "bench", *sys.argv[1:]])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def report_shape(shape, names, rounds, seconds):
+    if shape.mode != "plain":
+        names = [name for name in names if name != "portkey"]  # its streams fail on Node 20
+    if shape.mode == "paced":
+        names = [name for name in names if name != "litellm"]  # it cannot keep this pace on one core
+        seconds = max(seconds, 5)  # a stream lasts 2 s
+    with running_upstream(shape.mode) as upstream, ExitStack() as stack:
+        proxies = [stack.enter_context(running_proxy(name, upstream)) for name in names]
+        results = alternate(proxies, shape, rounds, seconds)
+    for name, result in zip(names, results, strict=True):
+        figures = f"{result.cpu_ms:.3f} | {result.cpu_ms / results[0].cpu_ms:.2f}x"
+        figures += f" | {result.p50_ms:.2f} | {result.p99_ms:.2f} | {result.memory_mb:.0f}"
+        print(f"| {shape.title if name == names[0] else ''} | {name} | {figures} |", flush=True)
+
+
+def main():
+    arguments = parse_arguments()
+    needed = {"wrk", "taskset"} | {"nginx"}.intersection(arguments.others)
+    if "portkey" in arguments.others:
+        needed |= {"node", "npm", "unshare", "ip"}
+    if missing := [program for program in sorted(needed) if not shutil.which(program)]:
+        sys.exit(f"The benchmark needs these programs on PATH: {', '.join(missing)}")
+    if PROXY_CORE == LOAD_CORE:
+        sys.exit("The benchmark needs two cores.")
+    install_peers(arguments.others)
+    if "portkey" in arguments.others:
+        keep_to_loopback()
+    os.sched_setaffinity(0, {LOAD_CORE})
+    if arguments.scale:
+        report_scale(arguments.rounds, arguments.seconds)
+        return
+    print("| Shape | Proxy | CPU ms | To bare | p50 ms | p99 ms | Resident MB |\n|---|---|--:|--:|--:|--:|--:|")
+    for name in arguments.shapes:
+        report_shape(SHAPES[name], ["bare", "gateway", *arguments.others], arguments.rounds, arguments.seconds)
+
+
+main()

@@ -1,0 +1,96 @@
+"""How each proxy is installed, configured and started."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-audit-gateway" / "peers"
+LITELLM_VERSION = "1.108.22"
+PORTKEY_VERSION = "1.15.2"
+
+
+@dataclass
+class Launch:
+    command: list
+    env: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)  # that its clients must send
+
+
+def gateway(folder, port, upstream_port, upstreams=2, keys=1):
+    """With keys, lists, an alias, a price, a fallback, the whole record and the process log."""
+    base = {"type": "openai", "url": f"http://127.0.0.1:{upstream_port}/v1", "api_key": "sk-upstream"}
+    others = [base | {"name": f"other-{number}", "allow": [f"other-{number}-*"]} for number in range(upstreams - 1)]
+    model = {"name": "behind", "price": {"input": 0.05, "output": 0.25}}
+    config = {
+        "listen": f"127.0.0.1:{port}",
+        "routing": {"fallbacks": {"chat": ["other-0-chat"]}},
+        "keys": [
+            {"name": f"key-{number}", "key": f"sk-bench-{number}", "allow": ["chat*", "other-*"], "deny": ["*-70b"]}
+            for number in range(keys)
+        ],
+        "upstreams": [*others, base | {"name": "main", "models": {"chat": model}}],
+    }
+    (folder / "config.yaml").write_text(json.dumps(config, indent=1))
+    return Launch([sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"])
+
+
+def bare(folder, port, upstream_port):
+    return Launch([sys.executable, "-m", "bench.bare_relay", port, upstream_port])
+
+
+def nginx(folder, port, upstream_port):
+    temporary = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    (folder / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid {folder}/nginx.pid;
+        events {{ worker_connections 1024; }}
+        http {{
+            access_log off; {temporary}
+            keepalive_requests 1000000; client_body_buffer_size 1m;
+            upstream model {{ server 127.0.0.1:{upstream_port}; keepalive 128; }}
+            server {{
+                listen 127.0.0.1:{port};
+                location / {{
+                    proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection "";
+                    proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 4 64k;
+                }}
+            }}
+        }}""")
+    return Launch(["nginx", "-e", "stderr", "-c", folder / "nginx.conf"])
+
+
+def litellm(folder, port, upstream_port):
+    """With a master key and no database, so it keeps no record."""
+    model = {"model": "openai/behind", "api_base": f"http://127.0.0.1:{upstream_port}/v1", "api_key": "sk-upstream"}
+    config = {
+        "model_list": [{"model_name": "chat", "litellm_params": model}],
+        "general_settings": {"master_key": "sk-bench-0"},
+    }
+    (folder / "litellm.yaml").write_text(json.dumps(config))
+    program = PEERS / f"litellm-{LITELLM_VERSION}" / "bin" / "litellm"
+    command = [program, "--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port]
+    return Launch(command, {"LITELLM_LOCAL_MODEL_COST_MAP": "True"})
+
+
+def portkey(folder, port, upstream_port):
+    """It has no keys and keeps no record. It listens on every interface, so it runs only in a network namespace."""
+    script = PEERS / f"portkey-{PORTKEY_VERSION}" / "node_modules/@portkey-ai/gateway/build/start-server.js"
+    headers = {"x-portkey-provider": "openai", "x-portkey-custom-host": f"http://127.0.0.1:{upstream_port}/v1"}
+    return Launch(["node", script, f"--port={port}", "--headless"], {"NODE_ENV": "production"}, headers)
+
+
+def install_peers(names):
+    environment, package = PEERS / f"litellm-{LITELLM_VERSION}", PEERS / f"portkey-{PORTKEY_VERSION}"
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    if "litellm" in names and not (environment / "bin" / "litellm").exists():
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, environment], check=True)
+        subprocess.run([*uv, "pip", "install", "-p", environment, f"litellm[proxy]=={LITELLM_VERSION}"], check=True)
+    if "portkey" in names and not (package / "package-lock.json").exists():
+        options = ["--prefix", package, "--ignore-scripts", "--no-audit", "--no-fund"]
+        subprocess.run(["npm", "install", *options, f"@portkey-ai/gateway@{PORTKEY_VERSION}"], check=True)
+
+
+CONTENDERS = {"bare": bare, "gateway": gateway, "nginx": nginx, "litellm": litellm, "portkey": portkey}
