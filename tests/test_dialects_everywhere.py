@@ -1,13 +1,15 @@
-"""Each dialect on each type of upstream, and in the log. TGI and Replicate are simulated; llama-server is real."""
+"""Each dialect on each type of upstream, and in the log. TGI and Replicate are simulated; the rest is real."""
 
+import importlib.util
 import json
 
 import anthropic
 import pytest
 
+from scripts.provision import small_model
 from tests.dialect_checks import WEATHER, dropped_by, events_of, message_of, response_of
 from tests.harness import running_llama_server
-from tests.scripted import ANSWER
+from tests.scripted import ANSWER, failure
 from tests.simulators import common
 from tests.simulators.replicate import ReplicateSimulator
 from tests.simulators.tgi import TgiSimulator
@@ -73,6 +75,17 @@ async def test_simulated_tgi_and_replicate(start_gateway, serve):
         assert (use["name"], use["input"]) == ("weather", {"city": "Paris"})
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("gpt4all"), reason="no gpt4all for this platform")
+async def test_plain_turns_on_gpt4all(start_gateway):
+    model = {"file": str(small_model("starcoder")), "context_size": 128, "threads": 1}
+    gateway = await start_gateway({"name": "desk", "type": "gpt4all", "models": {"chat": model}})
+    stopped = await message(gateway, True, stop_sequences=[","], temperature=0)
+    assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", ",")
+    cut_short = await response(gateway, True, max_output_tokens=2, temperature=0)
+    assert (cut_short["status"], cut_short["usage"]["output_tokens"]) == ("incomplete", 2)
+    assert (await goinfer(gateway, True, n_predict=2, temperature=0))["text"] == " 4"
+
+
 async def test_plain_turns_on_llama_server(start_gateway, llama_url):
     gateway = await start_gateway({"name": "cpu", "type": "llamacpp", "url": llama_url, "models": {"chat": "smollm"}})
     async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="unused") as client:
@@ -124,6 +137,19 @@ async def test_a_named_tool_and_a_late_system_message_on_llama_server(start_gate
     history = [*asked, {"role": "assistant", "content": used["content"]}, result, {"role": "system", "content": "Go."}]
     reply = await gateway.post("/v1/messages", {"model": "chat", "max_tokens": 1, "messages": history})
     assert (reply.status, dropped_by(reply)) == (200, {"messages.role"})
+
+
+async def test_turns_are_rearranged_once_for_a_strict_template_but_not_for_chat_clients(start_gateway, scripted):
+    upstream = await scripted(default=failure(400, "Conversation roles must alternate user/assistant"))
+    gateway = await start_gateway(upstream.config())
+    turns = [{"role": role, "content": role[0]} for role in ("system", "user", "user", "system")]
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    assert (await gateway.post("/v1/responses", {"model": "chat", "input": [*turns, image]})).status == 400
+    assert (await gateway.chat(messages=turns)).status == 400
+    first, second, of_chat = (seen.body["messages"] for seen in upstream.requests)
+    assert first[:4] == of_chat == turns
+    parts = [*({"type": "text", "text": text} for text in "uus"), {"type": "image_url", "image_url": {"url": "data:,"}}]
+    assert second == [turns[0], {"role": "user", "content": parts}]
 
 
 async def test_the_log_reads_alike_and_stores_a_conversation_once(start_gateway, scripted):

@@ -18,6 +18,8 @@ class Call:
     dropped: list[str] = field(default_factory=list)
     # Whether the client is told which stop sequence matched. Adapters put it in the finishing choice's `stop_reason`.
     reports_stop: bool = False
+    # Whether a dialect built the messages, so that the client has no say in how they are laid out.
+    is_translated: bool = False
 
     @property
     def model(self) -> str:

@@ -1,6 +1,7 @@
 """Builds an inner chat request, for the dialects whose conversations have another shape."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 
 from gateway.core.call import Call
@@ -62,6 +63,8 @@ class ChatRequest:
         expect_fields(self.body, _CARRIED)
         self.tools: dict[str, Json] = {}
         self._messages: list[Json] = []
+        # By a message's position and field: texts to join at the end, since adding to a string each time is quadratic.
+        self._texts: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._attachments: list[Json] = []
         self._dropped: dict[str, None] = {}
         self.drop_others(sent, {*translated, *_CARRIED})
@@ -85,23 +88,23 @@ class ChatRequest:
             raise invalid(param, "must hold only text")
         if not text:
             return
-        if len(self._messages) == 1 and self._messages[0]["role"] == "system":
-            self._messages[0]["content"] += f"\n\n{text}"  # many chat templates take only one
-        else:
-            self._append({"role": "system", "content": text})
+        # Those at the start become one, as many chat templates take no more.
+        if len(self._messages) != 1 or self._messages[0]["role"] != "system":
+            self._append({"role": "system"})
+        self._texts[len(self._messages) - 1, "content"].append(text)
 
     def add_user(self, parts: list[Json]) -> None:
         parts, self._attachments = self._attachments + parts, []
         self._messages.append({"role": "user", "content": _content(parts)})
 
     def add_assistant_text(self, text: str, field: str = "content") -> None:
-        message = self._assistant_turn()
+        self._assistant_turn()
         if text:
-            message[field] = f"{message[field]}\n{text}" if message.get(field) else text
+            self._texts[len(self._messages) - 1, field].append(text)
 
     def add_tool_call(self, call_id: str, name: str, arguments: str) -> None:
         message = self._assistant_turn()
-        message["content"] = message["content"] or None
+        message["content"] = None  # unless the turn has text too
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         message.setdefault("tool_calls", []).append(call)
 
@@ -138,13 +141,16 @@ class ChatRequest:
             self.add_user([])
         if not self._messages:
             raise invalid(conversation_param, "must not be empty")
+        for (position, field), texts in self._texts.items():
+            message = self._messages[position]
+            message[field] = ("\n\n" if message["role"] == "system" else "\n").join(texts)
         self.body["messages"] = self._messages
         if self.tools:
             self.body["tools"] = list(self.tools.values())
         else:
             self.body.pop("parallel_tool_calls", None)
         check_request("chat", self.body)
-        return Call("chat", self.body, list(self._dropped))
+        return Call("chat", self.body, list(self._dropped), is_translated=True)
 
     def _assistant_turn(self) -> Json:
         if not self._messages or self._messages[-1]["role"] != "assistant":

@@ -16,7 +16,6 @@ _OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repe
 # It answers these with 500, though it is healthy and the request is at fault.
 _UNSUPPORTED = re.compile(r"(image|audio) input is not supported|requires --jinja")
 _CLIENT_FAULT = re.compile(r"Failed to parse (messages|tools|tool call arguments)|Jinja Exception|Failed to load image")
-_LATE_SYSTEM = "System message must be at the beginning"
 
 
 class LlamaCpp(OpenAi):
@@ -26,19 +25,6 @@ class LlamaCpp(OpenAi):
 
     def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
         return "files" if "files" in features else None
-
-    async def answer(self, exchange: Exchange) -> None:
-        try:
-            await super().answer(exchange)
-        except UpstreamError as error:
-            # Coding agents send system messages in mid-conversation, which some chat templates refuse.
-            if error.status != 400 or _LATE_SYSTEM not in (error.detail or "") or exchange.call.kind != "chat":
-                raise
-            first, *rest = exchange.body["messages"]
-            as_user = [turn | {"role": "user"} if turn["role"] in ("system", "developer") else turn for turn in rest]
-            exchange.body["messages"] = [first, *as_user]
-            exchange.dropped.append("messages.role")
-            await super().answer(exchange)
 
     def prepare(self, exchange: Exchange) -> None:
         body = exchange.body
@@ -96,8 +82,9 @@ def _mend_chat(body: Json) -> None:
             body["tools"], body["tool_choice"] = named, "required"
     if body.get("response_format") == {"type": "json_object"}:
         body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
-    if body["messages"][-1]["role"] == "assistant":
-        # It continues that message. A whole reply would repeat its start, and a stream does not.
+    if body["messages"][-1]["role"] == "assistant" and not (body.get("logprobs") and body.get("tools")):
+        # It continues that message. A whole reply would repeat its start, and a stream does not. It refuses to stream
+        # logprobs beside tools.
         body["stream"] = True
 
 

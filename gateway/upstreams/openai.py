@@ -13,6 +13,7 @@ from gateway.core.sse import SseDecoder, parse_event
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.strict_turns import rearrange_turns
 
 _ROUTES = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
 _CONTEXT_OVERFLOW = re.compile(
@@ -32,7 +33,11 @@ class OpenAi(Adapter):
         response = await self.http.post(self.prefix + _ROUTES[exchange.call.kind], exchange.body, exchange)
         try:
             if not 200 <= response.status < 300:
-                raise self.error(response.status, await read_error(response), retry_after_of(response))
+                error = self.error(response.status, await read_error(response), retry_after_of(response))
+                if not rearrange_turns(exchange, error):
+                    raise error
+                await self.answer(exchange)
+                return
             # Servers mislabel their replies, so the first bytes decide what this is.
             start = await read_some(response)
             while start.isspace():

@@ -1,0 +1,47 @@
+"""For chat templates that take one system message, at the start, and then turns that alternate.
+
+Claude Code sends system messages in mid-conversation, and Codex several user messages in a row. Their APIs allow
+both, and their users can change neither.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+from gateway.core.errors import UpstreamError
+from gateway.core.jsonio import Json
+from gateway.upstreams.exchange import Exchange
+
+_COMPLAINT = re.compile(
+    r"system message must be at the beginning|roles must alternate|unexpected role 'system'", re.IGNORECASE
+)
+
+
+def rearrange_turns(exchange: Exchange, refusal: UpstreamError) -> bool:
+    """Rearrange the messages if that would answer the refusal, and say whether to send them again."""
+    if not (exchange.call.is_translated and _COMPLAINT.search(refusal.detail or "")):
+        return False
+    turns: list[Json] = []
+    for role, run in groupby(_with_system_first(exchange.body["messages"]), key=lambda message: message["role"]):
+        messages = list(run)
+        turns += [_joined(messages)] if role in ("system", "user") else messages
+    if turns == exchange.body["messages"]:
+        return False
+    exchange.body["messages"] = turns
+    exchange.dropped.append("messages.role")
+    return True
+
+
+def _with_system_first(messages: list[Json]) -> Iterator[Json]:
+    has_begun = False
+    for message in messages:
+        has_begun |= message["role"] != "system"
+        yield message | {"role": "user"} if has_begun and message["role"] == "system" else message
+
+
+def _joined(messages: list[Json]) -> Json:
+    contents = [message.get("content") or "" for message in messages]
+    if all(type(content) is str for content in contents):
+        return messages[0] | {"content": "\n\n".join(contents)}
+    lists = ([{"type": "text", "text": content}] if type(content) is str else content for content in contents)
+    return messages[0] | {"content": list(chain.from_iterable(lists))}
