@@ -20,7 +20,11 @@ def family_of(gateway):
 
 def servers_of(gateway):
     """The engines' processes: the children of the wardens."""
-    return [child for warden in psutil.Process(gateway.process.pid).children() for child in warden.children()]
+    servers = []
+    for warden in psutil.Process(gateway.process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            servers += warden.children()
+    return servers
 
 
 def is_alive(process):

@@ -1,6 +1,7 @@
 """`scripts/demo`, as a newcomer runs it."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -23,7 +24,7 @@ def test_once_answers_shows_the_row_and_leaves_a_log_to_query(tmp_path):
     assert result.returncode == 0, result.stderr
     answer, _, row = result.stdout.partition("Its row")
     assert "Paris" in answer
-    assert "Paris" in line_with("response_text ", row)[-1]
+    assert re.search(r"response_text +.*Paris", row)
     assert line_with("outcome ", row) == ["outcome", "ok"]
     query = [*line_with(" sql ", row), "--format", "csv"]
     assert "Paris" in subprocess.run(query, cwd=ROOT, capture_output=True, text=True, check=True).stdout

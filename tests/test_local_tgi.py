@@ -57,6 +57,7 @@ async def test_a_load_outlasts_first_token_and_the_client_that_began_it(start_ga
         patient = asyncio.create_task(gateway.chat(stream=True))
     await asyncio.sleep(1.2)
     assert (await states_of(gateway))["chat"] == "loading"
+    assert b">loading<" in (await gateway.get("/ui")).body
     (gateway.folder / "hold").unlink()
     assert (await patient).events[-1] == "[DONE]"
     assert servers_of(gateway) == [server]
@@ -64,7 +65,7 @@ async def test_a_load_outlasts_first_token_and_the_client_that_began_it(start_ga
 
 @linux_only
 async def test_a_server_that_never_gets_ready_and_ignores_sigterm_is_ended(start_gateway):
-    gateway = await start_gateway(upstream(load_timeout=1))
+    gateway = await start_gateway(upstream(load_timeout=2))
     (gateway.folder / "hold").touch()
     asked = asyncio.create_task(gateway.chat())
     family = await until(lambda: servers_of(gateway) and family_of(gateway))
