@@ -35,6 +35,17 @@ def test_mistakes_give_one_message(tmp_path):
         assert len(result.stderr.splitlines()) == 1
 
 
+def test_check_warns_of_settings_without_effect(tmp_path):
+    upstream = {"name": "gpu", "type": "llamacpp", "url": "http://gpu.example", "models": {"a": {"template": "chatml"}}}
+    (tmp_path / "config.yaml").write_text(
+        yaml.safe_dump({"upstreams": [upstream], "routing": {"fallbacks": {"a": "b"}}})
+    )
+    assert run_command("check", cwd=tmp_path).stdout.splitlines()[1:] == [
+        "Warning: no upstream serves the fallback 'b'.",
+        "Warning: the `template` of 'a' is not used, since 'gpu' applies its own.",
+    ]
+
+
 def test_help_lists_every_command():
     listed = re.findall(r"^  (\w+) ", run_command("--help").stdout.partition("Commands:")[2], re.MULTILINE)
     assert " ".join(listed) == "init check key serve route pull logs show usage sql prune erase backup"

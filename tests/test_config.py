@@ -109,6 +109,8 @@ def test_all_problems_are_reported_together_with_their_lines(problems):
     [
         ("\tallow: [a]\n", 5, "tab"),
         ("    allow: [*-70b]\n", 5, "needs quotes"),
+        ("```\n", 5, "code fence"),
+        ("node:\xa0a\nlisten: 1\n", 5, "no-break space"),
         ("    allow: []\n", 5, "all or none"),
         ("keys: []\n", 5, "all or none"),
         ("keys:\n", 5, "all or none"),

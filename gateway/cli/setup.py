@@ -2,17 +2,20 @@
 
 import asyncio
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 
 import click
 import yaml
+from msgspec.structs import asdict
 
 from gateway.cli.options import config_option
 from gateway.config.load import load_config
 from gateway.config.schema import Config, Upstream, key_digest
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves
-from gateway.upstreams import adapter_class
+from gateway.upstreams import TYPES, adapter_class
 from gateway.upstreams.http import Connections
 
 _STARTER = """\
@@ -57,9 +60,8 @@ def check(config_path: Path, probe: bool, against_log: bool) -> None:
     config, _ = load_config(config_path)
     keys = _count(len(config.keys), "key") if config.keys else "no keys, so no authentication"
     click.echo(f"{config_path} is valid: {_count(len(config.upstreams), 'upstream')}, {keys}.")
-    for name in dict.fromkeys(name for names in config.routing.fallbacks.values() for name in names):
-        if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
-            click.echo(f"Warning: no upstream serves the fallback '{name}'.")
+    for warning in _warnings(config):
+        click.echo(f"Warning: {warning}.")
     if against_log:
         from gateway.cli.replay import report_against_log
 
@@ -85,6 +87,17 @@ def new(name: str) -> None:
     click.echo("\n".join(f"  {line}" for line in entry.splitlines()))
 
 
+def _warnings(config: Config) -> Iterator[str]:
+    """What is valid, but has no effect."""
+    for name in dict.fromkeys(name for names in config.routing.fallbacks.values() for name in names):
+        if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
+            yield f"no upstream serves the fallback '{name}'"
+    for upstream in config.upstreams:
+        for name, model in upstream.models.items():
+            if model.template and not resolve_name(TYPES[upstream.type]).uses_templates:
+                yield f"the `template` of '{name}' is not used, since '{upstream.name}' applies its own"
+
+
 async def _probe_all(config: Config) -> int:
     connections = Connections()
     results = await asyncio.gather(*(_probe(upstream, config, connections) for upstream in config.upstreams))
@@ -106,11 +119,8 @@ async def _probe(upstream: Upstream, config: Config, connections: Connections) -
         return False, "did not answer in time"
     finally:
         await adapter.close()
-    known = {"slots": report.slots} | {name: getattr(report.capabilities, name) for name in _CAPABILITIES}
+    known = {"slots": report.slots} | asdict(report.capabilities)
     return True, ", ".join(f"{name} {str(value).lower()}" for name, value in known.items() if value is not None)
-
-
-_CAPABILITIES = ("context_length", "tools", "images", "audio")
 
 
 def _count(number: int, noun: str) -> str:

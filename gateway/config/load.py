@@ -125,8 +125,12 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     indent = line[: len(line) - len(line.lstrip())]
     if "\t" in indent:
         return number + 1, "is indented with a tab: YAML needs spaces"
-    if "\xa0" in line:
-        return number + 1, "holds a no-break space: retype it as a plain space"
+    if line.startswith("```"):
+        return number + 1, "is a Markdown code fence: delete it"
+    # The parser stumbles only on the line after a colon that lacks its plain space.
+    for near in (number, max(number - 1, 0)):
+        if "\xa0" in lines[near]:
+            return near + 1, "holds a no-break space: retype it as a plain space"
     hint = ""
     if "alias" in f"{error.context} {error.problem}":
         hint = "; a pattern that starts with * needs quotes"

@@ -16,6 +16,7 @@ from gateway.upstreams import TYPES, adapter_class, is_launched
 Problems = Iterator[tuple[Where, str]]
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 # The gateway sets these itself, from what the client asked for.
 _RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "stream")
@@ -45,7 +46,7 @@ def _names(names: list[str]) -> Problems:
     for position, name in enumerate(names):
         if name in seen:
             yield (position, "name"), "is used twice"
-        elif not name.isprintable():
+        elif _CONTROL.search(name):
             yield (position, "name"), "must not hold control characters"
         seen.add(name)
 

@@ -5,6 +5,7 @@ upstream's wording. It can quote a prompt, so it is kept and erased with the bod
 """
 
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 
 class UserError(Exception):
@@ -81,6 +82,13 @@ def fault_of_status(status: int) -> Fault:
     return Fault.BAD_REQUEST if status >= 400 else Fault.BAD_REPLY
 
 
+class Revision(NamedTuple):
+    """A change to a refused request that the upstream would accept."""
+
+    fields: dict[str, Any]
+    reported_as: str  # among the dropped parameters
+
+
 class UpstreamError(Exception):
     """The one error that adapters raise. `message` follows the upstream's name: "answered 503"."""
 
@@ -106,3 +114,4 @@ class UpstreamError(Exception):
         self.retry_after = retry_after
         # False where the call may have started paid work, so that it is never sent to this upstream again.
         self.repeatable = repeatable
+        self.revision: Revision | None = None

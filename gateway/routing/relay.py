@@ -9,7 +9,7 @@ from gateway.audit.writer import Writer
 from gateway.config.schema import Key
 from gateway.core.call import Call
 from gateway.core.chunks import AnyChunk
-from gateway.core.errors import ApiError, Fault, UpstreamError
+from gateway.core.errors import ApiError, Fault, Revision, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.routing.hop import Client, Hop
 from gateway.routing.pools import Member
@@ -31,6 +31,7 @@ class Relay:
         self._router, self._writer, self._call, self._record, self._client = router, writer, call, record, client
         self._selection = Selection(router, call, key, record)
         self._failures: dict[Place, UpstreamError] = {}  # the last at each place, the latest last
+        self._revisions: dict[Place, Revision] = {}
         self._needs_fresh_connection = False
 
     async def run(self) -> tuple[Json, list[AnyChunk]]:
@@ -60,6 +61,9 @@ class Relay:
         record.upstream, record.upstream_model = candidate.upstream.name, candidate.settings.name
         record.queue_ms = record.queue_ms or 0.0
         exchange.needs_fresh_connection = self._needs_fresh_connection
+        if self._revisions and (revision := self._revisions.get(place_of(candidate))):
+            exchange.body.update(revision.fields)
+            exchange.dropped.append(revision.reported_as)
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._selection.client, candidate.upstream.name)
         probes = backend.health.claim_probe(candidate.settings.name, self._selection.client)
@@ -90,8 +94,7 @@ class Relay:
         candidate, backend = member
         selection, routing = self._selection, self._router.config.routing
         name, place = candidate.upstream.name, place_of(candidate)
-        if error.fault is Fault.STALE and not self._needs_fresh_connection:
-            self._needs_fresh_connection = True
+        if self._can_mend(error, place):
             selection.tries.setdefault(place, 0)
             return 0
         tries = selection.tries[place] = selection.tries.get(place, 0) + 1
@@ -120,6 +123,16 @@ class Relay:
             return max(error.retry_after or 0, backoff * random.uniform(0.5, 1))
         selection.exhausted.add(place)
         return 0
+
+    def _can_mend(self, error: UpstreamError, place: Place) -> bool:
+        """Arrange a free second attempt, once, for a failure that is no fault of the upstream's."""
+        if error.fault is Fault.STALE and not self._needs_fresh_connection:
+            self._needs_fresh_connection = True
+        elif error.revision and place not in self._revisions:
+            self._revisions[place] = error.revision
+        else:
+            return False
+        return True
 
     def _verdict(self) -> ApiError:
         """The error for a request that no upstream answered."""

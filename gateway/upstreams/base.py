@@ -26,6 +26,8 @@ class Adapter:
     is_self_hosted: ClassVar[bool] = False
     # Whether the routes start at the server's root, so that a `/v1` at the end of `url` is dropped.
     routes_start_at_root: ClassVar[bool] = True
+    # Whether it renders chats itself, with a model's `template`. Otherwise the server applies its own.
+    uses_templates: ClassVar[bool] = True
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         self.config = config

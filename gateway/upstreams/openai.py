@@ -13,7 +13,7 @@ from gateway.core.sse import SseDecoder, parse_event
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_some, retry_after_of
-from gateway.upstreams.strict_turns import rearrange_turns
+from gateway.upstreams.strict_turns import rearranged_turns
 
 _ROUTES = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
 _CONTEXT_OVERFLOW = re.compile(
@@ -26,6 +26,7 @@ _STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, 
 
 class OpenAi(Adapter):
     routes_start_at_root = False
+    uses_templates = False
     prefix = ""
 
     async def answer(self, exchange: Exchange) -> None:
@@ -34,10 +35,8 @@ class OpenAi(Adapter):
         try:
             if not 200 <= response.status < 300:
                 error = self.error(response.status, await read_error(response), retry_after_of(response))
-                if not rearrange_turns(exchange, error):
-                    raise error
-                await self.answer(exchange)
-                return
+                error.revision = rearranged_turns(exchange, error)
+                raise error
             # Servers mislabel their replies, so the first bytes decide what this is.
             start = await read_some(response)
             while start.isspace():

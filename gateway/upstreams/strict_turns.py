@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, groupby
 
-from gateway.core.errors import UpstreamError
+from gateway.core.errors import Revision, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.upstreams.exchange import Exchange
 
@@ -17,19 +17,15 @@ _COMPLAINT = re.compile(
 )
 
 
-def rearrange_turns(exchange: Exchange, refusal: UpstreamError) -> bool:
-    """Rearrange the messages if that would answer the refusal, and say whether to send them again."""
+def rearranged_turns(exchange: Exchange, refusal: UpstreamError) -> Revision | None:
+    """The messages in another arrangement, if that would answer the refusal."""
     if not (exchange.call.is_translated and _COMPLAINT.search(refusal.detail or "")):
-        return False
+        return None
     turns: list[Json] = []
     for role, run in groupby(_with_system_first(exchange.body["messages"]), key=lambda message: message["role"]):
         messages = list(run)
         turns += [_joined(messages)] if role in ("system", "user") else messages
-    if turns == exchange.body["messages"]:
-        return False
-    exchange.body["messages"] = turns
-    exchange.dropped.append("messages.role")
-    return True
+    return None if turns == exchange.body["messages"] else Revision({"messages": turns}, "messages.role")
 
 
 def _with_system_first(messages: list[Json]) -> Iterator[Json]:
