@@ -1,7 +1,7 @@
 """A period of the log in numbers, for the dashboard's charts.
 
 Totals are exact: each bucket is one pass over the time index, with no sort. Percentiles and rankings need a sort, which
-takes seconds for a million rows, so in a busy period they come from a sample unless the caller asks for `exact`.
+takes seconds for a million rows, so in a busy period they come from a sample. `exact` ranks every request.
 """
 
 import math
@@ -17,7 +17,7 @@ from gateway.audit.record import timestamp
 from gateway.core.jsonio import Json, dumps, loads
 
 SAMPLE_ABOVE = 50_000
-_SAMPLE_SIZE = 20_000
+_SAMPLE_SIZE = 10_000
 _RANKED_BY = ("key", "model", "upstream")
 _SUMS = {
     "requests": "count(*)",
@@ -37,7 +37,7 @@ class Overview(NamedTuple):
     buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
     total: Json  # the same for the whole period
     rankings: dict[str, list[Json]]  # by key, model and upstream: `name` and the sums, the busiest first
-    sample_size: int | None  # how many requests the percentiles and rankings rest on, if not on all
+    sample_size: int | None  # how many requests the estimates rest on, where there are any
 
 
 def overview(connection: sqlite3.Connection, seconds: int, step: int, exact: bool = False) -> Overview:
@@ -51,13 +51,14 @@ def overview(connection: sqlite3.Connection, seconds: int, step: int, exact: boo
         for bucket in buckets:
             bucket |= rows_of(connection, f"SELECT {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD}", bucket)[0]
         total = period | _added(buckets)
-        source = f"request WHERE {_IN_PERIOD}"
-        is_sampled = not exact and total["requests"] > SAMPLE_ABOVE
-        if is_sampled:
-            period["sample"] = dumps(_sample(connection, period)).decode()
+        source = everything = f"request WHERE {_IN_PERIOD}"
+        sample = _sample(connection, period) if total["requests"] > SAMPLE_ABOVE else None
+        if sample:
+            period["sample"] = dumps(sample).decode()
             source = f"request NOT INDEXED WHERE seq IN (SELECT value FROM json_each(:sample)) AND {_IN_PERIOD}"
         names = ", ".join(f'{GROUPS[by]} AS "{by}"' for by in _RANKED_BY)
-        groups = rows_of(connection, f"SELECT {names}, {_SELECT_SUMS} FROM {source} GROUP BY 1, 2, 3", period)
+        ranked = everything if exact else source
+        groups = rows_of(connection, f"SELECT {names}, {_SELECT_SUMS} FROM {ranked} GROUP BY 1, 2, 3", period)
         waits = connection.execute(
             "SELECT (strftime('%s', substr(started_at, 1, 19)) - :origin) / :step, json_group_array(first_token_ms)"
             f" FROM {source} AND first_token_ms IS NOT NULL GROUP BY 1",
@@ -69,7 +70,7 @@ def overview(connection: sqlite3.Connection, seconds: int, step: int, exact: boo
     total |= _percentiles(sorted([value for values in waits_by_bucket.values() for value in values]))
     counted = sum(group["requests"] for group in groups)
     rankings = {by: _ranking(groups, by, total["requests"] / (counted or 1)) for by in _RANKED_BY}
-    return Overview(buckets, total, rankings, counted if is_sampled else None)
+    return Overview(buckets, total, rankings, len(sample) if sample else None)
 
 
 def _sample(connection: sqlite3.Connection, period: Json) -> list[int]:

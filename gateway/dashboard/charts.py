@@ -90,7 +90,8 @@ def _round_up(value: float) -> float:
     if not 1e-12 < value < 1e300:
         return max(value, 1)
     unit = 10.0 ** math.floor(math.log10(value))
-    return next(unit * step for step in (1, 2, 3, 4, 6, 8, 10, 20) if unit * step >= value and unit * step != 3)
+    steps = (2, 4, 6, 8, 10) if unit == 1 else (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)  # half a request is no label
+    return next((unit * step for step in steps if unit * step >= value), value)
 
 
 def _times(buckets: list[Json], seconds: int) -> list[tuple[float, str]]:

@@ -60,8 +60,9 @@ def summary(connection: sqlite3.Connection, query: dict[str, str]) -> Json:
     if period not in _PERIODS:
         raise ApiError(400, f"The period must be one of {', '.join(_PERIODS)}.")
     seconds, step = _PERIODS[period]
-    found = overview(connection, seconds, step, exact="exact" in query)
-    return found._asdict() | {"period": period, "periods": list(_PERIODS), "charts": charts(found.buckets, seconds)}
+    choices: Json = {"period": period, "periods": list(_PERIODS), "is_exact": "exact" in query}
+    found = overview(connection, seconds, step, choices["is_exact"])
+    return found._asdict() | choices | {"charts": charts(found.buckets, seconds)}
 
 
 def listing(connection: sqlite3.Connection, query: dict[str, str]) -> Json:

@@ -1,0 +1,137 @@
+"""Remake docs/dashboard.png: `python -m scripts.screenshot [FOLDER]`. With a folder, it saves every page there instead.
+
+Made-up traffic goes through the real gateway to scripted upstreams. Its rows are then spread over the past day, so
+that the charts have a day to show.
+"""
+
+import asyncio
+import math
+import random
+import sqlite3
+import sys
+import tempfile
+import time
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+
+from gateway.audit.record import timestamp
+from tests import scripted
+from tests.browser import chromium, sign_in
+from tests.harness import ROOT, GatewayProcess, serve_app, until
+from tests.launching import SIMULATOR
+
+REQUESTS = 3000
+QUESTIONS = {
+    "support": ["Draft a reply about a late delivery.", "Is order 4821 still under warranty?"],
+    "batch": ["Classify this ticket: the invoice shows the wrong address.", "Summarise the attached call notes."],
+    "ide": ["Why does this test fail only on Mondays?", "Rewrite this loop as a comprehension."],
+}
+MODELS = {"support": ["chat"] * 7 + ["large"], "batch": ["chat"], "ide": ["coder"] * 5 + ["large"]}
+CALL = {"id": "call_1", "type": "function", "function": {"name": "find_order", "arguments": '{"number": 4821}'}}
+CONVERSATION = [
+    {"role": "system", "content": "You answer questions about orders. Look an order up before you answer."},
+    {"role": "user", "content": "Is order 4821 still under warranty?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": '{"months_since_delivery": 14, "warranty_months": 24}'},
+]
+chance = random.Random(1)
+
+
+def model_server(seconds):
+    async def behave(request, body):
+        if body.get("user") == "unlucky":
+            return await scripted.failure(500, "CUDA out of memory")(request, body)
+        usage = {"prompt_tokens": chance.randint(400, 4000), "completion_tokens": chance.randint(100, 1100)}
+        wait = scripted.FOREVER if body.get("user") == "patient" else seconds * chance.lognormvariate(0, 0.35)
+        words = scripted.text("Yes. It was delivered 14 months ago, so it is covered for another 10.")
+        ending = (scripted.chunk(finish_reason="stop"), scripted.chunk(choices=[], usage=usage), scripted.DONE)
+        return await scripted.sse(wait, scripted.ROLE, words, 0.05, *ending)(request, body)
+
+    return scripted.ScriptedUpstream(default=behave)
+
+
+def configuration(first, second, cloud):
+    def priced(name, price):
+        return {"name": name, "price": {"input": price, "output": price * 4}}
+
+    own = {"chat": priced("llama-3.1-8b", 0.1), "coder": priced("qwen2.5-coder-14b", 0.2)}
+    gpu = {"type": "llamacpp", "pool": "gpus", "max_concurrency": 16, "models": own}
+    local = {"small": {"model_id": "smollm2-135m"}, "medium": {"model_id": "smollm2-1.7b"}}
+    launch = {"command": [sys.executable, str(SIMULATOR)]}
+    return {
+        "node": "gateway-1",
+        "routing": {"retries": 0, "cooldown": 0},
+        "keys": [{"name": name, "key": f"{name}-key"} for name in QUESTIONS]
+        + [{"name": "ops", "key": "ops-key", "roles": ["admin"]}],
+        "upstreams": [
+            first.config("gpu-1", **gpu),
+            second.config("gpu-2", **gpu),
+            {"name": "workstation", "type": "tgi", "launch": launch, "max_concurrency": 4, "models": local},
+            cloud.config("cloud", models={"large": priced("llama-3.3-70b", 0.9)}),
+        ],
+    }
+
+
+def moments():
+    """Times in the past day: one slow wave, and one burst."""
+    hours = [index / 60 for index in range(1, 24 * 60)]
+    weights = [1.2 - math.cos((hour - 4) / 24 * math.tau) + 0.9 * (3 < hour < 4.5) for hour in hours]
+    return sorted(
+        time.time() - 86400 + hour * 3600 + chance.uniform(-30, 30)
+        for hour in chance.choices(hours, weights, k=REQUESTS)
+    )
+
+
+async def send_traffic(gateway):
+    room = asyncio.Semaphore(30)
+
+    async def send(index, moment):
+        key = chance.choices(list(QUESTIONS), (5, 3, 2))[0]
+        fields = {"model": "gpt-4" if chance.random() < 0.008 else chance.choice(MODELS[key])}
+        if chance.random() < (0.12 if 0.55 < index / REQUESTS < 0.61 else 0.004):
+            fields["user"] = "unlucky"
+        messages = [{"role": "user", "content": chance.choice(QUESTIONS[key])}]
+        async with room:
+            reply = await gateway.chat(f"{key}-key", messages=messages, stream=True, **fields)
+        return timestamp(moment), reply.id
+
+    sent = await asyncio.gather(*(send(index, moment) for index, moment in enumerate(moments())))
+    await until(lambda: not gateway.sql("SELECT 1 FROM requests WHERE outcome = 'running'"))
+    with closing(sqlite3.connect(gateway.database)) as connection, connection:
+        connection.executemany("UPDATE request SET started_at = ? WHERE id = ?", sent)
+
+
+async def main(folder):
+    async with AsyncExitStack() as stack:
+        servers = [model_server(0.12), model_server(0.15), model_server(0.3)]
+        for server in servers:
+            runner, server.url = await serve_app(server.app())
+            stack.push_async_callback(runner.cleanup)
+        gateway = GatewayProcess(Path(stack.enter_context(tempfile.TemporaryDirectory())), configuration(*servers))
+        stack.push_async_callback(gateway.close)
+        await gateway.start()
+        await send_traffic(gateway)
+        await gateway.chat("support-key", model="small")
+        servers[0].script = [scripted.after(0.1, scripted.failure(503, "Loading model"))]
+        while servers[0].script:
+            failover = await gateway.chat("support-key", messages=CONVERSATION, stream=True, temperature=0.2)
+        for number, model in enumerate(["chat"] * 13 + ["large"] * 2):
+            fields = {"model": model, "user": "patient", "messages": [{"role": "user", "content": f"Ticket {number}"}]}
+            stack.callback(asyncio.create_task(gateway.chat("batch-key", stream=True, **fields)).cancel)
+        await until(lambda: sum(server.active for server in servers) == 15)
+
+        browser = await stack.enter_async_context(chromium())
+        page = await browser.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=1.5)
+        await sign_in(page, f"{gateway.url}/ui", "ops-key")
+        if folder is None:
+            await page.screenshot(path=ROOT / "docs" / "dashboard.png", full_page=True)
+            return
+        for name, path in {"overview": "", "list": "/requests", "request": f"/requests/{failover.id}"}.items():
+            await page.goto(f"{gateway.url}/ui{path}")
+            for scheme in ("light", "dark"):
+                await page.emulate_media(color_scheme=scheme)
+                await page.screenshot(path=folder / f"{name}-{scheme}.png", full_page=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1]) if sys.argv[1:] else None))
