@@ -31,6 +31,7 @@ _ADVICE = "set `template` for this model in the gateway's configuration"
 
 
 class Gpt4All(OpenAi):
+    uses_templates = True
     prefix = "/v1"
     _tokenizer: Json
     _own_template: Template | None = None
