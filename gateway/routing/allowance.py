@@ -29,7 +29,7 @@ class Allowance:
                 starts.append(now)
             headers["x-ratelimit-limit-requests"] = str(limit)
             headers["x-ratelimit-remaining-requests"] = str(max(limit - len(starts), 0))
-            headers["x-ratelimit-reset-requests"] = f"{math.ceil(starts[-1] + 60 - now) if starts else 0}s"
+            headers["x-ratelimit-reset-requests"] = f"{math.ceil(starts[-1] - now + 60) if starts else 0}s"
             if is_too_fast:
                 message = f"This key may make {limit} requests a minute"
                 raise ApiError(429, message, "rate_limit_exceeded", retry_after=starts[-limit] + 60 - now)

@@ -56,5 +56,5 @@ class Pools:
 
 
 def _fingerprint(model: str, client: str, messages: list[Any], length: int) -> int:
-    """Of the first `length` messages, by their opening and their last. A mix-up costs only a cache miss."""
-    return hash((model, client, length, *map(text_of, messages[: min(length, 3)]), text_of(messages[length - 1])))
+    """Of the first `length` messages: all of them, since chats can share their opening and their "Go on"."""
+    return hash((model, client, *map(text_of, messages[:length])))

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 
 from gateway.core.errors import ApiError
 
@@ -70,13 +71,15 @@ class Queue:
         while slots.lines and slots.has_room:
             client = next(iter(slots.lines))
             slots.lines[client] = line = slots.lines.pop(client)  # to the back of the turns
+            self._lines[client] = self._lines.pop(client)
             if self._dismiss(next(iter(line)), slots):
                 slots.active += 1
 
     def wake_all(self) -> None:
-        """Have every waiter look again, in the order that they came: health or the configuration has changed."""
-        for waiter in list(self._waiters):
-            self._dismiss(waiter, None)
+        """Have every waiter look again, in the order of their turns: health or the configuration has changed."""
+        for waiter in list(chain.from_iterable(zip_longest(*self._lines.values()))):
+            if waiter:
+                self._dismiss(waiter, None)
 
     def _make_room(self, client: str) -> None:
         """In a full queue, the client with the longest line gives up its newest place to one with a shorter line."""

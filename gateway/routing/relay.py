@@ -99,7 +99,9 @@ class Relay:
             return 0
         tries = selection.tries[place] = selection.tries.get(place, 0) + 1
         self._failures.pop(place, None)
-        self._failures[place] = error
+        # A resting upstream was expected to fail, so it must not hide what a healthy one said.
+        if place != selection.last_resort or not self._failures:
+            self._failures[place] = error
         must_wait_long = (error.retry_after or 0) > _MAX_RETRY_AFTER_SECONDS and error.fault in _WORTH_RETRYING
         if must_wait_long:
             backend.health.rest(error.retry_after or 0)

@@ -32,12 +32,12 @@ class Selection:
         self._features = features_of(call.body)
         self._lacking: str | None = None
         self._overdraft: ApiError | None = None
-        self._last_resort: Place | None = None
+        self.last_resort: Place | None = None
 
     async def take_slot(self) -> Member | None:
         """The next member to try, with one of its slots taken; None when there is none left."""
         router = self._router
-        deadline = None
+        waits_since = None
         while members := self._next_stage():
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
                 await unprobed[0].probed.wait()
@@ -46,10 +46,11 @@ class Selection:
                 member.backend.slots.active += 1
                 return member
             else:
-                deadline = deadline or time.monotonic() + max(backend.timeouts.queue for _, backend in members)
+                waits_since = waits_since or time.monotonic()
+                deadline = waits_since + max(backend.timeouts.queue for _, backend in members)
                 if time.monotonic() + 0.001 >= deadline:
                     self.exhausted.update(place_of(candidate) for candidate, _ in members)
-                    self.waited_too_long, deadline = True, None
+                    self.waited_too_long, waits_since = True, None
                 elif granted := await self._wait(members, deadline):
                     return granted
         return None
@@ -91,17 +92,17 @@ class Selection:
                 member = Member(candidate, router.backends[place[1]])
                 if place in self.exhausted or not self._suits(member):
                     continue
-                is_retry = place in self.tries or place == self._last_resort
+                is_retry = place in self.tries or place == self.last_resort
                 if is_retry or not member.backend.health.is_resting(candidate.settings.name, self.client):
                     members.append(member)
                 else:
                     resting.append(member)
             if members:
                 return members
-        if resting and not self.tries and not self.waited_too_long:
+        if resting and self.last_resort not in self.tries and not self.waited_too_long:
             # Trying one beats refusing. The one whose failure is oldest has had the longest to recover.
             member = min(resting, key=lambda each: (each.backend.health.is_down, each.backend.health.last_failure))
-            self._last_resort = place_of(member.candidate)
+            self.last_resort = place_of(member.candidate)
             return [member]
         return []
 

@@ -55,7 +55,7 @@ class ApiRequest:
             error = raised
         except (asyncio.CancelledError, ConnectionError) as raised:
             is_cancellation = isinstance(raised, asyncio.CancelledError)
-            if flight.stopped_by is None or not is_cancellation or task.uncancel() > 0:
+            if flight.stopped_by is None or not is_cancellation or self.responder.has_ended or task.uncancel() > 0:
                 self._note_error(flight.stopped_by or ApiError(CLIENT_LEFT, "The client left", outcome="cancelled"))
                 raise asyncio.CancelledError from None
             error = flight.stopped_by

@@ -34,6 +34,7 @@ class Responder:
     def __init__(self, request: web.BaseRequest, dialect: Dialect, headers: dict[str, str]) -> None:
         self.headers = headers
         self.stream: web.StreamResponse | None = None
+        self.has_ended = False  # the last byte is written, though a slow client may not have it yet
         self._request = request
         self._dialect = dialect
         self._origin: dict[str, str] = {}
@@ -72,12 +73,14 @@ class Responder:
     async def end_stream(self, data: bytes) -> web.StreamResponse:
         self.close()
         stream, data = await self._open(data)
+        self.has_ended = True
         await stream.write_eof(data)
         return stream
 
     async def send_whole(self, body: Json | bytes) -> web.StreamResponse:
         """Sent here, not left to aiohttp, so that the record can tell whether the client took it."""
         response = json_response(body, self.headers | self._origin)
+        self.has_ended = True
         await response.prepare(self._request)
         await response.write_eof()
         return response

@@ -21,8 +21,8 @@ async def drop_stalled_clients(gateway: Gateway, server: web.Server) -> None:
         timeouts = gateway.config.timeouts
         await asyncio.sleep(min(timeouts.idle / 4, 5))
         now, previous, backlogs = time.monotonic(), backlogs, {}
-        for connection in server.connections:
-            transport = connection.transport
+        # aiohttp forgets a transport that it has closed, which stays open until its backlog is sent.
+        for transport in {*previous, *(connection.transport for connection in server.connections)}:
             if transport and (size := transport.get_write_buffer_size()):
                 was = previous.get(transport, _Backlog(size, now, now))
                 backlog = backlogs[transport] = _Backlog(size, was.began, was.last_moved if size == was.size else now)

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sqlite3
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from gateway.audit.record import Record, milliseconds_since, timestamp
 from gateway.audit.store import Store
 from gateway.audit.writer import Writer
 from gateway.config.schema import Config
-from gateway.core.errors import ApiError
+from gateway.core.errors import ApiError, UserError
 from gateway.routing.router import Router
 from gateway.server.access import Access
 
@@ -37,7 +38,10 @@ class Gateway:
         self.config = config
         self.node = config.node or socket.gethostname()
         self.started_at = int(time.time())
-        store = Store(config.audit, self.node)
+        try:
+            store = Store(config.audit, self.node)
+        except (sqlite3.Error, OSError) as error:
+            raise UserError(f"{config.audit.database} cannot be written: {error}") from None
         self.interrupted_at_start = store.interrupted_at_start
         self.writer = Writer(store, config.audit)
         self.router = Router(config)

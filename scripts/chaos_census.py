@@ -1,0 +1,33 @@
+"""The `gateway` command, which on SIGUSR1 also writes what it is holding to census.json."""
+
+import asyncio
+import json
+import signal
+from pathlib import Path
+
+from gateway.cli import main
+from gateway.server import lifecycle
+from gateway.server.state import Gateway
+
+
+class CountedGateway(Gateway):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, self.write_census)
+
+    def write_census(self):
+        router = self.router
+        census = {
+            "requests": len(self.flights),
+            "waiters": len(router.queue) + sum(backend.slots.waiting for backend in router.backends.values()),
+            "slots": sum(abs(backend.slots.active) for backend in router.backends.values()),
+            "key slots": sum(abs(allowance.active) for allowance in router.allowances.values()),
+            "tasks": sorted(task.get_coro().__qualname__ for task in asyncio.all_tasks()),
+        }
+        Path("census.part").write_text(json.dumps(census))
+        Path("census.part").replace("census.json")
+
+
+if __name__ == "__main__":
+    lifecycle.Gateway = CountedGateway
+    main()

@@ -1,0 +1,12 @@
+"""The short form of scripts/chaos.py."""
+
+from scripts import chaos
+
+
+async def test_nothing_is_lost_leaked_or_passed_off_as_whole(tmp_path):
+    figures, findings = await chaos.run(tmp_path, requests=600, kills=2, seconds=45, seed=1)
+
+    assert {name: cases for name, cases in findings.items() if cases} == {}
+    # A run in which nothing went wrong, or nothing went right, would prove nothing.
+    assert {"ok", "rejected", "failed", "truncated", "cancelled", "interrupted"} <= figures.keys()
+    assert figures["whole answers"] > 50
