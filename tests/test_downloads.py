@@ -171,6 +171,11 @@ async def test_a_download_goes_on_when_the_request_that_began_it_leaves(host, pa
     assert (path.read_bytes(), host.ranges, files.state(path)) == (CONTENT, [None], None)
 
 
+async def test_a_checksum_counts_whichever_model_of_the_file_gives_it(host, path):
+    with pytest.raises(UpstreamError, match="wrong checksum"):
+        await Files([Model(file=path, download_url=host.url), Model(file=path, md5="0" * 32)]).provide(path)
+
+
 async def test_a_missing_file_without_an_address_is_named(path):
     with pytest.raises(UpstreamError, match=r"m\.gguf does not exist, and the model has no `download_url`"):
         await Files([Model(file=path)]).provide(path)

@@ -42,6 +42,7 @@ def test_the_documented_examples_load_as_private_upstreams(tmp_path):
         ("llamacpp", FILE | {"download_url": "file:///m.gguf"}, {}, "must be an http"),
         ("llamacpp", FILE | {"args": ["--host=0.0.0.0"]}, {}, "is chosen by the gateway"),
         ("llamacpp", FILE | {"args": ["--threads", 2], "threads": 1}, {}, "is already given by `threads`"),
+        ("llamacpp", FILE | {"args": ["--hf-token", "hf_x"]}, {}, "set HF_TOKEN in `launch.env`"),
         ("llamacpp", FILE | {"args": ["a\0"]}, {}, "NUL"),
         ("llamacpp", {"file": "a\0"}, {}, "NUL"),
         ("llamacpp", FILE, {"launch": {"env": {"A=B": "c"}}}, "is not the name of a variable"),

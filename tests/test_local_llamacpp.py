@@ -1,13 +1,15 @@
-"""The gateway starting a real llama-server."""
+"""The gateway starting llama-server: the real one, and a stand-in for what must happen on cue."""
 
 import asyncio
 import hashlib
 import signal
+import sys
 
 import aiohttp
 from aiohttp import web
 
 from scripts.provision import llama_server, small_model
+from tests import launching
 from tests.harness import until
 from tests.launching import FRANCE, family_of, is_alive, port_of, servers_of, states_of
 
@@ -106,3 +108,73 @@ async def test_a_file_that_is_no_model_gives_the_servers_own_words(start_gateway
     assert reply.status == 502
     assert "could not load chat: the server exited with status 1" in reply.json["error"]["message"]
     assert "failed to load model" in reply.json["error"]["message"]
+
+
+def stand_in(launch=None, **models):
+    models = {name: {"file": "config.yaml", "args": [name]} | settings for name, settings in models.items()}
+    return upstream({"command": [sys.executable, launching.__file__]} | (launch or {}), **models)
+
+
+def complete(gateway, model="a", prompt="Hi", key=None):
+    return gateway.post("/v1/completions", {"model": model, "prompt": prompt}, key)
+
+
+async def test_a_reload_restarts_only_the_changed_model_and_keeps_to_max_loaded(start_gateway):
+    gateway = await start_gateway(stand_in({"max_loaded": 2}, a={}, b={}))
+    await asyncio.gather(complete(gateway, "a"), complete(gateway, "b"))
+    a, b = sorted(servers_of(gateway), key=lambda server: "b" in server.cmdline())
+    await gateway.reload({"upstreams": [stand_in({"max_loaded": 2}, a={"price": {"input": 1}}, b={"threads": 2})]})
+    await until(lambda: "unloaded b" in gateway.log)
+    assert (await gateway.row((await complete(gateway)).id))["cost"] > 0
+    assert (servers_of(gateway), is_alive(b)) == ([a], False)
+
+    (gateway.folder / "hold").touch()
+    async with gateway.open("/v1/completions", {"model": "a", "prompt": "Hi", "stream": True}) as running:
+        await gateway.reload({"upstreams": [stand_in(a={"threads": 2})]})
+        waiting = asyncio.create_task(complete(gateway))
+        await asyncio.sleep(0.5)
+        assert servers_of(gateway) == [a]
+        (gateway.folder / "hold").unlink()
+        assert (await running.read()).endswith(b"[DONE]\n\n")
+    assert ((await waiting).status, is_alive(a)) == (200, False)
+
+
+async def test_a_crashs_output_goes_to_the_log_and_to_no_client_who_shared_the_server(start_gateway):
+    keys = [{"name": name, "key": name * 8} for name in ("one", "two")]
+    gateway = await start_gateway(stand_in(a={}), keys=keys, routing={"retries": 0})
+    alone = await complete(gateway, prompt="fatal", key="one" * 8)
+    assert alone.json["error"]["message"].endswith("exited with status 3: prompt: fatal")
+    assert (await complete(gateway, prompt="my diary", key="two" * 8)).status == 200
+    shared = await complete(gateway, prompt="fatal", key="one" * 8)
+    assert "exited with status 3" in shared.json["error"]["message"]
+    assert "diary" not in f"{shared.body} {await gateway.attempts(shared.id)}"
+    await until(lambda: "prompt: my diary" in gateway.log)
+
+
+async def test_a_request_right_behind_a_crash_gets_a_new_server(start_gateway):
+    gateway = await start_gateway(stand_in(a={}), routing={"retries": 0})
+    await complete(gateway)
+    (server,) = servers_of(gateway)
+    warden = server.parent()
+    warden.suspend()  # so that the gateway does not know yet
+    try:
+        server.kill()
+        await until(lambda: not is_alive(server))
+        asked = asyncio.create_task(complete(gateway))
+        await until(lambda: len(gateway.sql("SELECT 1 FROM attempts")) == 2)
+        await asyncio.sleep(0.1)
+    finally:
+        warden.resume()
+    assert (await asked).status == 200
+
+
+async def test_requests_wait_for_a_servers_slots_and_its_api_key_can_be_chosen(start_gateway):
+    gateway = await start_gateway(stand_in(a={}) | {"api_key": "chosen-key"}, routing={"retries": 0})
+    (gateway.folder / "hold").touch()
+    asked = asyncio.gather(complete(gateway), complete(gateway))
+    await until(lambda: "loaded a" in gateway.log)
+    await asyncio.sleep(0.3)
+    (gateway.folder / "hold").unlink()
+    assert [reply.status for reply in await asked] == [200, 200]
+    (server,) = servers_of(gateway)
+    assert (server.environ()["LLAMA_API_KEY"], "chosen-key" in str(server.cmdline())) == ("chosen-key", False)

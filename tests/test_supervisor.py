@@ -154,6 +154,19 @@ async def test_a_crashed_server_is_replaced(machine_with):
     assert await machine.use("a") is not first
 
 
+async def test_new_limits_apply_to_running_servers(machine_with):
+    machine = machine_with(max_loaded=3)
+    for name in "abc":
+        await machine.use(name)
+    machine.supervisor.configure(2, 0)
+    await settle()
+    assert [machine.supervisor.state(name) for name in "abc"] == ["unloaded", "loaded", "loaded"]
+    machine.supervisor.configure(2, 0.01)
+    await asyncio.sleep(0.05)
+    await settle()
+    assert not machine.in_memory
+
+
 async def test_ttl_counts_only_idle_time(machine_with):
     machine = machine_with(ttl=0.02)
     await machine.use("a")

@@ -1,7 +1,7 @@
 """An upstream whose servers the gateway starts itself, one for each model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pkgutil import resolve_name
 
 from msgspec.structs import replace
@@ -26,11 +26,27 @@ class Launched(Adapter):
         self._engine = ENGINES[config.type]
         # Connected to nothing: it only says what this type of server cannot do.
         self._kind: Adapter = resolve_name(self._engine.adapter)(config, connections)
-        # Names with the same command line share one process.
-        self._arguments = {name: tuple(self._engine.arguments(model)) for name, model in config.models.items()}
-        self._context_lengths: dict[tuple[str, ...], int | None] = {}
+        self._keys = {name: self._key_of(model) for name, model in config.models.items()}
+        self._context_lengths: dict[Hashable, int | None] = {}
         self._files = Files(list(config.models.values()))
         self._supervisor: Supervisor[ModelServer] = Supervisor(self._launch.max_loaded, self._launch.ttl)
+        # Those that share the supervisor: after a reload, the old adapter lives until its last call ends.
+        self._sharers = {self}
+
+    def _key_of(self, model: Model) -> Hashable:
+        """All that a running server depends on. Names that agree in it share one, also across a reload."""
+        config, launch = self.config, self._launch
+        source = files_of(list(config.models.values()))[model.file] if model.file else model
+        command = config.type, launch.command, launch.directory, tuple(self._engine.arguments(model))
+        environment = frozenset(launch.env.items()), config.api_key
+        return command, environment, source.sha256, source.md5, config.capabilities, config.drop_params
+
+    def take_over(self, previous: Adapter) -> None:
+        if isinstance(previous, Launched):
+            self._supervisor, self._sharers = previous._supervisor, previous._sharers
+            self._context_lengths = previous._context_lengths
+            self._sharers.add(self)
+            self._supervisor.configure(self._launch.max_loaded, self._launch.ttl)
 
     @classmethod
     def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
@@ -38,7 +54,7 @@ class Launched(Adapter):
         if engine is None:
             yield ("launch",), f"works only with the types {', '.join(ENGINES)}"
             return
-        for setting in ("url", "api_key", "headers"):
+        for setting in ("url", "headers"):
             if getattr(config, setting):
                 yield (setting,), "cannot be used where the gateway starts the server itself"
         if config.allow is not None:
@@ -74,20 +90,21 @@ class Launched(Adapter):
 
     async def answer(self, exchange: Exchange) -> None:
         name = exchange.public_name
-        arguments = self._arguments[name]
+        key = self._keys[name]
         # A download, another model's requests and a load all come before the usual deadlines make sense.
         exchange.listener.restart_clock(exchange.timeouts.total)
-        if self._supervisor.state(arguments) not in ("loading", "loaded"):
+        if self._supervisor.state(key) not in ("loading", "loaded"):
             # Neither download a file nor unload another model for a server that cannot start.
             command_of(self._engine, self._launch)
             if exchange.model.file:
                 await self._files.provide(exchange.model.file)
 
         def build() -> ModelServer:
+            arguments = self._engine.arguments(exchange.model)
             return ModelServer(name, self._engine, arguments, self.config, self.http.connections)
 
-        async with self._supervisor.lease(arguments, build) as server:
-            self._context_lengths[arguments] = server.capabilities.context_length
+        async with self._supervisor.lease(key, build) as server, server.slots:
+            self._context_lengths[key] = server.capabilities.context_length
             exchange.listener.restart_clock()
             await server.answer(exchange)
 
@@ -100,17 +117,18 @@ class Launched(Adapter):
 
     async def list_models(self) -> dict[str, int | None]:
         return {
-            model.name: self._context_lengths.get(self._arguments[name]) or model.context_size or model.max_total_tokens
+            model.name: self._context_lengths.get(self._keys[name]) or model.context_size or model.max_total_tokens
             for name, model in self.config.models.items()
         }
 
     def model_states(self) -> dict[str, str]:
-        states = {name: self._supervisor.state(arguments) for name, arguments in self._arguments.items()}
+        states = {name: self._supervisor.state(key) for name, key in self._keys.items()}
         return {
             name: (state == "unloaded" and self._files.state(self.config.models[name].file)) or state
             for name, state in states.items()
         }
 
     async def close(self) -> None:
+        self._sharers.discard(self)
         await self._files.close()
-        await self._supervisor.close()
+        await self._supervisor.close(keep={key for sharer in self._sharers for key in sharer._keys.values()})

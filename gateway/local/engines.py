@@ -47,6 +47,8 @@ class Engine:
             flag = argument.partition("=")[0]
             if flag in (self.host_flag, "--port", "--api-key", "--api-key-file"):
                 yield ("args", position), "is chosen by the gateway"
+            elif flag in ("--hf-token", "-hft"):
+                yield ("args", position), "would show a secret to this machine's users: set HF_TOKEN in `launch.env`"
             elif flag in settings:
                 yield ("args", position), f"is already given by `{settings[flag]}`"
 

@@ -5,6 +5,8 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gateway.config.schema import Model
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.download import FileError, ModelFile
@@ -15,9 +17,13 @@ _UNKNOWN_SIZE_STEP = 500 * 10**6
 
 
 def files_of(models: list[Model]) -> dict[Path, Model]:
-    """Each file, with the model that says most about it: several may share one."""
-    ranked = sorted(models, key=lambda model: (bool(model.download_url), bool(model.sha256 or model.md5)))
-    return {model.file: model for model in ranked if model.file}
+    """Each file, with all that the models which share it say about it."""
+    files: dict[Path, Model] = {}
+    for model in models:
+        if model.file:
+            given = {name: value for name in ("download_url", "sha256", "md5") if (value := getattr(model, name))}
+            files[model.file] = replace(files.get(model.file, model), **given)
+    return files
 
 
 class Files:

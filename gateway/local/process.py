@@ -15,7 +15,7 @@ _WARDEN = Path(__file__).with_name("warden.py")
 _STOP_SECONDS = 10  # well past the warden's own grace
 _KEPT_BYTES = 16384
 _SHOWN_CHARACTERS = 1500
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|_PROXY", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 6
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ADDRESS = re.compile(r"(\w+://)?127\.0\.0\.1(:\d+)?")
@@ -81,7 +81,7 @@ class Process(asyncio.SubprocessProtocol):
         return f"exited with status {status}"
 
     def last_output(self) -> str | None:
-        """The end of what it printed, fit to show to a client. Some servers print their settings, keys included."""
+        """The end of what it printed, without secrets. Some servers print their settings, keys included."""
         text = _ESCAPES.sub("", self._output.decode(errors="replace"))
         secrets = (value for name, value in self._environment.items() if _SECRET_NAME.search(name))
         for secret in sorted(secrets, key=len, reverse=True):

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _PROBE_SECONDS = 30
-_SIGNS_OF_A_CRASH = (Fault.CONNECT, Fault.STALE, Fault.RESET)
+_SIGNS_OF_A_CRASH = (Fault.CONNECT, Fault.STALE, Fault.RESET, Fault.BAD_REPLY)
 
 
 def command_of(engine: Engine, launch: Launch) -> list[str]:
@@ -48,6 +49,7 @@ def command_of(engine: Engine, launch: Launch) -> list[str]:
 
 class ModelServer:
     _adapter: Adapter
+    slots: asyncio.Semaphore  # for requests, once it is ready
 
     def __init__(
         self, name: str, engine: Engine, arguments: Sequence[str], config: Upstream, connections: Connections
@@ -61,6 +63,8 @@ class ModelServer:
         self._connections = connections
         self._process: Process | None = None
         self._spawning: asyncio.Task[None] | None = None
+        self._callers: set[str] = set()
+        self._has_crashed = False
 
     async def start(self) -> None:
         started = time.monotonic()
@@ -78,8 +82,7 @@ class ModelServer:
     async def wait(self) -> None:
         assert self._process is not None
         await asyncio.wait([self._process.exited])
-        # Without its output, which by now may quote a prompt.
-        log.error("%s: the server of %s %s", self._config.name, self._name, self._process.ending())
+        self._has_crashed = True
 
     async def stop(self) -> None:
         if self._spawning:
@@ -87,6 +90,9 @@ class ModelServer:
         if self._process:
             await self._process.stop()
             await self._adapter.close()
+            if self._has_crashed:
+                ending, output = self._process.ending(), self._process.last_output() or "no output"
+                log.error("%s: the server of %s %s: %r", self._config.name, self._name, ending, output)
             log.info("%s: unloaded %s", self._config.name, self._name)
 
     async def answer(self, exchange: Exchange) -> None:
@@ -94,22 +100,34 @@ class ModelServer:
             stated = (getattr(each.capabilities, feature) for each in (exchange.model, self._config, self))
             if next((value for value in stated if value is not None), True) is False:
                 raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
+        self._callers.add(exchange.listener.caller)
         try:
             await self._adapter.answer(exchange)
         except UpstreamError as error:
-            assert self._process is not None
-            if error.fault in _SIGNS_OF_A_CRASH:
-                await asyncio.wait([self._process.exited], timeout=1)
-                if self._process.exited.done():
-                    raise await self._failure("lost its model: the server") from None
+            await self._raise_any_crash(exchange, error.fault)
             raise
+        await self._raise_any_crash(exchange, Fault.RESET)  # a dying server's reply can seem to end properly
+
+    async def _raise_any_crash(self, exchange: Exchange, fault: Fault) -> None:
+        assert self._process is not None
+        if exchange.is_answered or fault not in _SIGNS_OF_A_CRASH:
+            return
+        await asyncio.wait([self._process.exited], timeout=1)
+        if not self._process.exited.done():
+            return
+        error = await self._failure("lost its model: the server")
+        if len(self._callers) > 1:  # the output may quote another client's prompt
+            error = UpstreamError(Fault.LAUNCH, f"{error.message}; its output is in the gateway's log")
+        if fault is Fault.CONNECT and not exchange.needs_fresh_connection:
+            error.fault = Fault.STALE  # it died before this request, which gets a second attempt and a new server
+        raise error from None
 
     async def _spawn(self) -> None:
         engine, launch = self._engine, self._launch
         command = command_of(engine, launch)
         try:
             # The key keeps other users of this machine from going round the gateway's rules and record.
-            port, key = free_port(), secrets.token_hex(24)
+            port, key = free_port(), self._config.api_key or secrets.token_hex(24)
             command += [*self._arguments, engine.host_flag, "127.0.0.1", "--port", str(port)]
             process = Process({**engine.environment(port), **os.environ, **launch.env, engine.key_variable: key})
             config = replace(self._config, url=f"http://127.0.0.1:{port}", api_key=key, launch=None)
@@ -130,7 +148,8 @@ class ModelServer:
                 raise UpstreamError(Fault.LAUNCH, message, self._process.last_output())
             try:
                 async with asyncio.timeout(min(_PROBE_SECONDS, patience - waited)):
-                    self.capabilities = (await self._adapter.probe()).capabilities
+                    slots, self.capabilities = await self._adapter.probe()
+                self.slots = asyncio.Semaphore(slots if slots and not self._config.max_concurrency else sys.maxsize)
                 return
             except (UpstreamError, TimeoutError):
                 await asyncio.wait([exited], timeout=min(max(_POLL_SECONDS, waited / 20), 1))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Container, Hashable
 from contextlib import asynccontextmanager
 from typing import Generic, Protocol, TypeVar
 
@@ -27,11 +27,13 @@ class _Tenant(Generic[S]):
     """A server, from its start until its memory is free again."""
 
     life: asyncio.Task[None]
+    departure: asyncio.Task[None]
 
     def __init__(self, server: S) -> None:
         self.server = server
         self.state = "loading"
         self.settled = asyncio.Event()
+        self.gone = asyncio.Event()
         self.error: Exception = UpstreamError(Fault.LAUNCH, "was stopped while it loaded the model")
         self.users = 0
         self.last_used = time.monotonic()
@@ -52,7 +54,12 @@ class Supervisor(Generic[S]):
         self._ttl = ttl
         self._tenants: dict[Hashable, _Tenant[S]] = {}
         self._waiting: dict[asyncio.Future[_Tenant[S]], tuple[Hashable, Callable[[], S]]] = {}
-        self._departures: set[asyncio.Task[None]] = set()
+
+    def configure(self, max_loaded: int, ttl: float) -> None:
+        self._max_loaded, self._ttl = max_loaded, ttl
+        for tenant in self._tenants.values():
+            self._time_idleness(tenant)
+        self._schedule()
 
     def state(self, key: Hashable) -> str:
         tenant = self._tenants.get(key)
@@ -75,16 +82,21 @@ class Supervisor(Generic[S]):
                 self._release(turn.result())
             self._schedule()
 
-    async def close(self) -> None:
-        """Stop every server. No lease may be open or asked for afterwards."""
-        for tenant in self._tenants.values():
+    async def close(self, keep: Container[Hashable] = ()) -> None:
+        """Stop every server but those in `keep`. No lease on one may be open."""
+        unwanted = [tenant for key, tenant in self._tenants.items() if key not in keep]
+        for tenant in unwanted:
             tenant.dismiss()
-        while self._tenants:
-            await asyncio.wait([*self._departures, *(tenant.life for tenant in self._tenants.values())])
+        for tenant in unwanted:
+            await tenant.gone.wait()
 
     def _schedule(self) -> None:
         # Worked out afresh each time, so that a model is spared once nobody waits for its place.
         leaving: dict[Hashable, _Tenant[S]] = {}  # by the key that gets its place
+        for surplus in sorted(self._tenants.values(), key=_readiness_to_leave)[: -self._max_loaded]:
+            leaving[surplus] = surplus  # `max_loaded` was lowered, so nobody does
+            if not surplus.users:
+                surplus.dismiss()
         for turn, (key, build) in list(self._waiting.items()):
             if turn.cancelled() or key in leaving:
                 continue
@@ -110,10 +122,14 @@ class Supervisor(Generic[S]):
 
     def _touch(self, tenant: _Tenant[S]) -> None:
         tenant.last_used = time.monotonic()
+        self._time_idleness(tenant)
+
+    def _time_idleness(self, tenant: _Tenant[S]) -> None:
         if tenant.idle_timer:
             tenant.idle_timer.cancel()
         if self._ttl and tenant.state == "loaded" and not tenant.users:
-            tenant.idle_timer = asyncio.get_running_loop().call_later(self._ttl, tenant.dismiss)
+            left = tenant.last_used + self._ttl - time.monotonic()
+            tenant.idle_timer = asyncio.get_running_loop().call_later(left, tenant.dismiss)
 
     async def _live(self, key: Hashable, tenant: _Tenant[S]) -> None:
         try:
@@ -130,15 +146,14 @@ class Supervisor(Generic[S]):
             tenant.settled.set()
             self._touch(tenant)
             # A task of its own, which a late dismissal cannot cut short.
-            departure = asyncio.create_task(self._depart(key, tenant))
-            self._departures.add(departure)
-            departure.add_done_callback(self._departures.discard)
+            tenant.departure = asyncio.create_task(self._depart(key, tenant))
 
     async def _depart(self, key: Hashable, tenant: _Tenant[S]) -> None:
         try:
             await tenant.server.stop()
         finally:
             del self._tenants[key]
+            tenant.gone.set()
             self._schedule()
 
 

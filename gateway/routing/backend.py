@@ -50,8 +50,10 @@ class Backend:
             if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):
                 self.health, self.report = Health(), Report()
                 self.probed.clear()
+            replaced = self.adapter
             self._stop()
             self._start()
+            self.adapter.take_over(replaced)
         self.slots.limit = upstream.max_concurrency or self.report.slots
 
     def retire(self) -> None:

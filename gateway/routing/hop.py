@@ -36,7 +36,7 @@ class Hop:
         self.attempt = Attempt(upstream.name, settings.name, bool(upstream.private))
         self.is_committed = False  # content has reached the client, so no other upstream can take over
         self._timeouts = self._backend.timeouts
-        self._record, self._router, self._writer, self._client, self._caller = record, router, writer, client, caller
+        self._record, self._router, self._writer, self._client, self.caller = record, router, writer, client, caller
         self._loop = asyncio.get_running_loop()
         self._is_stream = call.stream
         self._expired: str | None = None
@@ -124,7 +124,7 @@ class Hop:
         self._note_health(is_whole=False)
 
     def _note_health(self, is_whole: bool) -> None:
-        if self._backend.health.answered(self.attempt.upstream_model, self._caller, is_whole):
+        if self._backend.health.answered(self.attempt.upstream_model, self.caller, is_whole):
             self._router.queue.wake_all()
 
     def _expire(self) -> None:

@@ -71,5 +71,8 @@ class Adapter:
         """For models that the gateway itself starts: each one's state, by the name that clients use."""
         return {}
 
+    def take_over(self, previous: "Adapter") -> None:
+        """Called after a reload with the adapter that this one replaces, before that one is closed."""
+
     async def close(self) -> None:
         """Called once the adapter is out of use and its last call has ended."""

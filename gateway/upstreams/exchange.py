@@ -22,6 +22,8 @@ _USAGE_WAIT_SECONDS = 5  # after the last finish_reason
 class Listener(Protocol):
     """The relay's side of an exchange."""
 
+    caller: str  # the key's name, or else the client's address
+
     async def deliver(self, chunks: list[AnyChunk]) -> None: ...
 
     def identified(self) -> None: ...
@@ -84,6 +86,10 @@ class Exchange:
     def has_every_finish(self) -> bool:
         """Whether the answer is whole, so that only usage or the end marker can still be missing."""
         return self._stream is not None and self._stream.finished_choices >= self._stream.expected_choices
+
+    @property
+    def is_answered(self) -> bool:
+        return self._reply is not None or self.has_every_finish
 
     def identify(self, upstream_request_id: str) -> None:
         """Record at once the upstream's id for work that goes on without the gateway."""

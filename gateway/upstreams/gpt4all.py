@@ -44,7 +44,7 @@ class Gpt4All(OpenAi):
         if not isinstance(info, dict) or "tokenizer" not in info:
             raise UpstreamError(Fault.BAD_REPLY, "is not the gateway's gpt4all server")
         self._tokenizer = info["tokenizer"]
-        return Report(capabilities=Capabilities(context_length=info["context_length"]))
+        return Report(slots=1, capabilities=Capabilities(context_length=info["context_length"]))
 
     async def answer(self, exchange: Exchange) -> None:
         body = exchange.body
