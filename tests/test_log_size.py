@@ -1,15 +1,13 @@
 import random
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 
+from bench.log_size import measure
 from gateway.audit import queries
 from gateway.audit.database import open_for_reading
 from gateway.audit.queries import Filters
 from tests.audit_log import Log, record
-from tests.harness import ROOT
 from tests.scripted import completion, reply
 
 
@@ -56,6 +54,5 @@ def test_the_work_does_not_grow_with_the_log(tmp_path, ask):
 
 
 def test_the_benchmark_runs():
-    command = [sys.executable, "-m", "bench.log_size", "--requests", "300", "--runs", "1"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "`show ID`" in done.stdout, done.stderr
+    results = measure(300, runs=1)
+    assert results["`show ID`"].endswith(" s") and results["`PRAGMA quick_check` afterwards"] == "ok"

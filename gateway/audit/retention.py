@@ -106,6 +106,9 @@ def _tidy(database: Path, retention: Audit | None, node: str, is_thorough: bool,
         if not stop.is_set():
             log.warning("The audit log could not be tidied, which will be tried again: %s", error)
         return False
+    except Exception:
+        log.exception("Tidying the audit log failed, and will be tried again")
+        return False
     return True
 
 
