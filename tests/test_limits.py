@@ -116,6 +116,7 @@ async def test_a_cancellation_adds_nothing_to_a_reply_that_is_on_its_way(start_g
         start = await asyncio.get_running_loop().sock_recv(client, 1024)
         (running,) = gateway.sql("SELECT id FROM requests")
         assert (await gateway.post(f"/v1/requests/{running['id']}/cancel")).status == 200
+        await until(lambda: not is_connected(gateway, client))
         received = start + await asyncio.wait_for(read_to_end(client), 20)
 
     assert received.count(b"HTTP/1.1 ") == 1

@@ -57,6 +57,8 @@ class ApiRequest:
             is_cancellation = isinstance(raised, asyncio.CancelledError)
             if flight.stopped_by is None or not is_cancellation or self.responder.has_ended or task.uncancel() > 0:
                 self._note_error(flight.stopped_by or ApiError(CLIENT_LEFT, "The client left", outcome="cancelled"))
+                if self.responder.has_ended and self.request.transport:
+                    self.request.transport.abort()  # closing would wait for a client that may never read
                 raise asyncio.CancelledError from None
             error = flight.stopped_by
         except Exception:
