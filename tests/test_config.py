@@ -174,3 +174,23 @@ def test_private_by_default(load, settings, is_private):
 def test_the_audit_section_needs_no_secrets(tmp_path):
     (tmp_path / "config.yaml").write_text(MINIMAL + "    api_key: ${UNSET_HERE}\naudit: {database: logs/a.db}\n")
     assert load_audit(tmp_path / "config.yaml").database == tmp_path / "logs" / "a.db"
+
+
+@pytest.mark.parametrize("written", ["${TEAM-KEY}", "${TEAM_KEY:secret}", "${ TEAM_KEY }", "${TEAM_KEY"])
+def test_a_mistyped_variable_does_not_become_a_key(problems, load, written):
+    [(line, problem)] = problems(f"{MINIMAL}keys:\n  - name: team\n    key: {written}\n")
+    assert (line, "${NAME:-default}" in problem, "TEAM" in problem) == (7, True, False)
+    assert load(f"{MINIMAL}node: ${written}\n").node == written
+
+
+@pytest.mark.parametrize("host", ["gpu..lan", ".lan", "a" * 64, "gpu\\\\lan"])
+def test_a_host_that_no_resolver_takes(problems, host):
+    assert problems(MINIMAL.replace("127.0.0.1", host)) == [
+        (4, "upstreams[0].url: must be an http:// or https:// address")
+    ]
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(load, problems, tmp_path):
+    assert load(MINIMAL + "audit: {database: ~gateway.db}\n").audit.database == tmp_path / "~gateway.db"
+    [(line, problem)] = problems(MINIMAL + "    models: {chat: {template: ~chat.jinja}}\n")
+    assert (line, "an existing file" in problem) == (5, True)

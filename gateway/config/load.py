@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ def _with_model_names(upstream: Upstream, folder: Path) -> Upstream:
     def completed(name: str, model: Model) -> Model:
         template = model.template
         if template and template not in BUILT_IN_TEMPLATES:
-            template = str(folder / Path(template).expanduser())
+            template = str(folder / os.path.expanduser(template))
         return replace(model, name=model.name or name, template=template)
 
     if launch := upstream.launch:

@@ -23,7 +23,7 @@ Where = tuple[str | int, ...]
 
 INVALID: Any = object()
 _NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str", "timestamp"))
-_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 _MAX_DEPTH = 40
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Left empty, each of these could mean all or none.
@@ -131,7 +131,7 @@ class Reader:
         if text is INVALID:
             return INVALID
         if kind is Path:
-            return self.folder / Path(text).expanduser() if text else self._refuse(where, "must be a path")
+            return self.folder / os.path.expanduser(text) if text else self._refuse(where, "must be a path")
         try:
             return msgspec.convert(_BOOLEANS.get(text.lower()) if kind is bool else text, kind, strict=False)
         except msgspec.ValidationError:
@@ -158,20 +158,23 @@ class Reader:
         return value
 
     def _expand(self, text: str, where: Where) -> Any:
-        unset = []
+        problems = []
 
         def value_of(match: re.Match[str]) -> str:
             escaped, name, default = match.groups()
             if escaped:
                 return match[0][1:]
+            if name is None:  # left as text, a mistyped variable could become a key that anyone can guess
+                problems.append("a variable is written ${NAME} or ${NAME:-default}; for the text ${ write $${")
+                return ""
             if default is None and name not in os.environ:
-                unset.append(name)
+                problems.append(f"the environment variable {name} is not set")
             return os.environ.get(name) or default or ""
 
         expanded = _VARIABLE.sub(value_of, text)
-        for name in unset:
-            self.report(where, f"the environment variable {name} is not set")
-        return INVALID if unset else expanded
+        for problem in problems:
+            self.report(where, problem)
+        return INVALID if problems else expanded
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -1,10 +1,12 @@
 """The checks that span several settings."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from urllib.parse import urlsplit
+
+from yarl import URL
 
 from gateway.config.reader import Where, suggest
 from gateway.config.schema import BUILT_IN_TEMPLATES, LAUNCH_SETTINGS, Config, Key, Model, Upstream, is_loopback
@@ -118,7 +120,8 @@ def _upstream(upstream: Upstream) -> Problems:
 def _url(url: str) -> Problems:
     try:
         parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        host = (URL(url).raw_host or "").encode("idna")  # as the resolver will, which refuses an empty or long label
+        is_valid = parts.scheme in ("http", "https") and host and parts.port != 0 and url.isprintable()
     except ValueError:
         is_valid = False
     if not is_valid or " " in url:
@@ -128,7 +131,7 @@ def _url(url: str) -> Problems:
 
 
 def _model(model: Model) -> Problems:
-    if model.template and model.template not in BUILT_IN_TEMPLATES and not Path(model.template).is_file():
+    if model.template and model.template not in BUILT_IN_TEMPLATES and not os.path.isfile(model.template):
         yield ("template",), f"must be one of {', '.join(BUILT_IN_TEMPLATES)}, or the path of an existing file"
     elif model.template and (problem := template_problem(model.template)):
         yield ("template",), problem
