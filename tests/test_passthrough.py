@@ -177,3 +177,66 @@ async def test_only_the_gateways_own_headers_reach_the_client(start_gateway, scr
     await gateway.chat()
     assert "Cookie" not in upstream.requests[1].headers
     assert upstream.requests[1].path == "/deployment/chat/completions?api-version=1"
+
+
+def _part(arguments, name=None, **fields):
+    return fields | {"function": {"arguments": arguments} | ({"name": name} if name else {})}
+
+
+TWO_CALLS = {
+    "all at index 0": [_part('{"n":', "f", index=0, id="a"), _part("1}", index=0), _part("{}", "f", index=0, id="b")],
+    "from index 1": [_part('{"n":', "f", index=1, id="a"), _part("{}", "f", index=5, id="b"), _part("1}", index=1)],
+    "blank fields": [
+        _part('{"n":', "f", index=0, id="a", type=""),
+        _part("1}", index=0, id="", type=""),
+        _part("{}", "f", index=1, id="b"),
+    ],
+    "no index": [_part('{"n":', "f", id="a"), _part("1}"), _part("{", "f", id="b"), _part("}", id="b")],
+    "all repeated": [
+        *(_part(piece, "f", index=0, id="a", type="function") for piece in ('{"n":', "1}")),
+        _part("{}", "f", index=1, id="b"),
+    ],
+}
+
+
+async def test_tool_calls_stay_apart_however_the_upstream_numbers_them(start_gateway, scripted):
+    upstream = await scripted()
+    gateway = await start_gateway(upstream.config())
+    for habit, parts in TWO_CALLS.items():
+        upstream.default = sse(ROLE, *(chunk({"tool_calls": [part]}) for part in parts), *ENDING)
+        async with gateway.openai().chat.completions.stream(model="chat", messages=HELLO) as stream:
+            calls = (await stream.get_final_completion()).choices[0].message.tool_calls
+        told = [(call.id, call.function.name, call.function.arguments) for call in calls]
+        assert told == [("a", "f", '{"n":1}'), ("b", "f", "{}")], habit
+        blocks = (await gateway.post("/v1/messages", {"model": "chat", "max_tokens": 9, "messages": HELLO})).json
+        assert [(block["id"], block["input"]) for block in blocks["content"]] == [("a", {"n": 1}), ("b", {})], habit
+
+
+async def test_a_cut_answer_does_not_look_whole_under_another_finish_reason(start_gateway, scripted):
+    upstream = await scripted()
+    gateway = await start_gateway(upstream.config(), routing={"retries": 0})
+    meanings = {"MAX_TOKENS": "length", "model_context_window_exceeded": "length", "SAFETY": "content_filter"}
+    for reason, meaning in (meanings | {"ERROR": None, "cancelled": None, "timeout": None, "COMPLETE": "stop"}).items():
+        upstream.default = sse(ROLE, text("Hel"), chunk(finish_reason=reason), DONE)
+        answer = await gateway.chat(stream=True)
+        assert (answer.choices[-1]["finish_reason"], answer.events[-1] == "[DONE]") == (meaning, bool(meaning)), reason
+
+
+async def test_events_are_framed_as_openai_frames_them(start_gateway, scripted):
+    tight = (b"data:%b\n\n" % json.dumps(each).encode() for each in (ROLE, *map(text, TOKENS)))
+    gateway = await start_gateway((await scripted(sse(*tight, *ENDING))).config())
+    assert (await gateway.chat(model="behind", stream=True)).text == ANSWER
+
+
+async def test_llama_server_gets_a_json_object_format_as_it_was_sent(start_gateway, scripted):
+    upstream = await scripted()
+    gateway = await start_gateway(upstream.config(type="llamacpp"))
+    await gateway.chat(response_format={"type": "json_object"})
+    body = upstream.requests[0].body
+    assert (body["response_format"], body["json_schema"]) == ({"type": "json_object"}, {"type": "object"})
+
+
+async def test_a_short_api_key_is_hidden_without_garbling_the_upstreams_reason(start_gateway, scripted):
+    upstream = await scripted(reply({"error": {"message": "max_tokens is too large for key x"}}, 400))
+    gateway = await start_gateway(upstream.config(api_key="x"))
+    assert (await gateway.chat()).json["error"]["message"].endswith("max_tokens is too large for key [redacted]")

@@ -77,7 +77,8 @@ class TextShape:
             return None
         field, text = carried[0]
         arrived = _split_at_text(block, field, text)
-        sent = arrived if chunk.payload else _split_at_text(chunk.encode()[:-2], field, text)
+        is_as_sent = chunk.payload and block.startswith(b"data: ")
+        sent = arrived if is_as_sent else _split_at_text(chunk.encode()[:-2], field, text)
         return cls(field, arrived, sent) if arrived and sent else None
 
     def match(self, blocks: list[bytes], start: int) -> TextRun | None:

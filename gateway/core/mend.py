@@ -13,8 +13,21 @@ from gateway.core.jsonio import Json, dumps
 MALFORMED = (TypeError, LookupError, AttributeError, ValueError)
 
 _FINISH_REASONS = frozenset(("stop", "length", "tool_calls", "content_filter", "function_call"))
-_OTHER_FINISH_REASONS = {"max_tokens": "length", "model_length": "length", "tool_use": "tool_calls"}
-_FAILED_FINISH_REASONS = ("error", "abort", "insufficient_system_resource")
+_OTHER_FINISH_REASONS = {
+    **{reason: reason for reason in _FINISH_REASONS},
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("safety", "recitation", "refusal", "content_filtered", "guardrail_intervened"), "content_filter"),
+    "tool_use": "tool_calls",
+}
+_FAILED_FINISH_REASONS = (
+    "error",
+    "abort",
+    "aborted",
+    "canceled",
+    "cancelled",
+    "timeout",
+    "insufficient_system_resource",
+)
 _SERVICE_TIERS = (None, "auto", "default", "flex", "scale", "priority", "fast")
 _NEVER_NULL_IN_MESSAGE = ("role", "tool_calls", "function_call", "annotations")
 _MAX_COUNT = 2**53
@@ -52,11 +65,12 @@ def mend_envelope(data: Json, identity: Json) -> bool:
 
 def mend_finish_reason(choice: Json, kind: Kind, called_tools: bool) -> bool:
     reason = choice["finish_reason"]
-    if reason in _FAILED_FINISH_REASONS:
-        raise UpstreamError(Fault.SERVER_ERROR, f"ended its answer with the reason '{reason}'")
     if reason not in _FINISH_REASONS:
+        word = str(reason).lower()
+        if word in _FAILED_FINISH_REASONS:
+            raise UpstreamError(Fault.SERVER_ERROR, f"ended its answer with the reason '{word}'")
         choice.setdefault("native_finish_reason", reason)
-        choice["finish_reason"] = _OTHER_FINISH_REASONS.get(reason, "tool_calls" if called_tools else "stop")
+        choice["finish_reason"] = _OTHER_FINISH_REASONS.get(word, "tool_calls" if called_tools else "stop")
     if kind == "completion" and choice["finish_reason"] in ("tool_calls", "function_call"):
         choice["finish_reason"] = "stop"
     return bool(choice["finish_reason"] != reason)
@@ -103,7 +117,8 @@ def mend_message(message: Json) -> bool:
 
 def complete_tool_call(tool_call: Json) -> None:
     tool_call["id"] = tool_call.get("id") or new_tool_call_id()
-    if tool_call.setdefault("type", "function") == "function":
+    tool_call["type"] = tool_call.get("type") or "function"
+    if tool_call["type"] == "function":
         function = tool_call.setdefault("function", {})
         function.setdefault("name", "")
         function.setdefault("arguments", "")

@@ -1,13 +1,12 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
-from typing import Any
-
 from gateway.core import mend
 from gateway.core.accumulate import Accumulator
 from gateway.core.call import Kind
 from gateway.core.chunks import AnyChunk, Chunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
+from gateway.core.tool_calls import CallNumbering
 
 _ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier"))
 # A server that puts a random field in every chunk has no shape to learn.
@@ -30,7 +29,7 @@ class ChunkStream:
         self.usage: Json | None = None
         self.accumulator = Accumulator(max_bytes)
         self.expected_choices = 1
-        self._tool_calls: dict[int, dict[int, str]] = {}  # by choice: the id of each call so far
+        self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, Chunk] = {}
         self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
         self._shape: TextShape | None = None
@@ -136,7 +135,9 @@ class ChunkStream:
             index = choice["index"] = 0
             changed = True
         is_first = index not in self._tool_calls
-        calls = self._tool_calls.setdefault(index, {})
+        if is_first:
+            self._tool_calls[index] = CallNumbering()
+        calls = self._tool_calls[index]
         if self.kind == "chat":
             changed |= self._mend_delta(choice, is_first, calls)
         elif type(choice.get("text")) is not str:
@@ -144,7 +145,7 @@ class ChunkStream:
             changed = True
         changed |= mend.mend_logprobs(choice, self.kind)
         if choice.get("finish_reason"):
-            changed |= mend.mend_finish_reason(choice, self.kind, bool(calls))
+            changed |= mend.mend_finish_reason(choice, self.kind, calls.count > 0)
             self.is_finishing = True
         elif choice.get("finish_reason", "") is not None:
             choice["finish_reason"] = None
@@ -152,7 +153,7 @@ class ChunkStream:
         return changed
 
     @staticmethod
-    def _mend_delta(choice: Json, is_first: bool, calls: dict[int, str]) -> bool:
+    def _mend_delta(choice: Json, is_first: bool, calls: CallNumbering) -> bool:
         changed = choice.get("delta") is None
         delta: Json = choice.get("delta") or {}
         choice["delta"] = delta
@@ -164,21 +165,5 @@ class ChunkStream:
             del delta["role"]  # the SDKs' stream helpers would join the repeats
             changed = True
         for tool_call in delta.get("tool_calls", ()):
-            changed |= _place_tool_call(tool_call, calls)
+            changed |= calls.place(tool_call)
         return changed
-
-
-def _place_tool_call(tool_call: Json, calls: dict[int, str]) -> bool:
-    """Give a fragment its call's index, and a call's first fragment, alone, its id and type."""
-    before: dict[str, Any] = dict(tool_call)
-    if type(tool_call.get("index")) is not int:
-        named = tool_call.get("id")
-        known = [index for index, call_id in calls.items() if call_id == named or not named]
-        starts_another = not named and tool_call.get("function", {}).get("name")
-        tool_call["index"] = known[-1] if known and not starts_another else len(calls)
-    if tool_call["index"] not in calls:
-        had_arguments = "arguments" in tool_call.get("function", {})
-        mend.complete_tool_call(tool_call)
-        calls[tool_call["index"]] = tool_call["id"]
-        return not had_arguments or tool_call != before
-    return tool_call.pop("id", None) is not None or tool_call != before

@@ -116,7 +116,9 @@ class Endpoint:
     def redact(self, text: str) -> str:
         """An upstream's words, without its credentials or address, and of bounded length."""
         for secret in reversed(self._secrets):
-            text = text.replace(secret, "[redacted]")
+            # A placeholder such as "x" would otherwise garble the words by which an error is classed.
+            edge = r"(?:(?<!\w)|(?!\w))" if len(secret) < 6 else ""
+            text = re.sub(edge + re.escape(secret) + edge, "[redacted]", text)
         text = text[:_MAX_DETAIL_CHARACTERS]
         if host := self._base.host:
             text = re.sub(rf"(\w+://)?\[?(?<![\w.-]){re.escape(host)}(?![\w-])\]?(:\d+)?", "[upstream]", text)

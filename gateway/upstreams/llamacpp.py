@@ -81,7 +81,7 @@ def _mend_chat(body: Json) -> None:
         if named:
             body["tools"], body["tool_choice"] = named, "required"
     if body.get("response_format") == {"type": "json_object"}:
-        body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
+        body.setdefault("json_schema", {"type": "object"})
     if body["messages"][-1]["role"] == "assistant" and not (body.get("logprobs") and body.get("tools")):
         # It continues that message. A whole reply would repeat its start, and a stream does not. It refuses to stream
         # logprobs beside tools.

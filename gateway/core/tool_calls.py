@@ -1,0 +1,40 @@
+"""Tells a streamed choice's tool calls apart. Servers give them all index 0, start from 1, or give no index at all."""
+
+from typing import NamedTuple
+
+from gateway.core.jsonio import Json
+from gateway.core.mend import complete_tool_call
+
+
+class _Call(NamedTuple):
+    position: int
+    id: str | None
+    name: str | None
+
+
+class CallNumbering:
+    __slots__ = ("_calls", "count")
+
+    def __init__(self) -> None:
+        self.count = 0
+        # By the upstream's index, by its id, and under None the latest.
+        self._calls: dict[int | str | None, _Call] = {}
+
+    def place(self, fragment: Json) -> bool:
+        """Number a fragment from 0, leave the id, type and name to its call's first, and say whether it changed."""
+        index, call_id, function = fragment.get("index"), fragment.get("id") or None, fragment.get("function", {})
+        name = function.get("name")
+        key = index if type(index) is int else call_id
+        call = self._calls.get(key)
+        if call is None or (name and (key is None or (call_id and call.id and call_id != call.id))):
+            self._calls[key] = self._calls[call_id] = self._calls[None] = _Call(self.count, call_id, name)
+            fragment["index"] = self.count
+            self.count += 1
+            complete_tool_call(fragment)
+            return True
+        fragment["index"] = call.position
+        # The SDKs' stream helpers would join the repeats.
+        repeats = [fragment.pop(field) for field in ("id", "type") if field in fragment]
+        if name and name == call.name:
+            repeats.append(function.pop("name"))
+        return bool(repeats) or index != call.position
