@@ -10,6 +10,7 @@ from scripts.provision import small_model
 from tests.dialect_checks import WEATHER, dropped_by, events_of, message_of, response_of
 from tests.harness import running_llama_server
 from tests.scripted import ANSWER, failure
+from tests.scripted import reply as replying
 from tests.simulators import common
 from tests.simulators.replicate import ReplicateSimulator
 from tests.simulators.tgi import TgiSimulator
@@ -172,3 +173,13 @@ async def test_the_log_reads_alike_and_stores_a_conversation_once(start_gateway,
     assert json.loads(rows[1]["request_json"])["input"] == json.loads(rows[2]["request_json"])["messages"] == turns[:-1]
     (stored,) = gateway.sql("SELECT page_count * page_size AS bytes FROM pragma_page_count, pragma_page_size")
     assert stored["bytes"] < 2 * size  # a plain log would hold over 30 times as much
+
+
+async def test_turns_are_rearranged_for_tgis_strict_templates_too(start_gateway, scripted):
+    refusal = {"error": "Template error: Conversation roles must alternate", "error_type": "template_error"}
+    upstream = await scripted(replying(refusal, 422))
+    gateway = await start_gateway(upstream.config(type="tgi"))
+    turns = [{"role": "user", "content": "a"}, {"role": "user", "content": "b"}]
+    answer = await gateway.post("/v1/responses", {"model": "chat", "input": turns})
+    assert (answer.status, answer.headers.get("x-gateway-dropped-params")) == (200, "messages.role")
+    assert upstream.requests[1].body["messages"] == [{"role": "user", "content": "a\n\nb"}]

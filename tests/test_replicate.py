@@ -312,3 +312,8 @@ async def test_the_token_and_address_have_defaults(monkeypatch, tmp_path):
     monkeypatch.delenv("REPLICATE_API_TOKEN")
     with pytest.raises(ConfigError, match="REPLICATE_API_TOKEN"):
         parse_config(config, "config.yaml", tmp_path)
+
+
+async def test_a_stream_address_that_cannot_be_used_leaves_polling(gateway, cloud, monkeypatch):
+    monkeypatch.setattr(cloud, "stream_origin", "http://127.0..1")
+    assert (await gateway.chat(stream=True)).text == ANSWER

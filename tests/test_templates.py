@@ -131,3 +131,10 @@ def test_the_manuals_examples_work(tmp_path, monkeypatch):
     assert types == ["llamacpp", "openai", "replicate", "tgi"]
     (tmp_path / "a.jinja").write_text(re.findall("```jinja\n(.*?)```", manual, re.DOTALL)[0])
     assert load_template(str(tmp_path / "a.jinja")).render(CHAT[1:2]) == "<|user|>\nHi</s>\n<|assistant|>"
+
+
+def test_what_a_message_loses_as_text_is_named():
+    dropped = []
+    message = {"role": "assistant", "content": "Hi", "reasoning_content": "hm", "audio": {"id": "a"}, "annotations": []}
+    assert turns_of([message, message], dropped) == [Turn("assistant", "Hi")] * 2
+    assert dropped == ["messages.reasoning_content", "messages.audio"]

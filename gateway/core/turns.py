@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
 
+_WRITTEN_FIELDS = frozenset(("role", "content", "refusal", "tool_calls", "function_call", "tool_call_id"))
+
 
 class Turn(NamedTuple):
     role: str
@@ -17,6 +19,7 @@ def turns_of(messages: list[Json], dropped: list[str]) -> list[Turn]:
     """Every message in order. Tool calls and their results are written out as text, the results as the user's."""
     turns: list[Turn] = []
     tool_names: dict[str, str] = {}
+    lost: dict[str, None] = {}
     follows_result = False
     for message in messages:
         role = message["role"]
@@ -34,10 +37,12 @@ def turns_of(messages: list[Json], dropped: list[str]) -> list[Turn]:
             if follows_result:
                 previous = turns.pop()
                 texts, images = [previous.text, *texts], [*previous.images, *images]
-        elif message.get("name") and "messages.name" not in dropped:
-            dropped.append("messages.name")
+        for field, value in message.items():
+            if value and field not in _WRITTEN_FIELDS and not (is_result and field == "name"):
+                lost[f"messages.{field}"] = None
         follows_result = is_result
         turns.append(Turn("system" if role == "developer" else role, "\n".join(texts), tuple(images)))
+    dropped += lost
     return turns
 
 

@@ -217,6 +217,7 @@ def _pieces_of(prediction: Json) -> list[str]:
 def _stream_url(prediction: Json) -> URL | None:
     try:
         url = URL(prediction["urls"]["stream"], encoded=True)
-        return url if url.scheme in ("http", "https") and url.host and url.port else None
+        host = (url.raw_host or "").encode("idna")  # raises where the resolver would
+        return url if url.scheme in ("http", "https") and host and url.port and "@" not in url.raw_authority else None
     except (TypeError, LookupError, ValueError):
         return None

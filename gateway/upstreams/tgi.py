@@ -19,6 +19,7 @@ from gateway.core.usage import estimate_prompt_tokens, estimate_tokens
 from gateway.upstreams.base import Adapter, Report
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Connections, parse_object, read_blocks, read_body, read_error, retry_after_of
+from gateway.upstreams.strict_turns import rearranged_turns
 from gateway.upstreams.text import TextAnswer, prompts_of, report_usage
 from gateway.upstreams.tgi_reply import ChatReply, NativeReply
 from gateway.upstreams.tgi_request import Server, chat_body, native_parameters
@@ -68,6 +69,8 @@ class Tgi(Adapter):
         except UpstreamError as error:
             if error.fault in (Fault.CONNECT, Fault.RESET, Fault.BAD_REQUEST):
                 self._server = None  # it may have been restarted as another version, or with other limits
+            if error.fault is Fault.BAD_REQUEST:
+                error.revision = rearranged_turns(exchange, error)
             raise
 
     async def probe(self) -> Report:
@@ -196,6 +199,8 @@ class Tgi(Adapter):
         if _NO_TEMPLATE.match(words):
             message = "has no chat template: set `template` for this model in the gateway's configuration"
             return UpstreamError(Fault.UNSUPPORTED, message, status=status)
+        if kind == "template_error":
+            error.detail = f"{words} (to replace the server's template, set `template` in the gateway's configuration)"
         if error.fault is Fault.BAD_REQUEST and _CONTEXT_OVERFLOW.search(words):
             error.fault = Fault.CONTEXT
         return error
