@@ -5,7 +5,9 @@ upstream's wording. It can quote a prompt, so it is kept and erased with the bod
 """
 
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+E = TypeVar("E", bound=Exception)
 
 
 class UserError(Exception):
@@ -34,6 +36,12 @@ class ApiError(Exception):
         self.detail = detail
         self.retry_after = retry_after
         self.outcome = outcome
+
+
+def forget_frames(error: E) -> E:
+    """For an error that is kept: its frames would hold the request's body, in a cycle, until the next collection."""
+    error.__traceback__ = error.__context__ = None
+    return error
 
 
 def invalid(param: str, problem: str) -> ApiError:

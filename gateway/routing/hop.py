@@ -1,7 +1,7 @@
 """One attempt at one upstream: its deadlines, its commit point, and its part of the record."""
 
 import asyncio
-from typing import Protocol
+from typing import Any, Protocol
 
 from gateway.audit.record import Attempt, Record, milliseconds_since
 from gateway.audit.writer import Writer
@@ -84,8 +84,8 @@ class Hop:
         due = self._loop.time() + self._timeouts.idle
         self._alarm.set(due if due < self._ends_at else self._ends_at)
 
-    def identified(self) -> None:
-        self.attempt.upstream_request_id = self.exchange.upstream_request_id
+    def identified(self, upstream_request_id: str) -> None:
+        self.attempt.upstream_request_id = upstream_request_id
         self._writer.save(self._record)
 
     def restart_clock(self, seconds: float | None = None) -> None:
@@ -116,6 +116,12 @@ class Hop:
             self._note_usage(estimate_usage(self.exchange.call.kind, self.exchange.body, {"choices": []}))
         self._note_reply(partial)
         self._end("running")
+
+    def close(self) -> list[asyncio.Task[Any]]:
+        """Returns the clean-ups still to wait for. Without the cycle, the request's memory is freed at once."""
+        cleanups = self.exchange.cleanups
+        del self.exchange
+        return cleanups
 
     def _commit(self) -> None:
         self.is_committed = True

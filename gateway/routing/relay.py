@@ -9,7 +9,7 @@ from gateway.audit.writer import Writer
 from gateway.config.schema import Key
 from gateway.core.call import Call
 from gateway.core.chunks import AnyChunk
-from gateway.core.errors import ApiError, Fault, Revision, UpstreamError
+from gateway.core.errors import ApiError, Fault, Revision, UpstreamError, forget_frames
 from gateway.core.jsonio import Json
 from gateway.routing.hop import Client, Hop
 from gateway.routing.pools import Member
@@ -36,20 +36,20 @@ class Relay:
 
     async def run(self) -> tuple[Json, list[AnyChunk]]:
         """The whole reply and the chunks that end its stream. Earlier chunks have gone to the client."""
-        while member := await self._selection.take_slot():
-            self._selection.waited_too_long = False
+        selection = self._selection
+        while member := await selection.take_slot():
+            selection.waited_too_long = False
+            hop = Hop(member, self._call, self._record, self._router, self._writer, self._client, selection.client)
             try:
-                hop = Hop(
-                    member, self._call, self._record, self._router, self._writer, self._client, self._selection.client
-                )
                 return await self._try(hop, member)
             except UpstreamError as error:
-                pause = self._after_failure(error, hop, member)
+                pause = self._after_failure(forget_frames(error), hop, member)
             finally:
                 self._router.queue.release(member.backend.slots)
+                cleanups = hop.close()
             self._writer.save(self._record)
-            if hop.exchange.cleanups:
-                await asyncio.wait(hop.exchange.cleanups, timeout=_CLEANUP_SECONDS)
+            if cleanups:
+                await asyncio.wait(cleanups, timeout=_CLEANUP_SECONDS)
             if pause:
                 await asyncio.sleep(pause)
         raise self._verdict()

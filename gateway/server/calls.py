@@ -12,7 +12,7 @@ from gateway.audit.body import Body
 from gateway.audit.record import Record
 from gateway.config.schema import Key
 from gateway.core.call import Call, conversation_of
-from gateway.core.errors import ApiError
+from gateway.core.errors import ApiError, forget_frames
 from gateway.core.jsonio import Json, is_deeper_than
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import configured_models
@@ -52,7 +52,7 @@ class ApiRequest:
             self._authenticate(flight)
             response = await work(self)
         except ApiError as raised:
-            error = raised
+            error = forget_frames(raised)
         except (asyncio.CancelledError, ConnectionError) as raised:
             is_cancellation = isinstance(raised, asyncio.CancelledError)
             if flight.stopped_by is None or not is_cancellation or self.responder.has_ended or task.uncancel() > 0:

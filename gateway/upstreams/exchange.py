@@ -26,7 +26,7 @@ class Listener(Protocol):
 
     async def deliver(self, chunks: list[AnyChunk]) -> None: ...
 
-    def identified(self) -> None: ...
+    def identified(self, upstream_request_id: str) -> None: ...
 
     def restart_clock(self, seconds: float | None = None) -> None: ...
 
@@ -94,7 +94,7 @@ class Exchange:
     def identify(self, upstream_request_id: str) -> None:
         """Record at once the upstream's id for work that goes on without the gateway."""
         self.upstream_request_id = upstream_request_id
-        self.listener.identified()
+        self.listener.identified(upstream_request_id)
 
     async def flush(self) -> None:
         """Pass on the chunks added so far. They are held until there is content, so that failover stays possible."""
