@@ -138,3 +138,15 @@ async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
     assert await asyncio.gather(*map(writer.commit, records)) == [True, False, True]
     assert (writer.failure, writer.unrecorded_total) == (None, 1)
     await writer.close(is_complete=False)
+
+
+async def test_the_wal_is_checkpointed_and_starts_again_under_steady_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("gateway.audit.writer._CHECKPOINT_BYTES", 2**20)
+    audit = Audit(database=tmp_path / "gateway.db")
+    writer = Writer(Store(audit, "node"), audit)
+    restarts = set()
+    while len(restarts) < 4:
+        assert await writer.commit(Record("/a"))
+        with (tmp_path / "gateway.db-wal").open("rb") as wal:
+            restarts.add(wal.read(24)[16:])  # its salt, which changes each time
+    await writer.close(is_complete=False)

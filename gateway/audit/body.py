@@ -39,6 +39,9 @@ class Body:
         if type(messages) is list and all(type(message) is dict for message in messages):
             self.set_conversation(messages, sent)
 
+    def encoded_messages(self) -> list[bytes]:
+        return list(map(self.pieces.__getitem__, self.messages))
+
     def _add(self, values: list[Any]) -> list[Digest]:
         encoded = list(map(dumps, values))
         digests = [sha256(piece).digest() for piece in encoded]

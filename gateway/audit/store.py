@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Store:
 
     def __init__(self, audit: Audit, node: str) -> None:
         self._node = node
+        self._uri = f"{audit.database.absolute().as_uri()}?mode=rw"
         self._connection = connection = open_for_writing(audit.database)
         self._cursor = connection.cursor()
         connection.execute(f"PRAGMA synchronous = {audit.sync}")
@@ -99,7 +101,10 @@ class Store:
             record.seq, record.is_settled, record.body = seq, is_settled, None
 
     def checkpoint(self) -> None:
-        self._cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        """Copy the WAL into the file. It has its own connection, so it may run beside `write`."""
+        # Whether a failure here matters, the next commit tells.
+        with suppress(sqlite3.Error), closing(sqlite3.connect(self._uri, uri=True)) as connection:
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self, is_complete: bool) -> None:
         """`is_complete` says that no row was left running, so that the next start need not look for any."""

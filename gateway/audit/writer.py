@@ -17,13 +17,13 @@ from gateway.core.jsonio import Json
 
 log = logging.getLogger(__name__)
 
-_LAZY_SECONDS = 0.1  # how long an update that nobody waits for looks for a commit to share
+_LAZY_SECONDS = 0.1  # how long changes that nobody waits for may gather
 _RETRY_SECONDS = 0.5
 _LOCK_PATIENCE_SECONDS = 3
 _MAX_INLINE_BYTES = 4 * 2**20
 _CHECKPOINT_BYTES = 32 * 2**20
 _BYTES_PER_COMMIT = 10 * 4096  # roughly: the last page of each table and index
-_BYTES_PER_RECORD = 4096
+_BYTES_PER_RECORD = 3072
 _COUNT_SECONDS = 10  # how often refusals that got no row are summed up in an event
 
 
@@ -37,6 +37,7 @@ class Writer:
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "audit")
         self._dirty: dict[Record, None] = {}
+        self._updates: dict[Record, None] = {}  # to rows that exist, which are cheaper in a batch of their own
         self._events: list[Event] = []
         self._waiters: list[asyncio.Future[None]] = []
         self._unrecorded: dict[str, int] = {}
@@ -45,6 +46,7 @@ class Writer:
         self._is_flush_due = False
         self._slow_commit: asyncio.Task[None] | None = None
         self._wal_bytes = 0
+        self._checkpoint: asyncio.Future[None] | None = None
         self._is_closed = False
 
     @property
@@ -55,7 +57,7 @@ class Writer:
     def save(self, record: Record) -> None:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
         if not record.is_lost:
-            self._dirty[record] = None
+            (self._dirty if record.seq is None else self._updates)[record] = None
             self._flush_later(_LAZY_SECONDS)
 
     async def commit(self, record: Record) -> bool:
@@ -88,6 +90,9 @@ class Writer:
             self._timer.cancel()
         if self._slow_commit:
             await self._slow_commit
+        if self._checkpoint:
+            await self._checkpoint
+        self._dirty |= self._updates
         await self._commit_slowly(*self._take(), _LOCK_PATIENCE_SECONDS)
         if self.failure:
             log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
@@ -107,6 +112,8 @@ class Writer:
 
     def _on_timer(self) -> None:
         self._timer = None
+        self._dirty |= self._updates
+        self._updates = {}
         self._flush()
 
     def _flush(self) -> None:
@@ -115,8 +122,9 @@ class Writer:
             return
         records, events, waiters = self._take()
         size = sum([(record.body.size if record.body else len(record.reply_json or b"")) for record in records])
-        self._wal_bytes += min(size, _CHECKPOINT_BYTES) // 8 + _BYTES_PER_COMMIT + _BYTES_PER_RECORD * len(records) // 2
-        must_wait = self._commits_wait_for_disk or self._wal_bytes > _CHECKPOINT_BYTES or size > _MAX_INLINE_BYTES
+        # Most of a large body is history that is stored already.
+        self._wal_bytes += size // 8 + _BYTES_PER_COMMIT + _BYTES_PER_RECORD * len(records)
+        must_wait = self._is_checkpoint_due() or self._commits_wait_for_disk or size > _MAX_INLINE_BYTES
         if not (must_wait or self.failure):
             try:
                 self._store.write(records, events, 0)
@@ -127,6 +135,12 @@ class Writer:
                 return
         patience = 0 if self.failure else _LOCK_PATIENCE_SECONDS
         self._slow_commit = self._loop.create_task(self._commit_slowly(records, events, waiters, patience))
+
+    def _is_checkpoint_due(self) -> bool:
+        """The WAL starts again only after a checkpoint that no commit overlaps. One beside them keeps that short."""
+        if self._checkpoint is None and self._wal_bytes > _CHECKPOINT_BYTES:
+            self._checkpoint = self._loop.run_in_executor(None, self._store.checkpoint)
+        return self._checkpoint is not None and self._checkpoint.done()
 
     def _has_work(self) -> bool:
         return bool(self._dirty or self._events or self._waiters or self._unrecorded or self.failure)
@@ -145,9 +159,9 @@ class Writer:
     async def _commit_slowly(
         self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], patience: float
     ) -> None:
-        checkpoint = self._wal_bytes > _CHECKPOINT_BYTES or self.failure is not None
-        if checkpoint:
-            self._wal_bytes = 0
+        checkpoint = self.failure is not None  # on a full disk, it frees the WAL's space for reuse
+        if self._checkpoint and self._checkpoint.done():
+            checkpoint, self._checkpoint, self._wal_bytes = True, None, 0
         try:
             unwritable = await self._loop.run_in_executor(
                 self._thread, self._write, records, events, patience, checkpoint
@@ -167,10 +181,7 @@ class Writer:
     def _write(self, records: list[Record], events: list[Event], patience: float, checkpoint: bool) -> list[Record]:
         """Runs on the thread. Returns the records that hold a value which SQLite will not take."""
         if checkpoint:
-            try:
-                self._store.checkpoint()
-            except sqlite3.OperationalError as error:
-                log.debug("The checkpoint failed: %s", error)  # the commit tells whether that matters
+            self._store.checkpoint()
         try:
             self._store.write(records, events, patience)
         except Exception as error:
@@ -188,7 +199,7 @@ class Writer:
         if self.failure:
             log.warning("The audit log can be written again")
             self.failure = None
-        self._oldest = time.monotonic() if self._dirty else None
+        self._oldest = time.monotonic() if self._dirty or self._updates else None
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)

@@ -16,7 +16,7 @@ from gateway.config.schema import Config, Upstream, key_digest
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves
 from gateway.upstreams import TYPES, adapter_class
-from gateway.upstreams.http import Connections
+from gateway.upstreams.connections import Connections
 
 _STARTER = """\
 listen: 127.0.0.1:4000

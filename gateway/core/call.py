@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, dumps, verbatim
 
 Kind = Literal["chat", "completion", "embedding"]
 
@@ -20,6 +20,15 @@ class Call:
     reports_stop: bool = False
     # Whether a dialect built the messages, so that the client has no say in how they are laid out.
     is_translated: bool = False
+    # The messages as JSON, where the record has encoded them already.
+    encoded_messages: list[bytes] | None = None
+
+    def encode(self, body: Json) -> bytes:
+        """A body derived from this call, as JSON. A long conversation is not encoded a second time."""
+        encoded = self.encoded_messages
+        if encoded and len(encoded) > 1 and body.get("messages") is self.body.get("messages"):
+            body = body | {"messages": list(map(verbatim, encoded))}
+        return dumps(body)
 
     @property
     def model(self) -> str:

@@ -1,6 +1,7 @@
 """The pieces of a streamed reply, as dialects receive them."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 
@@ -8,7 +9,7 @@ from gateway.core.jsonio import UNREADABLE, Json, dumps, loads_or_none
 from gateway.core.sse import encode_event
 
 TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
-_decode_string = msgspec.json.Decoder(str).decode
+_decode_strings = msgspec.json.Decoder(list[str]).decode
 
 
 class Chunk:
@@ -84,18 +85,17 @@ class TextShape:
     def match(self, blocks: list[bytes], start: int) -> TextRun | None:
         """The run of blocks from `start` that have this shape."""
         head, tail, string = self._head, self._tail, self._string
-        strings, texts = [], []
+        strings = []
+        for block in islice(blocks, start, None):
+            if not (block.startswith(head) and block.endswith(tail)):
+                break
+            strings.append(block[string])
         try:
-            for position in range(start, len(blocks)):
-                block = blocks[position]
-                if not (block.startswith(head) and block.endswith(tail)):
-                    break
-                encoded = block[string]
-                texts.append(_decode_string(encoded))
-                strings.append(encoded)
+            # No string can span a line break, so the counts agree only if each is exactly one string.
+            texts = _decode_strings(b"[%b]" % b",\n".join(strings))
         except UNREADABLE:
-            pass
-        return TextRun(self, strings, texts) if texts else None
+            return None
+        return TextRun(self, strings, texts) if 0 < len(texts) == len(strings) else None
 
 
 def _split_at_text(block: bytes, field: str, text: str) -> tuple[bytes, bytes] | None:

@@ -9,6 +9,7 @@ Json = dict[str, Any]
 
 loads: Callable[[bytes | str], Any] = msgspec.json.Decoder().decode
 dumps: Callable[[Any], bytes] = msgspec.json.Encoder().encode
+verbatim = msgspec.Raw  # JSON that `dumps` copies as it is
 
 # Everything that `loads` raises for bytes it cannot read.
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)

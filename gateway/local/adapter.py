@@ -15,8 +15,8 @@ from gateway.local.files import Files, files_of
 from gateway.local.server import ModelServer, command_of
 from gateway.local.supervisor import Supervisor
 from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Connections
 
 
 class Launched(Adapter):

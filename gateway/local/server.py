@@ -19,8 +19,8 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import Engine
 from gateway.local.process import Process, free_port
 from gateway.upstreams.base import Adapter
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Connections
 
 log = logging.getLogger(__name__)
 

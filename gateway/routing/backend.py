@@ -15,7 +15,7 @@ from gateway.routing.health import Health
 from gateway.routing.queue import Queue, Slots
 from gateway.upstreams import adapter_class
 from gateway.upstreams.base import Adapter, Report
-from gateway.upstreams.http import Connections
+from gateway.upstreams.connections import Connections
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from gateway.routing.backend import Backend
 from gateway.routing.policy import Plan, plan
 from gateway.routing.pools import Pools
 from gateway.routing.queue import Queue
-from gateway.upstreams.http import Connections
+from gateway.upstreams.connections import Connections
 
 _MAX_PLANS = 4096  # clients can invent model names
 _CLEANUP_SECONDS = 15

@@ -112,11 +112,10 @@ class Selection:
         if lacking := backend.cannot(self._call.kind, features, candidate.settings):
             self._lacking = self._lacking or lacking
             return False
-        if self._key and self._is_priced(candidate):
-            budget = self._router.keys.get(self._key.name, self._key).budget
-            if budget and (overdraft := self._router.allowances[self._key.name].overdraft(budget)):
-                self._overdraft = overdraft
-                return False
+        key = self._key and self._router.keys.get(self._key.name, self._key)
+        if key and key.budget and self._is_priced(candidate):
+            self._overdraft = self._router.allowances[key.name].overdraft(key.budget)
+            return self._overdraft is None
         return True
 
     def _is_priced(self, candidate: Candidate) -> bool:

@@ -149,6 +149,8 @@ class ApiRequest:
         record.model, record.stream = call.model, call.stream
         if record.body:
             record.body.set_conversation(conversation_of(call.kind, call.body), sent)
+            if call.kind == "chat":
+                call.encoded_messages = record.body.encoded_messages()
         return call
 
     def _note_error(self, error: ApiError) -> None:

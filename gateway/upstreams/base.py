@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from gateway.config.reader import Where
 from gateway.config.schema import Capabilities, Model, Upstream, is_loopback_url
 from gateway.core.call import Kind
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Connections, Endpoint
+from gateway.upstreams.http import Endpoint
 
 
 class Report(NamedTuple):

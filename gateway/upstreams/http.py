@@ -1,18 +1,13 @@
-"""HTTP towards upstreams: shared connections, bounded reads, and aiohttp's errors translated."""
+"""HTTP towards one upstream: its addresses and credentials, its errors, and bounded reads."""
 
 import asyncio
-import os
 import re
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
-from weakref import WeakSet
 
-import aiohttp
-from aiohttp.connector import Connection
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -21,64 +16,12 @@ from gateway.config.schema import Upstream, is_loopback_url
 from gateway.core.errors import Fault, UpstreamError, fault_of_status
 from gateway.core.jsonio import UNREADABLE, dumps, loads, loads_or_none
 from gateway.core.sse import SseDecoder
+from gateway.upstreams.connections import BROKEN, Connections, Response, Target
 from gateway.upstreams.exchange import Exchange
 
-# llama.cpp and uvicorn close a connection that has been idle for 5 s.
-_POOL_IDLE_SECONDS = 4
 _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
 _MAX_DETAIL_CHARACTERS = 2000
-_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-
-_connection_was_reused: ContextVar[bool] = ContextVar("connection_was_reused", default=False)
-
-
-class _Pool(aiohttp.TCPConnector):
-    """Notes whether a connection was reused: only then is a disconnect no fault of the upstream."""
-
-    def __init__(self) -> None:
-        super().__init__(limit=0, keepalive_timeout=_POOL_IDLE_SECONDS)
-        self._used: WeakSet[object] = WeakSet()
-
-    async def connect(self, req: Any, traces: Any, timeout: Any) -> Connection:
-        connection = await super().connect(req, traces, timeout)
-        was_reused = connection.protocol in self._used
-        _connection_was_reused.set(was_reused)
-        if not was_reused:
-            self._used.add(connection.protocol)
-        return connection
-
-
-class Connections:
-    """What all upstreams share for the life of the process."""
-
-    def __init__(self) -> None:
-        self.pooled = self._session(_Pool())
-        self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
-        self._chores: set[asyncio.Task[Any]] = set()
-
-    @staticmethod
-    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout(total=None)
-        )
-
-    def spawn(self, chore: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Run work that must outlive its request. Shutdown waits for it, so it must end by itself."""
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
-        return task
-
-    async def close(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
-        while self._chores and (left := deadline - time.monotonic()) > 0:
-            await asyncio.wait(self._chores, timeout=left)
-        for task in self._chores:
-            task.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
-        await self.pooled.close()
-        await self.fresh.close()
 
 
 class Endpoint:
@@ -89,10 +32,9 @@ class Endpoint:
         self._base = URL(config.url or "")
         path = self._base.raw_path.rstrip("/")
         self._prefix = path.removesuffix("/v1") if strip_v1 else path
-        self._urls: dict[str, URL] = {}
+        self._calls: dict[str, Target] = {}
         self._is_private = bool(config.private)
         self._proxy = self._proxy_for(self._base)
-        self._timeouts: dict[float, aiohttp.ClientTimeout] = {}
         self._anonymous = CIMultiDict({"User-Agent": f"llm-audit-gateway/{__version__}"})
         self._headers = CIMultiDict(self._anonymous, **{"Content-Type": "application/json"})
         if config.api_key:
@@ -106,12 +48,7 @@ class Endpoint:
 
     def url(self, path: str) -> URL:
         """The address of an already escaped path. The configured query, such as Azure's api-version, is kept."""
-        url = self._urls.get(path)
-        if url is None:
-            url = self._base.with_path(self._prefix + path, encoded=True, keep_query=True)
-            if len(self._urls) < 16:
-                self._urls[path] = url
-        return url
+        return self._base.with_path(self._prefix + path, encoded=True, keep_query=True)
 
     def redact(self, text: str) -> str:
         """An upstream's words, without its credentials or address, and of bounded length."""
@@ -133,38 +70,29 @@ class Endpoint:
         connect: float | None = None,
         headers: Mapping[str, str] | None = None,
         fresh: bool = False,
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         """Send one request and return its reply, whatever the status. Use the reply with `async with`."""
         if isinstance(target, str):
             url, sent, proxy = self.url(target), self._headers, self._proxy
         else:
             is_own = (target.scheme, target.host, target.port) == (self._base.scheme, self._base.host, self._base.port)
             url, sent, proxy = target, self._headers if is_own else self._anonymous, self._proxy_for(target)
-        if headers:
-            sent = sent.copy()
-            sent.update(headers)
-        session = self.connections.fresh if fresh else self.connections.pooled
-        data = None if body is None else _JsonBody(dumps(body))
+        prepared = Target(method, url, {**sent, **(headers or {})}, proxy)
+        data = b"" if body is None else dumps(body)
         try:
-            return await session.request(
-                method, url, data=data, headers=sent, allow_redirects=False, proxy=proxy, timeout=self._timeout(connect)
-            )
-        except aiohttp.ConnectionTimeoutError:
-            raise UpstreamError(Fault.CONNECT, "could not be reached in time", code="timeout") from None
-        except (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL) as error:
-            raise UpstreamError(Fault.CONNECT, f"could not be reached ({_cause(error)})") from None
-        except aiohttp.ClientResponseError:
-            raise UpstreamError(Fault.BAD_REPLY, "did not answer in HTTP") from None
-        except _BROKEN:
-            if not fresh and _connection_was_reused.get():
-                raise UpstreamError(Fault.STALE, "had closed a pooled connection") from None
-            raise UpstreamError(Fault.RESET, "closed the connection without answering") from None
+            return await self.connections.send(prepared, data, connect, fresh)
+        except UpstreamError as error:
+            if error.fault is not Fault.STALE or method != "GET":
+                raise
+        return await self.connections.send(prepared, data, connect, fresh=True)
 
-    async def post(self, path: str, body: Any, exchange: Exchange) -> aiohttp.ClientResponse:
-        """Send an attempt's call."""
-        response = await self.request(
-            "POST", path, body, connect=exchange.timeouts.connect, fresh=exchange.needs_fresh_connection
-        )
+    async def post(self, path: str, body: Any, exchange: Exchange) -> Response:
+        """Send an attempt's call. `path` is one of the adapter's few fixed routes."""
+        target = self._calls.get(path)
+        if target is None:
+            target = self._calls[path] = Target("POST", self.url(path), self._headers, self._proxy)
+        data = exchange.call.encode(body)
+        response = await self.connections.send(target, data, exchange.timeouts.connect, exchange.needs_fresh_connection)
         exchange.status = response.status
         return response
 
@@ -175,7 +103,7 @@ class Endpoint:
                 raise await self.refusal(response)
             return loads_or_none(await read_body(response, _MAX_LOOKUP_BYTES))
 
-    async def refusal(self, response: aiohttp.ClientResponse) -> UpstreamError:
+    async def refusal(self, response: Response) -> UpstreamError:
         """The error for a reply with a bad status, classed by that status."""
         return self.error(response.status, await read_error(response), retry_after_of(response))
 
@@ -197,12 +125,6 @@ class Endpoint:
             retry_after=retry_after,
         )
 
-    def _timeout(self, connect: float | None) -> aiohttp.ClientTimeout:
-        timeout = self._timeouts.get(connect or 0)
-        if timeout is None:
-            timeout = self._timeouts[connect or 0] = aiohttp.ClientTimeout(connect=connect, ceil_threshold=1e9)
-        return timeout
-
     def _proxy_for(self, url: URL) -> str | None:
         # A private upstream's prompts stay in the building, and a proxy may not.
         if self._is_private or is_loopback_url(str(url)):
@@ -211,34 +133,15 @@ class Endpoint:
         return None if proxy is None or urllib.request.proxy_bypass(url.host or "") else proxy
 
 
-class _JsonBody(aiohttp.BytesPayload):
-    """Bytes to send, without aiohttp's warning about large ones: they are in memory already."""
-
-    def __init__(self, value: bytes) -> None:
-        aiohttp.Payload.__init__(self, value, content_type="application/json")
-        self._size = len(value)
-
-
-def _cause(error: aiohttp.ClientError) -> str:
-    """Why a connection failed. aiohttp's own text would give away the address."""
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "TLS failed"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return "its name does not resolve"
-    if isinstance(error, aiohttp.ClientConnectorError) and error.errno:
-        return os.strerror(error.errno).lower()
-    return "the proxy refused" if isinstance(error, aiohttp.ClientHttpProxyError) else "no connection"
-
-
-async def read_some(response: aiohttp.ClientResponse) -> bytes:
+async def read_some(response: Response) -> bytes:
     """Whatever has arrived, or b"" at the end."""
     try:
         return await response.content.readany()
-    except _BROKEN:
+    except BROKEN:
         raise UpstreamError(Fault.RESET, "broke off its reply") from None
 
 
-async def read_body(response: aiohttp.ClientResponse, max_bytes: int, start: bytes = b"") -> bytes:
+async def read_body(response: Response, max_bytes: int, start: bytes = b"") -> bytes:
     parts, size = [start] if start else [], len(start)
     while size <= max_bytes:
         if response.content.at_eof() or not (part := await read_some(response)):
@@ -248,7 +151,7 @@ async def read_body(response: aiohttp.ClientResponse, max_bytes: int, start: byt
     raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
 
 
-async def read_error(response: aiohttp.ClientResponse) -> Any:
+async def read_error(response: Response) -> Any:
     """An error's body, as JSON or else as text. The status is news enough where the body cannot be had."""
     try:
         async with asyncio.timeout(2):
@@ -258,7 +161,7 @@ async def read_error(response: aiohttp.ClientResponse) -> Any:
     return loads_or_none(body) or body.decode(errors="replace")
 
 
-async def read_blocks(response: aiohttp.ClientResponse, max_bytes: int) -> AsyncIterator[list[bytes]]:
+async def read_blocks(response: Response, max_bytes: int) -> AsyncIterator[list[bytes]]:
     """The SSE blocks of each network read. An event cut off by the end is left out."""
     decoder = SseDecoder(max_bytes)
     while data := await read_some(response):
@@ -275,7 +178,7 @@ def parse_object(data: bytes) -> dict[str, Any]:
     return value
 
 
-def retry_after_of(response: aiohttp.ClientResponse) -> float | None:
+def retry_after_of(response: Response) -> float | None:
     value = response.headers.get("Retry-After")
     if value is None:
         return None

@@ -5,12 +5,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import aiohttp
-
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.sse import SseDecoder, parse_event
 from gateway.upstreams.base import Adapter
+from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_some, retry_after_of
 from gateway.upstreams.strict_turns import rearranged_turns
@@ -84,7 +83,7 @@ class OpenAi(Adapter):
             error.message = "reported an error"
             raise error
 
-    async def _relay_events(self, response: aiohttp.ClientResponse, data: bytes, exchange: Exchange) -> None:
+    async def _relay_events(self, response: Response, data: bytes, exchange: Exchange) -> None:
         decoder = SseDecoder(exchange.max_bytes)
         content = response.content
         while data:

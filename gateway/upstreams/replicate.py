@@ -16,8 +16,9 @@ from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Connections, parse_object, read_body
+from gateway.upstreams.http import parse_object, read_body
 from gateway.upstreams.replicate_input import Input, Name, Schema, inputs_of
 from gateway.upstreams.replicate_output import Follower, prediction_bytes, refusal
 from gateway.upstreams.text import TextAnswer

@@ -5,13 +5,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import aiohttp
 from yarl import URL
 
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.mend import is_count
 from gateway.core.sse import Event, SseDecoder, parse_event
+from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error, read_some, retry_after_of
 from gateway.upstreams.text import TextAnswer, report_usage
@@ -28,7 +28,7 @@ _CONTEXT_OVERFLOW = re.compile(r"E1002|prompt is too long|maximum context length
 _KEPT_CR = b"\xff"
 
 
-async def refusal(http: Endpoint, response: aiohttp.ClientResponse) -> UpstreamError:
+async def refusal(http: Endpoint, response: Response) -> UpstreamError:
     body = await read_error(response)
     seconds = body.get("retry_after") if isinstance(body, dict) else None
     is_given = isinstance(seconds, int | float) and 0 <= seconds <= 86400
@@ -199,7 +199,7 @@ class _ExactDecoder:
         return [event._replace(data=event.data.replace(_KEPT_CR, b"\r")) for event in events]
 
 
-async def _read_or_end(response: aiohttp.ClientResponse) -> bytes:
+async def _read_or_end(response: Response) -> bytes:
     try:
         return await read_some(response)
     except UpstreamError:

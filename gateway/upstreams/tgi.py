@@ -5,8 +5,6 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import aiohttp
-
 from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
@@ -17,8 +15,9 @@ from gateway.core.templates import load_template
 from gateway.core.turns import turns_of
 from gateway.core.usage import estimate_prompt_tokens, estimate_tokens
 from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.connections import Connections, Response
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Connections, parse_object, read_blocks, read_body, read_error, retry_after_of
+from gateway.upstreams.http import parse_object, read_blocks, read_body, read_error, retry_after_of
 from gateway.upstreams.strict_turns import rearranged_turns
 from gateway.upstreams.text import TextAnswer, prompts_of, report_usage
 from gateway.upstreams.tgi_reply import ChatReply, NativeReply
@@ -138,7 +137,7 @@ class Tgi(Adapter):
             if response.status != 200:
                 raise self._error(response.status, await read_error(response), retry_after_of(response))
             try:
-                if response.content_type == "application/json" or not exchange.body.get("stream"):
+                if "application/json" in response.headers.get("Content-Type", "") or not exchange.body.get("stream"):
                     whole = self._checked(await read_body(response, exchange.max_bytes))
                     reply.take_whole(whole, response.headers.get("x-prompt-tokens", ""))
                     return
@@ -149,9 +148,7 @@ class Tgi(Adapter):
             # 2.4.0 leaves a stream's error out, and gives it only to a buffered call.
             await self._call(path, body | {"stream": False}, exchange, reply)
 
-    async def _read_events(
-        self, response: aiohttp.ClientResponse, exchange: Exchange, reply: NativeReply | ChatReply
-    ) -> bool:
+    async def _read_events(self, response: Response, exchange: Exchange, reply: NativeReply | ChatReply) -> bool:
         """Pass a stream on, and say whether it held nothing but its end marker."""
         size, is_done = 0, False
         async for blocks in read_blocks(response, exchange.max_bytes):
@@ -163,7 +160,7 @@ class Tgi(Adapter):
                 elif event.data.strip():
                     size += len(event.data)
                     if reply.take_event(self._checked(event.data)):
-                        response.close()  # which ends the generation
+                        response.release()  # which ends the generation
                         return False
             if size > size_before:
                 await exchange.flush()
