@@ -151,6 +151,15 @@ async def test_a_crashs_output_goes_to_the_log_and_to_no_client_who_shared_the_s
     await until(lambda: "prompt: my diary" in gateway.log)
 
 
+async def test_a_crashs_output_is_kept_nowhere_without_bodies(start_gateway):
+    gateway = await start_gateway(stand_in(a={}), audit={"bodies": False}, routing={"retries": 0})
+    assert (await complete(gateway, prompt="my diary")).status == 200
+    assert "prompt: my diary" in (await complete(gateway, prompt="fatal")).json["error"]["message"]
+    await until(lambda: "withheld" in gateway.log)
+    await gateway.stop()
+    assert b"diary" not in gateway.log.encode() + gateway.database.read_bytes()
+
+
 async def test_a_request_right_behind_a_crash_gets_a_new_server(start_gateway):
     gateway = await start_gateway(stand_in(a={}), routing={"retries": 0})
     await complete(gateway)

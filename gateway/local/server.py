@@ -64,6 +64,7 @@ class ModelServer:
         self._process: Process | None = None
         self._spawning: asyncio.Task[None] | None = None
         self._callers: set[str] = set()
+        self._may_log_output = True  # until it has had a prompt that must be kept nowhere
         self._has_crashed = False
 
     async def start(self) -> None:
@@ -91,8 +92,9 @@ class ModelServer:
             await self._process.stop()
             await self._adapter.close()
             if self._has_crashed:
-                ending, output = self._process.ending(), self._process.last_output() or "no output"
-                log.error("%s: the server of %s %s: %r", self._config.name, self._name, ending, output)
+                output = self._process.last_output() if self._may_log_output else "withheld by `bodies: false`"
+                ending = self._process.ending()
+                log.error("%s: the server of %s %s: %r", self._config.name, self._name, ending, output or "no output")
             log.info("%s: unloaded %s", self._config.name, self._name)
 
     async def answer(self, exchange: Exchange) -> None:
@@ -101,6 +103,7 @@ class ModelServer:
             if next((value for value in stated if value is not None), True) is False:
                 raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
         self._callers.add(exchange.listener.caller)
+        self._may_log_output &= exchange.listener.keeps_content
         try:
             await self._adapter.answer(exchange)
         except UpstreamError as error:
@@ -117,7 +120,7 @@ class ModelServer:
             return
         error = await self._failure("lost its model: the server")
         if len(self._callers) > 1:  # the output may quote another client's prompt
-            error = UpstreamError(Fault.LAUNCH, f"{error.message}; its output is in the gateway's log")
+            error = UpstreamError(Fault.LAUNCH, f"{error.message}; see the gateway's log")
         if fault is Fault.CONNECT and not exchange.needs_fresh_connection:
             error.fault = Fault.STALE  # it died before this request, which gets a second attempt and a new server
         raise error from None

@@ -37,6 +37,7 @@ class Hop:
         self.is_committed = False  # content has reached the client, so no other upstream can take over
         self._timeouts = self._backend.timeouts
         self._record, self._router, self._writer, self._client, self.caller = record, router, writer, client, caller
+        self.keeps_content = record.keeps_content
         self._loop = asyncio.get_running_loop()
         self._is_stream = call.stream
         self._expired: str | None = None

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from gateway.config.schema import Key
 from gateway.core.errors import ApiError
 from gateway.dialects import ROUTES
 from gateway.dialects.base import Dialect
@@ -15,6 +16,7 @@ from gateway.server.responder import error_response, json_response
 from gateway.server.state import GATEWAY, Gateway
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+KeyedHandler = Callable[[web.Request, Key | None, dict[str, str]], Awaitable[web.StreamResponse]]
 
 _CANCEL = "/v1/requests/{id}/cancel"
 _GOINFER = "/goinfer/completion"
@@ -26,9 +28,9 @@ def create_app(gateway: Gateway) -> web.Application:
     for path, dialect in ROUTES.items():
         app.router.add_post(path, _recorded(gateway, path, dialect, ApiRequest.relay))
     app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
-    app.router.add_get(f"{_GOINFER}/abort", _abort, allow_head=False)
-    app.router.add_get("/v1/models", _models)
-    app.router.add_get("/v1/models/{id:.+}", _models)
+    app.router.add_get(f"{_GOINFER}/abort", _with_key(_abort, ROUTES[_GOINFER]), allow_head=False)
+    app.router.add_get("/v1/models", _with_key(_models))
+    app.router.add_get("/v1/models/{id:.+}", _with_key(_models))
     app.router.add_get("/health", _health)
     metrics = Metrics(gateway)
     gateway.observers.append(metrics.observe)
@@ -60,6 +62,20 @@ def _dashboard(gateway: Gateway) -> Handler:
     return handle
 
 
+def _with_key(work: KeyedHandler, dialect: type[Dialect] = Dialect) -> Handler:
+    """For a GET, which needs a key but gets no row."""
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        access = request.app[GATEWAY].access
+        headers = access.cors_headers(request)
+        try:
+            return await work(request, access.authenticate(request)[0], headers)
+        except ApiError as error:
+            return error_response(error, headers, dialect)
+
+    return handle
+
+
 def _cancellation() -> ApiError:
     return ApiError(CLIENT_LEFT, "The request was cancelled", "request_cancelled", outcome="cancelled")
 
@@ -73,13 +89,8 @@ async def _cancel(caller: ApiRequest) -> web.StreamResponse:
     return await caller.responder.send_whole({"id": flight.record.id, "object": "request", "cancelled": True})
 
 
-async def _abort(request: web.Request) -> web.StreamResponse:
+async def _abort(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
-    headers = gateway.access.cors_headers(request)
-    try:
-        key, _ = gateway.access.authenticate(request)
-    except ApiError as error:
-        return error_response(error, headers, ROUTES.get(_GOINFER, Dialect))
     own = (_GOINFER, key.name if key else None)
     flights = [each for each in gateway.flights.values() if (each.record.endpoint, each.record.key_name) == own]
     for flight in flights:
@@ -87,13 +98,8 @@ async def _abort(request: web.Request) -> web.StreamResponse:
     return web.Response(status=204 if flights else 202, headers=headers)
 
 
-async def _models(request: web.Request) -> web.StreamResponse:
+async def _models(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
-    headers = gateway.access.cors_headers(request)
-    try:
-        key, _ = gateway.access.authenticate(request)
-    except ApiError as error:
-        return error_response(error, headers)
     models = await list_models(gateway.router, key, gateway.started_at)
     wanted = request.match_info.get("id")
     if wanted is None:
@@ -101,9 +107,7 @@ async def _models(request: web.Request) -> web.StreamResponse:
     for model in models:
         if model["id"] == wanted:
             return json_response(model, headers)
-    return error_response(
-        ApiError(404, "This key has no model of that name", "model_not_found", param="model"), headers
-    )
+    raise ApiError(404, "This key has no model of that name", "model_not_found", param="model")
 
 
 async def _health(request: web.Request) -> web.StreamResponse:

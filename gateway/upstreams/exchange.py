@@ -23,6 +23,7 @@ class Listener(Protocol):
     """The relay's side of an exchange."""
 
     caller: str  # the key's name, or else the client's address
+    keeps_content: bool  # false where none of the request's text may be stored
 
     async def deliver(self, chunks: list[AnyChunk]) -> None: ...
 
