@@ -1,5 +1,8 @@
 # Source this from the repository's root, then call `ensure_venv GROUP`.
 
+# Nothing is compiled at install, so without this every process would compile its imports anew.
+unset PYTHONDONTWRITEBYTECODE
+
 # Installs the project and one dependency group of pyproject.toml into .venv, at the versions in requirements.lock.
 # Whatever else .venv holds stays there. Set PYTHON to choose the interpreter of a new .venv.
 ensure_venv() {
