@@ -56,9 +56,12 @@ class Writer:
 
     def save(self, record: Record) -> None:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
-        if not record.is_lost:
-            (self._dirty if record.seq is None else self._updates)[record] = None
-            self._flush_later(_LAZY_SECONDS)
+        if record.is_lost:
+            return
+        if record.seq is None and record.outcome != "running":
+            self._include_updates()  # so that a refusal never shows before the end of an earlier request
+        (self._dirty if record.seq is None else self._updates)[record] = None
+        self._flush_later(_LAZY_SECONDS)
 
     async def commit(self, record: Record) -> bool:
         """Write the record now, and say whether it is safely in the log."""
@@ -92,7 +95,7 @@ class Writer:
             await self._slow_commit
         if self._checkpoint:
             await self._checkpoint
-        self._dirty |= self._updates
+        self._include_updates()
         await self._commit_slowly(*self._take(), _LOCK_PATIENCE_SECONDS)
         if self.failure:
             log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
@@ -112,9 +115,12 @@ class Writer:
 
     def _on_timer(self) -> None:
         self._timer = None
+        self._include_updates()
+        self._flush()
+
+    def _include_updates(self) -> None:
         self._dirty |= self._updates
         self._updates = {}
-        self._flush()
 
     def _flush(self) -> None:
         self._is_flush_due = False
