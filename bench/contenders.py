@@ -44,8 +44,9 @@ def bare(folder, port, upstream_port):
 
 def nginx(folder, port, upstream_port):
     temporary = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    user = "user root;" if os.geteuid() == 0 else ""  # a namespace has no other user to hand the folder to
     (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid {folder}/nginx.pid;
+        {user} daemon off; master_process off; pid {folder}/nginx.pid;
         events {{ worker_connections 1024; }}
         http {{
             access_log off; {temporary}
