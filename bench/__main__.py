@@ -17,8 +17,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="the length of a round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=2, help="the length of a round")
     parser.add_argument("--scale", action="store_true", help="measure start time, memory and growth instead")
     return parser.parse_args()
 
@@ -35,12 +35,12 @@ def report_shape(shape, names, rounds, seconds):
         names = [name for name in names if name != "portkey"]  # its streams fail on Node 20
     if shape.mode == "paced":
         names = [name for name in names if name != "litellm"]  # it cannot keep this pace on one core
-        seconds = max(seconds, 5)  # a stream lasts 2 s
+        seconds = max(seconds, 4)  # a stream lasts 2 s
     with running_upstream(shape.mode) as upstream, ExitStack() as stack:
         proxies = [stack.enter_context(running_proxy(name, upstream)) for name in names]
         results = alternate(proxies, shape, rounds, seconds)
     for name, result in zip(names, results, strict=True):
-        figures = f"{result.cpu_ms:.3f} | {result.cpu_ms / results[0].cpu_ms:.2f}x"
+        figures = f"{result.cpu_ms:.3f} | {result.ratio if name != names[0] else ''}"
         figures += f" | {result.p50_ms:.2f} | {result.p99_ms:.2f} | {result.memory_mb:.0f}"
         print(f"| {shape.title if name == names[0] else ''} | {name} | {figures} |", flush=True)
 

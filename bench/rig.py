@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import sqlite3
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,11 @@ class Round:
     p50_ms: float
     p99_ms: float
     memory_mb: float
+    ratios: tuple = ()  # to the first proxy, round by round, in rising order
+
+    @property
+    def ratio(self):
+        return f"{statistics.median(self.ratios):.2f}x ({self.ratios[0]:.2f} to {self.ratios[-1]:.2f})"
 
 
 def free_port():
@@ -178,4 +184,10 @@ def alternate(proxies, shape, rounds, seconds):
     for proxy in proxies:
         proxy.measure(shape, seconds)
     results = [[proxy.measure(shape, seconds) for proxy in proxies] for _ in range(rounds)]
-    return [sorted(own, key=lambda result: result.cpu_ms)[rounds // 2] for own in zip(*results, strict=True)]
+    medians = []
+    for own in zip(*results, strict=True):
+        medians.append(sorted(own, key=lambda result: result.cpu_ms)[rounds // 2])
+        # A shared machine's speed drifts, so each round is compared only with its neighbour in time.
+        ratios = (result.cpu_ms / turn[0].cpu_ms for result, turn in zip(own, results, strict=True))
+        medians[-1].ratios = tuple(sorted(ratios))
+    return medians

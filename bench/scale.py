@@ -57,8 +57,7 @@ def report_growth(upstream, rounds, seconds):
         wide = stack.enter_context(running_proxy("gateway", upstream, upstreams=100, keys=1000))
         base, *others = alternate([fresh, grown, wide], shape, rounds, seconds)
     for title, result in zip(("a million rows in the log", "100 upstreams and 1,000 keys"), others, strict=True):
-        ratio = result.cpu_ms / base.cpu_ms
-        print(f"| CPU a request with {title} | {result.cpu_ms:.3f} ms, {ratio:.2f}x a new log's {base.cpu_ms:.3f} ms |")
+        print(f"| CPU a request with {title} | {result.ratio} of a new gateway's {base.cpu_ms:.3f} ms |")
 
 
 async def hold_streams(proxy):

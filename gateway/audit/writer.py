@@ -18,6 +18,8 @@ from gateway.core.jsonio import Json
 log = logging.getLogger(__name__)
 
 _LAZY_SECONDS = 0.1  # how long changes that nobody waits for may gather
+_GATHERING_TURNS = 6
+_GATHERING_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
 _LOCK_PATIENCE_SECONDS = 3
 _MAX_INLINE_BYTES = 4 * 2**20
@@ -105,7 +107,14 @@ class Writer:
     def _flush_soon(self) -> None:
         if not self._is_flush_due:
             self._is_flush_due = True
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._gather, _GATHERING_TURNS, time.monotonic() + _GATHERING_SECONDS)
+
+    def _gather(self, turns: int, deadline: float) -> None:
+        """Let requests that are already arriving join the commit. An idle loop takes its turns in microseconds."""
+        if turns and time.monotonic() < deadline:
+            self._loop.call_soon(self._gather, turns - 1, deadline)
+        else:
+            self._flush()
 
     def _flush_later(self, seconds: float) -> None:
         if self._oldest is None:

@@ -17,7 +17,7 @@ class ProcessLog(logging.Handler):
     def __init__(self, log_format: str) -> None:
         super().__init__()
         self.is_json = log_format == "json"
-        self._lines: list[str] = []
+        self._lines: list[str | Record] = []
 
     def install(self) -> None:
         logging.basicConfig(handlers=[self], level=logging.WARNING, format="%(message)s", force=True)
@@ -37,6 +37,17 @@ class ProcessLog(logging.Handler):
     def note_request(self, record: Record) -> None:
         if not self._lines:
             asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+        self._lines.append(record)
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            text = "\n".join([line if isinstance(line, str) else self._describe(line) for line in lines])
+            with suppress(OSError, ValueError):  # a full disk or a closed pipe must not stop the gateway
+                sys.stderr.write(text + "\n")
+                sys.stderr.flush()
+
+    def _describe(self, record: Record) -> str:
         fields = {
             "id": record.id,
             "endpoint": record.endpoint,
@@ -52,20 +63,10 @@ class ProcessLog(logging.Handler):
             "error": record.error,
         }
         if self.is_json:
-            self._lines.append(
-                dumps({"at": record.started_at, "level": "info", "message": "request"} | fields).decode()
-            )
-        else:
-            # repr() keeps a client's line breaks and escape sequences out of the log.
-            pairs = " ".join([f"{name}={value!r}" for name, value in fields.items() if value is not None])
-            self._lines.append(f"{record.started_at[:23]} info request {pairs}")
-
-    def flush(self) -> None:
-        lines, self._lines = self._lines, []
-        if lines:
-            with suppress(OSError, ValueError):  # a full disk or a closed pipe must not stop the gateway
-                sys.stderr.write("\n".join(lines) + "\n")
-                sys.stderr.flush()
+            return dumps({"at": record.started_at, "level": "info", "message": "request"} | fields).decode()
+        # repr() keeps a client's line breaks and escape sequences out of the log.
+        pairs = " ".join([f"{name}={value!r}" for name, value in fields.items() if value is not None])
+        return f"{record.started_at[:23]} info request {pairs}"
 
 
 def _is_not_about_bad_http(record: logging.LogRecord) -> bool:
