@@ -1,8 +1,7 @@
 """Sends requests on aiohttp's connections, below its `ClientSession`.
 
-A session builds each request's URL and headers anew, and starts a task to write its body, which was a quarter of
-the gateway's CPU time. What else it adds (cookies, redirects, its own deadlines) a gateway has to switch off.
-Connecting, TLS, proxies, pooling and parsing are still aiohttp's.
+A session builds each request's URL and headers anew, and starts a task to write its body. What else it adds (cookies,
+redirects, its own deadlines) a gateway has to switch off. Connecting, TLS, proxies, pooling and parsing are aiohttp's.
 """
 
 import asyncio
