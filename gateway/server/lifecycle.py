@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # Also bounds how long a client may take over its headers. It is above nginx's 60 s, so that nginx closes first.
 _IDLE_CONNECTION_SECONDS = 75
 _LAST_WORDS_SECONDS = 1
+_REUSED_BYTES = 16 * 2**20
 
 
 def run(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
@@ -69,7 +70,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         start = {"version": __version__, "sha256": sha256, "interrupted": gateway.interrupted_at_start}
         gateway.writer.add_event("start", start)
         gateway.writer.add_event("rules", rules_of(config))
-        _tune_garbage_collector()
+        _tune_memory()
         host, port = runner.addresses[0][:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)
@@ -123,7 +124,10 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _tune_garbage_collector() -> None:
-    """What exists now lives for good, and a request's objects are freed by their reference counts."""
+def _tune_memory() -> None:
+    # What exists now lives for good, and a request's objects are freed by their reference counts.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
+    # glibc keeps twice the largest block it has freed for reuse: see M_MMAP_THRESHOLD in mallopt(3). Otherwise a long
+    # conversation's memory goes back to the system, and the next request faults it in again page by page.
+    bytes(_REUSED_BYTES // 2)
