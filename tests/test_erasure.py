@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from gateway.audit.database import checkpoint
 from gateway.audit.deletion import Deleter
 from gateway.audit.record import Attempt
 from tests.audit_log import Log, bytes_on_disk, record
@@ -83,6 +84,26 @@ def test_says_so_when_a_reader_keeps_it_from_finishing(log):
 
     assert b"SECRET" not in bytes_on_disk(log.path)
     assert log.query("SELECT detail ->> 'complete' FROM events") == [(0,), (1,)]
+
+
+def test_the_wal_cannot_restart_as_a_checkpoint_begins(log, monkeypatch):
+    """Older versions of SQLite would then skip commits at the next checkpoint."""
+    log.add("Hello")
+    connect, was_kept = sqlite3.connect, []
+
+    def try_to_restart(statement):
+        if "wal_checkpoint" in statement:
+            with closing(connect(log.path, timeout=0)) as other:
+                was_kept.append(other.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()[0][0])
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(try_to_restart)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    assert checkpoint(log.path)
+    assert was_kept == [1]
 
 
 class Workload:

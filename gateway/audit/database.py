@@ -65,6 +65,20 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
             connection.execute("ROLLBACK")
 
 
+def checkpoint(path: Path) -> bool:
+    """Copy the write-ahead log into the file, blocking nobody. False if a reader still looks at an older state.
+
+    Before SQLite 3.51.3, a checkpoint that begins just as a commit restarts the log corrupts the file
+    (sqlite.org/wal.html, "The WAL-Reset Bug"). An open read prevents either the restart or the copying.
+    """
+    uri = f"{path.absolute().as_uri()}?mode=rw"
+    with closing(sqlite3.connect(uri, uri=True)) as reader, closing(sqlite3.connect(uri, uri=True)) as copier:
+        reader.execute("BEGIN")
+        reader.execute("PRAGMA user_version").fetchall()
+        ((is_busy, written, copied),) = copier.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    return bool(not is_busy and written == copied)
+
+
 def add_event(connection: sqlite3.Connection, node: str, kind: str, detail: Json, at: str | None = None) -> None:
     connection.execute("INSERT INTO event VALUES (?, ?, ?, ?)", (at or timestamp(), node, kind, dumps(detail).decode()))
 

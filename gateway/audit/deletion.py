@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.database import open_for_reading, open_for_writing
+from gateway.audit.database import checkpoint, open_for_reading, open_for_writing
 from gateway.core.jsonio import dumps, loads
 
 IN_BATCH = "IN (SELECT value FROM json_each(?))"
@@ -37,6 +37,7 @@ class Stopped(Exception):
 class Deleter:
     def __init__(self, database: Path, stop: threading.Event | None = None) -> None:
         open_for_reading(database).close()  # so that a mistyped path is not created, nor an old file migrated
+        self.database = database
         self.connection = open_for_writing(database)
         self._stop = stop or threading.Event()
         # While a checkpoint waits for readers it keeps the gateway from writing, so no single wait is long.
@@ -135,7 +136,7 @@ class Deleter:
         """Move the write-ahead log into the database and cut it to nothing. False if a reader stayed in the way."""
         deadline = time.monotonic() + patience
         while True:
-            self.value("PRAGMA wal_checkpoint(PASSIVE)")  # the bulk, which needs no lock
+            checkpoint(self.database)  # the bulk, which needs no lock
             if not self.value("PRAGMA wal_checkpoint(TRUNCATE)"):
                 return True
             if time.monotonic() > deadline:

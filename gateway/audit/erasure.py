@@ -49,7 +49,7 @@ def erase(database: Path, subject: Subject, node: str, patience: float) -> Erase
                 add_event(deleter.connection, node, "erase", {**detail, "requests": len(requests), "complete": False})
                 event = deleter.value("SELECT last_insert_rowid()")
             erased, kept = _delete(deleter, requests)
-            is_complete = scrub(deleter, database, file, patience) and deleter.empty_wal(patience)
+            is_complete = scrub(deleter, file, patience) and deleter.empty_wal(patience)
             detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=is_complete)
             with deleter.turn():
                 deleter.connection.execute(

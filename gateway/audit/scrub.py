@@ -7,11 +7,9 @@ bytes, so neither a reader nor a crash can see a difference. The layout is that 
 """
 
 import os
-import sqlite3
 import time
-from contextlib import closing
-from pathlib import Path
 
+from gateway.audit.database import checkpoint
 from gateway.audit.deletion import Deleter
 
 _TURN_SECONDS = 0.1
@@ -20,28 +18,27 @@ _BTREE_ENTRIES = (b"\x01", b"\x05")  # in the pointer map: a root page, any othe
 _LOCK_BYTE_OFFSET = 2**30
 
 
-def scrub(deleter: Deleter, database: Path, file: int, patience: float) -> bool:
+def scrub(deleter: Deleter, file: int, patience: float) -> bool:
     """False if a reader kept the file from catching up for `patience` seconds. Needs `auto_vacuum`'s pointer map.
 
     `file` is the database, open for writing. Closing it drops this process's locks, so it must outlive `deleter`.
     """
-    with closing(sqlite3.connect(database, isolation_level=None)) as checkpointer:
-        turns = _one_pass(deleter, checkpointer, file, patience)
-        # Between turns, a rebalance can give a page that is still to come the number of one that is done.
-        return bool(turns == 1 or (turns and _one_pass(deleter, checkpointer, file, patience)))
+    turns = _one_pass(deleter, file, patience)
+    # Between turns, a rebalance can give a page that is still to come the number of one that is done.
+    return bool(turns == 1 or (turns and _one_pass(deleter, file, patience)))
 
 
-def _one_pass(deleter: Deleter, checkpointer: sqlite3.Connection, file: int, patience: float) -> int:
+def _one_pass(deleter: Deleter, file: int, patience: float) -> int:
     """Returns how many turns it took, or 0. It goes backwards, the way that releasing space moves pages."""
     page_size = deleter.value("PRAGMA page_size")
     usable = page_size - os.pread(file, 1, 20)[0]
     page, turns = 2**32, 0
     while page > 2:
         deadline = time.monotonic() + patience
-        _checkpoint(checkpointer)  # the bulk, before the lock is taken
+        checkpoint(deleter.database)  # the bulk, before the lock is taken
         while True:
             with deleter.turn():
-                if _checkpoint(checkpointer, wait=_TURN_SECONDS):
+                if _has_every_commit(deleter):
                     page = min(page, deleter.value("PRAGMA page_count"))
                     end = time.monotonic() + _TURN_SECONDS
                     while page > 2 and time.monotonic() < end:
@@ -58,16 +55,14 @@ def _one_pass(deleter: Deleter, checkpointer: sqlite3.Connection, file: int, pat
     return turns
 
 
-def _checkpoint(connection: sqlite3.Connection, wait: float = 0) -> bool:
-    """Whether the file holds every commit, which it cannot while a reader still looks at an older state."""
-    deadline = time.monotonic() + wait
-    while True:
-        ((is_busy, written, copied),) = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-        if not is_busy and written == copied:
-            return True
+def _has_every_commit(deleter: Deleter) -> bool:
+    """Short reads that began before the turn are waited for."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    while not checkpoint(deleter.database):
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.005)
+    return True
 
 
 def _zero_gap(file: int, page: int, page_size: int, usable: int) -> None:

@@ -2,12 +2,12 @@
 
 import sqlite3
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gateway.audit.body import Body, Digest
-from gateway.audit.database import add_event, open_for_writing, transaction
+from gateway.audit.database import add_event, checkpoint, open_for_writing, transaction
 from gateway.audit.record import Record
 from gateway.audit.runs import Run, close_dead_runs
 from gateway.config.schema import Audit
@@ -62,7 +62,7 @@ class Store:
 
     def __init__(self, audit: Audit, node: str) -> None:
         self._node = node
-        self._uri = f"{audit.database.absolute().as_uri()}?mode=rw"
+        self._database = audit.database
         self._connection = connection = open_for_writing(audit.database)
         self._cursor = connection.cursor()
         connection.execute(f"PRAGMA synchronous = {audit.sync}")
@@ -101,10 +101,9 @@ class Store:
             record.seq, record.is_settled, record.body = seq, is_settled, None
 
     def checkpoint(self) -> None:
-        """Copy the WAL into the file. It has its own connection, so it may run beside `write`."""
-        # Whether a failure here matters, the next commit tells.
-        with suppress(sqlite3.Error), closing(sqlite3.connect(self._uri, uri=True)) as connection:
-            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        """Copy the WAL into the file. It may run beside `write`."""
+        with suppress(sqlite3.Error):  # whether a failure here matters, the next commit tells
+            checkpoint(self._database)
 
     def close(self, is_complete: bool) -> None:
         """`is_complete` says that no row was left running, so that the next start need not look for any."""
