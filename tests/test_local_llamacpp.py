@@ -6,6 +6,7 @@ import signal
 import sys
 
 import aiohttp
+import pytest
 from aiohttp import web
 
 from scripts.provision import llama_server, small_model
@@ -187,3 +188,46 @@ async def test_requests_wait_for_a_servers_slots_and_its_api_key_can_be_chosen(s
     assert [reply.status for reply in await asked] == [200, 200]
     (server,) = servers_of(gateway)
     assert (server.environ()["LLAMA_API_KEY"], "chosen-key" in str(server.cmdline())) == ("chosen-key", False)
+
+
+@pytest.mark.parametrize("wanted", ["a", "b"], ids=["a slot", "a swap"])
+async def test_a_wait_for_other_requests_ends_at_the_queue_timeout_and_rests_nothing(start_gateway, scripted, wanted):
+    local = stand_in(a={}, b={})
+    gateway = await start_gateway(local, timeouts={"queue": 0.2, "total": 20})
+    (gateway.folder / "hold").touch()
+    async with gateway.open("/v1/completions", {"model": "a", "prompt": "Hi", "stream": True}) as running:
+        refused = await complete(gateway, wanted)
+        assert (refused.status, refused.json["error"]["code"]) == (429, "queue_timeout")
+        assert "Retry-After" in refused.headers
+        await gateway.reload(gateway.config | {"upstreams": [local, (await scripted()).config(name="cloud")]})
+        for _ in range(4):
+            moved = await gateway.chat(model=wanted)
+            attempts = [(each["upstream"], each["error_code"]) for each in await gateway.attempts(moved.id)]
+            assert attempts == [("laptop", "timeout"), ("cloud", None)]
+            assert (await gateway.row(moved.id))["queue_ms"] >= 190
+        (gateway.folder / "hold").unlink()
+        assert (await running.read()).endswith(b"[DONE]\n\n")
+    await until(lambda: f": loaded {wanted}" in gateway.log)
+    assert (await complete(gateway, wanted)).headers["x-gateway-upstream"] == "laptop"
+    assert "Resting" not in gateway.log
+
+
+async def test_loading_and_swapping_out_an_idle_model_are_not_queueing(start_gateway):
+    gateway = await start_gateway(upstream(chat={}, other={"context_size": 256}), timeouts={"queue": 0})
+    for model in ("chat", "other"):
+        reply = await gateway.chat(model=model)
+        assert (reply.status, (await gateway.row(reply.id))["queue_ms"]) == (200, 0)
+    async with gateway.open_stream(model="other", **ENDLESS) as running:
+        await running.content.readany()
+        assert (await gateway.chat()).status == 429
+
+
+async def test_a_pool_shares_one_queue_timeout(start_gateway):
+    pool = [stand_in(a={}) | {"name": name, "pool": "desks"} for name in ("one", "two")]
+    gateway = await start_gateway(*pool, timeouts={"queue": 1})
+    (gateway.folder / "hold").touch()
+    asked = {"model": "a", "prompt": "Hi", "stream": True}
+    async with gateway.open("/v1/completions", asked), gateway.open("/v1/completions", asked):
+        refused = await complete(gateway)
+        first, second = await gateway.attempts(refused.id)
+        assert (refused.status, second["duration_ms"] < first["duration_ms"] / 2) == (429, True)

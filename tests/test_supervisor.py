@@ -1,11 +1,13 @@
 """The supervisor's order of loading and unloading, with servers that only note what happens to them."""
 
 import asyncio
+import math
 import random
 
 import pytest
 
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, QueueTimeout, UpstreamError
+from gateway.local.patience import Patience
 from gateway.local.supervisor import Supervisor
 
 
@@ -19,11 +21,11 @@ class Machine:
         self.may_load.set()
         self.broken = set()
 
-    def lease(self, name):
-        return self.supervisor.lease(name, lambda: Server(self, name))
+    def lease(self, name, patience=math.inf):
+        return self.supervisor.lease(name, lambda: Server(self, name), Patience(patience))
 
-    async def use(self, name, until=None):
-        async with self.lease(name) as server:
+    async def use(self, name, until=None, patience=math.inf):
+        async with self.lease(name, patience) as server:
             self.events.append(f"use {name}")
             await (until.wait() if until else asyncio.sleep(0))
             assert not server.was_stopped
@@ -123,6 +125,46 @@ async def test_a_model_is_spared_when_the_request_for_its_place_leaves(machine_w
     assert machine.events == ["start a", "use a", "use a"]
 
 
+async def test_a_model_whose_requests_keep_giving_up_still_gets_its_turn(machine_with):
+    machine, done = machine_with(), asyncio.Event()
+    busy = await machine.begin("a", done)
+    with pytest.raises(QueueTimeout):
+        await machine.use("b", patience=0)
+    await machine.use("a", patience=0)  # one stray request changes nothing
+    for name in "bba":
+        with pytest.raises(QueueTimeout):
+            await machine.use(name, patience=0)
+        await settle()
+    done.set()
+    await busy
+    await settle()
+    assert machine.events == ["start a", "use a", "use a", "stop a", "start b"]
+    await machine.use("b", patience=0)
+
+
+async def test_a_claim_ends_with_its_model(machine_with):
+    machine, done = machine_with(), asyncio.Event()
+    busy = await machine.begin("a", done)
+    await asyncio.gather(*(machine.use("b", patience=0) for _ in range(2)), return_exceptions=True)
+    await machine.supervisor.close(keep="a")
+    done.set()
+    await busy
+    await settle()
+    assert machine.events == ["start a", "use a"]
+
+
+async def test_only_another_models_load_is_queueing(machine_with):
+    machine = machine_with()
+    await machine.use("a")
+    machine.may_load.clear()
+    swapping = asyncio.gather(machine.use("b", patience=0), machine.use("b", patience=0))
+    await settle()
+    with pytest.raises(QueueTimeout):
+        await machine.use("c", patience=0)
+    machine.may_load.set()
+    await swapping
+
+
 async def test_a_load_goes_on_when_the_request_that_began_it_leaves(machine_with):
     machine = machine_with()
     machine.may_load.clear()
@@ -184,12 +226,12 @@ async def test_any_mix_of_requests_and_departures_is_served_within_the_limit(mac
     limit = chance.randint(1, 3)
     machine, tasks = machine_with(max_loaded=limit), []
     for _ in range(150):
-        tasks.append(asyncio.create_task(machine.use(chance.choice("aaabbcde"))))
+        tasks.append(asyncio.create_task(machine.use(chance.choice("aaabbcde"), patience=chance.choice((0, math.inf)))))
         for _ in range(chance.choice((0, 1, 1, 2, 9))):
             await asyncio.sleep(0)
         if chance.random() < 0.3:
             chance.choice(tasks[-4:]).cancel()
     async with asyncio.timeout(10):
         await asyncio.wait(tasks)
-    assert [task.exception() for task in tasks if not task.cancelled() and task.exception()] == []
+    assert {type(task.exception()) for task in tasks if not task.cancelled()} <= {type(None), QueueTimeout}
     assert machine.most_in_memory == limit

@@ -123,3 +123,10 @@ class UpstreamError(Exception):
         # False where the call may have started paid work, so that it is never sent to this upstream again.
         self.repeatable = repeatable
         self.revision: Revision | None = None
+
+
+class QueueTimeout(UpstreamError):
+    """An adapter's own queue held the call too long. The upstream is busy, not failing."""
+
+    def __init__(self) -> None:
+        super().__init__(Fault.TIMEOUT, "stayed busy with other requests (timeouts.queue)")

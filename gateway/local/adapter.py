@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator
+from functools import partial
 from pkgutil import resolve_name
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import ENGINES
 from gateway.local.files import Files, files_of
+from gateway.local.patience import Patience
 from gateway.local.server import ModelServer, command_of
 from gateway.local.supervisor import Supervisor
 from gateway.upstreams.base import Adapter, Report
@@ -99,14 +101,21 @@ class Launched(Adapter):
             if exchange.model.file:
                 await self._files.provide(exchange.model.file)
 
-        def build() -> ModelServer:
-            arguments = self._engine.arguments(exchange.model)
-            return ModelServer(name, self._engine, arguments, self.config, self.http.connections)
+        patience = Patience(exchange.listener.queue_seconds_left())
+        try:
+            async with (
+                self._supervisor.lease(key, partial(self._build, name), patience) as server,
+                server.slot(patience),
+            ):
+                self._context_lengths[key] = server.capabilities.context_length
+                exchange.listener.restart_clock()
+                await server.answer(exchange)
+        finally:
+            exchange.listener.queued(patience.spent)
 
-        async with self._supervisor.lease(key, build) as server, server.slots:
-            self._context_lengths[key] = server.capabilities.context_length
-            exchange.listener.restart_clock()
-            await server.answer(exchange)
+    def _build(self, name: str) -> ModelServer:
+        arguments = self._engine.arguments(self.config.models[name])
+        return ModelServer(name, self._engine, arguments, self.config, self.http.connections)
 
     async def probe(self) -> Report:
         command_of(self._engine, self._launch)

@@ -7,7 +7,8 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -17,6 +18,7 @@ from gateway.config.schema import Capabilities, Launch, Upstream
 from gateway.core.call import features_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import Engine
+from gateway.local.patience import Patience
 from gateway.local.process import Process, free_port
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
@@ -49,7 +51,7 @@ def command_of(engine: Engine, launch: Launch) -> list[str]:
 
 class ModelServer:
     _adapter: Adapter
-    slots: asyncio.Semaphore  # for requests, once it is ready
+    _slots: asyncio.Semaphore  # for requests, once it is ready
 
     def __init__(
         self, name: str, engine: Engine, arguments: Sequence[str], config: Upstream, connections: Connections
@@ -96,6 +98,16 @@ class ModelServer:
                 ending = self._process.ending()
                 log.error("%s: the server of %s %s: %r", self._config.name, self._name, ending, output or "no output")
             log.info("%s: unloaded %s", self._config.name, self._name)
+
+    @asynccontextmanager
+    async def slot(self, patience: Patience) -> AsyncIterator[None]:
+        async with patience.waiting():
+            patience.set_queued(self._slots.locked())
+            await self._slots.acquire()
+        try:
+            yield
+        finally:
+            self._slots.release()
 
     async def answer(self, exchange: Exchange) -> None:
         for feature in sorted(features_of(exchange.body) & {"tools", "images", "audio"}):
@@ -152,7 +164,7 @@ class ModelServer:
             try:
                 async with asyncio.timeout(min(_PROBE_SECONDS, patience - waited)):
                     slots, self.capabilities = await self._adapter.probe()
-                self.slots = asyncio.Semaphore(slots if slots and not self._config.max_concurrency else sys.maxsize)
+                self._slots = asyncio.Semaphore(slots if slots and not self._config.max_concurrency else sys.maxsize)
                 return
             except (UpstreamError, TimeoutError):
                 await asyncio.wait([exited], timeout=min(max(_POLL_SECONDS, waited / 20), 1))

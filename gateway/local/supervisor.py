@@ -1,12 +1,14 @@
 """Decides which models are loaded. It knows nothing of engines, only of servers that start, end and stop."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Container, Hashable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, QueueTimeout, UpstreamError
+from gateway.local.patience import Patience
 
 
 class Server(Protocol):
@@ -53,7 +55,9 @@ class Supervisor(Generic[S]):
         self._max_loaded = max_loaded
         self._ttl = ttl
         self._tenants: dict[Hashable, _Tenant[S]] = {}
-        self._waiting: dict[asyncio.Future[_Tenant[S]], tuple[Hashable, Callable[[], S]]] = {}
+        self._waiting: dict[asyncio.Future[_Tenant[S]], tuple[Hashable, Callable[[], S], Patience]] = {}
+        self._turned_away: set[Hashable] = set()  # since a request was last admitted
+        self._claims: dict[Hashable, asyncio.Task[None]] = {}
 
     def configure(self, max_loaded: int, ttl: float) -> None:
         self._max_loaded, self._ttl = max_loaded, ttl
@@ -66,13 +70,19 @@ class Supervisor(Generic[S]):
         return tenant.state if tenant else "unloaded"
 
     @asynccontextmanager
-    async def lease(self, key: Hashable, build: Callable[[], S]) -> AsyncIterator[S]:
+    async def lease(self, key: Hashable, build: Callable[[], S], patience: Patience) -> AsyncIterator[S]:
         """The running server for `key`, which stays until the block ends."""
         turn: asyncio.Future[_Tenant[S]] = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = key, build
+        self._waiting[turn] = key, build, patience
         try:
-            self._schedule()
-            tenant = await turn
+            try:
+                async with patience.waiting():
+                    self._schedule()
+                    tenant = await turn
+            except QueueTimeout:
+                self._turn_away(key, build)
+                raise
+            self._turned_away.discard(key)
             await tenant.settled.wait()
             if tenant.state != "loaded":
                 raise tenant.error
@@ -84,11 +94,27 @@ class Supervisor(Generic[S]):
 
     async def close(self, keep: Container[Hashable] = ()) -> None:
         """Stop every server but those in `keep`. No lease on one may be open."""
+        claims = [self._claims.pop(key) for key in list(self._claims) if key not in keep]
+        for claim in claims:
+            claim.cancel()
+        await asyncio.gather(*claims, return_exceptions=True)
         unwanted = [tenant for key, tenant in self._tenants.items() if key not in keep]
         for tenant in unwanted:
             tenant.dismiss()
         for tenant in unwanted:
             await tenant.gone.wait()
+
+    def _turn_away(self, key: Hashable, build: Callable[[], S]) -> None:
+        """Requests that give up would never outlast a busy model. One stray request is not worth a swap; two are."""
+        if key in self._turned_away and (key not in self._claims or self._claims[key].done()):
+            self._claims[key] = asyncio.create_task(self._claim(key, build))
+        self._turned_away.add(key)
+
+    async def _claim(self, key: Hashable, build: Callable[[], S]) -> None:
+        """Wait in line as a request that never gives up, and leave once the model is loaded."""
+        with suppress(UpstreamError):  # the server has logged it
+            async with self.lease(key, build, Patience(math.inf)):
+                pass
 
     def _schedule(self) -> None:
         # Worked out afresh each time, so that a model is spared once nobody waits for its place.
@@ -97,23 +123,28 @@ class Supervisor(Generic[S]):
             leaving[surplus] = surplus  # `max_loaded` was lowered, so nobody does
             if not surplus.users:
                 surplus.dismiss()
-        for turn, (key, build) in list(self._waiting.items()):
-            if turn.cancelled() or key in leaving:
+        for turn, (key, build, patience) in list(self._waiting.items()):
+            if turn.cancelled():
                 continue
             tenant = self._tenants.get(key)
             if tenant is None and len(self._tenants) < self._max_loaded:
                 tenant = self._tenants[key] = _Tenant(build())
                 tenant.life = asyncio.create_task(self._live(key, tenant))
             if tenant is None:
-                if others := [other for other in self._tenants.values() if other not in leaving.values()]:
-                    leaving[key] = min(others, key=_readiness_to_leave)
-                    if not leaving[key].users:
-                        leaving[key].dismiss()
+                others = (other for other in self._tenants.values() if other not in leaving.values())
+                if key not in leaving and (other := min(others, key=_readiness_to_leave, default=None)):
+                    leaving[key] = other
+                    if not other.users:
+                        other.dismiss()
+                # Waiting for a server to exit is part of the load.
+                patience.set_queued(key not in leaving or leaving[key].state != "stopping")
             elif tenant.state == "loading" or (tenant.state == "loaded" and tenant not in leaving.values()):
                 del self._waiting[turn]
                 tenant.users += 1
                 self._touch(tenant)
                 turn.set_result(tenant)
+            else:
+                patience.set_queued(tenant in leaving.values())
 
     def _release(self, tenant: _Tenant[S]) -> None:
         tenant.users -= 1

@@ -14,6 +14,7 @@ from gateway.core.mend import is_count
 from gateway.core.usage import estimate_usage, reported_cost
 from gateway.routing.pools import Member
 from gateway.routing.router import Router
+from gateway.routing.selection import Selection
 from gateway.routing.tailor import tailor
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.exchange import Exchange
@@ -29,14 +30,22 @@ class Client(Protocol):
 
 class Hop:
     def __init__(
-        self, member: Member, call: Call, record: Record, router: Router, writer: Writer, client: Client, caller: str
+        self,
+        member: Member,
+        call: Call,
+        record: Record,
+        router: Router,
+        writer: Writer,
+        client: Client,
+        selection: Selection,
     ) -> None:
         candidate, self._backend = member
         upstream, settings = candidate.upstream, candidate.settings
         self.attempt = Attempt(upstream.name, settings.name, bool(upstream.private))
         self.is_committed = False  # content has reached the client, so no other upstream can take over
         self._timeouts = self._backend.timeouts
-        self._record, self._router, self._writer, self._client, self.caller = record, router, writer, client, caller
+        self._record, self._router, self._writer, self._client = record, router, writer, client
+        self._selection, self._candidate, self.caller = selection, candidate, selection.client
         self.keeps_content = record.keeps_content
         self._loop = asyncio.get_running_loop()
         self._is_stream = call.stream
@@ -94,6 +103,12 @@ class Hop:
         self._ends_at = now + (seconds or timeouts.total)
         waits_for_token = self._is_stream and seconds is None
         self._alarm.set(min(now + timeouts.first_token, self._ends_at) if waits_for_token else self._ends_at)
+
+    def queue_seconds_left(self) -> float:
+        return self._timeouts.queue - self._selection.waited_at(self._candidate)
+
+    def queued(self, seconds: float) -> None:
+        self._selection.note_wait(self._candidate, seconds)
 
     def succeed(self, reply: Json) -> None:
         if self._is_stream and not self.is_committed:

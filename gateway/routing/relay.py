@@ -9,7 +9,7 @@ from gateway.audit.writer import Writer
 from gateway.config.schema import Key
 from gateway.core.call import Call
 from gateway.core.chunks import AnyChunk
-from gateway.core.errors import ApiError, Fault, Revision, UpstreamError, forget_frames
+from gateway.core.errors import ApiError, Fault, QueueTimeout, Revision, UpstreamError, forget_frames
 from gateway.core.jsonio import Json
 from gateway.routing.hop import Client, Hop
 from gateway.routing.pools import Member
@@ -39,7 +39,7 @@ class Relay:
         selection = self._selection
         while member := await selection.take_slot():
             selection.waited_too_long = False
-            hop = Hop(member, self._call, self._record, self._router, self._writer, self._client, selection.client)
+            hop = Hop(member, self._call, self._record, self._router, self._writer, self._client, selection)
             try:
                 return await self._try(hop, member)
             except UpstreamError as error:
@@ -94,6 +94,10 @@ class Relay:
         candidate, backend = member
         selection, routing = self._selection, self._router.config.routing
         name, place = candidate.upstream.name, place_of(candidate)
+        if isinstance(error, QueueTimeout):
+            selection.exhausted.add(place)
+            selection.waited_too_long = True
+            return 0
         if self._can_mend(error, place):
             selection.tries.setdefault(place, 0)
             return 0

@@ -2,7 +2,7 @@
 
 import time
 
-from gateway.audit.record import Record, milliseconds_since
+from gateway.audit.record import Record
 from gateway.config.schema import Key
 from gateway.core.call import Call, features_of
 from gateway.core.errors import ApiError
@@ -16,6 +16,10 @@ Place = tuple[str, str]  # a model and an upstream's name
 
 def place_of(candidate: Candidate) -> Place:
     return candidate.model, candidate.upstream.name
+
+
+def _stage_of(candidate: Candidate) -> Place:
+    return candidate.model, candidate.upstream.pool or candidate.upstream.name
 
 
 class Selection:
@@ -33,6 +37,7 @@ class Selection:
         self._lacking: str | None = None
         self._overdraft: ApiError | None = None
         self.last_resort: Place | None = None
+        self._last_wait: tuple[Place | None, float] = (None, 0.0)  # an upstream or pool, and the seconds queued there
 
     async def take_slot(self) -> Member | None:
         """The next member to try, with one of its slots taken; None when there is none left."""
@@ -55,6 +60,14 @@ class Selection:
                     return granted
         return None
 
+    def waited_at(self, candidate: Candidate) -> float:
+        stage, seconds = self._last_wait
+        return seconds if stage == _stage_of(candidate) else 0.0
+
+    def note_wait(self, candidate: Candidate, seconds: float) -> None:
+        self._last_wait = _stage_of(candidate), self.waited_at(candidate) + seconds
+        self._record.queue_ms = round((self._record.queue_ms or 0) + seconds * 1000, 3)
+
     def refusal(self) -> ApiError:
         """Why no upstream was tried."""
         if self.waited_too_long:
@@ -73,7 +86,7 @@ class Selection:
         try:
             slots = await router.queue.wait(self.client, wanted, deadline - clock, router.config.limits.max_queue)
         finally:
-            self._record.queue_ms = (self._record.queue_ms or 0) + milliseconds_since(clock)
+            self.note_wait(members[0].candidate, time.monotonic() - clock)
         if slots is None:
             return None
         # The wait may have outlasted the upstream's health, the key's budget or the file.

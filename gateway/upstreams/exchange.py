@@ -31,6 +31,10 @@ class Listener(Protocol):
 
     def restart_clock(self, seconds: float | None = None) -> None: ...
 
+    def queue_seconds_left(self) -> float: ...
+
+    def queued(self, seconds: float) -> None: ...
+
 
 class Exchange:
     """An adapter gives its answer in one of two ways, whichever the client asked for:
