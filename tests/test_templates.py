@@ -138,3 +138,26 @@ def test_what_a_message_loses_as_text_is_named():
     message = {"role": "assistant", "content": "Hi", "reasoning_content": "hm", "audio": {"id": "a"}, "annotations": []}
     assert turns_of([message, message], dropped) == [Turn("assistant", "Hi")] * 2
     assert dropped == ["messages.reasoning_content", "messages.audio"]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_final_assistant_message_is_continued(name):
+    template, gap = BUILT_IN[name], "" if RENDERED[name].endswith("\n") else " "
+    assert template.render([*CHAT, Turn("assistant", "Bye, ")]) == f"{RENDERED[name]}{gap}Bye, "
+    assert template.render([*CHAT, Turn("assistant", " So")]) == f"{RENDERED[name]} So"
+    assert template.render([*CHAT, Turn("assistant", "")]) == RENDERED[name]
+
+
+@pytest.mark.parametrize(
+    ("source", "prompt"),
+    [
+        (
+            "{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}<e>{% endfor %}[think]",
+            "[user] e<e>[assistant] e\n",
+        ),
+        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}>", "e>e\n"),
+    ],
+)
+def test_a_jinja_file_continues_it_as_it_was_written(tmp_path, source, prompt):
+    (tmp_path / "a.jinja").write_text(source)
+    assert load_template(str(tmp_path / "a.jinja")).render([Turn("user", "e"), Turn("assistant", "e\n")]) == prompt

@@ -14,14 +14,29 @@ from gateway.core.turns import Turn, labelled, split_system, transcript
 
 # These tags mark text for training, and add nothing to a prompt.
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
+_PLACEHOLDER = "TheAnswerSoFar7f3a9c"
 
 
 class Template(NamedTuple):
-    render: Callable[[list[Turn]], str]
+    write: Callable[[list[Turn]], str]  # every turn as a finished one, then the opening of the assistant's
     # What ends the assistant's turn, for models that would otherwise go on to write the user's.
     stops: tuple[str, ...] = ()
     # The opening token that the model's tokenizer adds by itself.
     bos: str = ""
+
+    def render(self, turns: list[Turn]) -> str:
+        """The prompt. A last turn from the assistant is left open, for the model to continue."""
+        if turns[-1].role != "assistant":
+            return self.write(turns)
+        earlier, begun = turns[:-1], turns[-1].text
+        if not begun:
+            return self.write(earlier)
+        # The text itself could not be found again: templates trim it, and it may recur in what closes the turn.
+        opening, found, _ = self.write([*earlier, Turn("assistant", _PLACEHOLDER)]).rpartition(_PLACEHOLDER)
+        if not found:
+            opening = self.write(earlier)
+        # An answer that a client sends back already has the space that some templates put before it.
+        return (opening.removesuffix(" ") if begun.startswith(" ") else opening) + begun
 
 
 def _llama3(turns: list[Turn]) -> str:

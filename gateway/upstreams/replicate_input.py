@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from gateway.core.call import stops_of
 from gateway.core.jsonio import Json
-from gateway.core.templates import load_template
-from gateway.core.turns import Turn, split_system, transcript, turns_of
+from gateway.core.templates import BUILT_IN, load_template
+from gateway.core.turns import Turn, split_system, turns_of
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.text import Parameters, prompts_of, unsupported
 
@@ -111,7 +111,7 @@ class Input:
         if system and rest and "system_prompt" in self._inputs:
             self.fields["system_prompt"], turns = system, rest
         is_one_question = len(turns) == 1 and turns[0].role == "user"
-        self.fields["prompt"] = turns[0].text if is_one_question else transcript(turns)
+        self.fields["prompt"] = turns[0].text if is_one_question else BUILT_IN["plain"].render(turns)
 
     def _set_length(self) -> float | None:
         own_name = next((name for name in _LENGTH_INPUTS if name in self._inputs), None)
