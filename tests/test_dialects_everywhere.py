@@ -76,12 +76,32 @@ async def test_simulated_tgi_and_replicate(start_gateway, serve):
         assert (use["name"], use["input"]) == ("weather", {"city": "Paris"})
 
 
+async def test_a_last_assistant_message_is_left_open_on_every_route(start_gateway, serve):
+    tgi, replicate = TgiSimulator(), ReplicateSimulator()
+    cloud = {"name": "cloud", "type": "replicate", "url": await serve(replicate.app()), "api_key": replicate.token}
+    gateway = await start_gateway(
+        {"name": "gpu", "type": "tgi", "url": await serve(tgi.app()), "models": {"tgi": {"template": "chatml"}}},
+        cloud | {"models": {"llama": "meta/meta-llama-3-8b-instruct", "claude": "anthropic/claude-4-sonnet"}},
+    )
+    begun = [*COUNT, {"role": "assistant", "content": "1, 2"}]
+    for model in ("tgi", "llama", "claude"):
+        assert (await gateway.chat(model=model, messages=begun)).text == common.ANSWER
+        await message(gateway, False, model=model, messages=begun)
+        await response(gateway, False, model=model, input=begun)
+    prompts = [seen.body["inputs"] for seen in tgi.requests if seen.path == "/generate"]
+    prompts += [prediction.input["prompt"] for prediction in replicate.predictions]
+    endings = ["<|im_start|>assistant\n1, 2"] * 3 + ["<|end_header_id|>\n\n1, 2"] * 3 + ["Assistant: 1, 2"] * 3
+    assert all(prompt.endswith(ending) for prompt, ending in zip(prompts, endings, strict=True))
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("gpt4all"), reason="no gpt4all for this platform")
 async def test_plain_turns_on_gpt4all(start_gateway):
     model = {"file": str(small_model("starcoder")), "context_size": 128, "threads": 1}
     gateway = await start_gateway({"name": "desk", "type": "gpt4all", "models": {"chat": model}})
     stopped = await message(gateway, True, stop_sequences=[","], temperature=0)
     assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", ",")
+    begun = [*COUNT, {"role": "assistant", "content": "1, 2"}]
+    assert (await gateway.chat(messages=begun, max_tokens=3, temperature=0)).text == ", 3"
     cut_short = await response(gateway, True, max_output_tokens=2, temperature=0)
     assert (cut_short["status"], cut_short["usage"]["output_tokens"]) == ("incomplete", 2)
     assert (await goinfer(gateway, True, n_predict=2, temperature=0))["text"] == " 4"
@@ -93,7 +113,7 @@ async def test_plain_turns_on_llama_server(start_gateway, llama_url):
         options = {"max_tokens": 20, "stop_sequences": ["3"], "extra_body": {"temperature": 0}}
         async with client.messages.stream(model="chat", messages=COUNT, **options) as stream:
             counted = await stream.get_final_message()
-    assert (counted.content[0].text, counted.stop_reason) == ("1, 2, ", "end_turn")
+    assert (counted.content[0].text, counted.stop_reason, counted.stop_sequence) == ("1, 2, ", "stop_sequence", "3")
     options = {"max_output_tokens": 20, "temperature": 0}
     async with gateway.openai().responses.stream(model="chat", input="Say hello.", **options) as stream:
         last = [event async for event in stream][-1].response
@@ -102,6 +122,8 @@ async def test_plain_turns_on_llama_server(start_gateway, llama_url):
     again = await message(gateway, False, max_tokens=2, temperature=0)
     assert (again["stop_reason"], again["usage"]["output_tokens"]) == ("max_tokens", 2)
     assert again["usage"]["cache_read_input_tokens"] > 0
+    blank = [*COUNT, {"role": "assistant", "content": ""}]
+    assert (await gateway.chat(messages=blank, max_tokens=4, temperature=0)).text == "1, 2"
     begun = [*COUNT, {"role": "assistant", "content": "1, 2"}]
     for stream in (False, True):
         assert (await message(gateway, stream, messages=begun, max_tokens=3, temperature=0))["content"][0][

@@ -1,13 +1,15 @@
 """llama.cpp's server: OpenAI's format, with a few habits of its own."""
 
 import re
+from collections.abc import Coroutine
 from typing import Any
 
 from gateway.config.schema import Capabilities, Model
-from gateway.core.call import Kind
+from gateway.core.call import Kind, stops_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.core.mend import is_count
+from gateway.core.mend import MALFORMED, is_count
+from gateway.core.stops import StopMatcher
 from gateway.upstreams.base import Report
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.openai import OpenAi
@@ -25,6 +27,16 @@ class LlamaCpp(OpenAi):
 
     def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
         return "files" if "files" in features else None
+
+    def answer(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+        if exchange.call.reports_stop and self._can_match_stops(exchange.body):
+            return OpenAi.answer(_Stopping(self.config, self.http.connections), exchange)
+        return super().answer(exchange)
+
+    def _can_match_stops(self, body: Json) -> bool:
+        """The operator's settings can rule out one stream of plain text with running counts."""
+        is_plain = (body.get("n") or 1) == 1 and not body.get("logprobs")
+        return is_plain and {"stream", "timings_per_token"}.isdisjoint(self.config.drop_params)
 
     def prepare(self, exchange: Exchange) -> None:
         body = exchange.body
@@ -73,6 +85,49 @@ class LlamaCpp(OpenAi):
         return Report(_field(props, int, "total_slots") or None, capabilities)
 
 
+class _Stopping(LlamaCpp):
+    """Serves one chat whose client is told which stop sequence matched.
+
+    The server's chat route never says, so it is given none. The gateway finds them in the stream, takes the usage from
+    the running counts, and ends the generation by closing the connection.
+    """
+
+    def prepare(self, exchange: Exchange) -> None:
+        self._matcher = StopMatcher(stops_of(exchange.body))
+        self._is_over = False
+        exchange.body.pop("stop", None)
+        exchange.body.update(stream=True, timings_per_token=True)
+        super().prepare(exchange)
+
+    def amend(self, data: Json, exchange: Exchange) -> bool:
+        super().amend(data, exchange)
+        if self._matcher.matched is not None:
+            data["choices"] = []  # read on only for the counts, which come with a token's last chunk
+        try:
+            for choice in data.get("choices") or ():
+                self._cut(choice)
+        except MALFORMED:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
+        self._is_over = self._matcher.matched is not None and bool(data.get("usage"))
+        return True
+
+    def _cut(self, choice: Json) -> None:
+        matcher, part = self._matcher, "message" if "message" in choice else "delta"
+        said = choice[part] = choice.get(part) or {}
+        text = matcher.feed(said.get("content") or "")
+        if matcher.matched is not None:
+            choice.update(finish_reason="stop", stop_reason=matcher.matched)
+            said.pop("tool_calls", None)
+        elif choice.get("finish_reason") or said.get("tool_calls"):
+            text += matcher.flush()
+        if text or said.get("content"):
+            said["content"] = text
+
+    def _take(self, blocks: list[bytes], exchange: Exchange) -> bool:
+        take = super()._take
+        return any(take([block], exchange) or self._is_over for block in blocks)
+
+
 def _mend_chat(body: Json) -> None:
     """Say in another way what the server would ignore without a word."""
     choice = body.get("tool_choice")
@@ -82,7 +137,12 @@ def _mend_chat(body: Json) -> None:
             body["tools"], body["tool_choice"] = named, "required"
     if body.get("response_format") == {"type": "json_object"}:
         body.setdefault("json_schema", {"type": "object"})
-    if body["messages"][-1]["role"] == "assistant" and not (body.get("logprobs") and body.get("tools")):
+    last = body["messages"][-1]
+    if last["role"] != "assistant":
+        return
+    if len(body["messages"]) > 1 and not any(value for name, value in last.items() if name != "role"):
+        body["messages"] = body["messages"][:-1]  # it would open no turn for the assistant at all
+    elif not (body.get("logprobs") and body.get("tools")):
         # It continues that message. A whole reply would repeat its start, and a stream does not. It refuses to stream
         # logprobs beside tools.
         body["stream"] = True
