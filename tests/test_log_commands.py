@@ -98,6 +98,21 @@ def test_text_search_reads_what_was_said_not_its_json(log, reader, text, expecte
     assert [row["id"] for row in found] == [added[index].id for index in expected]
 
 
+@pytest.mark.parametrize("text", ["ZÜRICH", "東京", "🙂", 'the "old" town', r"c:\new"])
+def test_text_search_reads_the_json_inside_tool_calls_and_results(log, reader, text):
+    escaped = json.dumps({"places": ["Zürich", "東京 🙂", 'the "old" town', r"C:\new", "\ud800"]})
+    call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": escaped}}]}
+    added = [log.add(call), log.add("Go", reply=call), log.add({"role": "tool", "content": escaped})]
+    log.add(json.dumps("Genève"))
+    found = queries.recent_requests(reader, Filters(text=text)).rows
+    assert [row["id"] for row in reversed(found)] == [each.id for each in added]
+
+
+def test_a_message_with_a_field_named_choices_is_searched_whole(log, reader):
+    log.add({"role": "user", "content": "Pick one", "choices": ["a", "b"]})
+    assert queries.matching(reader, Filters(text="pick"))
+
+
 @pytest.mark.parametrize("count", [3, 30, 300])
 def test_pages_cover_every_match_once(log, reader, count):
     log.write(*(record(f"{word} {n}") for n in range(count) for word in ("needle", "hay")))

@@ -10,6 +10,7 @@ from gateway.core.jsonio import loads_or_none
 # What JSON says about a message, as opposed to what the message says.
 _LABELS = frozenset(("role", "type", "id", "tool_call_id", "finish_reason", "native_finish_reason"))
 _FEW_PIECES = 200
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 def text_condition(connection: sqlite3.Connection, text: str, scope: str | None) -> tuple[str, dict[str, Any]]:
@@ -17,15 +18,15 @@ def text_condition(connection: sqlite3.Connection, text: str, scope: str | None)
 
     `scope`, such as "BETWEEN 1 AND 9", says that only these requests will be tested, which spares reading every piece.
     """
-    connection.create_function("mentions", 2, _mentions, deterministic=True)
+    connection.create_function("mentions", 3, _mentions, deterministic=True)
     # LIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest.
     clue = _clue(text)
     values = {"clue": "%" + clue.replace("_", "\\_").replace("%", "\\%") + "%", "needle": text.lower()}
     has_clue = r"json LIKE :clue ESCAPE '\'"
-    in_piece = f"{has_clue} AND mentions(json, :needle)"
     if not clue.isascii():
-        has_clue = rf"({has_clue} OR instr(json, '\u'))"  # a reply is kept as the upstream spelt it
-    in_reply = f"EXISTS (SELECT 1 FROM reply WHERE request = seq AND {has_clue} AND mentions(json, :needle))"
+        has_clue = rf"({has_clue} OR instr(json, '\u'))"  # a reply, or JSON inside a message, may spell it so
+    in_piece = f"{has_clue} AND mentions(json, '', :needle)"
+    in_reply = f"EXISTS (SELECT 1 FROM reply WHERE request = seq AND {has_clue} AND mentions(json, 'choices', :needle))"
 
     among = f"id IN (SELECT value FROM body, json_each(messages) WHERE request {scope})" if scope else "1"
     query = f"SELECT id FROM piece WHERE {among} AND {in_piece} LIMIT {_FEW_PIECES}"
@@ -53,15 +54,23 @@ def _clue(text: str) -> str:
     return max(("".join(run) for plain, run in groupby(text, is_plain) if plain), key=len, default="")[:1000]
 
 
-def _mentions(stored: str, needle: str) -> bool:
+def _mentions(stored: str, field: str, needle: str) -> bool:
+    """Looks only in `field`, where one is named and the JSON has it."""
     parsed = loads_or_none(stored)
-    pending = [parsed["choices"] if type(parsed) is dict and "choices" in parsed else parsed]
+    pending = [parsed.get(field, parsed) if field and type(parsed) is dict else parsed]
     while pending:
         value = pending.pop()
         if type(value) is dict:
             pending.extend(item for name, item in value.items() if name not in _LABELS)
         elif type(value) is list:
             pending.extend(value)
-        elif type(value) is str and needle in value.lower():
+        elif type(value) is str and (
+            needle in value.lower() or ("\\" in value and needle in _unescaped(value).lower())
+        ):
             return True
     return False
+
+
+def _unescaped(text: str) -> str:
+    """A tool's arguments, and often its result, are JSON inside a string, with escapes of their own."""
+    return _ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
