@@ -109,3 +109,13 @@ async def test_erase_and_retention_while_the_gateway_is_busy(start_gateway, scri
     await until(lambda: gateway.database.stat().st_size < 200_000)
     assert (await gateway.chat()).status == 200
     assert not re.search("could not be tidied|CANNOT BE WRITTEN", gateway.log)
+
+
+async def test_a_user_is_found_by_an_id_longer_than_the_log_keeps(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config())
+    user = "u" * 400
+    reply = await gateway.chat(user=user)
+    await gateway.row(reply.id)
+    assert reply.id in (await gateway.command("logs", "--user", user)).stdout
+    assert "Erased 1 request " in (await gateway.command("erase", "--user", user, "--yes")).stdout
+    assert gateway.sql("SELECT end_user, request_json FROM requests") == [{"end_user": None, "request_json": None}]

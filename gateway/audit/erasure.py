@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from gateway.audit.database import add_event
 from gateway.audit.deletion import IN_BATCH, Deleter
+from gateway.audit.record import END_USER_LENGTH
 from gateway.audit.scrub import scrub
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
@@ -19,6 +20,10 @@ class Subject(NamedTuple):
     kind: Literal["key", "user", "request"]
     name: str
 
+    @property
+    def as_logged(self) -> str:
+        return self.name[:END_USER_LENGTH] if self.kind == "user" else self.name
+
 
 class Erased(NamedTuple):
     requests: int
@@ -29,7 +34,7 @@ class Erased(NamedTuple):
 
 def count_requests(connection: sqlite3.Connection, subject: Subject) -> int:
     query = f"SELECT count(*) FROM request WHERE {_COLUMNS[subject.kind]} = ?"
-    return int(connection.execute(query, (subject.name,)).fetchall()[0][0])
+    return int(connection.execute(query, (subject.as_logged,)).fetchall()[0][0])
 
 
 def erase(database: Path, subject: Subject, node: str, patience: float) -> Erased:
@@ -42,7 +47,7 @@ def erase(database: Path, subject: Subject, node: str, patience: float) -> Erase
                     f"{database} has had auto_vacuum turned off, which `erase` needs. Stop the gateway and run"
                     " `PRAGMA auto_vacuum = INCREMENTAL; VACUUM;` in the sqlite3 shell."
                 )
-            requests = deleter.ids(f"SELECT seq FROM request WHERE {_COLUMNS[subject.kind]} = ?", subject.name)
+            requests = deleter.ids(f"SELECT seq FROM request WHERE {_COLUMNS[subject.kind]} = ?", subject.as_logged)
             # A user's id is itself among what is erased.
             detail: Json = {"by": subject.kind} | ({} if subject.kind == "user" else {subject.kind: subject.name})
             with deleter.turn():

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from gateway.audit.body import Body
 
+END_USER_LENGTH = 256  # the server cuts a longer id, so whatever looks for one must too
+
 
 @functools.lru_cache(maxsize=4)
 def _whole_second(second: int) -> str:
