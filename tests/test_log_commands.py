@@ -286,6 +286,9 @@ def test_mistakes_get_one_clear_message(log, tmp_path):
     for arguments, reason in [
         (["show", "req_0"], "no request req_0"),
         (["logs", "--since", "soon"], "not a time"),
+        (["logs", "--user", ""], "--user is empty"),
+        (["usage", "--key", "app", "--key", "hr"], "--key only once"),
+        (["erase", "--user", "", "--yes"], "--user is empty"),
         (["logs", "--key", b"\xff"], "UTF-8"),
         (["sql", "SELECT * FROM logs"], "The views are"),
         (["sql", "SELECT json('{')"], "malformed JSON"),

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,21 +46,29 @@ def _log_options(command: Command) -> Command:
 
 
 def _filter_options(command: Command) -> Command:
-    def as_time(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
-        return None if text is None else queries.parse_time(text)
+    def one_value(_context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+        """Ignoring a value, or an unset shell variable, would give a wrong answer that looks right."""
+        if len(values) > 1:
+            raise UserError(f"Give --{option.name} only once. `gateway sql` can match several values.")
+        if not values:
+            return None
+        if not values[0]:
+            raise UserError(f"--{option.name} is empty.")
+        return queries.parse_time(values[0]) if option.name in ("since", "until") else values[0]
 
+    option = partial(click.option, multiple=True, callback=one_value)
     options = [
-        click.option("--key", metavar="NAME", help="Only this key's requests."),
-        click.option("--model", metavar="NAME", help="Only requests for this model."),
-        click.option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
-        click.option("--outcome", type=click.Choice(queries.OUTCOMES), help="Only requests that ended so."),
-        click.option("--user", metavar="ID", help="Only this end user's requests."),
-        click.option("--since", metavar="TIME", callback=as_time, help="30m, 24h, 7d, today, or a UTC date and time."),
-        click.option("--until", metavar="TIME", callback=as_time, help="Only requests that started before this."),
-        click.option("--text", "--grep", metavar="TEXT", help="Only where a message or the reply contains this."),
+        option("--key", metavar="NAME", help="Only this key's requests."),
+        option("--model", metavar="NAME", help="Only requests for this model."),
+        option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
+        option("--outcome", type=click.Choice(queries.OUTCOMES), help="Only requests that ended so."),
+        option("--user", metavar="ID", help="Only this end user's requests."),
+        option("--since", metavar="TIME", help="30m, 24h, 7d, today, or a UTC date and time."),
+        option("--until", metavar="TIME", help="Only requests that started before this."),
+        option("--text", "--grep", metavar="TEXT", help="Only where a message or the reply contains this."),
     ]
-    for option in reversed(options):
-        command = option(command)
+    for add_to in reversed(options):
+        command = add_to(command)
     return command
 
 

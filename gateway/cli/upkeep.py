@@ -69,6 +69,8 @@ def erase(
     if len(subjects) != 1:
         raise UserError("Give exactly one of --key NAME, --user ID and --request ID.")
     (subject,) = subjects
+    if not subject.name:
+        raise UserError(f"Nothing was erased: --{subject.kind} is empty.")
     path = locate(config_path, database)
     with reading(path) as connection:
         count = erasure.count_requests(connection, subject)
