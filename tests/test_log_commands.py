@@ -169,6 +169,15 @@ def test_show(log):
     assert next(csv.DictReader(io.StringIO(log.run("show", id, "--format", "csv").stdout)))["id"] == id
 
 
+def test_show_has_names_links_and_function_calls(log):
+    pictures = [{"type": "image_url", "image_url": {"url": url}} for url in ("https://a.test/b.png", "data:,AAAA")]
+    reply = {"role": "assistant", "content": None, "function_call": {"name": "pay", "arguments": '{"sum":5}'}}
+    log.add({"role": "user", "name": "ann", "content": pictures}, reply=reply)
+    page = log.run("show", "last").stdout
+    assert "│ [name] ann\n│ [image_url] https://a.test/b.png\n│ [image_url, " in page and "AAAA" not in page
+    assert '│ [function call] pay({"sum":5})' in page
+
+
 def test_usage_says_how_many_requests_had_no_cost(log):
     log.add("a", key_name="paid", cost=0.25, prompt_tokens=1000, completion_tokens=5)
     log.add("b", key_name="paid", prompt_tokens=500, outcome="failed")

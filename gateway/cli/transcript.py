@@ -71,6 +71,8 @@ def _paragraphs(message: Any) -> list[str]:
     if not isinstance(message, dict):
         return [_text(message)]
     found = [f"[result of {_text(message['tool_call_id'])}]"] if message.get("tool_call_id") else []
+    if message.get("name"):
+        found.append(f"[name] {_text(message['name'])}")
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         found.append(f"[reasoning] {_text(reasoning)}")
     content = message.get("content")
@@ -84,6 +86,8 @@ def _paragraphs(message: Any) -> list[str]:
         for function in _objects([call.get("function") or call.get("custom")]):
             arguments = _text(function.get("arguments", function.get("input", "")))
             found.append(f"[tool call {_text(call.get('id'))}] {_text(function.get('name'))}({arguments})")
+    for function in _objects([message.get("function_call")]):
+        found.append(f"[function call] {_text(function.get('name'))}({_text(function.get('arguments', ''))})")
     return found
 
 
@@ -92,7 +96,12 @@ def _part(part: Any) -> str:
         return _text(part)
     if isinstance(part.get("text"), str):
         return str(part["text"])
-    return f"[{_text(part.get('type'))}, {counted(len(dumps(part)), 'byte')}]"
+    kind = _text(part.get("type"))
+    source = part.get(kind)
+    url = source.get("url") if isinstance(source, dict) else None
+    if isinstance(url, str) and not url.startswith("data:"):
+        return f"[{kind}] {url}"
+    return f"[{kind}, {counted(len(dumps(part)), 'byte')}]"
 
 
 def _objects(value: Any) -> list[Json]:
