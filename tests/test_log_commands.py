@@ -123,6 +123,13 @@ def test_pages_cover_every_match_once(log, reader, count):
     assert seen == [f"needle {n}" for n in reversed(range(count))]
 
 
+def test_a_nul_does_not_end_the_preview(log):
+    text = "\0Hidden \\u0000"
+    log.add(text)
+    log.add({"role": "user", "content": [{"type": "text", "text": text}]})
+    assert [row["preview"] for row in log.rows("logs")] == ["\u2400Hidden \\u0000"] * 2
+
+
 def test_times():
     assert parse_time("2026-01-31") == "2026-01-31 00:00:00.000000"
     assert parse_time("2026-01-31T14:05+02:00") == "2026-01-31 12:05:00.000000"

@@ -152,7 +152,7 @@ def summaries(connection: sqlite3.Connection, seqs: list[int]) -> list[Json]:
     """The rows of a `Page` for these requests, in the same order."""
     return rows_of(
         connection,
-        f"""
+        rf"""
         SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, seq, (
             SELECT substr(CASE
                 WHEN json_type(json) = 'text' THEN json_extract(json, '$')
@@ -161,7 +161,11 @@ def summaries(connection: sqlite3.Connection, seqs: list[int]) -> list[Json]:
                 )
                 ELSE json_extract(json, '$.content')
             END, 1, 200)
-            FROM body JOIN piece ON piece.id = json_extract(body.messages, '$[#-1]') WHERE body.request = seq
+            FROM (
+                -- As in the views: SQLite's JSON functions would end the text at a NUL.
+                SELECT replace(replace(json, '\\', '\u005c'), '\u0000', '\u2400') AS json
+                FROM body JOIN piece ON piece.id = json_extract(body.messages, '$[#-1]') WHERE body.request = seq
+            ) AS piece
         ) AS preview
         FROM json_each(?) AS wanted
         CROSS JOIN request ON seq = wanted.value
