@@ -162,8 +162,8 @@ def summaries(connection: sqlite3.Connection, seqs: list[int]) -> list[Json]:
                 ELSE json_extract(json, '$.content')
             END, 1, 200)
             FROM (
-                -- As in the views: SQLite's JSON functions would end the text at a NUL.
-                SELECT replace(replace(json, '\\', '\u005c'), '\u0000', '\u2400') AS json
+                -- As in the views: SQLite's JSON functions would end the text at a NUL. GLOB spares copying an image.
+                SELECT iif(json GLOB '*\u0000*', replace(replace(json, '\\', '\u005c'), '\u0000', '\u2400'), json) json
                 FROM body JOIN piece ON piece.id = json_extract(body.messages, '$[#-1]') WHERE body.request = seq
             ) AS piece
         ) AS preview
