@@ -11,7 +11,7 @@ from gateway.core.chunks import TextRun
 from gateway.core.errors import UpstreamError
 from gateway.core.sse import Event, SseDecoder, parse_event
 from gateway.core.stream import ChunkStream
-from tests.scripted import ROLE, chunk, text
+from tests.scripted import DONE, ENDING, ROLE, chunk, sse, text
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 STREAM = '\ufeff: hi\n\nevent: output\nid: 1\ndata:  blue\ndata: sky\n\n\ndata:{"a":"é\u2028😀"}\n\ndata\n\ndata: cut'
@@ -75,3 +75,41 @@ def test_repeated_chunks_go_the_quick_way():
     sent, reply, quick = relay([blocks], "alias", use_shapes=True)
     assert (quick, reply["choices"][0]["message"]["content"]) == (5, "abcdef")
     assert {each["model"] for each in sent} == {"alias"}
+
+
+WORDS = ("ha", "ha", "ha", "!")
+
+
+def in_one_read(*events):
+    return sse(b"".join(each if each is DONE else b"data: %b\n\n" % json.dumps(each).encode() for each in events))
+
+
+@pytest.mark.parametrize("delta_of", [lambda word: {"content": word}, lambda word: None], ids=["same-text", "null"])
+async def test_a_completion_whose_chunks_also_have_a_delta(start_gateway, scripted, delta_of):
+    events = [chunk(choices=[{"text": word, "delta": delta_of(word)}]) for word in WORDS]
+    upstream = await scripted(default=in_one_read(*events, chunk(choices=[{"finish_reason": "stop"}]), DONE))
+    gateway = await start_gateway(upstream.config())
+
+    streamed = await gateway.post("/v1/completions", {"model": "chat", "prompt": "Laugh", "stream": True})
+    assert "".join(choice["text"] for choice in streamed.choices) == "hahaha!"
+    assert (await gateway.row(streamed.id))["response_text"] == "hahaha!"
+    streamed = await gateway.post("/goinfer/completion", {"model": {"name": "chat"}, "prompt": "Laugh", "stream": True})
+    assert streamed.events[-1]["data"]["text"] == "hahaha!"
+
+
+async def test_a_chat_whose_chunks_also_have_a_text(start_gateway, scripted):
+    beside = [chunk(choices=[{"text": word, "delta": {"content": word}}]) for word in WORDS]
+    within = [chunk({"text": word}) for word in WORDS]
+    upstream = await scripted(in_one_read(ROLE, *beside, *ENDING), in_one_read(ROLE, *within, *ENDING))
+    gateway = await start_gateway(upstream.config())
+
+    [choice] = (await gateway.chat()).json["choices"]
+    assert choice["text"] == choice["message"]["content"] == "hahaha!"
+    assert (await gateway.chat()).json["choices"][0]["message"]["text"] == "hahaha!"
+
+
+@pytest.mark.parametrize("use_shapes", [True, False])
+def test_a_flood_of_tiny_chunks_reaches_the_limit(use_shapes):
+    blocks = [b"data: " + json.dumps(each).encode() for each in (ROLE, *[text("ab")] * 25_000)]
+    with pytest.raises(UpstreamError, match="larger than"):
+        relay([blocks], "alias", use_shapes)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
 
@@ -20,9 +21,10 @@ class _ToolCalls(dict[int, Json]):
 
 
 class Accumulator:
-    __slots__ = ("_choices", "_room", "envelope")
+    __slots__ = ("_choices", "_kind", "_room", "envelope")
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, kind: Kind, max_bytes: int) -> None:
+        self._kind = kind
         self.envelope: Json = {}
         self._choices: dict[int, Json] = {}
         self._room = max_bytes + 65536
@@ -34,18 +36,18 @@ class Accumulator:
             self._merge(self._choices.setdefault(choice["index"], {}), choice)
         self._check_room()
 
-    def add_text(self, field: str, text: str) -> None:
+    def add_texts(self, field: str, texts: list[str]) -> None:
         """Extend a text field that the first choice already has."""
-        choice = self._choices[0]
+        choice, text = self._choices[0], "".join(texts)
         (choice if field == "text" else choice["delta"])[field].append(text)
-        self._room -= len(text) + _FRAGMENT_BYTES
+        self._room -= len(text) + _FRAGMENT_BYTES * len(texts)  # a dialect may keep each one
         self._check_room()
 
     def reply(self) -> Json:
         choices = [_joined(self._choices[index]) for index in sorted(self._choices)]
         for choice in choices:
             choice.setdefault("logprobs", None)
-            if "delta" in choice:
+            if self._kind == "chat":
                 message = choice["message"] = {"role": "assistant", "content": None, "refusal": None}
                 message.update(choice.pop("delta"))
                 if message.get("tool_calls") and not message["content"]:

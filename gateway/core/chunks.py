@@ -5,6 +5,7 @@ from itertools import islice
 
 import msgspec
 
+from gateway.core.call import Kind
 from gateway.core.jsonio import UNREADABLE, Json, dumps, loads_or_none
 from gateway.core.sse import encode_event
 
@@ -68,13 +69,16 @@ class TextShape:
         self.sent_joint = self.sent_tail + self.sent_head
 
     @classmethod
-    def learn(cls, block: bytes, chunk: Chunk) -> "TextShape | None":
+    def learn(cls, kind: Kind, block: bytes, chunk: Chunk) -> "TextShape | None":
         """The shape of `block`, which became `chunk`, if it carries text and nothing else."""
         choices = chunk.data["choices"]
-        if len(choices) != 1 or any(value for name, value in choices[0].items() if name not in ("delta", "text")):
+        # Some servers fill both `delta` and `text`, and a run would add to only one of them.
+        holder, fields = ("delta", TEXT_FIELDS) if kind == "chat" else ("text", ("text",))
+        if len(choices) != 1 or any(value for name, value in choices[0].items() if name != holder):
             return None
-        carried = [(name, value) for name, value in choices[0].get("delta", choices[0]).items() if value]
-        if len(carried) != 1 or carried[0][0] not in (*TEXT_FIELDS, "text") or type(carried[0][1]) is not str:
+        said = choices[0]["delta"] if kind == "chat" else choices[0]
+        carried = [(name, value) for name, value in said.items() if value]
+        if len(carried) != 1 or carried[0][0] not in fields or type(carried[0][1]) is not str:
             return None
         field, text = carried[0]
         arrived = _split_at_text(block, field, text)
@@ -108,6 +112,6 @@ def _split_at_text(block: bytes, field: str, text: str) -> tuple[bytes, bytes] |
     changed = loads_or_none(head[5:] + b"0" + tail)
     try:
         choice = changed["choices"][0]
-        return (head, tail) if choice.get("delta", choice)[field] == 0 else None
+        return (head, tail) if (choice if field == "text" else choice["delta"])[field] == 0 else None
     except (TypeError, LookupError, AttributeError):
         return None

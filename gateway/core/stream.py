@@ -27,7 +27,7 @@ class ChunkStream:
         self.has_content = False
         self.is_finishing = False
         self.usage: Json | None = None
-        self.accumulator = Accumulator(max_bytes)
+        self.accumulator = Accumulator(kind, max_bytes)
         self.expected_choices = 1
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, Chunk] = {}
@@ -46,7 +46,7 @@ class ChunkStream:
         if shape is None or (run := shape.match(blocks, start)) is None:
             return 0
         self._learning_tries = _LEARNING_TRIES
-        self.accumulator.add_text(shape.field, "".join(run.texts))
+        self.accumulator.add_texts(shape.field, run.texts)
         self.ready.append(run)
         return len(run.texts)
 
@@ -64,7 +64,7 @@ class ChunkStream:
         self.ready.append(chunk)
         if block and is_repeatable and self._learning_tries and self.has_content and not self._finishes:
             self._learning_tries -= 1
-            self._shape = TextShape.learn(block, chunk)
+            self._shape = TextShape.learn(self.kind, block, chunk)
 
     def ending(self, usage: Json | None) -> list[AnyChunk]:
         """The finishing chunks, then a usage chunk if `usage` is given."""
