@@ -62,6 +62,21 @@ async def test_a_stream_that_lacks_only_its_end_marker_is_whole(start_gateway, s
         assert (await gateway.row(streamed.id))["outcome"] == "ok"
 
 
+async def test_comments_do_not_keep_a_finished_stream_open(start_gateway, scripted):
+    upstream = await scripted(sse(*START, chunk(finish_reason="stop"), *(b": ping\n\n", 0.05) * 2000))
+    gateway = await start_gateway(upstream.config(timeouts={"idle": 0.5, "total": 2}))
+
+    streamed = await asyncio.wait_for(gateway.chat(stream=True), 10)
+
+    assert (streamed.text, streamed.events[-1]) == ("Hello", "[DONE]")
+
+
+async def test_text_that_follows_a_finish_reason_is_waited_for(start_gateway, scripted):
+    upstream = await scripted(sse(*START, chunk(finish_reason="stop"), *(text("o"), 0.1) * 15, DONE))
+    gateway = await start_gateway(upstream.config(timeouts={"idle": 1}))
+    assert (await gateway.chat(stream=True)).text == "Hello" + "o" * 15
+
+
 async def test_total_ends_a_stream_that_keeps_trickling(start_gateway, scripted):
     upstream = await scripted(sse(ROLE, *(text("x"), 0.02) * 5000))
     gateway = await start_gateway(upstream.config(timeouts={"total": 1}))

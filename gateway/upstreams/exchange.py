@@ -59,6 +59,7 @@ class Exchange:
     ) -> None:
         self.call = call
         # The adapter's own shallow copy, with the model's settings applied and the upstream's name for the model.
+        # Replace a value, never edit it: later attempts share it, and `messages` may be encoded already.
         self.body = body
         # Adapters add each parameter that they leave out or move into range, before they give any answer.
         self.dropped = dropped
@@ -77,6 +78,7 @@ class Exchange:
         self._reply: Json | None = None
         self._held_bytes = 0
         self._counted = 0
+        self._waits_for_usage = False
 
     @property
     def stream(self) -> ChunkStream:
@@ -111,8 +113,11 @@ class Exchange:
                 raise UpstreamError(Fault.BAD_REPLY, "sent chunk after chunk without content")
         elif stream.ready:
             chunks, stream.ready = stream.ready, []
+            self._waits_for_usage = False
             await self.listener.deliver(chunks)
-        if stream.is_finishing and self.call.stream and self.has_every_finish:
+        if stream.is_finishing and not self._waits_for_usage and self.call.stream and self.has_every_finish:
+            # Only chunks renew this wait. Comments would keep it open for ever, even past `timeouts.total`.
+            self._waits_for_usage = True
             self.listener.restart_clock(min(self.timeouts.idle, _USAGE_WAIT_SECONDS))
 
     async def flush_content(self) -> None:
