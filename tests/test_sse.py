@@ -113,3 +113,22 @@ def test_a_flood_of_tiny_chunks_reaches_the_limit(use_shapes):
     blocks = [b"data: " + json.dumps(each).encode() for each in (ROLE, *[text("ab")] * 25_000)]
     with pytest.raises(UpstreamError, match="larger than"):
         relay([blocks], "alias", use_shapes)
+
+
+@pytest.mark.parametrize(
+    "bulky",
+    [
+        lambda name, bulk: chunk(**{name: bulk}),
+        lambda name, bulk: chunk(choices=[], **{name: bulk}),
+        lambda name, bulk: chunk({name + bulk: 1}),
+        lambda name, bulk: chunk({name: {"name": bulk}}),
+    ],
+    ids=["envelope", "without-choices", "names", "whole-strings"],
+)
+def test_new_fields_reach_the_limit_and_repeated_ones_do_not(bulky):
+    def stream_of(names):
+        return [[b"data: " + json.dumps(bulky(name, "x" * 100_000)).encode() for name in names]]
+
+    relay(stream_of("a" * 20), "alias", use_shapes=True)
+    with pytest.raises(UpstreamError, match="larger than"):
+        relay(stream_of("abcdefghijklmnopqrst"), "alias", use_shapes=True)

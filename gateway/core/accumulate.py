@@ -6,6 +6,7 @@ from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
 
+ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier"))
 # Strings that a later chunk repeats or replaces. All others are fragments to join.
 _WHOLE_STRINGS = frozenset(("role", "id", "type", "name", "finish_reason", "native_finish_reason", "stop_reason"))
 # What Python spends on holding one fragment, so that a flood of tiny ones also reaches the limit.
@@ -21,19 +22,30 @@ class _ToolCalls(dict[int, Json]):
 
 
 class Accumulator:
-    __slots__ = ("_choices", "_kind", "_room", "envelope")
+    __slots__ = ("_choices", "_extra_sizes", "_kind", "_room", "envelope")
 
     def __init__(self, kind: Kind, max_bytes: int) -> None:
         self._kind = kind
         self.envelope: Json = {}
         self._choices: dict[int, Json] = {}
+        self._extra_sizes: dict[str, int] = {}
         self._room = max_bytes + 65536
 
     def add(self, chunk: Json) -> None:
         self.envelope.update(chunk)
+        if not ENVELOPE.issuperset(chunk):
+            self.count_extras(chunk)
         self._room -= _FRAGMENT_BYTES
         for choice in chunk["choices"]:
             self._merge(self._choices.setdefault(choice["index"], {}), choice)
+        self._check_room()
+
+    def count_extras(self, chunk: Json) -> None:
+        """Count a chunk's unknown fields towards the limit. Only the latest value of each is kept."""
+        for name in chunk.keys() - ENVELOPE:
+            size = len(name) + len(dumps(chunk[name])) + _FRAGMENT_BYTES
+            self._room -= size - self._extra_sizes.get(name, 0)
+            self._extra_sizes[name] = size
         self._check_room()
 
     def add_texts(self, field: str, texts: list[str]) -> None:
@@ -63,6 +75,8 @@ class Accumulator:
     def _merge(self, whole: Json, part: Json) -> None:
         for name, value in part.items():
             kind, current = type(value), whole.get(name)
+            if name not in whole:
+                self._room -= len(name) + _FRAGMENT_BYTES
             if kind is str and name not in _WHOLE_STRINGS:
                 if type(current) is not _Fragments:
                     current = whole[name] = _Fragments()
@@ -83,6 +97,8 @@ class Accumulator:
                 self._room -= len(dumps(value))
             elif current is None or value not in (None, ""):
                 whole[name] = value
+                if kind is str and value != current:
+                    self._room -= len(value)
 
 
 def _joined(value: Any) -> Any:

@@ -1,14 +1,13 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
 from gateway.core import mend
-from gateway.core.accumulate import Accumulator
+from gateway.core.accumulate import ENVELOPE, Accumulator
 from gateway.core.call import Kind
 from gateway.core.chunks import AnyChunk, Chunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.tool_calls import CallNumbering
 
-_ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier"))
 # A server that puts a random field in every chunk has no shape to learn.
 _LEARNING_TRIES = 3
 
@@ -70,7 +69,7 @@ class ChunkStream:
         """The finishing chunks, then a usage chunk if `usage` is given."""
         chunks = list(self._finishes.values())
         if usage is not None:
-            envelope = {name: value for name, value in chunks[-1].data.items() if name in _ENVELOPE}
+            envelope = {name: value for name, value in chunks[-1].data.items() if name in ENVELOPE}
             chunks.append(Chunk(envelope | {"choices": [], "usage": usage}))
         if self._extras:
             chunks[-1] = Chunk(chunks[-1].data | self._extras)
@@ -104,7 +103,8 @@ class ChunkStream:
                 if self._carries(choice):
                     sendable.append(choice)
         if not sendable:
-            self._extras.update({name: value for name, value in data.items() if name not in _ENVELOPE})
+            self.accumulator.count_extras(data)
+            self._extras.update({name: value for name, value in data.items() if name not in ENVELOPE})
             return None
         data["choices"] = sendable
         if self._extras:
