@@ -129,8 +129,9 @@ class Deleter:
         free = self.value("PRAGMA freelist_count")
         for done in range(0, free, _BATCH_PAGES):
             with self.turn():
-                # Python runs a statement that has no columns for one step only, and one step frees one page.
-                self.connection.executemany("PRAGMA incremental_vacuum(1)", [()] * min(_BATCH_PAGES, free - done))
+                # With some versions of SQLite, Python ends this statement after its first page.
+                for _ in range(min(_BATCH_PAGES, free - done)):
+                    self.connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
     def empty_wal(self, patience: float) -> bool:
         """Move the write-ahead log into the database and cut it to nothing. False if a reader stayed in the way."""
