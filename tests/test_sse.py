@@ -132,3 +132,12 @@ def test_new_fields_reach_the_limit_and_repeated_ones_do_not(bulky):
     relay(stream_of("a" * 20), "alias", use_shapes=True)
     with pytest.raises(UpstreamError, match="larger than"):
         relay(stream_of("abcdefghijklmnopqrst"), "alias", use_shapes=True)
+
+
+def test_finishes_of_invented_choices_reach_the_limit():
+    stream = ChunkStream("chat", {"id": "id", "object": "chat.completion.chunk", "created": 1, "model": "a"}, 2**20)
+    stream.expected_choices = 2
+    with pytest.raises(UpstreamError, match="larger than"):
+        for index in range(20):
+            finish = {"index": index, "delta": {}, "finish_reason": "stop", "vendor": "x" * 100_000}
+            stream.add(chunk(choices=[finish]), None, None)

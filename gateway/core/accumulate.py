@@ -48,6 +48,11 @@ class Accumulator:
             self._extra_sizes[name] = size
         self._check_room()
 
+    def count_held(self, chunk: Json) -> None:
+        """Count a chunk that is kept elsewhere towards the limit."""
+        self._room -= len(dumps(chunk)) + _FRAGMENT_BYTES
+        self._check_room()
+
     def add_texts(self, field: str, texts: list[str]) -> None:
         """Extend a text field that the first choice already has."""
         choice, text = self._choices[0], "".join(texts)

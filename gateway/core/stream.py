@@ -95,7 +95,7 @@ class ChunkStream:
             if choice["finish_reason"] is None and choice["index"] not in self._finishes:
                 sendable.append(choice)
             elif choice["index"] not in self._finishes and len(choices) == 1 and not self._carries(choice):
-                self._finishes[choice["index"]] = Chunk(data, None if changed else payload)
+                self._hold(choice["index"], Chunk(data, None if changed else payload))
                 return None
             else:
                 changed = True
@@ -115,12 +115,17 @@ class ChunkStream:
             self.has_content = any(self._carries(choice, role_counts=False) for choice in sendable)
         return Chunk(data, None if changed else payload)
 
+    def _hold(self, index: int, finish: Chunk) -> None:
+        if len(self._finishes) >= self.expected_choices:  # an upstream can invent any number of them
+            self.accumulator.count_held(finish.data)
+        self._finishes[index] = finish
+
     def _hold_finish(self, data: Json, choice: Json) -> None:
         """Move a choice's finish into a chunk of its own, so that what else it carries can go now."""
         if choice["index"] not in self._finishes:
             finish = {name: value for name, value in choice.items() if name != "logprobs"}
             finish["delta" if self.kind == "chat" else "text"] = {} if self.kind == "chat" else ""
-            self._finishes[choice["index"]] = Chunk(data | {"choices": [finish]})
+            self._hold(choice["index"], Chunk(data | {"choices": [finish]}))
         choice["finish_reason"] = None
 
     def _carries(self, choice: Json, role_counts: bool = True) -> bool:
