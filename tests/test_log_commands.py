@@ -302,6 +302,7 @@ def test_mistakes_get_one_clear_message(log, tmp_path):
     for arguments, reason in [
         (["show", "req_0"], "no request req_0"),
         (["logs", "--since", "soon"], "not a time"),
+        (["logs", "--all", "--limit", "3"], "not both"),
         (["logs", "--user", ""], "--user is empty"),
         (["usage", "--key", "app", "--key", "hr"], "--key only once"),
         (["erase", "--user", "", "--yes"], "--user is empty"),

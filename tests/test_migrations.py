@@ -53,6 +53,12 @@ def test_from_empty(tmp_path, exists):
     assert not list(tmp_path.glob("*.backup"))
 
 
+def test_an_empty_file_is_not_taken_for_an_old_log(tmp_path):
+    (tmp_path / "empty.db").touch()
+    with pytest.raises(UserError, match="is empty"):
+        open_for_reading(tmp_path / "empty.db")
+
+
 def test_an_added_migration_first_leaves_a_copy(path, add_migration):
     add_migration("ALTER TABLE request ADD COLUMN added TEXT;\n")
     with pytest.raises(UserError, match="older version"):

@@ -26,7 +26,10 @@ def open_for_reading(path: Path, may_be_older: bool = False) -> sqlite3.Connecti
     with _explained(path):
         connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
         try:
-            if _version(connection, path) < len(migration_files()) and not may_be_older:
+            version = _version(connection, path)
+            if version == 0:
+                raise UserError(f"{path} is empty. The gateway sets it up when it first starts.")
+            if version < len(migration_files()) and not may_be_older:
                 raise UserError(f"{path} is from an older version. Start `gateway serve` once to upgrade it.")
         except BaseException:
             connection.close()

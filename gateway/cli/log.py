@@ -90,6 +90,8 @@ def logs(
     """List recent requests, newest last."""
     if follow and wanted["outcome"] == "running":
         raise UserError("--follow lists requests once they have ended, so --outcome running would list none.")
+    if is_unlimited and limit is not None:
+        raise UserError("Give --all or --limit, not both.")
     filters = queries.Filters(**wanted)
     count = -1 if is_unlimited else 50 if limit is None else limit
     with reading(locate(config_path, database)) as connection, _interruptible(connection):

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 import zlib
 from typing import Any
 
@@ -12,6 +13,7 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import UNREADABLE, loads
 
 MAX_DEPTH = 128
+_LAST_HALF_PAIR = re.compile(rb'(?<!\\)\\ud[89ab][0-9a-f]{2}"', re.IGNORECASE)
 
 
 def too_deep(param: str | None = None) -> ApiError:
@@ -39,6 +41,8 @@ async def read_json(request: web.BaseRequest, max_bytes: int, seconds: float) ->
         raise too_deep() from None
     except UNREADABLE as error:
         cause = str(error).removeprefix("JSON is malformed: ") if data else "it is empty"
+        if _LAST_HALF_PAIR.search(data[-12:]):  # the parser calls this one a truncated body
+            cause = "a string ends with half of a utf-16 surrogate pair"
         raise ApiError(400, f"The body is not valid JSON: {cause}", "invalid_json") from None
 
 
