@@ -101,6 +101,7 @@ async def test_end_user(start_gateway, scripted):
         ({"X-User": "from-header"}, {"user": "from-body"}, "from-header"),
         ({}, {"user": "from-body", "metadata": {"user_id": "from-metadata"}}, "from-body"),
         ({}, {"metadata": {"user_id": "from-metadata"}}, "from-metadata"),
+        ({}, {"safety_identifier": "from-newer-field"}, "from-newer-field"),
     ]:
         assert (await gateway.row((await gateway.chat("k", headers, **fields)).id))["end_user"] == user
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from gateway.audit.database import add_event
 from gateway.audit.deletion import IN_BATCH, Deleter
-from gateway.audit.record import END_USER_LENGTH
+from gateway.audit.record import LABEL_LENGTH
 from gateway.audit.scrub import scrub
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
@@ -22,7 +22,7 @@ class Subject(NamedTuple):
 
     @property
     def as_logged(self) -> str:
-        return self.name[:END_USER_LENGTH] if self.kind == "user" else self.name
+        return self.name[:LABEL_LENGTH] if self.kind == "user" else self.name
 
 
 class Erased(NamedTuple):

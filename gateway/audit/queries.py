@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from gateway.audit.record import END_USER_LENGTH, timestamp
+from gateway.audit.record import LABEL_LENGTH, timestamp
 from gateway.audit.search import text_condition
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps, loads_or_none
@@ -235,7 +235,7 @@ def _where(connection: sqlite3.Connection, filters: Filters, scope: str | None =
     }
     values = {name: getattr(filters, name) for name in tests if getattr(filters, name)}
     if filters.user:
-        values["user"] = filters.user[:END_USER_LENGTH]
+        values["user"] = filters.user[:LABEL_LENGTH]
     conditions = [f"{tests[name]} :{name}" for name in values]
     if filters.text:
         condition, more = text_condition(connection, filters.text, scope)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gateway.audit.body import Body
 
-END_USER_LENGTH = 256  # the server cuts a longer id, so whatever looks for one must too
+LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
 
 
 @functools.lru_cache(maxsize=4)

@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from gateway.audit.body import Body
-from gateway.audit.record import Record
+from gateway.audit.record import LABEL_LENGTH, Record
 from gateway.config.schema import Key
 from gateway.core.call import Call, conversation_of
 from gateway.core.errors import ApiError, forget_frames
@@ -24,7 +24,6 @@ from gateway.server.state import Flight, Gateway
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for it
-_MAX_LABEL = 256
 
 
 class ApiRequest:
@@ -162,12 +161,13 @@ class ApiRequest:
 
 def _end_user(sent: Json) -> str | None:
     metadata = sent.get("metadata")
-    return _label(sent.get("user")) or (_label(metadata.get("user_id")) if type(metadata) is dict else None)
+    user_id = metadata.get("user_id") if type(metadata) is dict else None
+    return _label(sent.get("user")) or _label(user_id) or _label(sent.get("safety_identifier"))
 
 
 def _label(value: object) -> str | None:
     """Text of a client's that has a column of its own: short, and valid UTF-8 even where a header was not."""
     if type(value) is not str:
         return None
-    label = value[:_MAX_LABEL]
+    label = value[:LABEL_LENGTH]
     return label if label.isascii() else label.encode(errors="replace").decode()
