@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 
 from bench.contenders import CONTENDERS, install_peers
+from bench.profile import report_profile
 from bench.rig import LOAD_CORE, PROXY_CORE, SHAPES, alternate, running_proxy, running_upstream
 from bench.scale import report_scale
 
@@ -20,6 +21,7 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=int, default=2, help="the length of a round")
     parser.add_argument("--scale", action="store_true", help="measure start time, memory and growth instead")
+    parser.add_argument("--profile", action="store_true", help="show where the time goes instead; needs py-spy")
     return parser.parse_args()
 
 
@@ -33,9 +35,9 @@ def keep_to_loopback():
 def report_shape(shape, names, rounds, seconds):
     if shape.mode != "plain":
         names = [name for name in names if name != "portkey"]  # its streams fail on Node 20
+        seconds = max(seconds, 4)  # a paced stream lasts 2 s, and so can a burst through LiteLLM
     if shape.mode == "paced":
         names = [name for name in names if name != "litellm"]  # it cannot keep this pace on one core
-        seconds = max(seconds, 4)  # a stream lasts 2 s
     with running_upstream(shape.mode) as upstream, ExitStack() as stack:
         proxies = [stack.enter_context(running_proxy(name, upstream)) for name in names]
         results = alternate(proxies, shape, rounds, seconds)
@@ -48,6 +50,8 @@ def report_shape(shape, names, rounds, seconds):
 def main():
     arguments = parse_arguments()
     needed = {"wrk", "taskset"} | {"nginx"}.intersection(arguments.others)
+    if arguments.profile:
+        needed.add("py-spy")
     if "portkey" in arguments.others:
         needed |= {"node", "npm", "unshare", "ip"}
     if missing := [program for program in sorted(needed) if not shutil.which(program)]:
@@ -58,6 +62,9 @@ def main():
     if "portkey" in arguments.others:
         keep_to_loopback()
     os.sched_setaffinity(0, {LOAD_CORE})
+    if arguments.profile:
+        report_profile([SHAPES[name] for name in arguments.shapes])
+        return
     if arguments.scale:
         report_scale(arguments.rounds, arguments.seconds)
         return
