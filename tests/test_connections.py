@@ -9,6 +9,9 @@ import pytest
 import trustme
 from aiohttp import web
 
+from gateway.config.schema import Upstream
+from gateway.upstreams.connections import Connections
+from gateway.upstreams.http import Endpoint
 from tests.harness import until
 from tests.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
 
@@ -143,3 +146,18 @@ async def test_a_connection_with_half_a_body_on_it_is_not_reused(start_gateway, 
     await until(lambda: len(writers) == 2)
     for writer in writers:
         writer.close()
+
+
+async def test_a_calls_own_header_replaces_a_configured_one_in_any_letter_case(raw_server):
+    heads, connections = [], Connections()
+
+    async def note_head(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        writer.close()
+
+    url = f"http://127.0.0.1:{await raw_server(note_head)}"
+    endpoint = Endpoint(Upstream(name="up", type="openai", url=url, headers={"accept": "a/b"}), connections, False)
+    (await endpoint.request("GET", "/", headers={"Accept": "c/d"})).release()
+    await connections.close(0)
+    assert [line for line in heads[0].lower().splitlines() if line.startswith(b"accept:")] == [b"accept: c/d"]

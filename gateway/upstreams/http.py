@@ -77,7 +77,10 @@ class Endpoint:
         else:
             is_own = (target.scheme, target.host, target.port) == (self._base.scheme, self._base.host, self._base.port)
             url, sent, proxy = target, self._headers if is_own else self._anonymous, self._proxy_for(target)
-        prepared = Target(method, url, {**sent, **(headers or {})}, proxy)
+        if headers:
+            sent = sent.copy()
+            sent.update(headers)
+        prepared = Target(method, url, sent, proxy)
         data = b"" if body is None else dumps(body)
         try:
             return await self.connections.send(prepared, data, connect, fresh)
