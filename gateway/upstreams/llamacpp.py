@@ -30,7 +30,7 @@ class LlamaCpp(OpenAi):
 
     def answer(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         if exchange.call.reports_stop and self._can_match_stops(exchange.body):
-            return OpenAi.answer(_Stopping(self.config, self.http.connections), exchange)
+            return OpenAi.answer(_Stopping(self, stops_of(exchange.body)), exchange)
         return super().answer(exchange)
 
     def _can_match_stops(self, body: Json) -> bool:
@@ -92,9 +92,12 @@ class _Stopping(LlamaCpp):
     the running counts, and ends the generation by closing the connection.
     """
 
-    def prepare(self, exchange: Exchange) -> None:
-        self._matcher = StopMatcher(stops_of(exchange.body))
+    def __init__(self, adapter: LlamaCpp, stops: list[str]) -> None:
+        self.config, self.http = adapter.config, adapter.http
+        self._matcher = StopMatcher(stops)
         self._is_over = False
+
+    def prepare(self, exchange: Exchange) -> None:
         exchange.body.pop("stop", None)
         exchange.body.update(stream=True, timings_per_token=True)
         super().prepare(exchange)
