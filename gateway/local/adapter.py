@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Iterator
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 
 from msgspec.structs import replace
@@ -28,17 +29,18 @@ class Launched(Adapter):
         self._engine = ENGINES[config.type]
         # Connected to nothing: it only says what this type of server cannot do.
         self._kind: Adapter = resolve_name(self._engine.adapter)(config, connections)
-        self._keys = {name: self._key_of(model) for name, model in config.models.items()}
+        files = files_of(list(config.models.values()))
+        self._keys = {name: self._key_of(model, files) for name, model in config.models.items()}
         self._context_lengths: dict[Hashable, int | None] = {}
         self._files = Files(list(config.models.values()))
         self._supervisor: Supervisor[ModelServer] = Supervisor(self._launch.max_loaded, self._launch.ttl)
         # Those that share the supervisor: after a reload, the old adapter lives until its last call ends.
         self._sharers = {self}
 
-    def _key_of(self, model: Model) -> Hashable:
+    def _key_of(self, model: Model, files: dict[Path, Model]) -> Hashable:
         """All that a running server depends on. Names that agree in it share one, also across a reload."""
         config, launch = self.config, self._launch
-        source = files_of(list(config.models.values()))[model.file] if model.file else model
+        source = files[model.file] if model.file else model
         command = config.type, launch.command, launch.directory, tuple(self._engine.arguments(model))
         environment = frozenset(launch.env.items()), config.api_key
         return command, environment, source.sha256, source.md5, config.capabilities, config.drop_params
