@@ -20,8 +20,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests.harness import ROOT, GatewayProcess, Reply, serve_app
-from tests.scripted import (
+from testbed.harness import ROOT, GatewayProcess, Reply, serve_app
+from testbed.scripted import (
     CUT,
     DONE,
     ENDING,

@@ -15,10 +15,10 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 from gateway.audit.record import timestamp
-from tests import scripted
-from tests.browser import chromium, sign_in
-from tests.harness import ROOT, GatewayProcess, serve_app, until
-from tests.launching import SIMULATOR
+from testbed import scripted
+from testbed.browser import chromium, sign_in
+from testbed.harness import ROOT, GatewayProcess, serve_app, until
+from tests.support.launching import SIMULATOR
 
 REQUESTS = 3000
 QUESTIONS = {

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.harness import GatewayProcess, running_llama_server, serve_app
-from tests.scripted import ScriptedUpstream
+from testbed.harness import GatewayProcess, running_llama_server, serve_app
+from testbed.scripted import ScriptedUpstream
 
 # A shell's background job ignores SIGINT, and so would the children that tests send Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -67,7 +67,7 @@ def prune(deleter: Deleter, audit: Audit, node: str, is_thorough: bool = True) -
     return Pruned(**counts)
 
 
-async def keep_tidy(audit: Callable[[], Audit], node: str) -> None:
+async def run_retention(audit: Callable[[], Audit], node: str) -> None:
     """Runs until cancelled. `audit` gives the settings in force, so that a reload takes effect."""
     database = audit().database
     stop = threading.Event()

@@ -11,6 +11,7 @@ from gateway.audit.database import add_event, checkpoint, open_for_writing, tran
 from gateway.audit.record import Record
 from gateway.audit.runs import Run, close_dead_runs
 from gateway.config.schema import Audit
+from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 
 # Columns, which are also the names of the records' attributes.
@@ -164,3 +165,10 @@ class Store:
             for name, value in body.fields.items()
         }
         return dumps(fields), body.rest, dumps(list(map(id_of, body.messages)))
+
+
+def open_store(audit: Audit, node: str) -> Store:
+    try:
+        return Store(audit, node)
+    except (sqlite3.Error, OSError) as error:
+        raise UserError(f"{audit.database} cannot be written: {error}") from None

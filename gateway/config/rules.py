@@ -11,8 +11,8 @@ from yarl import URL
 from gateway.config.reader import Where, suggest
 from gateway.config.schema import BUILT_IN_TEMPLATES, LAUNCH_SETTINGS, Config, Key, Model, Upstream, is_loopback
 from gateway.core.errors import ApiError
-from gateway.core.templates import template_problem
 from gateway.core.validate import check_parameters
+from gateway.prompts.templates import template_problem
 from gateway.upstreams import TYPES, adapter_class, is_launched
 
 Problems = Iterator[tuple[Where, str]]

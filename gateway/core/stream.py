@@ -1,6 +1,6 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
-from gateway.core import mend
+from gateway.core import normalise
 from gateway.core.accumulate import ENVELOPE, Accumulator
 from gateway.core.call import Kind
 from gateway.core.chunks import AnyChunk, Chunk, TextShape
@@ -58,7 +58,7 @@ class ChunkStream:
             if chunk is None:
                 return
             self.accumulator.add(data)
-        except mend.MALFORMED:
+        except normalise.MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a chunk that is not in OpenAI's format") from None
         self.ready.append(chunk)
         if block and is_repeatable and self._learning_tries and self.has_content and not self._finishes:
@@ -84,9 +84,9 @@ class ChunkStream:
     def _mend(self, data: Json, payload: bytes | None) -> Chunk | None:
         if not self._tool_calls and type(data.get("id")) is str and data["id"]:
             self.identity["id"] = data["id"]
-        changed = mend.mend_envelope(data, self.identity)
+        changed = normalise.normalise_envelope(data, self.identity)
         if data.get("usage") is not None:
-            self.usage = mend.mend_usage(data.pop("usage"), self.kind) or self.usage
+            self.usage = normalise.normalise_usage(data.pop("usage"), self.kind) or self.usage
             changed = True
         choices = data.get("choices") or []
         sendable = []
@@ -148,9 +148,9 @@ class ChunkStream:
         elif type(choice.get("text")) is not str:
             choice["text"] = "" + (choice.get("text") or "")
             changed = True
-        changed |= mend.mend_logprobs(choice, self.kind)
+        changed |= normalise.normalise_logprobs(choice, self.kind)
         if choice.get("finish_reason"):
-            changed |= mend.mend_finish_reason(choice, self.kind, calls.count > 0)
+            changed |= normalise.normalise_finish_reason(choice, self.kind, calls.count > 0)
             self.is_finishing = True
         elif choice.get("finish_reason", "") is not None:
             choice["finish_reason"] = None
@@ -162,7 +162,7 @@ class ChunkStream:
         changed = choice.get("delta") is None
         delta: Json = choice.get("delta") or {}
         choice["delta"] = delta
-        changed |= mend.mend_message(delta)
+        changed |= normalise.normalise_message(delta)
         if is_first and delta.get("role") != "assistant":
             delta["role"] = "assistant"
             changed = True

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.core.jsonio import Json
-from gateway.core.mend import complete_tool_call
+from gateway.core.normalise import complete_tool_call
 
 
 class _Call(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gateway.core.chunks import AnyChunk, TextRun
 from gateway.core.jsonio import Json, is_deeper_than, loads_or_none
-from gateway.core.mend import is_count
+from gateway.core.normalise import is_count
 from gateway.dialects.base import Dialect
 
 BlockKind = Literal["reasoning", "text", "refusal", "tool"]

@@ -94,7 +94,7 @@ class LlamaCppEngine(Engine):
 
 
 class TgiEngine(Engine):
-    adapter = "gateway.upstreams.tgi:Tgi"
+    adapter = "gateway.upstreams.tgi.adapter:Tgi"
     command = ("text-generation-launcher",)
     advice = "install Text Generation Inference, or set `launch.command` to the path of its launcher"
     required = "model_id"

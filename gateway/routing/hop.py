@@ -10,7 +10,7 @@ from gateway.core.call import Call
 from gateway.core.chunks import AnyChunk
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
-from gateway.core.mend import is_count
+from gateway.core.normalise import is_count
 from gateway.core.usage import estimate_usage, reported_cost
 from gateway.routing.pools import Member
 from gateway.routing.router import Router

@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import web
 
 from gateway import __version__
-from gateway.audit.retention import keep_tidy
+from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
@@ -63,7 +63,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     )
     await runner.setup()
     assert runner.server is not None
-    chores = [drop_stalled_clients(gateway, runner.server), keep_tidy(lambda: gateway.config.audit, gateway.node)]
+    chores = [drop_stalled_clients(gateway, runner.server), run_retention(lambda: gateway.config.audit, gateway.node)]
     tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
     try:
         site = await _listen(runner, config)

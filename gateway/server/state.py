@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import sqlite3
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from gateway.audit.record import Record, milliseconds_since, timestamp
-from gateway.audit.store import Store
+from gateway.audit.store import open_store
 from gateway.audit.writer import Writer
 from gateway.config.schema import Config
-from gateway.core.errors import ApiError, UserError
+from gateway.core.errors import ApiError
 from gateway.routing.router import Router
 from gateway.server.access import Access
 
@@ -38,10 +37,7 @@ class Gateway:
         self.config = config
         self.node = config.node or socket.gethostname()
         self.started_at = int(time.time())
-        try:
-            store = Store(config.audit, self.node)
-        except (sqlite3.Error, OSError) as error:
-            raise UserError(f"{config.audit.database} cannot be written: {error}") from None
+        store = open_store(config.audit, self.node)
         self.interrupted_at_start = store.interrupted_at_start
         self.writer = Writer(store, config.audit)
         self.router = Router(config)

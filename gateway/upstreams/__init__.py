@@ -13,8 +13,8 @@ TYPES = {
     "gpt4all": _LAUNCHED,
     "llamacpp": "gateway.upstreams.llamacpp:LlamaCpp",
     "openai": "gateway.upstreams.openai:OpenAi",
-    "replicate": "gateway.upstreams.replicate:Replicate",
-    "tgi": "gateway.upstreams.tgi:Tgi",
+    "replicate": "gateway.upstreams.replicate.adapter:Replicate",
+    "tgi": "gateway.upstreams.tgi.adapter:Tgi",
 }
 
 

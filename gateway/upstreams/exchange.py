@@ -5,7 +5,7 @@ import time
 from typing import Any, Protocol
 
 from gateway.config.schema import Model, Timeouts
-from gateway.core import mend
+from gateway.core import normalise
 from gateway.core.call import Call
 from gateway.core.chunks import AnyChunk
 from gateway.core.embeddings import conform_vectors
@@ -133,13 +133,13 @@ class Exchange:
             self.upstream_request_id = self.upstream_request_id or reply["id"]
         try:
             if kind == "embedding":
-                mend.mend_embeddings(reply)
+                normalise.normalise_embeddings(reply)
                 self.dropped += conform_vectors(reply["data"], self.body, self.call.body.get("encoding_format"))
                 reply["model"] = self.public_name
             else:
-                mend.mend_envelope(reply, identity)
-                mend.mend_choices(reply, kind)
-        except mend.MALFORMED:
+                normalise.normalise_envelope(reply, identity)
+                normalise.normalise_choices(reply, kind)
+        except normalise.MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
         if self.call.stream:
             for chunk in _as_chunks(reply):
@@ -152,7 +152,7 @@ class Exchange:
         """The whole reply and the chunks still to send, once the adapter has ended."""
         ending: list[AnyChunk] = []
         if self._reply is not None:
-            reply = self._with_usage(self._reply, mend.mend_usage(self._reply.get("usage"), self.call.kind))
+            reply = self._with_usage(self._reply, normalise.normalise_usage(self._reply.get("usage"), self.call.kind))
         elif self.has_every_finish:
             self.stream.settle()
             reply = self._assembled()

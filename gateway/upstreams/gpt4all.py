@@ -7,8 +7,8 @@ from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError, UserError
 from gateway.core.jsonio import Json
 from gateway.core.sse import parse_event
-from gateway.core.templates import Template, compile_template, load_template
-from gateway.core.turns import turns_of
+from gateway.prompts.templates import Template, compile_template, load_template
+from gateway.prompts.turns import turns_of
 from gateway.upstreams.base import Report
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_blocks, read_error

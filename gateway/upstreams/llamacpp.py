@@ -8,8 +8,8 @@ from gateway.config.schema import Capabilities, Model
 from gateway.core.call import Kind, stops_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.core.mend import MALFORMED, is_count
-from gateway.core.stops import StopMatcher
+from gateway.core.normalise import MALFORMED, is_count
+from gateway.prompts.stops import StopMatcher
 from gateway.upstreams.base import Report
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.openai import OpenAi

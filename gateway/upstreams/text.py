@@ -6,8 +6,8 @@ from typing import Any
 from gateway.core.call import stops_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.core.mend import mend_usage
-from gateway.core.stops import StopMatcher
+from gateway.core.normalise import normalise_usage
+from gateway.prompts.stops import StopMatcher
 from gateway.upstreams.exchange import Exchange
 
 # The gateway honours these itself, whatever the upstream takes.
@@ -129,4 +129,4 @@ class TextAnswer:
 def report_usage(exchange: Exchange, prompt_tokens: Any, completion_tokens: Any) -> None:
     """Give the upstream's own counts. Without both, the usage is estimated."""
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    exchange.stream.usage = mend_usage(usage, exchange.call.kind)
+    exchange.stream.usage = normalise_usage(usage, exchange.call.kind)

@@ -1,0 +1,1 @@
+"""The audit log in SQLite. No other folder imports the driver or holds SQL."""

@@ -1,0 +1,137 @@
+"""Anthropic's Messages API: its replies, events and errors."""
+
+from collections.abc import Callable
+
+from gateway.core.call import Call, stops_of
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json, dumps
+from gateway.core.sse import encode_event
+from gateway.core.usage import estimate_prompt_tokens
+from gateway.dialects.anthropic.request import translate
+from gateway.dialects.blocks import Block, BlockDialect, arguments_object, blocks_of, tokens_of
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+# Clients expect thinking to be signed. Only Anthropic can do that, and the gateway checks no signature.
+_SIGNATURE = "unsigned"
+
+
+class Messages(BlockDialect):
+    repeated_fields = ("messages", "system", "tools")
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        call = translate(body, needs_max_tokens=True)
+        self._stops = stops_of(call.body)
+        return call
+
+    def reply(self, reply: Json) -> Json:
+        self.model = reply["model"]
+        content = [_content_block(block) for block in blocks_of(reply)]
+        return self._message() | self._stop(reply) | {"content": content, "usage": _usage(reply)}
+
+    def start(self) -> None:
+        self._event("message_start", message=self._message())
+
+    def open(self, block: Block) -> None:
+        empty = _content_block(Block(block.kind, [], block.call_id, block.name), signature="")
+        self._event("content_block_start", index=block.index, content_block=empty)
+
+    def extend(self, block: Block, text: str) -> None:
+        if block.kind == "tool":
+            # The SDKs raise on arguments that are not JSON, so these wait until they can be checked.
+            self._delta(block, "input_json_delta", "partial_json", "")
+        elif block.kind == "reasoning":
+            self._delta(block, "thinking_delta", "thinking", text)
+        else:
+            self._delta(block, "text_delta", "text", text)
+
+    def close(self, block: Block) -> None:
+        if block.kind == "tool":
+            self._delta(block, "input_json_delta", "partial_json", dumps(arguments_object(block.text)).decode())
+        elif block.kind == "reasoning":
+            self._delta(block, "signature_delta", "signature", _SIGNATURE)
+        self._event("content_block_stop", index=block.index)
+
+    def stream_end(self, reply: Json) -> bytes:
+        self.close_blocks()
+        self._event("message_delta", delta=self._stop(reply), usage=_usage(reply))
+        self._event("message_stop")
+        return self.take_events()
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return encode_event(self.error(error), "error")
+
+    @classmethod
+    def error(cls, error: ApiError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+        # Anthropic's errors have no code: clients know an overflow by these words.
+        prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
+
+    def _message(self) -> Json:
+        return {
+            "id": f"msg_{self.request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": 0, "output_tokens": 0},
+        }
+
+    def _stop(self, reply: Json) -> Json:
+        choice = reply["choices"][0]
+        sequence = None
+        if choice["finish_reason"] == "length":
+            reason = "max_tokens"
+        elif choice["finish_reason"] == "content_filter" or choice["message"].get("refusal"):
+            reason = "refusal"
+        elif choice["message"].get("tool_calls"):
+            reason = "tool_use"
+        elif choice.get("stop_reason") in self._stops:
+            reason, sequence = "stop_sequence", choice["stop_reason"]
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _delta(self, block: Block, kind: str, field: str, text: str) -> None:
+        self._event("content_block_delta", index=block.index, delta={"type": kind, field: text})
+
+    def _event(self, kind: str, **fields: object) -> None:
+        self.send(encode_event({"type": kind, **fields}, kind))
+
+
+class CountTokens(Messages):
+    """An estimate, made without an upstream: which tokenizer applies is only known once one has answered."""
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        return translate(body | {"stream": None}, needs_max_tokens=False)
+
+    def local_reply(self, call: Call) -> Json:
+        return {"input_tokens": estimate_prompt_tokens(call.kind, call.body)}
+
+
+def _content_block(block: Block, signature: str = _SIGNATURE) -> Json:
+    if block.kind == "tool":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_object(block.text)}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": signature}
+    return {"type": "text", "text": block.text}
+
+
+def _usage(reply: Json) -> Json:
+    tokens = tokens_of(reply)
+    return {
+        "input_tokens": tokens.prompt - tokens.cached,  # Anthropic counts cache reads apart
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": tokens.cached,
+        "output_tokens": tokens.completion,
+    }

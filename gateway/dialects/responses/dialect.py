@@ -1,0 +1,180 @@
+"""OpenAI's Responses API, without stored state: its replies and events."""
+
+import time
+from collections.abc import Callable
+
+from gateway.core.call import Call
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.sse import encode_event
+from gateway.dialects.blocks import Block, BlockDialect, blocks_of, tokens_of
+from gateway.dialects.responses.request import translate
+from gateway.dialects.responses.tools import Tool
+
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# For each kind of block: the stem of its `.delta` and `.done` events, and the field that holds all of its text.
+_EVENTS = {
+    "text": ("response.output_text", "text"),
+    "refusal": ("response.refusal", "refusal"),
+    "reasoning": ("response.reasoning_text", "text"),
+    "tool": ("response.function_call_arguments", "arguments"),
+    "custom": ("response.custom_tool_call_input", "input"),
+}
+_ID_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "tool": "fc", "custom": "ctc"}
+
+
+class Responses(BlockDialect):
+    repeated_fields = ("input", "instructions", "tools")
+
+    def __init__(self, request_id: str) -> None:
+        super().__init__(request_id)
+        self._created_at = int(time.time())
+        self._output: list[Json] = []
+        self._sequence_number = 0
+        self._is_cut_short = False
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        call, self._tools, self._settings = translate(body)
+        self.model = call.model
+        return call
+
+    def reply(self, reply: Json) -> Json:
+        blocks = blocks_of(reply)
+        self._note_ending(reply)
+        self._output = [self._item(block, self._final_status(block, block is blocks[-1])) for block in blocks]
+        return self._finished(reply)
+
+    def start(self) -> None:
+        response = self._response("in_progress")
+        self._event("response.created", response=response)
+        self._event("response.in_progress", response=response)
+
+    def open(self, block: Block) -> None:
+        empty = Block(block.kind, [], block.call_id, block.name, block.index)
+        item = self._item(empty, "in_progress")
+        self._place: Json = {"item_id": item["id"], "output_index": block.index}
+        if block.kind != "tool":
+            item["content"] = []
+            self._place["content_index"] = 0
+        self._event("response.output_item.added", output_index=block.index, item=item)
+        if block.kind != "tool":
+            self._event("response.content_part.added", **self._place, part=_part(empty))
+
+    def extend(self, block: Block, text: str) -> None:
+        # A custom tool's input is a string inside the arguments, so it is known only when they are whole.
+        kind = self._kind(block)
+        self._delta(kind, "" if kind == "custom" else text)
+
+    def close(self, block: Block) -> None:
+        kind = self._kind(block)
+        item = self._item(block, self._final_status(block, is_last=True))
+        stem, field = _EVENTS[kind]
+        done: Json = {field: item[field] if block.kind == "tool" else block.text}
+        if kind == "text":
+            done["logprobs"] = []
+        elif kind == "tool":
+            done["name"] = item["name"]
+        if block.kind == "tool" and done[field] and (kind == "custom" or not block.fragments):
+            self._delta(kind, done[field])
+        self._event(f"{stem}.done", **self._place, **done)
+        if block.kind != "tool":
+            self._event("response.content_part.done", **self._place, part=item["content"][0])
+        self._event("response.output_item.done", output_index=block.index, item=item)
+        self._output.append(item)
+
+    def stream_end(self, reply: Json) -> bytes:
+        self._note_ending(reply)
+        self.close_blocks()
+        response = self._finished(reply)
+        self._event(f"response.{response['status']}", response=response)
+        return self.take_events()
+
+    def stream_error(self, error: ApiError) -> bytes:
+        self.ensure_started()
+        if self.open_block is not None:
+            self._output.append(self._item(self.open_block, "incomplete"))
+        codes = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # the schema allows few
+        failure = {"code": codes.get(error.status, "server_error"), "message": str(error)}
+        self._event("response.failed", response=self._response("failed") | {"error": failure})
+        return self.take_events()
+
+    def _note_ending(self, reply: Json) -> None:
+        self.model = reply["model"]
+        self._is_cut_short = reply["choices"][0]["finish_reason"] in _INCOMPLETE_REASONS
+
+    def _final_status(self, block: Block, is_last: bool) -> str:
+        was_cut = loads_or_none(block.text) is None if block.kind == "tool" else is_last
+        return "incomplete" if self._is_cut_short and was_cut else "completed"
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": f"resp_{self.request_id}",
+            "object": "response",
+            "created_at": self._created_at,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "model": self.model,
+            "output": self._output,
+            **self._settings,
+        }
+
+    def _finished(self, reply: Json) -> Json:
+        if reason := _INCOMPLETE_REASONS.get(reply["choices"][0]["finish_reason"]):
+            response = self._response("incomplete") | {"incomplete_details": {"reason": reason}}
+        else:
+            response = self._response("completed") | {"completed_at": int(time.time())}
+        tokens = tokens_of(reply)
+        response["usage"] = {
+            "input_tokens": tokens.prompt,
+            "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+            "output_tokens": tokens.completion,
+            "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+            "total_tokens": tokens.prompt + tokens.completion,
+        }
+        return response
+
+    def _kind(self, block: Block) -> str:
+        return "custom" if block.kind == "tool" and self._tool(block).is_custom else block.kind
+
+    def _tool(self, block: Block) -> Tool:
+        return self._tools.get(block.name) or Tool(block.name)
+
+    def _item(self, block: Block, status: str) -> Json:
+        kind = self._kind(block)
+        item: Json = {"id": f"{_ID_PREFIXES[kind]}_{self.request_id}_{block.index}", "status": status}
+        if kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind != "tool":
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        tool = self._tool(block)
+        item |= {"call_id": block.call_id, "name": tool.name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if tool.is_custom:
+            return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text or ("{}" if status == "completed" else "")}
+
+    def _delta(self, kind: str, text: str) -> None:
+        extra: Json = {"logprobs": []} if kind == "text" else {}
+        self._event(f"{_EVENTS[kind][0]}.delta", **self._place, delta=text, **extra)
+
+    def _event(self, kind: str, **fields: object) -> None:
+        self.send(encode_event({"type": kind, "sequence_number": self._sequence_number, **fields}, kind))
+        self._sequence_number += 1
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    if block.kind == "refusal":
+        return {"type": "refusal", "refusal": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+def _custom_input(arguments: str) -> str:
+    """The `input` argument. A model that wrote anything else has all of it passed on."""
+    parsed = loads_or_none(arguments)
+    if type(parsed) is dict and len(parsed) == 1 and isinstance(text := parsed.get("input"), str):
+        return text
+    return arguments

@@ -1,0 +1,180 @@
+"""An OpenAI Responses request, in the inner form."""
+
+from typing import Any, NamedTuple
+
+from gateway.core.call import Call
+from gateway.core.errors import invalid
+from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields
+from gateway.core.jsonio import Json, dumps
+from gateway.dialects.blocks import arguments_object
+from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
+from gateway.dialects.responses.tools import Tool, Toolbox, function_name
+
+_FIELDS = {
+    "background": BOOLEAN,
+    "include": ARRAY,
+    "input": STRING + ARRAY,
+    "instructions": STRING,
+    "max_output_tokens": INTEGER,
+    "metadata": OBJECT,
+    "parallel_tool_calls": BOOLEAN,
+    "reasoning": OBJECT,
+    "store": BOOLEAN,
+    "text": OBJECT,
+    "tool_choice": STRING + OBJECT,
+    "tools": ARRAY,
+    "truncation": STRING,
+    "user": STRING,
+}
+_STATELESS = (
+    "is not supported, as the gateway keeps no state between requests: resend the whole conversation in 'input'"
+)
+_NO_FILES = "is required: the gateway stores no files and fetches none"
+
+
+class Translation(NamedTuple):
+    call: Call
+    tools: dict[str, Tool]  # by the upstream's name for each
+    settings: Json  # what a response repeats of its request
+
+
+def translate(sent: Json) -> Translation:
+    sent = {name: value for name, value in sent.items() if value is not None}
+    expect_fields(sent, _FIELDS)
+    for name in ("previous_response_id", "conversation", "prompt", "background"):
+        if sent.get(name):
+            raise invalid(name, _STATELESS if name != "background" else "is not supported: wait for the reply")
+    if any(type(value) is not str for value in sent.get("metadata", {}).values()):
+        raise invalid("metadata", "must hold only strings")
+    request = ChatRequest(sent, _FIELDS)
+    _set_options(request, sent)
+    toolbox = Toolbox(request)
+    tools = toolbox.add(sent.get("tools", []), "tools")
+    request.add_system([text_part(sent.get("instructions", ""))], "instructions")
+    given = expect(sent.get("input"), STRING + ARRAY, "input")
+    for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
+        _add_item(request, toolbox, item, f"input[{position}]")
+    if "tool_choice" in sent:
+        toolbox.choose(sent["tool_choice"])
+    settings = {name: sent.get(name) for name in ("instructions", "max_output_tokens", "temperature", "top_p")} | {
+        "metadata": sent.get("metadata", {}),
+        "parallel_tool_calls": sent.get("parallel_tool_calls", True),
+        "previous_response_id": None,
+        "reasoning": {"effort": request.body.get("reasoning_effort"), "summary": None},
+        "store": False,
+        "text": {"format": sent.get("text", {}).get("format") or {"type": "text"}},
+        "tool_choice": sent.get("tool_choice", "auto"),
+        "tools": tools,
+        "truncation": "disabled",
+    }
+    return Translation(request.call("input"), toolbox.by_function_name, settings)
+
+
+def _set_options(request: ChatRequest, sent: Json) -> None:
+    request.body.update({name: sent[name] for name in ("parallel_tool_calls", "user") if name in sent})
+    if "max_output_tokens" in sent:
+        request.limit_tokens(sent["max_output_tokens"], "max_output_tokens")
+    for name in ("store", "include", "truncation"):
+        if sent.get(name) and sent[name] != "disabled":
+            request.drop(name)
+    reasoning, text = sent.get("reasoning", {}), sent.get("text", {})
+    request.drop_others(reasoning, ("effort",), "reasoning.")
+    request.drop_others(text, ("format",), "text.")
+    if effort := optional_string(reasoning, "effort", "reasoning"):
+        request.body["reasoning_effort"] = effort
+    if text.get("format") is None:
+        return
+    wanted = expect(text["format"], OBJECT, "text.format")
+    if wanted.get("type") == "json_schema":
+        required_string(wanted, "name", "text.format")
+        expect(wanted.get("schema"), OBJECT, "text.format.schema")
+        expect_fields(wanted, {"description": STRING, "strict": BOOLEAN}, "text.format.")
+        schema = {name: value for name, value in wanted.items() if name != "type"}
+        request.body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif wanted.get("type") == "json_object":
+        request.body["response_format"] = {"type": "json_object"}
+    elif wanted.get("type") != "text":
+        raise invalid("text.format.type", "must be 'text', 'json_object' or 'json_schema'")
+
+
+def _add_item(request: ChatRequest, toolbox: Toolbox, item: Any, where: str) -> None:
+    kind = optional_string(expect(item, OBJECT, where), "type", where)
+    if kind in ("item_reference", "compaction") or item.keys() == {"id"}:
+        raise invalid(where, _STATELESS)
+    if kind in ("", "message"):
+        _add_message(request, item, where)
+    elif kind in ("function_call", "custom_tool_call"):
+        call_id = required_string(item, "call_id", where)
+        request.add_tool_call(call_id, function_name(item, where), _arguments(item, where))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        call_id = required_string(item, "call_id", where)
+        request.add_tool_result(call_id, _parts(item.get("output"), f"{where}.output"))
+    elif kind == "reasoning":
+        field = "content" if item.get("content") else "summary"
+        for text in _texts(item.get(field) or [], f"{where}.{field}"):
+            request.add_assistant_text(text, "reasoning_content")
+        if item.get("encrypted_content"):
+            request.drop("input.encrypted_content")
+    elif kind in ("additional_tools", "tool_search_output"):
+        toolbox.add(item.get("tools"), f"{where}.tools")
+    else:
+        request.drop(kind, "input.")  # the trace of a tool that a provider ran
+
+
+def _add_message(request: ChatRequest, item: Json, where: str) -> None:
+    role, content, param = item.get("role"), item.get("content"), f"{where}.content"
+    if role == "user":
+        request.add_user(_parts(content, param))
+    elif role in ("system", "developer"):
+        request.add_system(_parts(content, param), param)
+    elif role == "assistant":
+        request.add_assistant_text("\n".join(_texts(content, param)))
+    else:
+        raise invalid(f"{where}.role", "must be 'user', 'assistant', 'system' or 'developer'")
+
+
+def _arguments(item: Json, where: str) -> str:
+    if item["type"] == "custom_tool_call":
+        return dumps({"input": required_string(item, "input", where)}).decode()
+    # Servers refuse a history with arguments that are not JSON, so one bad call would end the conversation.
+    arguments = required_string(item, "arguments", where)
+    parsed = arguments_object(arguments)
+    return arguments if parsed and "INVALID_JSON" not in parsed else dumps(parsed).decode()
+
+
+def _texts(content: Any, param: str) -> list[str]:
+    parts = _parts(content, param)
+    if any(part["type"] != "text" for part in parts):
+        raise invalid(param, "must hold only text")
+    return [part["text"] for part in parts]
+
+
+def _parts(content: Any, param: str) -> list[Json]:
+    if type(expect(content, STRING + ARRAY, param)) is str:
+        return [text_part(content)]
+    return [_part(part, f"{param}[{position}]") for position, part in enumerate(content)]
+
+
+def _part(part: Any, where: str) -> Json:
+    kind = required_string(expect(part, OBJECT, where), "type", where)
+    if kind in ("input_text", "output_text", "text", "reasoning_text", "summary_text"):
+        return text_part(required_string(part, "text", where))
+    if kind == "refusal":
+        return text_part(required_string(part, "refusal", where))
+    if kind == "input_image":
+        image = {"url": _inline(part, "image_url", where)}
+        if part.get("detail") in ("low", "high", "original"):
+            image["detail"] = "low" if part["detail"] == "low" else "high"
+        return {"type": "image_url", "image_url": image}
+    if kind == "input_file":
+        filename = optional_string(part, "filename", where) or "document.pdf"
+        return {"type": "file", "file": {"filename": filename, "file_data": _inline(part, "file_data", where)}}
+    if kind == "input_audio":
+        return {"type": kind, kind: expect(part.get(kind), OBJECT, f"{where}.{kind}")}
+    raise invalid(f"{where}.type", "must be 'input_text', 'input_image', 'input_file', 'input_audio' or 'output_text'")
+
+
+def _inline(part: Json, name: str, where: str) -> str:
+    if value := optional_string(part, name, where):
+        return value
+    raise invalid(f"{where}.{name}", _NO_FILES)

@@ -1,0 +1,1 @@
+"""Suites that every upstream type, dialect and simulator must pass."""

@@ -1,0 +1,1 @@
+"""The real command, used as an operator and a client would."""

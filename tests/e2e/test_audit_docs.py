@@ -1,0 +1,100 @@
+"""Runs what docs/audit.md and docs/privacy.md show, and holds their lists to the code."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from gateway.audit.database import open_for_reading
+from gateway.audit.queries import OUTCOMES
+from gateway.audit.record import Attempt
+from gateway.audit.sandbox import run_read_only
+from gateway.audit.store import Event
+from gateway.core.errors import Fault
+from testbed.harness import ROOT
+from tests.support.audit_log import Log, run
+
+AUDIT, PRIVACY = ((ROOT / "docs" / name).read_text() for name in ("audit.md", "privacy.md"))
+QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", AUDIT, re.DOTALL))
+ANSWERS = {
+    "What left the building": [("cloud", "support", "chat", 1)],
+    "Spend per key": [("support", 0.25, 1), ("app", None, 20)],
+    "The p95": [("gpu", 190.0)],
+    "Failovers by cause": [("gpu", "timeout", "cloud", 1)],
+    "Each upstream's failure rate": [("gpu", 22, 9.1), ("cloud", 2, 0.0)],
+    "Who was refused": [("support", 403, "Not allowed", 1)],
+    "The heaviest end users": [("u-1042", 1, 110)],
+    "Who asked": [("support", "u-1042", "A refund, please")],
+    "The tools": [("lookup", 1)],
+    "The share of prompt tokens": [("cloud", 40.0)],
+    "When the configuration changed": [("start", "2026-01-31 14:05:09.123456", "abc")],
+}
+
+
+@pytest.fixture
+def log(tmp_path):
+    with closing(Log(tmp_path)) as log:
+        for n in range(1, 21):
+            log.add("Hello", first_token_ms=10 * n, reply={"role": "assistant", "content": "Hi", "tool_calls": None})
+        timeout = Attempt("gpu", "llama", True, outcome="failed", error_code="timeout")
+        log.add(
+            "A refund, please",
+            reply={"role": "assistant", "tool_calls": [{"function": {"name": "lookup"}}]},
+            attempts=[timeout, timeout, Attempt("cloud", "gpt", False, outcome="ok")],
+            key_name="support",
+            end_user="u-1042",
+            upstream="cloud",
+            cost=0.25,
+            prompt_tokens=100,
+            cached_tokens=40,
+            completion_tokens=10,
+        )
+        log.add("No", key_name="support", upstream=None, outcome="rejected", status=403, error="Not allowed")
+        old = Attempt("cloud", "gpt", False, "2020-01-01 00:00:00.000000", outcome="ok")
+        log.add("An old refund", days_ago=400, cost=9.0, attempts=[old])
+        log.store.write([], [Event("2026-01-31 14:05:09.123456", "start", {"sha256": "abc"})], 1)
+        yield log
+
+
+def first_column(text, heading):
+    """The names in the first column of the table whose header starts with `heading`."""
+    table = text[text.index(f"\n| {heading}") :].split("\n\n")[0].splitlines()[3:]
+    return [name for line in table for name in re.findall(r"`(\w+)`", line.split("|")[1])]
+
+
+@pytest.mark.parametrize("title", QUERIES)
+def test_query(log, title):
+    (expected,) = [rows for start, rows in ANSWERS.items() if title.startswith(start)]
+    with closing(open_for_reading(log.path)) as connection:
+        assert run_read_only(connection, QUERIES[title]).fetchall() == expected
+    if shutil.which("sqlite3"):
+        output = subprocess.check_output(["sqlite3", "-json", log.path, QUERIES[title]])
+        assert [pytest.approx(tuple(row.values())) for row in json.loads(output)] == expected
+
+
+def test_the_lists_match_the_code(log):
+    assert len(QUERIES) == len(ANSWERS)
+    for view in ("requests", "attempts", "messages", "events"):
+        columns = [name for (name,) in log.query("SELECT name FROM pragma_table_info(?)", view)]
+        assert first_column(AUDIT[AUDIT.index(f"### `{view}`") :], "Column") == columns
+    assert first_column(AUDIT, "`error_code` | Cause") == list(Fault)
+    assert first_column(AUDIT, "`outcome`, of") == list(OUTCOMES)
+    source = "".join(file.read_text() for file in (ROOT / "gateway").rglob("*.py"))
+    kinds = set(re.findall(r'(?:add_event|Event)\([\w., ]*"(\w+)"', source)) - {"rules"}
+    assert set(first_column(AUDIT, "`kind` |")) == kinds
+
+
+def test_commands(log, tmp_path, monkeypatch):
+    monkeypatch.setenv("HR_KEY", "hr-key-0123456789")
+    (settings,) = re.findall(r"```yaml\n(.*?)```", PRIVACY, re.DOTALL)
+    (tmp_path / "config.yaml").write_text(settings + "upstreams: [{name: gpu, type: openai, url: 'http://localhost'}]")
+    for block in re.findall(r"```sh\n(.*?)```", AUDIT + PRIVACY, re.DOTALL):
+        for line in block.splitlines():
+            program, *arguments = shlex.split(line)
+            assert program == "gateway" and run(*arguments, cwd=tmp_path).stdout
+    assert log.query("SELECT DISTINCT text FROM messages") == [("Hello",)]
+    assert (tmp_path / "copy.db").exists()

@@ -1,0 +1,163 @@
+"""The HTTP that the gateway speaks to upstreams: reuse, TLS, proxies, and replies of unusual form."""
+
+import asyncio
+import gzip
+import json
+import ssl
+
+import pytest
+import trustme
+from aiohttp import web
+
+from gateway.config.schema import Upstream
+from gateway.upstreams.connections import Connections
+from gateway.upstreams.http import Endpoint
+from testbed.harness import until
+from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
+
+WHOLE = json.dumps(completion()).encode()
+
+
+@pytest.fixture
+async def raw_server():
+    """`await raw_server(handle)` gives the port of a plain TCP server."""
+    servers = []
+
+    async def start(handle):
+        servers.append(await asyncio.start_server(handle, "127.0.0.1", 0))
+        return servers[-1].sockets[0].getsockname()[1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+async def tls_upstream(tmp_path):
+    """An upstream with a certificate for loopback and for llm.example, and the environment that trusts it."""
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1", "llm.example").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    upstream = ScriptedUpstream()
+    runner = web.AppRunner(upstream.app(), shutdown_timeout=0.05)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context).start()
+    upstream.port = runner.addresses[0][1]
+    upstream.url = f"https://127.0.0.1:{upstream.port}"
+    yield upstream, {"SSL_CERT_FILE": str(tmp_path / "authority.pem")}
+    await runner.cleanup()
+
+
+async def copy(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+    writer.close()
+
+
+async def test_one_connection_serves_request_after_request(start_gateway, scripted):
+    peers = set()
+
+    async def note_peer(request, body):
+        peers.add(request.transport.get_extra_info("peername"))
+        return await answer(request, body)
+
+    gateway = await start_gateway((await scripted(default=note_peer)).config())
+    texts = [(await gateway.chat(stream=stream, padding="x" * 3_000_000)).text for stream in (False, True, False, True)]
+    assert texts == [ANSWER] * 4
+    assert len(peers) == 1
+
+
+async def test_tls_is_verified(start_gateway, tls_upstream):
+    upstream, trust = tls_upstream
+    doubting = await (await start_gateway(upstream.config())).chat()
+    assert (doubting.status, upstream.requests) == (502, [])
+    assert "TLS failed" in doubting.json["error"]["message"]
+    trusting = await start_gateway(upstream.config(), env=trust)
+    assert [(await trusting.chat(stream=stream)).text for stream in (True, False)] == [ANSWER] * 2
+
+
+async def test_https_goes_through_the_proxys_tunnel(start_gateway, tls_upstream, raw_server):
+    (upstream, trust), heads = tls_upstream, []
+
+    async def tunnel(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", upstream.port)
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer), return_exceptions=True)
+
+    env = trust | {"https_proxy": f"http://me:pw@127.0.0.1:{await raw_server(tunnel)}", "no_proxy": ""}
+    gateway = await start_gateway(upstream.config(url="https://llm.example/v1", api_key="sk-upstream"), env=env)
+    assert [(await gateway.chat()).text for _ in range(2)] == [ANSWER] * 2
+    assert heads[0].startswith(b"CONNECT llm.example:443 ")
+    assert b"Proxy-Authorization: Basic bWU6cHc=" in heads[0]
+    assert b"sk-upstream" not in heads[0]
+    assert not any("Proxy-Authorization" in seen.headers for seen in upstream.requests)
+
+
+async def test_http_goes_to_the_proxy_with_its_whole_address(start_gateway, scripted):
+    seen = []
+
+    async def proxy(request, body):
+        seen.append((request.raw_path, request.headers["Proxy-Authorization"]))
+        return await answer(request, body)
+
+    upstream = await scripted(default=proxy)
+    env = {"http_proxy": upstream.url.replace("//", "//me:pw@"), "no_proxy": ""}
+    gateway = await start_gateway(upstream.config(url="http://llm.example/v1"), env=env)
+    assert [(await gateway.chat()).text for _ in range(2)] == [ANSWER] * 2
+    assert seen == [("http://llm.example/v1/chat/completions", "Basic bWU6cHc=")] * 2
+
+
+async def test_a_compressed_reply_is_read(start_gateway, scripted):
+    upstream = await scripted(reply(gzip.compress(WHOLE), headers={"Content-Encoding": "gzip"}))
+    assert (await (await start_gateway(upstream.config())).chat()).text == ANSWER
+
+
+async def test_replies_of_unusual_form(start_gateway, raw_server):
+    replies = [
+        b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + WHOLE,
+        b"HTTP/1.0 200 OK\r\n\r\n" + WHOLE,
+        b"SSH-2.0-OpenSSH\r\n\r\n",
+    ]
+
+    async def say_and_close(reader, writer):
+        await reader.readuntil(b'"model":"chat"}')
+        writer.write(replies.pop(0))
+        writer.close()
+
+    url = f"http://127.0.0.1:{await raw_server(say_and_close)}"
+    gateway = await start_gateway({"name": "up", "type": "openai", "url": url})
+    assert [(await gateway.chat()).text for _ in range(2)] == [ANSWER] * 2
+    [attempt] = await gateway.attempts((await gateway.chat()).id)
+    assert (attempt["error_code"], attempt["error"]) == ("bad_reply", "did not answer in HTTP")
+
+
+async def test_a_connection_with_half_a_body_on_it_is_not_reused(start_gateway, raw_server):
+    writers = []
+
+    async def refuse_unread(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writers.append(writer)
+        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+
+    url = f"http://127.0.0.1:{await raw_server(refuse_unread)}"
+    gateway = await start_gateway({"name": "up", "type": "openai", "url": url})
+    assert [(await gateway.chat(padding="x" * 20_000_000)).status for _ in range(2)] == [413, 413]
+    await until(lambda: len(writers) == 2)
+    for writer in writers:
+        writer.close()
+
+
+async def test_a_calls_own_header_replaces_a_configured_one_in_any_letter_case(raw_server):
+    heads, connections = [], Connections()
+
+    async def note_head(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        writer.close()
+
+    url = f"http://127.0.0.1:{await raw_server(note_head)}"
+    endpoint = Endpoint(Upstream(name="up", type="openai", url=url, headers={"accept": "a/b"}), connections, False)
+    (await endpoint.request("GET", "/", headers={"Accept": "c/d"})).release()
+    await connections.close(0)
+    assert [line for line in heads[0].lower().splitlines() if line.startswith(b"accept:")] == [b"accept: c/d"]

@@ -1,0 +1,171 @@
+"""The dashboard over HTTP: who gets in, and what odd input and odd rows do to it."""
+
+import html
+import re
+import subprocess
+import sys
+from http.cookies import SimpleCookie
+
+from gateway.config.schema import key_digest
+from testbed.harness import HELLO
+
+KEYS = [
+    {"name": "ops", "key": "sk-ops", "roles": ["admin"]},
+    {"name": "scraper", "key": "sk-scraper", "roles": ["metrics"]},
+    {"name": "support", "key": "sk-support"},
+    {"name": "discreet", "key": "sk-discreet", "bodies": False},
+]
+
+
+async def text_of(gateway, path, status=200):
+    reply = await gateway.get(path, "sk-ops")
+    assert reply.status == status, reply.body
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", reply.body.decode())).split())
+
+
+async def sign_in(gateway, headers=None):
+    reply = await gateway.post("/ui/requests?key=support", b"key=sk-ops", headers=headers)
+    assert (reply.status, reply.headers["Location"]) == (303, "/ui/requests?key=support")
+    return SimpleCookie(reply.headers["Set-Cookie"])["gateway_session"]
+
+
+async def status_with(gateway, cookie, path="/ui"):
+    return (await gateway.get(path, headers={"Cookie": f"gateway_session={cookie}"})).status
+
+
+async def test_every_page_needs_an_admin_key_and_has_the_strict_headers(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config("secret-gpu"), keys=KEYS, node="secret-node")
+    one = f"/ui/requests/{(await gateway.row((await gateway.chat('sk-support')).id))['id']}"
+    for path in ("/ui", "/ui/", "/ui/live", "/ui/requests", one, f"{one}/request.json", f"{one}/response.json"):
+        for key, status in {None: 401, "sk-wrong": 401, "sk-support": 403, "sk-scraper": 403, "sk-ops": 200}.items():
+            reply = await gateway.get(path, key)
+            assert reply.status == status, (path, key)
+            assert reply.headers["Cache-Control"] == "no-store"
+            policy = reply.headers["Content-Security-Policy"]
+            assert policy.startswith("default-src 'none'") and "unsafe" not in policy
+            assert status == 200 or not re.search(b"secret-|Hello|sk-", reply.body)
+    for form, status in {b"key=sk-wrong": 401, b"key=sk-scraper": 403, b"\xff=%ff": 401, b"": 400}.items():
+        reply = await gateway.post("/ui", form)
+        assert (reply.status, "Set-Cookie" in reply.headers) == (status, False)
+    assert (await gateway.post("/ui", b"key=" + b"x" * 100_000)).status == 400
+    assert (await gateway.post("/ui", b"key=sk-ops", headers={"Sec-Fetch-Site": "cross-site"})).status == 403
+    assert (await gateway.post(one, key="sk-ops", method="DELETE")).status == 405
+
+
+async def test_the_cookie_is_no_key_and_ends_with_the_key_or_its_role(start_gateway, scripted):
+    config = {"upstreams": [(await scripted()).config()]}
+    gateway = await start_gateway(*config["upstreams"], keys=KEYS)
+    cookie = await sign_in(gateway)
+    assert (cookie["httponly"], cookie["samesite"], cookie["path"], cookie["secure"]) == (True, "Strict", "/ui", "")
+    assert (await sign_in(gateway, {"Origin": "https://gateway.example"}))["secure"]
+    assert await status_with(gateway, cookie.value) == 200
+    assert await status_with(gateway, cookie.value, "/v1/models") == (await gateway.chat(cookie.value)).status == 401
+    assert await status_with(gateway, "sk-ops") == await status_with(gateway, key_digest("sk-ops")) == 401
+    await gateway.reload(config | {"keys": KEYS[:2]})
+    assert await status_with(gateway, cookie.value) == 200
+    await gateway.post("/ui", b"sign_out=1", headers={"Cookie": f"gateway_session={cookie.value}"})
+    assert await status_with(gateway, cookie.value) == 401
+
+    for changed in (KEYS[1], KEYS[0] | {"roles": ["metrics"]}, KEYS[0] | {"key": "sk-rotated"}):
+        await gateway.reload(config | {"keys": KEYS})
+        cookie = await sign_in(gateway)
+        await gateway.reload(config | {"keys": [changed]})
+        assert await status_with(gateway, cookie.value) == 401
+
+
+async def test_without_keys_only_this_machine_gets_in(start_gateway, scripted):
+    upstream = (await scripted()).config()
+    gateway = await start_gateway(upstream)
+    welcome = [{}, {"Host": "localhost:4000"}, {"Host": "[::1]:4000"}, {"X-Forwarded-For": "127.0.0.1"}]
+    refused = [
+        *({"Host": host} for host in ("rebound.example", "localhost.example", "127.0.0.1.example", "[")),
+        *({"X-Forwarded-For": chain} for chain in ("192.0.2.7", "127.0.0.1, 192.0.2.7", "unknown")),
+        {"X-Real-IP": "192.0.2.7"},
+        {"Forwarded": "for=192.0.2.7"},
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "empty"},
+    ]
+    for proxies in ([], ["127.0.0.1"]):
+        await gateway.reload({"upstreams": [upstream], "trusted_proxies": proxies, "allow_anonymous": True})
+        for headers in welcome + refused:
+            status = (await gateway.get("/ui/requests", headers=headers)).status
+            assert status == (200 if headers in welcome else 403), headers
+
+
+async def test_the_list_filters_pages_and_explains_bad_input(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config(allow=["chat"]), keys=KEYS)
+    assert "No requests yet" in await text_of(gateway, "/ui/requests")
+    for period in ("1h", "24h", "7d", "30d"):
+        assert "No requests in this period" in await text_of(gateway, f"/ui?period={period}")
+    plain = [(await gateway.chat("sk-support")).id for _ in range(52)][::-1]
+    special = (await gateway.chat("sk-ops", messages=[{"role": "user", "content": "50% & more"}], user="u 1")).id
+    refused = (await gateway.row((await gateway.chat("sk-ops", model="nope")).id))["id"]
+
+    async def listed(query):
+        page = (await gateway.get(f"/ui/requests?{query}", "sk-ops")).body.decode()
+        older = re.search(r'\?([^"]*)">Older', page)
+        return re.findall(r'/ui/requests/(req_\w+)"', page) + (await listed(html.unescape(older[1])) if older else [])
+
+    assert await listed("key=support&model=") == plain
+    assert await listed("text=50%25+%26") == await listed("user=u+1") == [special]
+    assert await listed("outcome=rejected") == await listed("model=nope&since=1h") == [refused]
+    assert await listed("upstream=up") == [special, *plain]
+    assert await listed("until=1h") == await listed("key='+OR+1--") == await listed("text=%ff%00") == []
+    for period in ("1h", "24h", "7d", "30d"):
+        assert f"54 in the last {period}" in await text_of(gateway, f"/ui?period={period}")
+    for path, status, cause in (
+        ("/ui/requests?since=soon", 400, "'soon' is not a time"),
+        ("/ui/requests?outcome=fine", 400, "must be one of running"),
+        (f"/ui/requests?before={'9' * 30}", 400, "whole number"),
+        (f"/ui/requests/{special}?upto=-1", 400, "whole number"),
+        ("/ui?period=1y", 400, "must be one of 1h"),
+        ("/ui/requests/%ff%00", 404, "no request with that id"),
+        ("/ui/base.html", 404, "no such page"),
+    ):
+        assert cause in await text_of(gateway, path, status)
+
+
+async def test_a_request_page_copes_with_any_content_or_none(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config(), keys=KEYS)
+
+    async def page_of(reply, query=""):
+        return await text_of(gateway, f"/ui/requests/{(await gateway.row(reply.id))['id']}{query}")
+
+    huge = [{"role": "user", "content": "x" * 2_000_000}]
+    reply = await gateway.chat("sk-support", messages=huge)
+    page = await page_of(reply)
+    assert len(page) < 25_000 and "1,980,000 more characters" in page
+    assert (await gateway.get(f"/ui/requests/{reply.id}/request.json", "sk-ops")).json["messages"] == huge
+
+    reply = await gateway.chat("sk-support", messages=[{"role": "user", "content": f"<{n}>"} for n in range(1, 501)])
+    for query, first, last in (("", 461, 500), ("?upto=460", 421, 460), ("?upto=9", 1, 9)):
+        page = await page_of(reply, query)
+        assert re.findall(r"<(\d+)>", page) == [str(number) for number in range(first, last + 1)]
+        assert ("Hello there!" in page) == (last == 500)
+
+    odd_parts = [7, None, {"type": []}, {"type": "image_url", "image_url": 3}, {"text": "still here"}]
+    odd = [{"role": {}, "content": odd_parts, "tool_calls": [1, {"function": 2}]}, {"content": {"a": 1}}, 5, None]
+    assert "No upstream was contacted" in await page_of(await gateway.chat("sk-support", messages=odd))
+    for path, body, shown in (
+        ("/v1/chat/completions", [1, "a list"], "a list"),
+        ("/v1/chat/completions", b"{not json", "holds no content"),
+        ("/v1/chat/completions", {"model": "chat", "messages": "a string"}, "a string"),
+        ("/v1/chat/completions", {"model": "c", "messages": [{"role": "user", "content": "a\0\u202eb"}]}, r"\u202eb"),
+        ("/v1/completions", {"model": "chat", "prompt": "Once upon"}, "Once upon"),
+        ("/v1/embeddings", {"model": "chat", "input": [[11, 22]]}, "[11,22]"),
+        ("/v1/messages", {"model": "chat", "max_tokens": 5, "system": "Be brief", "messages": HELLO}, "Be brief"),
+    ):
+        assert shown in await page_of(await gateway.post(path, body, "sk-support")), body
+
+    assert "holds no content" in await page_of(await gateway.chat("sk-discreet"))
+    reply = await gateway.chat("sk-support", messages=[{"role": "user", "content": "forget me"}])
+    assert "forget me" in await page_of(reply)
+    assert (await gateway.command("erase", "--request", reply.id, "--yes")).returncode == 0
+    assert "holds no content" in await page_of(reply)
+    assert "does not hold" in await text_of(gateway, f"/ui/requests/{reply.id}/request.json", 404)
+    assert "forget me" not in await text_of(gateway, "/ui/requests")
+
+
+def test_the_server_starts_without_importing_the_dashboard_or_prometheus():
+    code = "import sys, gateway.server.lifecycle; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"gateway.dashboard.routes", "prometheus_client"} & set(modules)

@@ -1,0 +1,78 @@
+"""The README, the example file and the reference pages say what the product does."""
+
+import re
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from gateway.config import schema
+from gateway.config.load import load_config, parse_config
+from testbed.harness import ROOT, GatewayProcess
+from testbed.scripted import reply
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_the_example_file_is_valid_and_shows_the_defaults(monkeypatch):
+    for name in ("ADMIN_KEY", "SUPPORT_KEY", "OPENROUTER_API_KEY", "REPLICATE_API_TOKEN"):
+        monkeypatch.setenv(name, f"secret-of-{name}")
+    example, _ = load_config(ROOT / "config.example.yaml")
+    shortest = parse_config(blocks("docs/configuration.md", "yaml")[0].encode(), "page", ROOT)
+    assert msgspec.structs.replace(example, keys=None, upstreams=shortest.upstreams) == shortest
+
+
+def test_every_setting_is_documented():
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "local-models.md"))
+    names = {name for section in schema.Section.__subclasses__() for name in section.__struct_fields__}
+    assert [name for name in sorted(names) if not re.search(rf"`[\w.]*\b{name}\b", pages)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?://|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+async def test_the_readme_as_a_newcomer_follows_it(start_gateway, llama_url):
+    [script] = [block for block in blocks("README.md", "sh") if "gateway serve" in block]
+    serve = re.search(r"gateway serve (--llamacpp) \S+", script)
+    gateway = await start_gateway(arguments=[serve[1], llama_url, "--listen", "127.0.0.1:0"])
+    ask, query = script[script.index("curl") :].replace("http://127.0.0.1:4000", gateway.url).split("gateway sql")
+    assert "Paris" in subprocess.check_output(["bash", "-c", ask], text=True)
+    await gateway.row()
+    command = f"{sys.executable} -m gateway sql {query}"
+    assert "Paris" in subprocess.check_output(["bash", "-c", command], cwd=gateway.folder, text=True)
+
+
+def test_the_readmes_file_is_valid(monkeypatch):
+    for name in ("SUPPORT_KEY", "OPENAI_API_KEY"):
+        monkeypatch.setenv(name, f"secret-of-{name}")
+    config = parse_config(blocks("README.md", "yaml")[0].encode(), "README.md", ROOT)
+    assert [upstream.private for upstream in config.upstreams] == [True, True, False]
+
+
+async def test_the_architecture_pages_upstream_and_dialect_work(tmp_path, scripted):
+    examples = "\n".join(blocks("docs/architecture.md", "python"))
+    (tmp_path / "extended.py").write_text(f"""{examples}
+from gateway import cli, dialects, upstreams
+upstreams.TYPES["say"] = "__main__:Say"
+dialects.ROUTES["/ask"] = Ask
+cli.main()
+""")
+    upstream = await scripted(default=reply({"text": "Said."}))
+    config = {"upstreams": [upstream.config(type="say")]}
+    gateway = GatewayProcess(tmp_path, config, command=[sys.executable, "extended.py"])
+    try:
+        await gateway.start()
+        assert (await gateway.post("/ask", {"model": "chat", "question": "Well?"})).json == {"answer": "Said."}
+        assert (upstream.requests[0].path, upstream.requests[0].body) == ("/say", {"text": "user: Well?"})
+        streamed = await gateway.chat(stream=True, seed=1)
+        assert (streamed.text, streamed.headers["x-gateway-dropped-params"]) == ("Said.", "seed")
+    finally:
+        await gateway.close()

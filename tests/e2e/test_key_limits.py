@@ -1,0 +1,66 @@
+"""A key's `max_concurrency` and `requests_per_minute`."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from gateway.config.schema import Key
+from gateway.core.errors import ApiError
+from gateway.routing import allowance
+from testbed.harness import until
+from testbed.scripted import after, answer, failure
+from tests.support.faults import keys, launch, refusal, secret
+
+
+async def test_a_key_over_its_concurrency_gets_429_until_a_request_ends(start_gateway, scripted):
+    gate = asyncio.Event()
+    upstream = await scripted(after(gate), after(gate), answer, failure(400))
+    gateway = await start_gateway(upstream.config(), keys=keys("a", "b", max_concurrency=2))
+    staying, leaving = [await launch(gateway, secret("a")) for _ in range(2)]
+    await until(lambda: upstream.active == 2)
+
+    refused = await gateway.chat(secret("a"))
+    assert refusal(refused) == (429, "concurrency_limit_exceeded") and refused.headers["Retry-After"]
+    assert (await gateway.row(refused.id))["outcome"] == "rejected"
+    assert (await gateway.chat(secret("b"))).status == 200
+
+    leaving.cancel()
+    await gateway.row(gateway.sql("SELECT id FROM requests ORDER BY id")[1]["id"])
+    assert [(await gateway.chat(secret("a"))).status for _ in range(3)] == [400, 200, 200]
+    gate.set()
+    assert (await staying).status == 200
+
+
+async def test_requests_per_minute_with_its_headers_and_across_a_reload(start_gateway, scripted):
+    upstream = await scripted()
+    gateway = await start_gateway(upstream.config(), keys=keys("a", "b", requests_per_minute=3))
+
+    replies = [await gateway.chat(secret("a"), stream=number == 1) for number in range(4)]
+
+    assert [reply.status for reply in replies] == [200, 200, 200, 429]
+    assert [reply.headers["x-ratelimit-remaining-requests"] for reply in replies] == ["2", "1", "0", "0"]
+    assert {reply.headers["x-ratelimit-limit-requests"] for reply in replies} == {"3"}
+    assert all(0 < int(reply.headers["x-ratelimit-reset-requests"].removesuffix("s")) <= 61 for reply in replies)
+    assert 0 < int(replies[-1].headers["Retry-After"]) <= 60
+    assert (await gateway.chat(secret("b"))).status == 200
+    await gateway.reload(gateway.config)
+    assert refusal(await gateway.chat(secret("a"))) == (429, "rate_limit_exceeded")
+    assert len(upstream.requests) == 4
+
+
+def test_the_minute_slides_and_refusals_do_not_count(monkeypatch):
+    used, key = allowance.Allowance(), Key(name="a", requests_per_minute=2)
+
+    def admit_at(second):
+        monkeypatch.setattr(allowance, "time", SimpleNamespace(monotonic=lambda: second))
+        used.admit(key, headers := {})
+        return headers["x-ratelimit-reset-requests"]
+
+    assert admit_at(4.4) == admit_at(30) == "60s"
+    with pytest.raises(ApiError) as refused:
+        admit_at(59.4)
+    assert refused.value.retry_after == pytest.approx(5)
+    admit_at(65)
+    with pytest.raises(ApiError):
+        admit_at(66)

@@ -1,0 +1,1 @@
+"""Helpers that only the tests need."""

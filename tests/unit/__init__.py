@@ -1,0 +1,1 @@
+"""One piece at a time, in the test's own process."""

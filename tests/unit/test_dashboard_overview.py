@@ -1,0 +1,74 @@
+"""The overview's numbers and the charts' geometry."""
+
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.audit import overview as module
+from gateway.audit.database import open_for_reading
+from gateway.audit.overview import overview
+from gateway.dashboard.charts import charts
+from gateway.dashboard.pages import summary
+from gateway.dashboard.rendering import compact, duration, money, render
+from tests.support.audit_log import Log, record
+
+
+@pytest.fixture
+def log(tmp_path):
+    with closing(Log(tmp_path)) as opened:
+        yield opened
+
+
+def test_each_request_counts_once_in_the_bucket_of_its_time(log):
+    log.write(*(record("a", days_ago=0.5, first_token_ms=n, prompt_tokens=2, cost=0.5) for n in range(1, 101)))
+    log.write(*(record("a", outcome=outcome, key_name=None) for outcome in ("failed", "truncated", "rejected")))
+    log.write(record("a", days_ago=0.999, first_token_ms=5000), record("a", days_ago=1.001, cost=99))
+    with closing(open_for_reading(log.path)) as connection:
+        found = overview(connection, 86400, 1800)
+    expected = {"requests": 104, "failed": 2, "rejected": 1, "prompt_tokens": 200, "cost": 50, "with_cost": 100}
+    assert found.total.items() >= (expected | {"p50": 51, "p95": 96}).items()
+    for bucket in found.buckets:
+        query = "SELECT count(*), count(first_token_ms) > 0 FROM requests WHERE started_at >= ? AND started_at < ?"
+        assert log.query(query, bucket["since"], bucket["until"]) == [(bucket["requests"], bucket["p50"] is not None)]
+    assert [(row["name"], row["requests"]) for row in found.rankings["key"]] == [("app", 101), (None, 3)]
+    assert found.sample_size is None
+
+
+def test_a_busy_period_keeps_exact_totals_and_says_what_is_estimated(log, monkeypatch):
+    monkeypatch.setattr(module, "SAMPLE_ABOVE", 1000)
+    monkeypatch.setattr(module, "_SAMPLE_SIZE", 999)
+    # Every fourth request is `batch`'s, which a fixed stride of four would see always or never.
+    log.write(*(record("a", key_name="app" if n % 4 else "batch", first_token_ms=n) for n in range(4000)))
+    with closing(open_for_reading(log.path)) as connection:
+        sampled, exact = summary(connection, {}), summary(connection, {"exact": "1"})
+    assert sampled["total"]["requests"] == 4000
+    assert sampled["sample_size"] == 1000
+    assert sampled["total"]["p95"] == pytest.approx(3800, rel=0.01)
+    assert [row["requests"] for row in sampled["rankings"]["key"]] == pytest.approx([3000, 1000], rel=0.15)
+    assert [row["requests"] for row in exact["rankings"]["key"]] == [3000, 1000]
+    frame = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}
+    assert "≈ Estimated from a sample of 1,000" in render("overview.html", frame | sampled).decode()
+    assert ">3,000<" in render("overview.html", frame | exact).decode()
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 10**12), st.integers(0, 10**12), st.floats(0, 1e15)), min_size=1, max_size=5))
+def test_bars_stay_inside_the_plot(values):
+    times = {"since": "2026-01-31 14:00:00.000000", "until": "2026-01-31 14:30:00.000000"}
+    buckets = [
+        times
+        | {"requests": a, "prompt_tokens": a, "completion_tokens": b, "failed": a, "rejected": b}
+        | {"cost": cost, "p50": None, "p95": cost}
+        for a, b, cost in values
+    ]
+    for chart in charts(buckets, 86400).values():
+        for column in chart.columns:
+            assert all(top >= 0 and height > 0 and top + height < 100.02 for _, top, height in column.marks)
+
+
+def test_numbers_are_short_and_small_costs_do_not_round_to_nothing():
+    assert [compact(number) for number in (0, 999, 1234, 999_999, 2.5e9)] == ["0", "999", "1.23k", "1M", "2.5B"]
+    assert [money(cost) for cost in (0, 0.000036, 0.05, 1234.5)] == ["0.00", "0.000036", "0.050", "1,234.50"]
+    assert [duration(ms) for ms in (0.2, 999.7, 1500, 600_000)] == ["0 ms", "1 s", "1.5 s", "10.0 min"]

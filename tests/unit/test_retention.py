@@ -1,0 +1,136 @@
+import asyncio
+import json
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+
+from gateway.audit import deletion, retention
+from gateway.audit.deletion import Deleter
+from gateway.audit.retention import prune, run_retention
+from gateway.config.schema import Audit
+from tests.support.audit_log import Log, record, run
+
+
+@pytest.fixture
+def log(tmp_path):
+    with closing(Log(tmp_path)) as log:
+        yield log
+
+
+@pytest.fixture
+async def tidy(log, monkeypatch):
+    """Runs `run_retention` with the settings in the list that it yields."""
+    monkeypatch.setattr(retention, "_TICK_SECONDS", 0.02)
+    monkeypatch.setattr(retention, "_CHECK_SECONDS", 0.05)
+    settings = [Audit(database=log.path)]
+    task = asyncio.create_task(run_retention(lambda: settings[-1], "test"))
+    yield settings
+    assert not task.done()
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def test_prune_applies_both_limits_and_gives_space_back(log, tmp_path):
+    log.write(*(record("Shared", f"{n} " + "old " * 2000, days_ago=40, cost=1.0) for n in range(600)))
+    stuck = log.add("Still running", days_ago=40, outcome="running")
+    middle = log.add("Shared", "Middle", days_ago=10, error="Refused", error_detail="Middle")
+    new = log.add("Shared", "New", days_ago=1)
+    log.store.checkpoint()
+    assert log.path.stat().st_size > 4e6
+    (tmp_path / "config.yaml").write_text("audit: {keep_days: 30, keep_bodies_days: 7}\nkeys: [{key: '${UNSET}'}]")
+
+    assert "Deleted 600 requests, and the content of 1 more" in run("prune", cwd=tmp_path).stdout
+
+    assert log.query("SELECT id, response_text, error FROM requests ORDER BY started_at") == [
+        (stuck.id, None, None),
+        (middle.id, None, "Refused"),
+        (new.id, "Fine.", None),
+    ]
+    assert log.query("SELECT text FROM messages ORDER BY 1") == [("New",), ("Shared",), ("Still running",)]
+    assert log.query("SELECT (SELECT count(*) FROM piece), (SELECT count(*) FROM attempt)") == [(3, 3)]
+    assert sum(file.stat().st_size for file in tmp_path.glob("gateway.db*")) < 300_000
+    assert sum(cost for _, _, cost in log.store.spend_since("2000")) == 600
+    ((detail,),) = log.query("SELECT detail FROM events WHERE kind = 'prune'")
+    assert json.loads(detail) == {"requests": 600, "bodies": 1, "keep_days": 30, "keep_bodies_days": 7}
+
+
+def test_prune_without_limits_deletes_nothing(log, tmp_path):
+    log.add("Old", days_ago=4000)
+    (tmp_path / "config.yaml").write_text("upstreams: []")
+    assert "keep_days" in run("prune", cwd=tmp_path).stdout
+    assert log.query("SELECT text FROM messages") == [("Old",)]
+
+
+def test_a_message_sent_again_during_the_sweep_is_kept(log, tmp_path):
+    """The last moment: the sweep has picked the piece, and a gateway that has just started takes it up again."""
+    log.write(*(record("Twice", days_ago=9) for _ in range(5)))
+    with closing(Deleter(log.path)) as deleter:
+        turn = deleter.turn
+
+        def turn_after_a_request():
+            if not log.query("SELECT 1 FROM requests"):
+                with closing(Log(tmp_path)) as restarted:
+                    assert restarted.add("Twice").seq == 6
+            return turn()
+
+        deleter.turn = turn_after_a_request
+        prune(deleter, Audit(keep_days=1), "test")
+    assert log.query("SELECT text FROM messages") == [("Twice",)]
+
+
+def test_batches_are_small_in_rows_and_in_bytes(log):
+    log.write(*(record("Hi", reply="x" * 2**20) for _ in range(8)), *(record("Hi") for _ in range(1200)))
+    with closing(Deleter(log.path)) as deleter:
+        batches = [json.loads(batch) for batch in deleter.batches(list(range(1, 1209)))]
+    assert [seq for batch in batches for seq in batch] == list(range(1, 1209))
+    assert all(len(batch) <= 500 and sum(seq <= 8 for seq in batch) <= 2 for batch in batches)
+
+
+async def test_background_retention_follows_the_settings_and_repeats(log, tidy):
+    log.add("Old", days_ago=9)
+    log.add("New")
+    tidy.append(Audit(database=log.path, keep_days=1))
+    await until(lambda: log.query("SELECT json ->> 'content' FROM piece") == [("New",)])
+    tidy.append(Audit(database=log.path, keep_bodies_days=0))
+    await until(lambda: not log.query("SELECT 1 FROM piece"))
+    log.add("Later")
+    await until(lambda: not log.query("SELECT 1 FROM piece"))
+    assert log.query("SELECT count(*) FROM requests") == [(2,)]
+
+
+async def test_background_retention_outlasts_a_locked_database(log, tidy, monkeypatch, caplog):
+    monkeypatch.setattr(deletion, "_LOCK_PATIENCE_SECONDS", 0)
+    log.add("Old", days_ago=9)
+    with closing(sqlite3.connect(log.path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        tidy.append(Audit(database=log.path, keep_days=1))
+        await until(lambda: "locked" in caplog.text)
+    await until(lambda: not log.query("SELECT 1 FROM requests"))
+
+
+async def test_background_retention_stops_while_it_waits_for_a_lock(log, monkeypatch):
+    monkeypatch.setattr(retention, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(deletion, "_LOCK_PATIENCE_SECONDS", 100)
+    log.add("Old", days_ago=9)
+    with closing(sqlite3.connect(log.path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        task = asyncio.create_task(run_retention(lambda: Audit(database=log.path, keep_days=1), "test"))
+        await asyncio.sleep(0.2)
+        task.cancel()
+        await asyncio.wait([task], timeout=20)
+        assert task.cancelled()
+
+
+async def test_a_dead_gateways_requests_are_closed_and_a_living_ones_are_not(log, tidy, tmp_path):
+    log.add("Alive", outcome="running")
+    with closing(Log(tmp_path)) as dead:
+        dead.add("Dead", outcome="running")
+    await until(lambda: log.query("SELECT outcome FROM requests ORDER BY id") == [("running",), ("interrupted",)])
