@@ -1,7 +1,7 @@
 """From a file's bytes to a checked `Config`."""
 
-import codecs
 import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -89,16 +89,8 @@ def _read(path: Path) -> bytes:
 
 
 def _decode(data: bytes, source: str) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(source, [(line, "this is not UTF-8 or UTF-16 text: save the file as UTF-8")]) from None

@@ -45,10 +45,11 @@ def test_defaults(load, tmp_path):
         FULLER.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + FULLER.encode("utf-16-be"),
         FULLER.encode("utf-16-le"),
+        FULLER.encode("utf-32"),
         f"---\n{FULLER}\n\n# the end".encode(),
         FULLER.replace("['*-70b']", "'*-70b'").encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16-be", "utf-16 without bom", "decorated", "string for a list"],
+    ids=["bom", "crlf", "utf-16", "utf-16-be", "utf-16 without bom", "utf-32", "decorated", "string for a list"],
 )
 def test_files_as_people_save_them(load, saved):
     config = load(saved)
