@@ -1,5 +1,6 @@
 """The checks that span several settings."""
 
+import functools
 import ipaddress
 import os
 import re
@@ -12,7 +13,7 @@ from gateway.config.reader import Where, suggest
 from gateway.config.schema import BUILT_IN_TEMPLATES, LAUNCH_SETTINGS, Config, Key, Model, Upstream, is_loopback
 from gateway.core.errors import ApiError
 from gateway.core.validate import check_parameters
-from gateway.prompts.templates import template_problem
+from gateway.prompts.templates import reload_template
 from gateway.upstreams import TYPES, adapter_class, is_launched
 
 Problems = Iterator[tuple[Where, str]]
@@ -30,6 +31,7 @@ def problems_of(config: Config) -> Problems:
     yield from _within(("keys",), _names([key.name for key in config.keys or ()]))
     for position, upstream in enumerate(config.upstreams):
         yield from _within(("upstreams", position), _upstream(upstream))
+    yield from _template_files(config)
     names = {upstream.name for upstream in config.upstreams}
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
@@ -130,11 +132,20 @@ def _url(url: str) -> Problems:
         yield ("url",), "must not hold a user name or password: use `api_key` or `headers`"
 
 
+def _template_files(config: Config) -> Problems:
+    reload_once = functools.cache(reload_template)  # many models may share a file
+    for position, upstream in enumerate(config.upstreams):
+        for name, model in upstream.models.items():
+            if model.template is None or model.template in BUILT_IN_TEMPLATES:
+                continue
+            where = ("upstreams", position, "models", name, "template")
+            if not os.path.isfile(model.template):
+                yield where, f"must be one of {', '.join(BUILT_IN_TEMPLATES)}, or the path of an existing file"
+            elif problem := reload_once(model.template):
+                yield where, problem
+
+
 def _model(model: Model) -> Problems:
-    if model.template and model.template not in BUILT_IN_TEMPLATES and not os.path.isfile(model.template):
-        yield ("template",), f"must be one of {', '.join(BUILT_IN_TEMPLATES)}, or the path of an existing file"
-    elif model.template and (problem := template_problem(model.template)):
-        yield ("template",), problem
     sections = {"defaults": model.defaults, "overrides": model.overrides}
     for section, values in sections.items():
         for name in values.keys() & _RESERVED_PARAMETERS:

@@ -1,10 +1,9 @@
 """Chat templates: the built-in ones, and Hugging Face's Jinja files."""
 
-import os
 import re
 from collections.abc import Callable
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,32 +86,41 @@ BUILT_IN = {
 }
 
 
+# By name or path. A request finds its template here, since loading the configuration has read every file.
+_loaded = dict(BUILT_IN)
+
+
 def load_template(name: str) -> Template:
-    """A built-in template or a file's. A file is read again when it changes."""
-    try:
-        return BUILT_IN.get(name) or _from_file(Path(name), os.stat(name).st_mtime_ns)
-    except OSError as error:
-        raise UpstreamError(Fault.UNSUPPORTED, "has a `template` that cannot be read", error.strerror) from None
-    except UserError as error:
-        raise UpstreamError(Fault.UNSUPPORTED, "has a broken `template`", str(error)) from None
+    """A built-in template, or a file's as it was when the configuration was last loaded."""
+    if name not in _loaded:
+        _loaded[name] = _from_file(Path(name))
+    return _loaded[name]
 
 
-def template_problem(name: str) -> str | None:
-    """Why a template could not render the simplest conversation."""
+def reload_template(path: str) -> str | None:
+    """Read a file afresh. If it cannot render the simplest conversation, say why, and keep the version in use."""
     try:
-        prompt = load_template(name).render([Turn("user", "Hello")])
+        template = _from_file(Path(path))
+        prompt = template.render([Turn("user", "Hello")])
     except UpstreamError as error:
         return f"cannot be used: {error.detail}"
-    return None if "Hello" in prompt else "cannot be used: it leaves out the `content` of `messages`"
+    if "Hello" not in prompt:
+        return "cannot be used: it leaves out the `content` of `messages`"
+    _loaded[path] = template
+    return None
 
 
 class _Refusal(Exception):
     """A template's own objection to a conversation."""
 
 
-@lru_cache(maxsize=64)
-def _from_file(path: Path, modified: int) -> Template:
-    return compile_template(*_read(path))
+def _from_file(path: Path) -> Template:
+    try:
+        return compile_template(*_read(path))
+    except OSError as error:
+        raise UpstreamError(Fault.UNSUPPORTED, "has a `template` that cannot be read", error.strerror) from None
+    except UserError as error:
+        raise UpstreamError(Fault.UNSUPPORTED, "has a broken `template`", str(error)) from None
 
 
 def compile_template(source: str, settings: Json) -> Template:

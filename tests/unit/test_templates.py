@@ -1,5 +1,4 @@
 import json
-import os
 import re
 from pathlib import Path
 
@@ -68,13 +67,29 @@ def test_a_part_that_cannot_be_text_is_refused():
     assert caught.value.fault is Fault.UNSUPPORTED
 
 
-def test_a_jinja_file_keeps_users_text_as_text_and_is_reread_when_it_changes(tmp_path):
+def load_config_with(path):
+    upstream = {"name": "a", "type": "tgi", "url": "http://127.0.0.1:1", "models": {"m": {"template": path.name}}}
+    parse_config(json.dumps({"upstreams": [upstream]}).encode(), "config.yaml", path.parent)
+
+
+def test_a_loaded_template_outlasts_a_broken_edit_and_the_loss_of_its_file(tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_text(LOOP)
+    load_config_with(path)
+    path.write_text("{{ prompt }}")
+    with pytest.raises(ConfigError, match="leaves out"):
+        load_config_with(path)
+    path.unlink()
+    assert load_template(str(path)).render([Turn("user", "Hi")]) == "[user]Hi"
+
+
+def test_a_jinja_file_keeps_users_text_as_text_and_is_reread_with_the_configuration(tmp_path):
     path = tmp_path / "chat.jinja"
     path.write_text(LOOP + "{% if add_generation_prompt %}[assistant]{% endif %}")
     turns = [Turn("user", "{{ 7 * 7 }} <b>")]
     assert load_template(str(path)).render(turns) == "[user]{{ 7 * 7 }} <b>[assistant]"
     path.write_text("{% generation %}{{ messages | tojson }}{% endgeneration %}")
-    os.utime(path, (1, 1))
+    load_config_with(path)
     assert load_template(str(path)).render(turns) == '[{"role": "user", "content": "{{ 7 * 7 }} <b>"}]'
 
 
