@@ -1,21 +1,47 @@
-"""The HTTP that the gateway speaks to upstreams: reuse, TLS, proxies, and replies of unusual form."""
+"""The HTTP that the gateway speaks to upstreams: reuse, TLS, proxies, and replies of unusual form.
+
+Every test runs with both transports.
+"""
 
 import asyncio
 import gzip
 import json
+import os
+import socket
 import ssl
 
+import aiohttp
 import pytest
 import trustme
 from aiohttp import web
+from yarl import URL
 
 from gateway.config.schema import Upstream
-from gateway.upstreams.connections import Connections
+from gateway.core.errors import Fault, UpstreamError
+from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.http import Endpoint
+from gateway.upstreams.transport import TESTED_AIOHTTP
 from testbed.harness import until
 from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
 
 WHOLE = json.dumps(completion()).encode()
+
+
+@pytest.fixture(autouse=True, params=["direct", "session"])
+def transport(request, monkeypatch, tmp_path):
+    """Makes aiohttp pass for a tested or an untested version, here and in the gateways that a test starts."""
+    version = f"{TESTED_AIOHTTP[-1]}.0" if request.param == "direct" else "3.999.0"
+    monkeypatch.setattr(aiohttp, "__version__", version)
+    (tmp_path / "sitecustomize.py").write_text(f"import aiohttp\naiohttp.__version__ = {version!r}\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return request.param
+
+
+@pytest.fixture
+async def connections(transport):
+    connections = Connections()
+    yield connections
+    await connections.close(0)
 
 
 @pytest.fixture
@@ -52,6 +78,67 @@ async def copy(reader, writer):
     while data := await reader.read(65536):
         writer.write(data)
     writer.close()
+
+
+async def get(connections, port, fresh=False):
+    target = Target("GET", URL(f"http://localhost:{port}/"), {}, None)
+    async with await connections.send(target, b"", 5, fresh) as response:
+        await response.content.read()
+        return response.status
+
+
+async def test_the_process_log_says_when_aiohttp_is_untested(start_gateway, scripted, transport):
+    gateway = await start_gateway((await scripted()).config())
+    assert ("aiohttp 3.999.0 is untested" in gateway.log) == (transport == "session")
+
+
+async def test_no_redirect_is_followed_and_no_cookie_is_kept(connections, raw_server):
+    heads = []
+
+    async def redirect(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.0 307 Moved\r\nLocation: /other\r\nSet-Cookie: a=b\r\n\r\n")
+        writer.close()
+
+    port = await raw_server(redirect)
+    assert [await get(connections, port) for _ in range(2)] == [307, 307]
+    assert [b"cookie" in head.lower() for head in heads] == [False, False]
+
+
+@pytest.mark.parametrize(("fresh", "fault"), [(False, Fault.STALE), (True, Fault.RESET)])
+async def test_a_disconnect_is_named_and_nothing_is_sent_again(connections, raw_server, fresh, fault):
+    heads = []
+
+    async def answer_only_the_first(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        if len(heads) == 1:
+            writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+            if not fresh:
+                heads.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.close()
+
+    port = await raw_server(answer_only_the_first)
+    assert await get(connections, port) == 204
+    with pytest.raises(UpstreamError) as caught:
+        await get(connections, port, fresh)
+    assert (caught.value.fault, len(heads)) == (fault, 2)
+
+
+async def test_a_failure_to_connect_is_named(connections, raw_server):
+    async def stay_silent(reader, writer):
+        await reader.read()
+        writer.close()
+
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        for url, seconds, cause in (
+            (f"http://127.0.0.1:{not_listening.getsockname()[1]}", 5, "connection refused"),
+            (f"https://127.0.0.1:{await raw_server(stay_silent)}", 0.05, "in time"),
+            ("http:///path", 5, "an unusable address"),
+        ):
+            with pytest.raises(UpstreamError, match=cause) as caught:
+                await connections.send(Target("POST", URL(url), {}, None), b"{}", seconds, False)
+            assert caught.value.fault is Fault.CONNECT
 
 
 async def test_one_connection_serves_request_after_request(start_gateway, scripted):
@@ -148,8 +235,8 @@ async def test_a_connection_with_half_a_body_on_it_is_not_reused(start_gateway, 
         writer.close()
 
 
-async def test_a_calls_own_header_replaces_a_configured_one_in_any_letter_case(raw_server):
-    heads, connections = [], Connections()
+async def test_a_calls_own_header_replaces_a_configured_one_in_any_letter_case(connections, raw_server):
+    heads = []
 
     async def note_head(reader, writer):
         heads.append(await reader.readuntil(b"\r\n\r\n"))
@@ -159,5 +246,4 @@ async def test_a_calls_own_header_replaces_a_configured_one_in_any_letter_case(r
     url = f"http://127.0.0.1:{await raw_server(note_head)}"
     endpoint = Endpoint(Upstream(name="up", type="openai", url=url, headers={"accept": "a/b"}), connections, False)
     (await endpoint.request("GET", "/", headers={"Accept": "c/d"})).release()
-    await connections.close(0)
     assert [line for line in heads[0].lower().splitlines() if line.startswith(b"accept:")] == [b"accept: c/d"]

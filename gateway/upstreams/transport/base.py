@@ -1,0 +1,109 @@
+"""What the transports share: the request, the reply, the pools and the errors."""
+
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Self
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
+from yarl import URL
+
+from gateway.core.errors import Fault, UpstreamError
+
+# llama.cpp and uvicorn close a connection that has been idle for 5 s.
+_POOL_IDLE_SECONDS = 4
+READ_BUFFER_BYTES = 2**16
+
+BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
+
+
+class Target:
+    """A request without its body, ready to be sent any number of times."""
+
+    def __init__(self, method: str, url: URL, headers: Mapping[str, str], proxy: str | None) -> None:
+        if url.scheme not in ("http", "https") or any("\r" in text or "\n" in text for text in headers.values()):
+            raise unusable_address()
+        self.method = method
+        self.url = url
+        self.headers = {name: value for name, value in headers.items() if name.lower() != "content-length"}
+        try:
+            self.proxy = URL(proxy) if proxy else None
+        except ValueError:
+            raise unusable_address() from None
+
+
+class Response(ABC):
+    """A reply whose headers have arrived. Release it, or use it with `async with`."""
+
+    __slots__ = ("content", "headers", "status")
+
+    status: int
+    headers: Mapping[str, str]
+    content: aiohttp.StreamReader
+
+    @abstractmethod
+    def release(self) -> None:
+        """Return the connection to the pool if the exchange is over. Otherwise close it, which stops the upstream."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Transport(ABC):
+    def __init__(self) -> None:
+        self._pooled = aiohttp.TCPConnector(limit=0, keepalive_timeout=_POOL_IDLE_SECONDS)
+        self._fresh = aiohttp.TCPConnector(limit=0, force_close=True)
+
+    @abstractmethod
+    async def send(self, target: Target, body: bytes, connect: float | None, fresh: bool) -> Response:
+        """Send once, and return the reply whatever its status. Raises `UpstreamError`.
+
+        `connect` is the seconds that connecting may take. With `fresh`, no pooled connection is used.
+        """
+
+    async def close(self) -> None:
+        await self._pooled.close()
+        await self._fresh.close()
+
+
+@functools.lru_cache(maxsize=64)
+def connect_timeout(seconds: float | None) -> aiohttp.ClientTimeout:
+    """A deadline for connecting alone, which aiohttp does not round up to a whole second."""
+    return aiohttp.ClientTimeout(total=None, connect=seconds, ceil_threshold=1e9)
+
+
+def unusable_address() -> UpstreamError:
+    return UpstreamError(Fault.CONNECT, "could not be reached (an unusable address)")
+
+
+def unreachable(error: Exception) -> UpstreamError:
+    if isinstance(error, TimeoutError):
+        return UpstreamError(Fault.CONNECT, "could not be reached in time", code="timeout")
+    return UpstreamError(Fault.CONNECT, f"could not be reached ({_cause(error)})")
+
+
+def not_http() -> UpstreamError:
+    return UpstreamError(Fault.BAD_REPLY, "did not answer in HTTP")
+
+
+def disconnected(was_reused: bool) -> UpstreamError:
+    # Only on a connection that had been idle is a disconnect no fault of the upstream.
+    if was_reused:
+        return UpstreamError(Fault.STALE, "had closed a pooled connection")
+    return UpstreamError(Fault.RESET, "closed the connection without answering")
+
+
+def _cause(error: Exception) -> str:
+    """Why a connection failed. aiohttp's own text would give away the address."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "TLS failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its name does not resolve"
+    if isinstance(error, aiohttp.ClientConnectorError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "the proxy refused" if isinstance(error, aiohttp.ClientHttpProxyError) else "no connection"
