@@ -1,0 +1,126 @@
+"""Every metric, in prometheus_client's own types."""
+
+import functools
+from typing import NamedTuple
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from gateway import __version__
+from gateway.audit.record import Record
+from gateway.server.state import Gateway
+
+_BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_HEALTH_STATES = ("up", "degraded", "resting", "down")
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class _RouteSeries(NamedTuple):
+    """The series of one key, model and upstream."""
+
+    prompt_tokens: Counter
+    completion_tokens: Counter
+    cached_tokens: Counter
+    cost: Counter
+    duration: Histogram
+    first_token: Histogram
+    queue_wait: Histogram
+
+
+class Traffic:
+    """The counters and histograms of the requests that have ended."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        counter = functools.partial(Counter, namespace="gateway", registry=self.registry)
+        histogram = functools.partial(
+            Histogram,
+            labelnames=("model", "upstream"),
+            namespace="gateway",
+            unit="seconds",
+            buckets=_BUCKET_SECONDS,
+            registry=self.registry,
+        )
+        route = ("key", "model", "upstream")
+        requests = counter("requests", "Requests that have ended.", (*route, "endpoint", "outcome", "status"))
+        self._tokens = counter("tokens", "Tokens. The cached ones are a part of the prompt's.", (*route, "kind"))
+        self._cost = counter("cost", "Cost, in the currency of the models' prices.", route)
+        attempts = counter("attempts", "Calls to upstreams.", ("upstream", "outcome", "error_code"))
+        self._duration = histogram("request_duration", "From a request's arrival to its end.")
+        self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
+        self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
+        # Finding a series by its labels costs more than adding to it.
+        self._requests = functools.cache(requests.labels)
+        self._attempts = functools.cache(attempts.labels)
+        self._route = functools.cache(self._route_series)
+
+    def add(self, record: Record, model: str) -> None:
+        key = record.key_name or ""
+        self._requests(key, model, record.upstream or "", record.endpoint, record.outcome, record.status).inc()
+        if record.upstream is None:
+            return
+        series = self._route(key, model, record.upstream)
+        series.prompt_tokens.inc(record.prompt_tokens or 0)
+        series.completion_tokens.inc(record.completion_tokens or 0)
+        series.cached_tokens.inc(record.cached_tokens or 0)
+        series.cost.inc(record.cost or 0)
+        for histogram, milliseconds in (
+            (series.duration, record.duration_ms),
+            (series.first_token, record.first_token_ms),
+            (series.queue_wait, record.queue_ms),
+        ):
+            if milliseconds is not None:
+                histogram.observe(milliseconds / 1000)
+        for attempt in record.attempts:
+            self._attempts(attempt.upstream, attempt.outcome, attempt.error_code or "").inc()
+
+    def _route_series(self, key: str, model: str, upstream: str) -> _RouteSeries:
+        return _RouteSeries(
+            self._tokens.labels(key, model, upstream, "prompt"),
+            self._tokens.labels(key, model, upstream, "completion"),
+            self._tokens.labels(key, model, upstream, "cached"),
+            self._cost.labels(key, model, upstream),
+            self._duration.labels(model, upstream),
+            self._first_token.labels(model, upstream),
+            self._queue_wait.labels(model, upstream),
+        )
+
+
+def present_state(gateway: Gateway) -> CollectorRegistry:
+    """The gateway at this moment. Made anew for each scrape, so that what a reload removed does not linger."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    gauge = functools.partial(Gauge, namespace="gateway", registry=registry)
+    counter = functools.partial(Counter, namespace="gateway", registry=registry)
+
+    health = gauge("upstream_state", "1 for the state that an upstream is in.", ("upstream", "state"))
+    active = gauge("upstream_active_requests", "Slots in use.", ("upstream",))
+    slots = gauge("upstream_slots", "An upstream's slots, where it has a limit.", ("upstream",))
+    waiting = gauge("upstream_waiting_requests", "Requests that wait for this upstream.", ("upstream",))
+    loaded = gauge("model_loaded", "1 while a model that the gateway starts is loaded.", ("upstream", "model"))
+    for name, backend in gateway.router.backends.items():
+        for state in _HEALTH_STATES:
+            health.labels(name, state).set(state == backend.health.state)
+        active.labels(name).set(backend.slots.active)
+        waiting.labels(name).set(backend.slots.waiting)
+        if backend.slots.limit is not None:
+            slots.labels(name).set(backend.slots.limit)
+        for model, state in backend.adapter.model_states().items():
+            loaded.labels(name, model).set(state == "loaded")
+
+    writer = gateway.writer
+    gauge("build_info", "The gateway's version.", ("version",)).labels(__version__).set(1)
+    gauge("active_requests", "Requests in progress, the waiting ones included.").set(len(gateway.flights))
+    gauge("queued_requests", "Requests that wait for a slot.").set(len(gateway.router.queue))
+    gauge("audit_writable", "0 while the audit log cannot be written.").set(writer.failure is None)
+    gauge("audit_lag_seconds", "How long the oldest unwritten change has waited.").set(writer.lag_seconds)
+    counter("audit_failed_commits", "Commits to the audit log that failed.").inc(writer.failed_commits)
+    counter("audit_unrecorded_requests", "Requests that got no row.").inc(writer.unrecorded_total)
+    return registry
