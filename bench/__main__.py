@@ -17,7 +17,9 @@ from bench.scale import report_scale
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
+    rivals = parser.add_mutually_exclusive_group()
+    rivals.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
+    rivals.add_argument("--against-release", action="store_true", help="compare with the last release alone")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=int, default=2, help="the length of a round")
     parser.add_argument("--scale", action="store_true", help="measure start time, memory and growth instead")
@@ -49,17 +51,20 @@ def report_shape(shape, names, rounds, seconds):
 
 def main():
     arguments = parse_arguments()
-    needed = {"wrk", "taskset"} | {"nginx"}.intersection(arguments.others)
+    names = ["release", "gateway"] if arguments.against_release else ["bare", "gateway", *arguments.others]
+    needed = {"wrk", "taskset"} | {"nginx"}.intersection(names)
+    if "release" in names:
+        needed.add("git")
     if arguments.profile:
         needed.add("py-spy")
-    if "portkey" in arguments.others:
+    if "portkey" in names:
         needed |= {"node", "npm", "unshare", "ip"}
     if missing := [program for program in sorted(needed) if not shutil.which(program)]:
         sys.exit(f"The benchmark needs these programs on PATH: {', '.join(missing)}")
     if PROXY_CORE == LOAD_CORE:
         sys.exit("The benchmark needs two cores.")
-    install_peers(arguments.others)
-    if "portkey" in arguments.others:
+    install_peers(names)
+    if "portkey" in names:
         keep_to_loopback()
     os.sched_setaffinity(0, {LOAD_CORE})
     if arguments.profile:
@@ -68,9 +73,10 @@ def main():
     if arguments.scale:
         report_scale(arguments.rounds, arguments.seconds)
         return
-    print("| Shape | Proxy | CPU ms | To bare | p50 ms | p99 ms | Resident MB |\n|---|---|--:|--:|--:|--:|--:|")
+    print(f"| Shape | Proxy | CPU ms | To {names[0]} | p50 ms | p99 ms | Resident MB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for name in arguments.shapes:
-        report_shape(SHAPES[name], ["bare", "gateway", *arguments.others], arguments.rounds, arguments.seconds)
+        report_shape(SHAPES[name], names, arguments.rounds, arguments.seconds)
 
 
 main()

@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-audit-gateway" / "peers"
 LITELLM_VERSION = "1.108.22"
 PORTKEY_VERSION = "1.15.2"
+RELEASE_COMMIT = "b1ffbf0e8f9667e96335acaf7493468e9ff0cfd4"
+RELEASE = PEERS / f"release-{RELEASE_COMMIT[:7]}"
+UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
 @dataclass
@@ -18,6 +21,7 @@ class Launch:
     command: list
     env: dict = field(default_factory=dict)
     headers: dict = field(default_factory=dict)  # that its clients must send
+    keeps_record: bool = False
 
 
 def gateway(folder, port, upstream_port, upstreams=2, keys=1):
@@ -35,7 +39,13 @@ def gateway(folder, port, upstream_port, upstreams=2, keys=1):
         "upstreams": [*others, base | {"name": "main", "models": {"chat": model}}],
     }
     (folder / "config.yaml").write_text(json.dumps(config, indent=1))
-    return Launch([sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"])
+    return Launch([sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"], keeps_record=True)
+
+
+def release(folder, port, upstream_port):
+    """The last release, with the same file. Its own script starts it, since `python -m` would find this checkout."""
+    command = [RELEASE / "bin" / "gateway", "serve", "--config", folder / "config.yaml"]
+    return replace(gateway(folder, port, upstream_port), command=command, env={"PYTHONPATH": ""})
 
 
 def bare(folder, port, upstream_port):
@@ -83,15 +93,26 @@ def portkey(folder, port, upstream_port):
     return Launch(["node", script, f"--port={port}", "--headless"], {"NODE_ENV": "production"}, headers)
 
 
+def install_release():
+    """From this repository's history, with the dependencies that the release had locked."""
+    lock = subprocess.run(["git", "show", f"{RELEASE_COMMIT}:requirements.lock"], cwd=ROOT, stdout=subprocess.PIPE)
+    if lock.returncode:
+        sys.exit(f"The comparison needs a git clone that has commit {RELEASE_COMMIT}. Try `git fetch --unshallow`.")
+    subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, RELEASE], check=True)
+    source = f"git+{ROOT.resolve().as_uri()}@{RELEASE_COMMIT}"
+    subprocess.run([*UV, "pip", "install", "-p", RELEASE, "--constraint", "-", source], input=lock.stdout, check=True)
+
+
 def install_peers(names):
+    if "release" in names and not (RELEASE / "bin" / "gateway").exists():
+        install_release()
     environment, package = PEERS / f"litellm-{LITELLM_VERSION}", PEERS / f"portkey-{PORTKEY_VERSION}"
-    uv = [sys.executable, "-m", "uv", "--quiet"]
     if "litellm" in names and not (environment / "bin" / "litellm").exists():
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, environment], check=True)
-        subprocess.run([*uv, "pip", "install", "-p", environment, f"litellm[proxy]=={LITELLM_VERSION}"], check=True)
+        subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, environment], check=True)
+        subprocess.run([*UV, "pip", "install", "-p", environment, f"litellm[proxy]=={LITELLM_VERSION}"], check=True)
     if "portkey" in names and not (package / "package-lock.json").exists():
         options = ["--prefix", package, "--ignore-scripts", "--no-audit", "--no-fund"]
         subprocess.run(["npm", "install", *options, f"@portkey-ai/gateway@{PORTKEY_VERSION}"], check=True)
 
 
-CONTENDERS = {"bare": bare, "gateway": gateway, "nginx": nginx, "litellm": litellm, "portkey": portkey}
+CONTENDERS = {start.__name__: start for start in (bare, gateway, release, nginx, litellm, portkey)}

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.contenders import CONTENDERS, ROOT
+from bench.contenders import CONTENDERS, ROOT, Launch
 
 CORES = sorted(os.sched_getaffinity(0))
 PROXY_CORE, LOAD_CORE = CORES[-1], CORES[0]
@@ -111,7 +111,7 @@ def running_proxy(name, upstream_port, prepare=None, **options):
             prepare(folder)
         began = time.monotonic()
         with pinned(launch.command, PROXY_CORE, port, folder / "process.log", launch.env) as process:
-            yield Proxy(name, process, folder, port, upstream_port, launch.headers, began, options.get("keys", 1))
+            yield Proxy(name, process, folder, port, upstream_port, launch, began, options.get("keys", 1))
 
 
 @dataclass
@@ -121,7 +121,7 @@ class Proxy:
     folder: Path
     port: int
     upstream_port: int
-    headers: dict
+    launch: Launch
     began: float
     keys: int
 
@@ -149,7 +149,7 @@ class Proxy:
     def _run_wrk(self, shape, seconds):
         body = self.folder / "body.json"
         body.write_text(json.dumps(shape.body()))
-        headers = {"Content-Type": "application/json"} | self.headers
+        headers = {"Content-Type": "application/json"} | self.launch.headers
         command = ["taskset", "-c", LOAD_CORE, "wrk", "-t1", f"-c{shape.connections}", f"-d{seconds}s"]
         command += [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
         command += ["--timeout", "60s", "-s", ROOT / "bench" / "load.lua"]
@@ -166,7 +166,7 @@ class Proxy:
             sys.exit(f"Rows are missing: {attempts} attempts for {calls} calls, {whole} answers for {replies} replies")
 
     def _rows(self, query, *parameters):
-        if self.name != "gateway":
+        if not self.launch.keeps_record:
             return None
         with closing(sqlite3.connect(f"file:{self.folder}/gateway.db?mode=ro", uri=True)) as connection:
             return connection.execute(query, parameters).fetchone()[0]
