@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from testbed.scripted import DONE, ROLE, USAGE, chunk, sse
+from tests.support.schemas import validate_anthropic_event
 
 Json = dict[str, Any]
 
@@ -50,8 +51,10 @@ def dropped_by(reply) -> set[str]:
 
 
 def message_of(events: list[Json]) -> Json:
-    """Check the order of a whole Anthropic stream, and build its message."""
+    """Check the order and the types of a whole Anthropic stream, and build its message."""
     assert _MESSAGES_ORDER.fullmatch(" ".join(event["type"] for event in events))
+    for event in events:
+        validate_anthropic_event(event)
     content: list[Json] = []
     for event in events[1:-2]:
         if event["type"] == "content_block_start":
