@@ -18,7 +18,7 @@ from gateway.audit.record import timestamp
 from testbed import scripted
 from testbed.browser import chromium, sign_in
 from testbed.harness import ROOT, GatewayProcess, serve_app, until
-from tests.support.launching import SIMULATOR
+from testbed.simulators import tgi
 
 REQUESTS = 3000
 QUESTIONS = {
@@ -57,7 +57,7 @@ def configuration(first, second, cloud):
     own = {"chat": priced("llama-3.1-8b", 0.1), "coder": priced("qwen2.5-coder-14b", 0.2)}
     gpu = {"type": "llamacpp", "pool": "gpus", "max_concurrency": 16, "models": own}
     local = {"small": {"model_id": "smollm2-135m"}, "medium": {"model_id": "smollm2-1.7b"}}
-    launch = {"command": [sys.executable, str(SIMULATOR)]}
+    launch = {"command": [sys.executable, tgi.__file__]}
     return {
         "node": "gateway-1",
         "routing": {"retries": 0, "cooldown": 0},

@@ -18,19 +18,22 @@ from pathlib import Path
 import aiohttp
 import openai
 import yaml
-from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from scripts.provision import llama_server, small_model
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "gateway"]
 HELLO = [{"role": "user", "content": "Hello"}]
+# For in-process servers: a handler that is still stalling must not hold up the end.
+SERVER_OPTIONS = {"shutdown_timeout": 0.05, "access_log": None}
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port where nothing listens. It is left in TIME_WAIT, so that no test beside this one is given it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
 
 
 async def until(condition, seconds=15):
@@ -55,11 +58,14 @@ def run_command(*arguments, cwd=None, env=None, input=None):
 
 
 async def serve_app(app, port=0):
-    """Serve an aiohttp application, and return its runner and URL."""
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", port).start()
-    return runner, f"http://127.0.0.1:{runner.addresses[0][1]}"
+    """Start pytest-aiohttp's kind of server where its fixture cannot be used. Returns the runner and the URL."""
+    server = TestServer(app, port=port)
+    await server.start_server(**SERVER_OPTIONS)
+    return server.runner, url_of(server)
+
+
+def url_of(server):
+    return f"http://{server.host}:{server.port}"
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from testbed.harness import GatewayProcess, running_llama_server, serve_app
+from testbed.harness import SERVER_OPTIONS, GatewayProcess, running_llama_server, url_of
 from testbed.scripted import ScriptedUpstream
 
 # A shell's background job ignores SIGINT, and so would the children that tests send Ctrl-C to.
@@ -12,18 +12,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
-async def serve():
+def serve(aiohttp_server):
     """`await serve(app)` runs an aiohttp application on loopback, and gives its URL."""
-    runners = []
 
     async def start(app, port=0):
-        runner, url = await serve_app(app, port)
-        runners.append(runner)
-        return url
+        return url_of(await aiohttp_server(app, port=port, **SERVER_OPTIONS))
 
-    yield start
-    for runner in runners:
-        await runner.cleanup()
+    return start
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ import json
 import os
 import socket
 import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 import pytest
 import replicate
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp.test_utils import TestClient
 from huggingface_hub import AsyncInferenceClient, InferenceClient
 from huggingface_hub.errors import GenerationError, OverloadedError, ValidationError
 from replicate.exceptions import ModelError, ReplicateError
@@ -28,12 +28,6 @@ CHAT_ROUTE = "/v1/chat/completions"
 CHAT = {"model": "tgi", "messages": [{"role": "user", "content": "Capital of France?"}]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]
 TGI_VERSIONS = ["2.0.0", "2.0.1", "2.0.2", "2.0.4", "2.1.0", "2.2.0", "2.3.0", "2.4.0", "3.0.0", "3.2.0", "3.3.7"]
-
-
-@pytest.fixture
-async def serve_app():
-    async with AsyncExitStack() as stack:
-        yield lambda app, **options: stack.enter_async_context(TestClient(TestServer(app), **options))
 
 
 def origin(client: TestClient) -> str:
@@ -61,8 +55,8 @@ class TestReplicate:
         return ReplicateSimulator()
 
     @pytest.fixture
-    async def http(self, simulator, serve_app):
-        return await serve_app(simulator.app(), headers={"Authorization": f"Bearer {simulator.token}"})
+    async def http(self, simulator, aiohttp_client):
+        return await aiohttp_client(simulator.app(), headers={"Authorization": f"Bearer {simulator.token}"})
 
     @pytest.fixture
     def sdk(self, simulator, http):
@@ -99,9 +93,9 @@ class TestReplicate:
         assert deployment.current_release.model == LLAMA_3
         assert (prediction.output, prediction.metrics["output_token_count"]) == (["The", " capital"], 2)
 
-    async def test_sdk_streams_exact_whitespace_from_a_second_origin(self, simulator, sdk, serve_app):
+    async def test_sdk_streams_exact_whitespace_from_a_second_origin(self, simulator, sdk, aiohttp_client):
         simulator.tokens = ["\n\n", " blue\nsky", " ", "é"]
-        simulator.stream_origin = origin(await serve_app(simulator.stream_app()))
+        simulator.stream_origin = origin(await aiohttp_client(simulator.stream_app()))
         assert "".join([str(event) async for event in await sdk.async_stream(LLAMA_3, PROMPT)]) == "\n\n blue\nsky é"
         assert len(simulator.stream_origin_requests) == 1
 
@@ -234,8 +228,8 @@ class TestTgi:
         return TgiSimulator()
 
     @pytest.fixture
-    async def http(self, simulator, serve_app):
-        return await serve_app(simulator.app())
+    async def http(self, simulator, aiohttp_client):
+        return await aiohttp_client(simulator.app())
 
     @pytest.fixture
     async def sdk(self, http):

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from gateway.config.schema import Limits, Timeouts
-from testbed.harness import ROOT, free_port, run_command, serve_app, until
+from testbed.harness import ROOT, free_port, run_command, until, url_of
 from testbed.scripted import ANSWER, FOREVER, ScriptedUpstream, after
 from tests.support.faults import keys, origin, paused, refusal, rest_of, said, secret
 
@@ -112,15 +112,15 @@ async def test_a_new_gateway_takes_the_port_while_the_old_one_finishes(start_gat
     assert [(await old.row(reply.id))["response_text"] for reply in (earlier, later)] == [ANSWER] * 2
 
 
-async def test_the_two_boxes_and_cloud_example(start_gateway, scripted):
+async def test_the_two_boxes_and_cloud_example(start_gateway, scripted, aiohttp_server):
     page = (ROOT / "docs" / "routing.md").read_text()
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     command, output = re.search(r"```console\n\$ gateway (.*?)\n(.*?)```", page, re.DOTALL).groups()
     env = {"STAFF_KEY": secret("staff"), "LEGAL_KEY": secret("legal"), "CLOUD_KEY": secret("cloud")}
-    runners, cloud = [], await scripted()
+    boxes, cloud = [], await scripted()
     for upstream in config["upstreams"][:2]:
-        runner, upstream["url"] = await serve_app(ScriptedUpstream().app())
-        runners.append(runner)
+        boxes.append(await aiohttp_server(ScriptedUpstream().app()))
+        upstream["url"] = url_of(boxes[-1])
     config["upstreams"][2]["url"] = cloud.url
     gateway = await start_gateway(*config.pop("upstreams"), env=env, **config)
 
@@ -128,9 +128,9 @@ async def test_the_two_boxes_and_cloud_example(start_gateway, scripted):
         return {origin(await gateway.chat(secret(name))) for _ in range(4)}
 
     assert await origins("staff") == {"gpu-1", "gpu-2"}
-    await runners[0].cleanup()
+    await boxes[0].close()
     assert await origins("staff") == await origins("legal") == {"gpu-2"}
-    await runners[1].cleanup()
+    await boxes[1].close()
     assert (await gateway.chat(secret("legal"))).status == 502 and not cloud.requests
     assert await origins("staff") == {"cloud"}
     assert (await gateway.row())["cost"] > 0
