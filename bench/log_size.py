@@ -22,9 +22,9 @@ from itertools import islice
 from pathlib import Path
 
 from gateway.audit.body import Body
-from gateway.audit.database import open_for_reading
 from gateway.audit.record import Attempt, Record, timestamp
-from gateway.audit.store import Store
+from gateway.audit.sqlite.database import open_for_reading
+from gateway.audit.store import open_store
 from gateway.config.schema import Audit
 from gateway.core.jsonio import dumps
 
@@ -79,10 +79,10 @@ def requests(count: int) -> Iterator[Record]:
 
 def fill(database: Path, count: int) -> str:
     """Returns the id of a request near the middle."""
-    store, ids = Store(Audit(database=database), "bench"), []
+    store, ids = open_store(Audit(database=database), "bench"), []
     records = requests(count)
     while batch := list(islice(records, 20_000)):
-        store.write(batch, [], patience=10)
+        store.write(batch, [], lock_timeout=10)
         store.checkpoint()
         ids.append(batch[-1].id)
     store.close(is_complete=True)

@@ -1,1 +1,1 @@
-"""The record of every request, in SQLite."""
+"""The record of every request, and the store that keeps it."""

@@ -4,8 +4,6 @@ Attempts show where a request went, but not whether a rule or an outage sent it 
 gone. `check --against-log` needs both. No address, secret or prompt is among the rules.
 """
 
-import sqlite3
-from bisect import bisect_right
 from typing import Any
 
 import msgspec
@@ -31,16 +29,6 @@ def rules_of(config: Config) -> Json:
     }
 
 
-class History:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._changes: dict[str, list[tuple[str, int]]] = {}
-        numbers: dict[str, int] = {}
-        for at, node, rules in connection.execute("SELECT at, node, detail FROM event WHERE kind = 'rules' ORDER BY 1"):
-            self._changes.setdefault(node, []).append((at, numbers.setdefault(rules, len(numbers))))
-        self.configs = [msgspec.json.decode(rules, type=Config) for rules in numbers]
-
-    def in_force(self, node: str, at: str) -> int | None:
-        """An index into `configs`."""
-        changes = self._changes.get(node, [])
-        position = bisect_right(changes, (at, len(self.configs)))
-        return changes[position - 1][1] if position else None
+def config_of(rules: str) -> Config:
+    """The stored rules, as a configuration that routes as theirs did."""
+    return msgspec.json.decode(rules, type=Config)

@@ -1,55 +1,51 @@
-"""Writes batches of records to SQLite. This is all that the writer knows of the database."""
+"""What the rest of the gateway knows of the database: its interfaces, the values that cross them, and how to open one.
 
-import sqlite3
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from operator import attrgetter
-from typing import Any, NamedTuple
+A gateway writes through `WritableStore`. The commands and the dashboard read through `ReadableStore`. `Upkeep` is the
+operator's work on a log, which needs no gateway. Each is imported when it is first opened, which keeps starts quick.
+"""
 
-from gateway.audit.body import Body, Digest
-from gateway.audit.database import add_event, checkpoint, open_for_writing, transaction
-from gateway.audit.record import Record
-from gateway.audit.runs import Run, close_dead_runs
-from gateway.config.schema import Audit
-from gateway.core.errors import UserError
-from gateway.core.jsonio import Json, dumps
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-# Columns, which are also the names of the records' attributes.
-_KNOWN_AT_START = (
-    "id, started_at, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream"
-)
-_KNOWN_AT_END = (
-    "outcome, status, error, upstream, upstream_model, finish_reason, prompt_tokens, completion_tokens, cached_tokens,"
-    " usage_estimated, cost, queue_ms, first_token_ms, duration_ms"
-)
-_OF_ATTEMPT = (
-    "upstream, upstream_model, private, started_at, upstream_request_id, duration_ms, status, outcome,"
-    " error_code, error"
-)
-_at_start, _at_end, _of_attempt = (
-    attrgetter(*columns.split(", ")) for columns in (_KNOWN_AT_START, _KNOWN_AT_END, _OF_ATTEMPT)
-)
+from gateway.audit.record import LABEL_LENGTH, Record
+from gateway.core.jsonio import Json
 
+if TYPE_CHECKING:
+    from gateway.config.schema import Audit
 
-def _marks(columns: str) -> str:
-    return ", ".join("?" for _ in columns.split(","))
+OUTCOMES = ("running", "ok", "rejected", "failed", "truncated", "cancelled", "interrupted")
+GROUPS = ("key", "model", "upstream", "user", "day", "hour")
+TOTALS = (
+    "requests", "ok", "rejected", "failed", "prompt_tokens", "completion_tokens", "cached_tokens", "cost",
+    "without_cost",
+)  # fmt: skip
+# The `requests` view without its three columns of content.
+COLUMNS = (
+    "id", "started_at", "node", "key_name", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
+    "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
+    "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
+)  # fmt: skip
+
+Summary = Json  # a request's COLUMNS, and `preview`, which is how its last message starts
+ContentColumn = Literal["request_json", "response_json"]
 
 
-_INSERT_REQUEST = (
-    f"INSERT INTO request (seq, run, node, outcome, {_KNOWN_AT_START})"
-    f" VALUES (?, ?, ?, 'running', {_marks(_KNOWN_AT_START)})"
-)
-_FINISH_REQUEST = f"UPDATE request SET ({_KNOWN_AT_END}) = ({_marks(_KNOWN_AT_END)}) WHERE seq = ?"
-_PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempt (request, number, {_OF_ATTEMPT}) VALUES (?, ?, {_marks(_OF_ATTEMPT)})"
-_INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
-_INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
-_INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"
-_PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
-_ADD_SPEND = "INSERT INTO spend VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET cost = cost + excluded.cost"
-_LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
-_STATEMENTS = (_INSERT_REQUEST, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, _ADD_SPEND)
+class StoreError(Exception):
+    """The database did not do what was asked. The message is the database's own."""
 
-_MAX_KNOWN_PIECES = 20_000
+
+class StoreUnavailable(StoreError):
+    """The database is at fault (locked, full, unreadable), as opposed to one value that it was given."""
+
+
+class InvalidCursor(ValueError):
+    """The text is not a cursor of this store. The message says what one must be."""
+
+
+# Writing
 
 
 class Event(NamedTuple):
@@ -58,117 +54,201 @@ class Event(NamedTuple):
     detail: Json
 
 
-class Store:
-    """One caller at a time, from any thread."""
+class WritableStore(Protocol):
+    """One gateway's hold on the log. Its methods block, and take one caller at a time, from any thread."""
 
-    def __init__(self, audit: Audit, node: str) -> None:
-        self._node = node
-        self._database = audit.database
-        self._connection = connection = open_for_writing(audit.database)
-        self._cursor = connection.cursor()
-        connection.execute(f"PRAGMA synchronous = {audit.sync}")
-        # Checkpoints wait for the disk, so the writer chooses when and on which thread they run.
-        connection.execute("PRAGMA wal_autocheckpoint = 0")
-        connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
-        self._run = Run(connection, audit.database)
-        self.interrupted_at_start = close_dead_runs(connection, audit.database)
-        self._data_version = self._last_seq = 0
-        self._patience = -1.0
-        self._piece_ids: dict[Digest, int] = {}
+    interrupted_at_start: int  # requests that dead gateways had left running
 
     def spend_since(self, day: str) -> list[tuple[str, str, float]]:
-        return self._connection.execute("SELECT day, key_name, cost FROM spend WHERE day >= ?", (day,)).fetchall()
+        """Each day, key name and cost."""
 
-    def write(self, records: Iterable[Record], events: Sequence[Event], patience: float) -> None:
-        """Commit all or nothing, waiting up to `patience` seconds for another writer's lock."""
-        cursor = self._cursor
-        if patience != self._patience:
-            cursor.execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
-            self._patience = patience
-        rows: dict[str, list[Any]] = {statement: [] for statement in _STATEMENTS}
-        try:
-            with transaction(self._connection):
-                self._notice_other_writers()
-                written = [(record, *self._collect(record, rows)) for record in records]
-                for statement, values in rows.items():
-                    if values:
-                        cursor.executemany(statement, values)
-                for event in events:
-                    add_event(self._connection, self._node, event.kind, event.detail, event.at)
-        except BaseException:
-            self._piece_ids.clear()  # some were rolled back
-            raise
-        for record, seq, is_settled in written:
-            record.seq, record.is_settled, record.body = seq, is_settled, None
+    def write(self, records: Iterable[Record], events: Sequence[Event], lock_timeout: float) -> None:
+        """Commit all or nothing, waiting up to `lock_timeout` seconds for another writer."""
 
     def checkpoint(self) -> None:
-        """Copy the WAL into the file. It may run beside `write`."""
-        with suppress(sqlite3.Error):  # whether a failure here matters, the next commit tells
-            checkpoint(self._database)
+        """Do the slow work that commits put off. It may run beside `write`."""
 
     def close(self, is_complete: bool) -> None:
         """`is_complete` says that no row was left running, so that the next start need not look for any."""
-        try:
-            if is_complete:
-                self._cursor.execute("DELETE FROM run WHERE id = ?", (self._run.id,))
-        except sqlite3.OperationalError:
-            pass  # the next start finds the run dead, and deletes it
-        finally:
-            self._cursor.close()  # its last statement would keep the file open, and the WAL from being merged
-            self._connection.close()
-            self._run.end()
-
-    def _notice_other_writers(self) -> None:
-        """Another gateway may have added rows, and `erase` or `prune` may have deleted pieces."""
-        (version,) = self._cursor.execute("PRAGMA data_version").fetchone()
-        if version != self._data_version:
-            (last,) = self._cursor.execute(_LAST_SEQ).fetchone()
-            self._data_version, self._last_seq = version, max(last, self._last_seq)
-            self._piece_ids.clear()
-        elif len(self._piece_ids) > _MAX_KNOWN_PIECES:
-            self._piece_ids.clear()
-
-    def _collect(self, record: Record, rows: dict[str, list[Any]]) -> tuple[int, bool]:
-        # Read first: a record that ends while a thread is in here is saved again, and must not count as settled.
-        has_ended = record.outcome != "running"
-        seq = record.seq
-        if seq is None:
-            seq = self._last_seq = self._last_seq + 1
-            rows[_INSERT_REQUEST].append((seq, self._run.id, self._node, *_at_start(record)))
-            if record.body is not None:
-                rows[_INSERT_BODY].append((seq, *self._body_columns(record.body)))
-        for number, attempt in enumerate(record.attempts, 1):
-            rows[_PUT_ATTEMPT].append((seq, number, *_of_attempt(attempt)))
-            if attempt.error_detail and record.keeps_content:
-                rows[_PUT_DETAIL].append((number, attempt.error_detail, seq))
-        if has_ended and not record.is_settled:
-            rows[_FINISH_REQUEST].append((*_at_end(record), seq))
-            if record.reply_json and record.keeps_content:
-                rows[_INSERT_REPLY].append((record.reply_json, seq))
-            if record.error_detail and record.keeps_content:
-                rows[_PUT_DETAIL].append((0, record.error_detail, seq))
-            if record.cost and record.key_name:
-                rows[_ADD_SPEND].append((record.started_at[:10], record.key_name, record.cost))
-        return seq, has_ended
-
-    def _body_columns(self, body: Body) -> tuple[bytes, bytes, bytes]:
-        ids = self._piece_ids
-        for digest in [digest for digest in body.pieces if digest not in ids]:
-            cursor = self._cursor.execute(_INSERT_PIECE, (digest, body.pieces[digest]))
-            if cursor.rowcount and cursor.lastrowid:
-                ids[digest] = cursor.lastrowid
-            else:
-                (ids[digest],) = cursor.execute("SELECT id FROM piece WHERE sha256 = ?", (digest,)).fetchone()
-        id_of = ids.__getitem__
-        fields = {
-            name: list(map(id_of, value)) if isinstance(value, list) else id_of(value)
-            for name, value in body.fields.items()
-        }
-        return dumps(fields), body.rest, dumps(list(map(id_of, body.messages)))
 
 
-def open_store(audit: Audit, node: str) -> Store:
-    try:
-        return Store(audit, node)
-    except (sqlite3.Error, OSError) as error:
-        raise UserError(f"{audit.database} cannot be written: {error}") from None
+# Reading
+
+
+class Filters(NamedTuple):
+    """Names match exactly. `since` (included) and `until` (not included) are times from `parse_time`."""
+
+    key: str | None = None
+    model: str | None = None
+    upstream: str | None = None
+    outcome: str | None = None
+    user: str | None = None
+    since: str | None = None
+    until: str | None = None
+    text: str | None = None
+
+
+class Page(NamedTuple):
+    rows: list[Summary]  # newest first
+    cursor: str | None  # opaque: pass it as `before` for the next, older page; None on the last
+
+
+class Tail(NamedTuple):
+    batches: AsyncIterator[list[Summary]]  # oldest first
+    has_older: bool  # the limit left some out
+
+
+class Detail(NamedTuple):
+    request: Json  # a row of the `requests` view, whole
+    messages: list[Json]  # `position`, `role`, `text`, and `json`, which is parsed
+    reply: Json | None  # `response_json`, parsed
+    attempts: list[Json]  # rows of the `attempts` view
+
+
+class Overview(NamedTuple):
+    buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
+    total: Json  # the same for the whole period
+    rankings: dict[str, list[Json]]  # by key, model and upstream: `name` and the sums, the busiest first
+    sample_size: int | None  # how many requests the estimates rest on, where there are any
+
+
+class Destination(NamedTuple):
+    upstream: str
+    model: str
+    is_private: bool
+
+
+class Routed(NamedTuple):
+    """Requests that asked for the same, under the same rules, and fared alike."""
+
+    rules: str | None  # the JSON of the `rules` event that was in force
+    key: str | None
+    model: str
+    also: list[str]  # the request's own `models`
+    destination: Destination | None  # where they ended
+    was_refused: bool
+    requests: int
+    latest_id: str
+
+
+class ReadableStore(Protocol):
+    """No read stays open between calls or between batches, so a slow consumer never holds the gateway up."""
+
+    async def page(self, filters: Filters, limit: int, before: str | None = None) -> Page:
+        """The newest requests, or those that follow a cursor. May raise `InvalidCursor`."""
+
+    async def tail(self, filters: Filters, limit: int | None) -> Tail:
+        """The newest `limit` requests, or all of them."""
+
+    def follow(self, filters: Filters, limit: int | None) -> AsyncIterator[list[Summary]]:
+        """Starts as `tail` does, and never ends. Each request comes once, when it has ended."""
+
+    async def detail(self, request_id: str) -> Detail | None:
+        """None if there is no such request."""
+
+    async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
+        """The JSON as it is stored. Empty if it was not kept, and None if there is no such request."""
+
+    async def totals(self, filters: Filters, by: str) -> list[Json]:
+        """TOTALS for each value of `by`, one of GROUPS, under that name.
+
+        `failed` counts the outcomes failed, truncated and interrupted. Times come in order, the rest costliest first.
+        """
+
+    async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
+        """The last `seconds`, in buckets that end at multiples of `step`. The first and the last are partial.
+
+        In a busy period, percentiles and rankings may come from a sample. `exact` ranks every request.
+        """
+
+    async def routed(self) -> list[Routed]:
+        """Every request that came as far as the routing rules."""
+
+
+# Upkeep
+
+
+class Subject(NamedTuple):
+    kind: Literal["key", "user", "request"]
+    name: str
+
+    @property
+    def as_logged(self) -> str:
+        return self.name[:LABEL_LENGTH] if self.kind == "user" else self.name
+
+
+class Erased(NamedTuple):
+    requests: int
+    messages_erased: int
+    messages_kept: int  # because other requests hold them too
+    is_complete: bool  # otherwise no query finds the text, but a reader has kept its bytes on disk
+    copies: list[Path]  # made before upgrades, and not erased
+
+
+class Pruned(NamedTuple):
+    requests: int  # deleted whole
+    bodies: int  # of requests that remain
+
+
+class QueryResult(NamedTuple):
+    columns: list[str]
+    rows: Iterator[Sequence[Any]]
+
+
+class Upkeep(Protocol):
+    """Its methods block, and may run beside a gateway. None of them creates or migrates a log."""
+
+    def size(self) -> int:
+        """In bytes."""
+
+    def close_dead_runs(self) -> None:
+        """Mark what dead gateways left `running` as `interrupted`."""
+
+    def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
+        """Apply retention. `is_thorough` also finishes what an interrupted run left, which takes longer."""
+
+    def count(self, subject: Subject) -> int:
+        """How many requests `erase` would reach."""
+
+    def erase(self, subject: Subject, node: str, timeout: float) -> Erased:
+        """Waits up to `timeout` seconds for readers. Not for a process that has the log open in another way."""
+
+    def backup(self, target: Path) -> None:
+        """Write a consistent copy, which appears whole or not at all."""
+
+    def query(self, sql: str) -> AbstractContextManager[QueryResult]:
+        """Run the operator's own SQL, which may read anything and write nothing."""
+
+
+# Opening. A log that is missing, or not this version's to use, is a `UserError`.
+
+
+def open_store(audit: "Audit", node: str) -> WritableStore:
+    """Creates or migrates the log if need be."""
+    from gateway.audit.sqlite.writing import open_store
+
+    return open_store(audit, node)
+
+
+Store = open_store  # only until tests/e2e/test_record.py calls `open_store`
+
+
+def open_reader(database: Path) -> AbstractAsyncContextManager[ReadableStore]:
+    """For the server: reads leave the event loop free, and cancelling one stops its query."""
+    from gateway.audit.sqlite.async_connection import open_reader
+
+    return open_reader(database)
+
+
+def open_blocking_reader(database: Path) -> AbstractContextManager[ReadableStore]:
+    """For commands: reads block instead of suspending, so they need no event loop, and Ctrl-C stops a query."""
+    from gateway.audit.sqlite.reading import open_blocking_reader
+
+    return open_blocking_reader(database)
+
+
+def open_upkeep(database: Path, stop: threading.Event | None = None) -> Upkeep:
+    """Setting `stop` ends the work in progress with a `StoreError`. What was committed stands."""
+    from gateway.audit.sqlite.upkeep import SqliteUpkeep
+
+    return SqliteUpkeep(database, stop)

@@ -6,22 +6,21 @@ it runs on the event loop. Whatever can wait for the disk or for a lock runs on 
 
 import asyncio
 import logging
-import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from gateway.audit.record import Record, timestamp
-from gateway.audit.store import Event, Store
+from gateway.audit.store import Event, StoreError, StoreUnavailable, WritableStore
 from gateway.config.schema import Audit
 from gateway.core.jsonio import Json
 
 log = logging.getLogger(__name__)
 
 _LAZY_SECONDS = 0.1  # how long changes that nobody waits for may gather
-_GATHERING_TURNS = 6
+_GATHERING_ITERATIONS = 6  # of the event loop
 _GATHERING_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
-_LOCK_PATIENCE_SECONDS = 3
+_LOCK_TIMEOUT_SECONDS = 3
 _MAX_INLINE_BYTES = 4 * 2**20
 _CHECKPOINT_BYTES = 32 * 2**20
 _BYTES_PER_COMMIT = 10 * 4096  # roughly: the last page of each table and index
@@ -30,7 +29,7 @@ _COUNT_SECONDS = 10  # how often refusals that got no row are summed up in an ev
 
 
 class Writer:
-    def __init__(self, store: Store, audit: Audit) -> None:
+    def __init__(self, store: WritableStore, audit: Audit) -> None:
         self.failure: str | None = None
         self.failed_commits = 0
         self.unrecorded_total = 0
@@ -75,7 +74,7 @@ class Writer:
         self._flush_soon()
         try:
             await waiter
-        except sqlite3.Error:
+        except StoreError:
             return False
         return not record.is_lost
 
@@ -98,7 +97,7 @@ class Writer:
         if self._checkpoint:
             await self._checkpoint
         self._include_updates()
-        await self._commit_slowly(*self._take(), _LOCK_PATIENCE_SECONDS)
+        await self._commit_slowly(*self._take(), _LOCK_TIMEOUT_SECONDS)
         if self.failure:
             log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
         self._store.close(is_complete and not self.failure)
@@ -107,12 +106,12 @@ class Writer:
     def _flush_soon(self) -> None:
         if not self._is_flush_due:
             self._is_flush_due = True
-            self._loop.call_soon(self._gather, _GATHERING_TURNS, time.monotonic() + _GATHERING_SECONDS)
+            self._loop.call_soon(self._gather, _GATHERING_ITERATIONS, time.monotonic() + _GATHERING_SECONDS)
 
-    def _gather(self, turns: int, deadline: float) -> None:
-        """Let requests that are already arriving join the commit. An idle loop takes its turns in microseconds."""
-        if turns and time.monotonic() < deadline:
-            self._loop.call_soon(self._gather, turns - 1, deadline)
+    def _gather(self, iterations: int, deadline: float) -> None:
+        """Let requests that are already arriving join the commit. An idle loop iterates in microseconds."""
+        if iterations and time.monotonic() < deadline:
+            self._loop.call_soon(self._gather, iterations - 1, deadline)
         else:
             self._flush()
 
@@ -148,8 +147,8 @@ class Writer:
             else:
                 self._succeed(waiters)
                 return
-        patience = 0 if self.failure else _LOCK_PATIENCE_SECONDS
-        self._slow_commit = self._loop.create_task(self._commit_slowly(records, events, waiters, patience))
+        lock_timeout = 0 if self.failure else _LOCK_TIMEOUT_SECONDS
+        self._slow_commit = self._loop.create_task(self._commit_slowly(records, events, waiters, lock_timeout))
 
     def _is_checkpoint_due(self) -> bool:
         """The WAL starts again only after a checkpoint that no commit overlaps. One beside them keeps that short."""
@@ -172,16 +171,16 @@ class Writer:
         return batch
 
     async def _commit_slowly(
-        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], patience: float
+        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], lock_timeout: float
     ) -> None:
         checkpoint = self.failure is not None  # on a full disk, it frees the WAL's space for reuse
         if self._checkpoint and self._checkpoint.done():
             checkpoint, self._checkpoint, self._wal_bytes = True, None, 0
         try:
             unwritable = await self._loop.run_in_executor(
-                self._thread, self._write, records, events, patience, checkpoint
+                self._thread, self._write, records, events, lock_timeout, checkpoint
             )
-        except sqlite3.Error as error:
+        except StoreError as error:
             self._fail(error, records, events, waiters)
         else:
             for record in unwritable:
@@ -193,20 +192,20 @@ class Writer:
         elif self._has_work():
             self._flush_later(_RETRY_SECONDS if self.failure else _LAZY_SECONDS)
 
-    def _write(self, records: list[Record], events: list[Event], patience: float, checkpoint: bool) -> list[Record]:
-        """Runs on the thread. Returns the records that hold a value which SQLite will not take."""
+    def _write(self, records: list[Record], events: list[Event], lock_timeout: float, checkpoint: bool) -> list[Record]:
+        """Runs on the thread. Returns the records that hold a value which the store will not take."""
         if checkpoint:
             self._store.checkpoint()
         try:
-            self._store.write(records, events, patience)
-        except Exception as error:
-            if _is_outage(error):
-                raise
+            self._store.write(records, events, lock_timeout)
+        except StoreUnavailable:
+            raise
+        except Exception:
             if len(records) == 1 and not events:
                 log.exception("AUDIT RECORD LOST: %s could not be written", records[0].id)
                 return records
-            unwritable = [bad for record in records for bad in self._write([record], [], patience, False)]
-            self._store.write([], events, patience)
+            unwritable = [bad for record in records for bad in self._write([record], [], lock_timeout, False)]
+            self._store.write([], events, lock_timeout)
             return unwritable
         return []
 
@@ -220,7 +219,7 @@ class Writer:
                 waiter.set_result(None)
 
     def _fail(
-        self, error: sqlite3.Error, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]]
+        self, error: StoreError, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]]
     ) -> None:
         if self.failure != str(error):
             log.critical("THE AUDIT LOG CANNOT BE WRITTEN: %s", error)
@@ -240,14 +239,9 @@ class Writer:
                 self._dirty[record] = None
         for waiter in waiters:
             if not waiter.done():
-                waiter.set_exception(sqlite3.OperationalError(self.failure))
+                waiter.set_exception(StoreUnavailable(self.failure))
 
     def _lose(self, record: Record, reason: str) -> None:
         record.is_lost, record.body = True, None
         self._dirty.pop(record, None)
         self.count_unrecorded(reason)
-
-
-def _is_outage(error: Exception) -> bool:
-    """Whether the database is at fault (locked, full, unreadable), as opposed to one value in the batch."""
-    return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)

@@ -1,14 +1,16 @@
 """How the commands find and open the audit log."""
 
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
-from gateway.audit.database import open_for_reading
+from gateway.audit.store import ReadableStore, StoreError, Upkeep, open_blocking_reader, open_upkeep
 from gateway.core.errors import UserError
+
+T = TypeVar("T")
 
 database_option = click.option(
     "--database", type=click.Path(path_type=Path), metavar="FILE", help="The audit log, in place of a configuration."
@@ -28,20 +30,43 @@ def locate(config_path: Path, database: Path | None) -> Path:
 
 
 @contextmanager
-def explained(database: Path) -> Iterator[None]:
+def _explained(database: Path) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
         raise  # as after `| head`; click ends quietly
     except UnicodeEncodeError:
         raise UserError("An argument is not valid UTF-8 text.") from None
-    except sqlite3.Error as error:
+    except StoreError as error:
         raise UserError(f"{database}: {error}") from None
     except OSError as error:
         raise UserError(f"{error.filename or 'The command failed'}: {error.strerror}") from None
 
 
 @contextmanager
-def reading(database: Path) -> Iterator[sqlite3.Connection]:
-    with explained(database), closing(open_for_reading(database)) as connection:
-        yield connection
+def reading(database: Path) -> Iterator[ReadableStore]:
+    """Take its answers with `result` and `results`."""
+    with _explained(database), open_blocking_reader(database) as reader:
+        yield reader
+
+
+@contextmanager
+def maintaining(database: Path) -> Iterator[Upkeep]:
+    with _explained(database):
+        yield open_upkeep(database)
+
+
+def result(read: Awaitable[T]) -> T:
+    """A blocking reader never suspends, so its first step is its last. Importing asyncio would slow every command."""
+    try:
+        next(read.__await__())
+    except StopIteration as finished:
+        value: T = finished.value
+        return value
+    raise RuntimeError("A blocking reader suspended")
+
+
+def results(reads: AsyncIterator[T]) -> Iterator[T]:
+    with suppress(StopAsyncIteration):
+        while True:
+            yield result(anext(reads))

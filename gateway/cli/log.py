@@ -1,19 +1,17 @@
 """The commands that read the audit log: `logs`, `show`, `usage` and `sql`."""
 
-import sqlite3
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gateway.audit import queries
-from gateway.audit.sandbox import run_read_only
-from gateway.cli.database import database_option, locate, reading
+from gateway.audit.store import COLUMNS, GROUPS, OUTCOMES, TOTALS, Filters, Summary
+from gateway.audit.times import parse_time
+from gateway.cli.database import database_option, locate, maintaining, reading, result, results
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, counted, emit, in_batches, json_line, money, one_line, print_rows
 from gateway.cli.spool import Spool
@@ -23,7 +21,7 @@ from gateway.core.jsonio import Json, dumps
 
 Command = Callable[..., None]
 
-_POLL_SECONDS = 0.2
+_DEFAULT_LIMIT = 50
 _LOG_TABLE: dict[str, Callable[[Json], Any]] = {
     "time (UTC)": lambda row: row["started_at"][5:19],
     "id": lambda row: row["id"],
@@ -54,14 +52,14 @@ def _filter_options(command: Command) -> Command:
             return None
         if not values[0]:
             raise UserError(f"--{option.name} is empty.")
-        return queries.parse_time(values[0]) if option.name in ("since", "until") else values[0]
+        return parse_time(values[0]) if option.name in ("since", "until") else values[0]
 
     option = partial(click.option, multiple=True, callback=one_value)
     options = [
         option("--key", metavar="NAME", help="Only this key's requests."),
         option("--model", metavar="NAME", help="Only requests for this model."),
         option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
-        option("--outcome", type=click.Choice(queries.OUTCOMES), help="Only requests that ended so."),
+        option("--outcome", type=click.Choice(OUTCOMES), help="Only requests that ended so."),
         option("--user", metavar="ID", help="Only this end user's requests."),
         option("--since", metavar="TIME", help="30m, 24h, 7d, today, or a UTC date and time."),
         option("--until", metavar="TIME", help="Only requests that started before this."),
@@ -92,17 +90,16 @@ def logs(
         raise UserError("--follow lists requests once they have ended, so --outcome running would list none.")
     if is_unlimited and limit is not None:
         raise UserError("Give --all or --limit, not both.")
-    filters = queries.Filters(**wanted)
-    count = -1 if is_unlimited else 50 if limit is None else limit
-    with reading(locate(config_path, database)) as connection, _interruptible(connection):
+    filters = Filters(**wanted)
+    count = None if is_unlimited else _DEFAULT_LIMIT if limit is None else limit
+    with reading(locate(config_path, database)) as reader:
         if follow:
             with suppress(KeyboardInterrupt):
-                _print_requests(connection, format, _followed(queries.Follower(connection, filters, count)))
+                _print_requests(format, reader.follow(filters, count))
             return
-        found = queries.matching(connection, filters, count if count < 0 else count + 1)
-        has_more = 0 <= count < len(found)
-        _print_requests(connection, format, in_batches(reversed(found[:-1] if has_more else found)))
-        if has_more and limit is None:
+        tail = result(reader.tail(filters, count))
+        _print_requests(format, tail.batches)
+        if tail.has_older and limit is None:
             click.echo(f"These are the newest {count}. --limit or --all lists more.", err=True)
 
 
@@ -114,10 +111,10 @@ def show(request_id: str, config_path: Path, database: Path | None, format: str)
 
     ID is a reply's x-request-id, or `last`.
     """
-    with reading(locate(config_path, database)) as connection:
+    with reading(locate(config_path, database)) as reader:
         if request_id == "last":
-            request_id = next((row["id"] for row in queries.recent_requests(connection, queries.Filters(), 1).rows), "")
-        detail = queries.request_detail(connection, request_id)
+            request_id = next((row["id"] for row in result(reader.page(Filters(), 1)).rows), "")
+        detail = result(reader.detail(request_id))
     if detail is None:
         raise UserError(f"The log has no request {one_line(request_id)}".rstrip() + ". `gateway logs` lists them.")
     if format == "table":
@@ -131,17 +128,17 @@ def show(request_id: str, config_path: Path, database: Path | None, format: str)
 
 @click.command()
 @_log_options
-@click.option("--by", type=click.Choice(list(queries.GROUPS)), default="model", show_default=True)
+@click.option("--by", type=click.Choice(GROUPS), default="model", show_default=True)
 @_filter_options
 def usage(config_path: Path, database: Path | None, format: str, by: str, **wanted: str | None) -> None:
     """Total the requests, tokens and cost."""
-    with reading(locate(config_path, database)) as connection, _interruptible(connection):
-        groups = queries.totals(connection, queries.Filters(**wanted), by)
-    columns = [by, *queries.TOTALS]
+    with reading(locate(config_path, database)) as reader:
+        groups = result(reader.totals(Filters(**wanted), by))
+    columns = [by, *TOTALS]
     if format != "table":
         print_rows(format, columns, in_batches(list(group.values()) for group in groups))
         return
-    total: Json = {name: sum(group[name] or 0 for group in groups) for name in queries.TOTALS}
+    total: Json = {name: sum(group[name] or 0 for group in groups) for name in TOTALS}
     if total["without_cost"] == total["requests"]:
         total["cost"] = None
     rows = [
@@ -165,37 +162,17 @@ def sql(query: str, config_path: Path, database: Path | None, format: str) -> No
         query = sys.stdin.buffer.read().decode(errors="replace")
     path = locate(config_path, database)
     spool = Spool()
-    with reading(path) as connection, _interruptible(connection):
-        cursor = run_read_only(connection, query)
-        columns = [column[0] for column in cursor.description]
-        print_rows(format, columns, in_batches(cursor), spool.write, whole=("id", "request_id"))
+    with maintaining(path) as upkeep, upkeep.query(query) as (columns, rows):
+        print_rows(format, columns, in_batches(rows), spool.write, whole=("id", "request_id"))
     spool.drain()
 
 
-def _followed(follower: queries.Follower) -> Iterator[list[int]]:
-    while True:
-        yield from in_batches(follower.poll())
-        time.sleep(_POLL_SECONDS)
-
-
-def _print_requests(connection: sqlite3.Connection, format: str, batches: Iterator[list[int]]) -> None:
-    pages = (queries.summaries(connection, batch) for batch in batches)
+def _print_requests(format: str, batches: AsyncIterator[list[Summary]]) -> None:
+    pages = results(batches)
     if format == "table":
         rows = ([[cell(row) for cell in _LOG_TABLE.values()] for row in page] for page in pages)
         optional = ("status", "in", "out", "cost", "prompt", "ms", "upstream")
         print_rows(format, list(_LOG_TABLE), rows, whole=("time (UTC)", "id", "outcome"), optional=optional)
     else:
-        columns = (*queries.COLUMNS, "preview")
+        columns = (*COLUMNS, "preview")
         print_rows(format, columns, ([[row[name] for name in columns] for row in page] for page in pages))
-
-
-@contextmanager
-def _interruptible(connection: sqlite3.Connection) -> Iterator[None]:
-    """Python handles Ctrl-C only while it runs Python code, so a long query is made to run some now and then."""
-    connection.set_progress_handler(lambda: None, 1_000_000)
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
-            raise KeyboardInterrupt from None
-        raise

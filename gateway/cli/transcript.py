@@ -1,13 +1,18 @@
 """One request as a page of text: its facts, the conversation, the reply and the attempts."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from gateway.audit.queries import Detail
+from gateway.audit.store import Detail
+from gateway.audit.transcript import Message, Part, read_choices, read_message
 from gateway.cli.output import counted, emit, money, one_line, outcome_colour, print_rows, styled, visible
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import Json
 
 _ROLE_COLOURS = {"user": "cyan", "assistant": "green", "tool": "magenta"}
+_TIMES = {
+    "queue_ms": "{:,.0f} ms queued",
+    "first_token_ms": "{:,.0f} ms to first token",
+    "duration_ms": "{:,.0f} ms in all",
+}
 _ATTEMPT_COLUMNS = ("number", "upstream", "upstream_model", "private", "duration_ms", "status", "outcome", "error_code")
 
 
@@ -22,11 +27,13 @@ def print_transcript(detail: Detail) -> None:
         emit("\nThe log holds no content for this request: it was not kept, or has been pruned or erased.\n")
     elif not detail.messages:
         _section("request", [request["request_json"]])
-    for message in detail.messages:
-        _section(str(message["role"]), _paragraphs(message["json"]))
-    for reply in _replies(detail):
-        _section("assistant", _paragraphs(reply), " (reply)")
-    if detail.reply and not _replies(detail):
+    for stored in detail.messages:
+        message = read_message(stored["json"])
+        _section(message.role, _paragraphs(message))
+    choices = read_choices(detail.reply) or []
+    for choice in choices:
+        _section("assistant", _paragraphs(choice), " (reply)")
+    if detail.reply and not choices:
         _section("reply", [request["response_json"][:2000]])
     if detail.attempts:
         emit(f"\n{styled('attempts', bold=True)}\n")
@@ -35,12 +42,6 @@ def print_transcript(detail: Detail) -> None:
         for attempt in detail.attempts:
             if attempt["error"]:
                 emit(f"  {attempt['number']}: {one_line(attempt['error'])}\n")
-
-
-def _replies(detail: Detail) -> list[Json]:
-    """Each choice of the reply, as a chat message."""
-    choices = _objects(detail.reply.get("choices")) if isinstance(detail.reply, dict) else []
-    return [choice.get("message") or {"role": "assistant", "content": choice.get("text")} for choice in choices]
 
 
 def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
@@ -55,7 +56,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
     tokens = joined(prompt_tokens="{:,} in", cached_tokens="{:,} of them cached", completion_tokens="{:,} out")
     yield "tokens", tokens + (" (estimated)" if request["usage_estimated"] else "")
     yield "cost", money(request["cost"])
-    yield "time", joined(queue_ms="{:,.0f} ms queued", first_token_ms="{:,.0f} ms to first token", duration_ms="{:,.0f} ms in all")  # fmt: skip # noqa: E501
+    yield "time", joined(**_TIMES)
     yield "error", request["error"]
 
 
@@ -67,46 +68,22 @@ def _section(role: str, paragraphs: list[str], note: str = "") -> None:
     emit(f"\n{heading}\n" + "".join(f"{bar} {line}\n" for line in lines))
 
 
-def _paragraphs(message: Any) -> list[str]:
-    if not isinstance(message, dict):
-        return [_text(message)]
-    found = [f"[result of {_text(message['tool_call_id'])}]"] if message.get("tool_call_id") else []
-    if message.get("name"):
-        found.append(f"[name] {_text(message['name'])}")
-    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-        found.append(f"[reasoning] {_text(reasoning)}")
-    content = message.get("content")
-    if isinstance(content, list):
-        found.extend(map(_part, content))
-    elif content:
-        found.append(_text(content))
-    if message.get("refusal"):
-        found.append(f"[refusal] {_text(message['refusal'])}")
-    for call in _objects(message.get("tool_calls")):
-        for function in _objects([call.get("function") or call.get("custom")]):
-            arguments = _text(function.get("arguments", function.get("input", "")))
-            found.append(f"[tool call {_text(call.get('id'))}] {_text(function.get('name'))}({arguments})")
-    for function in _objects([message.get("function_call")]):
-        found.append(f"[function call] {_text(function.get('name'))}({_text(function.get('arguments', ''))})")
-    return found
+def _paragraphs(message: Message) -> list[str]:
+    notes = [f"[result of {message.result_of}]"] if message.result_of else []
+    if message.name:
+        notes.append(f"[name] {message.name}")
+    return [*notes, *map(_paragraph, message.parts)]
 
 
-def _part(part: Any) -> str:
-    if not isinstance(part, dict):
-        return _text(part)
-    if isinstance(part.get("text"), str):
-        return str(part["text"])
-    kind = _text(part.get("type"))
-    source = part.get(kind)
-    url = source.get("url") if isinstance(source, dict) else None
-    if isinstance(url, str) and not url.startswith("data:"):
-        return f"[{kind}] {url}"
-    return f"[{kind}, {counted(len(dumps(part)), 'byte')}]"
-
-
-def _objects(value: Any) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else dumps(value).decode()
+def _paragraph(part: Part) -> str:
+    match part.kind:
+        case "text":
+            return part.text
+        case "reasoning" | "refusal":
+            return f"[{part.kind}] {part.text}"
+        case "tool_call":
+            return f"[tool call {part.call_id}] {part.name}({part.text})"
+        case "function_call":
+            return f"[function call] {part.name}({part.text})"
+        case "attachment":
+            return f"[{part.name}] {part.text}" if part.size is None else f"[{part.name}, {counted(part.size, 'byte')}]"

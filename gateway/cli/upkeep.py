@@ -1,18 +1,13 @@
 """The commands that look after the audit log: `prune`, `erase` and `backup`."""
 
-import glob
 import socket
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import click
 
-from gateway.audit import erasure, retention
-from gateway.audit.database import copy_database, open_for_reading
-from gateway.audit.deletion import Deleter
-from gateway.audit.runs import close_dead_runs
-from gateway.cli.database import database_option, explained, locate, reading
+from gateway.audit.store import Subject
+from gateway.cli.database import database_option, locate, maintaining
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
 from gateway.config.load import load_audit
@@ -27,14 +22,13 @@ def prune(config_path: Path) -> None:
     if audit.keep_days is None and audit.keep_bodies_days is None:
         click.echo(f"Nothing to prune: {config_path} sets neither audit.keep_days nor audit.keep_bodies_days.")
         return
-    with explained(audit.database), closing(Deleter(audit.database)) as deleter:
-        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        before = deleter.value(size)
-        close_dead_runs(deleter.connection, audit.database)
-        pruned = retention.prune(deleter, audit, socket.gethostname())
+    with maintaining(audit.database) as upkeep:
+        before = upkeep.size()
+        upkeep.close_dead_runs()
+        pruned = upkeep.prune(audit, socket.gethostname())
         click.echo(
             f"Deleted {counted(pruned.requests, 'request')}, and the content of {pruned.bodies:,} more."
-            f" The database went from {_megabytes(before)} to {_megabytes(deleter.value(size))}."
+            f" The database went from {_megabytes(before)} to {_megabytes(upkeep.size())}."
         )
 
 
@@ -62,9 +56,9 @@ def erase(
     Their rows, tokens and cost stay. The gateway can go on serving.
     """
     subjects = [
-        *(erasure.Subject("key", name) for name in key),
-        *(erasure.Subject("user", name) for name in user),
-        *(erasure.Subject("request", name) for name in request),
+        *(Subject("key", name) for name in key),
+        *(Subject("user", name) for name in user),
+        *(Subject("request", name) for name in request),
     ]
     if len(subjects) != 1:
         raise UserError("Give exactly one of --key NAME, --user ID and --request ID.")
@@ -72,8 +66,8 @@ def erase(
     if not subject.name:
         raise UserError(f"Nothing was erased: --{subject.kind} is empty.")
     path = locate(config_path, database)
-    with reading(path) as connection:
-        count = erasure.count_requests(connection, subject)
+    with maintaining(path) as upkeep:
+        count = upkeep.count(subject)
     whose = f"{subject.kind} {one_line(subject.name)}"
     if not count and subject.kind != "user":
         raise UserError(f"Nothing was erased: no request in the log matches {whose}.")
@@ -82,11 +76,11 @@ def erase(
         click.echo(f"No request in the log matches {whose}. Clearing what earlier deletions left on disk.")
     elif not yes:
         _confirm(f"Erase the content of {counted(count, 'request')} ({whose})? This cannot be undone.")
-    with explained(path):
-        erased = erasure.erase(path, subject, socket.gethostname(), wait)
+    with maintaining(path) as upkeep:
+        erased = upkeep.erase(subject, socket.gethostname(), wait)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
-    for copy in sorted(path.parent.glob(f"{glob.escape(path.name)}.v*.backup")):
+    for copy in erased.copies:
         click.echo(f"Not erased: {copy}, a copy made before an upgrade.")
     if not erased.is_complete:
         raise UserError(
@@ -105,9 +99,8 @@ def backup(file: Path, config_path: Path, database: Path | None) -> None:
     The gateway can go on serving. `erase` and retention do not reach copies.
     """
     path = locate(config_path, database)
-    with explained(path):
-        open_for_reading(path, may_be_older=True).close()
-        copy_database(path, file)
+    with maintaining(path) as upkeep:
+        upkeep.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
 
 

@@ -1,17 +1,17 @@
-"""What each page shows. The functions that take a connection block, and run on a thread."""
+"""What each page shows."""
 
-import sqlite3
-from dataclasses import fields
+import asyncio
 from datetime import datetime
 
-from gateway.audit.overview import overview
-from gateway.audit.queries import OUTCOMES, Detail, Filters, parse_time, recent_requests, request_detail
 from gateway.audit.record import timestamp
+from gateway.audit.store import OUTCOMES, ContentColumn, Detail, Filters, InvalidCursor, ReadableStore
+from gateway.audit.times import parse_time
+from gateway.audit.transcript import read_message
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.charts import charts
-from gateway.dashboard.conversation import replies, settings, turn
+from gateway.dashboard.conversation import replies, settings, shown
 from gateway.routing.catalog import named_in
 from gateway.server.state import Gateway
 
@@ -19,6 +19,7 @@ from gateway.server.state import Gateway
 _PERIODS = {"1h": (3600, 60), "24h": (86400, 1800), "7d": (7 * 86400, 3 * 3600), "30d": (30 * 86400, 86400)}
 _REQUESTS_PER_PAGE = 50
 _MESSAGES_PER_PAGE = 40
+_FILES: dict[str, ContentColumn] = {"request.json": "request_json", "response.json": "response_json"}
 _NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
 
 
@@ -55,53 +56,59 @@ def known_names(config: Config) -> dict[str, list[str]]:
     }
 
 
-def summary(connection: sqlite3.Connection, query: dict[str, str]) -> Json:
+async def summary(reader: ReadableStore, query: dict[str, str]) -> Json:
     period = query.get("period", "24h")
     if period not in _PERIODS:
         raise ApiError(400, f"The period must be one of {', '.join(_PERIODS)}.")
     seconds, step = _PERIODS[period]
     choices: Json = {"period": period, "periods": list(_PERIODS), "is_exact": "exact" in query}
-    found = overview(connection, seconds, step, choices["is_exact"])
+    found = await reader.overview(seconds, step, choices["is_exact"])
     return found._asdict() | choices | {"charts": charts(found.buckets, seconds)}
 
 
-def listing(connection: sqlite3.Connection, query: dict[str, str]) -> Json:
-    chosen = {field.name: query[field.name] for field in fields(Filters) if field.name in query}
+async def listing(reader: ReadableStore, query: dict[str, str]) -> Json:
+    chosen = {name: query[name] for name in Filters._fields if name in query}
     try:
         times = {name: parse_time(chosen[name]) for name in ("since", "until") if name in chosen}
     except UserError as error:
         raise ApiError(400, str(error)) from None
     if chosen.get("outcome", "ok") not in OUTCOMES:
         raise ApiError(400, f"The outcome must be one of {', '.join(OUTCOMES)}.")
-    before = _number(query, "before")
-    page = recent_requests(connection, Filters(**chosen | times), _REQUESTS_PER_PAGE, before)
+    before = query.get("before")
+    try:
+        page = await reader.page(Filters(**chosen | times), _REQUESTS_PER_PAGE, before)
+    except InvalidCursor as error:
+        raise ApiError(400, f"'before' must be {error}.") from None
     return page._asdict() | {"chosen": chosen, "before": before, "outcomes": OUTCOMES}
 
 
-def one(connection: sqlite3.Connection, request_id: str, query: dict[str, str]) -> Json:
-    detail = request_detail(connection, request_id)
+async def one(reader: ReadableStore, request_id: str, query: dict[str, str]) -> Json:
+    detail = await reader.detail(request_id)
     if detail is None:
         raise ApiError(404, _NO_SUCH_REQUEST)
+    return await asyncio.to_thread(_request_page, detail, _number(query, "upto"))
+
+
+async def stored_json(reader: ReadableStore, request_id: str, file: str) -> bytes:
+    content = await reader.content(request_id, _FILES[file])
+    if not content:
+        raise ApiError(404, _NO_SUCH_REQUEST if content is None else "The log does not hold this content.")
+    return content
+
+
+def _request_page(detail: Detail, upto: int | None) -> Json:
     # The end of a conversation is what is new in this request, so that is where the page opens.
     count = len(detail.messages)
-    end = min(_number(query, "upto") or count, count)
+    end = min(upto or count, count)
     start = max(end - _MESSAGES_PER_PAGE, 0)
     return {
         "request": detail.request,
         "settings": settings(loads_or_none(detail.request["request_json"] or "null"), has_messages=count > 0),
-        "turns": [turn(message["json"]) for message in detail.messages[start:end]],
+        "messages": [shown(read_message(message["json"])) for message in detail.messages[start:end]],
         "replies": replies(detail.reply) if end == count else [],
         "paging": {"start": start, "end": end, "count": count, "size": _MESSAGES_PER_PAGE},
         "attempts": _timeline(detail),
     }
-
-
-def stored_json(connection: sqlite3.Connection, request_id: str, file: str) -> bytes:
-    column = {"request.json": "request_json", "response.json": "response_json"}[file]
-    row = connection.execute(f"SELECT CAST({column} AS BLOB) FROM requests WHERE id = ?", (request_id,)).fetchone()
-    if row is None or row[0] is None:
-        raise ApiError(404, "The log does not hold this content." if row else _NO_SUCH_REQUEST)
-    return bytes(row[0])
 
 
 def _timeline(detail: Detail) -> list[Json]:

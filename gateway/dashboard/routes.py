@@ -1,17 +1,14 @@
-"""The dashboard's HTTP side. Whatever reads the log runs on a thread, with a connection that cannot write."""
+"""The dashboard's HTTP side. Reading the log and rendering what was read both leave the event loop free."""
 
 import asyncio
-import sqlite3
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from importlib import resources
 from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from gateway.audit.database import open_for_reading
+from gateway.audit.store import ReadableStore, StoreError, open_reader
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
 from gateway.dashboard import pages
@@ -32,7 +29,7 @@ _HEADERS = {
 }
 _STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _QUERY_SECONDS = 30  # a reader holds back checkpoints
-_STEPS_BETWEEN_CHECKS = 1_000_000
+_READS_AT_ONCE = 2
 _MAX_FORM_BYTES = 64 * 1024
 
 
@@ -40,7 +37,7 @@ class Dashboard:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._sessions = Sessions(gateway.access)
-        self._threads = ThreadPoolExecutor(2, "dashboard")
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -75,16 +72,17 @@ class Dashboard:
         match path:
             case []:
                 frame["live"] = pages.live(gateway)
-                return _html(await self._read(lambda log: render("overview.html", frame | pages.summary(log, query))))
+                return await self._page("overview.html", frame, lambda reader: pages.summary(reader, query))
             case ["live"]:
                 return _html(render("live.html", {"live": pages.live(gateway)}))
             case ["requests"]:
                 frame["known"] = pages.known_names(gateway.config)
-                return _html(await self._read(lambda log: render("requests.html", frame | pages.listing(log, query))))
+                return await self._page("requests.html", frame, lambda reader: pages.listing(reader, query))
             case ["requests", id]:
-                return _html(await self._read(lambda log: render("request.html", frame | pages.one(log, id, query))))
+                return await self._page("request.html", frame, lambda reader: pages.one(reader, id, query))
             case ["requests", id, "request.json" | "response.json" as file]:
-                body = await self._read(lambda log: pages.stored_json(log, id, file))
+                async with self._reading() as reader:
+                    body = await pages.stored_json(reader, id, file)
                 return web.Response(body=body, content_type="application/json", charset="utf-8")
         raise ApiError(404, "There is no such page.")
 
@@ -111,23 +109,22 @@ class Dashboard:
         self._sessions.close(request)
         return response
 
-    async def _read(self, work: Callable[[sqlite3.Connection], bytes]) -> bytes:
-        database, is_unwanted = self._gateway.config.audit.database, threading.Event()
+    async def _page(self, template: str, frame: Json, read: Callable[[ReadableStore], Awaitable[Json]]) -> web.Response:
+        async with self._reading() as reader:
+            values = frame | await read(reader)
+            return _html(await asyncio.to_thread(render, template, values))
 
-        def run() -> bytes:
-            with closing(open_for_reading(database)) as connection:
-                connection.set_progress_handler(is_unwanted.is_set, _STEPS_BETWEEN_CHECKS)
-                return work(connection)
-
+    @asynccontextmanager
+    async def _reading(self) -> AsyncIterator[ReadableStore]:
+        """A browser that leaves cancels its handler, and that stops the query, as the time limit does."""
+        database = self._gateway.config.audit.database
         try:
-            async with asyncio.timeout(_QUERY_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(self._threads, run)
+            async with asyncio.timeout(_QUERY_SECONDS), self._reads, open_reader(database) as reader:
+                yield reader
         except TimeoutError:
             raise ApiError(504, f"The query was stopped after {_QUERY_SECONDS} s. Try a shorter period.") from None
-        except (sqlite3.Error, UserError) as error:
+        except (StoreError, UserError) as error:
             raise ApiError(503, f"The audit log cannot be read: {error}") from None
-        finally:
-            is_unwanted.set()
 
 
 def _html(body: bytes, status: int = 200) -> web.Response:
@@ -135,5 +132,5 @@ def _html(body: bytes, status: int = 200) -> web.Response:
 
 
 def _valid(text: str) -> str:
-    """A URL can hold bytes that are not UTF-8, which SQLite would refuse."""
+    """A URL can hold bytes that are not UTF-8, which the store would refuse."""
     return text.encode(errors="replace").decode()

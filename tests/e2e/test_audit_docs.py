@@ -9,11 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.database import open_for_reading
-from gateway.audit.queries import OUTCOMES
 from gateway.audit.record import Attempt
-from gateway.audit.sandbox import run_read_only
-from gateway.audit.store import Event
+from gateway.audit.store import OUTCOMES, Event, open_upkeep
 from gateway.core.errors import Fault
 from testbed.harness import ROOT
 from tests.support.audit_log import Log, run
@@ -69,8 +66,8 @@ def first_column(text, heading):
 @pytest.mark.parametrize("title", QUERIES)
 def test_query(log, title):
     (expected,) = [rows for start, rows in ANSWERS.items() if title.startswith(start)]
-    with closing(open_for_reading(log.path)) as connection:
-        assert run_read_only(connection, QUERIES[title]).fetchall() == expected
+    with open_upkeep(log.path).query(QUERIES[title]) as answer:
+        assert list(answer.rows) == expected
     if shutil.which("sqlite3"):
         output = subprocess.check_output(["sqlite3", "-json", log.path, QUERIES[title]])
         assert [pytest.approx(tuple(row.values())) for row in json.loads(output)] == expected

@@ -13,11 +13,9 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 from rich.cells import cell_len
 
-from gateway.audit import queries
-from gateway.audit.database import open_for_reading
-from gateway.audit.queries import Filters, parse_time
 from gateway.audit.record import Attempt
-from gateway.audit.sandbox import run_read_only
+from gateway.audit.store import Filters, open_reader, open_upkeep
+from gateway.audit.times import parse_time
 from gateway.core.errors import UserError
 from testbed.harness import COMMAND
 from tests.support.audit_log import Log, record, run
@@ -33,9 +31,9 @@ def log(tmp_path):
 
 
 @pytest.fixture
-def reader(log):
-    with closing(open_for_reading(log.path)) as connection:
-        yield connection
+async def reader(log):
+    async with open_reader(log.path) as opened:
+        yield opened
 
 
 @contextmanager
@@ -91,34 +89,34 @@ def test_logs_filters(log):
         ("' OR 1 --", []),
     ],
 )
-def test_text_search_reads_what_was_said_not_its_json(log, reader, text, expected):
+async def test_text_search_reads_what_was_said_not_its_json(log, reader, text, expected):
     call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": '"Oslo"'}}]}
     added = [log.add("привет", "Next"), log.add('Say "hi"\\ 100%'), log.add("x", reply="ÜNÏ 你好"), log.add(call)]
-    found = queries.recent_requests(reader, Filters(text=text)).rows
+    found = (await reader.page(Filters(text=text), 50)).rows
     assert [row["id"] for row in found] == [added[index].id for index in expected]
 
 
 @pytest.mark.parametrize("text", ["ZÜRICH", "東京", "🙂", 'the "old" town', r"c:\new"])
-def test_text_search_reads_the_json_inside_tool_calls_and_results(log, reader, text):
+async def test_text_search_reads_the_json_inside_tool_calls_and_results(log, reader, text):
     escaped = json.dumps({"places": ["Zürich", "東京 🙂", 'the "old" town', r"C:\new", "\ud800"]})
     call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": escaped}}]}
     added = [log.add(call), log.add("Go", reply=call), log.add({"role": "tool", "content": escaped})]
     log.add(json.dumps("Genève"))
-    found = queries.recent_requests(reader, Filters(text=text)).rows
+    found = (await reader.page(Filters(text=text), 50)).rows
     assert [row["id"] for row in reversed(found)] == [each.id for each in added]
 
 
-def test_a_message_with_a_field_named_choices_is_searched_whole(log, reader):
+async def test_a_message_with_a_field_named_choices_is_searched_whole(log, reader):
     log.add({"role": "user", "content": "Pick one", "choices": ["a", "b"]})
-    assert queries.matching(reader, Filters(text="pick"))
+    assert (await reader.page(Filters(text="pick"), 50)).rows
 
 
 @pytest.mark.parametrize("count", [3, 30, 300])
-def test_pages_cover_every_match_once(log, reader, count):
+async def test_pages_cover_every_match_once(log, reader, count):
     log.write(*(record(f"{word} {n}") for n in range(count) for word in ("needle", "hay")))
     seen, cursor = [], None
     while not seen or cursor:
-        rows, cursor = queries.recent_requests(reader, Filters(text="needle", since=parse_time("1d")), 30, cursor)
+        rows, cursor = await reader.page(Filters(text="needle", since=parse_time("1d")), 30, cursor)
         seen += [row["preview"] for row in rows]
     assert seen == [f"needle {n}" for n in reversed(range(count))]
 
@@ -246,12 +244,12 @@ def test_a_table_fits_the_terminal(log, columns):
         "",
     ],
 )
-def test_sql_cannot_write(log, reader, tmp_path, monkeypatch, statement):
+def test_sql_cannot_write(log, tmp_path, monkeypatch, statement):
     monkeypatch.chdir(tmp_path)
     log.add("Hello")
     before = {file: file.stat().st_size for file in tmp_path.iterdir()}
-    with pytest.raises(UserError):
-        run_read_only(reader, statement).fetchall()
+    with pytest.raises(UserError), open_upkeep(log.path).query(statement) as answer:
+        list(answer.rows)
     assert {file: file.stat().st_size for file in tmp_path.iterdir()} == before
     assert log.query("SELECT model FROM requests") == [("chat",)]
 

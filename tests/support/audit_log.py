@@ -8,7 +8,7 @@ from contextlib import closing
 
 from gateway.audit.body import Body
 from gateway.audit.record import Attempt, Record, timestamp
-from gateway.audit.store import Store
+from gateway.audit.store import open_store
 from gateway.config.schema import Audit
 from testbed.harness import COMMAND
 
@@ -45,13 +45,13 @@ class Log:
 
     def __init__(self, folder):
         self.path = folder / "gateway.db"
-        self.store = Store(Audit(database=self.path), "test")
+        self.store = open_store(Audit(database=self.path), "test")
 
     def close(self):
         self.store.close(is_complete=False)
 
     def write(self, *records):
-        self.store.write(records, [], patience=3)
+        self.store.write(records, [], lock_timeout=3)
 
     def add(self, *texts, **fields):
         added = record(*texts, **fields)

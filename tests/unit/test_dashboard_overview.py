@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.audit import overview as module
-from gateway.audit.database import open_for_reading
-from gateway.audit.overview import overview
+from gateway.audit.sqlite import overview as module
+from gateway.audit.store import open_reader
 from gateway.dashboard.charts import charts
 from gateway.dashboard.pages import summary
 from gateway.dashboard.rendering import compact, duration, money, render
@@ -21,12 +20,12 @@ def log(tmp_path):
         yield opened
 
 
-def test_each_request_counts_once_in_the_bucket_of_its_time(log):
+async def test_each_request_counts_once_in_the_bucket_of_its_time(log):
     log.write(*(record("a", days_ago=0.5, first_token_ms=n, prompt_tokens=2, cost=0.5) for n in range(1, 101)))
     log.write(*(record("a", outcome=outcome, key_name=None) for outcome in ("failed", "truncated", "rejected")))
     log.write(record("a", days_ago=0.999, first_token_ms=5000), record("a", days_ago=1.001, cost=99))
-    with closing(open_for_reading(log.path)) as connection:
-        found = overview(connection, 86400, 1800)
+    async with open_reader(log.path) as reader:
+        found = await reader.overview(86400, 1800)
     expected = {"requests": 104, "failed": 2, "rejected": 1, "prompt_tokens": 200, "cost": 50, "with_cost": 100}
     assert found.total.items() >= (expected | {"p50": 51, "p95": 96}).items()
     for bucket in found.buckets:
@@ -36,13 +35,13 @@ def test_each_request_counts_once_in_the_bucket_of_its_time(log):
     assert found.sample_size is None
 
 
-def test_a_busy_period_keeps_exact_totals_and_says_what_is_estimated(log, monkeypatch):
+async def test_a_busy_period_keeps_exact_totals_and_says_what_is_estimated(log, monkeypatch):
     monkeypatch.setattr(module, "SAMPLE_ABOVE", 1000)
     monkeypatch.setattr(module, "_SAMPLE_SIZE", 999)
     # Every fourth request is `batch`'s, which a fixed stride of four would see always or never.
     log.write(*(record("a", key_name="app" if n % 4 else "batch", first_token_ms=n) for n in range(4000)))
-    with closing(open_for_reading(log.path)) as connection:
-        sampled, exact = summary(connection, {}), summary(connection, {"exact": "1"})
+    async with open_reader(log.path) as reader:
+        sampled, exact = await summary(reader, {}), await summary(reader, {"exact": "1"})
     assert sampled["total"]["requests"] == 4000
     assert sampled["sample_size"] == 1000
     assert sampled["total"]["p95"] == pytest.approx(3800, rel=0.01)
@@ -51,6 +50,15 @@ def test_a_busy_period_keeps_exact_totals_and_says_what_is_estimated(log, monkey
     frame = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}
     assert "≈ Estimated from a sample of 1,000" in render("overview.html", frame | sampled).decode()
     assert ">3,000<" in render("overview.html", frame | exact).decode()
+
+
+@pytest.mark.parametrize("limit, shown", [(None, "no limit"), (0, "no model loaded"), (4, "0 of 4")])
+def test_the_live_panel_tells_no_limit_from_no_model(limit, shown):
+    upstream = {"name": "gpu", "type": "llamacpp", "private": True, "state": "up", "local_models": {}, "models": []}
+    upstream |= {"active": 0, "waiting": 0, "limit": limit}
+    live = {"upstreams": [upstream], "active": 0, "queued": 0, "audit_failure": None}
+    page = render("live.html", {"live": live}).decode()
+    assert [text for text in ("no limit", "no model loaded", "0 of 4") if text in page] == [shown]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

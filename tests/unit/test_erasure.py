@@ -9,9 +9,10 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.database import checkpoint
-from gateway.audit.deletion import Deleter
 from gateway.audit.record import Attempt
+from gateway.audit.sqlite.database import checkpoint
+from gateway.audit.sqlite.deletion import Deleter
+from gateway.audit.store import StoreError
 from tests.support.audit_log import Log, bytes_on_disk, record
 
 
@@ -129,23 +130,23 @@ class Workload:
 
 
 def test_secure_delete_alone_would_leave_bytes_behind(log):
-    """The reason for gateway/audit/scrub.py, and proof that this workload can catch its absence."""
+    """The reason for gateway/audit/sqlite/scrub.py, and proof that this workload can catch its absence."""
     workload = Workload(log, 0)
     for _ in range(1500):
         workload.step(["ann", "bob"])
     with closing(Deleter(log.path)) as deleter:
         for batch in deleter.batches(deleter.ids("SELECT seq FROM request WHERE end_user = '<ann>'")):
-            with deleter.turn():
+            with deleter.transaction():
                 deleter.delete_content(batch)
         deleter.connection.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
         deleter.sweep_pieces()
         deleter.release_space()
-        assert deleter.empty_wal(patience=1)
+        assert deleter.empty_wal(timeout=1)
     assert b"<ann>" in bytes_on_disk(log.path)
 
 
-@pytest.mark.parametrize("seed, turn_seconds", [(0, 0.1), (1, 0.001)])
-def test_no_byte_survives_a_random_workload_with_a_busy_writer(log, seed, turn_seconds):
+@pytest.mark.parametrize("seed, lock_seconds", [(0, 0.1), (1, 0.001)])
+def test_no_byte_survives_a_random_workload_with_a_busy_writer(log, seed, lock_seconds):
     workload = Workload(log, seed)
     for _ in range(1500):
         workload.step(["ann", "bob", "eve"])
@@ -155,15 +156,16 @@ def test_no_byte_survives_a_random_workload_with_a_busy_writer(log, seed, turn_s
         try:
             while not stop.wait(0.002):
                 workload.step(["bob"])
-        except sqlite3.Error as error:
+        except StoreError as error:
             failures.append(error)
 
     writer = threading.Thread(target=keep_writing)
     writer.start()
     try:
         for user in ("ann", "eve"):
-            # Short turns make a small file take many, as a large one does.
-            program = f"import gateway.audit.scrub as s, gateway.cli as c; s._TURN_SECONDS = {turn_seconds}; c.main()"
+            # Short transactions make a small file take many, as a large one does.
+            shorten = f"import gateway.audit.sqlite.scrub as scrub; scrub._LOCK_SECONDS = {lock_seconds}"
+            program = f"{shorten}; import gateway.cli; gateway.cli.main()"
             arguments = ["erase", "--user", f"<{user}>", "--yes", "--database", log.path]
             subprocess.run([sys.executable, "-c", program, *arguments], check=True, capture_output=True)
             assert f"<{user}>".encode() not in bytes_on_disk(log.path)

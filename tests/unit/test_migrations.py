@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit import database
-from gateway.audit.database import migration_files, open_for_reading, open_for_writing
+from gateway.audit.sqlite import database
+from gateway.audit.sqlite.database import migration_files, open_for_reading, open_for_writing
 from gateway.core.errors import UserError
 from tests.support.audit_log import Log, run
 

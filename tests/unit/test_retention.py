@@ -5,9 +5,11 @@ from contextlib import closing, suppress
 
 import pytest
 
-from gateway.audit import deletion, retention
-from gateway.audit.deletion import Deleter
-from gateway.audit.retention import prune, run_retention
+from gateway.audit import retention
+from gateway.audit.retention import run_retention
+from gateway.audit.sqlite import deletion
+from gateway.audit.sqlite.deletion import Deleter
+from gateway.audit.sqlite.pruning import prune
 from gateway.config.schema import Audit
 from tests.support.audit_log import Log, record, run
 
@@ -19,7 +21,7 @@ def log(tmp_path):
 
 
 @pytest.fixture
-async def tidy(log, monkeypatch):
+async def settings(log, monkeypatch):
     """Runs `run_retention` with the settings in the list that it yields."""
     monkeypatch.setattr(retention, "_TICK_SECONDS", 0.02)
     monkeypatch.setattr(retention, "_CHECK_SECONDS", 0.05)
@@ -73,15 +75,15 @@ def test_a_message_sent_again_during_the_sweep_is_kept(log, tmp_path):
     """The last moment: the sweep has picked the piece, and a gateway that has just started takes it up again."""
     log.write(*(record("Twice", days_ago=9) for _ in range(5)))
     with closing(Deleter(log.path)) as deleter:
-        turn = deleter.turn
+        transaction = deleter.transaction
 
-        def turn_after_a_request():
+        def transaction_after_a_request():
             if not log.query("SELECT 1 FROM requests"):
                 with closing(Log(tmp_path)) as restarted:
                     assert restarted.add("Twice").seq == 6
-            return turn()
+            return transaction()
 
-        deleter.turn = turn_after_a_request
+        deleter.transaction = transaction_after_a_request
         prune(deleter, Audit(keep_days=1), "test")
     assert log.query("SELECT text FROM messages") == [("Twice",)]
 
@@ -94,31 +96,31 @@ def test_batches_are_small_in_rows_and_in_bytes(log):
     assert all(len(batch) <= 500 and sum(seq <= 8 for seq in batch) <= 2 for batch in batches)
 
 
-async def test_background_retention_follows_the_settings_and_repeats(log, tidy):
+async def test_background_retention_follows_the_settings_and_repeats(log, settings):
     log.add("Old", days_ago=9)
     log.add("New")
-    tidy.append(Audit(database=log.path, keep_days=1))
+    settings.append(Audit(database=log.path, keep_days=1))
     await until(lambda: log.query("SELECT json ->> 'content' FROM piece") == [("New",)])
-    tidy.append(Audit(database=log.path, keep_bodies_days=0))
+    settings.append(Audit(database=log.path, keep_bodies_days=0))
     await until(lambda: not log.query("SELECT 1 FROM piece"))
     log.add("Later")
     await until(lambda: not log.query("SELECT 1 FROM piece"))
     assert log.query("SELECT count(*) FROM requests") == [(2,)]
 
 
-async def test_background_retention_outlasts_a_locked_database(log, tidy, monkeypatch, caplog):
-    monkeypatch.setattr(deletion, "_LOCK_PATIENCE_SECONDS", 0)
+async def test_background_retention_outlasts_a_locked_database(log, settings, monkeypatch, caplog):
+    monkeypatch.setattr(deletion, "_LOCK_TIMEOUT_SECONDS", 0)
     log.add("Old", days_ago=9)
     with closing(sqlite3.connect(log.path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
-        tidy.append(Audit(database=log.path, keep_days=1))
+        settings.append(Audit(database=log.path, keep_days=1))
         await until(lambda: "locked" in caplog.text)
     await until(lambda: not log.query("SELECT 1 FROM requests"))
 
 
 async def test_background_retention_stops_while_it_waits_for_a_lock(log, monkeypatch):
     monkeypatch.setattr(retention, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(deletion, "_LOCK_PATIENCE_SECONDS", 100)
+    monkeypatch.setattr(deletion, "_LOCK_TIMEOUT_SECONDS", 100)
     log.add("Old", days_ago=9)
     with closing(sqlite3.connect(log.path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -129,7 +131,7 @@ async def test_background_retention_stops_while_it_waits_for_a_lock(log, monkeyp
         assert task.cancelled()
 
 
-async def test_a_dead_gateways_requests_are_closed_and_a_living_ones_are_not(log, tidy, tmp_path):
+async def test_a_dead_gateways_requests_are_closed_and_a_living_ones_are_not(log, settings, tmp_path):
     log.add("Alive", outcome="running")
     with closing(Log(tmp_path)) as dead:
         dead.add("Dead", outcome="running")

@@ -13,7 +13,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.database import checkpoint, open_for_reading, open_for_writing
+from gateway.audit.sqlite.database import checkpoint, open_for_reading, open_for_writing
+from gateway.audit.store import StoreError
 from gateway.core.jsonio import dumps, loads
 
 IN_BATCH = "IN (SELECT value FROM json_each(?))"
@@ -22,16 +23,12 @@ _BATCH_ROWS = 500
 _BATCH_BYTES = 2 * 2**20
 _BATCH_PAGES = 500
 _BODIES_PER_READ = 2000
-_LOCK_PATIENCE_SECONDS = 30
+_LOCK_TIMEOUT_SECONDS = 30
 _CONTENT_BYTES = """
     coalesce((SELECT length(CAST(rest || messages AS BLOB)) FROM body WHERE request = value), 0)
     + coalesce((SELECT length(CAST(json AS BLOB)) FROM reply WHERE request = value), 0)
 """
 _PIECE_BYTES = "coalesce((SELECT length(CAST(json AS BLOB)) FROM piece WHERE piece.id = value), 0)"
-
-
-class Stopped(Exception):
-    """The gateway is shutting down. What was committed stands, and the next run does the rest."""
 
 
 class Deleter:
@@ -60,12 +57,12 @@ class Deleter:
 
     def pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):
-            raise Stopped
+            raise StoreError("stopped")  # what was committed stands, and the next run does the rest
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         """A write transaction, after which the gateway has the database for at least as long."""
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while not self.connection.in_transaction:
             try:
                 self.connection.execute("BEGIN IMMEDIATE")
@@ -92,7 +89,7 @@ class Deleter:
             yield from (dumps(group).decode() for group in groups.values())
 
     def delete_content(self, batch: str) -> int:
-        """Within a turn. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
+        """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
         self.connection.execute(f"DELETE FROM reply WHERE request {IN_BATCH}", (batch,))
         self.connection.execute(f"DELETE FROM error_detail WHERE request {IN_BATCH}", (batch,))
         return self.connection.execute(f"DELETE FROM body WHERE request {IN_BATCH}", (batch,)).rowcount
@@ -108,7 +105,7 @@ class Deleter:
         unused = self.ids("SELECT id FROM piece WHERE id NOT IN used ORDER BY id")
         for batch in self.batches(unused, _PIECE_BYTES):
             marked = self._mark(marked)
-            with self.turn():
+            with self.transaction():
                 marked = self._mark(marked)
                 self.connection.execute(f"DELETE FROM piece WHERE id {IN_BATCH} AND id NOT IN used", (batch,))
 
@@ -128,14 +125,14 @@ class Deleter:
     def release_space(self) -> None:
         free = self.value("PRAGMA freelist_count")
         for done in range(0, free, _BATCH_PAGES):
-            with self.turn():
+            with self.transaction():
                 # With some versions of SQLite, Python ends this statement after its first page.
                 for _ in range(min(_BATCH_PAGES, free - done)):
                     self.connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
-    def empty_wal(self, patience: float) -> bool:
+    def empty_wal(self, timeout: float) -> bool:
         """Move the write-ahead log into the database and cut it to nothing. False if a reader stayed in the way."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while True:
             checkpoint(self.database)  # the bulk, which needs no lock
             if not self.value("PRAGMA wal_checkpoint(TRUNCATE)"):

@@ -8,8 +8,8 @@ import os
 import sqlite3
 from pathlib import Path
 
-from gateway.audit.database import transaction
 from gateway.audit.record import timestamp
+from gateway.audit.sqlite.database import transaction
 
 _REASON = "The gateway stopped before the request ended"
 _NAME_LAST_UPSTREAM = """

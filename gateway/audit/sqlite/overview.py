@@ -6,14 +6,16 @@ takes seconds for a million rows, so in a busy period they come from a sample. `
 
 import math
 import random
-import sqlite3
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
-from gateway.audit.queries import GROUPS, rows_of, snapshot
 from gateway.audit.record import timestamp
+from gateway.audit.sqlite.connection import Connection, fetch_objects, snapshot
+from gateway.audit.sqlite.filters import GROUPED_BY
+from gateway.audit.store import Overview
 from gateway.core.jsonio import Json, dumps, loads
 
 SAMPLE_ABOVE = 50_000
@@ -33,52 +35,53 @@ _SELECT_SUMS = ", ".join(f"{sql} AS {name}" for name, sql in _SUMS.items())
 _IN_PERIOD = "started_at >= :since AND started_at < :until"
 
 
-class Overview(NamedTuple):
-    buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
-    total: Json  # the same for the whole period
-    rankings: dict[str, list[Json]]  # by key, model and upstream: `name` and the sums, the busiest first
-    sample_size: int | None  # how many requests the estimates rest on, where there are any
-
-
-def overview(connection: sqlite3.Connection, seconds: int, step: int, exact: bool = False) -> Overview:
-    """The last `seconds`, in buckets that end at multiples of `step`. The first and the last are partial."""
+async def overview(connection: Connection, seconds: int, step: int, exact: bool) -> Overview:
     start = time.time() - seconds
     first_edge = (int(start) // step + 1) * step
     edges = [timestamp(edge) for edge in (start, *range(first_edge, first_edge + seconds + 1, step))]
     period: Json = {"since": edges[0], "until": edges[-1]}
-    with snapshot(connection):
+    async with snapshot(connection):
         buckets = [{"since": since, "until": until} for since, until in pairwise(edges)]
         for bucket in buckets:
-            bucket |= rows_of(connection, f"SELECT {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD}", bucket)[0]
+            (sums,) = await fetch_objects(connection, f"SELECT {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD}", bucket)
+            bucket |= sums
         total = period | _added(buckets)
         source = everything = f"request WHERE {_IN_PERIOD}"
-        sample = _sample(connection, period) if total["requests"] > SAMPLE_ABOVE else None
+        sample = await _sample(connection, period) if total["requests"] > SAMPLE_ABOVE else None
         if sample:
             period["sample"] = dumps(sample).decode()
             source = f"request NOT INDEXED WHERE seq IN (SELECT value FROM json_each(:sample)) AND {_IN_PERIOD}"
-        names = ", ".join(f'{GROUPS[by]} AS "{by}"' for by in _RANKED_BY)
+        names = ", ".join(f'{GROUPED_BY[by]} AS "{by}"' for by in _RANKED_BY)
         ranked = everything if exact else source
-        groups = rows_of(connection, f"SELECT {names}, {_SELECT_SUMS} FROM {ranked} GROUP BY 1, 2, 3", period)
-        waits = connection.execute(
+        groups = await fetch_objects(
+            connection, f"SELECT {names}, {_SELECT_SUMS} FROM {ranked} GROUP BY 1, 2, 3", period
+        )
+        waits = await connection.fetch(
             "SELECT (strftime('%s', substr(started_at, 1, 19)) - :origin) / :step, json_group_array(first_token_ms)"
             f" FROM {source} AND first_token_ms IS NOT NULL GROUP BY 1",
             period | {"origin": first_edge - step, "step": step},
-        ).fetchall()
+        )
+    await connection.compute(lambda: _add_percentiles(buckets, total, waits))
+    scale = total["requests"] / (sum(group["requests"] for group in groups) or 1)
+    rankings = await connection.compute(lambda: {by: _ranking(groups, by, scale) for by in _RANKED_BY})
+    return Overview(buckets, total, rankings, len(sample) if sample else None)
+
+
+async def _sample(connection: Connection, period: Json) -> list[int]:
+    """One row from each stretch of the period. A fixed stride could fall in step with a client's rhythm."""
+    end = f"SELECT seq FROM request WHERE {_IN_PERIOD} ORDER BY started_at {{}} LIMIT 1"
+    (ends,) = await connection.fetch(f"SELECT ({end.format('ASC')}), ({end.format('DESC')})", period)
+    first, last = sorted(ends)
+    stride, chance = max((last - first) // _SAMPLE_SIZE, 1), random.Random(0).random
+    return [seq + int(chance() * stride) for seq in range(first, last + 1, stride)]
+
+
+def _add_percentiles(buckets: list[Json], total: Json, waits: Iterable[Sequence[Any]]) -> None:
+    """`waits` pairs a bucket's index with a JSON list of its times to first token."""
     waits_by_bucket = {index: sorted(loads(values)) for index, values in waits}
     for index, bucket in enumerate(buckets):
         bucket |= _percentiles(waits_by_bucket.get(index, []))
     total |= _percentiles(sorted([value for values in waits_by_bucket.values() for value in values]))
-    counted = sum(group["requests"] for group in groups)
-    rankings = {by: _ranking(groups, by, total["requests"] / (counted or 1)) for by in _RANKED_BY}
-    return Overview(buckets, total, rankings, len(sample) if sample else None)
-
-
-def _sample(connection: sqlite3.Connection, period: Json) -> list[int]:
-    """One row from each stretch of the period. A fixed stride could fall in step with a client's rhythm."""
-    end = f"SELECT seq FROM request WHERE {_IN_PERIOD} ORDER BY started_at {{}} LIMIT 1"
-    first, last = sorted(connection.execute(end.format(order), period).fetchone()[0] for order in ("ASC", "DESC"))
-    stride, chance = max((last - first) // _SAMPLE_SIZE, 1), random.Random(0).random
-    return [seq + int(chance() * stride) for seq in range(first, last + 1, stride)]
 
 
 def _percentiles(ordered: list[float]) -> Json:

@@ -9,38 +9,38 @@ bytes, so neither a reader nor a crash can see a difference. The layout is that 
 import os
 import time
 
-from gateway.audit.database import checkpoint
-from gateway.audit.deletion import Deleter
+from gateway.audit.sqlite.database import checkpoint
+from gateway.audit.sqlite.deletion import Deleter
 
-_TURN_SECONDS = 0.1
+_LOCK_SECONDS = 0.1
 _HEADER_BYTES = {2: 12, 5: 12, 10: 8, 13: 8}  # by the first byte of a b-tree page
 _BTREE_ENTRIES = (b"\x01", b"\x05")  # in the pointer map: a root page, any other b-tree page
 _LOCK_BYTE_OFFSET = 2**30
 
 
-def scrub(deleter: Deleter, file: int, patience: float) -> bool:
-    """False if a reader kept the file from catching up for `patience` seconds. Needs `auto_vacuum`'s pointer map.
+def scrub(deleter: Deleter, file: int, timeout: float) -> bool:
+    """False if a reader kept the file from catching up for `timeout` seconds. Needs `auto_vacuum`'s pointer map.
 
     `file` is the database, open for writing. Closing it drops this process's locks, so it must outlive `deleter`.
     """
-    turns = _one_pass(deleter, file, patience)
-    # Between turns, a rebalance can give a page that is still to come the number of one that is done.
-    return bool(turns == 1 or (turns and _one_pass(deleter, file, patience)))
+    transactions = _one_pass(deleter, file, timeout)
+    # Between transactions, a rebalance can give a page that is still to come the number of one that is done.
+    return bool(transactions == 1 or (transactions and _one_pass(deleter, file, timeout)))
 
 
-def _one_pass(deleter: Deleter, file: int, patience: float) -> int:
-    """Returns how many turns it took, or 0. It goes backwards, the way that releasing space moves pages."""
+def _one_pass(deleter: Deleter, file: int, timeout: float) -> int:
+    """Returns how many transactions it took, or 0. It goes backwards, the way that releasing space moves pages."""
     page_size = deleter.value("PRAGMA page_size")
     usable = page_size - os.pread(file, 1, 20)[0]
-    page, turns = 2**32, 0
+    page, transactions = 2**32, 0
     while page > 2:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         checkpoint(deleter.database)  # the bulk, before the lock is taken
         while True:
-            with deleter.turn():
+            with deleter.transaction():
                 if _has_every_commit(deleter):
                     page = min(page, deleter.value("PRAGMA page_count"))
-                    end = time.monotonic() + _TURN_SECONDS
+                    end = time.monotonic() + _LOCK_SECONDS
                     while page > 2 and time.monotonic() < end:
                         _zero_gap(file, page, page_size, usable)
                         page -= 1
@@ -50,14 +50,14 @@ def _one_pass(deleter: Deleter, file: int, patience: float) -> int:
             if time.monotonic() > deadline:
                 return 0
             deleter.pause(0.2)
-        turns += 1
+        transactions += 1
     os.fsync(file)
-    return turns
+    return transactions
 
 
 def _has_every_commit(deleter: Deleter) -> bool:
-    """Short reads that began before the turn are waited for."""
-    deadline = time.monotonic() + _TURN_SECONDS
+    """Short reads that began before the transaction are waited for."""
+    deadline = time.monotonic() + _LOCK_SECONDS
     while not checkpoint(deleter.database):
         if time.monotonic() >= deadline:
             return False

@@ -1,10 +1,10 @@
 """Finds text in prompts and replies. A full-text index would cost every request, and outlive `erase`."""
 
 import re
-import sqlite3
 from itertools import groupby
 from typing import Any
 
+from gateway.audit.sqlite.connection import Connection
 from gateway.core.jsonio import loads_or_none
 
 # What JSON says about a message, as opposed to what the message says.
@@ -13,12 +13,12 @@ _FEW_PIECES = 200
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
-def text_condition(connection: sqlite3.Connection, text: str, scope: str | None) -> tuple[str, dict[str, Any]]:
+async def text_condition(connection: Connection, text: str, scope: str | None) -> tuple[str, dict[str, Any]]:
     """SQL that holds for a `request` whose messages or reply contain `text` in any letter case, and its values.
 
     `scope`, such as "BETWEEN 1 AND 9", says that only these requests will be tested, which spares reading every piece.
     """
-    connection.create_function("mentions", 3, _mentions, deterministic=True)
+    await connection.define("mentions", 3, _mentions)
     # LIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest.
     clue = _clue(text)
     values = {"clue": "%" + clue.replace("_", "\\_").replace("%", "\\%") + "%", "needle": text.lower()}
@@ -30,7 +30,7 @@ def text_condition(connection: sqlite3.Connection, text: str, scope: str | None)
 
     among = f"id IN (SELECT value FROM body, json_each(messages) WHERE request {scope})" if scope else "1"
     query = f"SELECT id FROM piece WHERE {among} AND {in_piece} LIMIT {_FEW_PIECES}"
-    pieces = [str(id) for (id,) in connection.execute(query, values)]
+    pieces = [str(id) for (id,) in await connection.fetch(query, values)]
     if not pieces:
         return in_reply, values
     if len(pieces) < _FEW_PIECES:

@@ -4,32 +4,15 @@ import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import Literal, NamedTuple
 
-from gateway.audit.database import add_event
-from gateway.audit.deletion import IN_BATCH, Deleter
-from gateway.audit.record import LABEL_LENGTH
-from gateway.audit.scrub import scrub
+from gateway.audit.sqlite.database import add_event, copies_from_upgrades
+from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
+from gateway.audit.sqlite.scrub import scrub
+from gateway.audit.store import Erased, Subject
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 
 _COLUMNS = {"key": "key_name", "user": "end_user", "request": "id"}
-
-
-class Subject(NamedTuple):
-    kind: Literal["key", "user", "request"]
-    name: str
-
-    @property
-    def as_logged(self) -> str:
-        return self.name[:LABEL_LENGTH] if self.kind == "user" else self.name
-
-
-class Erased(NamedTuple):
-    requests: int
-    messages_erased: int
-    messages_kept: int  # because other requests hold them too
-    is_complete: bool  # otherwise no query finds the text, but a reader has kept its bytes on disk
 
 
 def count_requests(connection: sqlite3.Connection, subject: Subject) -> int:
@@ -37,8 +20,8 @@ def count_requests(connection: sqlite3.Connection, subject: Subject) -> int:
     return int(connection.execute(query, (subject.as_logged,)).fetchall()[0][0])
 
 
-def erase(database: Path, subject: Subject, node: str, patience: float) -> Erased:
-    """Waits up to `patience` seconds for readers. Not for a process that has the database open: see `scrub`."""
+def erase(database: Path, subject: Subject, node: str, timeout: float) -> Erased:
+    """Waits up to `timeout` seconds for readers. Not for a process that has the database open: see `scrub`."""
     file = os.open(database, os.O_RDWR)
     try:
         with closing(Deleter(database)) as deleter:
@@ -50,17 +33,17 @@ def erase(database: Path, subject: Subject, node: str, patience: float) -> Erase
             requests = deleter.ids(f"SELECT seq FROM request WHERE {_COLUMNS[subject.kind]} = ?", subject.as_logged)
             # A user's id is itself among what is erased.
             detail: Json = {"by": subject.kind} | ({} if subject.kind == "user" else {subject.kind: subject.name})
-            with deleter.turn():
+            with deleter.transaction():
                 add_event(deleter.connection, node, "erase", {**detail, "requests": len(requests), "complete": False})
                 event = deleter.value("SELECT last_insert_rowid()")
             erased, kept = _delete(deleter, requests)
-            is_complete = scrub(deleter, file, patience) and deleter.empty_wal(patience)
+            is_complete = scrub(deleter, file, timeout) and deleter.empty_wal(timeout)
             detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=is_complete)
-            with deleter.turn():
+            with deleter.transaction():
                 deleter.connection.execute(
                     "UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event)
                 )
-            return Erased(len(requests), erased, kept, is_complete)
+            return Erased(len(requests), erased, kept, is_complete, copies_from_upgrades(database))
     finally:
         os.close(file)
 
@@ -75,7 +58,7 @@ def _delete(deleter: Deleter, requests: list[int]) -> tuple[int, int]:
             f" WHERE request {IN_BATCH}",
             (batch,),
         )
-        with deleter.turn():
+        with deleter.transaction():
             deleter.delete_content(batch)
             connection.execute(f"UPDATE request SET end_user = NULL, client_ip = NULL WHERE seq {IN_BATCH}", (batch,))
     deleter.sweep_pieces()

@@ -1,5 +1,6 @@
 """Opening the database: creating it, migrating it, and refusing what this version cannot own."""
 
+import glob
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from gateway.audit.record import timestamp
+from gateway.audit.store import StoreError, StoreUnavailable
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 
@@ -57,6 +59,19 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
     return connection
 
 
+def as_store_error(error: sqlite3.Error) -> StoreError:
+    is_outage = type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
+    return StoreUnavailable(str(error)) if is_outage else StoreError(str(error))
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise as_store_error(error) from error
+
+
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
     connection.execute("BEGIN IMMEDIATE")
@@ -101,6 +116,10 @@ def copy_database(source: Path, target: Path) -> None:
             unfinished.rename(target)
         finally:
             unfinished.unlink(missing_ok=True)
+
+
+def copies_from_upgrades(path: Path) -> list[Path]:
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}.v*.backup"))
 
 
 def _create_private(path: Path) -> None:

@@ -1,0 +1,56 @@
+"""Deletes what is older than `keep_days` and `keep_bodies_days`."""
+
+import time
+from typing import TYPE_CHECKING
+
+from gateway.audit.record import timestamp
+from gateway.audit.sqlite.database import add_event
+from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
+from gateway.audit.store import Pruned
+from gateway.core.jsonio import dumps
+
+if TYPE_CHECKING:
+    from gateway.config.schema import Audit
+
+_DAY = 86400
+_ENDED_BEFORE = "SELECT seq FROM request WHERE started_at < ? AND outcome != 'running'"
+
+
+def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
+    """`is_thorough` also finishes what an interrupted run left, which takes a pass over all bodies."""
+    connection = deleter.connection
+    counts = {"requests": 0, "bodies": 0}
+    event = None
+
+    def record(kind: str, count: int) -> None:
+        """In the deleting transaction, so that the event is true wherever the run stops."""
+        nonlocal event
+        counts[kind] += count
+        detail = {**counts, "keep_days": audit.keep_days, "keep_bodies_days": audit.keep_bodies_days}
+        if event is None:
+            add_event(connection, node, "prune", detail)
+            event = deleter.value("SELECT last_insert_rowid()")
+        else:
+            connection.execute("UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event))
+
+    if audit.keep_days is not None:
+        for batch in deleter.batches(deleter.ids(_ENDED_BEFORE, _cutoff(audit.keep_days))):
+            with deleter.transaction():
+                connection.execute("UPDATE pruned SET seq = max(seq, coalesce((SELECT max(seq) FROM request), 0))")
+                deleter.delete_content(batch)
+                connection.execute(f"DELETE FROM attempt WHERE request {IN_BATCH}", (batch,))
+                record("requests", connection.execute(f"DELETE FROM request WHERE seq {IN_BATCH}", (batch,)).rowcount)
+    if audit.keep_bodies_days is not None:
+        with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT 1 FROM body WHERE request = seq)"
+        for batch in deleter.batches(deleter.ids(with_body, _cutoff(audit.keep_bodies_days))):
+            with deleter.transaction():
+                record("bodies", deleter.delete_content(batch))
+    if is_thorough or event is not None:
+        deleter.sweep_pieces()
+        deleter.release_space()
+        deleter.empty_wal(timeout=0)
+    return Pruned(**counts)
+
+
+def _cutoff(days: float) -> str:
+    return timestamp(max(0, time.time() - days * _DAY))

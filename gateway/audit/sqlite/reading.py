@@ -1,0 +1,169 @@
+"""What the commands and the dashboard ask of a SQLite log.
+
+SQLite has one writer at a time, so here `seq` order is commit order. Cursors and `follow` rely on that.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gateway.audit.sqlite.connection import (
+    BlockingConnection,
+    Connection,
+    fetch_numbers,
+    fetch_objects,
+    open_for_command,
+    snapshot,
+)
+from gateway.audit.sqlite.filters import GROUPED_BY, condition, matching
+from gateway.audit.sqlite.overview import overview
+from gateway.audit.sqlite.routed import routed
+from gateway.audit.store import (
+    COLUMNS,
+    ContentColumn,
+    Detail,
+    Filters,
+    InvalidCursor,
+    Overview,
+    Page,
+    Routed,
+    Summary,
+    Tail,
+)
+from gateway.core.jsonio import Json, dumps, loads_or_none
+
+_BATCH_ROWS = 200
+_POLL_SECONDS = 0.2
+_TOTALS = {
+    "requests": "count(*)",
+    "ok": "count(*) FILTER (WHERE outcome = 'ok')",
+    "rejected": "count(*) FILTER (WHERE outcome = 'rejected')",
+    "failed": "count(*) FILTER (WHERE outcome IN ('failed', 'truncated', 'interrupted'))",
+    "prompt_tokens": "coalesce(sum(prompt_tokens), 0)",
+    "completion_tokens": "coalesce(sum(completion_tokens), 0)",
+    "cached_tokens": "coalesce(sum(cached_tokens), 0)",
+    "cost": "round(sum(cost), 12)",
+    "without_cost": "count(*) - count(cost)",
+}
+_SUMMARIES = rf"""
+    SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
+        SELECT substr(CASE
+            WHEN json_type(json) = 'text' THEN json_extract(json, '$')
+            WHEN json_type(json, '$.content') = 'array' THEN (
+                SELECT part.atom FROM json_tree(piece.json, '$.content') AS part WHERE part.key = 'text'
+            )
+            ELSE json_extract(json, '$.content')
+        END, 1, 200)
+        FROM (
+            -- As in the views: SQLite's JSON functions would end the text at a NUL. GLOB spares copying an image.
+            SELECT iif(json GLOB '*\u0000*', replace(replace(json, '\\', '\u005c'), '\u0000', '\u2400'), json) json
+            FROM body JOIN piece ON piece.id = json_extract(body.messages, '$[#-1]') WHERE body.request = seq
+        ) AS piece
+    ) AS preview
+    FROM json_each(?) AS wanted
+    CROSS JOIN request ON seq = wanted.value
+    CROSS JOIN requests ON requests.id = request.id
+"""
+
+
+class SqliteReader:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def page(self, filters: Filters, limit: int, before: str | None = None) -> Page:
+        async with snapshot(self._connection):
+            found = await matching(self._connection, filters, limit + 1, None if before is None else _seq_of(before))
+            listed = found[::-1][:limit]
+            return Page(await self._summaries(listed), str(listed[-1]) if len(found) > limit else None)
+
+    async def tail(self, filters: Filters, limit: int | None) -> Tail:
+        found = await matching(self._connection, filters, None if limit is None else limit + 1)
+        has_older = limit is not None and len(found) > limit
+        return Tail(self._batches(found[1:] if has_older else found), has_older)
+
+    async def follow(self, filters: Filters, limit: int | None) -> AsyncIterator[list[Summary]]:
+        connection = self._connection
+        async with snapshot(connection):
+            running = await matching(connection, Filters(outcome="running"))
+            watched = sorted({*await matching(connection, filters, limit), *running})
+            ((newest,),) = await connection.fetch("SELECT coalesce(max(seq), 0) FROM request")
+        while True:
+            async with snapshot(connection):
+                new = await fetch_numbers(connection, "SELECT seq FROM request WHERE seq > ?", (newest,))
+                newest = max(new, default=newest)
+                watched, ended = await self._running_and_ended(watched + new, filters)
+            async for batch in self._batches(ended):
+                yield batch
+            await connection.sleep(_POLL_SECONDS)
+
+    async def detail(self, request_id: str) -> Detail | None:
+        async def rows(query: str) -> list[Json]:
+            return await fetch_objects(self._connection, query, (request_id,))
+
+        async with snapshot(self._connection):
+            found = await rows("SELECT * FROM requests WHERE id = ?")
+            if not found:
+                return None
+            messages = await rows(
+                "SELECT position, role, text, json FROM messages WHERE request_id = ? ORDER BY position"
+            )
+            attempts = await rows("SELECT * FROM attempts WHERE request_id = ? ORDER BY number")
+        return await self._connection.compute(lambda: _parsed(found[0], messages, attempts))
+
+    async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
+        query = f"SELECT CAST({column} AS BLOB) FROM requests WHERE id = ?"
+        found = await self._connection.fetch(query, (request_id,))
+        return (found[0][0] or b"") if found else None
+
+    async def totals(self, filters: Filters, by: str) -> list[Json]:
+        columns = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
+        order = "1" if by in ("day", "hour") else "sum(cost) DESC, requests DESC, 1"
+        async with snapshot(self._connection):
+            where, values = await condition(self._connection, filters)
+            query = (
+                f'SELECT {GROUPED_BY[by]} AS "{by}", {columns} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}'
+            )
+            return await fetch_objects(self._connection, query, values)
+
+    async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
+        return await overview(self._connection, seconds, step, exact)
+
+    async def routed(self) -> list[Routed]:
+        return await routed(self._connection)
+
+    async def _running_and_ended(self, seqs: list[int], filters: Filters) -> tuple[list[int], list[int]]:
+        """Of these requests, those that still run, and those that have ended and pass the filters."""
+        scope = f"IN ({', '.join(map(str, seqs))})"
+        where, values = await condition(self._connection, filters, scope)
+        rows = await self._connection.fetch(
+            "SELECT seq, outcome = 'running' FROM request NOT INDEXED"
+            f" WHERE seq {scope} AND (outcome = 'running' OR {where}) ORDER BY seq",
+            values,
+        )
+        return [seq for seq, is_running in rows if is_running], [seq for seq, is_running in rows if not is_running]
+
+    async def _batches(self, seqs: list[int]) -> AsyncIterator[list[Summary]]:
+        for start in range(0, len(seqs), _BATCH_ROWS):
+            yield await self._summaries(seqs[start : start + _BATCH_ROWS])
+
+    async def _summaries(self, seqs: list[int]) -> list[Summary]:
+        """In the order given."""
+        return await fetch_objects(self._connection, _SUMMARIES, (dumps(seqs).decode(),))
+
+
+@contextmanager
+def open_blocking_reader(database: Path) -> Iterator[SqliteReader]:
+    with open_for_command(database) as connection:
+        yield SqliteReader(BlockingConnection(connection))
+
+
+def _seq_of(cursor: str) -> int:
+    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+        raise InvalidCursor("a whole number")
+    return int(cursor)
+
+
+def _parsed(request: Json, messages: list[Json], attempts: list[Json]) -> Detail:
+    for message in messages:
+        message["json"] = loads_or_none(message["json"])
+    return Detail(request, messages, loads_or_none(request["response_json"] or "null"), attempts)

@@ -1,0 +1,90 @@
+"""Stored messages as plain parts, for `gateway show` and the dashboard to render.
+
+Refused requests are stored too, so any shape can arrive. What cannot be understood is shown as its JSON.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from gateway.core.jsonio import Json, dumps
+
+
+class Part(NamedTuple):
+    kind: Literal["text", "reasoning", "refusal", "tool_call", "function_call", "attachment"]
+    text: str  # for a call, its arguments; for an attachment, its address, unless it was sent inline
+    name: str = ""  # of the function that is called, or of the attachment's type
+    call_id: str = ""
+    # Of an attachment that was sent inline:
+    media_type: str = ""
+    size: int | None = None
+
+
+class Message(NamedTuple):
+    role: str
+    parts: list[Part]
+    name: str = ""
+    result_of: str = ""  # the id of the tool call that it answers
+
+
+def read_message(stored: Any) -> Message:
+    if not isinstance(stored, dict):
+        return Message("unreadable", [Part("text", as_text(stored))])
+    role = _label(stored.get("role")) or "no role"
+    return Message(role, _parts(stored), _label(stored.get("name")), _label(stored.get("tool_call_id")))
+
+
+def read_choices(reply: Any) -> list[Message] | None:
+    """Each choice of a reply. None for a reply that is not made of choices, such as a list of embeddings."""
+    choices = reply.get("choices") if isinstance(reply, dict) else None
+    if not isinstance(choices, list):
+        return None
+    return [
+        read_message(choice.get("message") or {"role": "assistant", "content": choice.get("text")})
+        for choice in choices
+        if isinstance(choice, dict)
+    ]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
+def _parts(message: Json) -> list[Part]:
+    parts = []
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        parts.append(Part("reasoning", as_text(reasoning)))
+    content = message.get("content")
+    items = content if isinstance(content, list) else [content]
+    parts += [_content(item) for item in items if item not in (None, "")]
+    if message.get("refusal"):
+        parts.append(Part("refusal", as_text(message["refusal"])))
+    if isinstance(calls := message.get("tool_calls"), list):
+        parts += map(_tool_call, calls)
+    if function := message.get("function_call"):
+        parts.append(_tool_call({"function": function})._replace(kind="function_call"))
+    return parts
+
+
+def _content(item: Any) -> Part:
+    if not isinstance(item, dict):
+        return Part("text", as_text(item))
+    if isinstance(item.get("text"), str):
+        return Part("text", item["text"])
+    kind = _label(item.get("type"))
+    source = item.get(kind, item)
+    url = source.get("url") if isinstance(source, dict) else source
+    if isinstance(url, str) and not url.startswith("data:"):
+        return Part("attachment", url, kind)
+    media_type = url[5:60].split(";")[0].split(",")[0] if isinstance(url, str) else ""
+    return Part("attachment", "", kind, media_type=media_type, size=len(dumps(source)))
+
+
+def _tool_call(call: Any) -> Part:
+    function = (call.get("function") or call.get("custom")) if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return Part("tool_call", as_text(call))
+    arguments = as_text(function.get("arguments", function.get("input", "")))
+    return Part("tool_call", arguments, _label(function.get("name")), _label(call.get("id")))
+
+
+def _label(value: Any) -> str:
+    return "" if value is None else as_text(value)

@@ -1,0 +1,72 @@
+"""The bounds on what the dashboard's reads may take from a serving gateway."""
+
+import asyncio
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from gateway.audit.sqlite import reading
+from gateway.audit.store import Filters
+from gateway.config.schema import Audit
+from gateway.core.errors import ApiError
+from gateway.dashboard import routes
+from tests.support.audit_log import Log
+
+ENDLESS = "WITH RECURSIVE n(i) AS (SELECT ? UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
+
+
+@pytest.fixture
+def log(tmp_path):
+    with closing(Log(tmp_path)) as log:
+        log.add("Hello")
+        yield log
+
+
+@pytest.fixture
+def dashboard(log):
+    return routes.Dashboard(SimpleNamespace(access=None, config=SimpleNamespace(audit=Audit(database=log.path))))
+
+
+async def list_requests(dashboard):
+    async with dashboard._reading() as reader:
+        return await reader.page(Filters(), 1)
+
+
+def no_read_is_open(log):
+    log.add("Later")
+    return log.query("PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)]
+
+
+async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch):
+    monkeypatch.setattr(reading, "_SUMMARIES", ENDLESS)
+    monkeypatch.setattr(routes, "_QUERY_SECONDS", 0.2)
+    with pytest.raises(ApiError) as raised:
+        await list_requests(dashboard)
+    assert raised.value.status == 504
+    assert no_read_is_open(log)
+
+
+async def test_a_third_read_waits_until_a_browser_leaves(log, dashboard, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "_SUMMARIES", ENDLESS)
+        first, second, third = (asyncio.create_task(list_requests(dashboard)) for _ in range(3))
+        await asyncio.sleep(0.5)
+    await asyncio.sleep(0.1)
+    assert not third.done()
+
+    first.cancel()
+    assert [row["preview"] for row in (await third).rows] == ["Hello"]
+    second.cancel()
+    await asyncio.wait([first, second])
+    assert first.cancelled() and no_read_is_open(log)
+
+
+async def test_a_log_that_cannot_be_read_is_named_as_the_cause(log, dashboard):
+    moved = log.path.rename(log.path.with_name("moved"))
+    with pytest.raises(ApiError, match="does not exist"):
+        await list_requests(dashboard)
+    moved.rename(log.path)
+    log.query("DROP VIEW requests")
+    with pytest.raises(ApiError, match="cannot be read: no such table"):
+        await list_requests(dashboard)
