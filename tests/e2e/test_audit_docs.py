@@ -18,7 +18,7 @@ from tests.support.audit_log import Log, run
 AUDIT, PRIVACY = ((ROOT / "docs" / name).read_text() for name in ("audit.md", "privacy.md"))
 QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", AUDIT, re.DOTALL))
 ANSWERS = {
-    "What left the building": [("cloud", "support", "chat", 1)],
+    "What went to upstreams": [("cloud", "support", "chat", 1)],
     "Spend per key": [("support", 0.25, 1), ("app", None, 20)],
     "The p95": [("gpu", 190.0)],
     "Failovers by cause": [("gpu", "timeout", "cloud", 1)],
