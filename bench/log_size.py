@@ -22,7 +22,7 @@ from itertools import islice
 from pathlib import Path
 
 from gateway.audit.body import Body
-from gateway.audit.record import Attempt, Record, timestamp
+from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.sqlite.database import open_for_reading
 from gateway.audit.store import open_store
 from gateway.config.schema import Audit
@@ -71,7 +71,7 @@ def requests(count: int) -> Iterator[Record]:
             stream=True, status=status, outcome=outcome, upstream=upstream, upstream_model=model, finish_reason="stop",
             prompt_tokens=60 * len(messages), completion_tokens=70, usage_estimated=False, cost=0.0001, queue_ms=0,
             first_token_ms=chance.uniform(50, 900), duration_ms=chance.uniform(900, 5000),
-            attempts=[Attempt(upstream, model, True, at, duration_ms=900, status=status, outcome=outcome)],
+            attempts=[AttemptRecord(upstream, model, True, at, duration_ms=900, status=status, outcome=outcome)],
             body=body, keeps_content=True, reply_json=dumps({"id": f"chatcmpl-{number}", "choices": [choice]}),
         )  # fmt: skip
         messages = [*messages, answer]

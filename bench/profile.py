@@ -21,7 +21,7 @@ PARTS = {
         *(f"gateway/core/{name}.py" for name in ("accumulate", "chunks", "mend", "sse", "stream")),
         *(f"gateway/upstreams/{name}.py" for name in ("exchange", "openai")),
     ),
-    "aiohttp, the event loop and the sockets": ("/aiohttp/", "/asyncio/", "/uvloop/", "upstreams/connections.py"),
+    "aiohttp, the event loop and the sockets": ("/aiohttp/", "/asyncio/", "/uvloop/", "upstreams/transport/"),
     "Keys, routing, deadlines, metrics, the process log and the rest": ("",),
 }
 

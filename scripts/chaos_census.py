@@ -18,7 +18,7 @@ class CountedGateway(Gateway):
     def write_census(self):
         router = self.router
         census = {
-            "requests": len(self.flights),
+            "requests": len(self.running),
             "waiters": len(router.queue) + sum(backend.slots.waiting for backend in router.backends.values()),
             "slots": sum(abs(backend.slots.active) for backend in router.backends.values()),
             "key slots": sum(abs(allowance.active) for allowance in router.allowances.values()),

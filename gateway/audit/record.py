@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from gateway.audit.body import Body
+from gateway.core.errors import Outcome
 
 LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
 
@@ -31,7 +32,7 @@ def milliseconds_since(clock: float) -> float:
 
 
 @dataclass(slots=True, eq=False)
-class Attempt:
+class AttemptRecord:
     upstream: str
     upstream_model: str
     private: bool
@@ -40,7 +41,7 @@ class Attempt:
     upstream_request_id: str | None = None
     duration_ms: float | None = None
     status: int | None = None
-    outcome: str = "running"
+    outcome: Outcome = "running"
     error_code: str | None = None
     error: str | None = None
     error_detail: str | None = None
@@ -60,7 +61,7 @@ class Record:
     model: str | None = None
     stream: bool = False
     status: int | None = None
-    outcome: str = "running"
+    outcome: Outcome = "running"
     error: str | None = None
     error_detail: str | None = None
     upstream: str | None = None
@@ -74,7 +75,7 @@ class Record:
     queue_ms: float | None = None
     first_token_ms: float | None = None
     duration_ms: float | None = None
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[AttemptRecord] = field(default_factory=list)
     # Content, let go of once it is written.
     body: Body | None = None
     reply_json: bytes | None = None

@@ -8,15 +8,16 @@ import threading
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
 from gateway.audit.record import LABEL_LENGTH, Record
+from gateway.core.errors import Outcome
 from gateway.core.jsonio import Json
 
 if TYPE_CHECKING:
     from gateway.config.schema import Audit
 
-OUTCOMES = ("running", "ok", "rejected", "failed", "truncated", "cancelled", "interrupted")
+OUTCOMES = get_args(Outcome)
 GROUPS = ("key", "model", "upstream", "user", "day", "hour")
 TOTALS = (
     "requests", "ok", "rejected", "failed", "prompt_tokens", "completion_tokens", "cached_tokens", "cost",
@@ -228,9 +229,6 @@ def open_store(audit: "Audit", node: str) -> WritableStore:
     from gateway.audit.sqlite.writing import open_store
 
     return open_store(audit, node)
-
-
-Store = open_store  # only until tests/e2e/test_record.py calls `open_store`
 
 
 def open_reader(database: Path) -> AbstractAsyncContextManager[ReadableStore]:

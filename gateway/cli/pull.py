@@ -18,10 +18,10 @@ from rich.progress import (
 from gateway.cli.options import config_option
 from gateway.config.load import load_config
 from gateway.config.reader import suggest
-from gateway.config.schema import Model
 from gateway.core.errors import UserError
 from gateway.local.download import FileError, ModelFile
 from gateway.local.files import files_of
+from gateway.local.settings import GgufSettings, file_of
 
 
 @click.command()
@@ -30,10 +30,10 @@ from gateway.local.files import files_of
 def pull(model: str | None, config_path: Path) -> None:
     """Download and verify local model files: those of MODEL, or all."""
     config, _ = load_config(config_path)
-    local = [(name, each) for upstream in config.upstreams for name, each in upstream.models.items() if each.file]
+    local = [(name, each) for upstream in config.upstreams for name, each in upstream.models.items() if file_of(each)]
     if not local:
         raise UserError(f"No model in {config_path} has a `file`, so there is nothing to pull.")
-    wanted = dict.fromkeys(each.file for name, each in local if model in (None, name))
+    wanted = dict.fromkeys(file_of(each) for name, each in local if model in (None, name))
     if not wanted:
         raise UserError(f"'{model}' is not a model with a `file`{suggest(model or '', dict(local))}")
     files = files_of([each for _, each in local])
@@ -47,7 +47,7 @@ def pull(model: str | None, config_path: Path) -> None:
         raise UserError("\n".join(problems))
 
 
-def _pull(model: Model) -> str:
+def _pull(model: GgufSettings) -> str:
     label = TextColumn("{task.description}", markup=False)
     columns = label, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True)) as bars:

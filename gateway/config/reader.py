@@ -16,8 +16,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 import yaml
 
-from gateway.config.schema import Model
+from gateway.config.schema import Launch, Model, Upstream
 from gateway.core.jsonio import dumps
+from gateway.upstreams import TYPES, is_launched
 
 Where = tuple[str | int, ...]
 
@@ -59,11 +60,9 @@ class Reader:
             return INVALID if any(value is INVALID for value in values) else tuple(values)
         if origin is dict:
             return self._read_mapping(node, arguments[0], arguments[1], where)
-        if kind is Model and isinstance(node, yaml.ScalarNode):
-            name = "" if node.tag == _NULL else self._read_scalar(node, str, where)
-            return INVALID if name is INVALID else Model(name=name)
         if origin is None and issubclass(kind, msgspec.Struct):
-            return self._read_struct(node, kind, where)
+            entries = self.entries(node, where)
+            return INVALID if entries is None else self._read_struct(entries, kind, where)
         return self._read_scalar(node, kind, where)
 
     def entries(self, node: yaml.Node, where: Where) -> dict[str, yaml.Node] | None:
@@ -90,19 +89,21 @@ class Reader:
         self.report(where, problem)
         return INVALID
 
-    def _read_struct(self, node: yaml.Node, kind: type[msgspec.Struct], where: Where) -> Any:
-        entries = self.entries(node, where)
-        if entries is None:
-            return INVALID
+    def _read_struct(self, entries: dict[str, yaml.Node], kind: type[msgspec.Struct], where: Where) -> Any:
         fields = _fields(kind)
-        values = {}
-        for name, child in entries.items():
+        values: dict[str, Any] = {}
+        # An upstream's other settings decide which ones its models take.
+        for name, child in sorted(entries.items(), key=lambda entry: entry[0] == "models"):
             if name not in fields:
                 self.report((*where, name), f"is not a setting{suggest(name, fields)}")
             elif name in _NEVER_EMPTY and (child.tag == _NULL or child.value == []):
                 advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
                 values[name] = self._refuse((*where, name), f"must not be empty{advice}")
-            elif child.tag != _NULL:
+            elif child.tag == _NULL:
+                continue
+            elif kind is Upstream and name == "models":
+                values[name] = self._read_models(child, values, (*where, name))
+            else:
                 values[name] = self.read(child, fields[name].type, (*where, name))
         for name, field in fields.items():
             if field.required and name not in values:
@@ -111,6 +112,27 @@ class Reader:
             return INVALID
         # Going on without a faulty optional value lets the checks across settings report their problems too.
         return kind(**{name: value for name, value in values.items() if value is not INVALID})
+
+    def _read_models(self, node: yaml.Node, upstream: dict[str, Any], where: Where) -> Any:
+        entries = self.entries(node, where)
+        if entries is None:
+            return INVALID
+        kind, objection = _model_class(upstream)
+        models = {name: self._read_model(child, kind, objection, (*where, name)) for name, child in entries.items()}
+        return {name: model for name, model in models.items() if model is not INVALID}
+
+    def _read_model(self, node: yaml.Node, kind: type[Model], objection: str | None, where: Where) -> Any:
+        self._lines.setdefault(where, node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode):
+            name = "" if node.tag == _NULL else self._read_scalar(node, str, where)
+            return INVALID if name is INVALID else kind(name=name)
+        entries = self.entries(node, where)
+        if entries is None:
+            return INVALID
+        for setting in filter(_is_launch_setting, entries.keys() - _fields(kind).keys()):
+            if entries.pop(setting).tag != _NULL and objection:
+                self.report((*where, setting), objection)
+        return self._read_struct(entries, kind, where)
 
     def _read_mapping(self, node: yaml.Node, key_kind: Any, value_kind: Any, where: Where) -> Any:
         entries = self.entries(node, where)
@@ -180,6 +202,24 @@ class Reader:
 def suggest(name: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=0.5)
     return f"; did you mean '{nearest[0]}'?" if nearest else f"; choose from {', '.join(valid)}"
+
+
+def _model_class(upstream: dict[str, Any]) -> tuple[type[Model], str | None]:
+    """The class of an upstream's models, and what to say of a launch setting that the class lacks."""
+    type_name = upstream.get("type")
+    if type_name not in TYPES:
+        return Model, None  # the type is the mistake, and is reported
+    if not is_launched(Upstream(name="", type=type_name, launch=Launch() if "launch" in upstream else None)):
+        return Model, "has no effect unless the upstream has `launch`"
+    from gateway.local.settings import MODEL_CLASSES
+
+    return MODEL_CLASSES.get(type_name, Model), "does not apply to this type of upstream"
+
+
+def _is_launch_setting(name: str) -> bool:
+    from gateway.local.settings import LAUNCH_SETTINGS
+
+    return name in LAUNCH_SETTINGS
 
 
 @functools.cache

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 from yarl import URL
 
 from gateway.config.reader import Where, suggest
-from gateway.config.schema import BUILT_IN_TEMPLATES, LAUNCH_SETTINGS, Config, Key, Model, Upstream, is_loopback
+from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Key, Model, Upstream, is_loopback
 from gateway.core.errors import ApiError
 from gateway.core.validate import check_parameters
 from gateway.prompts.templates import reload_template
-from gateway.upstreams import TYPES, adapter_class, is_launched
+from gateway.upstreams import TYPES, adapter_class
 
 Problems = Iterator[tuple[Where, str]]
 
@@ -109,10 +109,6 @@ def _upstream(upstream: Upstream) -> Problems:
             yield ("drop_params", position), f"a request cannot do without '{name}'"
     for name, model in upstream.models.items():
         yield from _within(("models", name), _model(model))
-        if upstream.type in TYPES and not is_launched(upstream):
-            for setting in LAUNCH_SETTINGS:
-                if getattr(model, setting) is not None:
-                    yield ("models", name, setting), "has no effect unless the upstream has `launch`"
     if upstream.type in TYPES:
         yield from adapter_class(upstream).config_problems(upstream)
     else:

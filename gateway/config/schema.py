@@ -97,6 +97,8 @@ class Capabilities(Section, frozen=True):
 
 
 class Model(Section, frozen=True):
+    """What every model has. gateway/local/settings.py adds the settings of those that the gateway starts."""
+
     name: str = ""  # the upstream's name for it; loading fills in the client's name where none is given
     template: Text | None = None  # one of BUILT_IN_TEMPLATES, or an absolute path once loaded
     defaults: dict[str, Any] = {}
@@ -104,33 +106,10 @@ class Model(Section, frozen=True):
     initial_messages: tuple[dict[str, Any], ...] = ()
     price: Price | None = None
     capabilities: Capabilities = Capabilities()
-    # The rest is for models that the gateway starts itself. gateway/local/engines.py says which type takes which.
-    file: Path | None = None
-    download_url: Text | None = None
-    sha256: Text | None = None
-    md5: Text | None = None
-    context_size: Positive | None = None
-    gpu_layers: Annotated[int, Meta(ge=-1)] | None = None
-    threads: Positive | None = None
-    embeddings: bool | None = None
-    device: Text | None = None
-    args: tuple[str, ...] | None = None
-    model_id: Text | None = None
-    quantize: Text | None = None
-    dtype: Literal["float16", "bfloat16"] | None = None
-    num_shard: Positive | None = None
-    max_input_tokens: Positive | None = None
-    max_total_tokens: Positive | None = None
-    max_concurrent_requests: Positive | None = None
-    max_best_of: Positive | None = None
-    max_stop_sequences: Count | None = None
 
     @property
     def is_priced(self) -> bool:
         return self.price is not None and bool(self.price.input or self.price.output)
-
-
-LAUNCH_SETTINGS = Model.__struct_fields__[Model.__struct_fields__.index("file") :]
 
 
 class Launch(Section, frozen=True):

@@ -1,14 +1,17 @@
 """Builds a whole reply from its chunks, for buffered clients and for the record, partial replies included."""
 
+from itertools import pairwise
 from typing import Any
 
-from gateway.core.call import Kind
+from gateway.core.choices import ChoiceForm
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
 
 ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier"))
-# Strings that a later chunk repeats or replaces. All others are fragments to join.
+# Strings that a later chunk repeats or replaces.
 _WHOLE_STRINGS = frozenset(("role", "id", "type", "name", "finish_reason", "native_finish_reason", "stop_reason"))
+# Strings that come in fragments. Of a field in neither set, only its values can tell which it is.
+_TEXTS = frozenset(("content", "text", "refusal", "reasoning", "reasoning_content", "arguments", "input", "transcript"))
 # What Python spends on holding one fragment, so that a flood of tiny ones also reaches the limit.
 _FRAGMENT_BYTES = 56
 
@@ -22,10 +25,10 @@ class _ToolCalls(dict[int, Json]):
 
 
 class Accumulator:
-    __slots__ = ("_choices", "_extra_sizes", "_kind", "_room", "envelope")
+    __slots__ = ("_choices", "_extra_sizes", "_form", "_room", "envelope")
 
-    def __init__(self, kind: Kind, max_bytes: int) -> None:
-        self._kind = kind
+    def __init__(self, form: ChoiceForm, max_bytes: int) -> None:
+        self._form = form
         self.envelope: Json = {}
         self._choices: dict[int, Json] = {}
         self._extra_sizes: dict[str, int] = {}
@@ -55,8 +58,8 @@ class Accumulator:
 
     def add_texts(self, field: str, texts: list[str]) -> None:
         """Extend a text field that the first choice already has."""
-        choice, text = self._choices[0], "".join(texts)
-        (choice if field == "text" else choice["delta"])[field].append(text)
+        text = "".join(texts)
+        self._form.said(self._choices[0])[field].append(text)
         self._room -= len(text) + _FRAGMENT_BYTES * len(texts)  # a dialect may keep each one
         self._check_room()
 
@@ -64,12 +67,8 @@ class Accumulator:
         choices = [_joined(self._choices[index]) for index in sorted(self._choices)]
         for choice in choices:
             choice.setdefault("logprobs", None)
-            if self._kind == "chat":
-                message = choice["message"] = {"role": "assistant", "content": None, "refusal": None}
-                message.update(choice.pop("delta"))
-                if message.get("tool_calls") and not message["content"]:
-                    message["content"] = None
-        reply = {**self.envelope, "choices": choices}
+            self._form.to_whole(choice)
+        reply = {**self.envelope, "object": self._form.reply_object, "choices": choices}
         reply.pop("obfuscation", None)  # padding of one chunk
         return reply
 
@@ -106,11 +105,20 @@ class Accumulator:
                     self._room -= len(value)
 
 
-def _joined(value: Any) -> Any:
+def _joined(value: Any, field: str = "") -> Any:
     if type(value) is _Fragments:
-        return "".join(value)
+        pieces = list(filter(None, value))
+        return pieces[-1] if field not in _TEXTS and _is_label(pieces) else "".join(pieces)
     if type(value) is _ToolCalls:
-        return [{name: _joined(item) for name, item in call.items() if name != "index"} for call in value.values()]
+        return [
+            {name: _joined(item, name) for name, item in call.items() if name != "index"} for call in value.values()
+        ]
     if type(value) is dict:
-        return {name: _joined(item) for name, item in value.items()}
+        return {name: _joined(item, name) for name, item in value.items()}
     return value
+
+
+def _is_label(pieces: list[str]) -> bool:
+    """A label, such as `"channel": "analysis"`, repeats from delta to delta at least as often as it changes."""
+    repeats = sum(earlier == later for earlier, later in pairwise(pieces))
+    return repeats > 0 and repeats >= len(pieces) - 1 - repeats

@@ -1,18 +1,23 @@
-"""A client's request in the inner form: OpenAI's format, with unknown fields kept."""
+"""A client's request: in the inner form (OpenAI's format, with unknown fields kept), and as it came."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import NamedTuple
 
-from gateway.core.jsonio import Json, dumps, verbatim
+from gateway.core.encoded_messages import EncodedMessages
+from gateway.core.jsonio import Json, dumps
+from gateway.core.operation import Operation, operation_for
 
-Kind = Literal["chat", "completion", "embedding"]
 
-_FEATURE_OF_PART = {"image_url": "images", "input_audio": "audio", "file": "files"}
+class Original(NamedTuple):
+    """The request as the client sent it, for an upstream that speaks the same API."""
+
+    route: str
+    body: Json
 
 
 @dataclass(slots=True)
 class Call:
-    kind: Kind
+    kind: str  # names its operation: chat, completion or embedding
     body: Json
     # Parameters of the client's dialect that the inner form cannot carry.
     dropped: list[str] = field(default_factory=list)
@@ -20,14 +25,18 @@ class Call:
     reports_stop: bool = False
     # Whether a dialect built the messages, so that the client has no say in how they are laid out.
     is_translated: bool = False
-    # The messages as JSON, where the record has encoded them already.
-    encoded_messages: list[bytes] | None = None
+    # The server fills in these two.
+    original: Original | None = None
+    encoded_messages: EncodedMessages | None = None
+    operation: Operation = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.operation = operation_for(self.kind)
 
     def encode(self, body: Json) -> bytes:
-        """A body derived from this call, as JSON. A long conversation is not encoded a second time."""
-        encoded = self.encoded_messages
-        if encoded and len(encoded) > 1 and body.get("messages") is self.body.get("messages"):
-            body = body | {"messages": list(map(verbatim, encoded))}
+        """A body derived from this call, as JSON."""
+        if self.encoded_messages and type(body.get("messages")) is list:
+            body = body | {"messages": self.encoded_messages.reuse_in(body["messages"])}
         return dumps(body)
 
     @property
@@ -37,20 +46,11 @@ class Call:
 
     @property
     def stream(self) -> bool:
-        return self.body.get("stream") is True and self.kind != "embedding"
+        return self.body.get("stream") is True and self.operation.can_stream
 
     @property
     def wants_usage_chunk(self) -> bool:
         return bool((self.body.get("stream_options") or {}).get("include_usage"))
-
-
-def conversation_of(kind: Kind, body: Json) -> list[Any]:
-    """What the model is given: chat messages, or bare strings for prompts and embedding inputs."""
-    if kind == "chat":
-        messages: list[Any] = body["messages"]
-        return messages
-    given = body["prompt" if kind == "completion" else "input"]
-    return [given] if isinstance(given, str) else [item for item in given if isinstance(item, str)]
 
 
 def text_of(message: Json | str) -> str:
@@ -64,21 +64,3 @@ def text_of(message: Json | str) -> str:
 def stops_of(body: Json) -> list[str]:
     stop = body.get("stop") or []
     return [sequence for sequence in ([stop] if isinstance(stop, str) else stop) if sequence]
-
-
-def features_of(body: Json) -> set[str]:
-    """What a request asks for that changes its answer's meaning, so that no upstream may ignore it."""
-    features = set()
-    if (body.get("tools") or body.get("functions")) and body.get("tool_choice") != "none":
-        features.add("tools")
-    if body.get("response_format") and body["response_format"].get("type") != "text":
-        features.add("response_format")
-    if (body.get("n") or 1) > 1:
-        features.add("n")
-    if "audio" in (body.get("modalities") or ()):
-        features.add("audio")
-    for message in body.get("messages") or ():
-        if type(message.get("content")) is list:
-            kinds = {part.get("type") for part in message["content"]}
-            features.update(feature for kind, feature in _FEATURE_OF_PART.items() if kind in kinds)
-    return features

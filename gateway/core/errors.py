@@ -5,9 +5,12 @@ upstream's wording. It can quote a prompt, so it is kept and erased with the bod
 """
 
 from enum import StrEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 E = TypeVar("E", bound=Exception)
+
+# How a request or an attempt ended.
+Outcome = Literal["running", "ok", "rejected", "failed", "truncated", "cancelled", "interrupted"]
 
 
 class UserError(Exception):
@@ -26,7 +29,7 @@ class ApiError(Exception):
         param: str | None = None,
         detail: str | None = None,
         retry_after: float | None = None,
-        outcome: str = "rejected",
+        outcome: Outcome = "rejected",
     ) -> None:
         super().__init__(f"{message}: {detail}" if detail else message)
         self.status = status
@@ -90,11 +93,11 @@ def fault_of_status(status: int) -> Fault:
     return Fault.BAD_REQUEST if status >= 400 else Fault.BAD_REPLY
 
 
-class Revision(NamedTuple):
-    """A change to a refused request that the upstream would accept."""
+class Repair(NamedTuple):
+    """A change that would make a failed call work. The next attempt's adapter finds it in `Exchange.repairs`."""
 
-    fields: dict[str, Any]
-    reported_as: str  # among the dropped parameters
+    name: str  # each is tried once at an upstream
+    value: Any = True
 
 
 class UpstreamError(Exception):
@@ -111,6 +114,7 @@ class UpstreamError(Exception):
         param: str | None = None,
         retry_after: float | None = None,
         repeatable: bool = True,
+        repair: Repair | None = None,
     ) -> None:
         super().__init__(f"{message}: {detail}" if detail else message)
         self.fault = fault
@@ -122,11 +126,4 @@ class UpstreamError(Exception):
         self.retry_after = retry_after
         # False where the call may have started paid work, so that it is never sent to this upstream again.
         self.repeatable = repeatable
-        self.revision: Revision | None = None
-
-
-class QueueTimeout(UpstreamError):
-    """An adapter's own queue held the call too long. The upstream is busy, not failing."""
-
-    def __init__(self) -> None:
-        super().__init__(Fault.TIMEOUT, "stayed busy with other requests (timeouts.queue)")
+        self.repair = repair

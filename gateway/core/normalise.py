@@ -4,9 +4,8 @@ A value of the wrong type raises one of `MALFORMED`, which callers turn into a `
 """
 
 import secrets
-from typing import Any
+from typing import Any, TypeGuard
 
-from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
 
@@ -63,7 +62,7 @@ def normalise_envelope(data: Json, identity: Json) -> bool:
     return changed
 
 
-def normalise_finish_reason(choice: Json, kind: Kind, called_tools: bool) -> bool:
+def normalise_finish_reason(choice: Json, called_tools: bool) -> bool:
     reason = choice["finish_reason"]
     if reason not in _FINISH_REASONS:
         word = str(reason).lower()
@@ -71,28 +70,11 @@ def normalise_finish_reason(choice: Json, kind: Kind, called_tools: bool) -> boo
             raise UpstreamError(Fault.SERVER_ERROR, f"ended its answer with the reason '{word}'")
         choice.setdefault("native_finish_reason", reason)
         choice["finish_reason"] = _OTHER_FINISH_REASONS.get(word, "tool_calls" if called_tools else "stop")
-    if kind == "completion" and choice["finish_reason"] in ("tool_calls", "function_call"):
-        choice["finish_reason"] = "stop"
     return bool(choice["finish_reason"] != reason)
 
 
-def normalise_logprobs(choice: Json, kind: Kind) -> bool:
-    logprobs = choice.get("logprobs")
-    if logprobs is None:
-        return False
-    if kind == "chat":
-        logprobs.setdefault("refusal", None)
-        for token in logprobs.setdefault("content", None) or ():
-            token["top_logprobs"] = token.get("top_logprobs") or []
-            for entry in (token, *token["top_logprobs"]):
-                entry.setdefault("bytes", None)
-                if entry.get("logprob") is None:
-                    entry["logprob"] = -9999.0  # OpenAI's value for "very unlikely"; JSON has no -Infinity
-    return True
-
-
 def normalise_message(message: Json) -> bool:
-    """Mend what a whole message and a delta have in common."""
+    """Normalise what a whole message and a delta have in common."""
     changed = drop_nulls(message, _NEVER_NULL_IN_MESSAGE)
     content = message.get("content")
     if content is not None and type(content) is not str:
@@ -124,12 +106,12 @@ def complete_tool_call(tool_call: Json) -> None:
         function.setdefault("arguments", "")
 
 
-def normalise_usage(usage: Any, kind: Kind) -> Json | None:
+def normalise_usage(usage: Any, has_completion: bool = True) -> Json | None:
     """The usage with every required count, or None where the upstream gave none worth having."""
     if type(usage) is not dict:
         return None
     prompt = usage.get("prompt_tokens")
-    completion = 0 if kind == "embedding" else usage.get("completion_tokens")
+    completion = usage.get("completion_tokens") if has_completion else 0
     if not (is_count(prompt) and is_count(completion)) or prompt == completion == 0:
         return None
     if not is_count(usage.get("total_tokens")):
@@ -142,43 +124,5 @@ def normalise_usage(usage: Any, kind: Kind) -> Json | None:
     return usage
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Any) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < _MAX_COUNT
-
-
-def normalise_choices(reply: Json, kind: Kind) -> None:
-    """Mend the choices of a whole reply."""
-    choices = reply["choices"]
-    if not choices:
-        raise ValueError("no choices")
-    for position, choice in enumerate(choices):
-        if len(choices) == 1 or type(choice.get("index")) is not int:
-            choice["index"] = position
-        called_tools = False
-        if kind == "chat":
-            message = choice["message"]
-            normalise_message(message)
-            message["role"] = "assistant"
-            message.setdefault("content", None)
-            message.setdefault("refusal", None)
-            for tool_call in message.get("tool_calls", ()):
-                complete_tool_call(tool_call)
-                called_tools = True
-        elif type(choice["text"]) is not str:
-            raise TypeError("the text is not a string")
-        choice.setdefault("logprobs", None)
-        normalise_logprobs(choice, kind)
-        # A whole body cannot have been cut, so a missing reason is only an omission.
-        choice["finish_reason"] = choice.get("finish_reason") or ("tool_calls" if called_tools else "stop")
-        normalise_finish_reason(choice, kind, called_tools)
-
-
-def normalise_embeddings(reply: Json) -> None:
-    reply["object"] = "list"
-    if not reply["data"]:
-        raise ValueError("no embeddings")
-    for position, item in enumerate(reply["data"]):
-        if type(item["embedding"]) not in (list, str):
-            raise TypeError("an embedding is not a vector")
-        item["object"] = "embedding"
-        item.setdefault("index", position)

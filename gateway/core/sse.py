@@ -9,14 +9,14 @@ DONE = b"data: [DONE]\n\n"
 _BOM = b"\xef\xbb\xbf"
 
 
-class Event(NamedTuple):
+class SseEvent(NamedTuple):
     name: str
     data: bytes
     id: str | None
 
 
 class SseDecoder:
-    """Cuts a stream into blocks, one for each event. Only CR and LF end a line: model text can hold U+2028."""
+    """Cuts a stream into frames, the raw bytes of each event. Only CR and LF end a line: model text can hold U+2028."""
 
     __slots__ = ("_after_cr", "_max_bytes", "_unfinished")
 
@@ -35,10 +35,10 @@ class SseDecoder:
                 return []
             data = b"".join((unfinished, data))
             unfinished.clear()
-        blocks = data.split(b"\n\n")
-        if rest := blocks.pop():
+        frames = data.split(b"\n\n")
+        if rest := frames.pop():
             self._keep(rest)
-        return blocks
+        return frames
 
     def flush(self) -> bytes:
         """What was left when the stream ended: an event without its blank line, or part of one."""
@@ -59,12 +59,12 @@ class SseDecoder:
         return (data[1:] if ends_a_crlf else data).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
-def parse_event(block: bytes) -> Event | None:
-    """The event in a block, or None where it holds only comments."""
-    if block.startswith(b"data: ") and b"\n" not in block:
-        return Event("", block[6:], None)
+def parse_event(frame: bytes) -> SseEvent | None:
+    """The event in a frame, or None where it holds only comments."""
+    if frame.startswith(b"data: ") and b"\n" not in frame:
+        return SseEvent("", frame[6:], None)
     name, event_id, lines = "", None, []
-    for line in block.removeprefix(_BOM).split(b"\n"):
+    for line in frame.removeprefix(_BOM).split(b"\n"):
         field, _, value = line.partition(b":")
         value = value.removeprefix(b" ")
         if field == b"data":
@@ -73,7 +73,7 @@ def parse_event(block: bytes) -> Event | None:
             name = value.decode(errors="replace")
         elif field == b"id":
             event_id = value.decode(errors="replace")
-    return Event(name, b"\n".join(lines), event_id) if lines or name else None
+    return SseEvent(name, b"\n".join(lines), event_id) if lines or name else None
 
 
 def encode_event(data: Any, name: str | None = None) -> bytes:

@@ -1,11 +1,11 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
-from gateway.core import normalise
 from gateway.core.accumulate import ENVELOPE, Accumulator
-from gateway.core.call import Kind
-from gateway.core.chunks import AnyChunk, Chunk, TextShape
+from gateway.core.choices import ChoiceForm
+from gateway.core.chunks import Chunk, ParsedChunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
+from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_usage
 from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a random field in every chunk has no shape to learn.
@@ -19,17 +19,17 @@ class ChunkStream:
     stream that fails at the last moment never looks whole.
     """
 
-    def __init__(self, kind: Kind, identity: Json, max_bytes: int) -> None:
-        self.kind = kind
+    def __init__(self, form: ChoiceForm, identity: Json, max_bytes: int) -> None:
+        self.form = form
         self.identity = identity
-        self.ready: list[AnyChunk] = []
+        self.ready: list[Chunk] = []
         self.has_content = False
         self.is_finishing = False
         self.usage: Json | None = None
-        self.accumulator = Accumulator(kind, max_bytes)
+        self.accumulator = Accumulator(form, max_bytes)
         self.expected_choices = 1
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
-        self._finishes: dict[int, Chunk] = {}
+        self._finishes: dict[int, ParsedChunk] = {}
         self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
         self._shape: TextShape | None = None
         self._learning_tries = _LEARNING_TRIES
@@ -39,40 +39,47 @@ class ChunkStream:
         """How many choices there were, once all that began have finished; otherwise 0."""
         return len(self._finishes) if len(self._finishes) == len(self._tool_calls) else 0
 
-    def add_repeats(self, blocks: list[bytes], start: int) -> int:
-        """Take the SSE blocks from `start` that repeat the last text chunk's shape, and return how many."""
+    def add_repeats(self, frames: list[bytes], start: int) -> int:
+        """Take the SSE frames from `start` that repeat the last text chunk's shape, and return how many."""
         shape = self._shape
-        if shape is None or (run := shape.match(blocks, start)) is None:
+        if shape is None or (run := shape.match(frames, start)) is None:
             return 0
         self._learning_tries = _LEARNING_TRIES
         self.accumulator.add_texts(shape.field, run.texts)
         self.ready.append(run)
         return len(run.texts)
 
-    def add(self, data: Json, payload: bytes | None = None, block: bytes | None = None) -> None:
-        """Take a chunk. `payload` is its JSON as it came, if unchanged, and `block` the whole SSE event."""
+    def add(self, data: Json, payload: bytes | None = None, frame: bytes | None = None) -> None:
+        """Take a chunk. `payload` is its JSON as it came, if unchanged, and `frame` the whole SSE event."""
         self._shape = None
-        is_repeatable = block is not None and not self._extras and not data.get("usage")
+        is_repeatable = frame is not None and not self._extras and not data.get("usage")
         try:
-            chunk = self._mend(data, payload)
+            chunk = self._normalise(data, payload)
             if chunk is None:
                 return
             self.accumulator.add(data)
-        except normalise.MALFORMED:
+        except MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a chunk that is not in OpenAI's format") from None
         self.ready.append(chunk)
-        if block and is_repeatable and self._learning_tries and self.has_content and not self._finishes:
+        if frame and is_repeatable and self._learning_tries and self.has_content and not self._finishes:
             self._learning_tries -= 1
-            self._shape = TextShape.learn(self.kind, block, chunk)
+            self._shape = TextShape.learn(self.form, frame, chunk)
 
-    def ending(self, usage: Json | None) -> list[AnyChunk]:
+    def add_whole(self, reply: Json) -> None:
+        """Take a normalised reply that did not come as a stream."""
+        self.expected_choices = len(reply["choices"])
+        for choice in reply["choices"]:
+            self.form.to_piece(choice)
+            self.add(reply | {"choices": [choice]})
+
+    def ending(self, usage: Json | None) -> list[Chunk]:
         """The finishing chunks, then a usage chunk if `usage` is given."""
         chunks = list(self._finishes.values())
         if usage is not None:
             envelope = {name: value for name, value in chunks[-1].data.items() if name in ENVELOPE}
-            chunks.append(Chunk(envelope | {"choices": [], "usage": usage}))
+            chunks.append(ParsedChunk(envelope | {"choices": [], "usage": usage}))
         if self._extras:
-            chunks[-1] = Chunk(chunks[-1].data | self._extras)
+            chunks[-1] = ParsedChunk(chunks[-1].data | self._extras)
         return [*chunks]
 
     def settle(self) -> None:
@@ -81,26 +88,26 @@ class ChunkStream:
             self.accumulator.add(chunk.data)
         self.accumulator.envelope.update(self._extras)
 
-    def _mend(self, data: Json, payload: bytes | None) -> Chunk | None:
+    def _normalise(self, data: Json, payload: bytes | None) -> ParsedChunk | None:
         if not self._tool_calls and type(data.get("id")) is str and data["id"]:
             self.identity["id"] = data["id"]
-        changed = normalise.normalise_envelope(data, self.identity)
+        changed = normalise_envelope(data, self.identity)
         if data.get("usage") is not None:
-            self.usage = normalise.normalise_usage(data.pop("usage"), self.kind) or self.usage
+            self.usage = normalise_usage(data.pop("usage")) or self.usage
             changed = True
         choices = data.get("choices") or []
         sendable = []
         for choice in choices:
-            changed |= self._mend_choice(choice)
+            changed |= self._normalise_choice(choice)
             if choice["finish_reason"] is None and choice["index"] not in self._finishes:
                 sendable.append(choice)
-            elif choice["index"] not in self._finishes and len(choices) == 1 and not self._carries(choice):
-                self._hold(choice["index"], Chunk(data, None if changed else payload))
+            elif choice["index"] not in self._finishes and len(choices) == 1 and not self.form.carries(choice):
+                self._hold(choice["index"], ParsedChunk(data, None if changed else payload))
                 return None
             else:
                 changed = True
                 self._hold_finish(data, choice)
-                if self._carries(choice):
+                if self.form.carries(choice):
                     sendable.append(choice)
         if not sendable:
             self.accumulator.count_extras(data)
@@ -112,10 +119,10 @@ class ChunkStream:
             self._extras = {}
             changed = True
         if not self.has_content:
-            self.has_content = any(self._carries(choice, role_counts=False) for choice in sendable)
-        return Chunk(data, None if changed else payload)
+            self.has_content = any(self.form.carries(choice, role_counts=False) for choice in sendable)
+        return ParsedChunk(data, None if changed else payload)
 
-    def _hold(self, index: int, finish: Chunk) -> None:
+    def _hold(self, index: int, finish: ParsedChunk) -> None:
         if len(self._finishes) >= self.expected_choices:  # an upstream can invent any number of them
             self.accumulator.count_held(finish.data)
         self._finishes[index] = finish
@@ -124,16 +131,11 @@ class ChunkStream:
         """Move a choice's finish into a chunk of its own, so that what else it carries can go now."""
         if choice["index"] not in self._finishes:
             finish = {name: value for name, value in choice.items() if name != "logprobs"}
-            finish["delta" if self.kind == "chat" else "text"] = {} if self.kind == "chat" else ""
-            self._hold(choice["index"], Chunk(data | {"choices": [finish]}))
+            finish |= self.form.saying("")
+            self._hold(choice["index"], ParsedChunk(data | {"choices": [finish]}))
         choice["finish_reason"] = None
 
-    def _carries(self, choice: Json, role_counts: bool = True) -> bool:
-        if self.kind != "chat":
-            return bool(choice["text"])
-        return any(value for name, value in choice["delta"].items() if role_counts or name != "role")
-
-    def _mend_choice(self, choice: Json) -> bool:
+    def _normalise_choice(self, choice: Json) -> bool:
         changed = False
         index = choice.get("index")
         if type(index) is not int or (index and self.expected_choices == 1):
@@ -143,32 +145,11 @@ class ChunkStream:
         if is_first:
             self._tool_calls[index] = CallNumbering()
         calls = self._tool_calls[index]
-        if self.kind == "chat":
-            changed |= self._mend_delta(choice, is_first, calls)
-        elif type(choice.get("text")) is not str:
-            choice["text"] = "" + (choice.get("text") or "")
-            changed = True
-        changed |= normalise.normalise_logprobs(choice, self.kind)
+        changed |= self.form.normalise_piece(choice, is_first, calls)
         if choice.get("finish_reason"):
-            changed |= normalise.normalise_finish_reason(choice, self.kind, calls.count > 0)
+            changed |= self.form.normalise_finish(choice, calls.count > 0)
             self.is_finishing = True
         elif choice.get("finish_reason", "") is not None:
             choice["finish_reason"] = None
             changed = True
-        return changed
-
-    @staticmethod
-    def _mend_delta(choice: Json, is_first: bool, calls: CallNumbering) -> bool:
-        changed = choice.get("delta") is None
-        delta: Json = choice.get("delta") or {}
-        choice["delta"] = delta
-        changed |= normalise.normalise_message(delta)
-        if is_first and delta.get("role") != "assistant":
-            delta["role"] = "assistant"
-            changed = True
-        elif not is_first and "role" in delta:
-            del delta["role"]  # the SDKs' stream helpers would join the repeats
-            changed = True
-        for tool_call in delta.get("tool_calls", ()):
-            changed |= calls.place(tool_call)
         return changed

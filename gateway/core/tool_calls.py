@@ -6,7 +6,7 @@ from gateway.core.jsonio import Json
 from gateway.core.normalise import complete_tool_call
 
 
-class _Call(NamedTuple):
+class _NumberedCall(NamedTuple):
     position: int
     id: str | None
     name: str | None
@@ -18,16 +18,16 @@ class CallNumbering:
     def __init__(self) -> None:
         self.count = 0
         # By the upstream's index, by its id, and under None the latest.
-        self._calls: dict[int | str | None, _Call] = {}
+        self._calls: dict[int | str | None, _NumberedCall] = {}
 
-    def place(self, fragment: Json) -> bool:
+    def number(self, fragment: Json) -> bool:
         """Number a fragment from 0, leave the id, type and name to its call's first, and say whether it changed."""
         index, call_id, function = fragment.get("index"), fragment.get("id") or None, fragment.get("function", {})
         name = function.get("name")
         key = index if type(index) is int else call_id
         call = self._calls.get(key)
         if call is None or (name and (key is None or (call_id and call.id and call_id != call.id))):
-            self._calls[key] = self._calls[call_id] = self._calls[None] = _Call(self.count, call_id, name)
+            self._calls[key] = self._calls[call_id] = self._calls[None] = _NumberedCall(self.count, call_id, name)
             fragment["index"] = self.count
             self.count += 1
             complete_tool_call(fragment)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from gateway.core.call import Kind
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields, expect_items
 from gateway.core.jsonio import Json
+from gateway.core.operation import operation_for
 
 MAX_MODEL_NAME = 256
 
-_COMMON = {
+COMMON_FIELDS = {
     "frequency_penalty": NUMBER,
     "functions": ARRAY,
     "logit_bias": OBJECT + ARRAY,
@@ -35,33 +35,22 @@ _COMMON = {
     "top_p": NUMBER,
     "user": STRING,
 }
-_FIELDS = {
-    "chat": _COMMON | {"logprobs": BOOLEAN},
-    "completion": _COMMON | {"best_of": INTEGER, "echo": BOOLEAN, "logprobs": INTEGER, "suffix": STRING},
-    "embedding": _COMMON | {"dimensions": INTEGER, "encoding_format": STRING},
-}
-_MAIN_FIELD = {"chat": "messages", "completion": "prompt", "embedding": "input"}
 _ITEMS = {"functions": OBJECT, "modalities": STRING, "models": STRING, "stop": STRING, "tools": OBJECT}
 _MESSAGE = {"content": STRING + ARRAY, "name": STRING, "tool_call_id": STRING, "tool_calls": ARRAY}
 _FUNCTION = {"name": STRING, "arguments": STRING + OBJECT, "parameters": OBJECT}
 
 
-def check_request(kind: Kind, body: Json) -> None:
+def check_request(kind: str, body: Json) -> None:
     model = expect(body.get("model"), STRING, "model")
     if not 0 < len(model) <= MAX_MODEL_NAME:
         raise invalid("model", f"must have 1 to {MAX_MODEL_NAME} characters")
     check_parameters(kind, body)
-    main = _MAIN_FIELD[kind]
-    given = expect(body.get(main), ARRAY if kind == "chat" else STRING + ARRAY, main)
-    if not given and (kind != "completion" or given == []):
-        raise invalid(main, "must not be empty")
-    if kind != "chat" and type(given) is list:
-        expect_items(given, STRING if type(given[0]) is str else INTEGER + ARRAY, main)
+    operation_for(kind).check_input(body)
 
 
-def check_parameters(kind: Kind, body: Json) -> None:
+def check_parameters(kind: str, body: Json) -> None:
     """Check whichever fields are present."""
-    expect_fields(body, _FIELDS[kind])
+    expect_fields(body, operation_for(kind).fields)
     for name, value in body.items():
         if type(value) is list and name in _ITEMS:
             expect_items(value, _ITEMS[name], name)
@@ -72,8 +61,6 @@ def check_parameters(kind: Kind, body: Json) -> None:
     if response_format := body.get("response_format"):
         expect(response_format.get("type"), STRING, "response_format.type")
         expect_fields(response_format, {"json_schema": OBJECT}, "response_format.")
-    if kind == "embedding" and body.get("encoding_format") not in (None, "float", "base64"):
-        raise invalid("encoding_format", "must be 'float' or 'base64'")
     for position, tool in enumerate(body.get("tools") or ()):
         _check_function(tool, f"tools[{position}]")
     for position, message in enumerate(body.get("messages") or ()):

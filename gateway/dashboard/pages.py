@@ -41,7 +41,7 @@ def live(gateway: Gateway) -> Json:
     ]
     return {
         "upstreams": upstreams,
-        "active": len(gateway.flights),
+        "active": len(gateway.running),
         "queued": len(gateway.router.queue),
         "audit_failure": gateway.writer.failure,
     }

@@ -60,7 +60,7 @@ class Dashboard:
         gateway = self._gateway
         path = [_valid(part) for part in request.path.split("/")[2:] if part]
         refuse_other_sites(request)
-        if request.method == "POST" and gateway.access.keys:
+        if request.method == "POST" and gateway.access.keyring.is_required:
             return await self._sign_in_or_out(request)
         if request.method not in ("GET", "HEAD"):
             raise ApiError(405, "The dashboard is read-only.")

@@ -25,7 +25,7 @@ class Sessions:
     def admit(self, request: web.Request) -> Key | None:
         """The viewer's key, or None where there are no keys. Raises for anyone who may not look."""
         headers = request.headers
-        if not self._access.keys:
+        if not self._access.keyring.is_required:
             if not _is_local(request):
                 raise ApiError(
                     403,
@@ -35,9 +35,9 @@ class Sessions:
             return None
         # A proxy's own Basic login also arrives as `Authorization`.
         if headers.get("Authorization", "").lower().startswith("bearer ") or "x-api-key" in headers:
-            return _admin(self._access.authenticate(request)[0])
+            return _admin(self._access.key_of(request))
         digest, ends_at = self._open.get(_cookie_digest(request), ("", 0))
-        key = self._access.keys.get(digest)
+        key = self._access.keyring.by_digest(digest)
         if key is None or "admin" not in key.roles or ends_at < time.time():
             self.close(request)
             raise ApiError(401, "")
@@ -46,7 +46,7 @@ class Sessions:
     def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
-        _admin(self._access.keys.get(digest))
+        _admin(self._access.keyring.by_digest(digest))
         if len(self._open) >= _MAX_SESSIONS:
             del self._open[next(iter(self._open))]
         cookie = secrets.token_urlsafe(32)

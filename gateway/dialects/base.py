@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from gateway.core.call import Call
-from gateway.core.chunks import AnyChunk
+from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.core.sse import encode_event
@@ -17,6 +17,8 @@ class Dialect:
 
     # Fields that clients resend from turn to turn, which the log stores once.
     repeated_fields: ClassVar[tuple[str, ...]] = ()
+    # A GET route that cancels all of the key's running requests in this dialect.
+    abort_route: ClassVar[str | None] = None
 
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id
@@ -33,7 +35,7 @@ class Dialect:
         """The body for a whole reply in the inner form."""
         return reply
 
-    def chunks(self, chunks: list[AnyChunk]) -> bytes:
+    def chunks(self, chunks: list[Chunk]) -> bytes:
         """The events for the next chunks. Finishing chunks come only once the answer is known to be whole."""
         raise NotImplementedError
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from gateway.core.chunks import AnyChunk, TextRun
+from gateway.core.chunks import Chunk
 from gateway.core.jsonio import Json, is_deeper_than, loads_or_none
-from gateway.core.normalise import is_count
 from gateway.dialects.base import Dialect
 
 BlockKind = Literal["reasoning", "text", "refusal", "tool"]
@@ -24,25 +23,6 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.fragments)
-
-
-class Tokens(NamedTuple):
-    prompt: int
-    cached: int
-    completion: int
-    reasoning: int
-
-
-def tokens_of(reply: Json) -> Tokens:
-    usage = reply["usage"]
-    cached = usage.get("prompt_tokens_details", {}).get("cached_tokens")
-    reasoning = usage.get("completion_tokens_details", {}).get("reasoning_tokens")
-    return Tokens(
-        usage["prompt_tokens"],
-        min(cached, usage["prompt_tokens"]) if is_count(cached) else 0,
-        usage["completion_tokens"],
-        reasoning if is_count(reasoning) else 0,
-    )
 
 
 def arguments_object(arguments: str) -> Json:
@@ -106,10 +86,10 @@ class BlockDialect(Dialect):
     def close(self, block: Block) -> None:
         raise NotImplementedError
 
-    def chunks(self, chunks: list[AnyChunk]) -> bytes:
+    def chunks(self, chunks: list[Chunk]) -> bytes:
         for chunk in chunks:
-            if not self.has_started and not isinstance(chunk, TextRun):
-                self.model = chunk.data["model"]
+            if not self.has_started:
+                self.model = chunk.model
                 self.ensure_started()
             for choice in chunk.choices():
                 delta = choice["delta"]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from gateway.core.call import Call
-from gateway.core.chunks import AnyChunk
+from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json
@@ -33,6 +33,7 @@ _DEFAULTS = {"n_predict": 512, "top_k": 40, "top_p": 0.95, "temperature": 0.2, "
 
 class Completion(Dialect):
     repeated_fields = ("prompt", "template")
+    abort_route = "/goinfer/completion/abort"
 
     def __init__(self, request_id: str) -> None:
         super().__init__(request_id)
@@ -63,7 +64,7 @@ class Completion(Dialect):
         thinking = total - writing / 1000 if type(writing) is float and 0 < writing / 1000 < total else 0.0
         return _result(reply, reply["usage"]["completion_tokens"], thinking, total)
 
-    def chunks(self, chunks: list[AnyChunk]) -> bytes:
+    def chunks(self, chunks: list[Chunk]) -> bytes:
         events = []
         if self._thinking is None:
             self._thinking = time.monotonic() - self._started

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from gateway.core.call import Call, Kind
-from gateway.core.chunks import AnyChunk
+from gateway.core.call import Call
+from gateway.core.chunks import Chunk
 from gateway.core.jsonio import Json
 from gateway.core.sse import DONE
 from gateway.core.validate import check_request
@@ -12,13 +12,13 @@ from gateway.dialects.base import Dialect
 
 
 class _OpenAi(Dialect):
-    kind: ClassVar[Kind]
+    kind: ClassVar[str]
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         check_request(self.kind, body)
         return Call(self.kind, body)
 
-    def chunks(self, chunks: list[AnyChunk]) -> bytes:
+    def chunks(self, chunks: list[Chunk]) -> bytes:
         return chunks[0].encode() if len(chunks) == 1 else b"".join([chunk.encode() for chunk in chunks])
 
     def stream_end(self, reply: Json) -> bytes:

@@ -10,13 +10,12 @@ from msgspec.structs import replace
 
 from gateway.config.reader import Where
 from gateway.config.schema import Launch, Model, Upstream
-from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
-from gateway.local.engines import ENGINES
+from gateway.local.engines import ENGINES, launch_problems
 from gateway.local.files import Files, files_of
-from gateway.local.patience import Patience
 from gateway.local.server import ModelServer, command_of
-from gateway.local.supervisor import Supervisor
+from gateway.local.settings import GgufSettings, context_length_of, file_of, only_embeds
+from gateway.local.supervisor import Launchable, Supervisor
 from gateway.upstreams.base import Adapter, Report
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
@@ -28,92 +27,72 @@ class Launched(Adapter):
         self._launch = config.launch or Launch()
         self._engine = ENGINES[config.type]
         # Connected to nothing: it only says what this type of server cannot do.
-        self._kind: Adapter = resolve_name(self._engine.adapter)(config, connections)
+        self._engine_adapter: Adapter = resolve_name(self._engine.adapter)(config, connections)
+        self.kinds = self._engine_adapter.kinds
         files = files_of(list(config.models.values()))
         self._keys = {name: self._key_of(model, files) for name, model in config.models.items()}
         self._context_lengths: dict[Hashable, int | None] = {}
         self._files = Files(list(config.models.values()))
-        self._supervisor: Supervisor[ModelServer] = Supervisor(self._launch.max_loaded, self._launch.ttl)
+        self._supervise_with(Supervisor())
         # Those that share the supervisor: after a reload, the old adapter lives until its last call ends.
         self._sharers = {self}
 
-    def _key_of(self, model: Model, files: dict[Path, Model]) -> Hashable:
+    def _key_of(self, model: Model, files: dict[Path, GgufSettings]) -> Hashable:
         """All that a running server depends on. Names that agree in it share one, also across a reload."""
         config, launch = self.config, self._launch
-        source = files[model.file] if model.file else model
+        checksums = (files[file].sha256, files[file].md5) if (file := file_of(model)) else None
         command = config.type, launch.command, launch.directory, tuple(self._engine.arguments(model))
         environment = frozenset(launch.env.items()), config.api_key
-        return command, environment, source.sha256, source.md5, config.capabilities, config.drop_params
+        return command, environment, checksums, config.capabilities, config.drop_params
 
     def take_over(self, previous: Adapter) -> None:
         if isinstance(previous, Launched):
-            self._supervisor, self._sharers = previous._supervisor, previous._sharers
-            self._context_lengths = previous._context_lengths
+            self._sharers, self._context_lengths = previous._sharers, previous._context_lengths
             self._sharers.add(self)
-            self._supervisor.configure(self._launch.max_loaded, self._launch.ttl)
+            self._supervise_with(previous._supervisor)
+
+    def _supervise_with(self, supervisor: Supervisor[ModelServer]) -> None:
+        self.own_slots = self._supervisor = supervisor
+        models = {
+            name: Launchable(
+                key, partial(self._build, name), partial(self._is_prepared, name), partial(self._prepare, name)
+            )
+            for name, key in self._keys.items()
+        }
+        supervisor.configure(models, self._launch.max_loaded, self._launch.ttl)
 
     @classmethod
     def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
-        engine = ENGINES.get(config.type)
-        if engine is None:
-            yield ("launch",), f"works only with the types {', '.join(ENGINES)}"
-            return
-        for setting in ("url", "headers"):
-            if getattr(config, setting):
-                yield (setting,), "cannot be used where the gateway starts the server itself"
-        if config.allow is not None:
-            yield ("allow",), "cannot add names here: only those in `models` can be started"
-        if not config.models:
-            yield (), "needs `models`"
-        launch = config.launch or Launch()
-        if "\0" in "".join((*launch.command, *launch.env, *launch.env.values(), str(launch.directory))):
-            yield ("launch",), "must not hold a NUL character"
-        for name in launch.env:
-            if not name or "=" in name:
-                yield ("launch", "env", name), "is not the name of a variable"
-        sources: dict[object, str] = {}
-        for name, model in config.models.items():
-            for where, problem in engine.problems(model):
-                yield ("models", name, *where), problem
-            for setting in ("download_url", "sha256", "md5"):
-                value = getattr(model, setting)
-                if value and model.file and sources.setdefault((model.file, setting), value) != value:
-                    yield ("models", name, setting), "differs from that of another model with the same `file`"
-        for where, problem in resolve_name(engine.adapter).config_problems(config):
-            if where:  # the rest is the missing `url`
-                yield where, problem
+        return launch_problems(config)
 
     @classmethod
     def with_defaults(cls, config: Upstream) -> Upstream:
         return replace(config, private=True) if config.private is None else config
 
-    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
-        if model.embeddings and kind != "embedding":
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
+        if only_embeds(model) and kind != "embedding":
             return "anything but embeddings"
-        return self._kind.cannot(kind, features, model)
+        return self._engine_adapter.cannot(kind, features, model)
 
     async def answer(self, exchange: Exchange) -> None:
-        name = exchange.public_name
-        key = self._keys[name]
-        # A download, another model's requests and a load all come before the usual deadlines make sense.
-        exchange.listener.restart_clock(exchange.timeouts.total)
-        if self._supervisor.state(key) not in ("loading", "loaded"):
-            # Neither download a file nor unload another model for a server that cannot start.
-            command_of(self._engine, self._launch)
-            if exchange.model.file:
-                await self._files.provide(exchange.model.file)
+        exchange.deadline.allow(exchange.timeouts.total)  # the usual deadlines make no sense before the load
+        server = await self._supervisor.server_for(exchange.slot)
+        self._context_lengths[self._keys[exchange.public_name]] = server.capabilities.context_length
+        exchange.deadline.restart()
+        await server.answer(exchange)
 
-        patience = Patience(exchange.listener.queue_seconds_left())
+    def _is_prepared(self, name: str) -> bool:
         try:
-            async with (
-                self._supervisor.lease(key, partial(self._build, name), patience) as server,
-                server.slot(patience),
-            ):
-                self._context_lengths[key] = server.capabilities.context_length
-                exchange.listener.restart_clock()
-                await server.answer(exchange)
-        finally:
-            exchange.listener.queued(patience.spent)
+            command_of(self._engine, self._launch)
+        except UpstreamError:
+            return False
+        file = file_of(self.config.models[name])
+        return file is None or self._files.is_ready(file)
+
+    async def _prepare(self, name: str) -> None:
+        command_of(self._engine, self._launch)  # no file is downloaded for a server that cannot start
+        if file := file_of(self.config.models[name]):
+            await self._files.provide(file)
 
     def _build(self, name: str) -> ModelServer:
         arguments = self._engine.arguments(self.config.models[name])
@@ -128,14 +107,14 @@ class Launched(Adapter):
 
     async def list_models(self) -> dict[str, int | None]:
         return {
-            model.name: self._context_lengths.get(self._keys[name]) or model.context_size or model.max_total_tokens
+            model.name: self._context_lengths.get(self._keys[name]) or context_length_of(model)
             for name, model in self.config.models.items()
         }
 
     def model_states(self) -> dict[str, str]:
-        states = {name: self._supervisor.state(key) for name, key in self._keys.items()}
+        states = {name: self._supervisor.state(name) for name in self._keys}
         return {
-            name: (state == "unloaded" and self._files.state(self.config.models[name].file)) or state
+            name: (state == "unloaded" and self._files.state(file_of(self.config.models[name]))) or state
             for name, state in states.items()
         }
 

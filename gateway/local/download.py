@@ -14,8 +14,9 @@ import aiohttp
 from filelock import FileLock, Timeout
 
 from gateway import __version__
-from gateway.config.schema import Model, is_loopback_url
+from gateway.config.schema import is_loopback_url
 from gateway.core.errors import UserError
+from gateway.local.settings import GgufSettings
 
 # Told the phase (waiting, downloading or verifying), the bytes done, and the total where it is known.
 Progress = Callable[[str, int, int | None], None]
@@ -29,7 +30,7 @@ class FileError(UserError):
 
 
 class ModelFile:
-    def __init__(self, model: Model, progress: Progress) -> None:
+    def __init__(self, model: GgufSettings, progress: Progress) -> None:
         assert model.file is not None
         self.path = model.file
         self._url = model.download_url
@@ -39,6 +40,14 @@ class ModelFile:
         # Names the version that the partial file is the start of.
         self._origin = Path(f"{self.path}.partial.origin")
         self._verified: tuple[int, int, int] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the file is there, with nothing left to download or verify."""
+        try:
+            return self.path.is_file() and (not self._checksums or self._verified == self._stamp())
+        except OSError:
+            return False
 
     async def provide(self) -> bool:
         """Make sure that the file is there and sound, and say whether it had to be downloaded."""

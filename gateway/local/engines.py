@@ -1,49 +1,35 @@
-"""What differs between the servers that the gateway can start: their settings and their command lines."""
+"""What differs between the servers that the gateway can start: their command lines and their environments."""
 
 import importlib.util
 import os
-import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from pkgutil import resolve_name
 from typing import ClassVar
-from urllib.parse import urlsplit
 
-from gateway.config.reader import Where
-from gateway.config.schema import LAUNCH_SETTINGS, Model
+from gateway.config.schema import Launch, Model, Upstream
 from gateway.local.process import free_port
-
-Problems = Iterator[tuple[Where, str]]
-
-_FILE_SETTINGS = ("file", "download_url", "sha256", "md5")
+from gateway.local.settings import (
+    GgufSettings,
+    LaunchedSettings,
+    LlamaCppSettings,
+    Problems,
+    TgiSettings,
+    own_settings,
+)
 
 
 class Engine:
     adapter: ClassVar[str]  # speaks to the running server
     command: ClassVar[tuple[str, ...]]
     advice: ClassVar[str]  # for when the command is not there
-    required: ClassVar[str]
     flags: ClassVar[dict[str, str]]  # by setting
-    other_settings: ClassVar[tuple[str, ...]]
     host_flag = "--host"
     key_variable = "API_KEY"
 
-    def problems(self, model: Model) -> Problems:
-        if getattr(model, self.required) is None:
-            yield (), f"needs `{self.required}`"
-        for setting in LAUNCH_SETTINGS:
-            value = getattr(model, setting)
-            if value is not None and setting not in (*self.flags, *self.other_settings):
-                yield (setting,), "does not apply to this type of upstream"
-            elif "\0" in (f"{value}" if setting != "args" else "".join(value or ())):
-                yield (setting,), "must not hold a NUL character"
-        for setting, digits in (("sha256", 64), ("md5", 32)):
-            if (value := getattr(model, setting)) and not re.fullmatch(f"[0-9a-fA-F]{{{digits}}}", value):
-                yield (setting,), f"must be {digits} hexadecimal digits"
-        if model.download_url and not _is_web_address(model.download_url):
-            yield ("download_url",), "must be an http:// or https:// address"
+    def argument_problems(self, model: Model) -> Problems:
         settings = {flag: name for name, flag in self.flags.items() if getattr(model, name) is not None}
-        for position, argument in enumerate(model.args or ()):
+        for position, argument in enumerate(_extra_arguments(model)):
             flag = argument.partition("=")[0]
             if flag in (self.host_flag, "--port", "--api-key", "--api-key-file"):
                 yield ("args", position), "is chosen by the gateway"
@@ -58,7 +44,7 @@ class Engine:
             value = getattr(model, setting)
             if value is not None and value is not False:
                 arguments += [flag] if value is True else [flag, str(value)]
-        return [*arguments, *(model.args or ())]
+        return [*arguments, *_extra_arguments(model)]
 
     def environment(self, port: int) -> dict[str, str]:
         """Defaults, which the gateway's environment and `launch.env` override."""
@@ -73,7 +59,6 @@ class LlamaCppEngine(Engine):
     adapter = "gateway.upstreams.llamacpp:LlamaCpp"
     command = ("llama-server",)
     advice = "install llama.cpp, or set `launch.command` to the path of its llama-server"
-    required = "file"
     flags: ClassVar = {
         "file": "--model",
         "context_size": "--ctx-size",
@@ -82,12 +67,11 @@ class LlamaCppEngine(Engine):
         "embeddings": "--embeddings",
         "device": "--device",
     }
-    other_settings = (*_FILE_SETTINGS, "args")
     key_variable = "LLAMA_API_KEY"
 
     def arguments(self, model: Model) -> list[str]:
         batch = []
-        if model.embeddings and model.context_size:
+        if isinstance(model, GgufSettings) and model.embeddings and model.context_size:
             # An input must fit in one batch, which is otherwise 512 tokens whatever the context.
             batch = ["--batch-size", str(model.context_size), "--ubatch-size", str(model.context_size)]
         return [*batch, *super().arguments(model)]
@@ -97,19 +81,10 @@ class TgiEngine(Engine):
     adapter = "gateway.upstreams.tgi.adapter:Tgi"
     command = ("text-generation-launcher",)
     advice = "install Text Generation Inference, or set `launch.command` to the path of its launcher"
-    required = "model_id"
     flags: ClassVar = {
-        setting: f"--{setting.replace('_', '-')}" for setting in LAUNCH_SETTINGS[LAUNCH_SETTINGS.index("model_id") :]
+        setting: f"--{setting.replace('_', '-')}" for setting in own_settings(TgiSettings) if setting != "args"
     }
-    other_settings = ("args",)
     host_flag = "--hostname"
-
-    def problems(self, model: Model) -> Problems:
-        yield from super().problems(model)
-        if model.dtype and model.quantize:
-            yield ("dtype",), "cannot be used with `quantize`"
-        if model.max_input_tokens and model.max_total_tokens and model.max_input_tokens >= model.max_total_tokens:
-            yield ("max_input_tokens",), "must be below `max_total_tokens`"
 
     def environment(self, port: int) -> dict[str, str]:
         # With the launcher's fixed defaults, two models could not run side by side.
@@ -124,7 +99,6 @@ class Gpt4AllEngine(Engine):
     adapter = "gateway.upstreams.gpt4all:Gpt4All"
     command = (sys.executable, "-P", "-m", "gateway.local.gpt4all_server")
     advice = "correct or remove `launch.command`"
-    required = "file"
     flags: ClassVar = {
         "file": "--model",
         "context_size": "--context-size",
@@ -132,12 +106,6 @@ class Gpt4AllEngine(Engine):
         "threads": "--threads",
         "device": "--device",
     }
-    other_settings = (*_FILE_SETTINGS, "embeddings")
-
-    def problems(self, model: Model) -> Problems:
-        yield from super().problems(model)
-        if model.gpu_layers and model.device is None and sys.platform != "darwin":
-            yield ("gpu_layers",), "has no effect without `device`, such as gpu or cuda"
 
     def missing(self) -> str | None:
         if importlib.util.find_spec("gpt4all") is None:
@@ -148,9 +116,47 @@ class Gpt4AllEngine(Engine):
 ENGINES: dict[str, Engine] = {"llamacpp": LlamaCppEngine(), "tgi": TgiEngine(), "gpt4all": Gpt4AllEngine()}
 
 
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
-    except ValueError:
-        return False
+def launch_problems(config: Upstream) -> Problems:
+    """What is wrong with the settings of an upstream whose servers the gateway starts."""
+    engine = ENGINES.get(config.type)
+    if engine is None:
+        yield ("launch",), f"works only with the types {', '.join(ENGINES)}"
+        return
+    for setting in ("url", "headers"):
+        if getattr(config, setting):
+            yield (setting,), "cannot be used where the gateway starts the server itself"
+    if config.allow is not None:
+        yield ("allow",), "cannot add names here: only those in `models` can be started"
+    if not config.models:
+        yield (), "needs `models`"
+    yield from _command_problems(config.launch or Launch())
+    for name, model in config.models.items():
+        assert isinstance(model, LaunchedSettings)
+        for where, problem in (*model.problems(), *engine.argument_problems(model)):
+            yield ("models", name, *where), problem
+    yield from _shared_file_problems(config.models)
+    for where, problem in resolve_name(engine.adapter).config_problems(config):
+        if where:  # the rest is the missing `url`
+            yield where, problem
+
+
+def _command_problems(launch: Launch) -> Problems:
+    if "\0" in "".join((*launch.command, *launch.env, *launch.env.values(), str(launch.directory))):
+        yield ("launch",), "must not hold a NUL character"
+    for name in launch.env:
+        if not name or "=" in name:
+            yield ("launch", "env", name), "is not the name of a variable"
+
+
+def _shared_file_problems(models: dict[str, Model]) -> Problems:
+    first_given: dict[object, str] = {}
+    for name, model in models.items():
+        if isinstance(model, GgufSettings) and model.file:
+            for setting in ("download_url", "sha256", "md5"):
+                value = getattr(model, setting)
+                if value and first_given.setdefault((model.file, setting), value) != value:
+                    yield ("models", name, setting), "differs from that of another model with the same `file`"
+
+
+def _extra_arguments(model: Model) -> tuple[str, ...]:
+    return model.args or () if isinstance(model, LlamaCppSettings | TgiSettings) else ()

@@ -10,17 +10,18 @@ from msgspec.structs import replace
 from gateway.config.schema import Model
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.download import FileError, ModelFile
+from gateway.local.settings import GgufSettings
 
 log = logging.getLogger(__name__)
 
 _UNKNOWN_SIZE_STEP = 500 * 10**6
 
 
-def files_of(models: list[Model]) -> dict[Path, Model]:
+def files_of(models: list[Model]) -> dict[Path, GgufSettings]:
     """Each file, with all that the models which share it say about it."""
-    files: dict[Path, Model] = {}
+    files: dict[Path, GgufSettings] = {}
     for model in models:
-        if model.file:
+        if isinstance(model, GgufSettings) and model.file:
             given = {name: value for name in ("download_url", "sha256", "md5") if (value := getattr(model, name))}
             files[model.file] = replace(files.get(model.file, model), **given)
     return files
@@ -36,6 +37,9 @@ class Files:
         if path not in self._steps:
             return None
         return "loading" if self._steps[path][0] == "verifying" else "downloading"
+
+    def is_ready(self, path: Path) -> bool:
+        return self._files[path].is_ready
 
     async def provide(self, path: Path) -> None:
         if path not in self._tasks:

@@ -5,24 +5,20 @@ import logging
 import os
 import secrets
 import shutil
-import sys
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
 from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Launch, Upstream
-from gateway.core.call import features_of
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.local.engines import Engine
-from gateway.local.patience import Patience
 from gateway.local.process import Process, free_port
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
-from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +47,6 @@ def command_of(engine: Engine, launch: Launch) -> list[str]:
 
 class ModelServer:
     _adapter: Adapter
-    _slots: asyncio.Semaphore  # for requests, once it is ready
 
     def __init__(
         self, name: str, engine: Engine, arguments: Sequence[str], config: Upstream, connections: Connections
@@ -69,18 +64,19 @@ class ModelServer:
         self._may_log_output = True  # until it has had a prompt that must be kept nowhere
         self._has_crashed = False
 
-    async def start(self) -> None:
+    async def start(self) -> int | None:
         started = time.monotonic()
         log.info("%s: loading %s", self._config.name, self._name)
         try:
             # Shielded, so that `stop` always learns of a process that was started.
             self._spawning = asyncio.create_task(self._spawn())
             await asyncio.shield(self._spawning)
-            await self._wait_until_ready()
+            slots = await self._wait_until_ready()
         except UpstreamError as error:
             log.error("%s %s", self._config.name, error)
             raise
         log.info("%s: loaded %s in %.1f s", self._config.name, self._name, time.monotonic() - started)
+        return slots
 
     async def wait(self) -> None:
         assert self._process is not None
@@ -99,23 +95,13 @@ class ModelServer:
                 log.error("%s: the server of %s %s: %r", self._config.name, self._name, ending, output or "no output")
             log.info("%s: unloaded %s", self._config.name, self._name)
 
-    @asynccontextmanager
-    async def slot(self, patience: Patience) -> AsyncIterator[None]:
-        async with patience.waiting():
-            patience.set_queued(self._slots.locked())
-            await self._slots.acquire()
-        try:
-            yield
-        finally:
-            self._slots.release()
-
     async def answer(self, exchange: Exchange) -> None:
-        for feature in sorted(features_of(exchange.body) & {"tools", "images", "audio"}):
+        for feature in sorted(exchange.call.operation.features(exchange.body) & {"tools", "images", "audio"}):
             stated = (getattr(each.capabilities, feature) for each in (exchange.model, self._config, self))
             if next((value for value in stated if value is not None), True) is False:
                 raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
-        self._callers.add(exchange.listener.caller)
-        self._may_log_output &= exchange.listener.keeps_content
+        self._callers.add(exchange.recorder.request.client)
+        self._may_log_output &= exchange.recorder.request.record.keeps_content
         try:
             await self._adapter.answer(exchange)
         except UpstreamError as error:
@@ -133,8 +119,9 @@ class ModelServer:
         error = await self._failure("lost its model: the server")
         if len(self._callers) > 1:  # the output may quote another client's prompt
             error = UpstreamError(Fault.LAUNCH, f"{error.message}; see the gateway's log")
-        if fault is Fault.CONNECT and not exchange.needs_fresh_connection:
-            error.fault = Fault.STALE  # it died before this request, which gets a second attempt and a new server
+        if fault is Fault.CONNECT and FRESH_CONNECTION not in exchange.repairs:
+            # It died before this request, which gets a second attempt and a new server.
+            error.fault, error.repair = Fault.STALE, Repair(FRESH_CONNECTION)
         raise error from None
 
     async def _spawn(self) -> None:
@@ -152,20 +139,20 @@ class ModelServer:
             raise UpstreamError(Fault.LAUNCH, f"cannot start its server: {error.strerror}") from None
         self._process = process
 
-    async def _wait_until_ready(self) -> None:
+    async def _wait_until_ready(self) -> int | None:
+        """Returns the number of its slots."""
         assert self._process is not None
-        exited, patience = self._process.exited, self._launch.load_timeout
+        exited, load_timeout = self._process.exited, self._launch.load_timeout
         started = time.monotonic()
         while not exited.done():
             waited = time.monotonic() - started
-            if waited > patience:
-                message = f"did not load {self._name} within `launch.load_timeout`, {patience:g} s"
+            if waited > load_timeout:
+                message = f"did not load {self._name} within `launch.load_timeout`, {load_timeout:g} s"
                 raise UpstreamError(Fault.LAUNCH, message, self._process.last_output())
             try:
-                async with asyncio.timeout(min(_PROBE_SECONDS, patience - waited)):
+                async with asyncio.timeout(min(_PROBE_SECONDS, load_timeout - waited)):
                     slots, self.capabilities = await self._adapter.probe()
-                self._slots = asyncio.Semaphore(slots if slots and not self._config.max_concurrency else sys.maxsize)
-                return
+                return slots
             except (UpstreamError, TimeoutError):
                 await asyncio.wait([exited], timeout=min(max(_POLL_SECONDS, waited / 20), 1))
         raise await self._failure(f"could not load {self._name}: the server")

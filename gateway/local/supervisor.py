@@ -1,192 +1,215 @@
-"""Decides which models are loaded. It knows nothing of engines, only of servers that start, end and stop."""
+"""The slots of an upstream that loads its models: whose turn it is decides which models are in memory.
+
+It knows nothing of engines, only of servers that start, end and stop.
+"""
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Container, Hashable
-from contextlib import asynccontextmanager, suppress
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Container, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic
 
-from gateway.core.errors import Fault, QueueTimeout, UpstreamError
-from gateway.local.patience import Patience
+from gateway.core.errors import UpstreamError
+from gateway.local.instance import Instance, S
+from gateway.upstreams.slots import Slot, Slots, Waiter
 
-
-class Server(Protocol):
-    async def start(self) -> None:
-        """Return once it takes requests, or raise `UpstreamError`."""
-
-    async def wait(self) -> None:
-        """Return once it has ended by itself."""
-
-    async def stop(self) -> None:
-        """Return once it has gone, whatever state it was in."""
+_CLAIMANT = "\0"  # the client of every claim; no key or address has this name
 
 
-S = TypeVar("S", bound=Server)
+@dataclass(frozen=True, slots=True)
+class Launchable(Generic[S]):
+    """How to get a server for one model."""
+
+    key: Hashable  # models with the same key share a server
+    build: Callable[[], S]
+    # Whether its program and file are at hand, and the work that gets them. No model is unloaded for it before then.
+    is_prepared: Callable[[], bool]
+    prepare: Callable[[], Awaitable[None]]
 
 
-class _Tenant(Generic[S]):
-    """A server, from its start until its memory is free again."""
-
-    life: asyncio.Task[None]
-    departure: asyncio.Task[None]
-
-    def __init__(self, server: S) -> None:
-        self.server = server
-        self.state = "loading"
-        self.settled = asyncio.Event()
-        self.gone = asyncio.Event()
-        self.error: Exception = UpstreamError(Fault.LAUNCH, "was stopped while it loaded the model")
-        self.users = 0
-        self.last_used = time.monotonic()
-        self.idle_timer: asyncio.TimerHandle | None = None
-
-    def dismiss(self) -> None:
-        if self.state != "stopping":
-            self.state = "stopping"
-            # A task cancelled before its first step would skip its `finally`.
-            asyncio.get_running_loop().call_soon(self.life.cancel)
-
-
-class Supervisor(Generic[S]):
-    """Requests are admitted in order of arrival, so a busy model cannot keep another out."""
-
-    def __init__(self, max_loaded: int, ttl: float) -> None:
-        self._max_loaded = max_loaded
-        self._ttl = ttl
-        self._tenants: dict[Hashable, _Tenant[S]] = {}
-        self._waiting: dict[asyncio.Future[_Tenant[S]], tuple[Hashable, Callable[[], S], Patience]] = {}
-        self._turned_away: set[Hashable] = set()  # since a request was last admitted
+class Supervisor(Slots, Generic[S]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._models: dict[str, Launchable[S]] = {}
+        self._max_loaded, self._ttl = 1, 0.0
+        self._instances: dict[Hashable, Instance[S]] = {}  # loading or loaded
+        self._stopping: set[Instance[S]] = set()
+        # These take no new request, because one whose turn comes first needs their memory.
+        self._draining: set[Instance[S]] = set()
+        self._holdings: dict[Slot, Instance[S] | Exception] = {}
+        self._known_slots: dict[Hashable, int | None] = {}  # from each model's last load
+        self._preparations: dict[Hashable, asyncio.Task[None]] = {}
         self._claims: dict[Hashable, asyncio.Task[None]] = {}
+        self._turned_away: set[Hashable] = set()  # since a request for it last got a slot
 
-    def configure(self, max_loaded: int, ttl: float) -> None:
-        self._max_loaded, self._ttl = max_loaded, ttl
-        for tenant in self._tenants.values():
-            self._time_idleness(tenant)
-        self._schedule()
+    def configure(self, models: dict[str, Launchable[S]], max_loaded: int, ttl: float) -> None:
+        self._models, self._max_loaded, self._ttl = models, max_loaded, ttl
+        for waiter in self.line.in_turn():
+            if waiter.model not in models:
+                waiter.dismiss()
+        for instance in self._instances.values():
+            instance.stop_when_idle_for(ttl)
+        self.hand_out()
 
-    def state(self, key: Hashable) -> str:
-        tenant = self._tenants.get(key)
-        return tenant.state if tenant else "unloaded"
+    def state(self, model: str) -> str:
+        key = self._models[model].key
+        if instance := self._instances.get(key):
+            return instance.state
+        return "stopping" if any(instance.key == key for instance in self._stopping) else "unloaded"
 
-    @asynccontextmanager
-    async def lease(self, key: Hashable, build: Callable[[], S], patience: Patience) -> AsyncIterator[S]:
-        """The running server for `key`, which stays until the block ends."""
-        turn: asyncio.Future[_Tenant[S]] = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = key, build, patience
-        try:
-            try:
-                async with patience.waiting():
-                    self._schedule()
-                    tenant = await turn
-            except QueueTimeout:
-                self._turn_away(key, build)
-                raise
-            self._turned_away.discard(key)
-            await tenant.settled.wait()
-            if tenant.state != "loaded":
-                raise tenant.error
-            yield tenant.server
-        finally:
-            if self._waiting.pop(turn, None) is None:
-                self._release(turn.result())
-            self._schedule()
+    async def server_for(self, slot: Slot) -> S:
+        """The server that a slot is on, once it has loaded."""
+        holding = self._holdings[slot]
+        if isinstance(holding, Exception):
+            raise holding
+        return await holding.loaded()
 
     async def close(self, keep: Container[Hashable] = ()) -> None:
-        """Stop every server but those in `keep`. No lease on one may be open."""
-        claims = [self._claims.pop(key) for key in list(self._claims) if key not in keep]
-        for claim in claims:
-            claim.cancel()
-        await asyncio.gather(*claims, return_exceptions=True)
-        unwanted = [tenant for key, tenant in self._tenants.items() if key not in keep]
-        for tenant in unwanted:
-            tenant.dismiss()
-        for tenant in unwanted:
-            await tenant.gone.wait()
+        """Stop every server but those with a key in `keep`. No slot on one may be held."""
+        tasks = [task for key, task in (*self._claims.items(), *self._preparations.items()) if key not in keep]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        unwanted = [instance for instance in (*self._instances.values(), *self._stopping) if instance.key not in keep]
+        for instance in unwanted:
+            instance.stop()
+        for instance in unwanted:
+            await instance.gone.wait()
 
-    def _turn_away(self, key: Hashable, build: Callable[[], S]) -> None:
+    @property
+    def limit(self) -> int | None:
+        slots = self.max_active or sum(map(self._slots_of, self._instances.values()))
+        return None if slots == math.inf else int(slots)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.line) - len(self.line.by_client.get(_CLAIMANT, ()))
+
+    def has_room(self, model: str) -> bool:
+        if not super().has_room(model):
+            return False
+        launchable = self._models[model]
+        if instance := self._instances.get(launchable.key):
+            return instance not in self._draining and instance.users < self._slots_of(instance)
+        has_memory = len(self._instances) < self._max_loaded or any(not each.users for each in self._instances.values())
+        return has_memory and launchable.key not in self._preparations and launchable.is_prepared()
+
+    def take(self, model: str) -> Slot:
+        """The first request for a model holds its slot while the model loads."""
+        launchable = self._models[model]
+        instance = self._instances.get(launchable.key) or self._load(launchable)
+        instance.users += 1
+        instance.stop_when_idle_for(self._ttl)
+        self._turned_away.discard(launchable.key)
+        return self._take_on(instance, model)
+
+    def release(self, slot: Slot) -> None:
+        instance = self._holdings.pop(slot)
+        if isinstance(instance, Instance):
+            instance.users -= 1
+            instance.last_used = time.monotonic()
+            instance.stop_when_idle_for(self._ttl)
+        super().release(slot)
+
+    def hand_out(self) -> None:
+        # Worked out afresh each time, so that a model is spared once nobody waits for its memory.
+        self._draining = set(self._readiest_to_leave()[: -self._max_loaded])  # after `max_loaded` was lowered
+        for surplus in [instance for instance in self._draining if not instance.users]:
+            surplus.stop()
+        causes: dict[Hashable, bool] = {}  # for each model that has to wait, whether that is for its own load
+        for waiter in self.line.in_turn():
+            launchable = self._models[waiter.model]
+            if launchable.key not in causes and waiter.is_waiting:
+                if self.has_room(waiter.model):
+                    waiter.offer(self.take)
+                    continue
+                causes[launchable.key] = self._make_way_for(launchable)
+            waiter.note_cause(self, is_load=causes.get(launchable.key, False))
+
+    def note_timeout(self, model: str) -> None:
         """Requests that give up would never outlast a busy model. One stray request is not worth a swap; two are."""
-        if key in self._turned_away and (key not in self._claims or self._claims[key].done()):
-            self._claims[key] = asyncio.create_task(self._claim(key, build))
+        key = self._models[model].key
+        if key in self._turned_away and key not in self._instances and key not in self._claims:
+            self._claims[key] = asyncio.create_task(self._claim(model))
+            self._claims[key].add_done_callback(lambda _: self._claims.pop(key))
         self._turned_away.add(key)
 
-    async def _claim(self, key: Hashable, build: Callable[[], S]) -> None:
-        """Wait in line as a request that never gives up, and leave once the model is loaded."""
-        with suppress(UpstreamError):  # the server has logged it
-            async with self.lease(key, build, Patience(math.inf)):
-                pass
+    def _make_way_for(self, launchable: Launchable[S]) -> bool:
+        """Begin what a model without a free slot needs. True if it waits for its own load, not for others."""
+        key = launchable.key
+        if instance := self._instances.get(key):
+            return instance.state == "loading"
+        if key not in self._preparations and not launchable.is_prepared():
+            self._preparations[key] = asyncio.create_task(self._prepare(launchable))
+        if key in self._preparations:
+            return True
+        if len(self._instances) >= self._max_loaded:
+            staying = [instance for instance in self._readiest_to_leave() if instance not in self._draining]
+            self._draining.update(staying[:1])
+        return False
 
-    def _schedule(self) -> None:
-        # Worked out afresh each time, so that a model is spared once nobody waits for its place.
-        leaving: dict[Hashable, _Tenant[S]] = {}  # by the key that gets its place
-        for surplus in sorted(self._tenants.values(), key=_readiness_to_leave)[: -self._max_loaded]:
-            leaving[surplus] = surplus  # `max_loaded` was lowered, so nobody does
-            if not surplus.users:
-                surplus.dismiss()
-        for turn, (key, build, patience) in list(self._waiting.items()):
-            if turn.cancelled():
-                continue
-            tenant = self._tenants.get(key)
-            if tenant is None and len(self._tenants) < self._max_loaded:
-                tenant = self._tenants[key] = _Tenant(build())
-                tenant.life = asyncio.create_task(self._live(key, tenant))
-            if tenant is None:
-                others = (other for other in self._tenants.values() if other not in leaving.values())
-                if key not in leaving and (other := min(others, key=_readiness_to_leave, default=None)):
-                    leaving[key] = other
-                    if not other.users:
-                        other.dismiss()
-                # Waiting for a server to exit is part of the load.
-                patience.set_queued(key not in leaving or leaving[key].state != "stopping")
-            elif tenant.state == "loading" or (tenant.state == "loaded" and tenant not in leaving.values()):
-                del self._waiting[turn]
-                tenant.users += 1
-                self._touch(tenant)
-                turn.set_result(tenant)
-            else:
-                patience.set_queued(tenant in leaving.values())
+    def _load(self, launchable: Launchable[S]) -> Instance[S]:
+        if len(self._instances) >= self._max_loaded:
+            self._readiest_to_leave()[0].stop()
+        instance = Instance(launchable.key, launchable.build(), self._stopping, self._on_change)
+        self._instances[launchable.key] = instance
+        return instance
 
-    def _release(self, tenant: _Tenant[S]) -> None:
-        tenant.users -= 1
-        if not tenant.users:
-            self._touch(tenant)
+    def _on_change(self, instance: Instance[S]) -> None:
+        instance.stop_when_idle_for(self._ttl)
+        if instance.state == "loaded":
+            self._known_slots[instance.key] = instance.slots
+            # A load is dear, so it serves all who waited for it before their clients' requests for other models.
+            self.line.put_first(lambda waiter: self._models[waiter.model].key == instance.key)
+            self.hand_out()
+        elif instance.state == "stopping":
+            self._stopping.add(instance)
+            del self._instances[instance.key]
+            if instance.error:
+                self._fail_waiters(instance.key, instance.error)
+            asyncio.get_running_loop().call_soon(self.hand_out)  # not now: one that is under way may have stopped it
+        else:
+            self._stopping.discard(instance)
 
-    def _touch(self, tenant: _Tenant[S]) -> None:
-        tenant.last_used = time.monotonic()
-        self._time_idleness(tenant)
-
-    def _time_idleness(self, tenant: _Tenant[S]) -> None:
-        if tenant.idle_timer:
-            tenant.idle_timer.cancel()
-        if self._ttl and tenant.state == "loaded" and not tenant.users:
-            left = tenant.last_used + self._ttl - time.monotonic()
-            tenant.idle_timer = asyncio.get_running_loop().call_later(left, tenant.dismiss)
-
-    async def _live(self, key: Hashable, tenant: _Tenant[S]) -> None:
+    async def _prepare(self, launchable: Launchable[S]) -> None:
         try:
-            await tenant.server.start()
-            if tenant.state == "loading":
-                tenant.state = "loaded"
-                tenant.settled.set()
-                self._touch(tenant)
-                await tenant.server.wait()
+            await launchable.prepare()
         except Exception as error:
-            tenant.error = error
+            self._fail_waiters(launchable.key, error)
         finally:
-            tenant.state = "stopping"
-            tenant.settled.set()
-            self._touch(tenant)
-            # A task of its own, which a late dismissal cannot cut short.
-            tenant.departure = asyncio.create_task(self._depart(key, tenant))
+            del self._preparations[launchable.key]
+            self.hand_out()
 
-    async def _depart(self, key: Hashable, tenant: _Tenant[S]) -> None:
-        try:
-            await tenant.server.stop()
-        finally:
-            del self._tenants[key]
-            tenant.gone.set()
-            self._schedule()
+    def _fail_waiters(self, key: Hashable, error: Exception) -> None:
+        """Each gets an attempt that fails at once. Otherwise they would try the same load one after another."""
+        for waiter in self.line.in_turn():
+            if self._models[waiter.model].key == key:
+                waiter.offer(partial(self._take_on, error))
 
+    async def _claim(self, model: str) -> None:
+        """Wait in line as a request that never gives up, and leave once the model is loaded."""
+        if model not in self._models:
+            return
+        waiter = Waiter(_CLAIMANT, model, [self])
+        waiter.join()
+        if slot := await waiter.wait():
+            try:
+                with suppress(UpstreamError):  # the server has logged it
+                    await self.server_for(slot)
+            finally:
+                slot.release()
 
-def _readiness_to_leave(tenant: _Tenant[S]) -> tuple[bool, bool, float]:
-    return tenant.state != "stopping", tenant.users > 0, tenant.last_used
+    def _take_on(self, holding: Instance[S] | Exception, model: str) -> Slot:
+        slot = super().take(model)
+        self._holdings[slot] = holding
+        return slot
+
+    def _slots_of(self, instance: Instance[S]) -> float:
+        """Until a server has said how many it has, only one is certain. `max_concurrency` replaces its own count."""
+        return math.inf if self.max_active else self._known_slots.get(instance.key, 1) or math.inf
+
+    def _readiest_to_leave(self) -> list[Instance[S]]:
+        return sorted(self._instances.values(), key=lambda instance: (instance.users > 0, instance.last_used))

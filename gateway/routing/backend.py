@@ -5,17 +5,19 @@ import logging
 import time
 from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gateway.config.schema import Config, Model, Upstream
-from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.routing.health import Health
-from gateway.routing.queue import Queue, Slots
+from gateway.routing.policy import Candidate
+from gateway.routing.queue import Queue
 from gateway.upstreams import adapter_class
 from gateway.upstreams.base import Adapter, Report
 from gateway.upstreams.connections import Connections
+from gateway.upstreams.slots import Slots
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +30,12 @@ class Backend:
     def __init__(self, upstream: Upstream, config: Config, connections: Connections, queue: Queue) -> None:
         self.upstream = upstream
         self.health = Health()
-        self.slots = Slots()
+        self._plain_slots = Slots()
         self.report = Report()
         self.credit = 0.0  # its claim to the next request of an evenly loaded pool
         self.probed = asyncio.Event()
         self._connections = connections
-        self._queue = queue
+        self.queue = queue
         self._calls: Counter[Adapter] = Counter()
         self._watcher: asyncio.Task[None] | None = None
         self._listing: asyncio.Task[dict[str, int | None]] | None = None
@@ -42,10 +44,14 @@ class Backend:
         self._start()
         self.configure(upstream, config)
 
+    @property
+    def slots(self) -> Slots:
+        return self.adapter.own_slots or self._plain_slots
+
     def configure(self, upstream: Upstream, config: Config) -> None:
         previous, self.upstream = self.upstream, upstream
         self.timeouts = replace(config.timeouts, **upstream.timeouts)
-        self._cooldown = config.routing.cooldown
+        self.cooldown = config.routing.cooldown
         if _without_routing(upstream) != _without_routing(previous):
             if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):
                 self.health, self.report = Health(), Report()
@@ -54,7 +60,7 @@ class Backend:
             self._stop()
             self._start()
             self.adapter.take_over(replaced)
-        self.slots.limit = upstream.max_concurrency or self.report.slots
+        self.slots.max_active = upstream.max_concurrency or self.report.slots
 
     def retire(self) -> None:
         """Stop watching. The adapter is closed once its last call has ended."""
@@ -76,7 +82,9 @@ class Backend:
         sources = (model.capabilities, self.upstream.capabilities, self.report.capabilities)
         return next((value for source in sources if (value := getattr(source, name, None)) is not None), None)
 
-    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
+        if kind not in self.adapter.kinds:
+            return kind
         for feature in sorted(features):
             if self.capability(feature, model) is False:
                 return feature
@@ -94,7 +102,7 @@ class Backend:
                 models = await self.adapter.list_models()
             self._listing_expires = time.monotonic() + _MODEL_LIST_SECONDS
             return models
-        self._listing_expires = time.monotonic() + min(self._cooldown, _MODEL_LIST_SECONDS)
+        self._listing_expires = time.monotonic() + min(self.cooldown, _MODEL_LIST_SECONDS)
         return {}
 
     def _start(self) -> None:
@@ -134,7 +142,7 @@ class Backend:
                 log.exception("The health check of upstream '%s' failed", self.upstream.name)
             self.probed.set()
             pause = _WATCH_SECONDS_WHILE_DOWN if self.health.is_down else _WATCH_SECONDS
-            await asyncio.sleep(max(min(pause, self._cooldown), 0.1))
+            await asyncio.sleep(max(min(pause, self.cooldown), 0.1))
 
     def _note_up(self, report: Report) -> None:
         has_changed = self.health.is_down or report != self.report
@@ -143,15 +151,22 @@ class Backend:
             self.health.came_back()
             self._listing = None
         self.report = report
-        self.slots.limit = self.upstream.max_concurrency or report.slots
+        self.slots.max_active = self.upstream.max_concurrency or report.slots
         if has_changed:
-            self._queue.wake_all()
+            self.queue.wake_all()
 
     def _note_down(self, reason: str) -> None:
         if not self.health.is_down:
             log.warning("Upstream '%s' is down: it %s", self.upstream.name, reason)
             self.health.is_down = True
-            self._queue.wake_all()
+            self.queue.wake_all()
+
+
+class Member(NamedTuple):
+    """A candidate, with the running state of its upstream."""
+
+    candidate: Candidate
+    backend: Backend
 
 
 def _without_routing(upstream: Upstream) -> Upstream:

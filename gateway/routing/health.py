@@ -28,7 +28,7 @@ _SCOPE_LENGTH = {
 
 
 @dataclass(slots=True)
-class Trouble:
+class FailureStreak:
     failures: int = 0
     rests_until: float = 0  # 0 while it is not resting
     is_probed: bool = False
@@ -38,40 +38,40 @@ class Health:
     def __init__(self) -> None:
         self.is_down = False  # by its health route
         self.last_failure = 0.0
-        self._troubles: dict[Scope, Trouble] = {}
+        self._streaks: dict[Scope, FailureStreak] = {}
 
     @property
     def state(self) -> str:
         """`up`, `down`, `resting`, or `degraded` where only some models rest."""
         if self.is_down:
             return "down"
-        resting = [len(scope) for scope, trouble in self._troubles.items() if trouble.rests_until]
+        resting = [len(scope) for scope, streak in self._streaks.items() if streak.rests_until]
         return "resting" if 0 in resting else "degraded" if 1 in resting else "up"
 
     def is_resting(self, model: str, client: str) -> bool:
-        if self.is_down or not self._troubles:
+        if self.is_down or not self._streaks:
             return self.is_down
         now = time.monotonic()
-        return any(trouble.is_probed or trouble.rests_until > now for trouble in self._around(model, client))
+        return any(streak.is_probed or streak.rests_until > now for streak in self._around(model, client))
 
-    def claim_probe(self, model: str, client: str) -> list[Trouble]:
+    def claim_probe(self, model: str, client: str) -> list[FailureStreak]:
         """Keep other requests away while this one finds out. The caller clears `is_probed` when it knows."""
-        if not self._troubles:
+        if not self._streaks:
             return []
-        claimed = [trouble for trouble in self._around(model, client) if trouble.rests_until and not trouble.is_probed]
-        for trouble in claimed:
-            trouble.is_probed = True
+        claimed = [streak for streak in self._around(model, client) if streak.rests_until and not streak.is_probed]
+        for streak in claimed:
+            streak.is_probed = True
         return claimed
 
     def answered(self, model: str, client: str, is_whole: bool) -> bool:
         """Note content, or a whole answer, and say whether that ended a rest. Only a whole one clears the count."""
         was_resting, self.is_down = self.is_down, False
-        for scope in ((), (model,), (model, client)) if self._troubles else ():
-            if trouble := self._troubles.get(scope):
-                was_resting |= trouble.rests_until > 0
-                trouble.rests_until, trouble.is_probed = 0, False
+        for scope in ((), (model,), (model, client)) if self._streaks else ():
+            if streak := self._streaks.get(scope):
+                was_resting |= streak.rests_until > 0
+                streak.rests_until, streak.is_probed = 0, False
                 if is_whole:
-                    del self._troubles[scope]
+                    del self._streaks[scope]
         return was_resting
 
     def failed(self, fault: Fault, model: str, client: str, cooldown: float) -> bool:
@@ -80,37 +80,37 @@ class Health:
             return False
         scope = (model, client)[: _SCOPE_LENGTH[fault]]
         self.last_failure = now = time.monotonic()
-        trouble = self._trouble(scope)
-        trouble.failures += 1
-        if len(scope) == 2 and self._is_shared(model, client, trouble):
-            trouble = self._trouble((model,))
-            trouble.failures = max(trouble.failures, FAILURES_TO_REST)
-        if trouble.failures < FAILURES_TO_REST:
+        streak = self._streak(scope)
+        streak.failures += 1
+        if len(scope) == 2 and self._is_shared(model, client, streak):
+            streak = self._streak((model,))
+            streak.failures = max(streak.failures, FAILURES_TO_REST)
+        if streak.failures < FAILURES_TO_REST:
             return False
-        trouble.rests_until = max(trouble.rests_until, now + cooldown)
+        streak.rests_until = max(streak.rests_until, now + cooldown)
         return True
 
     def rest(self, seconds: float) -> None:
         self.last_failure = time.monotonic()
-        self._trouble(()).rests_until = self.last_failure + seconds
+        self._streak(()).rests_until = self.last_failure + seconds
 
     def came_back(self) -> None:
         self.is_down = False
-        self._troubles.clear()
+        self._streaks.clear()
 
-    def _is_shared(self, model: str, client: str, trouble: Trouble) -> bool:
-        if (whole_model := self._troubles.get((model,))) and whole_model.is_probed:
+    def _is_shared(self, model: str, client: str, streak: FailureStreak) -> bool:
+        if (whole_model := self._streaks.get((model,))) and whole_model.is_probed:
             return True
         recently = time.monotonic() - 60
-        return trouble.failures >= FAILURES_TO_REST and any(
+        return streak.failures >= FAILURES_TO_REST and any(
             len(scope) == 2 and scope[0] == model and scope[1] != client and other.rests_until > max(recently, 0)
-            for scope, other in self._troubles.items()
+            for scope, other in self._streaks.items()
         )
 
-    def _around(self, model: str, client: str) -> list[Trouble]:
-        return [self._troubles[scope] for scope in ((), (model,), (model, client)) if scope in self._troubles]
+    def _around(self, model: str, client: str) -> list[FailureStreak]:
+        return [self._streaks[scope] for scope in ((), (model,), (model, client)) if scope in self._streaks]
 
-    def _trouble(self, scope: Scope) -> Trouble:
-        if scope not in self._troubles and len(self._troubles) >= _MAX_SCOPES:
-            del self._troubles[next(filter(None, self._troubles))]
-        return self._troubles.setdefault(scope, Trouble())
+    def _streak(self, scope: Scope) -> FailureStreak:
+        if scope not in self._streaks and len(self._streaks) >= _MAX_SCOPES:
+            del self._streaks[next(filter(None, self._streaks))]
+        return self._streaks.setdefault(scope, FailureStreak())

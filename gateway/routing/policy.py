@@ -15,10 +15,21 @@ from gateway.core.errors import ApiError
 from gateway.upstreams import adapter_class
 
 
+class Target(NamedTuple):
+    """A candidate's identity, which lasts through reloads."""
+
+    model: str
+    upstream: str
+
+
 class Candidate(NamedTuple):
     model: str  # the name that clients use: the one requested, or a fallback's
     upstream: Upstream
     settings: Model
+
+    @property
+    def target(self) -> Target:
+        return Target(self.model, self.upstream.name)
 
 
 class Exclusion(NamedTuple):

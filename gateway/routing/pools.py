@@ -1,18 +1,12 @@
 """Chooses among the members of a pool: the one that holds the conversation's prompt cache, else the least busy."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from gateway.core.call import Call, text_of
-from gateway.routing.backend import Backend
-from gateway.routing.policy import Candidate
+from gateway.routing.backend import Member
 
 _MAX_CONVERSATIONS = 20_000
 _TURNS_LOOKED_BACK = 3
-
-
-class Member(NamedTuple):
-    candidate: Candidate
-    backend: Backend
 
 
 class Pools:
@@ -37,14 +31,13 @@ class Pools:
         return chosen
 
     def remember(self, call: Call, client: str, upstream: str) -> None:
-        if call.kind == "chat":
+        if messages := call.body.get("messages"):
             if len(self._homes) >= _MAX_CONVERSATIONS:
                 self._homes = dict(list(self._homes.items())[_MAX_CONVERSATIONS // 2 :])
-            messages = call.body["messages"]
             self._homes[_fingerprint(call.model, client, messages, len(messages))] = upstream
 
     def _home_of(self, call: Call, client: str) -> str | None:
-        messages = call.body["messages"] if call.kind == "chat" else []
+        messages = call.body.get("messages") or []
         turns = 0
         for length in range(len(messages) - 1, 0, -1):
             if messages[length]["role"] == "assistant":

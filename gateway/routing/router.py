@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from gateway.access.allowance import Allowance
 from gateway.config.schema import Config, Key
-from gateway.routing.allowance import Allowance
 from gateway.routing.backend import Backend
 from gateway.routing.policy import Plan, plan
 from gateway.routing.pools import Pools
@@ -24,6 +24,7 @@ class Router:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
+        self.queue.wake_all()
         self.config = config
         self.keys = {key.name: key for key in config.keys or ()}
         self._plans: dict[tuple[object, ...], Plan] = {}
@@ -35,7 +36,6 @@ class Router:
             self.backends[upstream.name] = backend or Backend(upstream, config, self.connections, self.queue)
         for backend in previous.values():
             backend.retire()
-        self.queue.wake_all()
 
     def plan(self, model: str, key: Key | None, also: list[str] | None = None) -> Plan:
         """The plan under the current file. A key from before a reload is held to its old and its new rules."""

@@ -1,140 +1,142 @@
-"""Finds one request its next upstream, and a slot there. The policy is applied afresh before every hop."""
+"""Finds one request its next upstream, and a slot there. The policy is applied afresh before every attempt."""
 
 import time
 
-from gateway.audit.record import Record
+from gateway.audit.recorder import Recorder
 from gateway.config.schema import Key
-from gateway.core.call import Call, features_of
+from gateway.core.call import Call
 from gateway.core.errors import ApiError
-from gateway.routing.policy import Candidate
-from gateway.routing.pools import Member
+from gateway.routing.backend import Member
+from gateway.routing.lease import Lease
+from gateway.routing.model_settings import apply_settings, changes_requests
+from gateway.routing.policy import Candidate, Plan, Target
 from gateway.routing.router import Router
-from gateway.routing.tailor import changes_requests, tailor
-
-Place = tuple[str, str]  # a model and an upstream's name
-
-
-def place_of(candidate: Candidate) -> Place:
-    return candidate.model, candidate.upstream.name
-
-
-def _stage_of(candidate: Candidate) -> Place:
-    return candidate.model, candidate.upstream.pool or candidate.upstream.name
+from gateway.upstreams.slots import Slot, Waiter
 
 
 class Selection:
-    def __init__(self, router: Router, call: Call, key: Key | None, record: Record) -> None:
-        self.client = record.key_name or record.client_ip or ""
-        # How often each place has been tried, and those that this request is done with.
-        self.tries: dict[Place, int] = {}
-        self.exhausted: set[Place] = set()
-        self.waited_too_long = False
+    def __init__(self, router: Router, call: Call, key: Key | None, recorder: Recorder) -> None:
         self._router = router
         self._call = call
         self._key = key
-        self._record = record
-        self._features = features_of(call.body)
+        self._recorder = recorder
+        self._client = recorder.client
+        self._features = call.operation.features(call.body)
+        self._tried: set[Target] = set()
+        self._excluded: set[Target] = set()
+        self._last_resort: Target | None = None
+        # Why upstreams were passed over, for the refusal.
+        self._waited_too_long = False
         self._lacking: str | None = None
-        self._overdraft: ApiError | None = None
-        self.last_resort: Place | None = None
-        self._last_wait: tuple[Place | None, float] = (None, 0.0)  # an upstream or pool, and the seconds queued there
+        self._budget_error: ApiError | None = None
 
-    async def take_slot(self) -> Member | None:
-        """The next member to try, with one of its slots taken; None when there is none left."""
-        router = self._router
-        waits_since = None
+    async def next_lease(self) -> Lease | None:
+        """A slot at the first upstream that is allowed, able and healthy; None when there is none left."""
+        waited, waits_since = 0.0, 0.0
         while members := self._next_stage():
+            model = members[0].candidate.model
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
                 await unprobed[0].probed.wait()
-            elif free := [member for member in members if member.backend.slots.has_room]:
-                member = free[0] if len(free) == 1 else router.pools.choose(free, self._call, self.client)
-                member.backend.slots.active += 1
-                return member
+            elif free := [member for member in members if member.backend.slots.has_room(model)]:
+                member = free[0] if len(free) == 1 else self._router.pools.choose(free, self._call, self._client)
+                return self._lease(member, member.backend.slots.take(model))
             else:
                 waits_since = waits_since or time.monotonic()
-                deadline = waits_since + max(backend.timeouts.queue for _, backend in members)
-                if time.monotonic() + 0.001 >= deadline:
-                    self.exhausted.update(place_of(candidate) for candidate, _ in members)
-                    self.waited_too_long, waits_since = True, None
-                elif granted := await self._wait(members, deadline):
-                    return granted
+                waiter, slot = await self._wait(members, waited, waits_since)
+                waited += waiter.waited
+                if slot and (lease := self._lease_if_still_wanted(slot)):
+                    return lease
+                if waiter.has_timed_out:
+                    self._excluded.update(candidate.target for candidate, _ in members)
+                    self._waited_too_long, waited, waits_since = True, 0.0, 0.0
         return None
 
-    def waited_at(self, candidate: Candidate) -> float:
-        stage, seconds = self._last_wait
-        return seconds if stage == _stage_of(candidate) else 0.0
+    def exclude(self, target: Target) -> None:
+        self._excluded.add(target)
 
-    def note_wait(self, candidate: Candidate, seconds: float) -> None:
-        self._last_wait = _stage_of(candidate), self.waited_at(candidate) + seconds
-        self._record.queue_ms = round((self._record.queue_ms or 0) + seconds * 1000, 3)
-
-    def refusal(self) -> ApiError:
-        """Why no upstream was tried."""
-        if self.waited_too_long:
+    def refusal(self, upstreams_error: ApiError | None) -> ApiError:
+        """What the client is told once no upstream is left."""
+        if self._waited_too_long:
             return ApiError(429, "No upstream had a free slot in time", "queue_timeout", retry_after=1)
-        if self._overdraft:
-            return self._overdraft
+        if error := upstreams_error or self._budget_error:
+            return error
         if self._lacking:
-            message = f"No upstream that serves '{self._call.model}' supports {_describe(self._lacking)}"
+            names = {"n": "n above 1", self._call.kind: self._call.operation.plural}
+            message = f"No upstream that serves '{self._call.model}' supports {names.get(self._lacking, self._lacking)}"
             param = self._lacking if self._lacking in self._call.body else None
             return ApiError(400, message, "unsupported_feature", param=param)
-        return self._router.plan(self._call.model, self._key, self._call.body.get("models")).refusal()
+        return self._plan().refusal()
 
-    async def _wait(self, members: list[Member], deadline: float) -> Member | None:
-        router, clock = self._router, time.monotonic()
-        wanted = [backend.slots for _, backend in members]
-        try:
-            slots = await router.queue.wait(self.client, wanted, deadline - clock, router.config.limits.max_queue)
-        finally:
-            self.note_wait(members[0].candidate, time.monotonic() - clock)
-        if slots is None:
-            return None
-        # The wait may have outlasted the upstream's health, the key's budget or the file.
-        granted = next((member for member in self._next_stage() if member.backend.slots is slots), None)
-        if granted is None:
-            router.queue.release(slots)
-        return granted
+    def _plan(self) -> Plan:
+        return self._router.plan(self._call.model, self._key, self._call.body.get("models"))
 
     def _next_stage(self) -> list[Member]:
-        router = self._router
+        """The usable members of the first pool, or lone upstream, that has any."""
         resting = []
-        for stage in router.plan(self._call.model, self._key, self._call.body.get("models")).stages:
+        for stage in self._plan().stages:
             members = []
             for candidate in stage:
-                place = place_of(candidate)
-                member = Member(candidate, router.backends[place[1]])
-                if place in self.exhausted or not self._suits(member):
+                target = candidate.target
+                member = Member(candidate, self._router.backends[target.upstream])
+                if target in self._excluded or not self._suits(member):
                     continue
-                is_retry = place in self.tries or place == self.last_resort
-                if is_retry or not member.backend.health.is_resting(candidate.settings.name, self.client):
+                is_retry = target in self._tried or target == self._last_resort
+                if is_retry or not member.backend.health.is_resting(candidate.settings.name, self._client):
                     members.append(member)
                 else:
                     resting.append(member)
             if members:
                 return members
-        if resting and self.last_resort not in self.tries and not self.waited_too_long:
+        if resting and self._last_resort not in self._tried and not self._waited_too_long:
             # Trying one beats refusing. The one whose failure is oldest has had the longest to recover.
             member = min(resting, key=lambda each: (each.backend.health.is_down, each.backend.health.last_failure))
-            self.last_resort = place_of(member.candidate)
+            self._last_resort = member.candidate.target
             return [member]
         return []
 
     def _suits(self, member: Member) -> bool:
-        candidate, backend = member
-        features = features_of(tailor(self._call, candidate)[0]) if changes_requests(candidate) else self._features
-        if lacking := backend.cannot(self._call.kind, features, candidate.settings):
+        call, (candidate, backend) = self._call, member
+        features = self._features
+        if changes_requests(candidate):
+            features = call.operation.features(apply_settings(call, candidate)[0])
+        if lacking := backend.cannot(call.kind, features, candidate.settings):
             self._lacking = self._lacking or lacking
             return False
         key = self._key and self._router.keys.get(self._key.name, self._key)
         if key and key.budget and self._is_priced(candidate):
-            self._overdraft = self._router.allowances[key.name].overdraft(key.budget)
-            return self._overdraft is None
+            self._budget_error = self._router.allowances[key.name].budget_error(key.budget)
+            return self._budget_error is None
         return True
 
     def _is_priced(self, candidate: Candidate) -> bool:
         others = (candidate.upstream.models.get(name) for name in self._call.body.get("models") or ())
         return candidate.settings.is_priced or any(other and other.is_priced for other in others)
 
+    async def _wait(self, members: list[Member], waited: float, since: float) -> tuple[Waiter, Slot | None]:
+        """Stand in the queue, for what is left of the longest `timeouts.queue` among the members."""
+        router, backends = self._router, [backend for _, backend in members]
+        queue_seconds = max(backend.timeouts.queue for backend in backends)
+        total_seconds = max(queue_seconds, *(backend.timeouts.total for backend in backends))
+        wanted = [backend.slots for backend in backends]
+        waiter = Waiter(self._client, members[0].candidate.model, wanted, queue_seconds - waited)
+        try:
+            seconds_left = since + total_seconds - time.monotonic()
+            return waiter, await router.queue.wait(waiter, router.config.limits.max_queue, seconds_left)
+        finally:
+            self._recorder.note_wait(waiter.waited)
 
-def _describe(feature: str) -> str:
-    return {"n": "n above 1", "embedding": "embeddings", "completion": "completions"}.get(feature, feature)
+    def _lease_if_still_wanted(self, slot: Slot) -> Lease | None:
+        """The wait may have outlasted the upstream's health, the key's budget or the file."""
+        for member in self._next_stage():
+            if member.backend.slots is slot.slots and member.candidate.model == slot.model:
+                return self._lease(member, slot)
+        slot.release()
+        return None
+
+    def _lease(self, member: Member, slot: Slot) -> Lease:
+        candidate = member.candidate
+        self._tried.add(candidate.target)
+        self._waited_too_long = False
+        if candidate.upstream.pool:
+            self._router.pools.remember(self._call, self._client, candidate.upstream.name)
+        return Lease(member, slot, self._client, is_last_resort=candidate.target == self._last_resort)

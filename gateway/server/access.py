@@ -5,7 +5,8 @@ import time
 
 from aiohttp import web
 
-from gateway.config.schema import Config, Key, key_digest
+from gateway.access.keys import Credential, Keyring
+from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError
 
 STRANGERS_RECORDED_PER_MINUTE = 60
@@ -18,32 +19,34 @@ _EXPOSED_HEADERS = (
 class Access:
     def __init__(self, config: Config) -> None:
         self._minute = self._strangers = 0
+        self.keyring = Keyring(config)
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        self.keys = {digest: key for key in config.keys or () for digest in key.digests}
+        self.keyring.configure(config)
         self._origins = {origin.lower().rstrip("/") for origin in config.cors_origins}
         self._proxies = [ipaddress.ip_network(network, strict=False) for network in config.trusted_proxies]
 
-    def authenticate(self, request: web.BaseRequest) -> tuple[Key | None, str | None]:
-        """The request's key and that key's digest. Both are None where the gateway has no keys."""
+    def authenticate(self, request: web.BaseRequest) -> Credential | None:
+        """None where the gateway asks for no key."""
         headers = request.headers
-        if not self.keys:
+        if not self.keyring.is_required:
             # A browser names the origin of every POST, and marks the GETs that another site set off.
             is_from_page = "Origin" in headers or headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
             if is_from_page and not self.cors_headers(request):
                 raise ApiError(403, "This web page's origin is not in `cors_origins`", "origin_not_allowed")
-            return None, None
+            return None
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         secret = token.strip() if scheme.lower() == "bearer" else ""
-        # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
-        if secret and (key := self.keys.get(digest := key_digest(secret))):
-            return key, digest
         other = headers.get("x-api-key")
-        if other and (key := self.keys.get(digest := key_digest(other))):
-            return key, digest
+        if credential := (secret and self.keyring.find(secret)) or (other and self.keyring.find(other)):
+            return credential
         problem = "The API key is not valid" if secret or other else "Send an API key, as 'Authorization: Bearer KEY'"
         raise ApiError(401, problem, "invalid_api_key")
+
+    def key_of(self, request: web.BaseRequest) -> Key | None:
+        credential = self.authenticate(request)
+        return credential.key if credential else None
 
     def has_row_for_stranger(self) -> bool:
         """Whether one more request without a valid key may have a row, which anyone could fill the disk with."""

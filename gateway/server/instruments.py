@@ -117,7 +117,7 @@ def present_state(gateway: Gateway) -> CollectorRegistry:
 
     writer = gateway.writer
     gauge("build_info", "The gateway's version.", ("version",)).labels(__version__).set(1)
-    gauge("active_requests", "Requests in progress, the waiting ones included.").set(len(gateway.flights))
+    gauge("active_requests", "Requests in progress, the waiting ones included.").set(len(gateway.running))
     gauge("queued_requests", "Requests that wait for a slot.").set(len(gateway.router.queue))
     gauge("audit_writable", "0 while the audit log cannot be written.").set(writer.failure is None)
     gauge("audit_lag_seconds", "How long the oldest unwritten change has waited.").set(writer.lag_seconds)

@@ -17,9 +17,9 @@ from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
-from gateway.server.app import create_app
 from gateway.server.logs import ProcessLog
 from gateway.server.reload import Reloader
+from gateway.server.routes import create_app
 from gateway.server.stalls import drop_stalled_clients
 from gateway.server.state import Gateway
 
@@ -85,7 +85,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await asyncio.gather(*tasks, return_exceptions=True)
         await runner.cleanup()
         await gateway.router.close()
-        await gateway.writer.close(is_complete=not gateway.flights)
+        await gateway.writer.close(is_complete=not gateway.running)
         process_log.flush()
 
 
@@ -102,18 +102,18 @@ async def _listen(runner: web.AppRunner, config: Config) -> web.TCPSite:
 async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None]) -> int:
     """Let requests finish, until time is up or a second signal comes. Returns how many had to be ended."""
     seconds = gateway.config.timeouts.shutdown
-    log.info("Stopping: %d requests have %g s to finish", len(gateway.flights), seconds)
+    log.info("Stopping: %d requests have %g s to finish", len(gateway.running), seconds)
     deadline = time.monotonic() + seconds
-    while gateway.flights and time.monotonic() < deadline and stop_signals.empty():
+    while gateway.running and time.monotonic() < deadline and stop_signals.empty():
         await asyncio.sleep(0.02)
-    flights = list(gateway.flights.values())
+    requests = list(gateway.running.values())
     for flight in flights:
-        flight.stop(
+        running.stop(
             ApiError(503, "The gateway stopped before the request ended", "shutting_down", outcome="interrupted")
         )
-    if flights:
+    if requests:
         await asyncio.wait([flight.task for flight in flights], timeout=_LAST_WORDS_SECONDS)
-    return len(flights)
+    return len(requests)
 
 
 def _raise_open_file_limit() -> None:

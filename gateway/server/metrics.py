@@ -41,7 +41,7 @@ class Metrics:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
-            key, _ = self._gateway.access.authenticate(request)
+            key = self._gateway.access.key_of(request)
             if key and not {"metrics", "admin"} & set(key.roles):
                 raise ApiError(403, "This key needs the `metrics` or `admin` role", "role_required")
         except ApiError as error:

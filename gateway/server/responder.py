@@ -8,7 +8,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from gateway.core.alarm import Alarm
-from gateway.core.chunks import AnyChunk
+from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.dialects.base import Dialect
@@ -60,7 +60,7 @@ class Responder:
             is_long = len(names) > _MAX_DROPPED_CHARACTERS
             self._origin["x-gateway-dropped-params"] = names[:_MAX_DROPPED_CHARACTERS] + "..." if is_long else names
 
-    async def send(self, chunks: list[AnyChunk]) -> None:
+    async def send(self, chunks: list[Chunk]) -> None:
         data = self._dialect.chunks(chunks)
         stream = self.stream
         if stream is None or self._origin:

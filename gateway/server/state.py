@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from gateway.audit.record import Record, milliseconds_since, timestamp
+from gateway.access.keys import Credential
+from gateway.audit.record import Record, timestamp
 from gateway.audit.store import open_store
 from gateway.audit.writer import Writer
 from gateway.config.schema import Config
@@ -18,12 +19,10 @@ from gateway.server.access import Access
 
 
 @dataclass(slots=True, eq=False)
-class Flight:
-    """A request in progress."""
-
+class RunningRequest:
     record: Record
     task: asyncio.Task[object]
-    key_digest: str | None = None
+    credential: Credential | None = None
     stopped_by: ApiError | None = None
 
     def stop(self, reason: ApiError) -> None:
@@ -42,7 +41,7 @@ class Gateway:
         self.writer = Writer(store, config.audit)
         self.router = Router(config)
         self.access = Access(config)
-        self.flights: dict[str, Flight] = {}
+        self.running: dict[str, RunningRequest] = {}
         self.is_stopping = False
         # Each is called with every finished record.
         self.observers: list[Callable[[Record], None]] = []
@@ -57,18 +56,13 @@ class Gateway:
         self.config = config
         self.access.configure(config)
         self.router.configure(config)
-        for flight in self.flights.values():
-            key = self.access.keys.get(flight.key_digest or "")
-            if flight.key_digest and (key is None or key.name != flight.record.key_name):
-                flight.stop(ApiError(401, "The key was removed", "invalid_api_key", outcome="cancelled"))
+        for running in self.running.values():
+            shown = running.credential
+            key = shown and self.access.keyring.by_digest(shown.digest)
+            if shown and (key is None or key.name != shown.key.name):
+                running.stop(ApiError(401, "The key was removed", "invalid_api_key", outcome="cancelled"))
 
-    def finish(self, record: Record, outcome: str) -> None:
-        """End a record. There is nothing to await, so a cancellation cannot skip it."""
-        record.duration_ms = milliseconds_since(record.clock)
-        if record.attempts and record.attempts[-1].outcome == "running":
-            record.attempts[-1].outcome = outcome
-        record.outcome = outcome
-        self.writer.save(record)
+    def note_finished(self, record: Record) -> None:
         if record.cost and record.key_name:
             self.router.allowances[record.key_name].spend(record.started_at[:10], record.cost)
         for observe in self.observers:

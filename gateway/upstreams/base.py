@@ -1,16 +1,16 @@
 """What the relay needs from an upstream."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
 from gateway.config.reader import Where
 from gateway.config.schema import Capabilities, Model, Upstream, is_loopback_url
-from gateway.core.call import Kind
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Endpoint
+from gateway.upstreams.http import Endpoint, bearer
+from gateway.upstreams.slots import Slots
 
 
 class Report(NamedTuple):
@@ -23,6 +23,10 @@ class Report(NamedTuple):
 class Adapter:
     """Translates calls for one upstream. Its methods raise only `UpstreamError`."""
 
+    # The kinds of call that it can make.
+    kinds: Container[str] = ("chat", "completion", "embedding")
+    # Set by an adapter that must load its models: these say when a request can go, while it waits in the queue.
+    own_slots: Slots | None = None
     # A server that people run themselves: it has a health route, and on loopback it is private by default.
     is_self_hosted: ClassVar[bool] = False
     # Whether the routes start at the server's root, so that a `/v1` at the end of `url` is dropped.
@@ -32,7 +36,12 @@ class Adapter:
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         self.config = config
-        self.http = Endpoint(config, connections, strip_v1=self.routes_start_at_root)
+        self.http = Endpoint(config, connections, self.routes_start_at_root, self.credentials)
+
+    @staticmethod
+    def credentials(api_key: str) -> dict[str, str]:
+        """The headers that carry the key."""
+        return bearer(api_key)
 
     @classmethod
     def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
@@ -51,7 +60,7 @@ class Adapter:
         """Whether `name` could be a model of this upstream at all."""
         return True
 
-    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         """The kind of call, or the first of `features`, that this type of upstream could not honour."""
         return None
 

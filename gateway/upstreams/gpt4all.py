@@ -3,7 +3,6 @@
 from typing import Any
 
 from gateway.config.schema import Capabilities, Model
-from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError, UserError
 from gateway.core.jsonio import Json
 from gateway.core.sse import parse_event
@@ -11,7 +10,7 @@ from gateway.prompts.templates import Template, compile_template, load_template
 from gateway.prompts.turns import turns_of
 from gateway.upstreams.base import Report
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_blocks, read_error
+from gateway.upstreams.http import parse_object, read_error, read_frames
 from gateway.upstreams.openai import OpenAi
 from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, unsupported
 
@@ -36,7 +35,7 @@ class Gpt4All(OpenAi):
     _tokenizer: Json
     _own_template: Template | None = None
 
-    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return min(features, default=None)
 
     async def probe(self) -> Report:
@@ -93,8 +92,8 @@ class Gpt4All(OpenAi):
         async with await self.http.post("/v1/completions", body, exchange) as response:
             if response.status != 200:
                 raise self.error(response.status, await read_error(response))
-            async for blocks in read_blocks(response, exchange.max_bytes):
-                for event in filter(None, map(parse_event, blocks)):
+            async for frames in read_frames(response, exchange.max_bytes):
+                for event in filter(None, map(parse_event, frames)):
                     chunk = parse_object(event.data)
                     (choice,) = chunk["choices"]
                     answer.add(choice["text"])

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -13,21 +13,31 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.config.schema import Upstream, is_loopback_url
-from gateway.core.errors import Fault, UpstreamError, fault_of_status
+from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status
 from gateway.core.jsonio import UNREADABLE, dumps, loads, loads_or_none
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import BROKEN, Connections, Response, Target
-from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
 
 _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
 _MAX_DETAIL_CHARACTERS = 2000
 
 
+def bearer(api_key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"}
+
+
 class Endpoint:
     """One upstream's address and credentials. The credentials go only to that address's origin."""
 
-    def __init__(self, config: Upstream, connections: Connections, strip_v1: bool) -> None:
+    def __init__(
+        self,
+        config: Upstream,
+        connections: Connections,
+        strip_v1: bool,
+        credentials: Callable[[str], dict[str, str]] = bearer,
+    ) -> None:
         self.connections = connections
         self._base = URL(config.url or "")
         path = self._base.raw_path.rstrip("/")
@@ -38,7 +48,7 @@ class Endpoint:
         self._anonymous = CIMultiDict({"User-Agent": f"llm-audit-gateway/{__version__}"})
         self._headers = CIMultiDict(self._anonymous, **{"Content-Type": "application/json"})
         if config.api_key:
-            self._headers["Authorization"] = f"Bearer {config.api_key}"
+            self._headers.update(credentials(config.api_key))
         self._headers.update(config.headers)
         values = [config.api_key or "", *self._base.query.values()]
         values += (form for value in config.headers.values() for form in (value, value.rpartition(" ")[2]))
@@ -95,7 +105,14 @@ class Endpoint:
         if target is None:
             target = self._calls[path] = Target("POST", self.url(path), self._headers, self._proxy)
         data = exchange.call.encode(body)
-        response = await self.connections.send(target, data, exchange.timeouts.connect, exchange.needs_fresh_connection)
+        exchange.was_sent = True
+        try:
+            is_fresh = FRESH_CONNECTION in exchange.repairs
+            response = await self.connections.send(target, data, exchange.timeouts.connect, is_fresh)
+        except UpstreamError as error:
+            if error.fault is Fault.STALE:
+                error.repair = Repair(FRESH_CONNECTION)
+            raise
         exchange.status = response.status
         return response
 
@@ -164,8 +181,8 @@ async def read_error(response: Response) -> Any:
     return loads_or_none(body) or body.decode(errors="replace")
 
 
-async def read_blocks(response: Response, max_bytes: int) -> AsyncIterator[list[bytes]]:
-    """The SSE blocks of each network read. An event cut off by the end is left out."""
+async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[bytes]]:
+    """The SSE frames of each network read. An event cut off by the end is left out."""
     decoder = SseDecoder(max_bytes)
     while data := await read_some(response):
         yield decoder.feed(data)

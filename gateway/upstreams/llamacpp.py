@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from gateway.config.schema import Capabilities, Model
-from gateway.core.call import Kind, stops_of
+from gateway.core.call import stops_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, is_count
@@ -25,7 +25,7 @@ class LlamaCpp(OpenAi):
     routes_start_at_root = True
     prefix = "/v1"
 
-    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return "files" if "files" in features else None
 
     def answer(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
@@ -41,7 +41,7 @@ class LlamaCpp(OpenAi):
     def prepare(self, exchange: Exchange) -> None:
         body = exchange.body
         if exchange.call.kind == "chat":
-            _mend_chat(body)
+            _rephrase_chat(body)
         super().prepare(exchange)
         for name, own_name in _OWN_NAMES.items():
             if name in body:
@@ -49,7 +49,7 @@ class LlamaCpp(OpenAi):
                 if body.setdefault(own_name, value) != value:
                     exchange.dropped.append(name)
 
-    def amend(self, data: Json, exchange: Exchange) -> bool:
+    def normalise(self, data: Json, exchange: Exchange) -> bool:
         timings = data.get("timings")
         if type(timings) is dict and not data.get("usage"):
             cached, read, written = timings.get("cache_n", 0), timings.get("prompt_n"), timings.get("predicted_n")
@@ -102,8 +102,8 @@ class _Stopping(LlamaCpp):
         exchange.body.update(stream=True, timings_per_token=True)
         super().prepare(exchange)
 
-    def amend(self, data: Json, exchange: Exchange) -> bool:
-        super().amend(data, exchange)
+    def normalise(self, data: Json, exchange: Exchange) -> bool:
+        super().normalise(data, exchange)
         if self._matcher.matched is not None:
             data["choices"] = []  # read on only for the counts, which come with a token's last chunk
         try:
@@ -126,12 +126,12 @@ class _Stopping(LlamaCpp):
         if text or said.get("content"):
             said["content"] = text
 
-    def _take(self, blocks: list[bytes], exchange: Exchange) -> bool:
+    def _take(self, frames: list[bytes], exchange: Exchange) -> bool:
         take = super()._take
-        return any(take([block], exchange) or self._is_over for block in blocks)
+        return any(take([frame], exchange) or self._is_over for frame in frames)
 
 
-def _mend_chat(body: Json) -> None:
+def _rephrase_chat(body: Json) -> None:
     """Say in another way what the server would ignore without a word."""
     choice = body.get("tool_choice")
     if type(choice) is dict and (name := _field(choice, str, "function", "name")):

@@ -12,9 +12,8 @@ from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_some, retry_after_of
-from gateway.upstreams.strict_turns import rearranged_turns
+from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 
-_ROUTES = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
 _CONTEXT_OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|tokens\) is too large"
     r"|exceeds? the (available |maximum |model's )?context",
@@ -29,21 +28,22 @@ class OpenAi(Adapter):
     prefix = ""
 
     async def answer(self, exchange: Exchange) -> None:
+        apply_repair_for_turns(exchange)
         self.prepare(exchange)
-        response = await self.http.post(self.prefix + _ROUTES[exchange.call.kind], exchange.body, exchange)
+        response = await self.http.post(self.prefix + exchange.call.operation.path, exchange.body, exchange)
         try:
             if not 200 <= response.status < 300:
                 error = self.error(response.status, await read_error(response), retry_after_of(response))
-                error.revision = rearranged_turns(exchange, error)
+                error.repair = repair_for_turns(exchange, error)
                 raise error
             # Servers mislabel their replies, so the first bytes decide what this is.
             start = await read_some(response)
             while start.isspace():
                 start = await read_some(response)
-            if start.startswith(b"{") or start.lstrip().startswith(b"{") or exchange.call.kind == "embedding":
+            if start.startswith(b"{") or start.lstrip().startswith(b"{") or not exchange.call.operation.can_stream:
                 reply = parse_object(await read_body(response, exchange.max_bytes, start))
                 self._raise_any_error(reply)
-                self.amend(reply, exchange)
+                self.normalise(reply, exchange)
                 exchange.set_reply(reply)
             else:
                 await self._relay_events(response, start, exchange)
@@ -64,8 +64,8 @@ class OpenAi(Adapter):
         if body.get("stream") and "stream_options" not in self.config.drop_params:
             body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
 
-    def amend(self, data: Json, exchange: Exchange) -> bool:
-        """Mend a whole reply or a chunk in this server's own way, and say whether it changed."""
+    def normalise(self, data: Json, exchange: Exchange) -> bool:
+        """Normalise a whole reply or a chunk in this server's own way, and say whether it changed."""
         return False
 
     def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
@@ -103,26 +103,25 @@ class OpenAi(Adapter):
         if (event := parse_event(rest)) and (event.data.strip() == b"[DONE]" or loads_or_none(event.data)):
             self._take([rest], exchange)
 
-    def _take(self, blocks: list[bytes], exchange: Exchange) -> bool:
-        """Add the chunks in `blocks`, and say whether the stream has ended."""
+    def _take(self, frames: list[bytes], exchange: Exchange) -> bool:
+        """Add the chunks in `frames`, and say whether the stream has ended."""
         stream = exchange.stream
         position = 0
-        while (position := position + stream.add_repeats(blocks, position)) < len(blocks):
-            block = blocks[position]
+        while (position := position + stream.add_repeats(frames, position)) < len(frames):
+            frame = frames[position]
             position += 1
-            event = parse_event(block)
+            event = parse_event(frame)
             if event is None or event.name == "ping" or not event.data.strip():
                 continue
             if event.data.startswith(b"[DONE]"):
-                # The upstream vouches for its answer, even if it gave fewer choices than were asked for.
-                stream.expected_choices = stream.finished_choices or stream.expected_choices
+                exchange.note_end_marker()
                 return True
             chunk = parse_object(event.data)
             self._raise_any_error(chunk, event.name == "error")
-            if self.amend(chunk, exchange) or b"\n" in event.data:
+            if self.normalise(chunk, exchange) or b"\n" in event.data:
                 stream.add(chunk)
             else:
-                stream.add(chunk, event.data, block)
+                stream.add(chunk, event.data, frame)
         return False
 
 

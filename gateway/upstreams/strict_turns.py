@@ -8,16 +8,17 @@ import re
 from collections.abc import Iterator
 from itertools import chain, groupby
 
-from gateway.core.errors import Revision, UpstreamError
+from gateway.core.errors import Repair, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.upstreams.exchange import Exchange
 
+_REPAIR = "messages.role"
 _COMPLAINT = re.compile(
     r"system message must be at the beginning|roles must alternate|unexpected role 'system'", re.IGNORECASE
 )
 
 
-def rearranged_turns(exchange: Exchange, refusal: UpstreamError) -> Revision | None:
+def repair_for_turns(exchange: Exchange, refusal: UpstreamError) -> Repair | None:
     """The messages in another arrangement, if that would answer the refusal."""
     if not (exchange.call.is_translated and _COMPLAINT.search(refusal.detail or "")):
         return None
@@ -25,7 +26,13 @@ def rearranged_turns(exchange: Exchange, refusal: UpstreamError) -> Revision | N
     for role, run in groupby(_with_system_first(exchange.body["messages"]), key=lambda message: message["role"]):
         messages = list(run)
         turns += [_joined(messages)] if role in ("system", "user") else messages
-    return None if turns == exchange.body["messages"] else Revision({"messages": turns}, "messages.role")
+    return None if turns == exchange.body["messages"] else Repair(_REPAIR, turns)
+
+
+def apply_repair_for_turns(exchange: Exchange) -> None:
+    if turns := exchange.repairs.get(_REPAIR):
+        exchange.body["messages"] = turns
+        exchange.dropped.append(_REPAIR)
 
 
 def _with_system_first(messages: list[Json]) -> Iterator[Json]:

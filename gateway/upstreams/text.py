@@ -112,15 +112,16 @@ class TextAnswer:
         ending: Json = {"finish_reason": "length" if reached_limit and not self.has_stopped else "stop"}
         if self._exchange.call.reports_stop and self._matcher.matched in self._asked_stops:
             ending["stop_reason"] = self._matcher.matched
-        nothing: Json = {"delta": {}} if self._exchange.call.kind == "chat" else {"text": ""}
-        self._add_choice(ending | nothing)
+        self._add_choice(ending | self._exchange.stream.form.saying(""))
         self.is_finished = True
 
     def _send(self, text: str, logprobs: Json | None = None) -> None:
         if not self._has_begun:
             self._has_begun, text = True, self._echo + text
-        carried = {"delta": {"content": text}} if self._exchange.call.kind == "chat" else {"text": text}
-        self._add_choice({**carried, "logprobs": logprobs})
+        form = self._exchange.stream.form
+        choice = form.saying(text)
+        form.said(choice).setdefault(form.text_fields[0], text)  # an empty answer is "", not null
+        self._add_choice({**choice, "logprobs": logprobs})
 
     def _add_choice(self, choice: Json) -> None:
         self._exchange.stream.add({"choices": [{"index": self._index, "logprobs": None, **choice}]})
@@ -129,4 +130,4 @@ class TextAnswer:
 def report_usage(exchange: Exchange, prompt_tokens: Any, completion_tokens: Any) -> None:
     """Give the upstream's own counts. Without both, the usage is estimated."""
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    exchange.stream.usage = normalise_usage(usage, exchange.call.kind)
+    exchange.stream.usage = normalise_usage(usage)

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.record import Attempt
+from gateway.audit.record import AttemptRecord
 from gateway.audit.store import OUTCOMES, Event, open_upkeep
 from gateway.core.errors import Fault
 from testbed.harness import ROOT
@@ -37,11 +37,11 @@ def log(tmp_path):
     with closing(Log(tmp_path)) as log:
         for n in range(1, 21):
             log.add("Hello", first_token_ms=10 * n, reply={"role": "assistant", "content": "Hi", "tool_calls": None})
-        timeout = Attempt("gpu", "llama", True, outcome="failed", error_code="timeout")
+        timeout = AttemptRecord("gpu", "llama", True, outcome="failed", error_code="timeout")
         log.add(
             "A refund, please",
             reply={"role": "assistant", "tool_calls": [{"function": {"name": "lookup"}}]},
-            attempts=[timeout, timeout, Attempt("cloud", "gpt", False, outcome="ok")],
+            attempts=[timeout, timeout, AttemptRecord("cloud", "gpt", False, outcome="ok")],
             key_name="support",
             end_user="u-1042",
             upstream="cloud",
@@ -51,7 +51,7 @@ def log(tmp_path):
             completion_tokens=10,
         )
         log.add("No", key_name="support", upstream=None, outcome="rejected", status=403, error="Not allowed")
-        old = Attempt("cloud", "gpt", False, "2020-01-01 00:00:00.000000", outcome="ok")
+        old = AttemptRecord("cloud", "gpt", False, "2020-01-01 00:00:00.000000", outcome="ok")
         log.add("An old refund", days_ago=400, cost=9.0, attempts=[old])
         log.store.write([], [Event("2026-01-31 14:05:09.123456", "start", {"sha256": "abc"})], 1)
         yield log

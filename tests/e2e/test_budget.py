@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gateway.access.allowance import Allowance
 from gateway.config.schema import Budget
-from gateway.routing.allowance import Allowance
-from testbed.scripted import CUT, DONE, ROLE, USAGE, chunk, completion, failure, reply, sse, text
+from testbed.scripted import CUT, DONE, FOREVER, ROLE, USAGE, after, chunk, completion, failure, reply, sse, text
 from tests.support.faults import keys, origin, refusal, secret
 
 # The scripted answer has 10 prompt tokens and 3 of its own, so it costs 1.6.
@@ -81,8 +81,25 @@ async def test_pruning_the_log_does_not_refill_a_budget(start_gateway, scripted)
 def test_only_the_current_period_counts():
     used = Allowance()
     used.spend("2001-01-01", 100)
-    assert used.overdraft(Budget(day=1, month=1)) is None
+    assert used.budget_error(Budget(day=1, month=1)) is None
     now = datetime.now(UTC)
     used.spend(f"{now:%Y-%m}-{2 if now.day == 1 else 1:02}", 5)
-    assert used.overdraft(Budget(day=1)) is None
-    assert "monthly" in used.overdraft(Budget(day=1, month=5)).message
+    assert used.budget_error(Budget(day=1)) is None
+    assert "monthly" in used.budget_error(Budget(day=1, month=5)).message
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_attempt_that_times_out_is_charged_for_its_prompt(start_gateway, scripted, stream):
+    slow, other = await scripted(default=after(FOREVER)), await scripted(failure(404))
+    gateway = await start_gateway(
+        slow.config("slow", models={"chat": PRICED}, timeouts={"total": 0.2}),
+        other.config(models={"chat": PRICED}),
+        keys=keys("a", budget={"day": 2.5}),
+    )
+    failed = await gateway.row((await gateway.chat(secret("a"), stream=stream)).id)
+    assert (failed["status"], failed["prompt_tokens"], failed["usage_estimated"]) == (504, 6, 1)
+    assert failed["cost"] == pytest.approx(0.6)
+
+    answered = await gateway.row((await gateway.chat(secret("a"), stream=stream)).id)
+    assert (answered["prompt_tokens"], answered["cost"]) == (10, pytest.approx(0.6 + 1.6))
+    assert refusal(await gateway.chat(secret("a"))) == (429, "budget_exceeded")

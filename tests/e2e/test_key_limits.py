@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from gateway.access import allowance
 from gateway.config.schema import Key
 from gateway.core.errors import ApiError
-from gateway.routing import allowance
 from testbed.harness import until
 from testbed.scripted import after, answer, failure
 from tests.support.faults import keys, launch, refusal, secret

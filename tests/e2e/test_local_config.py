@@ -1,12 +1,14 @@
 """The settings of launched upstreams, and the examples in docs/local-models.md."""
 
 import re
+import subprocess
 import sys
 
 import pytest
 import yaml
 
 from gateway.config.load import ConfigError, parse_config
+from gateway.local.settings import LAUNCH_SETTINGS
 from testbed.harness import ROOT, run_command
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "local-models.md").read_text(), re.DOTALL)
@@ -58,6 +60,42 @@ def test_the_documented_examples_load_as_private_upstreams(tmp_path):
 def test_a_mistake_is_named(tmp_path, kind, model, settings, problem):
     with pytest.raises(ConfigError, match=re.escape(problem)):
         parse_config(document(kind, model, **settings).encode(), "config.yaml", tmp_path)
+
+
+def test_every_launch_setting_is_documented():
+    page = (ROOT / "docs" / "local-models.md").read_text()
+    assert [name for name in sorted(LAUNCH_SETTINGS) if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("rest", "line", "problem"),
+    [
+        ("type: llamacpp\n  launch: {}", 6, "models.m.dtype: does not apply to this type of upstream"),
+        ("type: gpt4all", 6, "models.m.dtype: does not apply to this type of upstream"),
+        ("type: gpt4al", 7, "type: is not a type of upstream; did you mean 'gpt4all'?"),
+    ],
+)
+def test_a_misplaced_setting_is_reported_at_its_line_though_the_type_comes_later(tmp_path, rest, line, problem):
+    text = f"upstreams:\n- name: u\n  models:\n    m:\n      file: m.gguf\n      dtype: float16\n  {rest}\n"
+    with pytest.raises(ConfigError) as caught:
+        parse_config(text.encode(), "config.yaml", tmp_path)
+    assert caught.value.problems == [(line, f"upstreams[0].{problem}")]
+
+
+def test_another_types_setting_may_be_null(tmp_path):
+    text = document("openai", {"file": None, "dtype": None}, launch=None, url="http://127.0.0.1:1")
+    assert parse_config(text.encode(), "config.yaml", tmp_path).upstreams[0].models["m"].name == "m"
+
+
+def test_a_file_without_launch_imports_nothing_for_it(tmp_path):
+    text = document("llamacpp", {"name": "other"}, launch=None, url="http://127.0.0.1:1")
+    program = f"""
+import pathlib, sys
+from gateway.config.load import parse_config
+parse_config({text.encode()!r}, "config.yaml", pathlib.Path())
+print("gateway.local" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "False\n"
 
 
 def test_check_probe_looks_for_the_file_and_starts_nothing(tmp_path):

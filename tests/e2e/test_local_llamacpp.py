@@ -203,7 +203,7 @@ async def test_a_wait_for_other_requests_ends_at_the_queue_timeout_and_rests_not
         for _ in range(4):
             moved = await gateway.chat(model=wanted)
             attempts = [(each["upstream"], each["error_code"]) for each in await gateway.attempts(moved.id)]
-            assert attempts == [("laptop", "timeout"), ("cloud", None)]
+            assert attempts == [("cloud", None)]  # nothing was sent to the laptop
             assert (await gateway.row(moved.id))["queue_ms"] >= 190
         (gateway.folder / "hold").unlink()
         assert (await running.read()).endswith(b"[DONE]\n\n")
@@ -229,5 +229,40 @@ async def test_a_pool_shares_one_queue_timeout(start_gateway):
     asked = {"model": "a", "prompt": "Hi", "stream": True}
     async with gateway.open("/v1/completions", asked), gateway.open("/v1/completions", asked):
         refused = await complete(gateway)
-        first, second = await gateway.attempts(refused.id)
-        assert (refused.status, second["duration_ms"] < first["duration_ms"] / 2) == (429, True)
+        assert (refused.status, await gateway.attempts(refused.id)) == (429, [])
+        assert 990 <= (await gateway.row(refused.id))["queue_ms"] < 1900
+
+
+@pytest.mark.parametrize("is_loaded", [False, True], ids=["cold", "loaded"])
+async def test_max_queue_the_metrics_and_the_dashboard_know_a_launched_models_line(start_gateway, is_loaded):
+    gateway = await start_gateway(stand_in(a={}), limits={"max_queue": 2})
+    if is_loaded:
+        await complete(gateway)
+    (gateway.folder / "hold").touch()
+    asked = [asyncio.create_task(complete(gateway)) for _ in range(12)]
+    await until(lambda: sum(task.done() for task in asked) == 9 and "loaded a" in gateway.log)
+
+    metrics = (await gateway.get("/metrics")).body.decode()
+    assert "gateway_queued_requests 2.0" in metrics
+    for name, value in {"slots": 1, "active_requests": 1, "waiting_requests": 2}.items():
+        assert f'gateway_upstream_{name}{{upstream="laptop"}} {value}.0' in metrics
+    page = (await gateway.get("/ui")).body.decode()
+    assert ("2 queued" in page, "1 of 1" in page, "no limit" in page) == (True, True, False)
+
+    (gateway.folder / "hold").unlink()
+    replies = await asyncio.gather(*asked)
+    assert sorted(reply.json.get("error", {}).get("code", "ok") for reply in replies) == ["ok"] * 3 + ["queue_full"] * 9
+
+
+async def test_a_person_does_not_wait_for_a_batch_at_a_launched_model(start_gateway):
+    keys = [{"name": name, "key": name * 8} for name in ("batch", "person")]
+    gateway = await start_gateway(stand_in(a={}), keys=keys)
+    (gateway.folder / "hold").touch()
+    asked = []
+    for name in ["batch"] * 5 + ["person"]:
+        asked.append(asyncio.create_task(complete(gateway, key=name * 8)))
+        await until(lambda: len(gateway.sql("SELECT 1 FROM requests")) == len(asked))
+    (gateway.folder / "hold").unlink()
+    await asyncio.gather(*asked)
+    served = gateway.sql("SELECT key_name FROM attempts JOIN requests ON id = request_id ORDER BY attempts.started_at")
+    assert [row["key_name"] for row in served].index("person") == 2

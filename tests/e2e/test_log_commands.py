@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 from rich.cells import cell_len
 
-from gateway.audit.record import Attempt
+from gateway.audit.record import AttemptRecord
 from gateway.audit.store import Filters, open_reader, open_upkeep
 from gateway.audit.times import parse_time
 from gateway.core.errors import UserError
@@ -159,8 +159,8 @@ def test_show(log):
     call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
     picture = {"role": "user", "content": [{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {}}]}
     attempts = [
-        Attempt("gpu", "llama", True, outcome="failed", error_code="timeout", error="timed out"),
-        Attempt("cloud", "gpt", False, outcome="ok", status=200),
+        AttemptRecord("gpu", "llama", True, outcome="failed", error_code="timeout", error="timed out"),
+        AttemptRecord("cloud", "gpt", False, outcome="ok", status=200),
     ]
     reply = {"role": "assistant", "content": None, "reasoning_content": "Hmm", "tool_calls": [call]}
     id = log.add("One\nassistant (reply)", picture, reply=reply, attempts=attempts).id
@@ -197,7 +197,7 @@ def test_usage_says_how_many_requests_had_no_cost(log):
 
 @pytest.mark.parametrize("format", ["table", "csv", "jsonl"])
 def test_control_sequences_never_come_out(log, format):
-    failure = Attempt("gpu", CONTROL, True, outcome="failed", error="said", error_detail=CONTROL)
+    failure = AttemptRecord("gpu", CONTROL, True, outcome="failed", error="said", error_detail=CONTROL)
     fields = dict.fromkeys(["model", "end_user", "user_agent", "client_request_id", "error", "reply"], CONTROL)
     log.add({"role": CONTROL, "content": CONTROL}, attempts=[failure], **fields)
     for command in (["logs"], ["show", "last"], ["usage"], ["sql", f'SELECT *, 1 AS "{CONTROL}" FROM messages']):

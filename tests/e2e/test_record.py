@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 from gateway.audit.record import Record
-from gateway.audit.store import Store
+from gateway.audit.store import open_store
 from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
 from testbed.harness import HELLO, GatewayProcess, until
@@ -133,7 +133,7 @@ async def test_a_header_that_is_not_utf8_costs_no_row(start_gateway, scripted):
 
 async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
     audit = Audit(database=tmp_path / "gateway.db")
-    writer = Writer(Store(audit, "node"), audit)
+    writer = Writer(open_store(audit, "node"), audit)
     records = [Record("/a"), Record("/b", model="\ud800"), Record("/c")]
     assert await asyncio.gather(*map(writer.commit, records)) == [True, False, True]
     assert (writer.failure, writer.unrecorded_total) == (None, 1)
@@ -143,7 +143,7 @@ async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
 async def test_the_wal_is_checkpointed_and_starts_again_under_steady_load(tmp_path, monkeypatch):
     monkeypatch.setattr("gateway.audit.writer._CHECKPOINT_BYTES", 2**20)
     audit = Audit(database=tmp_path / "gateway.db")
-    writer = Writer(Store(audit, "node"), audit)
+    writer = Writer(open_store(audit, "node"), audit)
     restarts = set()
     while len(restarts) < 4:
         assert await writer.commit(Record("/a"))

@@ -112,3 +112,16 @@ async def test_a_client_that_leaves_closes_the_upstream_call(start_gateway, scri
     await until(lambda: all(seen.was_abandoned for seen in upstream.requests))
     async with gateway.open_stream() as response:
         assert (await rest_of(response)).events[-1] == "[DONE]"
+
+
+async def test_a_stream_with_fewer_choices_than_n_does_not_look_whole(start_gateway, scripted):
+    upstream = await scripted(default=sse(ROLE, text("Hello"), *ENDING))
+    gateway = await start_gateway(upstream.config())
+
+    streamed = await gateway.chat(stream=True, n=2)
+    assert "fewer choices" in streamed.events[-1]["error"]["message"]
+    assert not any(choice["finish_reason"] for choice in streamed.choices)
+    assert (await gateway.row(streamed.id))["outcome"] == "truncated"
+
+    whole = await gateway.chat(n=2)
+    assert (whole.text, whole.headers["x-gateway-dropped-params"]) == ("Hello", "n")

@@ -22,6 +22,7 @@ LIMITS = {"max_input_tokens": 1000, "max_total_tokens": 1024, "max_stop_sequence
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
+DENSE = [{"role": "user", "content": "!" * 900}]  # more tokens than its length suggests
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
 
 
@@ -225,6 +226,29 @@ class TestErrors:
     async def test_invalid_values_are_the_clients_fault(self, chat, stream):
         reply = await chat(stream=stream, temperature=-1)
         assert reply.status == 400 and "strictly positive" in reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("release", "route", "fields", "outcomes"),
+    [
+        ("2.1.0", "native", {"messages": DENSE}, ["failed", "ok", "ok"]),
+        ("2.1.0", "chat", {"messages": DENSE}, ["failed", "ok"]),
+        ("2.4.0", "chat", {"temperature": -1}, ["failed", "failed"]),
+        (LAST, "native", {}, ["ok"]),
+    ],
+    ids=["a wrong length, then a count of tokens", "a wrong length", "an error left out of a stream", "nothing"],
+)
+async def test_each_sending_of_a_prompt_is_a_row(gateway, chat, tgi, fields, outcomes):
+    attempts = await gateway.attempts((await chat(stream=True, **fields)).id)
+    assert [attempt["outcome"] for attempt in attempts] == outcomes
+    assert len(posts(tgi)) == len(attempts)
+
+
+@pytest.mark.parametrize("release", ["2.1.0"])
+async def test_a_later_prompt_with_more_tokens_than_estimated_still_fits(gateway, tgi, release):
+    asked = {"model": f"chat-{release}", "prompt": ["Hi", "!" * 700], "stream": True}
+    reply = await gateway.post("/v1/completions", asked)
+    assert [choice["index"] for choice in reply.choices if choice["finish_reason"]] == [0, 1]
 
 
 @pytest.mark.parametrize(("release", "route"), [("2.3.0", "chat"), (LAST, "chat"), (LAST, "native")])

@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 
 from gateway.audit.body import Body
-from gateway.audit.record import Attempt, Record, timestamp
+from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.store import open_store
 from gateway.config.schema import Audit
 from testbed.harness import COMMAND
@@ -32,7 +32,7 @@ def record(*texts, reply="Fine.", days_ago=0, extra=None, **fields):
     body.set_conversation(messages, sent)
     started_at = timestamp(time.time() - days_ago * 86400)
     if fields["upstream"] and "attempts" not in fields:
-        fields["attempts"] = [Attempt(fields["upstream"], "llama", True, started_at, outcome=fields["outcome"])]
+        fields["attempts"] = [AttemptRecord(fields["upstream"], "llama", True, started_at, outcome=fields["outcome"])]
     message = reply if isinstance(reply, dict) else {"role": "assistant", "content": reply}
     reply_json = json.dumps({"id": "chatcmpl-1", "choices": [{"index": 0, "message": message}]}).encode()
     return Record(

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.core.choices import MESSAGE
 from gateway.core.errors import ApiError
+from gateway.core.operation import operation_for
 from gateway.core.stream import ChunkStream
-from gateway.core.usage import estimate_usage
 from gateway.core.validate import check_request
 from gateway.dialects import ROUTES
 from tests.support.dialect_checks import WEATHER, call, events_of, message_of, response_of
@@ -116,13 +117,13 @@ def relay(route, deltas, finish):
     streamed, buffered = ROUTES[route]("id"), ROUTES[route]("id")
     body = streamed.parse(REQUESTS[route], list).body
     buffered.parse(REQUESTS[route], list)
-    stream = ChunkStream("chat", {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}, 2**20)
+    stream = ChunkStream(MESSAGE, {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}, 2**20)
     for delta in copy.deepcopy(deltas):
         stream.add({"choices": [{"delta": delta}]})
     stream.add({"choices": [{"delta": {}, "finish_reason": finish}]})
     stream.settle()
     reply = stream.accumulator.reply()
-    reply["usage"] = estimate_usage("chat", body, reply)
+    reply["usage"] = operation_for("chat").estimate_usage(body, reply)
     sent = [streamed.chunks([chunk]) for chunk in stream.ready + stream.ending(None)]
     return events_of(b"".join(sent) + streamed.stream_end(reply)), buffered.reply(reply)
 

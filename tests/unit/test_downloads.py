@@ -12,10 +12,10 @@ import pytest
 import yaml
 from aiohttp import web
 
-from gateway.config.schema import Model
 from gateway.core.errors import UpstreamError
 from gateway.local.download import FileError, ModelFile
 from gateway.local.files import Files
+from gateway.local.settings import GgufSettings
 
 CONTENT = random.Random(0).randbytes(300_000)
 SHA256, MD5 = hashlib.sha256(CONTENT).hexdigest(), hashlib.md5(CONTENT).hexdigest()
@@ -80,7 +80,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def provide(host, path):
-    return lambda **sums: ModelFile(Model(file=path, download_url=host.url, **sums), lambda *_: None).provide()
+    return lambda **sums: ModelFile(GgufSettings(file=path, download_url=host.url, **sums), lambda *_: None).provide()
 
 
 def left_over(path):
@@ -159,7 +159,7 @@ async def test_the_lock_lets_one_download_run(host, provide):
 
 
 async def test_a_download_goes_on_when_the_request_that_began_it_leaves(host, path):
-    files = Files([Model(file=path), Model(file=path, download_url=host.url, sha256=SHA256)])
+    files = Files([GgufSettings(file=path), GgufSettings(file=path, download_url=host.url, sha256=SHA256)])
     host.may_answer.clear()
     first, second = asyncio.create_task(files.provide(path)), asyncio.create_task(files.provide(path))
     while not host.ranges:
@@ -173,12 +173,14 @@ async def test_a_download_goes_on_when_the_request_that_began_it_leaves(host, pa
 
 async def test_a_checksum_counts_whichever_model_of_the_file_gives_it(host, path):
     with pytest.raises(UpstreamError, match="wrong checksum"):
-        await Files([Model(file=path, download_url=host.url), Model(file=path, md5="0" * 32)]).provide(path)
+        await Files([GgufSettings(file=path, download_url=host.url), GgufSettings(file=path, md5="0" * 32)]).provide(
+            path
+        )
 
 
 async def test_a_missing_file_without_an_address_is_named(path):
     with pytest.raises(UpstreamError, match=r"m\.gguf does not exist, and the model has no `download_url`"):
-        await Files([Model(file=path)]).provide(path)
+        await Files([GgufSettings(file=path)]).provide(path)
 
 
 async def pull(tmp_path, models, *arguments, max_file_bytes=None):
@@ -221,3 +223,13 @@ async def test_a_disk_that_fills_midway_gets_its_space_back(host, tmp_path, path
     assert status != 0
     assert "the disk has no room for m.gguf" in output
     assert left_over(path) == []
+
+
+async def test_a_file_is_ready_once_it_is_there_and_verified(host, path):
+    files = Files([GgufSettings(file=path, download_url=host.url, sha256=SHA256)])
+    assert not files.is_ready(path)
+    await files.provide(path)
+    assert files.is_ready(path)
+    path.write_bytes(b"changed")
+    assert not files.is_ready(path)
+    assert Files([GgufSettings(file=path)]).is_ready(path)

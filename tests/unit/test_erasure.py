@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.record import Attempt
+from gateway.audit.record import AttemptRecord
 from gateway.audit.sqlite.database import checkpoint
 from gateway.audit.sqlite.deletion import Deleter
 from gateway.audit.store import StoreError
@@ -23,7 +23,7 @@ def log(tmp_path):
 
 
 def test_erases_a_user_and_keeps_what_others_also_sent(log):
-    failure = Attempt("gpu", "llama", True, outcome="failed", error="answered 400", error_detail="bad SECRET-1")
+    failure = AttemptRecord("gpu", "llama", True, outcome="failed", error="answered 400", error_detail="bad SECRET-1")
     tools = {"tools": [{"type": "function", "function": {"name": "SECRET-2"}}], "user": "SECRET-ann"}
     ann = {"end_user": "SECRET-ann", "client_ip": "192.0.2.77"}
     log.add("Be brief.", "SECRET-3", reply="SECRET-4" * 5000, extra=tools, cost=0.5, attempts=[failure], **ann)

@@ -7,15 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.core.choices import MESSAGE
 from gateway.core.chunks import TextRun
 from gateway.core.errors import UpstreamError
-from gateway.core.sse import Event, SseDecoder, parse_event
+from gateway.core.sse import SseDecoder, SseEvent, parse_event
 from gateway.core.stream import ChunkStream
 from testbed.scripted import DONE, ENDING, ROLE, chunk, sse, text
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 STREAM = '\ufeff: hi\n\nevent: output\nid: 1\ndata:  blue\ndata: sky\n\n\ndata:{"a":"é\u2028😀"}\n\ndata\n\ndata: cut'
-EVENTS = [Event("output", b" blue\nsky", "1"), Event("", '{"a":"é\u2028😀"}'.encode(), None), Event("", b"", None)]
+EVENTS = [
+    SseEvent("output", b" blue\nsky", "1"),
+    SseEvent("", '{"a":"é\u2028😀"}'.encode(), None),
+    SseEvent("", b"", None),
+]
 
 
 def decode(pieces):
@@ -40,7 +45,7 @@ def test_an_endless_event_is_refused():
 
 def relay(batches, model, use_shapes):
     """What the client is sent, the whole reply, and how many chunks went the quick way."""
-    stream = ChunkStream("chat", {"id": "id", "object": "chat.completion.chunk", "created": 1, "model": model}, 2**20)
+    stream = ChunkStream(MESSAGE, {"id": "id", "object": "chat.completion.chunk", "created": 1, "model": model}, 2**20)
     for blocks in batches:
         position = 0
         while (position := position + stream.add_repeats(blocks, position)) < len(blocks):
@@ -108,6 +113,21 @@ async def test_a_chat_whose_chunks_also_have_a_text(start_gateway, scripted):
     assert (await gateway.chat()).json["choices"][0]["message"]["text"] == "hahaha!"
 
 
+@pytest.mark.parametrize(
+    ("pieces", "whole"),
+    [
+        (["analysis"] * 3, "analysis"),
+        (["analysis", "analysis", "", "final"], "final"),
+        (["Let", " me", " think", " think"], "Let me think think"),
+    ],
+)
+def test_an_unknown_field_is_joined_unless_it_is_a_repeated_label(pieces, whole):
+    chunks = [chunk({"content": "ha", "channel": piece}) for piece in pieces]
+    _, reply, _ = relay([[b"data: " + json.dumps(each).encode() for each in (ROLE, *chunks)]], "alias", True)
+    message = reply["choices"][0]["message"]
+    assert (message["channel"], message["content"]) == (whole, "ha" * len(pieces))
+
+
 @pytest.mark.parametrize("use_shapes", [True, False])
 def test_a_flood_of_tiny_chunks_reaches_the_limit(use_shapes):
     blocks = [b"data: " + json.dumps(each).encode() for each in (ROLE, *[text("ab")] * 25_000)]
@@ -135,7 +155,7 @@ def test_new_fields_reach_the_limit_and_repeated_ones_do_not(bulky):
 
 
 def test_finishes_of_invented_choices_reach_the_limit():
-    stream = ChunkStream("chat", {"id": "id", "object": "chat.completion.chunk", "created": 1, "model": "a"}, 2**20)
+    stream = ChunkStream(MESSAGE, {"id": "id", "object": "chat.completion.chunk", "created": 1, "model": "a"}, 2**20)
     stream.expected_choices = 2
     with pytest.raises(UpstreamError, match="larger than"):
         for index in range(20):

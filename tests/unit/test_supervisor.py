@@ -1,19 +1,30 @@
 """The supervisor's order of loading and unloading, with servers that only note what happens to them."""
 
 import asyncio
-import math
 import random
+from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
-from gateway.core.errors import Fault, QueueTimeout, UpstreamError
-from gateway.local.patience import Patience
-from gateway.local.supervisor import Supervisor
+from gateway.core.errors import Fault, UpstreamError
+from gateway.local.supervisor import Launchable, Supervisor
+from gateway.routing.queue import Queue
+from gateway.upstreams.slots import Waiter
+
+LONG = 1000
+
+
+class QueueTimeout(Exception):
+    pass
 
 
 class Machine:
-    def __init__(self, max_loaded=1, ttl=0):
-        self.supervisor = Supervisor(max_loaded, ttl)
+    def __init__(self, max_loaded=1, ttl=0, slots=None):
+        self.supervisor, self.queue, self.slots = Supervisor(), Queue(), slots
+        self.unprepared = set()
+        self.may_prepare = asyncio.Event()
+        self.configure(max_loaded, ttl)
         self.events = []
         self.in_memory = set()
         self.most_in_memory = 0
@@ -21,18 +32,45 @@ class Machine:
         self.may_load.set()
         self.broken = set()
 
-    def lease(self, name, patience=math.inf):
-        return self.supervisor.lease(name, lambda: Server(self, name), Patience(patience))
+    def configure(self, max_loaded, ttl):
+        models = {
+            name: Launchable(
+                name, partial(Server, self, name), partial(self.is_prepared, name), partial(self.prepare, name)
+            )
+            for name in "abcde"
+        }
+        self.supervisor.configure(models, max_loaded, ttl)
 
-    async def use(self, name, until=None, patience=math.inf):
-        async with self.lease(name, patience) as server:
+    def is_prepared(self, name):
+        return name not in self.unprepared
+
+    async def prepare(self, name):
+        await self.may_prepare.wait()
+        if name in self.broken:
+            raise UpstreamError(Fault.LAUNCH, "lacks its file")
+        self.unprepared.discard(name)
+
+    @asynccontextmanager
+    async def lease(self, name, seconds=LONG, client="one"):
+        supervisor = self.supervisor
+        if supervisor.has_room(name):
+            slot = supervisor.take(name)
+        elif not (slot := await self.queue.wait(Waiter(client, name, [supervisor], seconds), 1000, LONG)):
+            raise QueueTimeout
+        try:
+            yield await supervisor.server_for(slot)
+        finally:
+            slot.release()
+
+    async def use(self, name, until=None, seconds=LONG, client="one"):
+        async with self.lease(name, seconds, client) as server:
             self.events.append(f"use {name}")
             await (until.wait() if until else asyncio.sleep(0))
             assert not server.was_stopped
             return server
 
-    async def begin(self, name, until=None):
-        task = asyncio.create_task(self.use(name, until))
+    async def begin(self, name, until=None, client="one"):
+        task = asyncio.create_task(self.use(name, until, client=client))
         await settle()
         return task
 
@@ -52,6 +90,7 @@ class Server:
         await machine.may_load.wait()
         if self.name in machine.broken:
             raise UpstreamError(Fault.LAUNCH, "is broken")
+        return machine.slots
 
     async def wait(self):
         await self.crash.wait()
@@ -129,23 +168,23 @@ async def test_a_model_whose_requests_keep_giving_up_still_gets_its_turn(machine
     machine, done = machine_with(), asyncio.Event()
     busy = await machine.begin("a", done)
     with pytest.raises(QueueTimeout):
-        await machine.use("b", patience=0)
-    await machine.use("a", patience=0)  # one stray request changes nothing
+        await machine.use("b", seconds=0)
+    await machine.use("a", seconds=0)  # one stray request changes nothing
     for name in "bba":
         with pytest.raises(QueueTimeout):
-            await machine.use(name, patience=0)
+            await machine.use(name, seconds=0)
         await settle()
     done.set()
     await busy
     await settle()
     assert machine.events == ["start a", "use a", "use a", "stop a", "start b"]
-    await machine.use("b", patience=0)
+    await machine.use("b", seconds=0)
 
 
 async def test_a_claim_ends_with_its_model(machine_with):
     machine, done = machine_with(), asyncio.Event()
     busy = await machine.begin("a", done)
-    await asyncio.gather(*(machine.use("b", patience=0) for _ in range(2)), return_exceptions=True)
+    await asyncio.gather(*(machine.use("b", seconds=0) for _ in range(2)), return_exceptions=True)
     await machine.supervisor.close(keep="a")
     done.set()
     await busy
@@ -157,10 +196,10 @@ async def test_only_another_models_load_is_queueing(machine_with):
     machine = machine_with()
     await machine.use("a")
     machine.may_load.clear()
-    swapping = asyncio.gather(machine.use("b", patience=0), machine.use("b", patience=0))
+    swapping = asyncio.gather(machine.use("b", seconds=0), machine.use("b", seconds=0))
     await settle()
     with pytest.raises(QueueTimeout):
-        await machine.use("c", patience=0)
+        await machine.use("c", seconds=0)
     machine.may_load.set()
     await swapping
 
@@ -200,10 +239,10 @@ async def test_new_limits_apply_to_running_servers(machine_with):
     machine = machine_with(max_loaded=3)
     for name in "abc":
         await machine.use(name)
-    machine.supervisor.configure(2, 0)
+    machine.configure(2, 0)
     await settle()
     assert [machine.supervisor.state(name) for name in "abc"] == ["unloaded", "loaded", "loaded"]
-    machine.supervisor.configure(2, 0.01)
+    machine.configure(2, 0.01)
     await asyncio.sleep(0.05)
     await settle()
     assert not machine.in_memory
@@ -220,13 +259,54 @@ async def test_ttl_counts_only_idle_time(machine_with):
     assert machine.supervisor.state("a") == "unloaded"
 
 
+async def test_clients_take_turns_also_where_that_takes_a_swap(machine_with):
+    machine, done = machine_with(slots=1), asyncio.Event()
+    tasks = [await machine.begin("a", done, client="batch") for _ in range(4)]
+    tasks.append(await machine.begin("b", client="person"))
+    assert (machine.supervisor.active, machine.supervisor.limit, machine.supervisor.waiting) == (1, 1, 4)
+    done.set()
+    await asyncio.gather(*tasks)
+    assert [event[-1] for event in machine.events if event.startswith("use")] == list("aabaa")
+
+
+async def test_a_load_serves_all_of_a_clients_requests_that_waited_for_it(machine_with):
+    machine, done = machine_with(slots=1), asyncio.Event()
+    tasks = [await machine.begin(name, done) for name in "ababab"]
+    done.set()
+    await asyncio.gather(*tasks)
+    assert [event[-1] for event in machine.events if event.startswith("use")] == list("abbbaa")
+
+
+async def test_no_model_makes_room_for_one_that_is_still_being_fetched(machine_with):
+    machine = machine_with()
+    await machine.use("a")
+    machine.unprepared.add("b")
+    fetching = asyncio.create_task(machine.use("b", seconds=0))
+    await settle()
+    await machine.use("a", seconds=0)
+    assert (machine.supervisor.waiting, machine.events) == (1, ["start a", "use a", "use a"])
+    machine.may_prepare.set()
+    await fetching
+    assert machine.events[3:] == ["stop a", "start b", "use b"]
+
+
+async def test_a_failed_fetch_fails_all_who_waited(machine_with):
+    machine = machine_with()
+    machine.unprepared.add("a")
+    machine.broken.add("a")
+    machine.may_prepare.set()
+    errors = await asyncio.gather(machine.use("a"), machine.use("a"), return_exceptions=True)
+    assert ([str(error) for error in errors], machine.events) == (["lacks its file"] * 2, [])
+
+
 @pytest.mark.parametrize("seed", range(40))
 async def test_any_mix_of_requests_and_departures_is_served_within_the_limit(machine_with, seed):
     chance = random.Random(seed)
     limit = chance.randint(1, 3)
-    machine, tasks = machine_with(max_loaded=limit), []
+    machine, tasks = machine_with(max_loaded=limit, slots=chance.choice((None, 1, 2))), []
     for _ in range(150):
-        tasks.append(asyncio.create_task(machine.use(chance.choice("aaabbcde"), patience=chance.choice((0, math.inf)))))
+        use = machine.use(chance.choice("aaabbcde"), seconds=chance.choice((0, LONG)), client=chance.choice("xyz"))
+        tasks.append(asyncio.create_task(use))
         for _ in range(chance.choice((0, 1, 1, 2, 9))):
             await asyncio.sleep(0)
         if chance.random() < 0.3:

@@ -6,9 +6,9 @@ from gateway.core.call import Call, stops_of
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.sse import encode_event
-from gateway.core.usage import estimate_prompt_tokens
+from gateway.core.usage import Usage
 from gateway.dialects.anthropic.request import translate
-from gateway.dialects.blocks import Block, BlockDialect, arguments_object, blocks_of, tokens_of
+from gateway.dialects.blocks import Block, BlockDialect, arguments_object, blocks_of
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -116,7 +116,7 @@ class CountTokens(Messages):
         return translate(body | {"stream": None}, needs_max_tokens=False)
 
     def local_reply(self, call: Call) -> Json:
-        return {"input_tokens": estimate_prompt_tokens(call.kind, call.body)}
+        return {"input_tokens": call.operation.estimate_usage(call.body)["prompt_tokens"]}
 
 
 def _content_block(block: Block, signature: str = _SIGNATURE) -> Json:
@@ -128,10 +128,11 @@ def _content_block(block: Block, signature: str = _SIGNATURE) -> Json:
 
 
 def _usage(reply: Json) -> Json:
-    tokens = tokens_of(reply)
+    tokens = Usage.of(reply["usage"])
+    cached = tokens.cached or 0
     return {
-        "input_tokens": tokens.prompt - tokens.cached,  # Anthropic counts cache reads apart
+        "input_tokens": tokens.prompt - cached,  # Anthropic counts cache reads apart
         "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": tokens.cached,
+        "cache_read_input_tokens": cached,
         "output_tokens": tokens.completion,
     }

@@ -7,7 +7,8 @@ from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.sse import encode_event
-from gateway.dialects.blocks import Block, BlockDialect, blocks_of, tokens_of
+from gateway.core.usage import Usage
+from gateway.dialects.blocks import Block, BlockDialect, blocks_of
 from gateway.dialects.responses.request import translate
 from gateway.dialects.responses.tools import Tool
 
@@ -124,12 +125,12 @@ class Responses(BlockDialect):
             response = self._response("incomplete") | {"incomplete_details": {"reason": reason}}
         else:
             response = self._response("completed") | {"completed_at": int(time.time())}
-        tokens = tokens_of(reply)
+        tokens = Usage.of(reply["usage"])
         response["usage"] = {
             "input_tokens": tokens.prompt,
-            "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": tokens.cached or 0, "cache_write_tokens": 0},
             "output_tokens": tokens.completion,
-            "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+            "output_tokens_details": {"reasoning_tokens": tokens.reasoning or 0},
             "total_tokens": tokens.prompt + tokens.completion,
         }
         return response

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from gateway.config.reader import Where
 from gateway.config.schema import Model, Upstream
-from gateway.core.call import Kind
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.upstreams.base import Adapter, Report
@@ -20,7 +19,7 @@ from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body
 from gateway.upstreams.replicate.input import Input, Name, Schema, inputs_of
-from gateway.upstreams.replicate.output import Follower, prediction_bytes, refusal
+from gateway.upstreams.replicate.output import PredictionReader, prediction_bytes, refusal
 from gateway.upstreams.text import TextAnswer
 
 log = logging.getLogger(__name__)
@@ -36,6 +35,8 @@ _PREDICTION_ID = re.compile(r"[\w-]{1,128}", re.ASCII)
 
 
 class Replicate(Adapter):
+    kinds = ("chat", "completion")
+
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)
         self._schemas: dict[Name, asyncio.Task[Schema | UpstreamError]] = {}
@@ -60,8 +61,8 @@ class Replicate(Adapter):
     def accepts_name(cls, name: str) -> bool:
         return Name.parse(name) is not None
 
-    def cannot(self, kind: Kind, features: set[str], model: Model) -> str | None:
-        return "embeddings" if kind == "embedding" else min(features, default=None)
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
+        return min(features, default=None)
 
     async def probe(self) -> Report:
         await self.http.lookup("/v1/account")
@@ -74,20 +75,21 @@ class Replicate(Adapter):
         given = Input(exchange, await self._schema(name, exchange.timeouts.connect))
         answer = TextAnswer(exchange, given.template_stops, prompt=given.fields["prompt"])
         # The creation outlives a client that leaves, because only its reply says what to cancel.
+        exchange.was_sent = True
         creation = self.http.connections.spawn(self._create(name, given.fields, exchange))
-        follower = None
+        reader = None
         try:
             prediction = await asyncio.shield(creation)
             if isinstance(prediction, UpstreamError):
                 raise prediction
-            follower = Follower(self.http, exchange, answer, prediction)
-            await follower.follow()
-            await follower.finish(given.token_limit)
+            reader = PredictionReader(self.http, exchange, answer, prediction)
+            await reader.follow()
+            await reader.finish(given.token_limit)
         except UpstreamError as error:
-            error.repeatable &= follower is None
+            error.repeatable &= reader is None
             raise
         finally:
-            if follower is None or follower.is_running:
+            if reader is None or reader.is_running:
                 exchange.cleanups.append(self.http.connections.spawn(self._cancel(creation)))
 
     async def _create(self, name: Name, fields: Json, exchange: Exchange) -> Json | UpstreamError:

@@ -10,7 +10,7 @@ from yarl import URL
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import is_count
-from gateway.core.sse import Event, SseDecoder, parse_event
+from gateway.core.sse import SseDecoder, SseEvent, parse_event
 from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error, read_some, retry_after_of
@@ -35,7 +35,7 @@ async def refusal(http: Endpoint, response: Response) -> UpstreamError:
     return http.error(response.status, body, seconds if is_given else retry_after_of(response))
 
 
-class Follower:
+class PredictionReader:
     def __init__(self, http: Endpoint, exchange: Exchange, answer: TextAnswer, prediction: Json) -> None:
         self._http = http
         self._exchange = exchange
@@ -120,7 +120,7 @@ class Follower:
                 if self._piece_count > count:
                     await self._exchange.flush()
 
-    def _take_event(self, event: Event) -> None:
+    def _take_event(self, event: SseEvent) -> None:
         if event.name == "output":
             self._add(event.data.decode(errors="replace"))
         elif event.name in ("error", "done"):
@@ -191,11 +191,11 @@ class _ExactDecoder:
         self._decoder = SseDecoder(max_bytes)
         self._ends_lines_with_lf: bool | None = None
 
-    def feed(self, data: bytes) -> list[Event]:
+    def feed(self, data: bytes) -> list[SseEvent]:
         if self._ends_lines_with_lf is None and (ending := re.search(b"[\r\n]", data)):
             self._ends_lines_with_lf = ending[0] == b"\n"
-        blocks = self._decoder.feed(data.replace(b"\r", _KEPT_CR) if self._ends_lines_with_lf else data)
-        events = filter(None, map(parse_event, blocks))
+        frames = self._decoder.feed(data.replace(b"\r", _KEPT_CR) if self._ends_lines_with_lf else data)
+        events = filter(None, map(parse_event, frames))
         return [event._replace(data=event.data.replace(_KEPT_CR, b"\r")) for event in events]
 
 

@@ -8,7 +8,7 @@ from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.core.normalise import new_tool_call_id
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.text import TextAnswer, report_usage
-from gateway.upstreams.tgi.request import Server
+from gateway.upstreams.tgi.request import TgiInfo
 
 _SPECIAL_TOKEN = re.compile(r"</?s>|<unk>|<pad>|<\|\w+\|>")
 # Tools that TGI adds to the client's, so that the model can answer in prose: each with the argument that holds it.
@@ -61,10 +61,10 @@ class NativeReply:
 class ChatReply:
     """From /v1/chat/completions."""
 
-    def __init__(self, exchange: Exchange, answer: TextAnswer, server: Server, tools: list[Json]) -> None:
+    def __init__(self, exchange: Exchange, answer: TextAnswer, info: TgiInfo, tools: list[Json]) -> None:
         self._exchange = exchange
         self._answer = answer
-        self._leaks_special_tokens = server.release < (2, 0, 2)
+        self._leaks_special_tokens = info.release < (2, 0, 2)
         self._functions = [tool["function"] for tool in tools]
         self._fragments: list[str] = []
         self._room = exchange.max_bytes

@@ -3,7 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-from gateway.core.call import features_of
 from gateway.core.jsonio import Json
 from gateway.prompts.turns import Turn, turns_of
 from gateway.upstreams.exchange import Exchange
@@ -14,7 +13,7 @@ _NEARLY_GREEDY = 0.01
 _NEARLY_ONE = 1 - 1e-7  # anything closer is 1 as a 32-bit float
 
 
-class Server(NamedTuple):
+class TgiInfo(NamedTuple):
     """The reply to /info. A server that gives none is taken for the last release, with its default limits."""
 
     release: tuple[int, ...] = (3, 3, 7)
@@ -25,7 +24,7 @@ class Server(NamedTuple):
     max_stop_sequences: int = 4
 
     @classmethod
-    def described_by(cls, info: Any) -> "Server":
+    def described_by(cls, info: Any) -> "TgiInfo":
         if not isinstance(info, dict):
             return cls()
         known: Json = {name: info[name] for name in cls._fields if name[:4] == "max_" and type(info.get(name)) is int}
@@ -52,14 +51,14 @@ def native_parameters(exchange: Exchange) -> Json:
     return _without_nulls(parameters)
 
 
-def chat_body(exchange: Exchange, server: Server, takes_images: bool) -> Json:
+def chat_body(exchange: Exchange, info: TgiInfo, takes_images: bool) -> Json:
     """The body of /v1/chat/completions, but for `stop` and `stream`."""
     turns = turns_of(exchange.body["messages"], exchange.dropped)
-    if any(turn.images for turn in turns) and not (takes_images and server.release >= (2, 0, 2)):
+    if any(turn.images for turn in turns) and not (takes_images and info.release >= (2, 0, 2)):
         raise unsupported("images")
     given = Parameters(exchange)
     is_greedy, body = _sampling(given, _NARROWING[:2])
-    if is_greedy and server.release < (2, 0, 2):
+    if is_greedy and info.release < (2, 0, 2):
         body["temperature"] = _NEARLY_GREEDY
         given.note_changed("temperature")
     elif is_greedy:
@@ -73,13 +72,13 @@ def chat_body(exchange: Exchange, server: Server, takes_images: bool) -> Json:
         "max_tokens": given.take_length()[1],
         "response_format": _grammar(given.take("response_format")),
     }
-    if "tools" in features_of(exchange.body):
-        body |= _tools(given, server)
+    if "tools" in exchange.call.operation.features(exchange.body):
+        body |= _tools(given, info)
     elif not exchange.body.get("stop"):  # the tokens of a stop sequence would show in them
         body |= {"logprobs": given.take("logprobs"), "top_logprobs": given.take("top_logprobs")}
     if body["response_format"] and "tools" in body:
         raise unsupported("response_format together with tools")
-    if body["response_format"] and server.release < (2, 1, 0):
+    if body["response_format"] and info.release < (2, 1, 0):
         raise unsupported("response_format before TGI 2.1, unless the model has a `template`")
     given.drop_rest()
     return _without_nulls(body)
@@ -120,13 +119,13 @@ def _grammar(response_format: Json | None) -> Json | None:
     return {"type": "json", "value": schema}
 
 
-def _tools(given: Parameters, server: Server) -> Json:
+def _tools(given: Parameters, info: TgiInfo) -> Json:
     tools = given.take("tools")
     if not tools or any(tool.get("type", "function") != "function" for tool in tools):
         raise unsupported("`functions`, or tools other than of type function")
     functions = [_function(tool["function"]) for tool in tools]
     choice = given.take("tool_choice") or "auto"
-    if choice == "required" and server.release < (2, 4, 1):
+    if choice == "required" and info.release < (2, 4, 1):
         if len(functions) > 1:
             raise unsupported("tool_choice 'required' among several tools before TGI 2.4.1")
         choice = {"function": functions[0]}

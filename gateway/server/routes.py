@@ -10,7 +10,7 @@ from gateway.core.errors import ApiError
 from gateway.dialects import ROUTES
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import list_models
-from gateway.server.calls import CLIENT_LEFT, ApiRequest
+from gateway.server.api_request import CLIENT_LEFT, ApiRequest
 from gateway.server.metrics import Metrics
 from gateway.server.responder import error_response, json_response
 from gateway.server.state import GATEWAY, Gateway
@@ -19,16 +19,17 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 KeyedHandler = Callable[[web.Request, Key | None, dict[str, str]], Awaitable[web.StreamResponse]]
 
 _CANCEL = "/v1/requests/{id}/cancel"
-_GOINFER = "/goinfer/completion"
 
 
 def create_app(gateway: Gateway) -> web.Application:
     app = web.Application()
     app[GATEWAY] = gateway
     for path, dialect in ROUTES.items():
-        app.router.add_post(path, _recorded(gateway, path, dialect, ApiRequest.relay))
+        app.router.add_post(path, _recorded(gateway, path, dialect, ApiRequest.call_model))
+        if dialect.abort_route:
+            abort = _with_key(functools.partial(_abort, path), dialect)
+            app.router.add_get(dialect.abort_route, abort, allow_head=False)
     app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
-    app.router.add_get(f"{_GOINFER}/abort", _with_key(_abort, ROUTES[_GOINFER]), allow_head=False)
     app.router.add_get("/v1/models", _with_key(_models))
     app.router.add_get("/v1/models/{id:.+}", _with_key(_models))
     app.router.add_get("/health", _health)
@@ -69,7 +70,7 @@ def _with_key(work: KeyedHandler, dialect: type[Dialect] = Dialect) -> Handler:
         access = request.app[GATEWAY].access
         headers = access.cors_headers(request)
         try:
-            return await work(request, access.authenticate(request)[0], headers)
+            return await work(request, access.key_of(request), headers)
         except ApiError as error:
             return error_response(error, headers, dialect)
 
@@ -81,21 +82,21 @@ def _cancellation() -> ApiError:
 
 
 async def _cancel(caller: ApiRequest) -> web.StreamResponse:
-    flight, key = caller.gateway.flights.get(caller.request.match_info["id"]), caller.key
+    running, key = caller.gateway.running.get(caller.request.match_info["id"]), caller.key
     # Another key's request looks the same as none, so that ids cannot be probed.
-    if flight is None or (key and key.name != flight.record.key_name and "admin" not in key.roles):
+    if running is None or (key and key.name != running.record.key_name and "admin" not in key.roles):
         raise ApiError(404, "No request of this key with that id is running", "request_not_found")
-    flight.stop(_cancellation())
-    return await caller.responder.send_whole({"id": flight.record.id, "object": "request", "cancelled": True})
+    running.stop(_cancellation())
+    return await caller.responder.send_whole({"id": running.record.id, "object": "request", "cancelled": True})
 
 
-async def _abort(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
+async def _abort(route: str, request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
-    own = (_GOINFER, key.name if key else None)
-    flights = [each for each in gateway.flights.values() if (each.record.endpoint, each.record.key_name) == own]
+    own = (route, key.name if key else None)
+    requests = [each for each in gateway.running.values() if (each.record.endpoint, each.record.key_name) == own]
     for flight in flights:
-        flight.stop(_cancellation())
-    return web.Response(status=204 if flights else 202, headers=headers)
+        running.stop(_cancellation())
+    return web.Response(status=204 if requests else 202, headers=headers)
 
 
 async def _models(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:

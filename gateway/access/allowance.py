@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from datetime import UTC, datetime, timedelta
+from typing import Self
 
 from gateway.config.schema import Budget, Key
 from gateway.core.errors import ApiError
@@ -17,8 +18,8 @@ class Allowance:
         self._starts: deque[float] = deque()  # of the last minute's requests
         self._spend: dict[str, float] = {}  # by UTC day
 
-    def admit(self, key: Key, headers: dict[str, str]) -> None:
-        """Count a request in, or raise a 429. The caller lowers `active` when the request ends."""
+    def admit(self, key: Key, headers: dict[str, str]) -> Self:
+        """Count a request in, or raise a 429. It counts until the `with` block of the result ends."""
         is_busy = key.max_concurrency is not None and self.active >= key.max_concurrency
         if limit := key.requests_per_minute:
             now, starts = time.monotonic(), self._starts
@@ -37,11 +38,18 @@ class Allowance:
             message = f"This key may have {key.max_concurrency} requests in flight"
             raise ApiError(429, message, "concurrency_limit_exceeded", retry_after=1)
         self.active += 1
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.active -= 1
 
     def spend(self, day: str, cost: float) -> None:
         self._spend[day] = self._spend.get(day, 0) + cost
 
-    def overdraft(self, budget: Budget) -> ApiError | None:
+    def budget_error(self, budget: Budget) -> ApiError | None:
         """The error for a budget that is spent."""
         now = datetime.now(UTC)
         today = now.replace(hour=0, minute=0, second=0, microsecond=0)

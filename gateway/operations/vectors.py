@@ -10,15 +10,11 @@ from gateway.core.jsonio import Json
 _FLOAT_BYTES = 4
 
 
-def conform_vectors(items: list[Json], body: Json, encoding: str | None) -> list[str]:
+def conform_vectors(items: list[Json], dimensions: int | None, encoding: str | None) -> list[str]:
     """Change `items` in place, and return the parameters that could not be honoured.
 
-    Raises ValueError or TypeError where they are not one vector for each input.
+    Raises ValueError or TypeError where they are not vectors.
     """
-    given = body["input"]
-    if len(items) != (1 if type(given) is str or type(given[0]) is int else len(given)):
-        raise ValueError("not one vector for each input")
-    dimensions = body.get("dimensions")
     dropped = []
     try:
         for item in items:

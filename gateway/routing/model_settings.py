@@ -1,4 +1,4 @@
-"""Fits a call to one candidate. The call itself is never changed, so each attempt starts from the same request."""
+"""Applies a candidate's settings to a copy of the call's body, so that each attempt starts from the same request."""
 
 from gateway.core.call import Call
 from gateway.core.jsonio import Json
@@ -13,7 +13,7 @@ def changes_requests(candidate: Candidate) -> bool:
     return bool(settings.defaults or settings.overrides or settings.initial_messages or upstream.drop_params)
 
 
-def tailor(call: Call, candidate: Candidate) -> tuple[Json, list[str]]:
+def apply_settings(call: Call, candidate: Candidate) -> tuple[Json, list[str]]:
     """The body for this candidate, and the client's parameters that it does not carry as they were sent."""
     _, upstream, settings = candidate
     sent = call.body
@@ -26,7 +26,7 @@ def tailor(call: Call, candidate: Candidate) -> tuple[Json, list[str]]:
             if body.pop(form, None) != value and sent.get(form) is not None:
                 dropped.append(form)
     body.update(settings.overrides)
-    if settings.initial_messages and call.kind == "chat":
+    if settings.initial_messages and sent.get("messages"):
         body["messages"] = [*settings.initial_messages, *sent["messages"]]
     for name in upstream.drop_params:
         body.pop(name, None)

@@ -1,0 +1,174 @@
+"""Fills in a request's record as the request goes its way. Nothing else sets what the log says."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gateway.audit.body import Body
+from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Record, milliseconds_since
+from gateway.audit.writer import Writer
+from gateway.core.call import Call
+from gateway.core.encoded_messages import EncodedMessages
+from gateway.core.errors import ApiError, Outcome, UpstreamError
+from gateway.core.jsonio import Json, dumps
+from gateway.core.usage import Usage
+
+
+class Recorder:
+    __slots__ = ("_is_required", "_writer", "record")
+
+    def __init__(self, writer: Writer, endpoint: str, is_required: bool) -> None:
+        """`is_required` says that the request may not be sent without its row."""
+        self.record = Record(endpoint)
+        self._writer = writer
+        self._is_required = is_required
+
+    @property
+    def client(self) -> str:
+        """Who takes turns in the queue: the key, or without keys the address."""
+        return self.record.key_name or self.record.client_ip or ""
+
+    def note_connection(self, client_ip: str | None, user_agent: str | None, client_request_id: str | None) -> None:
+        record = self.record
+        record.client_ip = client_ip
+        record.user_agent = label(user_agent)
+        record.client_request_id = label(client_request_id)
+
+    def note_key(self, name: str | None, end_user: str | None, keeps_content: bool) -> None:
+        record = self.record
+        record.key_name = name
+        record.end_user = label(end_user)
+        record.keeps_content = keeps_content
+
+    def note_body(self, sent: Any, repeated_fields: Iterable[str]) -> None:
+        """The client's JSON, before it is known to be valid."""
+        record = self.record
+        if record.keeps_content:
+            record.body = Body(sent, repeated_fields)
+        if type(sent) is dict:
+            record.model = label(sent.get("model"))
+            record.stream = sent.get("stream") is True
+            record.end_user = record.end_user or _end_user(sent)
+
+    def note_malformed(self, sent: Json) -> None:
+        if self.record.body:
+            self.record.body.set_conversation_if_readable(sent)
+
+    def note_call(self, call: Call, sent: Json) -> None:
+        record = self.record
+        record.model, record.stream = call.model, call.stream
+        if record.body:
+            conversation = call.operation.conversation(call.body)
+            record.body.set_conversation(conversation, sent)
+            if len(conversation) > 1 and conversation is call.body.get("messages"):
+                call.encoded_messages = EncodedMessages(conversation, record.body.encoded_messages())
+
+    def note_wait(self, seconds: float) -> None:
+        self.record.queue_ms = round((self.record.queue_ms or 0) + seconds * 1000, 3)
+
+    def note_first_token(self) -> None:
+        self.record.first_token_ms = milliseconds_since(self.record.clock)
+
+    def note_reply(self, logged_reply: Json) -> None:
+        """What the client got, whole or in part."""
+        if choices := logged_reply.get("choices"):
+            self.record.finish_reason = choices[0].get("finish_reason")
+        self.record.reply_json = dumps(logged_reply)
+
+    def note_usage(self, usage: Usage, cost: float | None) -> None:
+        """Of one attempt. The request has the tokens of the last that had any, and the cost of them all."""
+        record = self.record
+        record.prompt_tokens, record.completion_tokens = usage.prompt, usage.completion
+        record.cached_tokens, record.usage_estimated = usage.cached, usage.is_estimated
+        if cost is not None:
+            record.cost = (record.cost or 0) + cost
+
+    def begin_attempt(self, upstream: str, upstream_model: str, private: bool) -> "AttemptRecorder":
+        """Add a row to `attempts`. Nothing may be sent for it before `commit`."""
+        record, row = self.record, AttemptRecord(upstream, upstream_model, private)
+        record.attempts.append(row)
+        record.upstream, record.upstream_model = upstream, upstream_model
+        record.queue_ms = record.queue_ms or 0.0
+        return AttemptRecorder(self, row)
+
+    def save(self) -> None:
+        """Have the record written soon."""
+        self._writer.save(self.record)
+
+    async def commit(self) -> None:
+        """Return once the record is safely in the log."""
+        if not await self._writer.commit(self.record) and self._is_required:
+            raise ApiError(
+                503, "The request cannot be recorded, so it was not sent", "audit_unavailable", retry_after=1
+            )
+
+    def count_only(self, reason: str) -> None:
+        """Give the request no row."""
+        self.record.is_lost = True
+        self._writer.count_unrecorded(reason)
+
+    def finish(self, status: int, error: ApiError | None = None) -> None:
+        """End the record. There is nothing to await, so a cancellation cannot skip it."""
+        record = self.record
+        outcome = error.outcome if error else "ok"
+        record.status, record.duration_ms = status, milliseconds_since(record.clock)
+        if error:
+            record.error, record.error_detail = error.message, error.detail
+        for attempt in record.attempts:
+            if attempt.outcome == "running":
+                attempt.outcome = outcome
+        record.outcome = outcome  # last, since the writer's thread may be reading the record
+        self.save()
+
+
+class AttemptRecorder:
+    """One row of `attempts`: one sending of the prompt."""
+
+    __slots__ = ("_row", "request", "request_id")
+
+    def __init__(self, request: Recorder, row: AttemptRecord) -> None:
+        self.request = request
+        self.request_id = request.record.id
+        self._row = row
+
+    async def begin_another(self) -> "AttemptRecorder":
+        """The committed row for a further sending to the same upstream, such as to have the prompt's tokens counted."""
+        another = self.request.begin_attempt(self._row.upstream, self._row.upstream_model, self._row.private)
+        try:
+            await self.request.commit()
+        except ApiError:
+            another.end("rejected", None)
+            raise
+        return another
+
+    def note_upstream_id(self, upstream_request_id: str | None) -> None:
+        self._row.upstream_request_id = upstream_request_id
+        self.request.save()
+
+    def end(
+        self,
+        outcome: Outcome,
+        status: int | None,
+        upstream_request_id: str | None = None,
+        error: UpstreamError | None = None,
+    ) -> None:
+        """The outcome `running` leaves it to the request's end to say why the attempt was abandoned."""
+        row = self._row
+        row.status, row.upstream_request_id = status, upstream_request_id
+        row.duration_ms = milliseconds_since(row.clock)
+        if error:
+            row.error_code, row.error, row.error_detail = error.fault.value, error.message, error.detail
+        row.outcome = outcome
+
+
+def label(value: object) -> str | None:
+    """Text of a client's that has a column of its own: short, and valid UTF-8 even where a header was not."""
+    if type(value) is not str:
+        return None
+    text = value[:LABEL_LENGTH]
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _end_user(sent: Json) -> str | None:
+    metadata = sent.get("metadata")
+    user_id = metadata.get("user_id") if type(metadata) is dict else None
+    return label(sent.get("user")) or label(user_id) or label(sent.get("safety_identifier"))

@@ -1,0 +1,75 @@
+"""What chats and completions share: a reply made of choices, which can be streamed."""
+
+import time
+from typing import Any, ClassVar
+
+from gateway.core.choices import ChoiceForm
+from gateway.core.jsonio import Json
+from gateway.core.normalise import normalise_envelope, normalise_usage
+from gateway.core.operation import Operation
+from gateway.core.stream import ChunkStream
+from gateway.core.usage import estimate_message_tokens
+
+_FEATURE_OF_PART = {"image_url": "images", "input_audio": "audio", "file": "files"}
+
+
+class Generation(Operation):
+    can_stream = True
+    form: ClassVar[ChoiceForm]
+    id_prefix: ClassVar[str]
+
+    def estimate_prompt_tokens(self, body: Json) -> int:
+        raise NotImplementedError
+
+    def count_choices(self, body: Json) -> int:
+        count: int = body.get("n") or 1
+        return count
+
+    def features(self, body: Json) -> set[str]:
+        features = set()
+        if (body.get("tools") or body.get("functions")) and body.get("tool_choice") != "none":
+            features.add("tools")
+        if body.get("response_format") and body["response_format"].get("type") != "text":
+            features.add("response_format")
+        if (body.get("n") or 1) > 1:
+            features.add("n")
+        if "audio" in (body.get("modalities") or ()):
+            features.add("audio")
+        for message in body.get("messages") or ():
+            if type(message.get("content")) is list:
+                kinds = {part.get("type") for part in message["content"]}
+                features.update(feature for kind, feature in _FEATURE_OF_PART.items() if kind in kinds)
+        return features
+
+    def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
+        prompt = self.estimate_prompt_tokens(body)
+        answers = (self.form.as_message(choice) for choice in (reply["choices"] if reply else ()))
+        completion = sum(map(estimate_message_tokens, answers))
+        total = prompt + completion
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total, "estimated": True}
+
+    def normalise_usage(self, usage: Any) -> Json | None:
+        return normalise_usage(usage)
+
+    def normalise_reply(self, reply: Json, model: str, request_id: str, sent: Json, asked: Json) -> list[str]:
+        identity = self._identity(self.form.reply_object, model, request_id)
+        if type(reply.get("id")) is str and reply["id"]:
+            identity["id"] = reply["id"]
+        normalise_envelope(reply, identity)
+        choices = reply["choices"]
+        if not choices:
+            raise ValueError("no choices")
+        for position, choice in enumerate(choices):
+            if len(choices) == 1 or type(choice.get("index")) is not int:
+                choice["index"] = position
+            self.form.normalise_whole(choice)
+        return ["n"] if len(choices) < (sent.get("n") or 0) else []
+
+    def open_stream(self, model: str, request_id: str, sent: Json, max_bytes: int) -> ChunkStream:
+        stream = ChunkStream(self.form, self._identity(self.form.chunk_object, model, request_id), max_bytes)
+        stream.expected_choices = self.count_choices(sent)
+        return stream
+
+    def _identity(self, object_type: str, model: str, request_id: str) -> Json:
+        reply_id = f"{self.id_prefix}-{request_id}"
+        return {"id": reply_id, "object": object_type, "created": int(time.time()), "model": model}

@@ -1,0 +1,26 @@
+"""The input of a completion or an embedding: one text, a list of texts, or token ids in place of either."""
+
+from typing import Any
+
+from gateway.core.errors import invalid
+from gateway.core.fields import ARRAY, INTEGER, STRING, expect, expect_items
+from gateway.core.usage import estimate_tokens
+
+
+def check_texts(given: Any, param: str) -> None:
+    if type(expect(given, STRING + ARRAY, param)) is list:
+        if not given:
+            raise invalid(param, "must not be empty")
+        expect_items(given, STRING if type(given[0]) is str else INTEGER + ARRAY, param)
+
+
+def count_texts(given: str | list[Any]) -> int:
+    return 1 if type(given) is str or type(given[0]) is int else len(given)
+
+
+def readable_texts(given: str | list[Any]) -> list[str]:
+    return [given] if isinstance(given, str) else [item for item in given if isinstance(item, str)]
+
+
+def estimate_texts(given: str | list[Any]) -> int:
+    return sum(map(estimate_tokens, readable_texts(given)))

@@ -1,0 +1,116 @@
+"""One attempt at one upstream: commit its row, let the adapter make the call, and say how it went."""
+
+from gateway.audit.recorder import Recorder
+from gateway.core.call import Call
+from gateway.core.errors import Fault, Outcome, UpstreamError, forget_frames
+from gateway.core.jsonio import Json
+from gateway.core.usage import Usage
+from gateway.routing.delivery import Client, Delivery
+from gateway.routing.failures import Failure
+from gateway.routing.lease import Lease
+from gateway.routing.model_settings import apply_settings
+from gateway.upstreams.deadline import Deadline
+from gateway.upstreams.exchange import Answer, Exchange
+
+
+class Attempt:
+    def __init__(
+        self, call: Call, lease: Lease, repairs: Json, recorder: Recorder, client: Client, max_bytes: int
+    ) -> None:
+        candidate, timeouts = lease.candidate, lease.backend.timeouts
+        upstream, model = candidate.upstream, candidate.settings
+        body, dropped = apply_settings(call, candidate)
+        self._lease = lease
+        self._recorder = recorder
+        self._delivery = Delivery(client, lease, recorder, dropped)
+        self._exchange = Exchange(
+            call=call,
+            body=body,
+            dropped=dropped,
+            repairs=repairs,
+            model=model,
+            public_name=candidate.model,
+            slot=lease.slot,
+            timeouts=timeouts,
+            deadline=Deadline(timeouts, call.stream),
+            max_bytes=max_bytes,
+            recorder=recorder.begin_attempt(upstream.name, model.name, bool(upstream.private)),
+            deliver=self._delivery.send if call.stream else None,
+        )
+
+    async def run(self) -> Answer | Failure:
+        try:
+            await self._recorder.commit()  # no record, no request
+            answer = await self._ask_upstream()
+        except UpstreamError as error:
+            return self._fail(forget_frames(error))
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            self._delivery.name_origin()
+        self._succeed(answer)
+        return answer
+
+    async def _ask_upstream(self) -> Answer:
+        exchange = self._exchange
+        try:
+            with exchange.deadline:
+                await self._lease.adapter.answer(exchange)
+            if not exchange.is_answered:
+                raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+        except UpstreamError as error:
+            # What breaks off after its last finish_reason lacks only the usage or the end marker.
+            if not (exchange.has_every_finish and error.fault in (Fault.RESET, Fault.TIMEOUT)):
+                await exchange.flush_content()
+                raise
+        return exchange.conclude()
+
+    def _succeed(self, answer: Answer) -> None:
+        if self._exchange.deliver:
+            self._delivery.commit()
+        self._lease.note_answer(is_whole=True)
+        self._charge(answer.reply)
+        self._note_reply(answer.reply)
+        self._end("ok")
+
+    def _fail(self, error: UpstreamError) -> Failure:
+        exchange, is_committed = self._exchange, self._delivery.is_committed
+        partial = exchange.partial_reply()
+        if partial or (exchange.was_sent and _may_be_billed(error, exchange.status)):
+            self._charge(partial)
+        if partial and is_committed:
+            self._note_reply(partial)
+        self._end("truncated" if is_committed else "failed", error)
+        return Failure(self._lease.candidate.target, error, is_committed, self._lease.is_last_resort, exchange.cleanups)
+
+    def _abandon(self) -> None:
+        """The request is over for a reason of the client's or the gateway's, which its handler knows."""
+        partial = self._exchange.partial_reply()
+        if partial or self._exchange.was_sent:
+            self._charge(partial)
+        if partial:
+            self._note_reply(partial)
+        self._end("running")
+
+    def _charge(self, reply: Json | None) -> None:
+        """For a whole or partial reply, or without one for the prompt."""
+        exchange, price = self._exchange, self._exchange.model.price
+        usage = Usage.of(reply["usage"] if reply else exchange.call.operation.estimate_usage(exchange.body))
+        cost = usage.reported_cost
+        if cost is None and price:
+            cost = (usage.prompt * price.input + usage.completion * price.output) / 1e6
+        self._recorder.note_usage(usage, cost)
+
+    def _note_reply(self, reply: Json) -> None:
+        self._recorder.note_reply(self._exchange.call.operation.logged_reply(reply))
+
+    def _end(self, outcome: Outcome, error: UpstreamError | None = None) -> None:
+        exchange = self._exchange
+        exchange.recorder.end(outcome, exchange.status, exchange.upstream_request_id, error)
+
+
+def _may_be_billed(error: UpstreamError, status: int | None) -> bool:
+    """Whether the upstream seems to have worked on the prompt, as opposed to refusing it."""
+    was_accepted = status is not None and 200 <= status < 300
+    return error.fault is Fault.TIMEOUT or (was_accepted and error.fault in (Fault.RESET, Fault.BAD_REPLY))

@@ -1,0 +1,49 @@
+"""What an attempt holds at an upstream, and what it tells that upstream's health."""
+
+import logging
+from typing import Self
+
+from gateway.core.errors import UpstreamError
+from gateway.routing.backend import Member
+from gateway.upstreams.slots import Slot
+
+log = logging.getLogger(__name__)
+
+
+class Lease:
+    """A slot; an adapter that no reload closes meanwhile; and the one probe of an upstream whose rest is over."""
+
+    __slots__ = ("_client", "_probes", "adapter", "backend", "candidate", "is_last_resort", "slot")
+
+    def __init__(self, member: Member, slot: Slot, client: str, is_last_resort: bool) -> None:
+        self.candidate, self.backend = member
+        self.slot = slot
+        self.is_last_resort = is_last_resort
+        self._client = client
+
+    async def __aenter__(self) -> Self:
+        self.adapter = self.backend.borrow()
+        self._probes = self.backend.health.claim_probe(self.candidate.settings.name, self._client)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        for probe in self._probes:
+            probe.is_probed = False
+        self.slot.release()
+        self.backend.give_back(self.adapter)
+
+    def note_answer(self, is_whole: bool) -> None:
+        if self.backend.health.answered(self.candidate.settings.name, self._client, is_whole):
+            self.backend.queue.wake_all()
+
+    def note_failure(self, error: UpstreamError) -> None:
+        if self.backend.health.failed(error.fault, self.candidate.settings.name, self._client, self.backend.cooldown):
+            self._announce_rest(error)
+
+    def rest(self, error: UpstreamError, seconds: float) -> None:
+        self.backend.health.rest(seconds)
+        self._announce_rest(error)
+
+    def _announce_rest(self, error: UpstreamError) -> None:
+        log.warning("Resting upstream '%s': it %s", self.candidate.upstream.name, error.message)
+        self.backend.queue.wake_all()
