@@ -13,12 +13,14 @@ PARTS = {
         "gateway/audit/body.py",
         "gateway/core/jsonio.py",
         "gateway/core/call.py",
+        "gateway/core/encoded_messages.py",
         "gateway/core/validate.py",
+        "gateway/operations/",
         "gateway/dialects/",
     ),
     "Writing the record": ("gateway/audit/",),
-    "Parsing, mending and assembling the reply": (
-        *(f"gateway/core/{name}.py" for name in ("accumulate", "chunks", "mend", "sse", "stream")),
+    "Parsing, normalising and assembling the reply": (
+        *(f"gateway/core/{name}.py" for name in ("accumulate", "choices", "chunks", "normalise", "sse", "stream")),
         *(f"gateway/upstreams/{name}.py" for name in ("exchange", "openai")),
     ),
     "aiohttp, the event loop and the sockets": ("/aiohttp/", "/asyncio/", "/uvloop/", "upstreams/transport/"),

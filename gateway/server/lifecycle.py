@@ -107,12 +107,12 @@ async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None]) -> int:
     while gateway.running and time.monotonic() < deadline and stop_signals.empty():
         await asyncio.sleep(0.02)
     requests = list(gateway.running.values())
-    for flight in flights:
+    for running in requests:
         running.stop(
             ApiError(503, "The gateway stopped before the request ended", "shutting_down", outcome="interrupted")
         )
     if requests:
-        await asyncio.wait([flight.task for flight in flights], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([running.task for running in requests], timeout=_LAST_WORDS_SECONDS)
     return len(requests)
 
 

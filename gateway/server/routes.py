@@ -94,7 +94,7 @@ async def _abort(route: str, request: web.Request, key: Key | None, headers: dic
     gateway = request.app[GATEWAY]
     own = (route, key.name if key else None)
     requests = [each for each in gateway.running.values() if (each.record.endpoint, each.record.key_name) == own]
-    for flight in flights:
+    for running in requests:
         running.stop(_cancellation())
     return web.Response(status=204 if requests else 202, headers=headers)
 
