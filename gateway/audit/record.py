@@ -45,6 +45,11 @@ class AttemptRecord:
     error_code: str | None = None
     error: str | None = None
     error_detail: str | None = None
+    changes: str = "[]"  # a JSON list: what was changed in the request so that the upstream would take it
+    resumed_at: int | None = None
+    # While it runs, these two are an estimate for the prompt, which is what counts if the gateway dies.
+    prompt_tokens: int | None = None
+    cost: float | None = None
 
 
 @dataclass(slots=True, eq=False)

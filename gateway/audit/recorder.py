@@ -12,6 +12,8 @@ from gateway.core.errors import ApiError, Outcome, UpstreamError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
 
+_MAX_CHANGES = 200  # clients can invent parameters
+
 
 class Recorder:
     __slots__ = ("_is_required", "_writer", "record")
@@ -74,13 +76,10 @@ class Recorder:
             self.record.finish_reason = choices[0].get("finish_reason")
         self.record.reply_json = dumps(logged_reply)
 
-    def note_usage(self, usage: Usage, cost: float | None) -> None:
-        """Of one attempt. The request has the tokens of the last that had any, and the cost of them all."""
+    def note_usage(self, usage: Usage) -> None:
         record = self.record
         record.prompt_tokens, record.completion_tokens = usage.prompt, usage.completion
         record.cached_tokens, record.usage_estimated = usage.cached, usage.is_estimated
-        if cost is not None:
-            record.cost = (record.cost or 0) + cost
 
     def begin_attempt(self, upstream: str, upstream_model: str, private: bool) -> "AttemptRecorder":
         """Add a row to `attempts`. Nothing may be sent for it before `commit`."""
@@ -106,8 +105,13 @@ class Recorder:
         self.record.is_lost = True
         self._writer.count_unrecorded(reason)
 
+    async def commit_end(self) -> None:
+        """After `finish`, and before the last bytes leave. Those leave even where this commit fails."""
+        if self._writer.failure is None:
+            await self._writer.commit(self.record)
+
     def finish(self, status: int, error: ApiError | None = None) -> None:
-        """End the record. There is nothing to await, so a cancellation cannot skip it."""
+        """End the record, or correct its end. There is nothing to await, so a cancellation cannot skip it."""
         record = self.record
         outcome = error.outcome if error else "ok"
         record.status, record.duration_ms = status, milliseconds_since(record.clock)
@@ -139,6 +143,26 @@ class AttemptRecorder:
             another.end("rejected", None)
             raise
         return another
+
+    def expect_cost(self, prompt_tokens: int, cost: float | None) -> None:
+        """What the attempt is charged if the gateway dies before it ends."""
+        self._row.prompt_tokens, self._row.cost = prompt_tokens, cost
+
+    def charge(self, usage: Usage | None, cost: float | None) -> None:
+        """The request has the tokens of the last attempt that had any, and the cost of them all."""
+        record = self.request.record
+        self._row.prompt_tokens, self._row.cost = usage.prompt if usage else None, cost
+        if usage:
+            self.request.note_usage(usage)
+        if cost is not None:
+            record.cost = (record.cost or 0) + cost
+
+    def note_changes(self, names: list[str]) -> None:
+        if names:
+            self._row.changes = dumps([label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]).decode()
+
+    def note_resumed(self, delivered_characters: int) -> None:
+        self._row.resumed_at = delivered_characters
 
     def note_upstream_id(self, upstream_request_id: str | None) -> None:
         self._row.upstream_request_id = upstream_request_id

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 Text = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -26,10 +27,18 @@ class Section(Struct, frozen=True, kw_only=True):
 class Limits(Section, frozen=True):
     max_body_mb: Annotated[float, Meta(gt=0, le=900)] = 32
     max_queue: Count = 1000
+    max_messages: Positive = 20_000
+    max_tools: Positive = 2000
+    max_buffered_mb: Annotated[float, Meta(gt=0, le=1e6)] = 256
+    max_connections: Positive | None = None  # by default, from the process's limit on open files
 
     @property
     def max_body_bytes(self) -> int:
         return int(self.max_body_mb * 2**20)
+
+    @property
+    def max_buffered_bytes(self) -> int:
+        return max(int(self.max_buffered_mb * 2**20), 2 * self.max_body_bytes)
 
 
 class Timeouts(Section, frozen=True):
@@ -45,6 +54,7 @@ class Timeouts(Section, frozen=True):
 class Routing(Section, frozen=True):
     retries: Count = 1
     cooldown: Amount = 10
+    resume: Literal["never", "same_model", "any"] = "same_model"
     fallbacks: dict[str, tuple[Text, ...]] = {}
 
 
@@ -85,6 +95,8 @@ class Key(Section, frozen=True):
 class Price(Section, frozen=True):
     input: Amount = 0
     output: Amount = 0
+    cached_input: Amount | None = None  # these two default to `input`
+    cache_write: Amount | None = None
 
 
 class Capabilities(Section, frozen=True):
@@ -94,6 +106,7 @@ class Capabilities(Section, frozen=True):
     tools: bool | None = None
     images: bool | None = None
     audio: bool | None = None
+    prefill: bool | None = None  # it can continue a final assistant message
 
 
 class Model(Section, frozen=True):
@@ -109,7 +122,7 @@ class Model(Section, frozen=True):
 
     @property
     def is_priced(self) -> bool:
-        return self.price is not None and bool(self.price.input or self.price.output)
+        return self.price is not None and any(astuple(self.price))
 
 
 class Launch(Section, frozen=True):
@@ -137,6 +150,7 @@ class Upstream(Section, frozen=True):
     timeouts: dict[TimeoutName, Amount] = {}
     drop_params: tuple[Text, ...] = ()
     capabilities: Capabilities = Capabilities()
+    prices: dict[str, Price] = {}  # by pattern, for models without a `price`; the first that matches
     models: dict[str, Model] = {}
 
 

@@ -1,5 +1,6 @@
 """A client's request: in the inner form (OpenAI's format, with unknown fields kept), and as it came."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ class Original(NamedTuple):
 
     route: str
     body: Json
+    headers: Mapping[str, str]  # only those that the dialect says belong to the request
 
 
 @dataclass(slots=True)
@@ -25,6 +27,8 @@ class Call:
     reports_stop: bool = False
     # Whether a dialect built the messages, so that the client has no say in how they are laid out.
     is_translated: bool = False
+    # Whether the last message is the start of the assistant's answer, which is to be continued.
+    wants_prefill: bool = False
     # The server fills in these two.
     original: Original | None = None
     encoded_messages: EncodedMessages | None = None

@@ -17,6 +17,13 @@ class UserError(Exception):
     """An operator's mistake or a broken environment: shown as one message, without a traceback."""
 
 
+class VerbatimError(NamedTuple):
+    """An error in the very form that the upstream gave it, for a client that speaks the same API."""
+
+    status: int
+    body: dict[str, Any]
+
+
 class ApiError(Exception):
     """What a client is told. Each dialect gives it its own shape."""
 
@@ -30,6 +37,7 @@ class ApiError(Exception):
         detail: str | None = None,
         retry_after: float | None = None,
         outcome: Outcome = "rejected",
+        verbatim: VerbatimError | None = None,
     ) -> None:
         super().__init__(f"{message}: {detail}" if detail else message)
         self.status = status
@@ -39,6 +47,7 @@ class ApiError(Exception):
         self.detail = detail
         self.retry_after = retry_after
         self.outcome = outcome
+        self.verbatim = verbatim
 
 
 def forget_frames(error: E) -> E:
@@ -69,6 +78,8 @@ class Fault(StrEnum):
     UNSUPPORTED = "unsupported"
     BAD_REPLY = "bad_reply"
     LAUNCH = "launch_failed"
+    DIVERGED = "diverged"
+    OVERLOADED = "gateway_overloaded"  # the gateway's own trouble, such as a lack of file descriptors
 
 
 _FAULT_OF_STATUS = {
@@ -127,3 +138,4 @@ class UpstreamError(Exception):
         # False where the call may have started paid work, so that it is never sent to this upstream again.
         self.repeatable = repeatable
         self.repair = repair
+        self.verbatim: VerbatimError | None = None

@@ -17,6 +17,8 @@ class Operation:
     plural: ClassVar[str]  # for messages: "No upstream supports embeddings"
     fields: ClassVar[Mapping[str, Types]]  # the type of each parameter that the gateway knows
     can_stream: ClassVar[bool] = False
+    is_billed: ClassVar[bool] = True
+    can_estimate_reply: ClassVar[bool] = False
 
     def check_input(self, body: Json) -> None:
         """Raise `ApiError` unless the model is given something to work on. The parameters' types are checked."""
@@ -29,6 +31,10 @@ class Operation:
     def features(self, body: Json) -> set[str]:
         """What the request asks for that changes its answer's meaning, so that no upstream may ignore it."""
         return set()
+
+    def estimate_reply(self, body: Json) -> Json:
+        """With `can_estimate_reply`: the gateway's own reply, for when no upstream gives one."""
+        raise NotImplementedError
 
     def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
         """A reply's `usage` where the upstream counted nothing. Without a reply, that of the prompt alone."""

@@ -5,7 +5,8 @@ from gateway.core.choices import ChoiceForm
 from gateway.core.chunks import Chunk, ParsedChunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_usage
+from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_message, normalise_usage
+from gateway.core.repetition import Repetition
 from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a random field in every chunk has no shape to learn.
@@ -28,6 +29,7 @@ class ChunkStream:
         self.usage: Json | None = None
         self.accumulator = Accumulator(form, max_bytes)
         self.expected_choices = 1
+        self.repetition: Repetition | None = None  # what the answer has to start with, and the client must not get
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, ParsedChunk] = {}
         self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
@@ -52,7 +54,7 @@ class ChunkStream:
     def add(self, data: Json, payload: bytes | None = None, frame: bytes | None = None) -> None:
         """Take a chunk. `payload` is its JSON as it came, if unchanged, and `frame` the whole SSE event."""
         self._shape = None
-        is_repeatable = frame is not None and not self._extras and not data.get("usage")
+        is_repeatable = frame is not None and not self.repetition and not self._extras and not data.get("usage")
         try:
             chunk = self._normalise(data, payload)
             if chunk is None:
@@ -137,6 +139,10 @@ class ChunkStream:
 
     def _normalise_choice(self, choice: Json) -> bool:
         changed = False
+        if self.repetition and choice.get(self.form.carrier) is not None:
+            normalise_message(self.form.said(choice))
+            self.repetition.cut(choice)
+            changed = True
         index = choice.get("index")
         if type(index) is not int or (index and self.expected_choices == 1):
             index = choice["index"] = 0

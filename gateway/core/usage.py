@@ -1,6 +1,5 @@
 """Token counts: as a reply gives them, and estimated where an upstream gave none."""
 
-import math
 from typing import NamedTuple
 
 from gateway.core.call import text_of
@@ -14,7 +13,8 @@ _MAX_COST = 1e12
 class Usage(NamedTuple):
     prompt: int
     completion: int
-    cached: int | None  # a part of `prompt`
+    cached: int | None  # read from the cache: a part of `prompt`
+    cache_write: int | None  # written to it: another part
     reasoning: int | None  # a part of `completion`
     is_estimated: bool
     reported_cost: float | None  # as the upstream itself states it
@@ -22,14 +22,17 @@ class Usage(NamedTuple):
     @classmethod
     def of(cls, usage: Json) -> "Usage":
         """From a reply's `usage`, once it is normalised."""
-        completion = usage.get("completion_tokens")
-        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens")
+        prompt, completion = usage["prompt_tokens"], usage.get("completion_tokens")
+        details = usage.get("prompt_tokens_details", {})
+        cached, written = details.get("cached_tokens"), details.get("cache_write_tokens")
+        cached = min(cached, prompt) if is_count(cached) else None
         reasoning = usage.get("completion_tokens_details", {}).get("reasoning_tokens")
         cost = usage.get("cost", -1)
         return cls(
-            usage["prompt_tokens"],
+            prompt,
             completion if is_count(completion) else 0,
-            min(cached, usage["prompt_tokens"]) if is_count(cached) else None,
+            cached,
+            min(written, prompt - (cached or 0)) if is_count(written) else None,
             reasoning if is_count(reasoning) else None,
             usage.get("estimated") is True,
             float(cost) if type(cost) in (int, float) and 0 <= cost < _MAX_COST else None,
@@ -37,10 +40,12 @@ class Usage(NamedTuple):
 
 
 def estimate_tokens(text: str) -> int:
-    return math.ceil(len(text.encode()) / _BYTES_PER_TOKEN)
+    return -(-len(text if text.isascii() else text.encode()) // _BYTES_PER_TOKEN)  # rounded up
 
 
 def estimate_message_tokens(message: Json) -> int:
+    if len(message) <= 2 and type(content := message.get("content")) is str:  # nearly every message
+        return estimate_tokens(content)
     texts = [text_of(message), message.get("reasoning_content") or message.get("reasoning") or ""]
     texts += (dumps(call.get("function")).decode() for call in message.get("tool_calls") or ())
     return estimate_tokens("".join(map(str, texts)))

@@ -19,6 +19,8 @@ class Dialect:
     repeated_fields: ClassVar[tuple[str, ...]] = ()
     # A GET route that cancels all of the key's running requests in this dialect.
     abort_route: ClassVar[str | None] = None
+    # Headers that start with this are a part of the request, for an upstream that speaks the same API.
+    header_prefix: ClassVar[str | None] = None
 
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id
@@ -27,10 +29,6 @@ class Dialect:
         """Raises `ApiError` for a request that it cannot take. `callable_models` names what this key may call."""
         raise NotImplementedError
 
-    def local_reply(self, call: Call) -> Json | None:
-        """The reply, for a route that the gateway answers by itself once the model is known to be allowed."""
-        return None
-
     def reply(self, reply: Json) -> Json:
         """The body for a whole reply in the inner form."""
         return reply
@@ -38,6 +36,10 @@ class Dialect:
     def chunks(self, chunks: list[Chunk]) -> bytes:
         """The events for the next chunks. Finishing chunks come only once the answer is known to be whole."""
         raise NotImplementedError
+
+    def keepalive(self) -> bytes:
+        """What keeps a silent stream open. It may come before any chunk."""
+        return b": keep-alive\n\n"
 
     def stream_end(self, reply: Json) -> bytes:
         """The events that end a whole stream. `reply` is all of it, with its usage."""

@@ -29,6 +29,15 @@ class ChatCompletions(_OpenAi):
     kind = "chat"
     repeated_fields = ("messages", "tools")
 
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        call = super().parse(body, callable_models)
+        # OpenAI answers a final assistant message with a new one. To have it continued, clients use vLLM's flag or
+        # Mistral's.
+        last = body["messages"][-1]
+        is_asked = body.get("continue_final_message") is True or last.get("prefix") is True
+        call.wants_prefill = is_asked and last["role"] == "assistant"
+        return call
+
 
 class Completions(_OpenAi):
     kind = "completion"

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from msgspec.structs import replace
 
 from gateway.config.reader import Where
-from gateway.config.schema import Launch, Model, Upstream
+from gateway.config.schema import Capabilities, Launch, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import ENGINES, launch_problems
 from gateway.local.files import Files, files_of
@@ -68,6 +68,9 @@ class Launched(Adapter):
     @classmethod
     def with_defaults(cls, config: Upstream) -> Upstream:
         return replace(config, private=True) if config.private is None else config
+
+    def capabilities_of(self, model: Model) -> Capabilities:
+        return self._engine_adapter.capabilities_of(model)
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         if only_embeds(model) and kind != "embedding":

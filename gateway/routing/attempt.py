@@ -9,6 +9,7 @@ from gateway.routing.delivery import Client, Delivery
 from gateway.routing.failures import Failure
 from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings
+from gateway.routing.pricing import cost_of
 from gateway.upstreams.deadline import Deadline
 from gateway.upstreams.exchange import Answer, Exchange
 
@@ -20,6 +21,9 @@ class Attempt:
         candidate, timeouts = lease.candidate, lease.backend.timeouts
         upstream, model = candidate.upstream, candidate.settings
         body, dropped = apply_settings(call, candidate)
+        is_prefill = call.wants_prefill and bool(lease.backend.capability("prefill", model))
+        if call.wants_prefill and not is_prefill:
+            dropped.append("prefill")
         self._lease = lease
         self._recorder = recorder
         self._delivery = Delivery(client, lease, recorder, dropped)
@@ -36,7 +40,11 @@ class Attempt:
             max_bytes=max_bytes,
             recorder=recorder.begin_attempt(upstream.name, model.name, bool(upstream.private)),
             deliver=self._delivery.send if call.stream else None,
+            is_prefill=is_prefill,
         )
+        if model.price and call.operation.is_billed:
+            prompt = Usage.of(call.operation.estimate_usage(body))
+            self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price))
 
     async def run(self) -> Answer | Failure:
         try:
@@ -77,8 +85,7 @@ class Attempt:
     def _fail(self, error: UpstreamError) -> Failure:
         exchange, is_committed = self._exchange, self._delivery.is_committed
         partial = exchange.partial_reply()
-        if partial or (exchange.was_sent and _may_be_billed(error, exchange.status)):
-            self._charge(partial)
+        self._charge(partial, exchange.was_sent and _may_be_billed(error, exchange.status))
         if partial and is_committed:
             self._note_reply(partial)
         self._end("truncated" if is_committed else "failed", error)
@@ -87,26 +94,26 @@ class Attempt:
     def _abandon(self) -> None:
         """The request is over for a reason of the client's or the gateway's, which its handler knows."""
         partial = self._exchange.partial_reply()
-        if partial or self._exchange.was_sent:
-            self._charge(partial)
+        self._charge(partial, self._exchange.was_sent)
         if partial:
             self._note_reply(partial)
         self._end("running")
 
-    def _charge(self, reply: Json | None) -> None:
+    def _charge(self, reply: Json | None, is_prompt_billed: bool = True) -> None:
         """For a whole or partial reply, or without one for the prompt."""
-        exchange, price = self._exchange, self._exchange.model.price
-        usage = Usage.of(reply["usage"] if reply else exchange.call.operation.estimate_usage(exchange.body))
-        cost = usage.reported_cost
-        if cost is None and price:
-            cost = (usage.prompt * price.input + usage.completion * price.output) / 1e6
-        self._recorder.note_usage(usage, cost)
+        exchange = self._exchange
+        if (reply or is_prompt_billed) and exchange.call.operation.is_billed:
+            usage = Usage.of(reply["usage"] if reply else exchange.call.operation.estimate_usage(exchange.body))
+            exchange.recorder.charge(usage, cost_of(usage, exchange.model.price))
+        else:
+            exchange.recorder.charge(None, None)
 
     def _note_reply(self, reply: Json) -> None:
         self._recorder.note_reply(self._exchange.call.operation.logged_reply(reply))
 
     def _end(self, outcome: Outcome, error: UpstreamError | None = None) -> None:
         exchange = self._exchange
+        exchange.recorder.note_changes(exchange.dropped)
         exchange.recorder.end(outcome, exchange.status, exchange.upstream_request_id, error)
 
 

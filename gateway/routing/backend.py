@@ -78,8 +78,9 @@ class Backend:
             self._close_if_unused(adapter)
 
     def capability(self, name: str, model: Model) -> int | None:
-        """The model's setting, else the upstream's, else what the upstream reports."""
-        sources = (model.capabilities, self.upstream.capabilities, self.report.capabilities)
+        """The model's setting, else the upstream's, else what the adapter knows, else what the upstream reports."""
+        known = self.adapter.capabilities_of(model)
+        sources = (model.capabilities, self.upstream.capabilities, known, self.report.capabilities)
         return next((value for source in sources if (value := getattr(source, name, None)) is not None), None)
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:

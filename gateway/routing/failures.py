@@ -53,11 +53,11 @@ def decide(failure: Failure, history: History, retries: int) -> Decision:
                 step, rest = Step.NEXT, error.retry_after
             else:
                 step = Step.RETRY if error.repeatable and tries <= retries else Step.NEXT
-        case Fault.STALE | Fault.CONNECT | Fault.TIMEOUT | Fault.BAD_REPLY | Fault.LAUNCH:
+        case Fault.STALE | Fault.CONNECT | Fault.TIMEOUT | Fault.BAD_REPLY | Fault.LAUNCH | Fault.DIVERGED:
             step = Step.NEXT
         case Fault.UNAUTHORIZED | Fault.FORBIDDEN | Fault.NOT_FOUND | Fault.CONTEXT | Fault.UNSUPPORTED:
             step = Step.NEXT
-        case Fault.BAD_REQUEST:
+        case Fault.BAD_REQUEST | Fault.OVERLOADED:
             step = Step.GIVE_UP
         case _:
             assert_never(error.fault)
@@ -83,6 +83,9 @@ def error_on_giving_up(failure: Failure) -> ApiError:
         status, code = (504, "upstream_timeout") if error.fault is Fault.TIMEOUT else (502, "upstream_error")
         message = f"The answer is incomplete: upstream '{name}' {error.message}"
         return ApiError(status, message, code, detail=error.detail, outcome="truncated")
+    if error.fault is Fault.OVERLOADED:
+        message = f"The gateway is overloaded: upstream '{name}' {error.message}"
+        return ApiError(503, message, "overloaded", retry_after=1, outcome="failed")
     status = error.status if error.status and 400 <= error.status < 500 and error.status != 422 else 400
     message = f"Upstream '{name}' refused the request"
     return ApiError(status, message, error.code, param=error.param, detail=error.detail, outcome="failed")

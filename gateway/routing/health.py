@@ -90,9 +90,9 @@ class Health:
         streak.rests_until = max(streak.rests_until, now + cooldown)
         return True
 
-    def rest(self, seconds: float) -> None:
+    def rest(self, model: str, seconds: float) -> None:
         self.last_failure = time.monotonic()
-        self._streak(()).rests_until = self.last_failure + seconds
+        self._streak((model,)).rests_until = self.last_failure + seconds
 
     def came_back(self) -> None:
         self.is_down = False

@@ -41,7 +41,7 @@ class Lease:
             self._announce_rest(error)
 
     def rest(self, error: UpstreamError, seconds: float) -> None:
-        self.backend.health.rest(seconds)
+        self.backend.health.rest(self.candidate.settings.name, seconds)
         self._announce_rest(error)
 
     def _announce_rest(self, error: UpstreamError) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gateway.config.schema import Config, Key, Model, Upstream
 from gateway.core.errors import ApiError
 from gateway.upstreams import adapter_class
@@ -83,6 +85,8 @@ def serves(upstream: Upstream, name: str) -> Model | str:
         return f"its `deny` has '{pattern}'"
     if not adapter_class(upstream).accepts_name(settings.name):
         return f"not the form of a {upstream.type} model's name"
+    if settings.price is None and (pattern := _first_match(tuple(upstream.prices), settings.name, name)):
+        return replace(settings, price=upstream.prices[pattern])
     return settings
 
 

@@ -17,6 +17,7 @@ from gateway.routing.failures import (
     error_when_none_is_left,
     repairs_for,
 )
+from gateway.routing.policy import Candidate
 from gateway.routing.router import Router
 from gateway.routing.selection import Selection
 from gateway.upstreams.exchange import Answer
@@ -24,9 +25,13 @@ from gateway.upstreams.exchange import Answer
 _CLEANUP_SECONDS = 10
 
 
-async def relay(call: Call, key: Key | None, router: Router, recorder: Recorder, client: Client) -> Answer:
+async def relay(
+    call: Call, key: Key | None, router: Router, recorder: Recorder, client: Client, only: list[Candidate] | None = None
+) -> Answer:
     """The answer. All but the last chunks of a stream have gone to `client` by then. Raises `ApiError`."""
     selection = Selection(router, call, key, recorder)
+    if only:
+        selection.prefer(lambda member: member.candidate in only)
     history: list[tuple[Failure, Decision]] = []
     while lease := await selection.next_lease():
         async with lease:

@@ -1,15 +1,17 @@
 """Finds one request its next upstream, and a slot there. The policy is applied afresh before every attempt."""
 
 import time
+from collections.abc import Callable
+from itertools import product
 
 from gateway.audit.recorder import Recorder
-from gateway.config.schema import Key
+from gateway.config.schema import Key, Model
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.routing.backend import Member
 from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings, changes_requests
-from gateway.routing.policy import Candidate, Plan, Target
+from gateway.routing.policy import Candidate, Plan, Target, serves
 from gateway.routing.router import Router
 from gateway.upstreams.slots import Slot, Waiter
 
@@ -25,6 +27,7 @@ class Selection:
         self._tried: set[Target] = set()
         self._excluded: set[Target] = set()
         self._last_resort: Target | None = None
+        self._ranks: tuple[Callable[[Member], bool] | None, ...] = (None,)
         # Why upstreams were passed over, for the refusal.
         self._waited_too_long = False
         self._lacking: str | None = None
@@ -54,6 +57,10 @@ class Selection:
     def exclude(self, target: Target) -> None:
         self._excluded.add(target)
 
+    def prefer(self, *ranks: Callable[[Member], bool]) -> None:
+        """From now on use only members that pass one of these tests, and all that pass an earlier one first."""
+        self._ranks = ranks
+
     def refusal(self, upstreams_error: ApiError | None) -> ApiError:
         """What the client is told once no upstream is left."""
         if self._waited_too_long:
@@ -61,7 +68,11 @@ class Selection:
         if error := upstreams_error or self._budget_error:
             return error
         if self._lacking:
-            names = {"n": "n above 1", self._call.kind: self._call.operation.plural}
+            names = {
+                "n": "n above 1",
+                "prefill": "continuing a final assistant message (prefill)",
+                self._call.kind: self._call.operation.plural,
+            }
             message = f"No upstream that serves '{self._call.model}' supports {names.get(self._lacking, self._lacking)}"
             param = self._lacking if self._lacking in self._call.body else None
             return ApiError(400, message, "unsupported_feature", param=param)
@@ -73,12 +84,12 @@ class Selection:
     def _next_stage(self) -> list[Member]:
         """The usable members of the first pool, or lone upstream, that has any."""
         resting = []
-        for stage in self._plan().stages:
+        for is_in_rank, stage in product(self._ranks, self._plan().stages):
             members = []
             for candidate in stage:
                 target = candidate.target
                 member = Member(candidate, self._router.backends[target.upstream])
-                if target in self._excluded or not self._suits(member):
+                if target in self._excluded or (is_in_rank and not is_in_rank(member)) or not self._suits(member):
                     continue
                 is_retry = target in self._tried or target == self._last_resort
                 if is_retry or not member.backend.health.is_resting(candidate.settings.name, self._client):
@@ -99,7 +110,10 @@ class Selection:
         features = self._features
         if changes_requests(candidate):
             features = call.operation.features(apply_settings(call, candidate)[0])
-        if lacking := backend.cannot(call.kind, features, candidate.settings):
+        lacking = backend.cannot(call.kind, features, candidate.settings)
+        if call.wants_prefill and backend.capability("prefill", candidate.settings) is False:
+            lacking = lacking or "prefill"
+        if lacking:
             self._lacking = self._lacking or lacking
             return False
         key = self._key and self._router.keys.get(self._key.name, self._key)
@@ -109,8 +123,8 @@ class Selection:
         return True
 
     def _is_priced(self, candidate: Candidate) -> bool:
-        others = (candidate.upstream.models.get(name) for name in self._call.body.get("models") or ())
-        return candidate.settings.is_priced or any(other and other.is_priced for other in others)
+        others = (serves(candidate.upstream, name) for name in self._call.body.get("models") or ())
+        return any(isinstance(each, Model) and each.is_priced for each in (candidate.settings, *others))
 
     async def _wait(self, members: list[Member], waited: float, since: float) -> tuple[Waiter, Slot | None]:
         """Stand in the queue, for what is left of the longest `timeouts.queue` among the members."""

@@ -11,7 +11,7 @@ from gateway.core.errors import ApiError
 
 STRANGERS_RECORDED_PER_MINUTE = 60
 _EXPOSED_HEADERS = (
-    "retry-after, x-request-id, x-gateway-upstream, x-gateway-dropped-params,"
+    "retry-after, x-should-retry, x-request-id, x-gateway-upstream, x-gateway-dropped-params,"
     " x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests"
 )
 

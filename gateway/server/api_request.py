@@ -12,13 +12,15 @@ from gateway.audit.recorder import Recorder, label
 from gateway.config.schema import Key
 from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError, forget_frames
-from gateway.core.jsonio import is_deeper_than
+from gateway.core.jsonio import dumps, is_deeper_than
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import configured_models
+from gateway.routing.estimates import relay_or_estimate
 from gateway.routing.relay import relay
 from gateway.server.body import MAX_DEPTH, read_json, too_deep
 from gateway.server.responder import Responder
 from gateway.server.state import Gateway, RunningRequest
+from gateway.upstreams.exchange import Answer
 
 log = logging.getLogger(__name__)
 
@@ -64,13 +66,15 @@ class ApiRequest:
             log.exception("Request %s failed inside the gateway", record.id)
             error = ApiError(500, "The gateway failed; its log has the cause", "internal_error", outcome="failed")
         else:
-            self._recorder.finish(response.status)
+            if record.outcome == "running":
+                self._recorder.finish(response.status)
             gateway.note_finished(record)
             return response
         finally:
             del gateway.running[record.id]
             self.responder.close()
         self._finish_with(error)
+        await self._recorder.commit_end()
         if self.responder.stream is None:
             return self.responder.refuse(error)
         with suppress(ConnectionError):
@@ -119,29 +123,40 @@ class ApiRequest:
         except ApiError:
             recorder.note_malformed(sent)
             raise
-        call.original = Original(recorder.record.endpoint, sent)
+        prefix, headers = self._dialect.header_prefix, self.request.headers
+        names = {name.lower() for name in headers if name.lower().startswith(prefix)} if prefix else ()
+        own_headers = {name: ",".join(headers.getall(name)) for name in names}
+        call.original = Original(recorder.record.endpoint, sent, own_headers)
         recorder.note_call(call, sent)
         return call
 
     async def _answer(self, call: Call) -> web.StreamResponse:
-        gateway, recorder, responder, dialect = self.gateway, self._recorder, self.responder, self._dialect
-        if (local := dialect.local_reply(call)) is not None:
-            if not (plan := gateway.router.plan(call.model, self.key)).stages:
-                raise plan.refusal()
-            await recorder.commit()
-            return await responder.send_whole(local)
+        gateway, recorder, responder = self.gateway, self._recorder, self.responder
         if call.stream:
             responder.start_keepalives(gateway.config.timeouts.keepalive)
         recorder.save()  # so that a request in the queue is in the log
-        reply, ending = await relay(call, self.key, gateway.router, recorder, responder)
+        ask = relay_or_estimate if call.operation.can_estimate_reply else relay
+        answer = await ask(call, self.key, gateway.router, recorder, responder)
+        last_bytes = self._encode(call, answer)
+        # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
+        recorder.finish(200)
+        await recorder.commit_end()
+        return await (responder.end_stream(last_bytes) if call.stream else responder.send_whole(last_bytes))
+
+    def _encode(self, call: Call, answer: Answer) -> bytes:
+        """The body, or the end of the stream."""
+        dialect, reply = self._dialect, answer.reply
         if call.stream:
-            return await responder.end_stream(dialect.chunks(ending) + dialect.stream_end(reply))
-        body = dialect.reply(reply)
+            self.responder.close()  # no keep-alive may follow the last event
+            ending = dialect.chunks(answer.ending)
+            return ending if answer.is_verbatim else ending + dialect.stream_end(reply)
+        body = answer.verbatim or dialect.reply(reply)
         # Where the log keeps the very reply that the client gets, it is encoded already.
-        encoded = recorder.record.reply_json if body is call.operation.logged_reply(reply) else None
-        return await responder.send_whole(encoded or body)
+        encoded = self._recorder.record.reply_json if body is call.operation.logged_reply(reply) else None
+        return encoded or dumps(body)
 
     def _finish_with(self, error: ApiError) -> None:
         stream = self.responder.stream
-        self._recorder.finish(stream.status if stream is not None else error.status, error)
+        status = error.verbatim.status if error.verbatim else error.status
+        self._recorder.finish(stream.status if stream is not None else status, error)
         self.gateway.note_finished(self._recorder.record)

@@ -14,6 +14,7 @@ from gateway.core.jsonio import Json, dumps
 from gateway.dialects.base import Dialect
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_MAX_RETRY_SECONDS = 60
 _MAX_DROPPED_CHARACTERS = 2000  # proxies refuse large headers
 
 
@@ -25,9 +26,12 @@ def json_response(body: Json | bytes, headers: dict[str, str], status: int = 200
 def error_response(error: ApiError, headers: dict[str, str], dialect: type[Dialect] = Dialect) -> web.Response:
     if error.retry_after is not None:
         headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
+        if error.retry_after > _MAX_RETRY_SECONDS or error.code == "budget_exceeded":
+            headers["x-should-retry"] = "false"  # some SDKs would sleep for as long as `Retry-After` says
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return json_response(dialect.error(error), headers, error.status)
+    status, body = error.verbatim or (error.status, dialect.error(error))
+    return json_response(body, headers, status)
 
 
 class Responder:
@@ -113,7 +117,7 @@ class Responder:
             if self.stream is None:
                 self.stream = _Stream(headers=self.headers | _STREAM_HEADERS)
                 await self.stream.prepare(self._request)
-            await self.stream.write(b": keep-alive\n\n")
+            await self.stream.write(self._dialect.keepalive())
 
 
 class _Stream(web.StreamResponse):

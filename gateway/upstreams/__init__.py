@@ -10,8 +10,10 @@ if TYPE_CHECKING:
 
 _LAUNCHED = "gateway.local.adapter:Launched"
 TYPES = {
+    "anthropic": "gateway.upstreams.anthropic.adapter:Anthropic",
     "gpt4all": _LAUNCHED,
     "llamacpp": "gateway.upstreams.llamacpp:LlamaCpp",
+    "ollama": "gateway.upstreams.ollama.adapter:Ollama",
     "openai": "gateway.upstreams.openai:OpenAi",
     "replicate": "gateway.upstreams.replicate.adapter:Replicate",
     "tgi": "gateway.upstreams.tgi.adapter:Tgi",

@@ -12,12 +12,14 @@ from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, bearer
 from gateway.upstreams.slots import Slots
 
+_UNKNOWN = Capabilities()
+
 
 class Report(NamedTuple):
     """What a healthy upstream says about itself."""
 
     slots: int | None = None
-    capabilities: Capabilities = Capabilities()
+    capabilities: Capabilities = _UNKNOWN
 
 
 class Adapter:
@@ -59,6 +61,10 @@ class Adapter:
     def accepts_name(cls, name: str) -> bool:
         """Whether `name` could be a model of this upstream at all."""
         return True
+
+    def capabilities_of(self, model: Model) -> Capabilities:
+        """What this type of upstream is known to do with the model. The file's `capabilities` win over it."""
+        return _UNKNOWN
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         """The kind of call, or the first of `features`, that this type of upstream could not honour."""

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from gateway.audit.recorder import AttemptRecorder
 from gateway.config.schema import Model, Timeouts
-from gateway.core.call import Call
+from gateway.core.call import Call, text_of
+from gateway.core.choices import MESSAGE
 from gateway.core.chunks import Chunk
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
+from gateway.core.repetition import Repetition
 from gateway.core.stream import ChunkStream
 from gateway.upstreams.deadline import Deadline
 from gateway.upstreams.slots import Slot
@@ -25,6 +27,9 @@ _USAGE_WAIT_SECONDS = 5  # after the last finish_reason
 class Answer(NamedTuple):
     reply: Json  # all of it, with its usage
     ending: list[Chunk]  # the chunks of a stream that the client has yet to get
+    # From an upstream that speaks the client's API: that the client gets its own body or events, and that body.
+    is_verbatim: bool = False
+    verbatim: Json | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -53,12 +58,15 @@ class Exchange:
     max_bytes: int
     recorder: AttemptRecorder
     deliver: Callable[[list[Chunk]], Awaitable[None]] | None  # None where the client wants a whole reply
+    # Whether the upstream is known to continue the last message, and is to be asked to in its own way.
+    is_prefill: bool
 
     was_sent: bool = False  # the upstream may have the prompt
     status: int | None = None
     upstream_request_id: str | None = None
     # Tasks from `Connections.spawn` that undo an abandoned call. The next attempt waits for them.
     cleanups: list[asyncio.Task[Any]] = field(default_factory=list)
+    _echo: str = ""
     _stream: ChunkStream | None = None
     _reply: Json | None = None
     _held_bytes: int = 0
@@ -70,6 +78,8 @@ class Exchange:
         if self._stream is None:
             request_id = self.recorder.request_id
             self._stream = self.call.operation.open_stream(self.public_name, request_id, self.body, self.max_bytes)
+            if self._echo:
+                self._stream.repetition = Repetition(self._stream.form, {"content": self._echo})
         return self._stream
 
     @property
@@ -80,6 +90,10 @@ class Exchange:
     @property
     def is_answered(self) -> bool:
         return self._reply is not None or self.has_every_finish
+
+    def expect_echo(self) -> None:
+        """For an upstream whose answer repeats the message that it continues. The client gets only what follows."""
+        self._echo = text_of(self.body["messages"][-1])
 
     def identify(self, upstream_request_id: str) -> None:
         """Record at once the upstream's id for work that goes on without the gateway."""
@@ -97,8 +111,10 @@ class Exchange:
             raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
         if self.deliver:
             self.stream.add_whole(reply)
-        else:
-            self._reply = reply
+            return
+        for choice in reply["choices"] if self._echo else ():
+            Repetition(MESSAGE, {"content": self._echo}).cut({"delta": choice["message"], "finish_reason": "stop"})
+        self._reply = reply
 
     async def flush(self) -> None:
         """Pass on the chunks added so far. They are held until there is content, so that failover stays possible."""

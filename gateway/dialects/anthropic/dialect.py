@@ -1,6 +1,7 @@
 """Anthropic's Messages API: its replies, events and errors."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from gateway.core.call import Call, stops_of
 from gateway.core.errors import ApiError
@@ -25,6 +26,7 @@ _SIGNATURE = "unsigned"
 
 class Messages(BlockDialect):
     repeated_fields = ("messages", "system", "tools")
+    header_prefix = "anthropic-"
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         call = translate(body, needs_max_tokens=True)
@@ -110,13 +112,12 @@ class Messages(BlockDialect):
 
 
 class CountTokens(Messages):
-    """An estimate, made without an upstream: which tokenizer applies is only known once one has answered."""
-
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
-        return translate(body | {"stream": None}, needs_max_tokens=False)
+        call = translate(body | {"stream": None}, needs_max_tokens=False)
+        return replace(call, kind="token_count", wants_prefill=False)
 
-    def local_reply(self, call: Call) -> Json:
-        return {"input_tokens": call.operation.estimate_usage(call.body)["prompt_tokens"]}
+    def reply(self, reply: Json) -> Json:
+        return {"input_tokens": reply["input_tokens"]}
 
 
 def _content_block(block: Block, signature: str = _SIGNATURE) -> Json:

@@ -47,6 +47,8 @@ def translate(sent: Json, needs_max_tokens: bool) -> Call:
         _add_message(request, message, f"messages[{position}]")
     call = request.call("messages")
     call.reports_stop = bool(stops)
+    last = call.body["messages"][-1]
+    call.wants_prefill = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
     return call
 
 

@@ -1,0 +1,78 @@
+"""Takes out of an answer what the client has already: the echo of a prefill, or a stream that starts again."""
+
+from collections.abc import Iterator
+
+from gateway.core.choices import ChoiceForm
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.jsonio import Json
+
+# Servers give reasoning under either name, or the same under both.
+_SAME_AS = {"reasoning": "reasoning_content"}
+
+Part = str | int  # a text field, or the arguments of the tool call with this index
+
+
+class Repetition:
+    """Expects an answer to begin with exactly what was said before, and lets only what follows through."""
+
+    def __init__(self, form: ChoiceForm, said: Json, optional_tail: int = 0) -> None:
+        """`said` is like a delta. The answer may stop before the last `optional_tail` characters of its text."""
+        self._form = form
+        self._optional_tail = optional_tail
+        self._names = {index: call["function"]["name"] for index, call in enumerate(said.get("tool_calls", ()))}
+        self._expected: dict[Part, str] = {part: holder[field] for part, holder, field in self._texts(said)}
+        self._matched = dict.fromkeys(self._expected, 0)
+        self._calls_to_come = set(self._names)
+
+    def cut(self, choice: Json) -> None:
+        """Remove the repeated part of a streamed choice, in place. Raises where it differs from what was said."""
+        said = self._form.said(choice)
+        has_news = False
+        rests: dict[Part, str] = {}
+        for part, holder, field in self._texts(said):
+            if part not in rests:
+                rests[part] = self._skip(part, holder[field])
+            holder[field] = rests[part]
+            has_news |= bool(rests[part])
+        if new_calls := list(filter(self._is_news, said.pop("tool_calls", None) or ())):
+            said["tool_calls"], has_news = new_calls, True
+        if not has_news and choice.get("logprobs"):
+            choice["logprobs"] = None
+        missing = sum(len(text) - self._matched[part] for part, text in self._expected.items())
+        may_be_missing = self._optional_tail if choice.get("finish_reason") == "stop" and not has_news else 0
+        if (has_news or choice.get("finish_reason")) and (missing > may_be_missing or self._calls_to_come):
+            raise _differs()
+
+    def _texts(self, said: Json) -> Iterator[tuple[Part, Json, str]]:
+        """Each part that has text, with the object and the field that hold it."""
+        for field in (*self._form.text_fields, "refusal"):
+            if said.get(field) and type(said[field]) is str:
+                yield _SAME_AS.get(field, field), said, field
+        for position, call in enumerate(said.get("tool_calls") or ()):
+            if call.get("function", {}).get("arguments"):
+                yield call.get("index", position), call["function"], "arguments"
+
+    def _skip(self, part: Part, text: str) -> str:
+        start = self._matched.get(part, 0)
+        expected = self._expected.get(part, "")[start : start + len(text)]
+        if not text.startswith(expected):
+            raise _differs()
+        if expected:
+            self._matched[part] += len(expected)
+        return text[len(expected) :]
+
+    def _is_news(self, call: Json) -> bool:
+        """A call that the client has already keeps its id and name, so only new arguments are news."""
+        index, function = call.get("index"), call.get("function", {})
+        if index not in self._names:
+            return True
+        if function.pop("name", self._names[index]) != self._names[index]:
+            raise _differs()
+        self._calls_to_come.discard(index)
+        call.pop("id", None)
+        call.pop("type", None)
+        return bool(function.get("arguments"))
+
+
+def _differs() -> UpstreamError:
+    return UpstreamError(Fault.DIVERGED, "did not repeat the start of the answer")
