@@ -1,4 +1,4 @@
-"""Provide llama-server and a small real model for the demo and the tests, fetching each once.
+"""Provide llama-server, Ollama and small real models for the demo and the tests, fetching each once.
 
 `python -m scripts.provision` fills the cache and prints the paths.
 """
@@ -14,21 +14,17 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 LLAMA_CPP_BUILD = "9222"
+OLLAMA_VERSION = "0.24.0"
 
 
 def llama_server() -> Path:
     """The llama-server on PATH, or else conda-forge's CPU build."""
-    if on_path := shutil.which("llama-server"):
-        return Path(on_path)
-    prefix = cache_directory() / f"llama.cpp-{LLAMA_CPP_BUILD}"
+    return _program("llama-server", "llama.cpp", LLAMA_CPP_BUILD)
 
-    def install(staging: Path) -> None:
-        _report(f"Installing llama.cpp build {LLAMA_CPP_BUILD} from conda-forge into {prefix}")
-        # Its own thread, because the caller's may already be running an event loop.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _install_llama_cpp(staging, prefix)).result()
 
-    return build_once(prefix, install) / "bin" / "llama-server"
+def ollama() -> Path:
+    """The ollama on PATH, or else conda-forge's CPU build."""
+    return _program("ollama", "ollama", OLLAMA_VERSION)
 
 
 def small_model(pre_tokenizer: str = "smollm") -> Path:
@@ -84,12 +80,24 @@ def build_once(target: Path, build: Callable[[Path], None]) -> Path:
     return target
 
 
-async def _install_llama_cpp(staging: Path, final_prefix: Path) -> None:
+def _program(name: str, package: str, version: str) -> Path:
+    if on_path := shutil.which(name):
+        return Path(on_path)
+    prefix = cache_directory() / f"{package}-{version}"
+
+    def install(staging: Path) -> None:
+        _report(f"Installing {package} {version} from conda-forge into {prefix}")
+        # Its own thread, because the caller's may already be running an event loop.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _install(f"{package} =={version} cpu_*", staging, prefix)).result()
+
+    return build_once(prefix, install) / "bin" / name
+
+
+async def _install(specification: str, staging: Path, final_prefix: Path) -> None:
     import rattler
 
-    packages = await rattler.solve(
-        ["conda-forge"], [f"llama.cpp =={LLAMA_CPP_BUILD} cpu_*"], virtual_packages=rattler.VirtualPackage.detect()
-    )
+    packages = await rattler.solve(["conda-forge"], [specification], virtual_packages=rattler.VirtualPackage.detect())
     _report(f"Downloading {len(packages)} packages ({sum(package.size or 0 for package in packages) // 10**6} MB)")
     # Conda packages embed their location, which must be the one they have after the rename.
     await rattler.install(packages, staging, alternative_target_prefix=final_prefix)
@@ -107,4 +115,4 @@ def _report(message: str) -> None:
 
 
 if __name__ == "__main__":
-    print(llama_server(), small_model(), small_model("starcoder"), embedding_model(), sep="\n")
+    print(llama_server(), ollama(), small_model(), small_model("starcoder"), embedding_model(), sep="\n")
