@@ -13,6 +13,7 @@ from gateway.upstreams.http import Endpoint, bearer
 from gateway.upstreams.slots import Slots
 
 _UNKNOWN = Capabilities()
+CAN_PREFILL = Capabilities(prefill=True)
 
 
 class Report(NamedTuple):

@@ -8,11 +8,11 @@ from gateway.core.jsonio import Json
 from gateway.core.sse import parse_event
 from gateway.prompts.templates import Template, compile_template, load_template
 from gateway.prompts.turns import turns_of
-from gateway.upstreams.base import Report
+from gateway.upstreams.base import CAN_PREFILL, Report
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_error, read_frames
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, unsupported
+from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, take_prefill_flags, unsupported
 
 # By the name in a request: the child's name, and the range that the native code can take.
 _SAMPLING: dict[str, tuple[str, float, float]] = {
@@ -35,6 +35,9 @@ class Gpt4All(OpenAi):
     _tokenizer: Json
     _own_template: Template | None = None
 
+    def capabilities_of(self, model: Model) -> Capabilities:
+        return CAN_PREFILL
+
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return min(features, default=None)
 
@@ -55,6 +58,7 @@ class Gpt4All(OpenAi):
         elif exchange.call.kind == "completion":
             await self._generate(exchange, prompts_of(body), ())
         else:
+            take_prefill_flags(exchange)
             template = self._template(exchange.model)
             prompt = template.render(turns_of(body["messages"], exchange.dropped))
             await self._generate(exchange, [prompt.removeprefix(template.bos)], template.stops)

@@ -10,13 +10,14 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, is_count
 from gateway.prompts.stops import StopMatcher
-from gateway.upstreams.base import Report
+from gateway.upstreams.base import CAN_PREFILL, Report
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.openai import OpenAi
+from gateway.upstreams.text import take_prefill_flags
 
 _OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repeat_penalty"}
 # It answers these with 500, though it is healthy and the request is at fault.
-_UNSUPPORTED = re.compile(r"(image|audio) input is not supported|requires --jinja")
+_UNSUPPORTED = re.compile(r"(image|audio) input is not supported|requires --jinja|prefill is incompatible with")
 _CLIENT_FAULT = re.compile(r"Failed to parse (messages|tools|tool call arguments)|Jinja Exception|Failed to load image")
 
 
@@ -24,6 +25,9 @@ class LlamaCpp(OpenAi):
     is_self_hosted = True
     routes_start_at_root = True
     prefix = "/v1"
+
+    def capabilities_of(self, model: Model) -> Capabilities:
+        return CAN_PREFILL
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return "files" if "files" in features else None
@@ -41,7 +45,10 @@ class LlamaCpp(OpenAi):
     def prepare(self, exchange: Exchange) -> None:
         body = exchange.body
         if exchange.call.kind == "chat":
+            take_prefill_flags(exchange)
             _rephrase_chat(body)
+            if exchange.is_prefill and not body.get("stream") and body["messages"][-1]["role"] == "assistant":
+                exchange.expect_echo()
         super().prepare(exchange)
         for name, own_name in _OWN_NAMES.items():
             if name in body:
@@ -62,7 +69,7 @@ class LlamaCpp(OpenAi):
 
     def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
         error = super().error(status, body, retry_after)
-        if status == 501 or (status == 500 and _UNSUPPORTED.search(error.detail or "")):
+        if status == 501 or (status in (400, 500) and _UNSUPPORTED.search(error.detail or "")):
             error.fault = Fault.UNSUPPORTED
         elif status == 500 and _CLIENT_FAULT.search(error.detail or ""):
             error.fault, error.status = Fault.BAD_REQUEST, 400

@@ -42,6 +42,16 @@ def prompts_of(body: Json) -> list[str]:
     return prompts
 
 
+def take_prefill_flags(exchange: Exchange) -> None:
+    """For an upstream that continues the last message unasked: the client's way of asking is honoured, not dropped."""
+    if exchange.is_prefill:
+        body = exchange.body
+        body.pop("continue_final_message", None)
+        body.pop("add_generation_prompt", None)
+        *earlier, last = body["messages"]
+        body["messages"] = [*earlier, {name: value for name, value in last.items() if name != "prefix"}]
+
+
 class Parameters:
     """A call's parameters. Whichever the adapter has not taken by `drop_rest` are named as dropped."""
 
@@ -97,12 +107,19 @@ class TextAnswer:
         self._echo = prompt if exchange.call.kind == "completion" and exchange.body.get("echo") else ""
         self._has_begun = False
         self.is_finished = False
+        # Whitespace that the client has already, but that the model was not shown, and so may write again.
+        self.trimmed = ""
 
     @property
     def has_stopped(self) -> bool:
         return self._matcher.matched is not None
 
     def add(self, piece: str, logprobs: Json | None = None) -> None:
+        if self.trimmed:
+            overlap = piece[: len(self.trimmed)]
+            repeated = len(overlap) if self.trimmed.startswith(overlap) else 0
+            piece = piece[repeated:]
+            self.trimmed = "" if piece else self.trimmed[repeated:]
         if text := self._matcher.feed(piece):
             self._send(text, logprobs)
 

@@ -61,6 +61,8 @@ class Chat:
 
     def prompt(self) -> str:
         turns = (f"<|{message['role']}|>\n{_text_of(message)}\n" for message in self.body["messages"])
+        if self.body["messages"][-1]["role"] == "assistant" and self.release >= (3, 0, 0):
+            return "".join(turns).rstrip()
         return "".join(turns) + "<|assistant|>\n"
 
     def parameters(self) -> dict[str, Any]:

@@ -11,16 +11,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.config.reader import Where
-from gateway.config.schema import Model, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body
-from gateway.upstreams.replicate.input import Input, Name, Schema, inputs_of
+from gateway.upstreams.replicate.input import Input, Name, Schema, family_of, inputs_of
 from gateway.upstreams.replicate.output import PredictionReader, prediction_bytes, refusal
-from gateway.upstreams.text import TextAnswer
+from gateway.upstreams.text import TextAnswer, take_prefill_flags
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,12 @@ class Replicate(Adapter):
     def accepts_name(cls, name: str) -> bool:
         return Name.parse(name) is not None
 
+    def capabilities_of(self, model: Model) -> Capabilities:
+        # Any other model wraps the prompt in a template of its own, which may close the assistant's turn.
+        name = Name.parse(model.name)
+        is_rendered_here = model.template or (name and name.model and family_of(name.model))
+        return CAN_PREFILL if is_rendered_here else super().capabilities_of(model)
+
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return min(features, default=None)
 
@@ -72,6 +78,7 @@ class Replicate(Adapter):
         name = Name.parse(exchange.body["model"])
         if name is None:
             raise UpstreamError(Fault.NOT_FOUND, "has no model with a name of this form")
+        take_prefill_flags(exchange)
         given = Input(exchange, await self._schema(name, exchange.timeouts.connect))
         answer = TextAnswer(exchange, given.template_stops, prompt=given.fields["prompt"])
         # The creation outlives a client that leaves, because only its reply says what to cancel.

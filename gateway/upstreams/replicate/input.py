@@ -54,13 +54,18 @@ class Schema(NamedTuple):
     @classmethod
     def of(cls, model: str, version: Any = None) -> "Schema":
         """From a version's document, or else the inputs that nearly every language model takes."""
-        name = model.partition("/")[2].lower()
-        family = next((family for family, pattern in _FAMILIES.items() if pattern.search(name)), None)
+        family = family_of(model)
         inputs = inputs_of(version)
         if inputs is None:
             length = "max_new_tokens" if family in ("llama2", "mistral") else "max_tokens"
             inputs = {name: {} for name in ("prompt", "system_prompt", length, "temperature", "top_p")}
         return cls(family, inputs)
+
+
+def family_of(model: str) -> str | None:
+    """The built-in template that the name `owner/name` points to."""
+    name = model.partition("/")[2].lower()
+    return next((family for family, pattern in _FAMILIES.items() if pattern.search(name)), None)
 
 
 def inputs_of(version: Any) -> dict[str, Json] | None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.core.call import text_of
 from gateway.core.errors import ApiError, Fault, Repair, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, is_count
@@ -14,12 +15,12 @@ from gateway.core.sse import parse_event
 from gateway.core.usage import estimate_tokens
 from gateway.prompts.templates import load_template
 from gateway.prompts.turns import turns_of
-from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
 from gateway.upstreams.connections import Connections, Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_frames, retry_after_of
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
-from gateway.upstreams.text import TextAnswer, prompts_of, report_usage
+from gateway.upstreams.text import TextAnswer, prompts_of, report_usage, take_prefill_flags
 from gateway.upstreams.tgi.reply import ChatReply, NativeReply
 from gateway.upstreams.tgi.request import TgiInfo, chat_body, native_parameters
 
@@ -50,6 +51,10 @@ class Tgi(Adapter):
         super().__init__(config, connections)
         self._info: TgiInfo | None = None
 
+    def capabilities_of(self, model: Model) -> Capabilities:
+        """The chat route's ability depends on the release, so `probe` reports that."""
+        return CAN_PREFILL if model.template else super().capabilities_of(model)
+
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         is_native = kind == "completion" or model.template
         honoured = {"response_format"} if is_native else {"response_format", "tools", "images"}
@@ -58,6 +63,7 @@ class Tgi(Adapter):
     async def answer(self, exchange: Exchange) -> None:
         info = self._info or await self._describe(exchange.timeouts.connect)
         apply_repair_for_turns(exchange)
+        take_prefill_flags(exchange)
         try:
             if exchange.call.kind == "completion":
                 await self._generate(exchange, info, prompts_of(exchange.body))
@@ -78,7 +84,9 @@ class Tgi(Adapter):
         await self.http.lookup("/health")
         info = await self._describe()
         capabilities = Capabilities(
-            context_length=info.max_total_tokens or None, images=False if info.is_text_only else None
+            context_length=info.max_total_tokens or None,
+            images=False if info.is_text_only else None,
+            prefill=True if info.model_id and info.release >= (3, 0, 0) else None,
         )
         return Report(info.max_concurrent_requests or None, capabilities)
 
@@ -125,6 +133,9 @@ class Tgi(Adapter):
         takes_images = exchange.model.capabilities.images or self.config.capabilities.images or not info.is_text_only
         body = chat_body(exchange, info, takes_images)
         answer = TextAnswer(exchange)
+        if exchange.is_prefill:
+            begun = text_of(exchange.body["messages"][-1])
+            answer.trimmed = begun[len(begun.rstrip()) :]
         if answer.stops and "tools" not in body:  # TGI would also stop inside a call's arguments
             body["stop"] = answer.stops[: info.max_stop_sequences]
         if exchange.body.get("stream"):
