@@ -99,10 +99,20 @@ class Endpoint:
                 raise
         return await self.connections.send(prepared, data, connect, fresh=True)
 
-    async def post(self, path: str, body: Any, exchange: Exchange) -> Response:
-        """Send an attempt's call. `path` is one of the adapter's few fixed routes."""
-        target = self._calls.get(path)
-        if target is None:
+    async def post(
+        self, path: str, body: Any, exchange: Exchange, headers: Mapping[str, str] | None = None
+    ) -> Response:
+        """Send an attempt's call. `path` is one of the adapter's few fixed routes.
+
+        `headers` are for this call alone, and replace the upstream's own of the same names.
+        """
+        if headers:
+            merged = self._headers.copy()
+            merged.update(headers)
+            target = Target("POST", self.url(path), merged, self._proxy)
+        elif path in self._calls:
+            target = self._calls[path]
+        else:
             target = self._calls[path] = Target("POST", self.url(path), self._headers, self._proxy)
         data = exchange.call.encode(body)
         exchange.was_sent = True

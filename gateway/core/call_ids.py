@@ -1,0 +1,65 @@
+"""Tool calls' ids, as a conversation moves between clients and upstreams that accept different ones.
+
+The id is the one thing that every client sends back. So what an upstream must see again travels inside it, and needs
+no state in the gateway.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.core.jsonio import Json, dumps
+
+# What Anthropic's API and its clients accept.
+PORTABLE = re.compile(r"[a-zA-Z0-9_-]+")
+_PACKED = "call_gw_"
+
+
+class CallId(NamedTuple):
+    original: str  # as the upstream gave it
+    signature: str | None = None  # of the thoughts that led to the call
+
+
+def pack(call_id: str, signature: str | None = None) -> str:
+    """A `PORTABLE` id from which `unpack` gets both back. One that needs no packing stays as it is."""
+    if signature is None and PORTABLE.fullmatch(call_id):
+        return call_id
+    return _PACKED + base64.urlsafe_b64encode(dumps((call_id, signature))).decode().rstrip("=")
+
+
+def unpack(call_id: str) -> CallId:
+    if not call_id.startswith(_PACKED):
+        return CallId(call_id)
+    try:
+        return msgspec.json.decode(base64.urlsafe_b64decode(call_id.removeprefix(_PACKED) + "=="), type=CallId)
+    except (ValueError, msgspec.DecodeError):
+        return CallId(call_id)
+
+
+def fit(call_id: str, accepted: re.Pattern[str] = PORTABLE) -> str:
+    """The original id if an upstream accepts it, or else nine letters and digits, which all do.
+
+    The same id always gives the same result, so calls and results still match, and prompt caches still hit.
+    """
+    original = unpack(call_id).original
+    if accepted.fullmatch(original):
+        return original
+    return base64.b32encode(hashlib.sha256(original.encode()).digest())[:9].decode()
+
+
+def with_call_ids(messages: list[Json], convert: Callable[[str], str]) -> list[Json]:
+    """Chat messages with the id of every call and result converted. Those given are not changed."""
+
+    def converted(holder: Json, field: str) -> Json:
+        return holder | {field: convert(holder[field])} if type(holder.get(field)) is str else holder
+
+    return [
+        message | {"tool_calls": [converted(call, "id") for call in message["tool_calls"]]}
+        if message.get("tool_calls")
+        else converted(message, "tool_call_id")
+        for message in messages
+    ]
