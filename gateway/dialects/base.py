@@ -21,6 +21,8 @@ class Dialect:
     abort_route: ClassVar[str | None] = None
     # Headers that start with this are a part of the request, for an upstream that speaks the same API.
     header_prefix: ClassVar[str | None] = None
+    # The most that a request may grow to in translation. The server sets it from `limits.max_body_mb`.
+    max_bytes: int = 32 * 2**20
 
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id

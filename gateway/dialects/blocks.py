@@ -7,6 +7,7 @@ from typing import Literal
 from gateway.core.chunks import Chunk
 from gateway.core.jsonio import Json, is_deeper_than, loads_or_none
 from gateway.dialects.base import Dialect
+from gateway.dialects.call_ids import ClientCallIds
 
 BlockKind = Literal["reasoning", "text", "refusal", "tool"]
 _MAX_ARGUMENT_DEPTH = 100
@@ -36,9 +37,10 @@ def arguments_object(arguments: str) -> Json:
 def blocks_of(reply: Json) -> list[Block]:
     message = reply["choices"][0]["message"]
     blocks = [Block(kind, [text]) for kind, text in _texts(message)]
+    call_ids = ClientCallIds()
     for call in message.get("tool_calls", ()):
-        function = call.get("function", {})
-        blocks.append(Block("tool", [function.get("arguments", "")], call["id"], function.get("name", "")))
+        function, call_id = call.get("function", {}), call_ids.give(call["id"])
+        blocks.append(Block("tool", [function.get("arguments", "")], call_id, function.get("name", "")))
     for index, block in enumerate(blocks):
         block.index = index
     return blocks
@@ -70,6 +72,7 @@ class BlockDialect(Dialect):
         self._opened = 0
         self._waiting: list[Block] = []
         self._calls: dict[int, Block] = {}
+        self._call_ids = ClientCallIds()
         self._events: list[bytes] = []
         self.send = self._events.append
 
@@ -131,7 +134,7 @@ class BlockDialect(Dialect):
         function = call.get("function", {})
         block = self._calls.get(call["index"])
         if block is None:
-            block = Block("tool", [], call["id"], function.get("name", ""))
+            block = Block("tool", [], self._call_ids.give(call["id"]), function.get("name", ""))
             if self._calls or not block.name:
                 self._waiting.append(block)
             else:

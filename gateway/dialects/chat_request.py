@@ -9,6 +9,7 @@ from gateway.core.errors import invalid
 from gateway.core.fields import BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json
 from gateway.core.validate import check_request
+from gateway.dialects.call_ids import upstream_call_id
 
 # Fields with the same name and meaning in the inner form. Those after `top_p` are self-hosted servers' own.
 _CARRIED = {
@@ -47,6 +48,17 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def file_part(**file: object) -> Json:
+    """Upstreams that take no files are passed over for this, so it also holds whatever has no part of its own."""
+    return {"type": "file", "file": file}
+
+
+def _split(parts: list[Json]) -> tuple[str, list[Json]]:
+    """The text, and the parts that are not text."""
+    text = "\n".join([part["text"] for part in parts if part["type"] == "text"])
+    return text, [part for part in parts if part["type"] != "text"]
+
+
 def _content(parts: list[Json]) -> str | list[Json]:
     """Text alone becomes a string: every server takes one, and a message reads the same however it was sent."""
     if all(part["type"] == "text" for part in parts):
@@ -65,7 +77,12 @@ class ChatRequest:
         self._messages: list[Json] = []
         # By a message's position and field: texts to join at the end, since adding to a string each time is quadratic.
         self._texts: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
-        self._attachments: list[Json] = []
+        # By a message's position: the tool results that follow it, and the parts of a user message after those.
+        self._results: defaultdict[int, list[Json]] = defaultdict(list)
+        self._attachments: defaultdict[int, list[Json]] = defaultdict(list)
+        self._position_of_call: dict[str, int] = {}
+        self._has_moved_results = False
+        self._has_dropped_tools = False
         self._dropped: dict[str, None] = {}
         self.drop_others(sent, {*translated, *_CARRIED})
 
@@ -77,45 +94,57 @@ class ChatRequest:
             if name not in known and value is not None:
                 self.drop(name, prefix)
 
+    def drop_tool(self, kind: str) -> None:
+        """For a tool that only its provider can run."""
+        self._has_dropped_tools = True
+        self.drop(kind, "tools.")
+
     def limit_tokens(self, limit: int, param: str) -> None:
         if limit < 1:
             raise invalid(param, "must be at least 1")
         self.body["max_tokens"] = limit
 
-    def add_system(self, parts: list[Json], param: str) -> None:
-        text = _content(parts)
-        if not isinstance(text, str):
-            raise invalid(param, "must hold only text")
-        if not text:
-            return
-        # Those at the start become one, as many chat templates take no more.
-        if len(self._messages) != 1 or self._messages[0]["role"] != "system":
-            self._append({"role": "system"})
-        self._texts[len(self._messages) - 1, "content"].append(text)
+    def add_system(self, parts: list[Json]) -> None:
+        text, attachments = _split(parts)
+        if text:
+            # Those at the start become one, as many chat templates take no more.
+            if len(self._messages) != 1 or not self._can_extend("system"):
+                self._messages.append({"role": "system"})
+            self._texts[self._last, "content"].append(text)
+        self._attach(self._last, "the system message", attachments)
 
     def add_user(self, parts: list[Json]) -> None:
-        parts, self._attachments = self._attachments + parts, []
+        parts = self._attachments.pop(self._last, []) + parts
         self._messages.append({"role": "user", "content": _content(parts)})
+
+    def add_assistant(self, parts: list[Json]) -> None:
+        text, attachments = _split(parts)
+        self.add_assistant_text(text)
+        self._attach(self._last, "the assistant's message", attachments)
 
     def add_assistant_text(self, text: str, field: str = "content") -> None:
         self._assistant_turn()
         if text:
-            self._texts[len(self._messages) - 1, field].append(text)
+            self._texts[self._last, field].append(text)
 
     def add_tool_call(self, call_id: str, name: str, arguments: str) -> None:
         message = self._assistant_turn()
         message["content"] = None  # unless the turn has text too
+        call_id = upstream_call_id(call_id)
+        self._position_of_call[call_id] = self._last
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         message.setdefault("tool_calls", []).append(call)
 
     def add_tool_result(self, call_id: str, parts: list[Json], prefix: str = "") -> None:
-        """A tool message holds only text, so images and files go in a user message after the turn's last result."""
-        attachments = [part for part in parts if part["type"] != "text"]
-        text = "\n".join([part["text"] for part in parts if part["type"] == "text"])
+        """Servers want a result straight after the turn that called for it, whatever the client put in between."""
+        call_id = upstream_call_id(call_id)
+        position = self._position_of_call.get(call_id, self._last)
+        self._has_moved_results |= position != self._last
+        text, attachments = _split(parts)
         if attachments:
-            self._attachments += [text_part(f"Attached to the result of tool call {call_id}:"), *attachments]
+            self._attach(position, f"the result of tool call {call_id}", attachments)
             text = text or _ONLY_ATTACHMENTS
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": prefix + text})
+        self._results[position].append({"role": "tool", "tool_call_id": call_id, "content": prefix + text})
 
     def add_tool(self, name: str, description: str, parameters: Json | None, strict: bool | None = None) -> None:
         function: Json = {"name": name, "description": description} if description else {"name": name}
@@ -129,22 +158,25 @@ class ChatRequest:
         if self.tools:
             self.body["tool_choice"] = mode
         elif mode == "required":
-            raise invalid("tool_choice", "requires a tool, but none is given that runs without its provider")
+            self.drop("tool_choice")
 
     def require_tool(self, name: str) -> None:
-        if name not in self.tools:
-            raise invalid("tool_choice", "names a tool that is not in 'tools', or that only its provider can run")
-        self.body["tool_choice"] = {"type": "function", "function": {"name": name}}
+        if name in self.tools:
+            self.body["tool_choice"] = {"type": "function", "function": {"name": name}}
+        elif self._has_dropped_tools:
+            self.drop("tool_choice")
+        else:
+            raise invalid("tool_choice", "names a tool that is not in 'tools'")
 
     def call(self, conversation_param: str) -> Call:
-        if self._attachments:
-            self.add_user([])
-        if not self._messages:
-            raise invalid(conversation_param, "must not be empty")
         for (position, field), texts in self._texts.items():
             message = self._messages[position]
             message[field] = ("\n\n" if message["role"] == "system" else "\n").join(texts)
-        self.body["messages"] = self._messages
+        self.body["messages"] = self._conversation()
+        if not self.body["messages"]:
+            raise invalid(conversation_param, "must not be empty")
+        if self._has_moved_results:
+            self.drop("order", f"{conversation_param}.")
         if self.tools:
             self.body["tools"] = list(self.tools.values())
         else:
@@ -152,12 +184,30 @@ class ChatRequest:
         check_request("chat", self.body)
         return Call("chat", self.body, list(self._dropped), is_translated=True)
 
+    @property
+    def _last(self) -> int:
+        """The latest message's position, which is -1 before the first."""
+        return len(self._messages) - 1
+
+    def _can_extend(self, role: str) -> bool:
+        return bool(self._messages) and self._messages[-1]["role"] == role and self._last not in self._results
+
     def _assistant_turn(self) -> Json:
-        if not self._messages or self._messages[-1]["role"] != "assistant":
-            self._append({"role": "assistant", "content": ""})
+        if not self._can_extend("assistant"):
+            self._messages.append({"role": "assistant", "content": ""})
         return self._messages[-1]
 
-    def _append(self, message: Json) -> None:
-        if self._attachments:
-            self.add_user([])
-        self._messages.append(message)
+    def _attach(self, position: int, owner: str, attachments: list[Json]) -> None:
+        """Only a user message holds images and files, so those of any other go in one that follows it."""
+        if attachments:
+            self._attachments[position] += [text_part(f"Attached to {owner}:"), *attachments]
+
+    def _conversation(self) -> list[Json]:
+        conversation = []
+        for position in range(-1, len(self._messages)):
+            if position >= 0:
+                conversation.append(self._messages[position])
+            conversation += self._results.get(position, ())
+            if position in self._attachments:
+                conversation.append({"role": "user", "content": self._attachments[position]})
+        return conversation

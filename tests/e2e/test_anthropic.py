@@ -115,10 +115,10 @@ def test_tool_choice(choice, expected):
         ({"max_tokens": None}, "max_tokens"),
         ({"stop_sequences": [1]}, "stop_sequences[0]"),
         ({"system": "Hi", "messages": []}, "messages"),
-        ({"messages": user({"type": "video"})}, "messages[0].content[0].type"),
-        ({"messages": user({"type": "document", "source": {"type": "url"}})}, "messages[0].content[0].source.type"),
-        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice"),
-        ({"tools": [*TOOLS, SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"messages": user({"text": "Hi"})}, "messages[0].content[0].type"),
+        ({"messages": user({"type": "document", "source": {"type": "url"}})}, "messages[0].content[0].source.url"),
+        ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
     ],
 )
 def test_refusals_name_the_field(fields, param):

@@ -115,8 +115,7 @@ def test_long_names_in_namespaces_stay_short_and_distinct():
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"metadata": {"a": 1}}, "metadata"),
         ({"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
-        ({"tools": [SEARCH], "tool_choice": "required"}, "tool_choice"),
-        ({"tools": [SEARCH, FUNCTION], "tool_choice": SEARCH}, "tool_choice"),
+        ({"tools": [CUSTOM], "tool_choice": {"type": "function", "name": "weather"}}, "tool_choice"),
         ({"tools": [NAMESPACE, FUNCTION | {"name": "mcp__sky__weather"}]}, "tools[1].name"),
     ],
 )
@@ -201,7 +200,7 @@ async def test_a_broken_stream_ends_with_response_failed(start_gateway, upstream
     settings = {"timeouts": {"keepalive": 0.05}, "routing": {"retries": 0, "cooldown": 0}}
     gateway = await start_gateway(upstream.config(), **settings)
     upstream.script = [sse(ROLE, text("Hel"), chunk(call(0, "{}", "weather")), CUT), after(0.3, failure(429))]
-    cut, refused = [(await gateway.post("/v1/responses", ASK | {"stream": True})).events for _ in range(2)]
+    cut, refused = [events_of((await gateway.post("/v1/responses", ASK | {"stream": True})).body) for _ in range(2)]
     assert [event["item"]["type"] for event in cut if event["type"] == "response.output_item.done"] == ["message"]
     assert [item["status"] for item in cut[-1]["response"]["output"]] == ["completed", "incomplete"]
     for events, code in ((cut, "server_error"), (refused, "rate_limit_exceeded")):

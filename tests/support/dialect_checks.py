@@ -14,7 +14,7 @@ _MESSAGES_ORDER = re.compile(
     r"message_start (content_block_start (content_block_delta )+content_block_stop )*message_delta message_stop"
 )
 _RESPONSES_ORDER = re.compile(
-    r"created in_progress (output_item.added ("
+    r"created (?:in_progress )+(output_item.added ("
     r"content_part.added (output_text|refusal|reasoning_text).delta (\3.delta )*\3.done content_part.done |"
     r"(function_call_arguments|custom_tool_call_input).delta (\5.delta )*\5.done |"
     r"(function_call_arguments|custom_tool_call_input).done "
@@ -37,8 +37,10 @@ def streamed(*deltas: Json, finish_reason: str = "stop", usage: Json = USAGE):
 
 
 def events_of(stream: bytes) -> list[Json]:
+    """The events of any dialect's stream. Only a Responses stream ends with `[DONE]`, and it must."""
+    assert stream.endswith(DONE) == (b"event: response.created\n" in stream)
     events = []
-    for block in stream.split(b"\n\n"):
+    for block in stream.removesuffix(DONE).split(b"\n\n"):
         fields = dict(line.split(b": ", 1) for line in block.split(b"\n") if line and not line.startswith(b":"))
         if fields:
             events.append(json.loads(fields[b"data"]))

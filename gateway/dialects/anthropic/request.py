@@ -1,4 +1,8 @@
-"""An Anthropic Messages request, in the inner form."""
+"""An Anthropic Messages request, in the inner form.
+
+An upstream that speaks this API gets the request as it came. So only a malformed request is refused here, and what
+the inner form cannot carry is named.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +11,7 @@ from gateway.core.call import Call
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields, expect_items
 from gateway.core.jsonio import Json, dumps
-from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
+from gateway.dialects.chat_request import ChatRequest, file_part, optional_string, required_string, text_part
 
 _FIELDS = {
     "max_tokens": INTEGER,
@@ -22,6 +26,20 @@ _FIELDS = {
     "tools": ARRAY,
 }
 _TOOL = {"type": STRING, "name": STRING, "description": STRING, "input_schema": OBJECT, "strict": BOOLEAN}
+# What is read of each block that is translated.
+_BLOCK_FIELDS = {
+    kind: {"type", "cache_control", "citations", *names}
+    for kind, names in {
+        "text": ("text",),
+        "image": ("source",),
+        "document": ("source", "title", "context"),
+        "search_result": ("content", "title", "source"),
+        "thinking": ("thinking", "signature"),
+        "tool_use": ("id", "name", "input"),
+        "tool_result": ("tool_use_id", "content", "is_error"),
+        "tool_reference": ("tool_name",),
+    }.items()
+}
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code starts its system prompt with a line for Anthropic's billing. It varies, which defeats prompt caches.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -32,7 +50,7 @@ def translate(sent: Json, needs_max_tokens: bool) -> Call:
     expect_fields(sent, _FIELDS)
     request = ChatRequest(sent, _FIELDS)
     if needs_max_tokens:
-        request.limit_tokens(expect(sent.get("max_tokens"), INTEGER, "max_tokens"), "max_tokens")
+        _limit_tokens(request, expect(sent.get("max_tokens"), INTEGER, "max_tokens"))
     if stops := sent.get("stop_sequences"):
         expect_items(stops, STRING, "stop_sequences")
         request.body["stop"] = stops
@@ -40,7 +58,7 @@ def translate(sent: Json, needs_max_tokens: bool) -> Call:
         request.drop("thinking")  # the inner form has no switch or budget for it
     _set_output(request, sent)
     _add_tools(request, sent.get("tools") or [], sent.get("tool_choice"))
-    _add_system(request, sent.get("system") or [], "system")
+    _add_system(request, sent.get("system"), "system")
     if not expect(sent.get("messages"), ARRAY, "messages"):
         raise invalid("messages", "must not be empty")
     for position, message in enumerate(sent["messages"]):
@@ -48,8 +66,18 @@ def translate(sent: Json, needs_max_tokens: bool) -> Call:
     call = request.call("messages")
     call.reports_stop = bool(stops)
     last = call.body["messages"][-1]
-    call.wants_prefill = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+    # A user's last turn can leave the end, if it holds only results, which move up to their calls.
+    ends_with_assistant = last["role"] == "assistant" and sent["messages"][-1]["role"] != "user"
+    call.wants_prefill = ends_with_assistant and bool(last["content"]) and "tool_calls" not in last
     return call
+
+
+def _limit_tokens(request: ChatRequest, limit: int) -> None:
+    if limit < 0:
+        raise invalid("max_tokens", "must not be negative")
+    if limit == 0:
+        request.drop("max_tokens")  # it asks only to fill the cache, but other servers refuse 0 or take it for no limit
+    request.limit_tokens(max(limit, 1), "max_tokens")
 
 
 def _set_output(request: ChatRequest, sent: Json) -> None:
@@ -63,8 +91,9 @@ def _set_output(request: ChatRequest, sent: Json) -> None:
         request.body["reasoning_effort"] = effort
     if wanted := config.get("format") or sent.get("output_format"):
         where = "output_config.format" if config.get("format") else "output_format"
-        if wanted.get("type") != "json_schema":
-            raise invalid(f"{where}.type", "must be 'json_schema'")
+        if required_string(wanted, "type", where) != "json_schema":
+            request.drop(where)
+            return
         schema = {"name": "output", "schema": expect(wanted.get("schema"), OBJECT, f"{where}.schema")}
         request.body["response_format"] = {"type": "json_schema", "json_schema": schema}
 
@@ -72,10 +101,10 @@ def _set_output(request: ChatRequest, sent: Json) -> None:
 def _add_tools(request: ChatRequest, tools: list[Any], choice: Json | None) -> None:
     for position, tool in enumerate(tools):
         where = f"tools[{position}]"
-        expect_fields(expect(tool, OBJECT, where), _TOOL, f"{where}.")
-        if tool.get("type") not in (None, "custom"):
-            request.drop(tool["type"], "tools.")
+        if (kind := optional_string(expect(tool, OBJECT, where), "type", where)) not in ("", "custom"):
+            request.drop_tool(kind)
             continue
+        expect_fields(tool, _TOOL, f"{where}.")
         name = required_string(tool, "name", where)
         schema = expect(tool.get("input_schema"), OBJECT, f"{where}.input_schema")
         request.add_tool(name, tool.get("description") or "", schema, tool.get("strict"))
@@ -89,7 +118,8 @@ def _add_tools(request: ChatRequest, tools: list[Any], choice: Json | None) -> N
     elif kind in _TOOL_MODES:
         request.choose_tools(_TOOL_MODES[kind])
     else:
-        raise invalid("tool_choice.type", "must be 'auto', 'any', 'tool' or 'none'")
+        request.drop("tool_choice")
+    request.drop_others(choice, ("type", "name", "disable_parallel_tool_use"), "tool_choice.")
     if choice.get("disable_parallel_tool_use"):
         request.body["parallel_tool_calls"] = False
 
@@ -105,6 +135,8 @@ def _blocks(request: ChatRequest, content: Any, param: str) -> Iterator[tuple[st
         for name in ("cache_control", "citations"):
             if block.get(name):
                 request.drop(name)
+        if kind in _BLOCK_FIELDS:
+            request.drop_others(block, _BLOCK_FIELDS[kind], "messages.")
         yield kind, block, where
 
 
@@ -118,14 +150,14 @@ def _add_message(request: ChatRequest, message: Any, param: str) -> None:
 
 def _add_system(request: ChatRequest, content: Any, param: str) -> None:
     parts = []
-    for kind, block, where in _blocks(request, content, param):
+    for kind, block, where in _blocks(request, [] if content is None else content, param):
         if kind != "text":
             request.drop(kind, "system.")
         elif (text := required_string(block, "text", where)).startswith(_BILLING_LINE) and "\n" not in text:
             request.drop("system.billing_header")
         else:
             parts.append(text_part(text))
-    request.add_system(parts, param)
+    request.add_system(parts)
 
 
 def _add_user(request: ChatRequest, content: Any, param: str) -> None:
@@ -153,6 +185,8 @@ def _add_assistant(request: ChatRequest, content: Any, param: str) -> None:
         elif kind == "tool_use":
             call_id, name = required_string(block, "id", where), required_string(block, "name", where)
             request.add_tool_call(call_id, name, dumps(expect(block.get("input"), OBJECT, f"{where}.input")).decode())
+        elif kind == "compaction":
+            request.add_assistant(_parts(request, kind, block, where))
         else:
             request.drop(kind, "messages.")  # redacted thinking, or the trace of a tool that Anthropic ran
 
@@ -168,10 +202,7 @@ def _parts(request: ChatRequest, kind: str, block: Json, where: str) -> list[Jso
     if kind == "text":
         return [text_part(required_string(block, "text", where))]
     if kind == "image":
-        source = _source(block, where, ("base64", "url"))
-        is_link = source["type"] == "url"
-        url = required_string(source, "url", f"{where}.source") if is_link else _data_url(source, where)
-        return [{"type": "image_url", "image_url": {"url": url}}]
+        return [_image(block, where)]
     if kind == "document":
         return _headings(block, where, "title", "context") + _document(request, block, where)
     if kind == "search_result":
@@ -179,27 +210,47 @@ def _parts(request: ChatRequest, kind: str, block: Json, where: str) -> list[Jso
         return _headings(block, where, "title", "source") + found
     if kind == "tool_reference":
         return [text_part(f"The tool {required_string(block, 'tool_name', where)} is available.")]
-    raise invalid(f"{where}.type", "must be 'text', 'image', 'document', 'search_result' or a turn's 'tool_result'")
+    request.drop(kind, "messages.")
+    # A compaction's summary may be all that is left of the earlier turns.
+    return _headings(block, where, "content") if kind == "compaction" else []
+
+
+def _image(block: Json, where: str) -> Json:
+    source = _source(block, where)
+    if source["type"] == "url":
+        return {"type": "image_url", "image_url": {"url": required_string(source, "url", f"{where}.source")}}
+    if source["type"] == "base64":
+        return {"type": "image_url", "image_url": {"url": _data_url(source, where)}}
+    return _stored_file(source, where)
 
 
 def _document(request: ChatRequest, block: Json, where: str) -> list[Json]:
-    source = _source(block, where, ("text", "content", "base64"))
+    source = _source(block, where)
     if source["type"] == "text":
         return [text_part(required_string(source, "data", f"{where}.source"))]
     if source["type"] == "content":
         return _all_parts(request, source.get("content"), f"{where}.source.content")
-    return [{"type": "file", "file": {"filename": "document.pdf", "file_data": _data_url(source, where)}}]
+    if source["type"] == "base64":
+        return [file_part(filename="document.pdf", file_data=_data_url(source, where))]
+    if source["type"] == "url":
+        return [file_part(filename="document.pdf", file_data=required_string(source, "url", f"{where}.source"))]
+    return [_stored_file(source, where)]
+
+
+def _stored_file(source: Json, where: str) -> Json:
+    """Few upstreams can read it, but an answer given without it would be to another question."""
+    if source["type"] == "file":
+        return file_part(file_id=required_string(source, "file_id", f"{where}.source"))
+    return file_part(source=source)
 
 
 def _headings(block: Json, where: str, *names: str) -> list[Json]:
     return [text_part(text) for name in names if (text := optional_string(block, name, where))]
 
 
-def _source(block: Json, where: str, kinds: tuple[str, ...]) -> Json:
+def _source(block: Json, where: str) -> Json:
     source: Json = expect(block.get("source"), OBJECT, f"{where}.source")
-    if source.get("type") not in kinds:
-        choices = " or ".join(map(repr, kinds))
-        raise invalid(f"{where}.source.type", f"must be {choices}: the gateway stores no files and fetches none")
+    required_string(source, "type", f"{where}.source")
     return source
 
 

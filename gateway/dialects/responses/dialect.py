@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
-from gateway.core.sse import encode_event
+from gateway.core.sse import DONE, encode_event
 from gateway.core.usage import Usage
 from gateway.dialects.blocks import Block, BlockDialect, blocks_of
 from gateway.dialects.responses.request import translate
@@ -21,6 +21,8 @@ _EVENTS = {
     "tool": ("response.function_call_arguments", "arguments"),
     "custom": ("response.custom_tool_call_input", "input"),
 }
+_FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # the schema allows few
+_NO_USAGE = {"prompt_tokens": 0}
 _ID_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "tool": "fc", "custom": "ctc"}
 
 
@@ -35,7 +37,7 @@ class Responses(BlockDialect):
         self._is_cut_short = False
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
-        call, self._tools, self._settings = translate(body)
+        call, self._tools, self._settings = translate(body, self.max_bytes)
         self.model = call.model
         return call
 
@@ -83,21 +85,33 @@ class Responses(BlockDialect):
         self._event("response.output_item.done", output_index=block.index, item=item)
         self._output.append(item)
 
+    def keepalive(self) -> bytes:
+        """An event that adds nothing, since Codex times a stream's silence by its events and not by its comments."""
+        if not self.has_started:
+            self.ensure_started()
+        elif self.open_block is not None:
+            self.extend(self.open_block, "")
+        else:
+            self._event("response.in_progress", response=self._response("in_progress"))
+        return self.take_events()
+
     def stream_end(self, reply: Json) -> bytes:
         self._note_ending(reply)
         self.close_blocks()
         response = self._finished(reply)
         self._event(f"response.{response['status']}", response=response)
-        return self.take_events()
+        return self.take_events() + DONE
 
     def stream_error(self, error: ApiError) -> bytes:
         self.ensure_started()
         if self.open_block is not None:
             self._output.append(self._item(self.open_block, "incomplete"))
-        codes = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # the schema allows few
-        failure = {"code": codes.get(error.status, "server_error"), "message": str(error)}
+        # OpenAI sends this code though its schema lacks it, and clients compact the conversation when they see it.
+        is_overflow = error.code == "context_length_exceeded"
+        code = error.code if is_overflow else _FAILURE_CODES.get(error.status, "server_error")
+        failure = {"code": code, "message": str(error)}
         self._event("response.failed", response=self._response("failed") | {"error": failure})
-        return self.take_events()
+        return self.take_events() + DONE
 
     def _note_ending(self, reply: Json) -> None:
         self.model = reply["model"]
@@ -112,11 +126,13 @@ class Responses(BlockDialect):
             "id": f"resp_{self.request_id}",
             "object": "response",
             "created_at": self._created_at,
+            "completed_at": None,
             "status": status,
             "error": None,
             "incomplete_details": None,
             "model": self.model,
             "output": self._output,
+            "usage": _usage(_NO_USAGE),
             **self._settings,
         }
 
@@ -125,15 +141,7 @@ class Responses(BlockDialect):
             response = self._response("incomplete") | {"incomplete_details": {"reason": reason}}
         else:
             response = self._response("completed") | {"completed_at": int(time.time())}
-        tokens = Usage.of(reply["usage"])
-        response["usage"] = {
-            "input_tokens": tokens.prompt,
-            "input_tokens_details": {"cached_tokens": tokens.cached or 0, "cache_write_tokens": 0},
-            "output_tokens": tokens.completion,
-            "output_tokens_details": {"reasoning_tokens": tokens.reasoning or 0},
-            "total_tokens": tokens.prompt + tokens.completion,
-        }
-        return response
+        return response | {"usage": _usage(reply["usage"])}
 
     def _kind(self, block: Block) -> str:
         return "custom" if block.kind == "tool" and self._tool(block).is_custom else block.kind
@@ -163,6 +171,17 @@ class Responses(BlockDialect):
     def _event(self, kind: str, **fields: object) -> None:
         self.send(encode_event({"type": kind, "sequence_number": self._sequence_number, **fields}, kind))
         self._sequence_number += 1
+
+
+def _usage(usage: Json) -> Json:
+    tokens = Usage.of(usage)
+    return {
+        "input_tokens": tokens.prompt,
+        "input_tokens_details": {"cached_tokens": tokens.cached or 0, "cache_write_tokens": tokens.cache_write or 0},
+        "output_tokens": tokens.completion,
+        "output_tokens_details": {"reasoning_tokens": tokens.reasoning or 0},
+        "total_tokens": tokens.prompt + tokens.completion,
+    }
 
 
 def _part(block: Block) -> Json:

@@ -8,6 +8,7 @@ from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect,
 from gateway.core.jsonio import Json, dumps
 from gateway.dialects.blocks import arguments_object
 from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
+from gateway.dialects.responses.parts import parts_of
 from gateway.dialects.responses.tools import Tool, Toolbox, function_name
 
 _FIELDS = {
@@ -29,7 +30,11 @@ _FIELDS = {
 _STATELESS = (
     "is not supported, as the gateway keeps no state between requests: resend the whole conversation in 'input'"
 )
-_NO_FILES = "is required: the gateway stores no files and fetches none"
+_CALL_FIELDS = ("type", "id", "status", "call_id", "name", "namespace", "arguments", "parsed_arguments", "input")
+# A response repeats these, though no upstream is given them.
+_ONLY_REPEATED = {"max_tool_calls": INTEGER, "prompt_cache_key": STRING, "safety_identifier": STRING}
+# A response must give a number for each. Where the request has none, these are OpenAI's defaults.
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 class Translation(NamedTuple):
@@ -38,9 +43,9 @@ class Translation(NamedTuple):
     settings: Json  # what a response repeats of its request
 
 
-def translate(sent: Json) -> Translation:
+def translate(sent: Json, max_bytes: int) -> Translation:
     sent = {name: value for name, value in sent.items() if value is not None}
-    expect_fields(sent, _FIELDS)
+    expect_fields(sent, _FIELDS | _ONLY_REPEATED)
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if sent.get(name):
             raise invalid(name, _STATELESS if name != "background" else "is not supported: wait for the reply")
@@ -48,26 +53,35 @@ def translate(sent: Json) -> Translation:
         raise invalid("metadata", "must hold only strings")
     request = ChatRequest(sent, _FIELDS)
     _set_options(request, sent)
-    toolbox = Toolbox(request)
+    toolbox = Toolbox(request, max_bytes)
     tools = toolbox.add(sent.get("tools", []), "tools")
-    request.add_system([text_part(sent.get("instructions", ""))], "instructions")
-    given = expect(sent.get("input"), STRING + ARRAY, "input")
+    request.add_system([text_part(sent.get("instructions", ""))])
+    given = sent.get("input", [])
     for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
         _add_item(request, toolbox, item, f"input[{position}]")
     if "tool_choice" in sent:
         toolbox.choose(sent["tool_choice"])
-    settings = {name: sent.get(name) for name in ("instructions", "max_output_tokens", "temperature", "top_p")} | {
+    call = request.call("input")
+    return Translation(call, toolbox.by_function_name, _settings(sent, call, tools))
+
+
+def _settings(sent: Json, call: Call, tools: list[Json]) -> Json:
+    return {
+        **{name: sent.get(name) for name in ("instructions", "max_output_tokens", *_ONLY_REPEATED)},
+        **{name: sent.get(name, default) for name, default in _SAMPLING.items()},
+        "background": False,
         "metadata": sent.get("metadata", {}),
         "parallel_tool_calls": sent.get("parallel_tool_calls", True),
         "previous_response_id": None,
-        "reasoning": {"effort": request.body.get("reasoning_effort"), "summary": None},
+        "reasoning": {"effort": call.body.get("reasoning_effort"), "summary": None},
+        "service_tier": "default",
         "store": False,
         "text": {"format": sent.get("text", {}).get("format") or {"type": "text"}},
-        "tool_choice": sent.get("tool_choice", "auto"),
+        "tool_choice": "auto" if "tool_choice" in call.dropped else sent.get("tool_choice", "auto"),
         "tools": tools,
+        "top_logprobs": 0,
         "truncation": "disabled",
     }
-    return Translation(request.call("input"), toolbox.by_function_name, settings)
 
 
 def _set_options(request: ChatRequest, sent: Json) -> None:
@@ -99,20 +113,22 @@ def _set_options(request: ChatRequest, sent: Json) -> None:
 
 def _add_item(request: ChatRequest, toolbox: Toolbox, item: Any, where: str) -> None:
     kind = optional_string(expect(item, OBJECT, where), "type", where)
-    if kind in ("item_reference", "compaction") or item.keys() == {"id"}:
+    if kind in ("item_reference", "compaction") or (not kind and "id" in item and "role" not in item):
         raise invalid(where, _STATELESS)
     if kind in ("", "message"):
         _add_message(request, item, where)
     elif kind in ("function_call", "custom_tool_call"):
         call_id = required_string(item, "call_id", where)
         request.add_tool_call(call_id, function_name(item, where), _arguments(item, where))
+        request.drop_others(item, _CALL_FIELDS, "input.")
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        call_id = required_string(item, "call_id", where)
-        request.add_tool_result(call_id, _parts(item.get("output"), f"{where}.output"))
+        _add_output(request, item, where)
     elif kind == "reasoning":
         field = "content" if item.get("content") else "summary"
-        for text in _texts(item.get(field) or [], f"{where}.{field}"):
-            request.add_assistant_text(text, "reasoning_content")
+        for part in parts_of(request, item.get(field) or [], f"{where}.{field}"):
+            if part["type"] != "text":
+                raise invalid(f"{where}.{field}", "must hold only text")
+            request.add_assistant_text(part["text"], "reasoning_content")
         if item.get("encrypted_content"):
             request.drop("input.encrypted_content")
     elif kind in ("additional_tools", "tool_search_output"):
@@ -124,13 +140,25 @@ def _add_item(request: ChatRequest, toolbox: Toolbox, item: Any, where: str) -> 
 def _add_message(request: ChatRequest, item: Json, where: str) -> None:
     role, content, param = item.get("role"), item.get("content"), f"{where}.content"
     if role == "user":
-        request.add_user(_parts(content, param))
+        request.add_user(parts_of(request, content, param))
     elif role in ("system", "developer"):
-        request.add_system(_parts(content, param), param)
+        request.add_system(parts_of(request, content, param))
     elif role == "assistant":
-        request.add_assistant_text("\n".join(_texts(content, param)))
+        request.add_assistant(parts_of(request, content, param))
     else:
         raise invalid(f"{where}.role", "must be 'user', 'assistant', 'system' or 'developer'")
+    request.drop_others(item, ("type", "id", "status", "role", "content"), "input.")
+
+
+def _add_output(request: ChatRequest, item: Json, where: str) -> None:
+    parts = parts_of(request, item.get("output"), f"{where}.output")
+    if call_id := optional_string(item, "call_id", where):
+        request.add_tool_result(call_id, parts)
+    else:
+        # Servers refuse a tool message that answers no call.
+        tool = optional_string(item, "name", where) or "a tool"
+        request.add_user([text_part(f"Output of {tool}:"), *parts])
+        request.drop("input.call_id")
 
 
 def _arguments(item: Json, where: str) -> str:
@@ -140,41 +168,3 @@ def _arguments(item: Json, where: str) -> str:
     arguments = required_string(item, "arguments", where)
     parsed = arguments_object(arguments)
     return arguments if parsed and "INVALID_JSON" not in parsed else dumps(parsed).decode()
-
-
-def _texts(content: Any, param: str) -> list[str]:
-    parts = _parts(content, param)
-    if any(part["type"] != "text" for part in parts):
-        raise invalid(param, "must hold only text")
-    return [part["text"] for part in parts]
-
-
-def _parts(content: Any, param: str) -> list[Json]:
-    if type(expect(content, STRING + ARRAY, param)) is str:
-        return [text_part(content)]
-    return [_part(part, f"{param}[{position}]") for position, part in enumerate(content)]
-
-
-def _part(part: Any, where: str) -> Json:
-    kind = required_string(expect(part, OBJECT, where), "type", where)
-    if kind in ("input_text", "output_text", "text", "reasoning_text", "summary_text"):
-        return text_part(required_string(part, "text", where))
-    if kind == "refusal":
-        return text_part(required_string(part, "refusal", where))
-    if kind == "input_image":
-        image = {"url": _inline(part, "image_url", where)}
-        if part.get("detail") in ("low", "high", "original"):
-            image["detail"] = "low" if part["detail"] == "low" else "high"
-        return {"type": "image_url", "image_url": image}
-    if kind == "input_file":
-        filename = optional_string(part, "filename", where) or "document.pdf"
-        return {"type": "file", "file": {"filename": filename, "file_data": _inline(part, "file_data", where)}}
-    if kind == "input_audio":
-        return {"type": kind, kind: expect(part.get(kind), OBJECT, f"{where}.{kind}")}
-    raise invalid(f"{where}.type", "must be 'input_text', 'input_image', 'input_file', 'input_audio' or 'output_text'")
-
-
-def _inline(part: Json, name: str, where: str) -> str:
-    if value := optional_string(part, name, where):
-        return value
-    raise invalid(f"{where}.{name}", _NO_FILES)

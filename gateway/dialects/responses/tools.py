@@ -3,9 +3,9 @@
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from gateway.core.errors import invalid
+from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import ARRAY, BOOLEAN, OBJECT, STRING, expect, expect_fields
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, dumps
 from gateway.dialects.chat_request import ChatRequest, optional_string, required_string
 
 _TOOL = {
@@ -46,8 +46,10 @@ def function_name(holder: Json, where: str, namespace: str = "") -> str:
 
 
 class Toolbox:
-    def __init__(self, request: ChatRequest) -> None:
+    def __init__(self, request: ChatRequest, max_bytes: int) -> None:
         self._request = request
+        self._max_bytes = max_bytes
+        self._copied_bytes = 0
         self.by_function_name: dict[str, Tool] = {}
 
     def add(self, tools: Any, param: str, namespace: Json | None = None) -> list[Json]:
@@ -57,7 +59,7 @@ class Toolbox:
             where = f"{param}[{position}]"
             kind = required_string(expect(tool, OBJECT, where), "type", where)
             if kind not in ("function", "custom", "namespace"):
-                self._request.drop(kind, "tools.")
+                self._request.drop_tool(kind)
                 continue
             expect_fields(tool, _TOOL, f"{where}.")
             self._request.drop_others(tool, _TOOL, "tools.")
@@ -67,7 +69,7 @@ class Toolbox:
                 kept.append(listed | self._add_one(tool, where, namespace or {}))
             elif namespace is not None:
                 raise invalid(f"{where}.type", "must be 'function' or 'custom' inside a namespace")
-            elif members := self.add(tool.get("tools"), f"{where}.tools", listed):
+            elif members := self._add_namespace(listed, tool.get("tools"), f"{where}.tools"):
                 kept.append(listed | {"tools": members})
         return kept
 
@@ -76,17 +78,44 @@ class Toolbox:
         if isinstance(choice, str):
             request.choose_tools(_mode(choice, "tool_choice", ("auto", "none", "required")))
         elif (kind := required_string(choice, "type", "tool_choice")) in ("function", "custom"):
-            request.require_tool(function_name(choice, "tool_choice"))
+            request.require_tool(self._chosen_name(choice))
         elif kind == "allowed_tools":
-            allowed = set()
-            for position, tool in enumerate(expect(choice.get("tools"), ARRAY, "tool_choice.tools")):
-                where = f"tool_choice.tools[{position}]"
-                if expect(tool, OBJECT, where).get("type") in ("function", "custom"):
-                    allowed.add(function_name(tool, where))
-            request.tools = {name: tool for name, tool in request.tools.items() if name in allowed}
+            self._narrow(expect(choice.get("tools"), ARRAY, "tool_choice.tools"))
             request.choose_tools(_mode(choice.get("mode"), "tool_choice.mode", ("auto", "required")))
         else:
-            raise invalid("tool_choice", "requires a tool that only its provider can run; use a function tool")
+            request.drop("tool_choice")  # it names a tool that only its provider can run
+
+    def _chosen_name(self, choice: Json) -> str:
+        """The SDK's choice has no field for a namespace, so a bare name will do where only one tool has it."""
+        name = function_name(choice, "tool_choice")
+        matches = [joined for joined, tool in self.by_function_name.items() if tool.name == name]
+        return matches[0] if len(matches) == 1 and name not in self.by_function_name else name
+
+    def _narrow(self, allowed: list[Any]) -> None:
+        names, namespaces = set(), set()
+        for position, tool in enumerate(allowed):
+            where = f"tool_choice.tools[{position}]"
+            if expect(tool, OBJECT, where).get("type") in ("function", "custom"):
+                names.add(function_name(tool, where))
+            elif tool.get("type") == "namespace":
+                namespaces.add(required_string(tool, "name", where))
+        self._request.tools = {
+            name: tool
+            for name, tool in self._request.tools.items()
+            if name in names or self.by_function_name[name].namespace in namespaces
+        }
+
+    def _add_namespace(self, namespace: Json, members: Any, param: str) -> list[Json]:
+        """Each member gets a copy of the namespace's name and description, so the copies are counted first."""
+        bytes_each = len(dumps(namespace["name"])) + len(dumps(namespace["description"]))
+        self._copied_bytes += bytes_each * len(expect(members, ARRAY, param))
+        if self._copied_bytes > self._max_bytes:
+            message = (
+                f"Once translated, the request is larger than the limit of {self._max_bytes / 2**20:g} MB: "
+                f"each tool in '{param}' gets a copy of its namespace's name and description"
+            )
+            raise ApiError(413, message, "request_too_large", param=param)
+        return self.add(members, param, namespace)
 
     def _add_one(self, tool: Json, where: str, namespace: Json) -> Json:
         known = Tool(tool["name"], namespace.get("name", ""), tool["type"] == "custom")
