@@ -5,7 +5,7 @@ operator's work on a log, which needs no gateway. Each is imported when it is fi
 """
 
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
@@ -63,7 +63,7 @@ class WritableStore(Protocol):
     def spend_since(self, day: str) -> list[tuple[str, str, float]]:
         """Each day, key name and cost."""
 
-    def write(self, records: Iterable[Record], events: Sequence[Event], lock_timeout: float) -> None:
+    def write(self, records: Sequence[Record], events: Sequence[Event], lock_timeout: float) -> None:
         """Commit all or nothing, waiting up to `lock_timeout` seconds for another writer."""
 
     def checkpoint(self) -> None:

@@ -68,6 +68,7 @@ class Writer:
         """Write the record now, and say whether it is safely in the log."""
         if record.is_lost:
             return False
+        self._updates.pop(record, None)
         self._dirty[record] = None
         waiter = self._loop.create_future()
         self._waiters.append(waiter)

@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 import stat
 from contextlib import closing
@@ -8,6 +9,7 @@ from gateway.audit.sqlite import database
 from gateway.audit.sqlite.database import migration_files, open_for_reading, open_for_writing
 from gateway.core.errors import UserError
 from tests.support.audit_log import Log, run
+from tests.support.release import FOLDER
 
 
 def mode(path):
@@ -77,7 +79,8 @@ def test_a_failed_migration_changes_nothing(path, add_migration):
     add_migration("DELETE FROM request;\nSELECT * FROM missing;\n")
     with pytest.raises(UserError, match="missing"):
         open_for_writing(path)
-    assert query(path, "SELECT count(*), user_version FROM requests, pragma_user_version") == [(1, 1)]
+    left = query(path, "SELECT count(*), user_version FROM requests, pragma_user_version")
+    assert left == [(1, len(migration_files()))]
 
 
 @pytest.mark.parametrize(
@@ -123,3 +126,32 @@ def test_erase_names_the_copies_that_it_does_not_reach(path):
     copy = path.with_name("gateway.db.v1-2026.backup")
     run("backup", copy, "--database", path)
     assert f"Not erased: {copy}" in run("erase", "--key", "app", "--yes", "--database", path).stdout
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copyfile(FOLDER / "gateway.db", tmp_path / "gateway.db")
+
+
+def test_the_commands_work_on_a_released_file_without_migrating_it(released):
+    new_columns = "SELECT DISTINCT changes, resumed_at, cost FROM attempts"
+    assert run("sql", new_columns, "--format", "csv", "--database", released).stdout.split()[1:] == [",,"]
+    run("erase", "--user", "u-1", "--yes", "--database", released)
+    assert b"Where is my refund?" not in released.read_bytes()
+    released.with_name("config.yaml").write_text("audit: {keep_days: 0.000001}")
+    run("prune", cwd=released.parent)
+    assert query(released, "SELECT count(*), user_version FROM requests, pragma_user_version")[0][0] == 0
+    assert query(released, "PRAGMA user_version") == [(1,)]
+
+
+def test_a_released_gateway_goes_on_writing_attempts_after_the_migration(released):
+    put_attempt = (  # as release b1ffbf0 has it
+        "INSERT OR REPLACE INTO attempt (request, number, upstream, upstream_model, private, started_at,"
+        " upstream_request_id, duration_ms, status, outcome, error_code, error)"
+        " VALUES (1, 9, 'old', 'llama', 1, '2026-01-01', NULL, NULL, NULL, ?, NULL, NULL)"
+    )
+    with closing(sqlite3.connect(released, isolation_level=None)) as draining:
+        draining.execute(put_attempt, ("running",))
+        open_for_writing(released).close()
+        draining.execute(put_attempt, ("ok",))
+    assert query(released, "SELECT outcome, changes, cost FROM attempts WHERE number = 9") == [("ok", None, None)]

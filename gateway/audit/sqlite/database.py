@@ -15,6 +15,10 @@ from gateway.core.jsonio import Json, dumps
 
 _APPLICATION_ID = int.from_bytes(b"LLMG")
 LOCK_WAIT_SECONDS = 10
+# By version: what makes a file that no gateway has migrated yet read as a current one.
+_STAND_IN_VIEWS = {
+    1: "CREATE TEMP VIEW attempts AS SELECT *, NULL AS changes, NULL AS resumed_at, NULL AS cost FROM main.attempts",
+}
 
 
 def migration_files() -> list[Path]:
@@ -31,7 +35,9 @@ def open_for_reading(path: Path, may_be_older: bool = False) -> sqlite3.Connecti
             version = _version(connection, path)
             if version == 0:
                 raise UserError(f"{path} is empty. The gateway sets it up when it first starts.")
-            if version < len(migration_files()) and not may_be_older:
+            if version in _STAND_IN_VIEWS:
+                connection.execute(_STAND_IN_VIEWS[version])
+            elif version < len(migration_files()) and not may_be_older:
                 raise UserError(f"{path} is from an older version. Start `gateway serve` once to upgrade it.")
         except BaseException:
             connection.close()
@@ -50,13 +56,30 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
             version = _version(connection, path)
             if version == 0:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute("PRAGMA secure_delete = ON")
+            _prepare_for_writing(connection)
             _migrate(connection, path, version)
         except BaseException:
             connection.close()
             raise
     return connection
+
+
+def open_for_deleting(path: Path) -> sqlite3.Connection:
+    """A connection that can write, to a database that is neither created nor migrated for it."""
+    open_for_reading(path).close()
+    with _explained(path):
+        connection = sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
+        try:
+            _prepare_for_writing(connection)
+        except BaseException:
+            connection.close()
+            raise
+    return connection
+
+
+def _prepare_for_writing(connection: sqlite3.Connection) -> None:
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA secure_delete = ON")
 
 
 def as_store_error(error: sqlite3.Error) -> StoreError:

@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.sqlite.database import checkpoint, open_for_reading, open_for_writing
+from gateway.audit.sqlite.database import checkpoint, open_for_deleting
 from gateway.audit.store import StoreError
 from gateway.core.jsonio import dumps, loads
 
@@ -33,9 +33,8 @@ _PIECE_BYTES = "coalesce((SELECT length(CAST(json AS BLOB)) FROM piece WHERE pie
 
 class Deleter:
     def __init__(self, database: Path, stop: threading.Event | None = None) -> None:
-        open_for_reading(database).close()  # so that a mistyped path is not created, nor an old file migrated
         self.database = database
-        self.connection = open_for_writing(database)
+        self.connection = open_for_deleting(database)
         self._stop = stop or threading.Event()
         # While a checkpoint waits for readers it keeps the gateway from writing, so no single wait is long.
         self.connection.execute("PRAGMA busy_timeout = 100")

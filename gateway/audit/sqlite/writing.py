@@ -1,7 +1,7 @@
 """Writes batches of records to SQLite."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -32,7 +32,7 @@ _KNOWN_AT_END = (
 )
 _OF_ATTEMPT = (
     "upstream, upstream_model, private, started_at, upstream_request_id, duration_ms, status, outcome,"
-    " error_code, error"
+    " error_code, error, changes, resumed_at, prompt_tokens, cost"
 )
 _at_start, _at_end, _of_attempt = (
     attrgetter(*columns.split(", ")) for columns in (_KNOWN_AT_START, _KNOWN_AT_END, _OF_ATTEMPT)
@@ -80,7 +80,7 @@ class SqliteStore:
         with store_errors():
             return self._connection.execute("SELECT day, key_name, cost FROM spend WHERE day >= ?", (day,)).fetchall()
 
-    def write(self, records: Iterable[Record], events: Sequence[Event], lock_timeout: float) -> None:
+    def write(self, records: Sequence[Record], events: Sequence[Event], lock_timeout: float) -> None:
         cursor = self._cursor
         if lock_timeout != self._lock_timeout:
             cursor.execute(f"PRAGMA busy_timeout = {int(lock_timeout * 1000)}")
@@ -88,7 +88,8 @@ class SqliteStore:
         rows: dict[str, list[Any]] = {statement: [] for statement in _STATEMENTS}
         try:
             with transaction(self._connection):
-                self._notice_other_writers()
+                if any(record.seq is None for record in records):
+                    self._notice_other_writers()
                 written = [(record, *self._collect(record, rows)) for record in records]
                 for statement, values in rows.items():
                     if values:
@@ -142,12 +143,14 @@ class SqliteStore:
             rows[_PUT_ATTEMPT].append((seq, number, *_of_attempt(attempt)))
             if attempt.error_detail and record.keeps_content:
                 rows[_PUT_DETAIL].append((number, attempt.error_detail, seq))
-        if has_ended and not record.is_settled:
+        if has_ended:
             rows[_FINISH_REQUEST].append((*_at_end(record), seq))
-            if record.reply_json and record.keeps_content:
-                rows[_INSERT_REPLY].append((record.reply_json, seq))
             if record.error_detail and record.keeps_content:
                 rows[_PUT_DETAIL].append((0, record.error_detail, seq))
+        # An end is written again if the client fails to take the last bytes. These two must not be.
+        if has_ended and not record.is_settled:
+            if record.reply_json and record.keeps_content:
+                rows[_INSERT_REPLY].append((record.reply_json, seq))
             if record.cost and record.key_name:
                 rows[_ADD_SPEND].append((record.started_at[:10], record.key_name, record.cost))
         return seq, has_ended
