@@ -120,8 +120,10 @@ class Toolbox:
     def _add_one(self, tool: Json, where: str, namespace: Json) -> Json:
         known = Tool(tool["name"], namespace.get("name", ""), tool["type"] == "custom")
         name = function_name(tool, where, known.namespace)
-        if self.by_function_name.setdefault(name, known) != known:
+        earlier = self.by_function_name.get(name, known)
+        if (earlier.name, earlier.namespace) != (known.name, known.namespace):
             raise invalid(f"{where}.name", "is the same as another tool's, once joined to its namespace")
+        self.by_function_name[name] = known  # a later definition replaces an earlier one
         notes = [namespace.get("description"), tool.get("description")]
         if known.is_custom:
             parameters, listed = _CUSTOM_PARAMETERS, {}
