@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from testbed.harness import SERVER_OPTIONS, GatewayProcess, running_llama_server, url_of
+from testbed.ollama import running_ollama
 from testbed.scripted import ScriptedUpstream
 
 # A shell's background job ignores SIGINT, and so would the children that tests send Ctrl-C to.
@@ -56,6 +57,13 @@ async def start_gateway(tmp_path, serve):
 def llama_url():
     """A real llama-server with two slots of 1,024 tokens."""
     with running_llama_server("-c", "2048", "-np", "2", "--alias", "smollm") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def ollama_url(tmp_path_factory):
+    """A real Ollama, with `smollm` and `minilm`."""
+    with running_ollama(tmp_path_factory.mktemp("ollama-home")) as url:
         yield url
 
 

@@ -16,7 +16,7 @@ from gateway.config.schema import Capabilities, Launch, Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.local.engines import Engine
 from gateway.local.process import Process, free_port
-from gateway.upstreams.base import Adapter
+from gateway.upstreams.base import Adapter, require_features
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
 
@@ -96,10 +96,7 @@ class ModelServer:
             log.info("%s: unloaded %s", self._config.name, self._name)
 
     async def answer(self, exchange: Exchange) -> None:
-        for feature in sorted(exchange.call.operation.features(exchange.body) & {"tools", "images", "audio"}):
-            stated = (getattr(each.capabilities, feature) for each in (exchange.model, self._config, self))
-            if next((value for value in stated if value is not None), True) is False:
-                raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
+        require_features(exchange, self._config, self.capabilities)
         self._callers.add(exchange.recorder.request.client)
         self._may_log_output &= exchange.recorder.request.record.keeps_content
         try:

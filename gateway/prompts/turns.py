@@ -23,7 +23,7 @@ def turns_of(messages: list[Json], dropped: list[str]) -> list[Turn]:
     follows_result = False
     for message in messages:
         role = message["role"]
-        texts, images = _parts_of(message)
+        texts, images = parts_of(message)
         for call in message.get("tool_calls") or ():
             function = call.get("function") or call.get("custom") or call
             tool_names[str(call.get("id"))] = _name_of(function)
@@ -60,7 +60,8 @@ def transcript(turns: Iterable[Turn]) -> str:
     return "\n\n".join([*map(labelled, turns), "Assistant:"])
 
 
-def _parts_of(message: Json) -> tuple[list[str], list[Json]]:
+def parts_of(message: Json) -> tuple[list[str], list[Json]]:
+    """A message's texts and its image parts."""
     content = message.get("content") or []
     texts, images = [], []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gateway.config.reader import Where
 from gateway.config.schema import Capabilities, Model, Upstream, is_loopback_url
+from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, bearer
@@ -21,6 +22,14 @@ class Report(NamedTuple):
 
     slots: int | None = None
     capabilities: Capabilities = _UNKNOWN
+
+
+def require_features(exchange: Exchange, config: Upstream, learned: Capabilities) -> None:
+    """For capabilities that were learned only after routing chose the upstream. The file's win over them."""
+    for feature in sorted(exchange.call.operation.features(exchange.body) & {"tools", "images", "audio"}):
+        stated = (getattr(each, feature) for each in (exchange.model.capabilities, config.capabilities, learned))
+        if next((value for value in stated if value is not None), True) is False:
+            raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
 
 
 class Adapter:

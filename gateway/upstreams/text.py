@@ -12,7 +12,11 @@ from gateway.upstreams.exchange import Exchange
 
 # The gateway honours these itself, whatever the upstream takes.
 _HANDLED = frozenset(("model", "stop", "stream", "stream_options"))
-_HANDLED_BY_KIND = {"chat": _HANDLED | {"messages"}, "completion": _HANDLED | {"prompt", "echo"}}
+_HANDLED_BY_KIND = {
+    "chat": _HANDLED | {"messages"},
+    "completion": _HANDLED | {"prompt", "echo"},
+    "embedding": {"model", "input", "dimensions", "encoding_format"},
+}
 # Values that ask for nothing.
 _IDLE: Json = {
     "best_of": 1,
@@ -32,12 +36,12 @@ def unsupported(feature: str) -> UpstreamError:
     return UpstreamError(Fault.UNSUPPORTED, f"does not support {feature}")
 
 
-def prompts_of(body: Json) -> list[str]:
+def prompts_of(body: Json, takes_suffix: bool = False) -> list[str]:
     """The prompts of a completion."""
     prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
     if not isinstance(prompts[0], str):
         raise unsupported("token ids as the prompt")
-    if body.get("suffix"):
+    if body.get("suffix") and not takes_suffix:
         raise unsupported("suffix")
     return prompts
 
@@ -120,13 +124,19 @@ class TextAnswer:
             repeated = len(overlap) if self.trimmed.startswith(overlap) else 0
             piece = piece[repeated:]
             self.trimmed = "" if piece else self.trimmed[repeated:]
-        if text := self._matcher.feed(piece):
+        if (text := self._matcher.feed(piece)) or (piece and logprobs and not self.has_stopped):
             self._send(text, logprobs)
 
-    def finish(self, reached_limit: bool = False) -> None:
-        if (rest := self._matcher.flush()) or not self._has_begun:
+    def release_held(self) -> None:
+        """Send the text that might have begun a stop sequence, since something other than text follows it."""
+        if rest := self._matcher.flush():
             self._send(rest)
-        ending: Json = {"finish_reason": "length" if reached_limit and not self.has_stopped else "stop"}
+
+    def finish(self, reached_limit: bool = False, called_tools: bool = False) -> None:
+        if (rest := self._matcher.flush()) or not (self._has_begun or called_tools):
+            self._send(rest)
+        reason = "length" if reached_limit else "tool_calls" if called_tools else "stop"
+        ending: Json = {"finish_reason": "stop" if self.has_stopped else reason}
         if self._exchange.call.reports_stop and self._matcher.matched in self._asked_stops:
             ending["stop_reason"] = self._matcher.matched
         self._add_choice(ending | self._exchange.stream.form.saying(""))

@@ -1,4 +1,4 @@
-"""One suite for every type of upstream, driven by the official client: a real llama-server, and the simulators."""
+"""One suite for every type of upstream, driven by the official client: real servers, and the simulators."""
 
 import json
 
@@ -15,8 +15,9 @@ from tests.support.simulated import Rig
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.filterwarnings("ignore:deprecated")]
 
 REAL = ["llamacpp", "openai"]
-every_type = pytest.mark.parametrize("model", [*REAL, "replicate", "tgi", "tgi-template"])
+every_type = pytest.mark.parametrize("model", [*REAL, "ollama", "replicate", "tgi", "tgi-template"])
 real_server = pytest.mark.parametrize("model", REAL)
+real_model = pytest.mark.parametrize("model", [*REAL, "ollama"])
 either_way = pytest.mark.parametrize("stream", [False, True])
 either_kind = pytest.mark.parametrize("kind", ["chat", "completion"])
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -24,12 +25,13 @@ PROMPT = "Question: What is the capital of France?\nAnswer: The capital of Franc
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def gateway(tmp_path_factory, llama_url):
+async def gateway(tmp_path_factory, llama_url, ollama_url):
     async with Rig() as rig:
         cloud = ReplicateSimulator()
         upstreams = [
             {"type": "llamacpp", "url": llama_url, "models": {"llamacpp": "smollm"}},
             {"type": "openai", "url": f"{llama_url}/v1", "models": {"openai": "smollm"}},
+            {"type": "ollama", "url": ollama_url, "models": {"ollama": "smollm"}},
             {
                 "type": "replicate",
                 "url": await rig.serve(cloud.app()),
@@ -164,7 +166,7 @@ async def test_context_overflow(ask):
     assert caught.value.code == "context_length_exceeded"
 
 
-@real_server
+@real_model
 @either_way
 async def test_response_format(ask):
     schema = {"type": "object", "properties": {"city": {"enum": ["Lyon"]}}, "required": ["city"]}
@@ -172,7 +174,7 @@ async def test_response_format(ask):
     assert json.loads((await ask(response_format=response_format, max_tokens=40)).text) == {"city": "Lyon"}
 
 
-@real_server
+@real_model
 @either_way
 async def test_logprobs(ask, stream):
     answer = await ask(logprobs=True, top_logprobs=2, max_tokens=3)

@@ -1,0 +1,168 @@
+"""Ollama, through its own API: the OpenAI-compatible one shortens a long prompt without a word."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.config.reader import Where
+from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.jsonio import Json
+from gateway.core.normalise import MALFORMED, is_count
+from gateway.upstreams.base import Adapter, Report, require_features
+from gateway.upstreams.connections import Connections, Response
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import parse_object, read_body, read_error, retry_after_of
+from gateway.upstreams.ollama.models import Description, entries_of, full_name, release_of
+from gateway.upstreams.ollama.reply import Reply, read_lines
+from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body
+from gateway.upstreams.service import Service
+from gateway.upstreams.text import prompts_of, report_usage, take_prefill_flags, unsupported
+
+_SERVICE = Service("http://127.0.0.1:11434")
+_FIRST_WITH_TRUNCATE = (0, 12, 6)
+_MAX_DESCRIPTIONS = 1024
+_MAX_DESCRIPTION_BYTES = 32 * 2**20
+# Its statuses say little: a client's mistake can be a 500, and a model's limits are a 400.
+_FAULTS = (
+    (Fault.CONTEXT, re.compile(r"exceeds (the|maximum) context length|prompt (is )?too long")),
+    (Fault.UNSUPPORTED, re.compile(r"does not support|is not supported for this model|^json: cannot unmarshal")),
+    (Fault.NOT_FOUND, re.compile(r"^invalid model name")),
+    (Fault.BAD_REQUEST, re.compile(r'^option "|^invalid (JSON schema in )?format|image: unknown format')),
+)
+
+
+class Ollama(Adapter):
+    is_self_hosted = True
+    uses_templates = False
+
+    def __init__(self, config: Upstream, connections: Connections) -> None:
+        super().__init__(config, connections)
+        self._release: tuple[int, ...] | None = None
+        self._digests: dict[str, Any] = {}
+        # By full name.
+        self._descriptions: dict[str, Description] = {}
+        self._contexts: dict[str, int] = {}  # as each model was last loaded
+
+    @classmethod
+    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+        return _SERVICE.problems(config)
+
+    @classmethod
+    def with_defaults(cls, config: Upstream) -> Upstream:
+        return _SERVICE.complete(config)
+
+    def capabilities_of(self, model: Model) -> Capabilities:
+        name = full_name(model.name)
+        known = self._descriptions.get(name, Description()).capabilities
+        return replace(known, context_length=self._contexts.get(name, known.context_length))
+
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
+        honoured = {"tools", "images", "response_format"} if kind == "chat" else {"response_format"}
+        return min(features - honoured, default=None)
+
+    async def probe(self) -> Report:
+        self._release = release_of(await self.http.lookup("/api/version"))
+        await self.list_models()
+        self._require_recent_release()
+        return Report()
+
+    async def list_models(self) -> dict[str, int | None]:
+        installed = entries_of(await self.http.lookup("/api/tags"))
+        digests = {name: entry.get("digest") for name, entry in installed.items()}
+        if digests != self._digests:  # a name may now stand for another model
+            self._digests, self._descriptions, self._contexts = digests, {}, {}
+        try:
+            loaded = entries_of(await self.http.lookup("/api/ps"))
+        except UpstreamError as error:
+            if error.status is None:
+                raise
+            loaded = {}  # a hosted Ollama does not say
+        for name, entry in loaded.items():
+            if name in installed and is_count(length := entry.get("context_length")) and length:
+                self._contexts[full_name(name)] = length
+        return {name: self._contexts.get(full_name(name)) for name in installed}
+
+    async def answer(self, exchange: Exchange) -> None:
+        self._require_recent_release()
+        if exchange.call.kind == "embedding":
+            await self._embed(exchange)
+            return
+        model = await self._describe(exchange)
+        if exchange.call.kind == "chat":
+            require_features(exchange, self.config, model.capabilities)  # a text model would ignore images
+            take_prefill_flags(exchange)
+            replies = [await self._generate("/api/chat", chat_body(exchange, model), Reply(exchange), exchange)]
+        else:
+            prompts, shared = prompts_of(exchange.body, takes_suffix=True), generate_body(exchange, model)
+            if not all(prompts):
+                raise unsupported("an empty prompt")  # it would only load the model
+            replies = [
+                await self._generate("/api/generate", shared | {"prompt": text}, Reply(exchange, index, text), exchange)
+                for index, text in enumerate(prompts)
+            ]
+        read, written = zip(*(reply.counts for reply in replies), strict=True)
+        if all(map(is_count, read + written)):
+            report_usage(exchange, sum(read), sum(written))
+
+    def _require_recent_release(self) -> None:
+        if self._release and self._release < _FIRST_WITH_TRUNCATE:
+            raise UpstreamError(Fault.UNSUPPORTED, "is older than Ollama 0.12.6, and would shorten prompts silently")
+
+    async def _describe(self, exchange: Exchange) -> Description:
+        name = exchange.body["model"]
+        if (known := self._descriptions.get(full_name(name))) is not None:
+            return known
+        # Unlike a GET, this is not sent again if a pooled connection turns out to be closed.
+        asking = self.http.request("POST", "/api/show", {"model": name}, connect=exchange.timeouts.connect, fresh=True)
+        async with await asking as response:
+            await self._raise_any_refusal(response)
+            description = Description.of(parse_object(await read_body(response, _MAX_DESCRIPTION_BYTES)))
+        if len(self._descriptions) >= _MAX_DESCRIPTIONS:
+            self._descriptions.clear()
+        self._descriptions[full_name(name)] = description
+        return description
+
+    async def _generate(self, path: str, body: Json, reply: Reply, exchange: Exchange) -> Reply:
+        """Leaving the stream unread ends the generation."""
+        async with await self.http.post(path, body, exchange) as response:
+            await self._raise_any_refusal(response)
+            async for lines in read_lines(response, exchange.max_bytes):
+                for line in filter(bytes.strip, lines):
+                    try:
+                        reply.take(self._checked(line))
+                    except MALFORMED:
+                        raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Ollama's format") from None
+                    if reply.answer.is_finished:
+                        return reply
+                await exchange.flush()
+        raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+
+    async def _embed(self, exchange: Exchange) -> None:
+        async with await self.http.post("/api/embed", embed_body(exchange), exchange) as response:
+            await self._raise_any_refusal(response)
+            reply = self._checked(await read_body(response, exchange.max_bytes))
+        if not isinstance(reply.get("embeddings"), list):
+            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Ollama's format")
+        data = [{"embedding": vector} for vector in reply["embeddings"]]
+        exchange.set_reply({"data": data, "usage": {"prompt_tokens": reply.get("prompt_eval_count")}})
+
+    async def _raise_any_refusal(self, response: Response) -> None:
+        if response.status != 200:
+            raise self._error(response.status, await read_error(response), retry_after_of(response))
+
+    def _checked(self, data: bytes) -> Json:
+        event = parse_object(data)
+        if event.get("error"):
+            error = self._error(500, event)
+            error.message = "reported an error"
+            raise error
+        return event
+
+    def _error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+        error = self.http.error(status, body, retry_after)
+        if error.fault in (Fault.BAD_REQUEST, Fault.SERVER_ERROR):
+            error.fault = next((fault for fault, words in _FAULTS if words.search(error.detail or "")), error.fault)
+        return error
