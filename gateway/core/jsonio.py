@@ -7,9 +7,11 @@ import msgspec
 
 Json = dict[str, Any]
 
-loads: Callable[[bytes | str], Any] = msgspec.json.Decoder().decode
+loads: Callable[[bytes | bytearray | str], Any] = msgspec.json.Decoder().decode
 dumps: Callable[[Any], bytes] = msgspec.json.Encoder().encode
 verbatim = msgspec.Raw  # JSON that `dumps` copies as it is
+
+_CONTAINERS = frozenset((dict, list))
 
 # Everything that `loads` raises for bytes it cannot read.
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
@@ -31,6 +33,6 @@ def is_deeper_than(value: Any, levels: int) -> bool:
     if levels == 0:
         return True
     for item in value:  # noqa: SIM110 (a generator would double the cost on every request)
-        if type(item) is not str and is_deeper_than(item, levels - 1):
+        if type(item) in _CONTAINERS and is_deeper_than(item, levels - 1):
             return True
     return False

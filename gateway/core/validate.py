@@ -8,6 +8,8 @@ from gateway.core.jsonio import Json
 from gateway.core.operation import operation_for
 
 MAX_MODEL_NAME = 256
+# Lists whose every string makes work in routing or on each token: the most items, and the most characters in one.
+_LIST_LIMITS = {"models": (64, MAX_MODEL_NAME), "stop": (256, 1024)}
 
 COMMON_FIELDS = {
     "frequency_penalty": NUMBER,
@@ -54,6 +56,10 @@ def check_parameters(kind: str, body: Json) -> None:
     for name, value in body.items():
         if type(value) is list and name in _ITEMS:
             expect_items(value, _ITEMS[name], name)
+            if name in _LIST_LIMITS:
+                _check_lengths(value, name)
+        elif name == "stop" and type(value) is str:
+            _check_lengths([value], name)
         elif name in ("n", "dimensions") and type(value) is int and value < 1:
             raise invalid(name, "must be at least 1")
     if options := body.get("stream_options"):
@@ -67,6 +73,14 @@ def check_parameters(kind: str, body: Json) -> None:
         is_plain = type(message) is dict and len(message) == 2 and type(message.get("content")) is str
         if not (is_plain and type(message.get("role")) is str):
             _check_message(message, f"messages[{position}]")
+
+
+def _check_lengths(texts: list[str], param: str) -> None:
+    max_items, max_characters = _LIST_LIMITS[param]
+    if len(texts) > max_items:
+        raise invalid(param, f"must have at most {max_items} items")
+    if any(len(text) > max_characters for text in texts):
+        raise invalid(param, f"must have at most {max_characters:,} characters in each item")
 
 
 def _check_message(message: Any, param: str) -> None:

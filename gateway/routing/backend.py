@@ -134,11 +134,14 @@ class Backend:
                 doubts = 0
             except (UpstreamError, TimeoutError) as error:
                 fault = error.fault if isinstance(error, UpstreamError) else Fault.TIMEOUT
-                doubts += 1
-                if fault in (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST):
+                if fault is Fault.OVERLOADED:
+                    pass  # the gateway's own trouble says nothing about the upstream
+                elif fault in (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST):
                     self._note_up(self.report)  # a proxy may hide the health route: requests will tell
-                elif fault in (Fault.CONNECT, Fault.UNAVAILABLE) or doubts > 1 or not self.probed.is_set():
-                    self._note_down(getattr(error, "message", "did not answer its health check in time"))
+                else:
+                    doubts += 1
+                    if fault in (Fault.CONNECT, Fault.UNAVAILABLE) or doubts > 1 or not self.probed.is_set():
+                        self._note_down(getattr(error, "message", "did not answer its health check in time"))
             except Exception:
                 log.exception("The health check of upstream '%s' failed", self.upstream.name)
             self.probed.set()

@@ -118,20 +118,15 @@ def _unlisted(keys: Sequence[Key], upstream: Upstream, names: Sequence[str]) -> 
 
 
 def _denial(patterns: tuple[str, ...], *names: str) -> str | None:
-    if not patterns:
-        return None
-    return _first_match(patterns, *(form for name in names for form in (name, *_without_versions(name))))
+    """A denied name stays denied with any suffixes, as in `model:free:nitro`."""
+    return _first_match(patterns, *names, ending=r"(?::|\Z)") if patterns else None
 
 
-def _without_versions(name: str) -> list[str]:
-    """Suffixes can be stacked, as in `model:free:nitro`."""
-    return [name[:position] for position, character in enumerate(name) if character == ":"]
-
-
-def _first_match(patterns: tuple[str, ...], *names: str) -> str | None:
-    return next((pattern for pattern in patterns if any(map(_compiled(pattern).match, names))), None)
+def _first_match(patterns: tuple[str, ...], *names: str, ending: str = r"\Z") -> str | None:
+    return next((pattern for pattern in patterns if any(map(_compiled(pattern, ending).match, names))), None)
 
 
 @functools.lru_cache(maxsize=16384)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(pattern.replace("[", "[[]")), re.IGNORECASE)
+def _compiled(pattern: str, ending: str) -> re.Pattern[str]:
+    without_anchor = fnmatch.translate(pattern.replace("[", "[[]"))[:-2]
+    return re.compile(without_anchor + ending, re.IGNORECASE)

@@ -10,6 +10,7 @@ from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError
 
 STRANGERS_RECORDED_PER_MINUTE = 60
+_MAX_PROXY_HOPS = 32
 _EXPOSED_HEADERS = (
     "retry-after, x-should-retry, x-request-id, x-gateway-upstream, x-gateway-dropped-params,"
     " x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests"
@@ -69,7 +70,8 @@ class Access:
         """The nearest address that is not a trusted proxy's. Anything before it, the client could have made up."""
         address = request.remote
         if self._proxies and address:
-            forwarded = ",".join(request.headers.getall("X-Forwarded-For", ())).split(",")
+            chain = ",".join(request.headers.getall("X-Forwarded-For", ()))
+            forwarded = chain.rsplit(",", _MAX_PROXY_HOPS)[-_MAX_PROXY_HOPS:]
             try:
                 while forwarded and self._is_proxy(address):
                     address = str(ipaddress.ip_address(forwarded.pop().strip()))

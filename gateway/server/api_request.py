@@ -1,23 +1,26 @@
-"""The way of every API request: authenticate, read, parse, admit, relay, respond, and whatever happens, record."""
+"""The way of every API request: authenticate, admit, read, parse, relay, respond, and whatever happens, record."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from aiohttp import web
 
-from gateway.audit.recorder import Recorder, label
+from gateway.audit.recorder import Recorder
 from gateway.config.schema import Key
 from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError, forget_frames
-from gateway.core.jsonio import dumps, is_deeper_than
+from gateway.core.jsonio import Json, dumps
+from gateway.core.shortage import shortage_behind
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import configured_models
 from gateway.routing.estimates import relay_or_estimate
 from gateway.routing.relay import relay
-from gateway.server.body import MAX_DEPTH, read_json, too_deep
+from gateway.server.body import parse_json, read_body, size_to_expect
+from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
+from gateway.server.buffers import Claim
+from gateway.server.pacing import Turn
 from gateway.server.responder import Responder
 from gateway.server.state import Gateway, RunningRequest
 from gateway.upstreams.exchange import Answer
@@ -40,6 +43,7 @@ class ApiRequest:
             gateway.access.client_ip(request), headers.get("User-Agent"), headers.get("x-request-id")
         )
         self._dialect = dialect(recorder.record.id)
+        self._dialect.max_bytes = gateway.config.limits.max_body_bytes
         self.responder = Responder(request, self._dialect, gateway.access.cors_headers(request))
         self.responder.headers["x-request-id"] = recorder.record.id
 
@@ -62,9 +66,8 @@ class ApiRequest:
                     self.request.transport.abort()  # closing would wait for a client that may never read
                 raise asyncio.CancelledError from None
             error = running.stopped_by
-        except Exception:
-            log.exception("Request %s failed inside the gateway", record.id)
-            error = ApiError(500, "The gateway failed; its log has the cause", "internal_error", outcome="failed")
+        except Exception as raised:
+            error = _internal_error(raised, record.id)
         else:
             if record.outcome == "running":
                 self._recorder.finish(response.status)
@@ -84,13 +87,17 @@ class ApiRequest:
     async def call_model(self) -> web.StreamResponse:
         """The work of every dialect's route."""
         gateway, config = self.gateway, self.gateway.config
-        call = self._parse(await read_json(self.request, config.limits.max_body_bytes, config.timeouts.idle))
-        if gateway.is_stopping:
-            raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
-        if self.key is None:
-            return await self._answer(call)
-        with gateway.router.allowances[self.key.name].admit(self.key, self.responder.headers):
-            return await self._answer(call)
+        claim = Claim(size_to_expect(self.request, config.limits))
+        try:
+            with await self._admit(claim):
+                if not gateway.buffers.take_if_small(claim):
+                    await gateway.buffers.wait_for_room(claim, self._recorder.client, config.timeouts.queue)
+                call = await self._read_call(claim)
+                if gateway.is_stopping:
+                    raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
+                return await self._answer(call)
+        finally:
+            gateway.buffers.release(claim)
 
     def _authenticate(self, running: RunningRequest) -> None:
         gateway = self.gateway
@@ -107,19 +114,49 @@ class ApiRequest:
             keeps_content=gateway.config.audit.bodies if key is None or key.bodies is None else key.bodies,
         )
 
-    def _parse(self, sent: Any) -> Call:
-        recorder = self._recorder
-        is_too_deep = is_deeper_than(sent, MAX_DEPTH)
+    async def _admit(self, claim: Claim) -> AbstractContextManager[None]:
+        """Apply the key's limits, before any memory is spent on the body."""
+        if self.key is None:
+            return nullcontext()
         try:
-            recorder.note_body(sent, () if is_too_deep else self._dialect.repeated_fields)
-        except RecursionError:
-            raise too_deep() from None
-        if type(sent) is not dict:
-            raise ApiError(400, "The body must be a JSON object")
-        if is_too_deep:
-            raise too_deep(label(next(name for name, value in sent.items() if is_deeper_than(value, MAX_DEPTH - 1))))
+            return self.gateway.router.allowances[self.key.name].admit(self.key, self.responder.headers)
+        except ApiError:
+            # A small body that came with the headers is here anyway, and lets the row say what was refused.
+            if self.request.content.is_eof() and self.gateway.buffers.take_if_small(claim):
+                with suppress(ApiError):
+                    await self._read_call(claim)
+            raise
+
+    async def _read_call(self, claim: Claim) -> Call:
+        config, recorder = self.gateway.config, self._recorder
+        data = await read_body(self.request, config.limits, config.timeouts.idle)
+        self.gateway.buffers.note_arrived(claim, len(data))
+        turn, is_large = Turn(), len(data) > LARGE_BYTES
+        if is_large:
+            await check_values([data], config.limits, turn, "the body")
+        sent = parse_json(data)
+        del data  # it would be one more copy for as long as the steps below take
+        try:
+            check_outline(sent, config.limits)
+            if is_large:
+                await check_contents(sent, config.limits, turn)
+        except ApiError:
+            with suppress(RecursionError):
+                recorder.note_body(sent, ())  # in one piece, since splitting it is the work that was refused
+            raise
+        recorder.note_body(sent, self._dialect.repeated_fields)
+        await turn.give_way()
+        call = self._translate(sent)
+        await turn.give_way()
+        recorder.note_call(call, sent)
+        await turn.give_way()
+        return call
+
+    def _translate(self, sent: Json) -> Call:
+        recorder = self._recorder
         try:
             call = self._dialect.parse(sent, lambda: configured_models(self.gateway.router, self.key))
+            check_call(call, self.gateway.config.limits)
         except ApiError:
             recorder.note_malformed(sent)
             raise
@@ -127,7 +164,6 @@ class ApiRequest:
         names = {name.lower() for name in headers if name.lower().startswith(prefix)} if prefix else ()
         own_headers = {name: ",".join(headers.getall(name)) for name in names}
         call.original = Original(recorder.record.endpoint, sent, own_headers)
-        recorder.note_call(call, sent)
         return call
 
     async def _answer(self, call: Call) -> web.StreamResponse:
@@ -160,3 +196,10 @@ class ApiRequest:
         status = error.verbatim.status if error.verbatim else error.status
         self._recorder.finish(stream.status if stream is not None else status, error)
         self.gateway.note_finished(self._recorder.record)
+
+
+def _internal_error(error: Exception, request_id: str) -> ApiError:
+    if shortage := shortage_behind(error):
+        return ApiError(503, f"The gateway is overloaded ({shortage})", "overloaded", retry_after=1, outcome="failed")
+    log.error("Request %s failed inside the gateway", request_id, exc_info=error)
+    return ApiError(500, "The gateway failed; its log has the cause", "internal_error", outcome="failed")

@@ -9,34 +9,44 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import UNREADABLE, loads
+from gateway.server.bounds import too_deep, too_large
+from gateway.server.pacing import Turn
 
-MAX_DEPTH = 128
 _LAST_HALF_PAIR = re.compile(rb'(?<!\\)\\ud[89ab][0-9a-f]{2}"', re.IGNORECASE)
+_COMPRESSED_SLICE_BYTES = 2**12  # which expands to 4 MB at most
 
 
-def too_deep(param: str | None = None) -> ApiError:
-    where = f"'{param}'" if param else "The body"
-    return ApiError(400, f"{where} is nested more than {MAX_DEPTH} levels deep", param=param)
+def size_to_expect(request: web.BaseRequest, limits: Limits) -> int:
+    """The most that the body can come to, by its headers."""
+    length, max_bytes = request.content_length, limits.max_body_bytes
+    if length and length > max_bytes:
+        raise too_large(limits)
+    if length is None:
+        return max_bytes if request.body_exists else 0
+    return max_bytes if _encoding_of(request) else length
 
 
-async def read_json(request: web.BaseRequest, max_bytes: int, seconds: float) -> Any:
-    if (request.content_length or 0) > max_bytes:
-        raise _too_large(max_bytes)
+async def read_body(request: web.BaseRequest, limits: Limits, seconds: float) -> bytes | bytearray:
     content = request.content
     try:
-        data = content.read_nowait()
+        data: bytes | bytearray = content.read_nowait()
         if not content.at_eof():
-            data = await _read_rest(request, data, max_bytes, seconds)
+            data = await _read_rest(request, bytearray(data), limits.max_body_bytes, seconds)
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError(400, "The body's chunked encoding is broken") from None
-    if encoding := request.headers.get("Content-Encoding"):
-        data = _decompress(data, encoding.lower(), max_bytes)
-    if len(data) > max_bytes:
-        raise _too_large(max_bytes)
+    if len(data) <= limits.max_body_bytes and (encoding := _encoding_of(request)):
+        data = await _decompress(data, encoding, limits.max_body_bytes)
+    if len(data) > limits.max_body_bytes:
+        raise too_large(limits)
+    return data
+
+
+def parse_json(data: bytes | bytearray) -> Any:
     try:
-        return loads(data.removeprefix(codecs.BOM_UTF8))
+        return loads(data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data)
     except RecursionError:
         raise too_deep() from None
     except UNREADABLE as error:
@@ -46,34 +56,33 @@ async def read_json(request: web.BaseRequest, max_bytes: int, seconds: float) ->
         raise ApiError(400, f"The body is not valid JSON: {cause}", "invalid_json") from None
 
 
-async def _read_rest(request: web.BaseRequest, start: bytes, max_bytes: int, seconds: float) -> bytes:
-    parts, size = [start], len(start)
+def _encoding_of(request: web.BaseRequest) -> str | None:
+    encoding = request.headers.get("Content-Encoding")
+    return encoding.lower() if encoding and encoding.lower() != "identity" else None
+
+
+async def _read_rest(request: web.BaseRequest, data: bytearray, max_bytes: int, seconds: float) -> bytearray:
     try:
         async with asyncio.timeout(seconds):
-            while size <= max_bytes and (part := await request.content.readany()):
-                parts.append(part)
-                size += len(part)
+            while len(data) <= max_bytes and (part := await request.content.readany()):
+                data += part
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {seconds:g} seconds", "upload_timeout") from None
-    if size > max_bytes:
-        raise _too_large(max_bytes)
-    return b"".join(parts)
+    return data
 
 
-def _decompress(data: bytes, encoding: str, max_bytes: int) -> bytes:
-    if encoding == "identity":
-        return data
+async def _decompress(compressed: bytes | bytearray, encoding: str, max_bytes: int) -> bytearray:
+    """Stops as soon as the result is larger than `max_bytes`."""
     if encoding not in ("gzip", "deflate"):
         raise ApiError(415, "Content-Encoding must be gzip or deflate")
     decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
-    try:
-        data = decompressor.decompress(data, max_bytes + 1)
+    data, turn = bytearray(), Turn()
+    for start in range(0, len(compressed), _COMPRESSED_SLICE_BYTES):
+        try:
+            data += decompressor.decompress(compressed[start : start + _COMPRESSED_SLICE_BYTES])
+        except zlib.error:
+            break
         if decompressor.eof or len(data) > max_bytes:
             return data
-    except zlib.error:
-        pass
+        await turn.give_way()
     raise ApiError(400, f"The body is not valid {encoding} data")
-
-
-def _too_large(max_bytes: int) -> ApiError:
-    return ApiError(413, f"The body is larger than the limit of {max_bytes / 2**20:g} MB", "request_too_large")

@@ -3,11 +3,8 @@
 import asyncio
 import gc
 import logging
-import os
-import resource
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
@@ -16,7 +13,9 @@ from gateway import __version__
 from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
 from gateway.config.schema import Config
-from gateway.core.errors import ApiError, UserError
+from gateway.core.errors import ApiError
+from gateway.server.clock import new_event_loop
+from gateway.server.listener import Listener
 from gateway.server.logs import ProcessLog
 from gateway.server.reload import Reloader
 from gateway.server.routes import create_app
@@ -33,11 +32,6 @@ _REUSED_BYTES = 16 * 2**20
 
 def run(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
     """Serve until SIGTERM or SIGINT."""
-    try:
-        from uvloop import new_event_loop
-    except ImportError:
-        from asyncio import new_event_loop  # type: ignore[assignment]
-    _raise_open_file_limit()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(config, sha256, path, listen, watch))
 
@@ -66,18 +60,18 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     chores = [drop_stalled_clients(gateway, runner.server), run_retention(lambda: gateway.config.audit, gateway.node)]
     tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
     try:
-        site = await _listen(runner, config)
+        listening = await Listener(gateway, runner.server).listen()
         start = {"version": __version__, "sha256": sha256, "interrupted": gateway.interrupted_at_start}
         gateway.writer.add_event("start", start)
         gateway.writer.add_event("rules", rules_of(config))
         _tune_memory()
-        host, port = runner.addresses[0][:2]
+        host, port = listening.sockets[0].getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)
         await stop_signals.get()
         loop.add_signal_handler(signal.SIGHUP, lambda: None)
         gateway.is_stopping = True
-        await site.stop()
+        listening.close()
         gateway.writer.add_event("stop", {"interrupted": await _drain(gateway, stop_signals)})
     finally:
         for task in tasks:
@@ -87,16 +81,6 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await gateway.router.close()
         await gateway.writer.close(is_complete=not gateway.running)
         process_log.flush()
-
-
-async def _listen(runner: web.AppRunner, config: Config) -> web.TCPSite:
-    site = web.TCPSite(runner, *config.address, backlog=4096)
-    try:
-        await site.start()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise UserError(f"Cannot listen on {config.listen}: {cause}") from None
-    return site
 
 
 async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None]) -> int:
@@ -114,14 +98,6 @@ async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None]) -> int:
     if requests:
         await asyncio.wait([running.task for running in requests], timeout=_LAST_WORDS_SECONDS)
     return len(requests)
-
-
-def _raise_open_file_limit() -> None:
-    """A stream takes two sockets, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _tune_memory() -> None:

@@ -1,7 +1,6 @@
 """Drops clients that have stopped reading. One sweep for all connections costs less than a timer for each write."""
 
 import asyncio
-import time
 from typing import NamedTuple
 
 from aiohttp import web
@@ -20,7 +19,7 @@ async def drop_stalled_clients(gateway: Gateway, server: web.Server) -> None:
     while True:
         timeouts = gateway.config.timeouts
         await asyncio.sleep(min(timeouts.idle / 4, 5))
-        now, previous, backlogs = time.monotonic(), backlogs, {}
+        now, previous, backlogs = asyncio.get_running_loop().time(), backlogs, {}
         # aiohttp forgets a transport that it has closed, which stays open until its backlog is sent.
         for transport in {*previous, *(connection.transport for connection in server.connections)}:
             if transport and (size := transport.get_write_buffer_size()):

@@ -16,6 +16,7 @@ from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.routing.router import Router
 from gateway.server.access import Access
+from gateway.server.buffers import Buffers
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +42,7 @@ class Gateway:
         self.writer = Writer(store, config.audit)
         self.router = Router(config)
         self.access = Access(config)
+        self.buffers = Buffers(config.limits.max_buffered_bytes)
         self.running: dict[str, RunningRequest] = {}
         self.is_stopping = False
         # Each is called with every finished record.
@@ -56,6 +58,7 @@ class Gateway:
         self.config = config
         self.access.configure(config)
         self.router.configure(config)
+        self.buffers.configure(config.limits.max_buffered_bytes)
         for running in self.running.values():
             shown = running.credential
             key = shown and self.access.keyring.by_digest(shown.digest)

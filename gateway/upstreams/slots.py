@@ -1,7 +1,6 @@
 """An upstream's slots, and its line of waiting requests. Clients take turns, so a batch job cannot starve a person."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -182,9 +181,9 @@ class Waiter:
     def _set_clock(self) -> None:
         should_run = bool(self._lines) and not self._loading_at
         if should_run and self._timer is None:
-            self._runs_since = time.monotonic()
+            self._runs_since = self._loop.time()
             self._timer = self._loop.call_later(self._seconds - self.waited, self.time_out)
         elif self._timer is not None and not should_run:
-            self.waited += time.monotonic() - self._runs_since
+            self.waited += self._loop.time() - self._runs_since
             self._timer.cancel()
             self._timer = None

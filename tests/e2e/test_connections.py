@@ -23,6 +23,8 @@ from gateway.upstreams.http import Endpoint
 from gateway.upstreams.transport import TESTED_AIOHTTP
 from testbed.harness import until
 from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
+from tests.support.descriptors import no_descriptors
+from tests.support.faults import origin, refusal, trail
 
 WHOLE = json.dumps(completion()).encode()
 
@@ -122,6 +124,39 @@ async def test_a_disconnect_is_named_and_nothing_is_sent_again(connections, raw_
     with pytest.raises(UpstreamError) as caught:
         await get(connections, port, fresh)
     assert (caught.value.fault, len(heads)) == (fault, 2)
+
+
+async def test_a_reused_connection_that_closes_after_a_silence_is_not_stale(connections, raw_server):
+    async def think_and_close(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        await reader.readuntil(b"\r\n\r\n")
+        await asyncio.sleep(1.1)
+        writer.close()
+
+    port = await raw_server(think_and_close)
+    assert await get(connections, port) == 204
+    with pytest.raises(UpstreamError) as caught:
+        await get(connections, port)
+    assert caught.value.fault is Fault.RESET
+
+
+async def test_a_lack_of_descriptors_is_not_the_upstreams_fault(start_gateway, scripted):
+    upstream, cloud = await scripted(), await scripted()
+    named = upstream.config("named", url=upstream.url.replace("127.0.0.1", "localhost"), allow=["named"])
+    gateway = await start_gateway(named, upstream.config(), cloud.config("cloud"))
+    async with no_descriptors(gateway):  # the first request fails sooner, as it has code to load
+        assert refusal(await gateway.chat()) == (503, "overloaded")
+    assert (await gateway.chat(messages=[])).status == 400
+
+    for model in ("chat", "named") * 4:
+        async with no_descriptors(gateway):
+            refused = await gateway.chat(model=model)
+        assert refusal(refused) == (503, "overloaded")
+        assert [code for _, code in await trail(gateway, refused)] == ["gateway_overloaded"]
+
+    assert [origin(await gateway.chat(model=model)) for model in ("chat", "named")] == ["up", "named"]
+    assert not cloud.requests
 
 
 async def test_a_failure_to_connect_is_named(connections, raw_server):

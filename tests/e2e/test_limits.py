@@ -11,6 +11,7 @@ from testbed.scripted import ANSWER, ENDING, ROLE, chunk, completion, reply, sse
 from tests.support.faults import raw_post, read_to_end, refusal, trail
 
 MB = 2**20
+CANCELLED = {"outcome": "cancelled"}
 STREAM = json.dumps({"model": "chat", "messages": HELLO, "stream": True}).encode()
 BUFFERED = json.dumps({"model": "chat", "messages": HELLO}).encode()
 
@@ -92,7 +93,8 @@ async def test_a_stalled_client_slows_the_upstream_and_is_dropped(start_gateway,
         async with raw_post(gateway.url, body) as client:
             await until(lambda count=count: len(upstream.requests) == count)
             await until(lambda client=client: not is_connected(gateway, client))
-            assert (await gateway.row())["outcome"] == "cancelled"
+            # A whole answer is committed as `ok` before it leaves, and corrected once the client is dropped.
+            await until(lambda count=count: gateway.sql("SELECT outcome FROM requests") == [CANCELLED] * count)
 
     assert upstream.requests[0].was_abandoned and endless.sent < 64 * MB
     assert (await gateway.chat()).text == ANSWER

@@ -1,7 +1,9 @@
 """What the transports share: the request, the reply, the pools and the errors."""
 
+import asyncio
 import functools
 import os
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Self
@@ -11,10 +13,12 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from gateway.core.errors import Fault, UpstreamError
+from gateway.core.shortage import shortage_behind
 
 # llama.cpp and uvicorn close a connection that has been idle for 5 s.
 _POOL_IDLE_SECONDS = 4
 READ_BUFFER_BYTES = 2**16
+_STALE_SECONDS = 1
 
 BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
 
@@ -82,6 +86,8 @@ def unusable_address() -> UpstreamError:
 
 
 def unreachable(error: Exception) -> UpstreamError:
+    if shortage := _shortage(error) or _shortage_now():
+        return shortage
     if isinstance(error, TimeoutError):
         return UpstreamError(Fault.CONNECT, "could not be reached in time", code="timeout")
     return UpstreamError(Fault.CONNECT, f"could not be reached ({_cause(error)})")
@@ -91,11 +97,28 @@ def not_http() -> UpstreamError:
     return UpstreamError(Fault.BAD_REPLY, "did not answer in HTTP")
 
 
-def disconnected(was_reused: bool) -> UpstreamError:
-    # Only on a connection that had been idle is a disconnect no fault of the upstream.
-    if was_reused:
+def disconnected(error: BaseException, reused_at: float | None) -> UpstreamError:
+    """`reused_at` is the loop's time of sending, where that was on a pooled connection."""
+    if shortage := _shortage(error):
+        return shortage
+    # A connection that was closed while idle fails at once. After longer, the upstream may have worked on the prompt.
+    if reused_at is not None and asyncio.get_running_loop().time() - reused_at <= _STALE_SECONDS:
         return UpstreamError(Fault.STALE, "had closed a pooled connection")
     return UpstreamError(Fault.RESET, "closed the connection without answering")
+
+
+def _shortage(error: BaseException) -> UpstreamError | None:
+    shortage = shortage_behind(error)
+    return UpstreamError(Fault.OVERLOADED, f"could not be called ({shortage})") if shortage else None
+
+
+def _shortage_now() -> UpstreamError | None:
+    """A resolver that has no descriptor reports only that the name is unknown, so this asks for one."""
+    try:
+        socket.socket().close()
+    except OSError as error:
+        return _shortage(error)
+    return None
 
 
 def _cause(error: Exception) -> str:

@@ -29,6 +29,7 @@ from gateway.upstreams.transport.base import (
 class DirectTransport(Transport):
     def __init__(self) -> None:
         super().__init__()
+        self._loop = asyncio.get_running_loop()
         self._prepared: WeakKeyDictionary[Target, _PreparedRequest] = WeakKeyDictionary()
         self._used: WeakSet[ResponseHandler] = WeakSet()
 
@@ -43,8 +44,8 @@ class DirectTransport(Transport):
             raise unreachable(error) from None
         protocol = connection.protocol
         assert protocol is not None
-        was_reused = protocol in self._used
-        if not was_reused:
+        reused_at = self._loop.time() if protocol in self._used else None
+        if reused_at is None:
             self._used.add(protocol)
         try:
             protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
@@ -59,7 +60,7 @@ class DirectTransport(Transport):
             if isinstance(error, HttpProcessingError):
                 raise not_http() from None
             if isinstance(error, (*BROKEN, aiohttp.EofStream)):
-                raise disconnected(was_reused) from None
+                raise disconnected(error, reused_at) from None
             raise
         return _DirectResponse(connection, message, content)
 

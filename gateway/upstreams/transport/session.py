@@ -1,5 +1,6 @@
 """Sends requests through aiohttp's `ClientSession`, using only its documented API."""
 
+import asyncio
 import io
 from types import SimpleNamespace
 
@@ -52,7 +53,7 @@ class _Sending:
     """How far one request has got, which decides what its failure means."""
 
     is_connected = False
-    was_reused = False
+    reused_at: float | None = None
 
     async def translate_errors(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -65,7 +66,7 @@ class _Sending:
                 raise unreachable(error) from None
             if isinstance(error, aiohttp.ClientResponseError):
                 raise not_http() from None
-            raise disconnected(self.was_reused) from None
+            raise disconnected(error, self.reused_at) from None
 
 
 class _SessionResponse(Response):
@@ -100,4 +101,5 @@ def _session_on(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
 async def _note_connection(session: aiohttp.ClientSession, context: SimpleNamespace, event: object) -> None:
     sending: _Sending = context.trace_request_ctx
     sending.is_connected = True
-    sending.was_reused = isinstance(event, aiohttp.TraceConnectionReuseconnParams)
+    if isinstance(event, aiohttp.TraceConnectionReuseconnParams):
+        sending.reused_at = asyncio.get_running_loop().time()
