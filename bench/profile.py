@@ -10,6 +10,7 @@ SECONDS = 10
 PARTS = {
     "Parsing, checking, hashing and encoding the request": (
         "gateway/server/body.py",
+        "gateway/server/bounds.py",
         "gateway/audit/body.py",
         "gateway/core/jsonio.py",
         "gateway/core/call.py",

@@ -38,6 +38,11 @@ def event(delta, finish_reason=None, **fields):
 
 CHOICE = {"index": 0, "message": {"role": "assistant", "content": "".join(TEXTS)}, "finish_reason": "stop"}
 REPLY = whole(ENVELOPE | {"object": "chat.completion", "choices": [CHOICE], "usage": USAGE})
+OTHER_REPLIES = {
+    b"/v1/completions": whole(ENVELOPE | {"choices": [{"text": "Hi", "finish_reason": "stop"}], "usage": USAGE}),
+    b"/v1/embeddings": whole({"data": [{"embedding": [1.0]}]}),
+    b"/generate": whole({"generated_text": "Hi", "details": {"finish_reason": "eos_token", "generated_tokens": 1}}),
+}
 OPENING = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" + frame(
     event({"role": "assistant", "content": ""})
 )
@@ -64,17 +69,18 @@ class Upstream(asyncio.Protocol):
             self.unread = int(length[1]) if length else 0
         self.unread -= len(data)
         if self.unread <= 0:
-            is_call, self.head, self.unread = self.head.startswith(b"POST"), b"", None
-            self.answer() if is_call else self.transport.write(whole(counts))
+            method, path, _ = self.head.split(b" ", 2)
+            self.head, self.unread = b"", None
+            self.answer(path) if method == b"POST" else self.transport.write(whole(counts))
 
-    def answer(self):
+    def answer(self, path):
         counts["requests"] += 1
         if self.mode in SECONDS_PER_TOKEN:
             self.transport.write(OPENING)
             # Streams keep their own time, as real ones do, so that their tokens do not arrive in step.
             asyncio.get_running_loop().call_later(random.uniform(0, 0.02), self.pace, 0)
         else:
-            self.transport.write(REPLY if self.mode == "plain" else BURST)
+            self.transport.write(OTHER_REPLIES.get(path, REPLY) if self.mode == "plain" else BURST)
 
     def pace(self, number):
         if self.transport.is_closing():

@@ -1,0 +1,157 @@
+"""How much one client's input delays another's requests, and the memory that it takes: `python -m bench.hostile`.
+
+Words after the command choose the inputs whose names have one of them. docs/limits.md has the method.
+"""
+
+import gzip
+import http.client
+import json
+import re
+import resource
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+from bench.hostile_inputs import INPUTS, MB, ROUTES, code, saying
+from bench.rig import PROXY_CORE, free_port, pinned, running_upstream
+
+MEMORY_CAP = 2048 * MB  # of address space
+OPEN_FILES = 1024
+TARGET_DELAY_MS = 250
+TARGET_MEMORY_MB = 400
+HELLO = json.dumps(saying("chat")).encode()
+
+
+@contextmanager
+def running_gateway(upstream_port):
+    url, port = f"http://127.0.0.1:{upstream_port}", free_port()
+    config = {
+        "listen": f"127.0.0.1:{port}",
+        "keys": [
+            {"name": "bystander", "key": "sk-bench-bystander"},
+            {"name": "hostile", "key": "sk-bench-hostile", "deny": ["*-70b", "*/*-preview*"]},
+            {"name": "limited", "key": "sk-bench-limited", "requests_per_minute": 1},
+        ],
+        "upstreams": [
+            {"name": "openai", "type": "openai", "url": f"{url}/v1", "allow": ["openai*"], "deny": ["*:free"]},
+            {"name": "llamacpp", "type": "llamacpp", "url": url, "allow": ["llamacpp"]},
+            {"name": "tgi", "type": "tgi", "url": url, "models": {"tgi": {"template": "chatml"}}},
+        ],
+    }
+    with tempfile.TemporaryDirectory() as temporary:
+        path = Path(temporary) / "config.yaml"
+        path.write_text(json.dumps(config))
+        caps = ["prlimit", f"--as={MEMORY_CAP}", f"--nofile={OPEN_FILES}"]
+        command = [*caps, sys.executable, "-m", "gateway", "serve", "--config", path]
+        with pinned(command, PROXY_CORE, port, path.with_name("process.log")) as process:
+            yield process, port
+
+
+def connect(port):
+    return closing(http.client.HTTPConnection("127.0.0.1", port, timeout=180))
+
+
+def post(connection, key, body, path=ROUTES["chat"], headers=None):
+    connection.request("POST", path, body, {"Authorization": f"Bearer sk-bench-{key}"} | (headers or {}))
+    response = connection.getresponse()
+    response.read()
+    return response.status
+
+
+def post_once(port, **request):
+    with connect(port) as connection:
+        return post(connection, **request)
+
+
+def post_together(port, count, **request):
+    with ThreadPoolExecutor(count) as threads:
+        statuses = Counter(threads.map(lambda _: post_once(port, **request), range(count)))
+    return ", ".join(f"{number} of {status}" for status, number in sorted(statuses.items()))
+
+
+def hold_connections(port, count):
+    with ExitStack() as sockets:
+        for _ in range(count):
+            sockets.enter_context(socket.create_connection(("127.0.0.1", port)))
+        return post_once(port, key="hostile", body=HELLO)
+
+
+def longest_wait(connection, stop):
+    """Make one small request after another. Each must succeed."""
+    longest = 0
+    while not stop.wait(0.01):
+        began = time.monotonic()
+        if (status := post(connection, "bystander", HELLO)) != 200:
+            raise RuntimeError(f"The bystander got {status}")
+        longest = max(longest, time.monotonic() - began)
+    return longest
+
+
+def measure(upstream_port, send):
+    """In a new gateway: the status, the bystander's longest wait in ms, the CPU time in ms and the peak in MB."""
+    with running_gateway(upstream_port) as (process, port), connect(port) as connection, ThreadPoolExecutor() as pool:
+        post(connection, "bystander", HELLO)
+        post(connection, "limited", HELLO)  # which uses up that key's minute
+        stop, cpu_before = threading.Event(), sum(process.cpu_times()[:2])
+        bystander = pool.submit(longest_wait, connection, stop)
+        try:
+            status = send(port)
+            time.sleep(0.3)  # for the writes that were put off
+        finally:
+            stop.set()
+        delay, cpu = bystander.result(), sum(process.cpu_times()[:2]) - cpu_before
+        peak_kb = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+        return status, delay * 1000, cpu * 1000, int(peak_kb) / 1024
+
+
+def single_requests(is_chosen):
+    for name, each in INPUTS.items():
+        ways = [(dialect, None) for dialect in each.dialects] + [("chat", adapter) for adapter in each.other_adapters]
+        for dialect, adapter in ways if is_chosen(name) else ():
+            for size in (each.size, 10 * each.size):
+                fields = each.build(dialect, size) | ({"model": adapter} if adapter else {})
+                body, headers = json.dumps(fields, separators=(",", ":")).encode(), {}
+                if each.is_compressed:
+                    body, headers = gzip.compress(body), {"Content-Encoding": "gzip"}
+                send = partial(post_once, key="hostile", body=body, path=ROUTES[dialect], headers=headers)
+                yield name, f"{dialect} to {adapter}" if adapter else dialect, size, send
+
+
+def floods(is_chosen):
+    for name, key in (("30 MB bodies at once", "hostile"), ("30 MB bodies at once, all refused", "limited")):
+        for count in (5, 50) if is_chosen(name) else ():
+            body = json.dumps(saying("chat", code(30 * MB))).encode()
+            yield name, "chat", count, partial(post_together, count=count, key=key, body=body)
+    for count in (300, 3000) if is_chosen("connections") else ():
+        yield "connections", "chat", count, partial(hold_connections, count=count)
+
+
+def main(words):
+    def is_chosen(name):
+        return not words or any(word in name for word in words)
+
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    print("| Input | Route | Size | Status | Longest wait, ms | CPU, ms | Peak, MB | |\n" + "|---" * 8 + "|")
+    misses = 0
+    with running_upstream("plain") as upstream_port:
+        for cases, has_target in ((single_requests(is_chosen), True), (floods(is_chosen), False)):
+            for name, route, size, send in cases:
+                status, delay, cpu, peak = measure(upstream_port, send)
+                is_miss = has_target and (delay > TARGET_DELAY_MS or peak > TARGET_MEMORY_MB)
+                misses += is_miss
+                figures = f"{status} | {delay:.0f} | {cpu:.0f} | {peak:.0f} | {'over' if is_miss else ''}"
+                print(f"| {name} | {route} | {size:,} | {figures} |", flush=True)
+    if misses:
+        sys.exit(f"{misses} requests were over {TARGET_DELAY_MS} ms or {TARGET_MEMORY_MB} MB")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
