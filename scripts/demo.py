@@ -44,6 +44,7 @@ def demo(once: bool, directory: Path) -> None:
     port = free_port()
     config = write_config(directory.absolute(), port, command, model)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    click.echo("Starting the gateway, which starts llama-server at the first request")
     with suppress(KeyboardInterrupt), serving(config, port) as gateway:
         click.secho(f"\n> {QUESTION}", bold=True)
         show_row(directory / "gateway.db", ask(port))
@@ -70,7 +71,6 @@ def write_config(directory: Path, port: int, command: Path, model: Path) -> Path
 
 @contextmanager
 def serving(config: Path, port: int) -> Iterator[subprocess.Popen]:
-    click.echo("Starting the gateway, which starts llama-server at the first request")
     # Leaving the block closes the warden's pipe, and so does this process's death.
     command = [sys.executable, "-I", warden.__file__, GATEWAY, "serve", "--config", config]
     with (

@@ -25,11 +25,12 @@ class _ToolCalls(dict[int, Json]):
 
 
 class Accumulator:
-    __slots__ = ("_choices", "_extra_sizes", "_form", "_room", "envelope")
+    __slots__ = ("_choices", "_extra_sizes", "_form", "_room", "envelope", "pieces")
 
     def __init__(self, form: ChoiceForm, max_bytes: int) -> None:
         self._form = form
         self.envelope: Json = {}
+        self.pieces = 0  # how many chunks said something
         self._choices: dict[int, Json] = {}
         self._extra_sizes: dict[str, int] = {}
         self._room = max_bytes + 65536
@@ -41,6 +42,7 @@ class Accumulator:
         self._room -= _FRAGMENT_BYTES
         for choice in chunk["choices"]:
             self._merge(self._choices.setdefault(choice["index"], {}), choice)
+            self.pieces += self._form.carries(choice, role_counts=False)
         self._check_room()
 
     def count_extras(self, chunk: Json) -> None:
@@ -60,6 +62,7 @@ class Accumulator:
         """Extend a text field that the first choice already has."""
         text = "".join(texts)
         self._form.said(self._choices[0])[field].append(text)
+        self.pieces += len(texts)
         self._room -= len(text) + _FRAGMENT_BYTES * len(texts)  # a dialect may keep each one
         self._check_room()
 

@@ -50,6 +50,19 @@ class ParsedChunk(Chunk):
         yield from self.data["choices"]
 
 
+class VerbatimEvent(Chunk):
+    """An event from an upstream that speaks the client's own API. Only that API's dialect is ever given one."""
+
+    __slots__ = ("_encoded", "data")
+
+    def __init__(self, data: Json, encoded: bytes) -> None:
+        self.data = data
+        self._encoded = encoded
+
+    def encode(self) -> bytes:
+        return self._encoded
+
+
 class TextRun(Chunk):
     """Chunks in a row that differ only in their text."""
 

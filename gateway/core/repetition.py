@@ -15,10 +15,10 @@ Part = str | int  # a text field, or the arguments of the tool call with this in
 class Repetition:
     """Expects an answer to begin with exactly what was said before, and lets only what follows through."""
 
-    def __init__(self, form: ChoiceForm, said: Json, optional_tail: int = 0) -> None:
-        """`said` is like a delta. The answer may stop before the last `optional_tail` characters of its text."""
+    def __init__(self, form: ChoiceForm, said: Json, may_stop_early: bool = False) -> None:
+        """`said` is like a delta. `may_stop_early` allows for a stop sequence that begins inside it."""
         self._form = form
-        self._optional_tail = optional_tail
+        self._may_stop_early = may_stop_early
         self._names = {index: call["function"]["name"] for index, call in enumerate(said.get("tool_calls", ()))}
         self._expected: dict[Part, str] = {part: holder[field] for part, holder, field in self._texts(said)}
         self._matched = dict.fromkeys(self._expected, 0)
@@ -38,9 +38,11 @@ class Repetition:
             said["tool_calls"], has_news = new_calls, True
         if not has_news and choice.get("logprobs"):
             choice["logprobs"] = None
-        missing = sum(len(text) - self._matched[part] for part, text in self._expected.items())
-        may_be_missing = self._optional_tail if choice.get("finish_reason") == "stop" and not has_news else 0
-        if (has_news or choice.get("finish_reason")) and (missing > may_be_missing or self._calls_to_come):
+        is_complete = not self._calls_to_come and all(
+            self._matched[part] == len(text) for part, text in self._expected.items()
+        )
+        ends_early = choice.get("finish_reason") and not (self._may_stop_early and choice["finish_reason"] == "stop")
+        if not is_complete and (has_news or ends_early):
             raise _differs()
 
     def _texts(self, said: Json) -> Iterator[tuple[Part, Json, str]]:
@@ -72,6 +74,28 @@ class Repetition:
         call.pop("id", None)
         call.pop("type", None)
         return bool(function.get("arguments"))
+
+
+class PossibleEcho(Repetition):
+    """For an upstream that may or may not repeat a prefill. Text is held back for as long as it could be the echo."""
+
+    def __init__(self, form: ChoiceForm, text: str) -> None:
+        super().__init__(form, {})
+        self._echo: str | None = text
+        self._held = ""
+
+    def cut(self, choice: Json) -> None:
+        said, field = self._form.said(choice), self._form.text_fields[0]
+        if self._echo is None:
+            return
+        text = self._held + (said.get(field) or "")
+        is_undecided = len(text) < len(self._echo) and self._echo.startswith(text)
+        if is_undecided and not (choice.get("finish_reason") or said.get("tool_calls")):
+            self._held, rest = text, ""
+        else:
+            rest, self._echo = text.removeprefix(self._echo), None
+        if text:
+            said[field] = rest
 
 
 def _differs() -> UpstreamError:

@@ -39,6 +39,13 @@ class Dialect:
         """The events for the next chunks. Finishing chunks come only once the answer is known to be whole."""
         raise NotImplementedError
 
+    def forget_unshown(self, said: Json) -> Json | None:
+        """Called when a stream has broken off, with the sum of its deltas. Returns the part that the client has seen.
+
+        The rest is dropped, since another attempt's chunks may follow. None means that none can.
+        """
+        return said
+
     def keepalive(self) -> bytes:
         """What keeps a silent stream open. It may come before any chunk."""
         return b": keep-alive\n\n"

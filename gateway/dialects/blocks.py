@@ -10,6 +10,7 @@ from gateway.dialects.base import Dialect
 from gateway.dialects.call_ids import ClientCallIds
 
 BlockKind = Literal["reasoning", "text", "refusal", "tool"]
+_FIELDS_OF_KIND = {"reasoning": ("reasoning_content", "reasoning"), "text": ("content",), "refusal": ("refusal",)}
 _MAX_ARGUMENT_DEPTH = 100
 
 
@@ -69,7 +70,7 @@ class BlockDialect(Dialect):
         self.model = ""
         self.has_started = False
         self.open_block: Block | None = None
-        self._opened = 0
+        self.opened_blocks = 0
         self._waiting: list[Block] = []
         self._calls: dict[int, Block] = {}
         self._call_ids = ClientCallIds()
@@ -103,6 +104,29 @@ class BlockDialect(Dialect):
         if not self._events and self._calls and self.open_block:
             self.extend(self.open_block, "")  # clients give up on a stream that stays silent
         return self.take_events()
+
+    def shows_arguments(self, block: Block) -> bool:
+        """Whether the client gets a tool call's arguments as they come, and not only once they are whole."""
+        raise NotImplementedError
+
+    def forget_unshown(self, said: Json) -> Json | None:
+        shown = {name: value for name, value in said.items() if name != "tool_calls"}
+        for block in reversed(self._waiting):
+            for name in shown.keys() & _FIELDS_OF_KIND.get(block.kind, ()):
+                shown[name] = shown[name].removesuffix(block.text)
+        self._waiting.clear()
+        self._calls = {index: block for index, block in self._calls.items() if block is self.open_block}
+        for block in self._calls.values():
+            if not self.shows_arguments(block):
+                block.fragments.clear()
+            shown["tool_calls"] = [said["tool_calls"][0] | {"function": {"name": block.name, "arguments": block.text}}]
+        return shown
+
+    def adopt(self, block: Block | None) -> None:
+        """Take note of a block that the client was sent in some other way, or with None of that block's end."""
+        self.has_started, self.open_block = True, block
+        if block is not None:
+            self.opened_blocks = block.index + 1
 
     def ensure_started(self) -> None:
         if not self.has_started:
@@ -154,8 +178,8 @@ class BlockDialect(Dialect):
             self.close(self.open_block)
         self.open_block = block
         if block is not None:
-            block.index = self._opened
-            self._opened += 1
+            block.index = self.opened_blocks
+            self.opened_blocks += 1
             self.open(block)
             if block.fragments:
                 self.extend(block, block.text)

@@ -1,5 +1,7 @@
 """One attempt at one upstream: commit its row, let the adapter make the call, and say how it went."""
 
+import time
+
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import Fault, Outcome, UpstreamError, forget_frames
@@ -10,23 +12,37 @@ from gateway.routing.failures import Failure
 from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.pricing import cost_of
+from gateway.routing.resuming.joint import Delivered, Joint
 from gateway.upstreams.deadline import Deadline
 from gateway.upstreams.exchange import Answer, Exchange
 
 
 class Attempt:
     def __init__(
-        self, call: Call, lease: Lease, repairs: Json, recorder: Recorder, client: Client, max_bytes: int
+        self,
+        call: Call,
+        lease: Lease,
+        repairs: Json,
+        joint: Joint | None,
+        recorder: Recorder,
+        client: Client,
+        max_bytes: int,
     ) -> None:
         candidate, timeouts = lease.candidate, lease.backend.timeouts
         upstream, model = candidate.upstream, candidate.settings
         body, dropped = apply_settings(call, candidate)
+        if joint:
+            joint.prepare(body)
+            call = joint.call
         is_prefill = call.wants_prefill and bool(lease.backend.capability("prefill", model))
         if call.wants_prefill and not is_prefill:
             dropped.append("prefill")
         self._lease = lease
+        self._joint = joint
+        self._client = client
+        self._ends_at = time.monotonic() + timeouts.total
         self._recorder = recorder
-        self._delivery = Delivery(client, lease, recorder, dropped)
+        self._delivery = Delivery(client, lease, joint, recorder, dropped)
         self._exchange = Exchange(
             call=call,
             body=body,
@@ -42,6 +58,10 @@ class Attempt:
             deliver=self._delivery.send if call.stream else None,
             is_prefill=is_prefill,
         )
+        if is_prefill and not lease.adapter.capabilities_of(model).prefill:  # only the file says that it can
+            self._exchange.allow_echo()
+        if joint:
+            self._exchange.recorder.note_resumed(len(joint.delivered.text))
         if model.price and call.operation.is_billed:
             prompt = Usage.of(call.operation.estimate_usage(body))
             self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price))
@@ -49,7 +69,8 @@ class Attempt:
     async def run(self) -> Answer | Failure:
         try:
             await self._recorder.commit()  # no record, no request
-            answer = await self._ask_upstream()
+            own = await self._ask_upstream()
+            answer = self._joint.conclude(own) if self._joint else own
         except UpstreamError as error:
             return self._fail(forget_frames(error))
         except BaseException:
@@ -57,7 +78,7 @@ class Attempt:
             raise
         finally:
             self._delivery.name_origin()
-        self._succeed(answer)
+        self._succeed(own, answer)
         return answer
 
     async def _ask_upstream(self) -> Answer:
@@ -74,11 +95,12 @@ class Attempt:
                 raise
         return exchange.conclude()
 
-    def _succeed(self, answer: Answer) -> None:
+    def _succeed(self, own: Answer, answer: Answer) -> None:
+        """`own` is what this attempt gave, and `answer` what the client has in all."""
         if self._exchange.deliver:
             self._delivery.commit()
         self._lease.note_answer(is_whole=True)
-        self._charge(answer.reply)
+        self._charge(own.reply)
         self._note_reply(answer.reply)
         self._end("ok")
 
@@ -86,17 +108,32 @@ class Attempt:
         exchange, is_committed = self._exchange, self._delivery.is_committed
         partial = exchange.partial_reply()
         self._charge(partial, exchange.was_sent and _may_be_billed(error, exchange.status))
+        delivered = None
         if partial and is_committed:
-            self._note_reply(partial)
+            so_far = self._note_partial(partial)
+            delivered = self._delivered(so_far, error)
         self._end("truncated" if is_committed else "failed", error)
-        return Failure(self._lease.candidate.target, error, is_committed, self._lease.is_last_resort, exchange.cleanups)
+        lease = self._lease
+        return Failure(lease.candidate.target, error, is_committed, lease.is_last_resort, delivered, exchange.cleanups)
+
+    def _delivered(self, so_far: Json, error: UpstreamError) -> Delivered | None:
+        """What the client has, unless no other attempt should go on from it."""
+        pieces = self._exchange.count_pieces()
+        is_filtered = "filter" in (error.code or "")
+        if pieces is None or is_filtered or time.monotonic() >= self._ends_at:
+            return None
+        delivered = Delivered.of(
+            self._exchange.stream.form, so_far, self._joint.count_pieces() if self._joint else pieces
+        )
+        shown = self._client.forget_unshown(delivered.said)
+        return None if shown is None else delivered._replace(said=shown)
 
     def _abandon(self) -> None:
         """The request is over for a reason of the client's or the gateway's, which its handler knows."""
         partial = self._exchange.partial_reply()
         self._charge(partial, self._exchange.was_sent)
         if partial:
-            self._note_reply(partial)
+            self._note_partial(partial)
         self._end("running")
 
     def _charge(self, reply: Json | None, is_prompt_billed: bool = True) -> None:
@@ -108,7 +145,14 @@ class Attempt:
         else:
             exchange.recorder.charge(None, None)
 
+    def _note_partial(self, partial: Json) -> Json:
+        so_far = self._joint.reply_so_far(partial["usage"]) if self._joint else partial
+        self._note_reply(so_far)
+        return so_far
+
     def _note_reply(self, reply: Json) -> None:
+        if self._joint:
+            self._recorder.note_usage(Usage.of(reply["usage"]))
         self._recorder.note_reply(self._exchange.call.operation.logged_reply(reply))
 
     def _end(self, outcome: Outcome, error: UpstreamError | None = None) -> None:

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, assert_never
 
+from gateway.config.schema import Routing
 from gateway.core.errors import ApiError, Fault, UpstreamError
 from gateway.routing.policy import Target
+from gateway.routing.resuming.joint import Delivered
 
 _MAX_PAUSE_SECONDS = 5
 _FIRST_BACKOFF_SECONDS = 0.2
+_MAX_RESUMPTIONS = 3
+# A cut, a stall, a crash or a server's error. The others say that something is wrong with the answer or the request.
+_BREAKS = (Fault.RESET, Fault.TIMEOUT, Fault.LAUNCH, Fault.SERVER_ERROR, Fault.UNAVAILABLE, Fault.RATE_LIMITED)
 
 
 class Failure(NamedTuple):
@@ -19,6 +24,7 @@ class Failure(NamedTuple):
     error: UpstreamError
     is_committed: bool = False  # content has reached the client
     was_last_resort: bool = False  # the upstream was resting, but no other was left
+    delivered: Delivered | None = None  # that content, where another attempt could go on from it
     cleanups: Sequence[asyncio.Task[Any]] = ()  # for the next attempt to wait for
 
 
@@ -26,11 +32,13 @@ class Step(Enum):
     REPAIR = auto()  # the same upstream again, with the error's repair; this uses no retry
     RETRY = auto()  # the same upstream again, after a pause
     NEXT = auto()
+    RESUME = auto()  # the client's stream goes on with another attempt
     GIVE_UP = auto()
 
 
 class Decision(NamedTuple):
     step: Step
+    is_done_here: bool = False  # this upstream is not asked again
     backoff: float = 0  # before a retry; the relay takes off a random part
     counts_for_health: bool = False
     rest: float = 0  # how long the upstream has asked to be left alone
@@ -39,20 +47,22 @@ class Decision(NamedTuple):
 History = Sequence[tuple[Failure, Decision]]
 
 
-def decide(failure: Failure, history: History, retries: int) -> Decision:
-    """What follows a failure, given the request's earlier ones and `routing.retries`."""
+def decide(failure: Failure, history: History, routing: Routing) -> Decision:
+    """What follows a failure, given the request's earlier ones."""
     error = failure.error
     if error.repair and not failure.is_committed and error.repair.name not in repairs_for(failure.target, history):
         return Decision(Step.REPAIR)
 
-    tries = 1 + sum(past.target == failure.target and decision.step is Step.RETRY for past, decision in history)
+    tries = 1 + sum(
+        past.target == failure.target and decision.step in (Step.RETRY, Step.RESUME) for past, decision in history
+    )
     rest = 0.0
     match error.fault:
         case Fault.RESET | Fault.RATE_LIMITED | Fault.UNAVAILABLE | Fault.SERVER_ERROR:
             if error.retry_after and error.retry_after > _MAX_PAUSE_SECONDS:
                 step, rest = Step.NEXT, error.retry_after
             else:
-                step = Step.RETRY if error.repeatable and tries <= retries else Step.NEXT
+                step = Step.RETRY if error.repeatable and tries <= routing.retries else Step.NEXT
         case Fault.STALE | Fault.CONNECT | Fault.TIMEOUT | Fault.BAD_REPLY | Fault.LAUNCH | Fault.DIVERGED:
             step = Step.NEXT
         case Fault.UNAUTHORIZED | Fault.FORBIDDEN | Fault.NOT_FOUND | Fault.CONTEXT | Fault.UNSUPPORTED:
@@ -61,12 +71,21 @@ def decide(failure: Failure, history: History, retries: int) -> Decision:
             step = Step.GIVE_UP
         case _:
             assert_never(error.fault)
+    is_done_here = step is not Step.RETRY
+
+    resumptions = sum(decision.step is Step.RESUME for _, decision in history)
     if failure.is_committed:
+        can_resume = failure.delivered and error.fault in _BREAKS and routing.resume != "never"
+        step = Step.RESUME if can_resume and resumptions < _MAX_RESUMPTIONS else Step.GIVE_UP
+        is_done_here = bool(rest) or not error.repeatable or tries > routing.retries
+    elif resumptions and error.fault is Fault.DIVERGED:
         step = Step.GIVE_UP
+    elif resumptions and error.fault is Fault.BAD_REQUEST:  # it refuses the continuation, which is not the client's
+        step = Step.NEXT
 
     backoff = min(_FIRST_BACKOFF_SECONDS * 2.0 ** min(tries - 1, 10), _MAX_PAUSE_SECONDS) if step is Step.RETRY else 0
     # A request counts once against an upstream's health, however often it is retried.
-    return Decision(step, backoff, counts_for_health=tries == 1, rest=rest)
+    return Decision(step, is_done_here, backoff, counts_for_health=tries == 1, rest=rest)
 
 
 def repairs_for(target: Target, history: History) -> dict[str, Any]:
@@ -77,18 +96,25 @@ def repairs_for(target: Target, history: History) -> dict[str, Any]:
     )
 
 
+def breaks_in(history: History) -> list[Failure]:
+    """The failures that came after content had reached the client."""
+    return [failure for failure, _ in history if failure.is_committed]
+
+
 def error_on_giving_up(failure: Failure) -> ApiError:
     error, name = failure.error, failure.target.upstream
     if failure.is_committed:
         status, code = (504, "upstream_timeout") if error.fault is Fault.TIMEOUT else (502, "upstream_error")
         message = f"The answer is incomplete: upstream '{name}' {error.message}"
-        return ApiError(status, message, code, detail=error.detail, outcome="truncated")
+        return ApiError(status, message, code, detail=error.detail, outcome="truncated", verbatim=error.verbatim)
     if error.fault is Fault.OVERLOADED:
         message = f"The gateway is overloaded: upstream '{name}' {error.message}"
         return ApiError(503, message, "overloaded", retry_after=1, outcome="failed")
     status = error.status if error.status and 400 <= error.status < 500 and error.status != 422 else 400
     message = f"Upstream '{name}' refused the request"
-    return ApiError(status, message, error.code, param=error.param, detail=error.detail, outcome="failed")
+    return ApiError(
+        status, message, error.code, param=error.param, detail=error.detail, outcome="failed", verbatim=error.verbatim
+    )
 
 
 def error_when_none_is_left(model: str, history: History) -> ApiError | None:
@@ -118,7 +144,16 @@ def error_when_none_is_left(model: str, history: History) -> ApiError | None:
     # What an upstream says of the gateway's credentials can hold a part of them.
     detail = None if last.fault is Fault.UNAUTHORIZED else last.detail
     message = f"{lead}. Upstream '{target.upstream}' {last.message}"
-    return ApiError(status, message, code, param=param, detail=detail, retry_after=retry_after, outcome="failed")
+    return ApiError(
+        status,
+        message,
+        code,
+        param=param,
+        detail=detail,
+        retry_after=retry_after,
+        outcome="failed",
+        verbatim=last.verbatim,
+    )
 
 
 def _last_errors(history: History) -> dict[Target, UpstreamError]:

@@ -5,6 +5,7 @@ from typing import Self
 
 from gateway.core.errors import UpstreamError
 from gateway.routing.backend import Member
+from gateway.routing.failures import Decision
 from gateway.upstreams.slots import Slot
 
 log = logging.getLogger(__name__)
@@ -13,9 +14,10 @@ log = logging.getLogger(__name__)
 class Lease:
     """A slot; an adapter that no reload closes meanwhile; and the one probe of an upstream whose rest is over."""
 
-    __slots__ = ("_client", "_probes", "adapter", "backend", "candidate", "is_last_resort", "slot")
+    __slots__ = ("_client", "_probes", "adapter", "backend", "candidate", "is_last_resort", "member", "slot")
 
     def __init__(self, member: Member, slot: Slot, client: str, is_last_resort: bool) -> None:
+        self.member = member
         self.candidate, self.backend = member
         self.slot = slot
         self.is_last_resort = is_last_resort
@@ -36,14 +38,13 @@ class Lease:
         if self.backend.health.answered(self.candidate.settings.name, self._client, is_whole):
             self.backend.queue.wake_all()
 
-    def note_failure(self, error: UpstreamError) -> None:
-        if self.backend.health.failed(error.fault, self.candidate.settings.name, self._client, self.backend.cooldown):
-            self._announce_rest(error)
-
-    def rest(self, error: UpstreamError, seconds: float) -> None:
-        self.backend.health.rest(self.candidate.settings.name, seconds)
-        self._announce_rest(error)
-
-    def _announce_rest(self, error: UpstreamError) -> None:
+    def note_failure(self, error: UpstreamError, decision: Decision) -> None:
+        health, model = self.backend.health, self.candidate.settings.name
+        if decision.rest:
+            health.rest(model, decision.rest)
+        elif not (
+            decision.counts_for_health and health.failed(error.fault, model, self._client, self.backend.cooldown)
+        ):
+            return
         log.warning("Resting upstream '%s': it %s", self.candidate.upstream.name, error.message)
         self.backend.queue.wake_all()

@@ -6,18 +6,21 @@ import random
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Key
 from gateway.core.call import Call
+from gateway.core.errors import ApiError
 from gateway.routing.attempt import Attempt
 from gateway.routing.delivery import Client
 from gateway.routing.failures import (
     Decision,
     Failure,
     Step,
+    breaks_in,
     decide,
     error_on_giving_up,
     error_when_none_is_left,
     repairs_for,
 )
 from gateway.routing.policy import Candidate
+from gateway.routing.resuming.resumption import Resumption
 from gateway.routing.router import Router
 from gateway.routing.selection import Selection
 from gateway.upstreams.exchange import Answer
@@ -33,25 +36,34 @@ async def relay(
     if only:
         selection.prefer(lambda member: member.candidate in only)
     history: list[tuple[Failure, Decision]] = []
-    while lease := await selection.next_lease():
-        async with lease:
-            repairs = repairs_for(lease.candidate.target, history) if history else {}
-            result = await Attempt(call, lease, repairs, recorder, client, router.config.limits.max_body_bytes).run()
-            if isinstance(result, Answer):
-                return result
-            decision = decide(result, history, router.config.routing.retries)
-            if decision.rest:
-                lease.rest(result.error, decision.rest)
-            elif decision.counts_for_health:
-                lease.note_failure(result.error)
-        if decision.step is Step.GIVE_UP:
-            raise error_on_giving_up(result)
-        if decision.step is Step.NEXT:
-            selection.exclude(result.target)
-        history.append((result, decision))
-        recorder.save()
-        await _pause(result, decision)
-    raise selection.refusal(error_when_none_is_left(call.model, history))
+    resumption: Resumption | None = None
+    try:
+        while lease := await selection.next_lease():
+            routing, max_bytes = router.config.routing, router.config.limits.max_body_bytes
+            async with lease:
+                repairs = repairs_for(lease.candidate.target, history) if history else {}
+                joint = resumption.joint_at(lease.member, max_bytes) if resumption else None
+                result = await Attempt(call, lease, repairs, joint, recorder, client, max_bytes).run()
+                if isinstance(result, Answer):
+                    return result
+                decision = decide(result, history, routing)
+                lease.note_failure(result.error, decision)
+            history.append((result, decision))
+            if decision.step is Step.GIVE_UP:
+                raise error_on_giving_up(result)
+            if decision.is_done_here:
+                selection.exclude(result.target)
+            if decision.step is Step.RESUME and result.delivered:
+                resumption = Resumption(call, result.delivered, lease.candidate, routing)
+                selection.prefer(*resumption.ranks([failure.target for failure in breaks_in(history)]))
+            recorder.save()
+            await _pause(result, decision)
+        raise selection.refusal(error_when_none_is_left(call.model, history))
+    except ApiError:
+        # Whatever kept a broken stream from going on, the client's news is that it broke.
+        if breaks := breaks_in(history):
+            raise error_on_giving_up(breaks[-1]) from None
+        raise
 
 
 async def _pause(failure: Failure, decision: Decision) -> None:

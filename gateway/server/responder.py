@@ -57,12 +57,15 @@ class Responder:
         if self._keepalive:
             self._keepalive.cancel()
 
-    def set_origin(self, upstream: str, dropped: list[str]) -> None:
-        self._origin = {"x-gateway-upstream": _as_header(upstream)}
+    def set_origin(self, upstream: str, dropped: list[str], is_resumed: bool = False) -> None:
+        self._origin = {"x-gateway-resumed" if is_resumed else "x-gateway-upstream": _as_header(upstream)}
         if dropped:
             names = ", ".join(_as_header(name) for name in dict.fromkeys(dropped))
             is_long = len(names) > _MAX_DROPPED_CHARACTERS
             self._origin["x-gateway-dropped-params"] = names[:_MAX_DROPPED_CHARACTERS] + "..." if is_long else names
+
+    def forget_unshown(self, said: Json) -> Json | None:
+        return self._dialect.forget_unshown(said)
 
     async def send(self, chunks: list[Chunk]) -> None:
         data = self._dialect.chunks(chunks)
@@ -101,7 +104,7 @@ class Responder:
             self.stream = _Stream(headers=self.headers | origin | _STREAM_HEADERS)
             await self.stream.prepare(self._request)
         elif origin:
-            # The headers left with a keep-alive, before the upstream was known.
+            # The headers have left: with a keep-alive, or with the part of a stream that came before its joint.
             data = "".join(f": {name}: {value}\n" for name, value in origin.items()).encode() + b"\n" + data
         return self.stream, data
 

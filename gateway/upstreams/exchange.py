@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from gateway.audit.recorder import AttemptRecorder
 from gateway.config.schema import Model, Timeouts
 from gateway.core.call import Call, text_of
 from gateway.core.choices import MESSAGE
-from gateway.core.chunks import Chunk
+from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
-from gateway.core.repetition import Repetition
+from gateway.core.repetition import PossibleEcho, Repetition
 from gateway.core.stream import ChunkStream
 from gateway.upstreams.deadline import Deadline
 from gateway.upstreams.slots import Slot
@@ -21,15 +22,16 @@ from gateway.upstreams.slots import Slot
 # The repair for a pooled connection that turned out to be closed.
 FRESH_CONNECTION = "fresh_connection"
 
+_MIN_ECHO_LENGTH = 5
 _USAGE_WAIT_SECONDS = 5  # after the last finish_reason
 
 
 class Answer(NamedTuple):
     reply: Json  # all of it, with its usage
     ending: list[Chunk]  # the chunks of a stream that the client has yet to get
-    # From an upstream that speaks the client's API: that the client gets its own body or events, and that body.
-    is_verbatim: bool = False
+    # From an upstream that speaks the client's API: its own body, or its own last events in `ending`.
     verbatim: Json | None = None
+    is_verbatim: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +68,10 @@ class Exchange:
     upstream_request_id: str | None = None
     # Tasks from `Connections.spawn` that undo an abandoned call. The next attempt waits for them.
     cleanups: list[asyncio.Task[Any]] = field(default_factory=list)
-    _echo: str = ""
+    # What a client that speaks the upstream's own API gets, in place of a translation of the inner form.
+    verbatim_reply: Json | None = None
+    verbatim_ending: list[Chunk] | None = None
+    _echo: Callable[[], Repetition] | None = None
     _stream: ChunkStream | None = None
     _reply: Json | None = None
     _held_bytes: int = 0
@@ -79,7 +84,7 @@ class Exchange:
             request_id = self.recorder.request_id
             self._stream = self.call.operation.open_stream(self.public_name, request_id, self.body, self.max_bytes)
             if self._echo:
-                self._stream.repetition = Repetition(self._stream.form, {"content": self._echo})
+                self._stream.repetition = self._echo()
         return self._stream
 
     @property
@@ -93,7 +98,12 @@ class Exchange:
 
     def expect_echo(self) -> None:
         """For an upstream whose answer repeats the message that it continues. The client gets only what follows."""
-        self._echo = text_of(self.body["messages"][-1])
+        self._echo = partial(Repetition, MESSAGE, {"content": text_of(self.body["messages"][-1])})
+
+    def allow_echo(self) -> None:
+        """For an upstream of which that is not known. A very short prefill could be repeated by chance."""
+        if len((text := text_of(self.body["messages"][-1])).strip()) >= _MIN_ECHO_LENGTH:
+            self._echo = partial(PossibleEcho, MESSAGE, text)
 
     def identify(self, upstream_request_id: str) -> None:
         """Record at once the upstream's id for work that goes on without the gateway."""
@@ -112,9 +122,20 @@ class Exchange:
         if self.deliver:
             self.stream.add_whole(reply)
             return
-        for choice in reply["choices"] if self._echo else ():
-            Repetition(MESSAGE, {"content": self._echo}).cut({"delta": choice["message"], "finish_reason": "stop"})
+        if self._echo:
+            for choice in reply["choices"]:
+                self._echo().cut({"delta": choice["message"], "finish_reason": "stop"})
         self._reply = reply
+
+    def add_verbatim(self, event: VerbatimEvent, is_content: bool) -> None:
+        self.stream.ready.append(event)
+        self.stream.has_content |= is_content
+
+    def add_for_the_record(self, chunk: Json) -> None:
+        """Take the meaning of a verbatim event, which the log needs and the client does not."""
+        waiting = len(self.stream.ready)
+        self.stream.add(chunk)
+        del self.stream.ready[waiting:]
 
     async def flush(self) -> None:
         """Pass on the chunks added so far. They are held until there is content, so that failover stays possible."""
@@ -152,15 +173,22 @@ class Exchange:
         """For an exchange that `is_answered`."""
         if self._reply is not None:
             usage = self.call.operation.normalise_usage(self._reply.get("usage"))
-            return Answer(self._with_usage(self._reply, usage), [])
+            return Answer(self._with_usage(self._reply, usage), [], verbatim=self.verbatim_reply)
         stream = self.stream
         stream.settle()
         reply = self._assembled()
+        if self.verbatim_ending is not None:
+            return Answer(reply, stream.ready + self.verbatim_ending, is_verbatim=True)
         return Answer(reply, stream.ready + stream.ending(reply["usage"] if self.call.wants_usage_chunk else None))
 
     def partial_reply(self) -> Json | None:
         """What had arrived of an answer that did not end well."""
         return self._assembled() if self._stream is not None and self._stream.has_content else None
+
+    def count_pieces(self) -> int | None:
+        """How many pieces of one unfinished choice have arrived. None once it has a verdict, or among several."""
+        stream = self.stream
+        return None if stream.is_finishing or stream.expected_choices > 1 else stream.accumulator.pieces
 
     def _count_held(self, chunks: list[Chunk]) -> None:
         self._held_bytes += sum(len(chunk.encode()) for chunk in chunks[self._held_chunks :]) * 8

@@ -48,3 +48,9 @@ def test_it_keeps_serving_until_ctrl_c_and_then_leaves_nothing_running(tmp_path)
         finally:
             demo.kill()
     assert psutil.wait_procs(family, timeout=10)[1] == []
+
+
+def test_a_real_server_is_killed_in_mid_answer_and_another_finishes():
+    result = subprocess.run([sys.executable, "-m", "scripts.demo_resume"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"\w.* \[kill -9\].*\w.*The second server took over", result.stdout, re.DOTALL)

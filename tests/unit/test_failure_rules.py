@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from gateway.config.schema import Routing
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.routing.failures import Failure, Step, decide
 from gateway.routing.policy import Target
@@ -19,7 +20,7 @@ def failure(fault, target=HERE, is_committed=False, **details):
 def decisions(*failures, retries=1):
     history = []
     for each in failures:
-        history.append((each, decide(each, history, retries)))
+        history.append((each, decide(each, history, Routing(retries=retries))))
     return [decision for _, decision in history]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gateway.core.call import Call, stops_of
+from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.sse import encode_event
@@ -22,11 +23,13 @@ _ERROR_TYPES = {
 }
 # Clients expect thinking to be signed. Only Anthropic can do that, and the gateway checks no signature.
 _SIGNATURE = "unsigned"
+_CONTINUABLE_BLOCKS = frozenset(("text", "thinking", "redacted_thinking"))
 
 
 class Messages(BlockDialect):
     repeated_fields = ("messages", "system", "tools")
     header_prefix = "anthropic-"
+    _verbatim_kinds: frozenset[str] = frozenset()  # of the blocks that have passed through
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         call = translate(body, needs_max_tokens=True)
@@ -37,6 +40,24 @@ class Messages(BlockDialect):
         self.model = reply["model"]
         content = [_content_block(block) for block in blocks_of(reply)]
         return self._message() | self._stop(reply) | {"content": content, "usage": _usage(reply)}
+
+    def chunks(self, chunks: list[Chunk]) -> bytes:
+        events = [chunk for chunk in chunks if isinstance(chunk, VerbatimEvent)]
+        if not events:
+            return super().chunks(chunks)
+        for event in events:
+            self._follow(event.data)
+        return b"".join([event.encode() for event in events])
+
+    def forget_unshown(self, said: Json) -> Json | None:
+        is_in_text = self.open_block is None or self.open_block.kind == "text"
+        is_beyond_translation = self._verbatim_kinds and not (
+            is_in_text and self._verbatim_kinds <= _CONTINUABLE_BLOCKS
+        )
+        return None if is_beyond_translation else super().forget_unshown(said)
+
+    def shows_arguments(self, block: Block) -> bool:
+        return False
 
     def start(self) -> None:
         self._event("message_start", message=self._message())
@@ -68,7 +89,7 @@ class Messages(BlockDialect):
         return self.take_events()
 
     def stream_error(self, error: ApiError) -> bytes:
-        return encode_event(self.error(error), "error")
+        return encode_event(error.verbatim.body if error.verbatim else self.error(error), "error")
 
     @classmethod
     def error(cls, error: ApiError) -> Json:
@@ -76,6 +97,15 @@ class Messages(BlockDialect):
         # Anthropic's errors have no code: clients know an overflow by these words.
         prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""
         return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
+
+    def _follow(self, event: Json) -> None:
+        """Keep track of a stream that passes through, so that a translated one can take over if it breaks."""
+        if event["type"] == "content_block_start":
+            kind = str(event["content_block"]["type"])
+            self._verbatim_kinds |= {kind if kind in _CONTINUABLE_BLOCKS else "other"}
+            self.adopt(Block("text" if kind == "text" else "reasoning", index=self.opened_blocks))
+        elif event["type"] == "content_block_stop":
+            self.adopt(None)
 
     def _message(self) -> Json:
         return {
@@ -130,10 +160,10 @@ def _content_block(block: Block, signature: str = _SIGNATURE) -> Json:
 
 def _usage(reply: Json) -> Json:
     tokens = Usage.of(reply["usage"])
-    cached = tokens.cached or 0
+    cached, written = tokens.cached or 0, tokens.cache_write or 0
     return {
-        "input_tokens": tokens.prompt - cached,  # Anthropic counts cache reads apart
-        "cache_creation_input_tokens": 0,
+        "input_tokens": tokens.prompt - cached - written,  # Anthropic counts its cache apart
+        "cache_creation_input_tokens": written,
         "cache_read_input_tokens": cached,
         "output_tokens": tokens.completion,
     }

@@ -68,6 +68,9 @@ class Responses(BlockDialect):
         kind = self._kind(block)
         self._delta(kind, "" if kind == "custom" else text)
 
+    def shows_arguments(self, block: Block) -> bool:
+        return self._kind(block) != "custom"
+
     def close(self, block: Block) -> None:
         kind = self._kind(block)
         item = self._item(block, self._final_status(block, is_last=True))

@@ -1,0 +1,1 @@
+"""Finishing a stream whose upstream broke off."""

@@ -1,0 +1,157 @@
+"""Anthropic as an upstream. A Messages client's request and reply pass through; other dialects are translated."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.config.reader import Where
+from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.core.errors import Fault, UpstreamError, VerbatimError
+from gateway.core.jsonio import Json
+from gateway.core.normalise import MALFORMED
+from gateway.core.sse import parse_event
+from gateway.upstreams.anthropic.events import EventReader
+from gateway.upstreams.anthropic.models import is_before_4_6
+from gateway.upstreams.anthropic.passthrough import pass_through
+from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
+from gateway.upstreams.anthropic.reply import refuse_discarded, whole_reply
+from gateway.upstreams.anthropic.request import translate
+from gateway.upstreams.base import Adapter
+from gateway.upstreams.connections import Connections, Response
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import parse_object, read_body, read_error, read_frames, retry_after_of
+from gateway.upstreams.service import Service
+
+_SERVICE = Service("https://api.anthropic.com", "ANTHROPIC_API_KEY")
+_ROUTES = {"chat": "/v1/messages", "token_count": "/v1/messages/count_tokens"}
+_VERSION = {"anthropic-version": "2023-06-01"}  # under later ones, no model takes a temperature
+_ANSWER_SETTINGS = ("max_tokens", "stream", "temperature", "top_p", "top_k", "stop_sequences")
+_MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
+
+
+class Anthropic(Adapter):
+    kinds = tuple(_ROUTES)
+    uses_templates = False
+
+    def __init__(self, config: Upstream, connections: Connections) -> None:
+        super().__init__(config, connections)
+        self._operators_headers = {name.lower(): value for name, value in config.headers.items()}
+        self._remembered: dict[str, Json] = {}  # repairs, by model
+
+    @classmethod
+    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+        return _SERVICE.problems(config)
+
+    @classmethod
+    def with_defaults(cls, config: Upstream) -> Upstream:
+        return _SERVICE.complete(config)
+
+    @staticmethod
+    def credentials(api_key: str) -> dict[str, str]:
+        return {"x-api-key": api_key}
+
+    def capabilities_of(self, model: Model) -> Capabilities:
+        return Capabilities(prefill=is_before_4_6(model.name))
+
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
+        return min(features & {"n", "audio"}, default=None)
+
+    async def list_models(self) -> dict[str, int | None]:
+        url = self.http.url("/v1/models").update_query(limit=1000)
+        async with await self.http.request("GET", url, headers=self._headers({})) as response:
+            if response.status != 200:
+                raise await self.http.refusal(response)
+            listing = parse_object(await read_body(response, 32 * 2**20))
+        try:
+            lengths = {str(entry["id"]): entry.get("max_input_tokens") for entry in listing["data"]}
+        except MALFORMED:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in Anthropic's format") from None
+        return {name: length if type(length) is int else None for name, length in lengths.items()}
+
+    async def answer(self, exchange: Exchange) -> None:
+        route, original = _ROUTES[exchange.call.kind], exchange.call.original
+        is_verbatim = original is not None and original.route == route
+        if original and is_verbatim:
+            exchange.dropped.clear()  # those were the losses of a translation that is not used
+            body = pass_through(original.body, exchange.model, self.config, exchange.dropped)
+            if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here
+                body = {name: value for name, value in body.items() if name not in _ANSWER_SETTINGS}
+            apply_repairs(body, exchange.repairs, exchange.dropped)
+            headers = self._headers(dict(original.headers))
+        else:
+            body = translate(exchange)
+            apply_repairs(body, self._remembered.get(exchange.model.name, {}) | exchange.repairs, exchange.dropped)
+            headers = self._headers({})
+        async with await self.http.post(route, body, exchange, headers) as response:
+            if response.status != 200:
+                error = self._error(response.status, await read_error(response), is_verbatim, retry_after_of(response))
+                error.repair = repair_for(error, body, is_verbatim)
+                raise error
+            self._remember(exchange)
+            try:
+                if "text/event-stream" in response.headers.get("Content-Type", ""):
+                    await self._read_events(response, exchange, is_verbatim and exchange.call.stream)
+                else:
+                    self._take_whole(parse_object(await read_body(response, exchange.max_bytes)), exchange, is_verbatim)
+            except MALFORMED:
+                raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Anthropic's format") from None
+
+    def _headers(self, clients: dict[str, str]) -> dict[str, str]:
+        """The file's headers win, but beta features add up."""
+        operators = self._operators_headers
+        if "anthropic-beta" in clients and "anthropic-beta" in operators:
+            operators = operators | {"anthropic-beta": f"{operators['anthropic-beta']},{clients['anthropic-beta']}"}
+        sendable = {name: value for name, value in clients.items() if value.isascii()}
+        return _VERSION | sendable | operators
+
+    def _remember(self, exchange: Exchange) -> None:
+        lasting = {name: value for name, value in exchange.repairs.items() if name in LASTING_REPAIRS}
+        if lasting and len(self._remembered) < _MAX_REMEMBERED_MODELS:
+            self._remembered.setdefault(exchange.model.name, {}).update(lasting)
+
+    def _take_whole(self, reply: Json, exchange: Exchange, is_verbatim: bool) -> None:
+        if reply.get("type") == "error":
+            raise self._reported_error(reply, is_verbatim)
+        if exchange.call.kind == "token_count":
+            exchange.verbatim_reply = reply.copy()
+            exchange.set_reply(reply)
+            return
+        if is_verbatim and not exchange.call.stream:
+            exchange.verbatim_reply = reply | {"model": exchange.public_name}
+        else:
+            refuse_discarded(reply)
+        exchange.set_reply(whole_reply(reply))
+
+    async def _read_events(self, response: Response, exchange: Exchange, is_verbatim: bool) -> None:
+        reader = EventReader(exchange, is_verbatim)
+        try:
+            async for frames in read_frames(response, exchange.max_bytes):
+                for frame in frames:
+                    if (event := parse_event(frame)) and event.data.strip():
+                        data = parse_object(event.data)
+                        if data.get("type") == "error":
+                            raise self._reported_error(data, is_verbatim)
+                        reader.take(data, frame)
+                    if reader.has_ended:
+                        return
+                await exchange.flush()
+        finally:
+            reader.close()
+
+    def _reported_error(self, body: Json, is_verbatim: bool) -> UpstreamError:
+        error = self._error(STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim)
+        error.message = "reported an error"
+        return error
+
+    def _error(self, status: int, body: Any, is_verbatim: bool, retry_after: float | None = None) -> UpstreamError:
+        error = classify(self.http.error(status, body, retry_after), body)
+        # What is said of the gateway's own account is not for its clients, who would take it for their key's fault.
+        is_about_account = error.fault in (Fault.UNAUTHORIZED, Fault.FORBIDDEN)
+        if (
+            is_verbatim
+            and status >= 400
+            and not is_about_account
+            and type(body) is dict
+            and type(body.get("error")) is dict
+        ):
+            error.verbatim = VerbatimError(status, body | {"error": body["error"] | {"message": error.detail or ""}})
+        return error
