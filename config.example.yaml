@@ -72,11 +72,11 @@ upstreams:                  # tried in this order
         defaults: {temperature: 0.2}
 
   - name: openrouter
-    type: openai
-    url: https://openrouter.ai/api/v1
-    api_key: ${OPENROUTER_API_KEY}
+    type: openrouter        # knows its address, and reads OPENROUTER_API_KEY; docs/providers.md lists the others
     allow: ["qwen/*"]
     deny: ["*-max"]
+    prices:                 # for the names that `allow` lets through
+      "qwen/*": {input: 0.1, output: 0.4, cached_input: 0.02}
     models:
       chat:
         name: meta-llama/llama-3.1-8b-instruct

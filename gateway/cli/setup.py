@@ -5,19 +5,23 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Protocol, runtime_checkable
 
 import click
 import yaml
 from msgspec.structs import asdict
 
 from gateway.cli.options import config_option
+from gateway.cli.unpriced import unpriced_models
 from gateway.config.load import load_config
 from gateway.config.schema import Config, Upstream, key_digest
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves
 from gateway.upstreams import TYPES, adapter_class
 from gateway.upstreams.connections import Connections
+from gateway.upstreams.providers.table import GENERIC_TYPE, UNKNOWN, provider_of
 
+_LOOKUP_SECONDS = 30
 _STARTER = """\
 listen: 127.0.0.1:4000
 
@@ -30,11 +34,14 @@ upstreams:  # tried in this order
     url: http://127.0.0.1:8080
 
   # - name: cloud
-  #   type: openai
-  #   url: https://api.openai.com/v1
-  #   api_key: ${OPENAI_API_KEY}
+  #   type: openai    # reads OPENAI_API_KEY
   #   allow: ["gpt-*"]
 """
+
+
+@runtime_checkable
+class _KnowsItsModels(Protocol):
+    async def missing_models(self) -> list[str]: ...
 
 
 @click.command()
@@ -53,7 +60,7 @@ def init(config_path: Path) -> None:
 
 @click.command()
 @config_option
-@click.option("--probe", is_flag=True, help="Also ask each upstream whether it is up.")
+@click.option("--probe", is_flag=True, help="Also ask each upstream whether it is up, and has its models.")
 @click.option("--against-log", is_flag=True, help="List the logged requests that this file would treat differently.")
 def check(config_path: Path, probe: bool, against_log: bool) -> None:
     """Validate the configuration file."""
@@ -88,7 +95,7 @@ def new(name: str) -> None:
 
 
 def _warnings(config: Config) -> Iterator[str]:
-    """What is valid, but has no effect."""
+    """What is valid, but does not do what it seems to."""
     for name in dict.fromkeys(name for names in config.routing.fallbacks.values() for name in names):
         if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
             yield f"no upstream serves the fallback '{name}'"
@@ -96,6 +103,10 @@ def _warnings(config: Config) -> Iterator[str]:
         for name, model in upstream.models.items():
             if model.template and not resolve_name(TYPES[upstream.type]).uses_templates:
                 yield f"the `template` of '{name}' is not used, since '{upstream.name}' applies its own"
+    for key in config.keys or ():
+        if key.budget and (key.budget.day is not None or key.budget.month is not None):
+            for name, models in unpriced_models(config, key).items():
+                yield f"the budget of key '{key.name}' does not limit what has no price at '{name}': {_quoted(models)}"
 
 
 async def _probe_all(config: Config) -> int:
@@ -113,14 +124,25 @@ async def _probe(upstream: Upstream, config: Config, connections: Connections) -
     try:
         async with asyncio.timeout(upstream.timeouts.get("connect", config.timeouts.connect)):
             report = await adapter.probe()
+        async with asyncio.timeout(_LOOKUP_SECONDS):
+            missing = await adapter.missing_models() if isinstance(adapter, _KnowsItsModels) else []
     except UpstreamError as error:
         return False, str(error)
     except TimeoutError:
         return False, "did not answer in time"
     finally:
         await adapter.close()
+    if missing:
+        # A server of an unknown kind may answer to any name, whatever it lists.
+        if upstream.type == GENERIC_TYPE and provider_of(upstream.type, upstream.url) is UNKNOWN:
+            return True, f"does not list the model {_quoted(missing)}, which may not exist"
+        return False, f"the model {_quoted(missing)} does not exist"
     known = {"slots": report.slots} | asdict(report.capabilities)
     return True, ", ".join(f"{name} {str(value).lower()}" for name, value in known.items() if value is not None)
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
 
 
 def _count(number: int, noun: str) -> str:

@@ -86,6 +86,8 @@ class _Message(ChoiceForm):
         return _normalise_logprobs(choice) or changed
 
     def normalise_whole(self, choice: Json) -> None:
+        if choice.get("message") is None and choice.get("finish_reason") not in (None, "stop"):
+            choice["message"] = {}  # a filter has left nothing
         message = choice["message"]
         normalise_message(message)
         message["role"] = "assistant"

@@ -6,8 +6,10 @@ A value of the wrong type raises one of `MALFORMED`, which callers turn into a `
 import secrets
 from typing import Any, TypeGuard
 
+from gateway.core import call_ids
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
+from gateway.core.reasoning import RARER_FIELDS, rarer_reasoning_of, signature_of, thinking_of
 
 MALFORMED = (TypeError, LookupError, AttributeError, ValueError)
 
@@ -16,6 +18,8 @@ _OTHER_FINISH_REASONS = {
     **{reason: reason for reason in _FINISH_REASONS},
     **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("safety", "recitation", "refusal", "content_filtered", "guardrail_intervened"), "content_filter"),
+    **dict.fromkeys(("prohibited_content", "blocklist", "spii", "image_safety", "sensitive"), "content_filter"),
+    "repetition": "length",  # the server cut off an answer that went round in circles
     "tool_use": "tool_calls",
 }
 _FAILED_FINISH_REASONS = (
@@ -26,10 +30,13 @@ _FAILED_FINISH_REASONS = (
     "cancelled",
     "timeout",
     "insufficient_system_resource",
+    "malformed_function_call",
+    "function_call_filter",
 )
 _SERVICE_TIERS = (None, "auto", "default", "flex", "scale", "priority", "fast")
 _NEVER_NULL_IN_MESSAGE = ("role", "tool_calls", "function_call", "annotations")
 _MAX_COUNT = 2**53
+_TICKS_PER_DOLLAR = 10**10
 
 
 def new_tool_call_id() -> str:
@@ -65,11 +72,14 @@ def normalise_envelope(data: Json, identity: Json) -> bool:
 def normalise_finish_reason(choice: Json, called_tools: bool) -> bool:
     reason = choice["finish_reason"]
     if reason not in _FINISH_REASONS:
-        word = str(reason).lower()
+        word = str(reason).lower().partition(":")[0]  # as in "content_filter: RECITATION"
         if word in _FAILED_FINISH_REASONS:
             raise UpstreamError(Fault.SERVER_ERROR, f"ended its answer with the reason '{word}'")
         choice.setdefault("native_finish_reason", reason)
         choice["finish_reason"] = _OTHER_FINISH_REASONS.get(word, "tool_calls" if called_tools else "stop")
+    if called_tools and choice["finish_reason"] == "stop" and type(choice.get("stop_reason")) is not str:
+        choice.setdefault("native_finish_reason", reason)  # agents run the tools only for "tool_calls"
+        choice["finish_reason"] = "tool_calls"
     return bool(choice["finish_reason"] != reason)
 
 
@@ -82,6 +92,9 @@ def normalise_message(message: Json) -> bool:
         message["content_parts"] = content
         message["content"] = "".join(part["text"] for part in content if part["type"] == "text")
         changed = True
+        _add_reasoning(message, thinking_of(content))
+    if not RARER_FIELDS.isdisjoint(message):
+        changed |= _add_reasoning(message, rarer_reasoning_of(message))
     for tool_call in message.get("tool_calls", ()):
         changed |= drop_nulls(tool_call, ("id", "type", "function"))
         function = tool_call.get("function", {})
@@ -97,8 +110,17 @@ def normalise_message(message: Json) -> bool:
     return changed
 
 
+def _add_reasoning(message: Json, text: str) -> bool:
+    if not text or message.get("reasoning_content") or message.get("reasoning"):
+        return False
+    message["reasoning_content"] = text
+    return True
+
+
 def complete_tool_call(tool_call: Json) -> None:
     tool_call["id"] = tool_call.get("id") or new_tool_call_id()
+    if signature := signature_of(tool_call):
+        tool_call["id"] = call_ids.pack(call_ids.unpack(tool_call["id"]).original, signature)
     tool_call["type"] = tool_call.get("type") or "function"
     if tool_call["type"] == "function":
         function = tool_call.setdefault("function", {})
@@ -121,7 +143,45 @@ def normalise_usage(usage: Any, has_completion: bool = True) -> Json | None:
             drop_nulls(usage[name], tuple(usage[name]))
         else:
             usage.pop(name, None)
+    if has_completion and (len(usage) > 3 or usage["total_tokens"] != prompt + completion):
+        _count_cache_hits(usage)
+        _count_reasoning(usage)
+        _count_cost(usage)
     return usage
+
+
+def _count_cache_hits(usage: Json) -> None:
+    if is_count(hits := usage.get("prompt_cache_hit_tokens")):
+        usage.setdefault("prompt_tokens_details", {}).setdefault("cached_tokens", hits)
+
+
+def _count_reasoning(usage: Json) -> None:
+    """Some providers bill reasoning as output, but leave it out of `completion_tokens`."""
+    prompt, completion = usage["prompt_tokens"], usage["completion_tokens"]
+    uncounted = usage["total_tokens"] - prompt - completion
+    reasoning = usage.get("completion_tokens_details", {}).get("reasoning_tokens")
+    if reasoning is None and uncounted > 0 and uncounted != usage.get("prompt_tokens_details", {}).get("cached_tokens"):
+        reasoning = usage.setdefault("completion_tokens_details", {})["reasoning_tokens"] = uncounted
+    if is_count(reasoning) and (reasoning == uncounted or reasoning > completion):
+        usage["completion_tokens"] = completion + reasoning
+        usage["total_tokens"] = prompt + completion + reasoning
+
+
+def _count_cost(usage: Json) -> None:
+    """Make `cost` all that the request cost. A usage may be normalised twice, so `native_cost` marks it."""
+    if is_count(ticks := usage.get("cost_in_usd_ticks")):
+        usage.setdefault("cost", ticks / _TICKS_PER_DOLLAR)
+    if usage.get("is_byok") is True and "native_cost" not in usage:
+        # With the customer's own key, `cost` is only the router's fee. Without the rest, the model's price applies.
+        fee = usage["native_cost"] = usage.pop("cost", 0)
+        details = usage.get("cost_details")
+        charge = details.get("upstream_inference_cost") if type(details) is dict else None
+        if _is_amount(fee) and _is_amount(charge) and charge:
+            usage["cost"] = fee + charge
+
+
+def _is_amount(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and 0 <= value < _MAX_COUNT
 
 
 def is_count(value: Any) -> TypeGuard[int]:

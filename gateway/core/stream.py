@@ -1,16 +1,19 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
+from gateway.core import call_ids
 from gateway.core.accumulate import ENVELOPE, Accumulator
 from gateway.core.choices import ChoiceForm
 from gateway.core.chunks import Chunk, ParsedChunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_message, normalise_usage
+from gateway.core.reasoning import TaggedReasoning
 from gateway.core.repetition import Repetition
 from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a random field in every chunk has no shape to learn.
 _LEARNING_TRIES = 3
+_FILTER_FIELDS = ("content_filter_results", "content_filter_result", "content_filter_offsets")
 
 
 class ChunkStream:
@@ -30,6 +33,8 @@ class ChunkStream:
         self.accumulator = Accumulator(form, max_bytes)
         self.expected_choices = 1
         self.repetition: Repetition | None = None  # what the answer has to start with, and the client must not get
+        self.tagged_reasoning: TaggedReasoning | None = None  # for an only choice, until its answer proper begins
+        self.packs_call_ids = False  # for a client that accepts only some ids
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, ParsedChunk] = {}
         self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
@@ -63,7 +68,8 @@ class ChunkStream:
         except MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a chunk that is not in OpenAI's format") from None
         self.ready.append(chunk)
-        if frame and is_repeatable and self._learning_tries and self.has_content and not self._finishes:
+        is_plain = self.has_content and not self._finishes and not self.tagged_reasoning
+        if frame and is_repeatable and self._learning_tries and is_plain:
             self._learning_tries -= 1
             self._shape = TextShape.learn(self.form, frame, chunk)
 
@@ -135,10 +141,31 @@ class ChunkStream:
             finish = {name: value for name, value in choice.items() if name != "logprobs"}
             finish |= self.form.saying("")
             self._hold(choice["index"], ParsedChunk(data | {"choices": [finish]}))
+        else:
+            self._amend_finish(choice)
         choice["finish_reason"] = None
+
+    def _amend_finish(self, late: Json) -> None:
+        """A filter that runs behind the text gives its verdict after the finish, and so can a last tool call."""
+        held = self._finishes[late["index"]]
+        finish = held.data["choices"][0]
+        if finish["finish_reason"] == "content_filter" and late["finish_reason"] != "content_filter":
+            return
+        finish.update({name: late[name] for name in _FILTER_FIELDS if late.get(name)})
+        if late["finish_reason"] == "content_filter":
+            finish.pop("native_finish_reason", None)
+            finish.update({name: late[name] for name in ("finish_reason", "native_finish_reason") if name in late})
+        self.form.normalise_finish(finish, self._tool_calls[late["index"]].count > 0)
+        held.payload = None
 
     def _normalise_choice(self, choice: Json) -> bool:
         changed = False
+        if tagged := self.tagged_reasoning:
+            delta = choice["delta"] = choice.get("delta") or {}
+            normalise_message(delta)
+            tagged.move(delta, is_last=bool(choice.get("finish_reason")))
+            self.tagged_reasoning = None if tagged.is_over else tagged
+            changed = True
         if self.repetition and choice.get(self.form.carrier) is not None:
             normalise_message(self.form.said(choice))
             self.repetition.cut(choice)
@@ -152,6 +179,8 @@ class ChunkStream:
             self._tool_calls[index] = CallNumbering()
         calls = self._tool_calls[index]
         changed |= self.form.normalise_piece(choice, is_first, calls)
+        if self.packs_call_ids and calls.count:
+            call_ids.make_portable(choice["delta"])
         if choice.get("finish_reason"):
             changed |= self.form.normalise_finish(choice, calls.count > 0)
             self.is_finishing = True

@@ -1,9 +1,10 @@
-"""What backends speak. Each type is one adapter and one line here; an adapter is imported only if it is used."""
+"""What backends speak. Each type is a line here or a provider's row; an adapter is imported only if it is used."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from gateway.config.schema import Upstream
+from gateway.upstreams.providers.table import PROVIDERS
 
 if TYPE_CHECKING:
     from gateway.upstreams.base import Adapter
@@ -14,9 +15,9 @@ TYPES = {
     "gpt4all": _LAUNCHED,
     "llamacpp": "gateway.upstreams.llamacpp:LlamaCpp",
     "ollama": "gateway.upstreams.ollama.adapter:Ollama",
-    "openai": "gateway.upstreams.openai:OpenAi",
     "replicate": "gateway.upstreams.replicate.adapter:Replicate",
     "tgi": "gateway.upstreams.tgi.adapter:Tgi",
+    **dict.fromkeys(PROVIDERS, "gateway.upstreams.openai:OpenAi"),
 }
 
 

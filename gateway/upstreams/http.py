@@ -3,7 +3,6 @@
 import asyncio
 import re
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -18,6 +17,7 @@ from gateway.core.jsonio import UNREADABLE, dumps, loads, loads_or_none
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import BROKEN, Connections, Response, Target
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
+from gateway.upstreams.proxies import proxy_for
 
 _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
@@ -159,8 +159,7 @@ class Endpoint:
         # A private upstream's prompts stay in the building, and a proxy may not.
         if self._is_private or is_loopback_url(str(url)):
             return None
-        proxy = urllib.request.getproxies().get(url.scheme)
-        return None if proxy is None or urllib.request.proxy_bypass(url.host or "") else proxy
+        return proxy_for(url)
 
 
 async def read_some(response: Response) -> bytes:

@@ -1,25 +1,35 @@
-"""Any server that speaks OpenAI's format. Everything passes, in both directions."""
+"""Any server that speaks OpenAI's format. Everything passes, but for what its provider is known to refuse."""
 
 import asyncio
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
+from msgspec.structs import replace
+
+from gateway.config.reader import Where
+from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.core import call_ids
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.normalise import MALFORMED, normalise_message
+from gateway.core.reasoning import TaggedReasoning
 from gateway.core.sse import SseDecoder, parse_event
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.providers.faults import reclassify
+from gateway.upstreams.providers.listing import listed_models, loaded_models
+from gateway.upstreams.providers.repairs import Repairs
+from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, Provider, provider_of
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 
-_CONTEXT_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|tokens\) is too large"
-    r"|exceeds? the (available |maximum |model's )?context",
-    re.IGNORECASE,
-)
 _STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 503}
+_PREFILLS = {known: Capabilities(prefill=known) for known in (True, False, None)}
 
 
 class OpenAi(Adapter):
@@ -27,36 +37,87 @@ class OpenAi(Adapter):
     uses_templates = False
     prefix = ""
 
+    @classmethod
+    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+        if not _has_defaults(config):
+            return super().config_problems(config)
+        return PROVIDERS[config.type].service.problems(config)
+
+    @classmethod
+    def with_defaults(cls, config: Upstream) -> Upstream:
+        if not _has_defaults(config):
+            return super().with_defaults(config)
+        if config.type == GENERIC_TYPE and config.capabilities.prefill is None:
+            # Not in the row, which also serves files that spell this address out: their requests go on being sent.
+            config = replace(config, capabilities=replace(config.capabilities, prefill=False))
+        return PROVIDERS[config.type].service.complete(config)
+
+    @cached_property
+    def provider(self) -> Provider:
+        return provider_of(self.config.type, self.config.url)
+
+    @cached_property
+    def repairs(self) -> Repairs:
+        return Repairs(self.provider)
+
+    @cached_property
+    def _root(self) -> Endpoint:
+        """For a provider's routes that are not under /v1."""
+        return Endpoint(self.config, self.http.connections, True, self.credentials)
+
+    def capabilities_of(self, model: Model) -> Capabilities:
+        if model.name.startswith(self.provider.never_prefills):
+            return _PREFILLS[False]
+        return _PREFILLS[True if self.provider.prefill else None]
+
     async def answer(self, exchange: Exchange) -> None:
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
-        response = await self.http.post(self.prefix + exchange.call.operation.path, exchange.body, exchange)
+        prefill = self.repairs.apply(exchange)
+        if prefill and prefill.echoes:
+            exchange.expect_echo()
+        http, prefix = (self._root, prefill.path) if prefill and prefill.path else (self.http, self.prefix)
+        response = await http.post(prefix + exchange.call.operation.path, exchange.body, exchange)
         try:
             if not 200 <= response.status < 300:
-                error = self.error(response.status, await read_error(response), retry_after_of(response))
-                error.repair = repair_for_turns(exchange, error)
-                raise error
+                raise await self._refusal(response, exchange)
             # Servers mislabel their replies, so the first bytes decide what this is.
             start = await read_some(response)
             while start.isspace():
                 start = await read_some(response)
             if start.startswith(b"{") or start.lstrip().startswith(b"{") or not exchange.call.operation.can_stream:
-                reply = parse_object(await read_body(response, exchange.max_bytes, start))
-                self._raise_any_error(reply)
-                self.normalise(reply, exchange)
-                exchange.set_reply(reply)
+                self._take_reply(parse_object(await read_body(response, exchange.max_bytes, start)), exchange)
             else:
-                await self._relay_events(response, start, exchange)
+                await self._take_stream(response, start, exchange)
         finally:
             response.release()
+        if exchange.repairs:
+            self.repairs.remember(exchange)
 
     async def list_models(self) -> dict[str, int | None]:
-        listing = await self.http.lookup(self.prefix + "/models")
-        entries = listing.get("data") if isinstance(listing, dict) else listing
-        if not isinstance(entries, list):
-            raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in OpenAI's format")
-        named = (entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str))
-        return {entry["id"]: _context_length(entry) for entry in named}
+        models = listed_models(await self.http.lookup(self.prefix + "/models"), self.provider.listed_prefix)
+        if path := self.provider.loaded_models_path:
+            with suppress(UpstreamError):  # older versions lack the route
+                models |= loaded_models(await self._root.lookup(path))
+        return models
+
+    async def missing_models(self) -> list[str]:
+        """The upstream's names for the file's models, where it says that it has no such model."""
+        if not self.config.models or self.config.type not in PROVIDERS or not self.provider.lists_models:
+            return []
+        listed = await self.list_models()
+        names = dict.fromkeys(model.name for model in self.config.models.values())
+        return [name for name in names if not await self._has_model(name, listed)]
+
+    async def _has_model(self, name: str, listed: dict[str, int | None]) -> bool:
+        name = name.removeprefix(self.provider.listed_prefix)
+        if not listed.keys().isdisjoint((name, f"{name}:latest", name.partition(":")[0] if "/" in name else name)):
+            return True
+        try:  # an alias is served without being listed
+            entry = await self.http.lookup(f"{self.prefix}/models/{quote(name, safe='')}")
+        except UpstreamError:
+            return False
+        return isinstance(entry, dict) and "id" in entry
 
     def prepare(self, exchange: Exchange) -> None:
         """Make the last changes to the body."""
@@ -70,9 +131,37 @@ class OpenAi(Adapter):
 
     def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
         error = self.http.error(status, body, retry_after)
-        if error.fault in (Fault.BAD_REQUEST, Fault.SERVER_ERROR) and _CONTEXT_OVERFLOW.search(str(body)):
-            error.fault = Fault.CONTEXT
+        reclassify(error, body)
         return error
+
+    async def _refusal(self, response: Response, exchange: Exchange) -> UpstreamError:
+        body = await read_error(response)
+        error = self.error(response.status, body, retry_after_of(response))
+        error.repair = repair_for_turns(exchange, error)
+        if error.repair is None:
+            self.repairs.find(exchange, error, body)
+        return error
+
+    def _take_reply(self, reply: Json, exchange: Exchange) -> None:
+        self._raise_any_error(reply)
+        self.normalise(reply, exchange)
+        try:
+            if self.provider.overflows_silently and exchange.call.kind == "chat" and _is_empty(reply):
+                raise _silent_overflow()
+            if exchange.call.is_translated:
+                _fit_for_translation(reply, exchange)
+        except MALFORMED:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
+        exchange.set_reply(reply)
+
+    async def _take_stream(self, response: Response, start: bytes, exchange: Exchange) -> None:
+        stream = exchange.stream
+        if exchange.call.is_translated:
+            stream.tagged_reasoning = _tagged_reasoning(exchange)
+            stream.packs_call_ids = True
+        await self._relay_events(response, start, exchange)
+        if self.provider.overflows_silently and not stream.has_content and not stream.usage:
+            raise _silent_overflow()
 
     def _raise_any_error(self, data: Json, is_error: bool = False) -> None:
         if is_error or data.get("error") or data.get("object") == "error":
@@ -125,6 +214,30 @@ class OpenAi(Adapter):
         return False
 
 
-def _context_length(entry: Json) -> int | None:
-    lengths = (entry.get(name) for name in ("context_length", "max_model_len", "context_window"))
-    return next((length for length in lengths if type(length) is int), None)
+def _has_defaults(config: Upstream) -> bool:
+    return config.type in PROVIDERS and (config.type != GENERIC_TYPE or config.url is None)
+
+
+def _tagged_reasoning(exchange: Exchange) -> TaggedReasoning | None:
+    """A continuation starts in the middle of an answer, where a tag is only text."""
+    return None if exchange.call.wants_prefill else TaggedReasoning(exchange.body["messages"])
+
+
+def _fit_for_translation(reply: Json, exchange: Exchange) -> None:
+    """The other dialects have a place of their own for reasoning, and rules for ids."""
+    for choice in reply["choices"]:
+        if message := choice.get("message"):
+            normalise_message(message)
+            call_ids.make_portable(message)
+            if tagged := _tagged_reasoning(exchange):
+                tagged.move(message, is_last=True)
+
+
+def _is_empty(reply: Json) -> bool:
+    messages = (choice.get("message") or {} for choice in reply.get("choices") or ())
+    says_something = any(value for message in messages for name, value in message.items() if name != "role")
+    return not says_something and not (reply.get("usage") or {}).get("prompt_tokens")
+
+
+def _silent_overflow() -> UpstreamError:
+    return UpstreamError(Fault.CONTEXT, "read no prompt and said nothing, as it does when a prompt is too long")

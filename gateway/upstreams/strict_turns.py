@@ -22,17 +22,21 @@ def repair_for_turns(exchange: Exchange, refusal: UpstreamError) -> Repair | Non
     """The messages in another arrangement, if that would answer the refusal."""
     if not (exchange.call.is_translated and _COMPLAINT.search(refusal.detail or "")):
         return None
-    turns: list[Json] = []
-    for role, run in groupby(_with_system_first(exchange.body["messages"]), key=lambda message: message["role"]):
-        messages = list(run)
-        turns += [_joined(messages)] if role in ("system", "user") else messages
-    return None if turns == exchange.body["messages"] else Repair(_REPAIR, turns)
+    return None if _alternating(exchange.body["messages"]) == exchange.body["messages"] else Repair(_REPAIR)
 
 
 def apply_repair_for_turns(exchange: Exchange) -> None:
-    if turns := exchange.repairs.get(_REPAIR):
-        exchange.body["messages"] = turns
+    if _REPAIR in exchange.repairs:
+        exchange.body["messages"] = _alternating(exchange.body["messages"])
         exchange.dropped.append(_REPAIR)
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    turns: list[Json] = []
+    for role, run in groupby(_with_system_first(messages), key=lambda message: message["role"]):
+        alike = list(run)
+        turns += [_joined(alike)] if role in ("system", "user") else alike
+    return turns
 
 
 def _with_system_first(messages: list[Json]) -> Iterator[Json]:

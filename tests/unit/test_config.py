@@ -134,7 +134,7 @@ def test_all_problems_are_reported_together_with_their_lines(problems):
         ("    models: {chat: {overrides: {model: other}}}\n", 5, "cannot be set here"),
         ("    models: {chat: {initial_messages: {content: hi}}}\n", 5, "role' is required"),
         ("  - {name: gpu, type: openai, url: 'http://b'}\n", 5, "used twice"),
-        ("  - {name: b, type: openai}\n", 5, "needs `url`"),
+        ("  - {name: b, type: azure}\n", 5, "needs `url`"),
         ("  - {name: b, type: openai, url: 'http://me:secret@b'}\n", 5, "password"),
     ],
 )

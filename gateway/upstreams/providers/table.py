@@ -1,0 +1,111 @@
+"""Each provider of OpenAI's format, as one row. A row spares a request the refusal that would teach the same."""
+
+import re
+from typing import NamedTuple
+
+from gateway.upstreams.providers.changes import AssistantFields, Change, DisablePlugin, Drop, Rename
+from gateway.upstreams.providers.history import CallIds, DeveloperAsSystem, Reasoning, Signatures, StrictOrder
+from gateway.upstreams.providers.prefill import BY_PREFIX_WITH_ECHO, UNASKED, Prefill
+from gateway.upstreams.service import Service
+
+
+class Provider(NamedTuple):
+    service: Service = Service()
+    changes: tuple[Change, ...] = ()  # to every chat, in this order
+    prefill: Prefill | None = None  # None where it is not known to continue a message
+    never_prefills: tuple[str, ...] = ()  # how the names start of the models that are known not to
+    reads_signatures: bool = False
+    overflows_silently: bool = False  # it may answer an overflow with an empty reply
+    lists_models: bool = True  # whether its list has every name that it serves
+    listed_prefix: str = ""  # what its list puts before each name
+    loaded_models_path: str | None = None  # from the root: a list of loaded models, with their context lengths
+
+
+# The type of any server of this format. It is its namesake's row only at that provider's address.
+GENERIC_TYPE = "openai"
+UNKNOWN = Provider(reads_signatures=True)
+
+_EVERY_MODEL = ("",)
+_MAX_TOKENS = Rename("max_completion_tokens", "max_tokens")
+_AS_OPENAI = (Rename("max_tokens", "max_completion_tokens"), Reasoning(None), CallIds(re.compile(".{1,40}")))
+_CONTINUE = ("continue_final_message", True)
+
+PROVIDERS = {
+    "azure": Provider(
+        Service(None, "AZURE_OPENAI_API_KEY", r"[\w-]+\.(openai|services\.ai|cognitiveservices)\.azure\.com"),
+        _AS_OPENAI,
+        never_prefills=_EVERY_MODEL,
+        lists_models=False,  # requests name deployments
+    ),
+    "bedrock": Provider(
+        Service(
+            None,
+            "AWS_BEARER_TOKEN_BEDROCK",
+            r"bedrock-runtime\.[a-z]{2}(-[a-z]+)+-\d\.amazonaws\.com|bedrock-mantle\.[a-z]{2}(-[a-z]+)+-\d\.api\.aws",
+        ),
+        lists_models=False,
+    ),
+    "deepseek": Provider(
+        Service("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+        (_MAX_TOKENS, DeveloperAsSystem(), Reasoning("reasoning_content", is_required_with_tools=True)),
+        Prefill(marks_message=True, path="/beta"),
+    ),
+    "gemini": Provider(
+        Service("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
+        (
+            Signatures(are_required=True),
+            Rename("max_tokens", "max_completion_tokens", only_beside_new=True),
+            Drop("store"),
+            AssistantFields(("role", "content", "name", "tool_calls", "extra_content")),
+        ),
+        reads_signatures=True,
+        listed_prefix="models/",
+    ),
+    "groq": Provider(
+        Service("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+        (
+            Reasoning("reasoning"),
+            AssistantFields(("role", "content", "name", "reasoning", "tool_calls", "function_call")),
+        ),
+        UNASKED,
+    ),
+    "lmstudio": Provider(
+        Service("http://localhost:1234/v1", "LM_API_TOKEN"),
+        (_MAX_TOKENS,),
+        overflows_silently=True,
+        loaded_models_path="/api/v1/models",
+    ),
+    "mistral": Provider(
+        Service("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+        (
+            _MAX_TOKENS,
+            Rename("seed", "random_seed"),
+            Drop("store"),
+            CallIds(re.compile("[a-zA-Z0-9]{9}")),
+            DeveloperAsSystem(),
+            Reasoning("content"),
+            AssistantFields(("role", "content", "tool_calls", "prefix")),
+            StrictOrder(),
+        ),
+        BY_PREFIX_WITH_ECHO,
+    ),
+    "openai": Provider(Service("https://api.openai.com/v1", "OPENAI_API_KEY"), _AS_OPENAI),
+    "openrouter": Provider(
+        Service("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+        # For a small context it would cut the middle out of a long prompt, without a word.
+        (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms")),
+        UNASKED,
+        never_prefills=("openai/",),
+    ),
+    "sglang": Provider(Service("http://localhost:30000/v1"), prefill=Prefill((_CONTINUE,))),
+    "vllm": Provider(
+        Service("http://localhost:8000/v1", "VLLM_API_KEY"),
+        prefill=Prefill((_CONTINUE, ("add_generation_prompt", False))),
+    ),
+    "xai": Provider(Service("https://api.x.ai/v1", "XAI_API_KEY"), (_MAX_TOKENS, Reasoning("reasoning_content"))),
+}
+
+
+def provider_of(type_name: str, url: str | None) -> Provider:
+    provider = PROVIDERS.get(type_name, UNKNOWN)
+    return UNKNOWN if type_name == GENERIC_TYPE and url not in (None, provider.service.url) else provider
