@@ -31,13 +31,6 @@ def pack(call_id: str, signature: str | None = None) -> str:
     return _PACKED + base64.urlsafe_b64encode(dumps((call_id, signature))).decode().rstrip("=")
 
 
-def make_portable(message: Json) -> None:
-    """Pack the ids in a normalised message or delta, in place."""
-    for call in message.get("tool_calls", ()):
-        if call.get("id"):
-            call["id"] = pack(call["id"])
-
-
 def unpack(call_id: str) -> CallId:
     if not call_id.startswith(_PACKED):
         return CallId(call_id)

@@ -1,14 +1,13 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
-from gateway.core import call_ids
 from gateway.core.accumulate import ENVELOPE, Accumulator
 from gateway.core.choices import ChoiceForm
 from gateway.core.chunks import Chunk, ParsedChunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_message, normalise_usage
-from gateway.core.reasoning import TaggedReasoning
 from gateway.core.repetition import Repetition
+from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a random field in every chunk has no shape to learn.
@@ -34,7 +33,6 @@ class ChunkStream:
         self.expected_choices = 1
         self.repetition: Repetition | None = None  # what the answer has to start with, and the client must not get
         self.tagged_reasoning: TaggedReasoning | None = None  # for an only choice, until its answer proper begins
-        self.packs_call_ids = False  # for a client that accepts only some ids
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, ParsedChunk] = {}
         self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
@@ -179,8 +177,6 @@ class ChunkStream:
             self._tool_calls[index] = CallNumbering()
         calls = self._tool_calls[index]
         changed |= self.form.normalise_piece(choice, is_first, calls)
-        if self.packs_call_ids and calls.count:
-            call_ids.make_portable(choice["delta"])
         if choice.get("finish_reason"):
             changed |= self.form.normalise_finish(choice, calls.count > 0)
             self.is_finishing = True

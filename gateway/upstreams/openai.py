@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from gateway.config.reader import Where
 from gateway.config.schema import Capabilities, Model, Upstream
-from gateway.core import call_ids
+from gateway.core.call import text_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
-from gateway.core.reasoning import TaggedReasoning
 from gateway.core.sse import SseDecoder, parse_event
+from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
@@ -149,7 +149,7 @@ class OpenAi(Adapter):
             if self.provider.overflows_silently and exchange.call.kind == "chat" and _is_empty(reply):
                 raise _silent_overflow()
             if exchange.call.is_translated:
-                _fit_for_translation(reply, exchange)
+                _move_tagged_reasoning(reply, exchange)
         except MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
         exchange.set_reply(reply)
@@ -158,7 +158,6 @@ class OpenAi(Adapter):
         stream = exchange.stream
         if exchange.call.is_translated:
             stream.tagged_reasoning = _tagged_reasoning(exchange)
-            stream.packs_call_ids = True
         await self._relay_events(response, start, exchange)
         if self.provider.overflows_silently and not stream.has_content and not stream.usage:
             raise _silent_overflow()
@@ -219,18 +218,19 @@ def _has_defaults(config: Upstream) -> bool:
 
 
 def _tagged_reasoning(exchange: Exchange) -> TaggedReasoning | None:
-    """A continuation starts in the middle of an answer, where a tag is only text."""
-    return None if exchange.call.wants_prefill else TaggedReasoning(exchange.body["messages"])
+    if exchange.call.wants_prefill:
+        return None  # a continuation starts in the middle of an answer, where a tag is only text
+    messages = exchange.body["messages"]
+    return TaggedReasoning(
+        lambda tag: any(tag in text_of(one) for one in messages if one["role"] in ("system", "user"))
+    )
 
 
-def _fit_for_translation(reply: Json, exchange: Exchange) -> None:
-    """The other dialects have a place of their own for reasoning, and rules for ids."""
+def _move_tagged_reasoning(reply: Json, exchange: Exchange) -> None:
     for choice in reply["choices"]:
-        if message := choice.get("message"):
+        if (message := choice.get("message")) and (tagged := _tagged_reasoning(exchange)):
             normalise_message(message)
-            call_ids.make_portable(message)
-            if tagged := _tagged_reasoning(exchange):
-                tagged.move(message, is_last=True)
+            tagged.move(message, is_last=True)
 
 
 def _is_empty(reply: Json) -> bool:
