@@ -27,6 +27,8 @@ def test_mistakes_give_one_message(tmp_path):
         (["serve"], "`gateway init` writes"),
         (["serve", "--llamacpp", "localhost:8080"], "--llamacpp url: must be an http"),
         (["serve", "--llamacpp", "http://127.0.0.1:1", "--listen", "0.0.0.0:1"], "without keys"),
+        (["serve", "--upstream", "grok"], "did you mean 'groq'?"),
+        (["serve", "--upstream", "azure"], "--upstream azure: needs `url`"),
         (["serve", "--llamacpp", "http://127.0.0.1:1", "--watch"], "not both"),
     ]:
         result = run_command(*arguments, cwd=tmp_path)
@@ -43,6 +45,26 @@ def test_check_warns_of_settings_without_effect(tmp_path):
     assert run_command("check", cwd=tmp_path).stdout.splitlines()[1:] == [
         "Warning: no upstream serves the fallback 'b'.",
         "Warning: the `template` of 'a' is not used, since 'gpu' applies its own.",
+    ]
+
+
+def test_check_warns_where_a_budget_can_be_escaped(tmp_path):
+    price = {"input": 1}
+    cloud = {"name": "cloud", "type": "openai", "url": "http://cloud.example", "allow": ["gpt-*", "o?", "old-*"]}
+    cloud |= {"deny": "old-*", "prices": {"gpt-4*": price}, "models": {"paid": {"price": price}, "bare": "behind"}}
+    own = {"name": "own", "type": "vllm", "url": "http://own.example", "private": True}
+    rules = {
+        "any": {},
+        "mini": {"allow": "*-mini"},
+        "priced": {"allow": ["gpt-4o*", "paid"]},
+        "inside": {"private_only": True},
+        "unlimited": {"budget": None},
+    }
+    keys = [{"name": name, "key": f"secret-{name}", "budget": {"day": 1}} | rule for name, rule in rules.items()]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"upstreams": [cloud, own], "keys": keys}))
+    assert run_command("check", cwd=tmp_path).stdout.splitlines()[1:] == [
+        "Warning: the budget of key 'any' does not limit what has no price at 'cloud': 'bare', 'gpt-*', 'o?'.",
+        "Warning: the budget of key 'mini' does not limit what has no price at 'cloud': 'gpt-*-mini'.",
     ]
 
 
@@ -67,6 +89,16 @@ async def test_serve_without_a_file(start_gateway, scripted):
     assert (await gateway.chat()).text == ANSWER
     assert upstream.requests[0].headers["Authorization"] == "Bearer sk-from-env"
     assert (await gateway.row())["upstream"] == "openai"
+
+
+async def test_serve_with_upstreams_of_any_type(start_gateway, scripted):
+    upstream = await scripted()
+    urls = (f"http://127.0.0.1:{free_port()}/v1", f"{upstream.url}/v1?a=b")
+    arguments = [*(f"--upstream=groq={url}" for url in urls), "--listen", "127.0.0.1:0"]
+    gateway = await start_gateway(arguments=arguments, env={"GROQ_API_KEY": "only-for-its-own-address"})
+    assert (await gateway.chat()).headers["x-gateway-upstream"] == "groq-2"
+    assert upstream.requests[0].path == "/v1/chat/completions?a=b"
+    assert "Authorization" not in upstream.requests[0].headers
 
 
 async def test_a_port_in_use_is_named(start_gateway, scripted):

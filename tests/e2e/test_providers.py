@@ -157,6 +157,11 @@ async def test_a_repair_that_would_change_the_meaning_passes_the_upstream_over(r
         assert rig.spare.requests[-1].body.items() >= fields.items()
 
 
+async def test_a_field_that_is_refused_inside_a_tool_passes_the_upstream_over(rig):
+    rig.odd.script = [failure(400, "Unknown name \"parameters\" at 'tools[0].function': Cannot find field.")]
+    assert await faults(rig, await rig.front.chat(model="odd+spare", tools=TOOLS)) == ["unsupported", None]
+
+
 async def test_words_that_an_error_quotes_teach_nothing(rig):
     words = "property 'temperature' is unsupported"
     rig.odd.script = [failure(400, f"Invalid value: {words}")]

@@ -8,7 +8,7 @@ from gateway.core.jsonio import Json
 
 # Without one of these the answer would mean something else, unless it has one of the values beside it.
 _MEANINGFUL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("model", "messages", "prompt", "input", "suffix", "echo", "dimensions"), ()),
+    **dict.fromkeys(("model", "messages", "prompt", "input", "suffix", "echo", "dimensions", "stream"), ()),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "stop", "stop_token_ids", "logit_bias"), ()),
     **dict.fromkeys(("tools", "functions", "web_search_options", "documents", "audio"), ()),
     **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "continue_final_message"), ()),

@@ -30,7 +30,7 @@ _REFUSED_FIELD = _patterns(
     r"extra_forbidden\W+loc\W+([^\])]{1,200})",
     r"`(\w+)` is not supported with this model",
 )
-_REFUSED_VALUE = _patterns(r"unsupported value: \W+(\w+)", r"`(reasoning_effort)` must be one of")
+_REFUSED_VALUE = _patterns(r"unsupported value: '(\w+)'", r"`(reasoning_effort)` must be one of")
 _REFUSED_NULL = _patterns(r"value is not a (?:string|struct|list)\W+null")
 _HIGHEST_LIMIT = _patterns(
     r"supports at most (\d{1,9}) completion tokens",
@@ -82,9 +82,11 @@ def cures(refusal: Any, sent: Json) -> Iterator[list[Cure]]:
         messages = sent.get("messages") or ()
         for field in {name for message in messages for name, value in message.items() if value is None} - {"content"}:
             yield [Cure(DropFromMessages(field))]
-    for complaint in complaints(_REFUSED_FIELD):
+    for complaint in dict.fromkeys(complaints(_REFUSED_FIELD)):
         for place in complaint.split(", ") if re.fullmatch(r"[\w, ]+", complaint) else [complaint]:
-            yield [Cure(change) for change in _without_field(place, text)]
+            *outer, name = re.findall(r"\w+", place) or [""]
+            if f'"{name}":' in request or f'"{_snake_case(name)}":' in request:
+                yield [Cure(change) for change in _without_field(outer, name, text)]
 
 
 def asks_for_prefix(refusal: Any) -> bool:
@@ -92,10 +94,13 @@ def asks_for_prefix(refusal: Any) -> bool:
     return bool(_ASKS_FOR_PREFIX.search(str(refusal)))
 
 
-def _without_field(place: str, text: str) -> list[Change]:
-    """`place` ends with the field's name, and `text` is the whole error."""
-    *outer, name = re.findall(r"\w+", place) or [""]
-    field = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _without_field(outer: list[str], name: str, text: str) -> list[Change]:
+    """`outer` is the path to the field, as far as the error gives one, and `text` is the whole error."""
+    field = _snake_case(name)
     is_by_schema = "extra_forbidden" in text
     in_request: list[Change] = [Drop(name), Drop(field)]
     in_messages: list[Change] = [DropFromMessages(name)]

@@ -1,5 +1,6 @@
 """Fits each request to one upstream: by its provider's row, by what it refused before, and by what it refuses now."""
 
+from itertools import islice
 from typing import Any
 
 from gateway.core.errors import Fault, Repair, UpstreamError
@@ -41,7 +42,7 @@ class Repairs:
         return prefill
 
     def find(self, exchange: Exchange, error: UpstreamError, refusal: Any) -> None:
-        """Give `error` the repair for the refusal. Where that would alter the meaning, the upstream is passed over."""
+        """Give `error` the repair for the refusal. An upstream that no harmless one would satisfy is passed over."""
         if error.fault not in (Fault.BAD_REQUEST, Fault.UNSUPPORTED) or len(exchange.repairs) >= MAX_REPAIRS:
             return
         if exchange.call.wants_prefill and asks_for_prefix(refusal):
@@ -49,16 +50,17 @@ class Repairs:
             return
         trial = exchange.body.copy()
         found: list[Cure] = []
+        complaints = list(islice(cures(refusal, exchange.body), MAX_CHANGES))
         try:
-            for choices in cures(refusal, exchange.body):
-                cure = next((cure for cure in choices if cure.change.apply(trial)), None)
-                if cure and len(found) < MAX_CHANGES:
+            for choices in complaints:
+                if cure := next((cure for cure in choices if cure.change.apply(trial)), None):
                     found.append(cure)
         except UpstreamError:
-            error.fault = Fault.UNSUPPORTED
-            return
+            found = []
         if found:
             error.repair = Repair(f"{_CURES}{found}", found)
+        elif complaints:
+            error.fault = Fault.UNSUPPORTED
 
     def remember(self, exchange: Exchange) -> None:
         """Keep the repairs of a request that the upstream has accepted, for the model's later requests."""
