@@ -17,10 +17,13 @@ class StopMatcher:
         for sequence in sorted(filter(None, sequences)):
             if not (self._sequences and sequence.startswith(self._sequences[-1])):
                 self._sequences.append(sequence)
+        self._whole = set(self._sequences)
         self._initials = {sequence[0] for sequence in self._sequences}
         self._longest = max(map(len, self._sequences), default=0)
+        self._lengths: dict[str, list[int]] = {}  # by a sequence's last letter, the longest first
+        for length, letter in sorted({(len(sequence), sequence[-1]) for sequence in self._sequences}, reverse=True):
+            self._lengths.setdefault(letter, []).append(length)
         self._held = ""
-        self._starts: list[int] = []  # where in `_held` a sequence may have begun
 
     def feed(self, piece: str) -> str:
         """The text that can now be shown. There is no more once a sequence has matched."""
@@ -29,24 +32,24 @@ class StopMatcher:
         if not self._held and self._initials.isdisjoint(piece):
             return piece
         text = self._held + piece
-        new_starts = [place for place, letter in enumerate(piece, len(self._held)) if letter in self._initials]
-        matches, unfinished = [], []
-        for start in self._starts + new_starts:
-            rest = text[start : start + self._longest]
-            after = bisect_right(self._sequences, rest)
-            if after and rest.startswith(self._sequences[after - 1]):
-                matches.append((start + len(self._sequences[after - 1]), start))
-            elif after < len(self._sequences) and self._sequences[after].startswith(rest):
-                unfinished.append(start)
-        if matches:
-            end, start = min(matches)
-            self.matched, self._held, self._starts = text[start:end], "", []
-            return text[:start]
-        safe = unfinished[0] if unfinished else len(text)
-        self._held, self._starts = text[safe:], [start - safe for start in unfinished]
+        for end, letter in enumerate(piece, len(self._held) + 1):
+            for length in self._lengths.get(letter, ()):
+                if length <= end and text[end - length : end] in self._whole:
+                    self.matched, self._held = text[end - length : end], ""
+                    return text[: end - length]
+        starts = range(max(len(text) - self._longest, 0), len(text))
+        safe = next((start for start in starts if self._may_begin_at(text, start)), len(text))
+        self._held = text[safe:]
         return text[:safe]
+
+    def _may_begin_at(self, text: str, start: int) -> bool:
+        if text[start] not in self._initials:
+            return False
+        rest = text[start:]
+        after = bisect_right(self._sequences, rest)
+        return after < len(self._sequences) and self._sequences[after].startswith(rest)
 
     def flush(self) -> str:
         """What was held back, once the text has ended."""
-        held, self._held, self._starts = self._held, "", []
+        held, self._held = self._held, ""
         return held

@@ -17,7 +17,7 @@ class Turn(NamedTuple):
 
 def turns_of(messages: list[Json], dropped: list[str]) -> list[Turn]:
     """Every message in order. Tool calls and their results are written out as text, the results as the user's."""
-    turns: list[Turn] = []
+    said: list[tuple[str, list[str], list[Json]]] = []  # each turn's role, texts and images
     tool_names: dict[str, str] = {}
     lost: dict[str, None] = {}
     follows_result = False
@@ -34,16 +34,17 @@ def turns_of(messages: list[Json], dropped: list[str]) -> list[Turn]:
         if is_result:
             name = message.get("name") or tool_names.get(message.get("tool_call_id") or "", "tool")
             role, texts = "user", [f"[Result of {name}]", *texts]
-            if follows_result:
-                previous = turns.pop()
-                texts, images = [previous.text, *texts], [*previous.images, *images]
         for field, value in message.items():
             if value and field not in _WRITTEN_FIELDS and not (is_result and field == "name"):
                 lost[f"messages.{field}"] = None
+        if not (is_result and follows_result):
+            said.append(("system" if role == "developer" else role, [], []))
+        _, turn_texts, turn_images = said[-1]
+        turn_texts += texts
+        turn_images += images
         follows_result = is_result
-        turns.append(Turn("system" if role == "developer" else role, "\n".join(texts), tuple(images)))
     dropped += lost
-    return turns
+    return [Turn(role, "\n".join(texts), tuple(images)) for role, texts, images in said]
 
 
 def split_system(turns: list[Turn]) -> tuple[str, list[Turn]]:
