@@ -28,7 +28,8 @@ class Launched(Adapter):
         self._engine = ENGINES[config.type]
         # Connected to nothing: it only says what this type of server cannot do.
         self._engine_adapter: Adapter = resolve_name(self._engine.adapter)(config, connections)
-        self.kinds = self._engine_adapter.kinds
+        # Counting tokens is not worth loading a model for, which may push another out.
+        self.kinds = tuple(kind for kind in ("chat", "completion", "embedding") if kind in self._engine_adapter.kinds)
         files = files_of(list(config.models.values()))
         self._keys = {name: self._key_of(model, files) for name, model in config.models.items()}
         self._context_lengths: dict[Hashable, int | None] = {}
@@ -98,8 +99,7 @@ class Launched(Adapter):
             await self._files.provide(file)
 
     def _build(self, name: str) -> ModelServer:
-        arguments = self._engine.arguments(self.config.models[name])
-        return ModelServer(name, self._engine, arguments, self.config, self.http.connections)
+        return ModelServer(name, self._engine, self.config, self.http.connections)
 
     async def probe(self) -> Report:
         command_of(self._engine, self._launch)

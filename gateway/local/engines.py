@@ -4,10 +4,13 @@ import importlib.util
 import os
 import sys
 import tempfile
+from itertools import pairwise
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import ClassVar
 
 from gateway.config.schema import Launch, Model, Upstream
+from gateway.local.gguf import read_metadata
 from gateway.local.process import free_port
 from gateway.local.settings import (
     GgufSettings,
@@ -18,6 +21,16 @@ from gateway.local.settings import (
     own_settings,
 )
 
+_POOLING_BY_LAST_TOKEN = 3
+_TGI_WRAPPERS = Path(__file__).with_name("tgi_wrappers")
+# Flags that take a secret, and how to give it instead.
+_SECRET_FLAGS = {
+    "--api-key": "set the upstream's `api_key`",
+    "--hf-token": "set HF_TOKEN in `launch.env`",
+    "-hft": "set HF_TOKEN in `launch.env`",
+    "--ngrok-authtoken": "run the tunnel by itself",
+}
+
 
 class Engine:
     adapter: ClassVar[str]  # speaks to the running server
@@ -26,6 +39,8 @@ class Engine:
     flags: ClassVar[dict[str, str]]  # by setting
     host_flag = "--host"
     key_variable = "API_KEY"
+    # Where the key can fail to reach the server: a route that then answers without it.
+    guarded_route: ClassVar[str | None] = None
 
     def argument_problems(self, model: Model) -> Problems:
         settings = {flag: name for name, flag in self.flags.items() if getattr(model, name) is not None}
@@ -33,8 +48,8 @@ class Engine:
             flag = argument.partition("=")[0]
             if flag in (self.host_flag, "--port", "--api-key", "--api-key-file"):
                 yield ("args", position), "is chosen by the gateway"
-            elif flag in ("--hf-token", "-hft"):
-                yield ("args", position), "would show a secret to this machine's users: set HF_TOKEN in `launch.env`"
+            elif flag in _SECRET_FLAGS:
+                yield ("args", position), f"would show a secret to this machine's users: {_SECRET_FLAGS[flag]}"
             elif flag in settings:
                 yield ("args", position), f"is already given by `{settings[flag]}`"
 
@@ -46,6 +61,14 @@ class Engine:
                 arguments += [flag] if value is True else [flag, str(value)]
         return [*arguments, *_extra_arguments(model)]
 
+    def arguments_from_file(self, model: Model) -> list[str]:
+        """Defaults that depend on what the model's file holds. It may block, and `arguments` follow them."""
+        return []
+
+    def with_key(self, environment: dict[str, str], key: str) -> dict[str, str]:
+        """The environment of a server that is to demand this key. No command line may show it."""
+        return environment | {self.key_variable: key}
+
     def environment(self, port: int) -> dict[str, str]:
         """Defaults, which the gateway's environment and `launch.env` override."""
         return {}
@@ -56,7 +79,7 @@ class Engine:
 
 
 class LlamaCppEngine(Engine):
-    adapter = "gateway.upstreams.llamacpp:LlamaCpp"
+    adapter = "gateway.upstreams.llamacpp.adapter:LlamaCpp"
     command = ("llama-server",)
     advice = "install llama.cpp, or set `launch.command` to the path of its llama-server"
     flags: ClassVar = {
@@ -69,12 +92,12 @@ class LlamaCppEngine(Engine):
     }
     key_variable = "LLAMA_API_KEY"
 
-    def arguments(self, model: Model) -> list[str]:
-        batch = []
-        if isinstance(model, GgufSettings) and model.embeddings and model.context_size:
-            # An input must fit in one batch, which is otherwise 512 tokens whatever the context.
-            batch = ["--batch-size", str(model.context_size), "--ubatch-size", str(model.context_size)]
-        return [*batch, *super().arguments(model)]
+    def arguments_from_file(self, model: Model) -> list[str]:
+        """An input to embed must fit in one batch, which is otherwise 512 tokens whatever the context."""
+        if not (isinstance(model, GgufSettings) and model.embeddings and model.file):
+            return []
+        size = _context_in(self.arguments(model)) or _longest_unsplit_input(model.file)
+        return ["--batch-size", str(size), "--ubatch-size", str(size)] if size else []
 
 
 class TgiEngine(Engine):
@@ -85,6 +108,13 @@ class TgiEngine(Engine):
         setting: f"--{setting.replace('_', '-')}" for setting in own_settings(TgiSettings) if setting != "args"
     }
     host_flag = "--hostname"
+    guarded_route = "/tokenize"
+
+    def with_key(self, environment: dict[str, str], key: str) -> dict[str, str]:
+        """The launcher would copy API_KEY to its router's command line, so a wrapper gives it to the router alone."""
+        path = os.pathsep.join((str(_TGI_WRAPPERS), environment.get("PATH", os.defpath)))
+        kept = {name: value for name, value in environment.items() if name != "API_KEY"}
+        return kept | {"PATH": path, "TGI_ROUTER_API_KEY": key}
 
     def environment(self, port: int) -> dict[str, str]:
         # With the launcher's fixed defaults, two models could not run side by side.
@@ -143,6 +173,8 @@ def launch_problems(config: Upstream) -> Problems:
 def _command_problems(launch: Launch) -> Problems:
     if "\0" in "".join((*launch.command, *launch.env, *launch.env.values(), str(launch.directory))):
         yield ("launch",), "must not hold a NUL character"
+    for flag in sorted({argument.partition("=")[0] for argument in launch.command} & _SECRET_FLAGS.keys()):
+        yield ("launch", "command"), f"would show a secret to this machine's users: {_SECRET_FLAGS[flag]}"
     for name in launch.env:
         if not name or "=" in name:
             yield ("launch", "env", name), "is not the name of a variable"
@@ -160,3 +192,22 @@ def _shared_file_problems(models: dict[str, Model]) -> Problems:
 
 def _extra_arguments(model: Model) -> tuple[str, ...]:
     return model.args or () if isinstance(model, LlamaCppSettings | TgiSettings) else ()
+
+
+def _context_in(arguments: list[str]) -> int | None:
+    given = [value for flag, value in pairwise(arguments) if flag in ("-c", "--ctx-size")]
+    return int(given[-1]) if given and given[-1].isdecimal() else None
+
+
+def _longest_unsplit_input(file: Path) -> int | None:
+    """The context that the model was trained for, unless the server can feed it an input in pieces."""
+    try:
+        metadata = read_metadata(file)
+    except (OSError, ValueError):
+        return None  # the server will say what is wrong
+    architecture = metadata.get("general.architecture")
+    is_causal = metadata.get(f"{architecture}.attention.causal", True)
+    if is_causal and metadata.get(f"{architecture}.pooling_type") == _POOLING_BY_LAST_TOKEN:
+        return None  # these have long contexts, and a batch of that size would take gigabytes
+    length = metadata.get(f"{architecture}.context_length")
+    return length if type(length) is int else None

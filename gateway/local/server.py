@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -19,6 +19,7 @@ from gateway.local.process import Process, free_port
 from gateway.upstreams.base import Adapter, require_features
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
+from gateway.upstreams.http import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +49,10 @@ def command_of(engine: Engine, launch: Launch) -> list[str]:
 class ModelServer:
     _adapter: Adapter
 
-    def __init__(
-        self, name: str, engine: Engine, arguments: Sequence[str], config: Upstream, connections: Connections
-    ) -> None:
+    def __init__(self, name: str, engine: Engine, config: Upstream, connections: Connections) -> None:
         self.capabilities = Capabilities()
         self._name = name
         self._engine = engine
-        self._arguments = arguments
         self._config = config
         self._launch = config.launch or Launch()
         self._connections = connections
@@ -72,6 +70,7 @@ class ModelServer:
             self._spawning = asyncio.create_task(self._spawn())
             await asyncio.shield(self._spawning)
             slots = await self._wait_until_ready()
+            await self._warn_if_unguarded()
         except UpstreamError as error:
             log.error("%s %s", self._config.name, error)
             raise
@@ -123,12 +122,14 @@ class ModelServer:
 
     async def _spawn(self) -> None:
         engine, launch = self._engine, self._launch
+        model = self._config.models[self._name]
         command = command_of(engine, launch)
         try:
+            command += await asyncio.to_thread(engine.arguments_from_file, model)
             # The key keeps other users of this machine from going round the gateway's rules and record.
             port, key = free_port(), self._config.api_key or secrets.token_hex(24)
-            command += [*self._arguments, engine.host_flag, "127.0.0.1", "--port", str(port)]
-            process = Process({**engine.environment(port), **os.environ, **launch.env, engine.key_variable: key})
+            command += [*engine.arguments(model), engine.host_flag, "127.0.0.1", "--port", str(port)]
+            process = Process(engine.with_key({**engine.environment(port), **os.environ, **launch.env}, key))
             config = replace(self._config, url=f"http://127.0.0.1:{port}", api_key=key, launch=None)
             self._adapter = resolve_name(engine.adapter)(config, self._connections)
             await process.start(command, launch.directory)
@@ -153,6 +154,17 @@ class ModelServer:
             except (UpstreamError, TimeoutError):
                 await asyncio.wait([exited], timeout=min(max(_POLL_SECONDS, waited / 20), 1))
         raise await self._failure(f"could not load {self._name}: the server")
+
+    async def _warn_if_unguarded(self) -> None:
+        if self._engine.guarded_route is None:
+            return
+        stranger = Endpoint(replace(self._adapter.config, api_key=None), self._connections, strip_v1=True)
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                async with await stranger.request("POST", self._engine.guarded_route, {}, fresh=True) as response:
+                    if response.status != 401:
+                        message = "%s: the server of %s demands no key, so local users can go round the gateway"
+                        log.warning(message, self._config.name, self._name)
 
     async def _failure(self, opening: str) -> UpstreamError:
         assert self._process is not None

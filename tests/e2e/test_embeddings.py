@@ -8,8 +8,10 @@ import struct
 
 import pytest
 
-from scripts.provision import embedding_model, llama_server
+from scripts.provision import embedding_model, llama_server, small_model
+from testbed.harness import HELLO
 from testbed.scripted import reply
+from tests.support.launching import states_of
 
 TEXTS = ["a cat", "a kitten", "tax law"]
 VECTOR = [3.0, 4.0, 12.0]
@@ -87,3 +89,14 @@ async def test_what_a_server_ignores_is_done_by_the_gateway_or_named(start_gatew
         ([["a", "b"]], {"dimensions": 1}),
     ]:
         assert (await ask(sent, **fields)).status == 502
+
+
+@pytest.mark.parametrize("context", [{}, {"args": ["-c", "1024", "--pooling", "mean"]}])
+async def test_a_launched_model_takes_inputs_as_long_as_its_context(start_gateway, context):
+    model = {"file": str(small_model()), "embeddings": True, "threads": 1, "args": ["--pooling", "mean"]} | context
+    launch = {"command": str(llama_server())}
+    gateway = await start_gateway({"name": "box", "type": "llamacpp", "launch": launch, "models": {"long": model}})
+    counted = await gateway.post("/v1/messages/count_tokens", {"model": "long", "messages": HELLO})
+    assert counted.status == 200 and await states_of(gateway) == {"long": "unloaded"}
+    answer = await gateway.post("/v1/embeddings", {"model": "long", "input": "word " * 520})
+    assert answer.status == 200 and answer.json["usage"]["prompt_tokens"] > 512, answer.body

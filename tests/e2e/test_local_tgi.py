@@ -1,14 +1,17 @@
 """Launched servers' lives, with the TGI simulator as the command."""
 
 import asyncio
+import os
+import shlex
 import signal
 import sys
 
+import aiohttp
 import pytest
 
 from testbed.harness import until
 from tests.support import launching
-from tests.support.launching import family_of, is_alive, servers_of, states_of
+from tests.support.launching import family_of, is_alive, port_of, servers_of, states_of
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the warden")
 
@@ -47,6 +50,31 @@ async def test_a_failed_load_shows_the_end_of_the_output_without_secrets_and_fal
     assert "hf_very_secret" not in gateway.log
     await gateway.reload({"upstreams": [config], "routing": {"fallbacks": {"broken": ["chat"]}}})
     assert (await gateway.chat(model="broken")).json["model"] == "chat"
+
+
+async def test_the_key_reaches_the_router_and_no_command_line(start_gateway, tmp_path):
+    # As the real launcher does, this one finds its router on PATH and copies API_KEY to that one's arguments.
+    scripts = {
+        "text-generation-launcher": 'text-generation-router "$@" ${API_KEY:+--api-key "$API_KEY"}; exit',
+        "text-generation-router": f'exec {shlex.join([sys.executable, str(launching.SIMULATOR)])} "$@"',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    launch = upstream(command="text-generation-launcher", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    gateway = await start_gateway(launch | {"api_key": "chosen-secret"}, env={"API_KEY": "inherited-secret"})
+    assert (await gateway.chat()).status == 200
+    assert not [word for process in family_of(gateway) for word in process.cmdline() if word.endswith("-secret")]
+    url = f"http://127.0.0.1:{port_of(servers_of(gateway)[0])}/generate"
+    async with aiohttp.request("POST", url, json={"inputs": "a"}) as response:
+        assert response.status == 401
+    assert "demands no key" not in gateway.log
+
+
+async def test_a_server_that_its_key_did_not_reach_is_warned_of(start_gateway):
+    gateway = await start_gateway(upstream())
+    assert (await gateway.chat()).status == 200
+    assert "the server of chat demands no key" in gateway.log
 
 
 async def test_a_load_outlasts_first_token_and_the_client_that_began_it(start_gateway):

@@ -71,9 +71,10 @@ class Fragile(BaseHTTPRequestHandler):
 def main():
     if "--model" in sys.argv:
         ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1])), Fragile).serve_forever()
-    print("\x1b[31mArgs\x1b[0m", os.environ["API_KEY"], os.environ.get("HF_TOKEN"), flush=True)
+    key = os.environ["TGI_ROUTER_API_KEY"]
+    print("\x1b[31mArgs\x1b[0m", key, os.environ.get("HF_TOKEN"), flush=True)
     if "acme/broken" in sys.argv:
-        sys.exit("x" * 100_000 + f"\nCUDA out of memory, key {os.environ['API_KEY']}, {os.environ.get('HF_TOKEN')}")
+        sys.exit("x" * 100_000 + f"\nCUDA out of memory, key {key}, {os.environ.get('HF_TOKEN')}")
     # Like one of TGI's shards, it has a process group of its own.
     subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(120)"], start_new_session=True)
     while Path("hold").exists():

@@ -10,14 +10,22 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, is_count
 from gateway.prompts.stops import StopMatcher
-from gateway.upstreams.base import CAN_PREFILL, Report
+from gateway.upstreams.base import CAN_PREFILL, Report, require_features
 from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import parse_object, read_body, read_error
+from gateway.upstreams.llamacpp.completions import Mender, needs_mending
+from gateway.upstreams.llamacpp.props import RoutedModels, capabilities_in, field
+from gateway.upstreams.llamacpp.requests import count_body, rephrase_chat
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import take_prefill_flags
 
 _OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repeat_penalty"}
+# Another upstream may be able to do these.
+_UNSUPPORTED = re.compile(
+    r"(image|audio) input is not supported|requires --jinja|prefill is incompatible with|schema conversion failed"
+)
+# From a router, as a 400.
+_NO_MODEL = re.compile(r"model '.*' not found|model is not loaded", re.DOTALL)
 # It answers these with 500, though it is healthy and the request is at fault.
-_UNSUPPORTED = re.compile(r"(image|audio) input is not supported|requires --jinja|prefill is incompatible with")
 _CLIENT_FAULT = re.compile(r"Failed to parse (messages|tools|tool call arguments)|Jinja Exception|Failed to load image")
 
 
@@ -25,14 +33,26 @@ class LlamaCpp(OpenAi):
     is_self_hosted = True
     routes_start_at_root = True
     prefix = "/v1"
+    kinds = ("chat", "completion", "embedding", "token_count")
+    _routed: RoutedModels | None = None  # where the server is a router
+    _is_asleep = False
 
     def capabilities_of(self, model: Model) -> Capabilities:
-        return CAN_PREFILL
+        return (self._routed and self._routed.known(model.name)) or CAN_PREFILL
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return "files" if "files" in features else None
 
     def answer(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+        if exchange.call.kind == "token_count":
+            return self._count_tokens(exchange)
+        if self._routed and exchange.body.get("tools") and not self._routed.known(exchange.body["model"]):
+            return self._answer_once_described(self._routed, exchange)
+        return self._answer(exchange)
+
+    def _answer(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+        if exchange.call.kind == "completion" and needs_mending(exchange.body):
+            return OpenAi.answer(_Completing(self), exchange)
         if exchange.call.reports_stop and self._can_match_stops(exchange.body):
             return OpenAi.answer(_Stopping(self, stops_of(exchange.body)), exchange)
         return super().answer(exchange)
@@ -45,10 +65,7 @@ class LlamaCpp(OpenAi):
     def prepare(self, exchange: Exchange) -> None:
         body = exchange.body
         if exchange.call.kind == "chat":
-            take_prefill_flags(exchange)
-            _rephrase_chat(body)
-            if exchange.is_prefill and not body.get("stream") and body["messages"][-1]["role"] == "assistant":
-                exchange.expect_echo()
+            rephrase_chat(exchange)
         super().prepare(exchange)
         for name, own_name in _OWN_NAMES.items():
             if name in body:
@@ -71,6 +88,8 @@ class LlamaCpp(OpenAi):
         error = super().error(status, body, retry_after)
         if status == 501 or (status in (400, 500) and _UNSUPPORTED.search(error.detail or "")):
             error.fault = Fault.UNSUPPORTED
+        elif status == 400 and _NO_MODEL.fullmatch(error.detail or ""):
+            error.fault = Fault.NOT_FOUND
         elif status == 500 and _CLIENT_FAULT.search(error.detail or ""):
             error.fault, error.status = Fault.BAD_REQUEST, 400
         return error
@@ -83,13 +102,53 @@ class LlamaCpp(OpenAi):
             if error.status is None or error.fault is Fault.UNAUTHORIZED:
                 raise
             return Report()
-        capabilities = Capabilities(
-            context_length=_field(props, int, "default_generation_settings", "n_ctx") or None,
-            tools=_field(props, bool, "chat_template_caps", "supports_tools"),
-            images=_field(props, bool, "modalities", "vision"),
-            audio=_field(props, bool, "modalities", "audio"),
-        )
-        return Report(_field(props, int, "total_slots") or None, capabilities)
+        self._is_asleep = bool(field(props, bool, "is_sleeping"))
+        if field(props, str, "role") != "router":
+            self._routed = None
+            return Report(field(props, int, "total_slots") or None, capabilities_in(props))
+        self._routed = self._routed or RoutedModels(self.http)
+        await self._routed.refresh()
+        return Report()
+
+    async def _answer_once_described(self, routed: RoutedModels, exchange: Exchange) -> None:
+        """A model without tools would ignore them. Asking loads it, as this request is about to."""
+        await routed.learn(exchange.body["model"], may_load=True, connect=exchange.timeouts.connect)
+        require_features(exchange, self.config, self.capabilities_of(exchange.model))
+        await self._answer(exchange)
+
+    async def _count_tokens(self, exchange: Exchange) -> None:
+        if self._is_asleep:
+            raise UpstreamError(Fault.UNSUPPORTED, "would have to load its model to count tokens")
+        url = self.http.url("/v1/messages/count_tokens").update_query(autoload="false")
+        asking = self.http.request("POST", url, count_body(exchange), connect=exchange.timeouts.connect, fresh=True)
+        exchange.was_sent = True
+        async with await asking as response:
+            exchange.status = response.status
+            if response.status != 200:
+                # The gateway then estimates. A refusal here must not count against the model's health.
+                detail = self.error(response.status, await read_error(response)).detail
+                raise UpstreamError(Fault.UNSUPPORTED, "did not count the tokens", detail, status=response.status)
+            exchange.set_reply(parse_object(await read_body(response, exchange.max_bytes)))
+
+
+class _Completing(LlamaCpp):
+    """Serves one completion whose reply needs mending."""
+
+    def __init__(self, adapter: LlamaCpp) -> None:
+        vars(self).update(vars(adapter))
+
+    def prepare(self, exchange: Exchange) -> None:
+        self._mender = Mender(exchange.body)
+        super().prepare(exchange)
+
+    def normalise(self, data: Json, exchange: Exchange) -> bool:
+        super().normalise(data, exchange)
+        try:
+            for choice in data.get("choices") or ():
+                self._mender.mend(choice)
+        except MALFORMED:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
+        return True
 
 
 class _Stopping(LlamaCpp):
@@ -100,7 +159,7 @@ class _Stopping(LlamaCpp):
     """
 
     def __init__(self, adapter: LlamaCpp, stops: list[str]) -> None:
-        self.config, self.http = adapter.config, adapter.http
+        vars(self).update(vars(adapter))
         self._matcher = StopMatcher(stops)
         self._is_over = False
 
@@ -136,29 +195,3 @@ class _Stopping(LlamaCpp):
     def _take(self, frames: list[bytes], exchange: Exchange) -> bool:
         take = super()._take
         return any(take([frame], exchange) or self._is_over for frame in frames)
-
-
-def _rephrase_chat(body: Json) -> None:
-    """Say in another way what the server would ignore without a word."""
-    choice = body.get("tool_choice")
-    if type(choice) is dict and (name := _field(choice, str, "function", "name")):
-        named = [tool for tool in body.get("tools") or () if _field(tool, str, "function", "name") == name]
-        if named:
-            body["tools"], body["tool_choice"] = named, "required"
-    if body.get("response_format") == {"type": "json_object"}:
-        body.setdefault("json_schema", {"type": "object"})
-    last = body["messages"][-1]
-    if last["role"] != "assistant":
-        return
-    if len(body["messages"]) > 1 and not any(value for name, value in last.items() if name != "role"):
-        body["messages"] = body["messages"][:-1]  # it would open no turn for the assistant at all
-    elif not (body.get("logprobs") and body.get("tools")):
-        # It continues that message. A whole reply would repeat its start, and a stream does not. It refuses to stream
-        # logprobs beside tools.
-        body["stream"] = True
-
-
-def _field(value: Any, kind: type, *path: str) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value if type(value) is kind else None
