@@ -143,7 +143,7 @@ def test_the_manuals_examples_work(tmp_path, monkeypatch):
     monkeypatch.setenv("REPLICATE_API_TOKEN", "token")
     examples = re.findall("```yaml\n(.*?)```", manual, re.DOTALL)
     types = [parse_config(example.encode(), "manual", tmp_path).upstreams[0].type for example in examples]
-    assert types == ["llamacpp", "openai", "replicate", "tgi"]
+    assert types == ["llamacpp", "ollama", "openai", "replicate", "tgi"]
     (tmp_path / "a.jinja").write_text(re.findall("```jinja\n(.*?)```", manual, re.DOTALL)[0])
     assert load_template(str(tmp_path / "a.jinja")).render(CHAT[1:2]) == "<|user|>\nHi</s>\n<|assistant|>"
 
