@@ -14,12 +14,15 @@ _NO_RESULT = "This call has no result."
 _AFTER_RESULTS = "I have the results."
 
 
+def is_plain(body: Json) -> bool:
+    """Whether its messages have only a role and content, as most do. This needs no loop in Python."""
+    return max(map(len, body.get("messages") or ((),))) <= 2
+
+
 def _calls(body: Json) -> list[Json]:
-    messages = body.get("messages")
-    # Most conversations are plain, and this finds that out without a loop in Python.
-    if not messages or max(map(len, messages)) <= 2:
+    if is_plain(body):
         return []
-    return [call for message in messages for call in message.get("tool_calls") or ()]
+    return [call for message in body["messages"] for call in message.get("tool_calls") or ()]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.providers.changes import Change
-from gateway.upstreams.providers.history import CallIds, Signatures
+from gateway.upstreams.providers.history import CallIds, Signatures, is_plain
 from gateway.upstreams.providers.prefill import BY_PREFIX_WITH_ECHO, Prefill, remove_flags
 from gateway.upstreams.providers.refusals import Cure, asks_for_prefix, cures
 from gateway.upstreams.providers.table import UNKNOWN, Provider
@@ -36,6 +36,8 @@ class Repairs:
         if self._learnt or exchange.repairs:
             changes = changes | self._learnt.get((kind, exchange.model.name), {})
             changes |= {cure.change.subject: cure.change for cure in _cures_of(exchange)}
+        elif self._provider is UNKNOWN and is_plain(body):
+            return None
         prefill = self._ask_for_prefill(exchange) if kind == "chat" else None
         for change in changes.values():
             exchange.dropped += change.apply(body)
