@@ -1,25 +1,30 @@
-"""Mixed requests against faulty upstreams, with reloads and `kill -9`; then a search for anything lost or leaked.
+"""Mixed requests against faulty upstreams, with reloads, `kill -9` and accidents to the log; then a search for anything
+lost or leaked.
 
-    python -m scripts.chaos --requests 20000 --kills 10 --seconds 60 --seed 1
+    python -m scripts.chaos           # about a minute
+    python -m scripts.chaos --long    # 1,000 kills
 
 The seed fixes each request and each fault. How they interleave is up to the machine.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
+import math
 import random
 import signal
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 import psutil
 
+from scripts.chaos_accidents import ACCIDENTS
 from testbed.harness import ROOT, GatewayProcess, Reply, serve_app
 from testbed.scripted import (
     CUT,
@@ -38,10 +43,13 @@ from testbed.scripted import (
 )
 
 CLIENTS = 24
-SLOTS = {"gpu-1": 4, "gpu-2": 4, "cloud": 12}
-KEYS = {"person": {}, "batch": {"max_concurrency": 8}, "private": {"private_only": True}}
+SLOTS = {"gpu-1": 6, "gpu-2": 6, "cloud": 12}
+KEYS = {"person": {}, "batch": {"max_concurrency": 10}, "private": {"private_only": True}}
+PRICE = {"input": 1, "output": 2}
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 SETTLING_SECONDS = 30
+BACKOFF_SECONDS = 0.1  # after a refusal; clients that try again at once would make most requests refusals
+LONG_RUN = {"kills": 1000, "accidents": 70, "seconds": 300, "requests": 1_000_000}
 
 
 def words_of(label):
@@ -50,7 +58,7 @@ def words_of(label):
 
 
 def label_of(body):
-    content = body["messages"][-1]["content"]
+    content = body["messages"][0]["content"]
     return content if isinstance(content, str) else content[0]["text"]
 
 
@@ -78,7 +86,7 @@ def faulty(name, seed):
 
 def whole_text(path, answer):
     """The text of a reply that a client would take for complete; otherwise None."""
-    if answer.status != 200:
+    if answer.status != 200 or not answer.body:
         return None
     if answer.headers["Content-Type"] != "text/event-stream":
         if path == CHAT:
@@ -94,21 +102,61 @@ def whole_text(path, answer):
     return "".join(delta if isinstance(delta, str) else delta.get("text", "") for delta in deltas)
 
 
+async def read_what_arrives(response):
+    """A client has the events of a stream even if the connection then breaks."""
+    if response.content_type != "text/event-stream":
+        return await response.read()
+    body = b""
+    with suppress(aiohttp.ClientError):
+        async for data in response.content.iter_any():
+            body += data
+    return body.rpartition(b"\n\n")[0]
+
+
 class Chaos:
     def __init__(self, gateway, upstreams, seed):
         self.gateway, self.upstreams, self.seed = gateway, upstreams, seed
-        self.sent = 0
+        self.sent = self.kills = 0
         self.private, self.whole, self.damaged, self.hung, self.internal = set(), set(), [], [], []
+        self.round, self.round_of = 0, {}
+        self.displaced_rounds, self.unwritable_rounds = set(), set()
+        self.is_sending = self.must_refuse = False
+        self.sent_during_outage = set()
+        self.slowest_notice = 0
+        self.rows = {}  # by id, from every file that has been the log
+        self.found = defaultdict(list)  # by the accidents
 
-    async def run_client(self, last, deadline):
-        while self.sent < last and time.monotonic() < deadline:
+    async def run_round(self, last, seconds, accident, ends_with_kill):
+        """From one start of the gateway, until `last` requests have been sent in all or `seconds` have passed."""
+        gateway = self.gateway
+        self.round += 1
+        self.is_sending, self.must_refuse = True, False
+        clients = [asyncio.create_task(self.run_client(math.inf if accident else last)) for _ in range(CLIENTS)]
+        await gateway.reload(gateway.config)
+        patience = min(seconds, 0.5) if accident else seconds
+        await asyncio.wait(clients, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        if accident:
+            await accident(self)
+        self.is_sending = False
+        if ends_with_kill:
+            self.kills += gateway.process.poll() is None
+            await gateway.stop(signal.SIGKILL)
+        await asyncio.gather(*clients)
+
+    async def run_client(self, last):
+        while self.is_sending and self.sent < last:
             self.sent += 1
-            await self.send(f"r{self.sent}")
+            label = f"r{self.sent}"
+            self.round_of[label] = self.round
+            if self.must_refuse:
+                self.sent_during_outage.add(label)
+            await self.send(label)
 
     async def send(self, label):
         dice = random.Random(f"{self.seed} {label}")
         key, path = dice.choice(list(KEYS)), dice.choice([CHAT, CHAT, MESSAGES, RESPONSES])
         body = {"model": "chat" if dice.random() < 0.97 else "unknown", "stream": dice.random() < 0.6}
+        headers = {"x-request-id": label, "x-user": dice.choice(["ann", "bob"]), "Connection": "close"}
         prompt = [{"role": "user", "content": label}]
         body |= {"input": label} if path == RESPONSES else {"messages": prompt, "max_tokens": 50}
         leaves, cancels = dice.random() < 0.1, dice.random() < 0.05
@@ -117,13 +165,14 @@ class Chaos:
         try:
             async with (
                 asyncio.timeout(dice.random() * 0.1 if leaves else 60),
-                self.gateway.open(path, body, f"sk-{key}", {"x-request-id": label, "Connection": "close"}) as response,
+                self.gateway.open(path, body, f"sk-{key}", headers) as response,
             ):
                 if cancels:
                     cancel = f"/v1/requests/{response.headers['x-request-id']}/cancel"
                     await self.gateway.post(cancel, None, f"sk-{key}", {"Connection": "close"})
-                answer = Reply(response.status, response.headers, await response.read())
+                answer = Reply(response.status, response.headers, await read_what_arrives(response))
         except aiohttp.ClientError:
+            await asyncio.sleep(BACKOFF_SECONDS)
             return
         except TimeoutError:
             if not leaves:
@@ -135,6 +184,8 @@ class Chaos:
             self.whole.add(label)
         elif received is not None:
             self.damaged.append(label)
+        elif answer.status in (429, 503):
+            await asyncio.sleep(BACKOFF_SECONDS)
 
     async def census(self):
         """What the gateway is holding."""
@@ -159,43 +210,73 @@ class Chaos:
                 return extra
             await asyncio.sleep(0.2)
 
-    def findings(self):
+    async def read_log(self):
+        """Take in the rows before they are lost. A restored copy may have an earlier state of some."""
         sql = self.gateway.sql
-        seen = Counter((label_of(each.body), name) for name, up in self.upstreams.items() for each in up.requests)
-        attempts = sql("SELECT client_request_id, a.upstream FROM attempts a JOIN requests r ON r.id = a.request_id")
-        recorded = Counter(tuple(row.values()) for row in attempts)
-        outcomes = sql("SELECT client_request_id AS label, outcome FROM requests WHERE client_request_id NOT NULL")
-        rows = Counter(row["label"] for row in outcomes)
-        running = "WHERE outcome = 'running'"
-        return {
-            "seen by an upstream but missing from attempts": list(seen - recorded),
-            "left running": sql(f"SELECT id FROM requests {running} UNION SELECT request_id FROM attempts {running}"),
+        query = """
+            SELECT id, client_request_id AS label, outcome, cost,
+                (SELECT json_group_array(json_array(upstream, outcome)) FROM attempts WHERE request_id = id) AS attempts
+            FROM requests
+        """
+        for row in await asyncio.to_thread(sql, query):
+            self.rows.setdefault(row["id"], row | {"attempts": json.loads(row["attempts"])})
+        checked = await asyncio.to_thread(sql, "PRAGMA integrity_check")
+        self.found["database damage"] += [row for row in checked if row["integrity_check"] != "ok"]
+
+    def seen(self):
+        """How often each upstream got each prompt."""
+        return Counter((label_of(each.body), name) for name, up in self.upstreams.items() for each in up.requests)
+
+    def findings(self):
+        labelled = [row for row in self.rows.values() if row["label"]]
+        # Of a round in which the log was taken away, only the requests that had ended by then can be checked.
+        ended = {row["label"] for row in labelled if row["outcome"] not in ("running", "interrupted")}
+        lost = {label for label, number in self.round_of.items() if number in self.displaced_rounds} - ended
+        rows = [row for row in labelled if row["label"] not in lost]
+        seen, whole = self.seen(), self.whole - lost
+        forwarded = {label for label, _ in seen}
+        recorded = Counter((row["label"], upstream) for row in rows for upstream, _ in row["attempts"])
+        row_counts = Counter(row["label"] for row in rows)
+        writable = [row for row in rows if self.round_of[row["label"]] not in self.unwritable_rounds]
+        return self.found | {
+            "seen by an upstream but missing from attempts": [each for each in seen - recorded if each[0] not in lost],
+            "forwarded while the log was known to be unwritable": list(forwarded & self.sent_during_outage),
+            "left running": [
+                row for row in rows if "running" in (row["outcome"], *(end for _, end in row["attempts"]))
+            ],
             "damaged but delivered as whole": self.damaged,
-            "without exactly one row": [label for label in self.whole | set(rows) if rows[label] != 1],
-            "delivered but recorded as a failure": [
-                row for row in outcomes if row["label"] in self.whole and row["outcome"] in ("failed", "truncated")
+            "without exactly one row": [label for label in whole | set(row_counts) if row_counts[label] != 1],
+            "delivered but not recorded as ok": [
+                row for row in writable if row["label"] in whole and row["outcome"] != "ok"
+            ],
+            "interrupted at an upstream but not charged": [
+                row
+                for row in rows
+                if any(outcome == "interrupted" for _, outcome in row["attempts"]) and not row["cost"]
             ],
             "private but sent to the cloud": [label for label in self.private if (label, "cloud") in seen],
             "never answered": self.hung,
             "answered with an internal error": self.internal,
-            "database damage": [row for row in sql("PRAGMA integrity_check") if row["integrity_check"] != "ok"],
         }
 
 
 def config_for(upstreams):
-    settings = {name: {"max_concurrency": slots, "allow": ["chat"]} for name, slots in SLOTS.items()}
+    settings = {
+        name: {"max_concurrency": slots, "models": {"chat": {"price": PRICE}}, "allow": ["chat"]}
+        for name, slots in SLOTS.items()
+    }
     settings["gpu-1"] |= {"pool": "gpus", "private": True, "type": "llamacpp"}
     settings["gpu-2"] |= {"pool": "gpus", "private": True}
     return {
         "upstreams": [upstream.config(name, **settings[name]) for name, upstream in upstreams.items()],
-        "keys": [{"name": name, "key": f"sk-{name}"} | rules for name, rules in KEYS.items()],
+        "keys": [{"name": name, "key": f"sk-{name}", "user_header": "x-user"} | rules for name, rules in KEYS.items()],
         "timeouts": {"queue": 0.2, "first_token": 0.4, "idle": 0.4, "total": 0.8, "keepalive": 0.1},
         "routing": {"cooldown": 0.2},
         "limits": {"max_queue": 12},
     }
 
 
-async def run(folder, requests, kills, seconds, seed):
+async def run(folder, requests, kills, seconds, seed, accidents=0):
     """Returns the figures of the run, and by each kind of fault the cases found."""
     upstreams = {name: ScriptedUpstream(default=faulty(name, seed)) for name in SLOTS}
     runners, tracebacks = [], []
@@ -206,41 +287,52 @@ async def run(folder, requests, kills, seconds, seed):
     gateway = GatewayProcess(folder, config_for(upstreams), command=command)
     chaos = Chaos(gateway, upstreams, seed)
     try:
+        dice, rounds = random.Random(seed), kills + accidents + 1
         # The last round ends without a kill, since a kill would hide its leaks.
-        for number in range(1, kills + 2):
+        schedule = dict(zip(sorted(dice.sample(range(1, rounds), accidents)), itertools.cycle(ACCIDENTS)))
+        for number in range(1, rounds + 1):
             await gateway.start()
-            idle = await chaos.census() | {"sockets": 2}  # the listener, and the latest health check's
-            last, deadline = requests * number // (kills + 1), time.monotonic() + seconds / (kills + 1)
-            clients = [asyncio.create_task(chaos.run_client(last, deadline)) for _ in range(CLIENTS)]
-            await gateway.reload(gateway.config)
-            await asyncio.wait(clients, return_when=asyncio.FIRST_COMPLETED)
-            if number <= kills:
-                await gateway.stop(signal.SIGKILL)
-            await asyncio.gather(*clients)
+            if number == rounds:
+                idle = await chaos.census() | {"sockets": 2}  # the listener, and the latest health check's
+            last, duration = chaos.sent + requests // rounds, seconds / rounds * dice.uniform(0.5, 1.5)
+            await chaos.run_round(last, duration, schedule.get(number), ends_with_kill=number < rounds)
             tracebacks += gateway.log.split("Traceback")[1:]
         # With the default cooldown, health checks are too rare to keep pooled connections from expiring.
         await gateway.reload(gateway.config | {"routing": {}})
         leaks = await chaos.leaks(idle)
         await gateway.stop()
+        await chaos.read_log()
         findings = chaos.findings() | {"leaked": leaks, "tracebacks": tracebacks}
-        outcomes = gateway.sql("SELECT outcome, count(*) AS n FROM requests GROUP BY 1")
     finally:
         await gateway.close()
         for runner in runners:
             await runner.cleanup()
-    calls = sum(len(upstream.requests) for upstream in upstreams.values())
-    figures = {"sent": chaos.sent, "upstream calls": calls, "whole answers": len(chaos.whole)}
-    return figures | {row["outcome"]: row["n"] for row in outcomes}, findings
+    seen = chaos.seen()
+    figures = {
+        "kills": chaos.kills,
+        "accidents": accidents,
+        "ms to notice the slowest": round(chaos.slowest_notice * 1000),
+        "sent": chaos.sent,
+        "forwarded": len({label for label, _ in seen}),
+        "upstream calls": seen.total(),
+        "whole answers": len(chaos.whole),
+    }
+    return figures | Counter(row["outcome"] for row in chaos.rows.values() if row["outcome"] != "running"), findings
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--requests", type=int, default=20_000, help="send at most this many")
-    parser.add_argument("--seconds", type=float, default=60, help="send for at most this long")
+    parser.add_argument("--requests", type=int, default=20_000, help="send about this many at most")
+    parser.add_argument("--seconds", type=float, default=60, help="send for about this long at most")
     parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--accidents", type=int, default=len(ACCIDENTS), help="each takes a round of its own")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--long", action="store_true", help=f"use {LONG_RUN}")
+    options = vars(parser.parse_args())
+    if options.pop("long"):
+        options |= LONG_RUN
     with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
-        figures, findings = asyncio.run(run(Path(folder), **vars(parser.parse_args())))
+        figures, findings = asyncio.run(run(Path(folder), **options))
         print(", ".join(f"{count} {name}" for name, count in figures.items()))
         for name, cases in findings.items():
             print(f"{len(cases):6} {name}", *cases[:3])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gateway.audit.body import Body
 from gateway.core.errors import Outcome
+from gateway.core.jsonio import dumps, loads
 
 LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
 
@@ -25,6 +26,12 @@ def timestamp(seconds: float | None = None) -> str:
 def new_request_id() -> str:
     """Ordered by time, so that its index only ever grows at one end. It is no secret."""
     return f"req_{time.time_ns() // 1000:014x}{random.getrandbits(40):010x}"
+
+
+def without_content(changes: str) -> str:
+    """An attempt's `changes` with `messages.NAME` as `messages.*`, since a name inside a parameter is content."""
+    names = [f"{name.partition('.')[0]}.*" if "." in name else name for name in loads(changes)]
+    return dumps(list(dict.fromkeys(names))).decode()
 
 
 def milliseconds_since(clock: float) -> float:

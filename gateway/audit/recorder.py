@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gateway.audit.body import Body
-from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Record, milliseconds_since
+from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Record, milliseconds_since, without_content
 from gateway.audit.writer import Writer
 from gateway.core.call import Call
 from gateway.core.encoded_messages import EncodedMessages
@@ -13,6 +13,7 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
 
 _MAX_CHANGES = 200  # clients can invent parameters
+_MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
 
 
 class Recorder:
@@ -57,7 +58,7 @@ class Recorder:
 
     def note_call(self, call: Call, sent: Json) -> None:
         record = self.record
-        record.model, record.stream = call.model, call.stream
+        record.model, record.stream = label(call.model), call.stream
         if record.body:
             conversation = call.operation.conversation(call.body)
             record.body.set_conversation(conversation, sent)
@@ -116,7 +117,10 @@ class Recorder:
         outcome = error.outcome if error else "ok"
         record.status, record.duration_ms = status, milliseconds_since(record.clock)
         if error:
-            record.error, record.error_detail = error.message, error.detail
+            record.error, record.error_detail = error.message[:_MAX_ERROR_LENGTH], error.detail
+            is_unsent = record.seq is None and not record.attempts
+            if is_unsent and record.body and not self._writer.refusals.take(record.key_name, record.body.size):
+                record.body = None
         for attempt in record.attempts:
             if attempt.outcome == "running":
                 attempt.outcome = outcome
@@ -159,7 +163,8 @@ class AttemptRecorder:
 
     def note_changes(self, names: list[str]) -> None:
         if names:
-            self._row.changes = dumps([label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]).decode()
+            changes = dumps([label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]).decode()
+            self._row.changes = changes if self.request.record.keeps_content else without_content(changes)
 
     def note_resumed(self, delivered_characters: int) -> None:
         self._row.resumed_at = delivered_characters

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from gateway.audit.store import StoreError, Upkeep, open_upkeep
+from gateway.audit.store import Spend, StoreError, Upkeep, open_upkeep
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
 
@@ -17,10 +19,17 @@ _TICK_SECONDS = 0.5
 _CHECK_SECONDS = 30  # between looks for dead gateways, and before another try after a failure
 
 
-async def run_retention(audit: Callable[[], Audit], node: str) -> None:
-    """Runs until cancelled. `audit` gives the settings in force, so that a reload takes effect."""
+async def run_retention(
+    audit: Callable[[], Audit], node: str, on_spend: Callable[[Spend], None] = lambda spend: None
+) -> None:
+    """Runs until cancelled. `audit` gives the settings in force, so that a reload takes effect.
+
+    `on_spend` is told what the requests of a dead gateway were charged.
+    """
+    database = audit().database
+    opened = database.stat()
     stop = threading.Event()
-    upkeep = open_upkeep(audit().database, stop)
+    upkeep = open_upkeep(database, stop)
     applied = None
     next_prune, next_check = 0.0, time.monotonic() + _CHECK_SECONDS
     was_complete = False
@@ -31,24 +40,33 @@ async def run_retention(audit: Callable[[], Audit], node: str) -> None:
         must_prune = interval is not None and (now >= next_prune or settings != applied)
         if not must_prune and now < next_check:
             continue
-        work = asyncio.create_task(
-            asyncio.to_thread(_run_once, upkeep, settings if must_prune else None, node, not was_complete, stop)
-        )
+        if not _is_same_file(database, opened):
+            continue  # a file that has taken the log's place is not this gateway's to change
+        spend: list[Spend] = []
+        retention = settings if must_prune else None
+        work = asyncio.create_task(asyncio.to_thread(_run_once, upkeep, retention, node, not was_complete, stop, spend))
         try:
             succeeded = await asyncio.shield(work)
         except asyncio.CancelledError:
             stop.set()
             await work
             raise
+        for each in spend:
+            on_spend(each)
         next_check = time.monotonic() + _CHECK_SECONDS
         if must_prune and interval is not None:
             applied, was_complete = settings, succeeded
             next_prune = time.monotonic() + (interval if succeeded else min(interval, _CHECK_SECONDS))
 
 
-def _run_once(upkeep: Upkeep, retention: Audit | None, node: str, is_thorough: bool, stop: threading.Event) -> bool:
+def _run_once(
+    upkeep: Upkeep, retention: Audit | None, node: str, is_thorough: bool, stop: threading.Event, spend: list[Spend]
+) -> bool:
+    """Adds to `spend`, also where the pruning then fails."""
     try:
-        upkeep.close_dead_runs()
+        if retention:
+            upkeep.make_room()
+        spend += upkeep.close_dead_runs()
         if retention and any(pruned := upkeep.prune(retention, node, is_thorough)):
             log.info("Retention deleted %d requests, and the content of %d more", *pruned)
     except (StoreError, UserError, OSError) as error:
@@ -59,6 +77,13 @@ def _run_once(upkeep: Upkeep, retention: Audit | None, node: str, is_thorough: b
         log.exception("Upkeep of the audit log failed, and will be tried again")
         return False
     return True
+
+
+def _is_same_file(path: Path, opened: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), opened)
+    except OSError:
+        return False
 
 
 def _interval(audit: Audit) -> float | None:

@@ -55,13 +55,33 @@ class Event(NamedTuple):
     detail: Json
 
 
+class Spend(NamedTuple):
+    day: str
+    key_name: str
+    cost: float
+
+
+class Condition(NamedTuple):
+    displacement: str | None = None  # how the log was deleted, moved or replaced; nothing can be written after that
+    is_full: bool = False
+    free_bytes: int = 0
+    disk_bytes: int = 0
+    wal_bytes: int = 0
+
+
 class WritableStore(Protocol):
     """One gateway's hold on the log. Its methods block, and take one caller at a time, from any thread."""
 
     interrupted_at_start: int  # requests that dead gateways had left running
 
-    def spend_since(self, day: str) -> list[tuple[str, str, float]]:
-        """Each day, key name and cost."""
+    @property
+    def is_checkpoint_due(self) -> bool: ...
+
+    def spend_since(self, day: str) -> list[Spend]:
+        """What each key spent on each day."""
+
+    def inspect(self) -> Condition:
+        """Look at what a successful commit does not show. Call it several times a second; it may run beside `write`."""
 
     def write(self, records: Sequence[Record], events: Sequence[Event], lock_timeout: float) -> None:
         """Commit all or nothing, waiting up to `lock_timeout` seconds for another writer."""
@@ -202,8 +222,14 @@ class Upkeep(Protocol):
     def size(self) -> int:
         """In bytes."""
 
-    def close_dead_runs(self) -> None:
-        """Mark what dead gateways left `running` as `interrupted`."""
+    def check_files(self) -> None:
+        """Refuse a restored copy that writing would corrupt. Not for a process that has the log open."""
+
+    def make_room(self) -> None:
+        """On a full disk, give up the space that was set aside for deleting."""
+
+    def close_dead_runs(self) -> list[Spend]:
+        """Mark what dead gateways left `running` as `interrupted`, and return what it was charged."""
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         """Apply retention. `is_thorough` also finishes what an interrupted run left, which takes longer."""

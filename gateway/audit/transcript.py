@@ -5,13 +5,13 @@ Refused requests are stored too, so any shape can arrive. What cannot be underst
 
 from typing import Any, Literal, NamedTuple
 
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import Json, dumps, loads
 
 
 class Part(NamedTuple):
-    kind: Literal["text", "reasoning", "refusal", "tool_call", "function_call", "attachment"]
+    kind: Literal["text", "reasoning", "refusal", "tool_call", "function_call", "attachment", "joint"]
     text: str  # for a call, its arguments; for an attachment, its address, unless it was sent inline
-    name: str = ""  # of the function that is called, or of the attachment's type
+    name: str = ""  # of the function that is called, or of the attachment's type, or the upstream after a joint
     call_id: str = ""
     # Of an attachment that was sent inline:
     media_type: str = ""
@@ -42,6 +42,31 @@ def read_choices(reply: Any) -> list[Message] | None:
         for choice in choices
         if isinstance(choice, dict)
     ]
+
+
+def with_joints(reply: Message, attempts: list[Json]) -> Message:
+    """Mark each place in the reply's text at which an attempt took up a broken stream."""
+    resumed = [attempt for attempt in attempts if attempt["resumed_at"] is not None]
+    # Of several attempts at one place, only the last can have added text.
+    upstreams = {attempt["resumed_at"]: attempt["upstream"] for attempt in resumed}
+    parts: list[Part] = []
+    for part in reply.parts:
+        if part.kind != "text":
+            parts.append(part)
+            continue
+        start = 0
+        for position, upstream in upstreams.items():
+            if position < len(part.text):
+                parts += [Part("text", part.text[start:position]), Part("joint", "", upstream)]
+                start = position
+        parts.append(Part("text", part.text[start:]))
+        upstreams = {}
+    return reply._replace(parts=parts)
+
+
+def changes_of(attempt: Json) -> list[str]:
+    names: list[str] = loads(attempt["changes"] or "[]")
+    return names
 
 
 def as_text(value: Any) -> str:

@@ -10,7 +10,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from gateway.audit.record import Record, timestamp
-from gateway.audit.store import Event, StoreError, StoreUnavailable, WritableStore
+from gateway.audit.refusals import RefusalQuota
+from gateway.audit.store import Condition, Event, StoreError, StoreUnavailable, WritableStore
+from gateway.audit.watch import Watch
 from gateway.config.schema import Audit
 from gateway.core.jsonio import Json
 
@@ -22,9 +24,6 @@ _GATHERING_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
 _LOCK_TIMEOUT_SECONDS = 3
 _MAX_INLINE_BYTES = 4 * 2**20
-_CHECKPOINT_BYTES = 32 * 2**20
-_BYTES_PER_COMMIT = 10 * 4096  # roughly: the last page of each table and index
-_BYTES_PER_RECORD = 3072
 _COUNT_SECONDS = 10  # how often refusals that got no row are summed up in an event
 
 
@@ -46,14 +45,22 @@ class Writer:
         self._timer: asyncio.TimerHandle | None = None
         self._is_flush_due = False
         self._slow_commit: asyncio.Task[None] | None = None
-        self._wal_bytes = 0
         self._checkpoint: asyncio.Future[None] | None = None
         self._is_closed = False
+        self._is_failure_expected = False
+        self.refusals = RefusalQuota(self.add_event)
+        self.watch = Watch(store, self._note_condition)
 
     @property
     def lag_seconds(self) -> float:
         """How long the oldest unwritten change has waited."""
         return 0 if self._oldest is None else time.monotonic() - self._oldest
+
+    @property
+    def troubles(self) -> list[str]:
+        """A word for each thing that is wrong with the log. They give away no path, so anyone may see them."""
+        failures = {"unwritable": self.failure, "displaced": self.watch.condition.displacement}
+        return [word for word, cause in failures.items() if cause] + sorted(self.watch.warnings)
 
     def save(self, record: Record) -> None:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
@@ -91,6 +98,7 @@ class Writer:
 
     async def close(self, is_complete: bool) -> None:
         self._is_closed = True
+        await self.watch.close()
         if self._timer:
             self._timer.cancel()
         if self._slow_commit:
@@ -103,6 +111,12 @@ class Writer:
             log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
         self._store.close(is_complete and not self.failure)
         self._thread.shutdown()
+
+    def _note_condition(self, condition: Condition) -> None:
+        """An idle gateway must find out too that it could not write."""
+        if (condition.displacement or condition.is_full) and not self._is_failure_expected:
+            self._is_failure_expected = True
+            self._flush()
 
     def _flush_soon(self) -> None:
         if not self._is_flush_due:
@@ -137,10 +151,8 @@ class Writer:
             return
         records, events, waiters = self._take()
         size = sum([(record.body.size if record.body else len(record.reply_json or b"")) for record in records])
-        # Most of a large body is history that is stored already.
-        self._wal_bytes += size // 8 + _BYTES_PER_COMMIT + _BYTES_PER_RECORD * len(records)
         must_wait = self._is_checkpoint_due() or self._commits_wait_for_disk or size > _MAX_INLINE_BYTES
-        if not (must_wait or self.failure):
+        if not (must_wait or self.failure or self._is_failure_expected):
             try:
                 self._store.write(records, events, 0)
             except Exception:
@@ -153,12 +165,13 @@ class Writer:
 
     def _is_checkpoint_due(self) -> bool:
         """The WAL starts again only after a checkpoint that no commit overlaps. One beside them keeps that short."""
-        if self._checkpoint is None and self._wal_bytes > _CHECKPOINT_BYTES:
+        if self._checkpoint is None and self._store.is_checkpoint_due:
             self._checkpoint = self._loop.run_in_executor(None, self._store.checkpoint)
         return self._checkpoint is not None and self._checkpoint.done()
 
     def _has_work(self) -> bool:
-        return bool(self._dirty or self._events or self._waiters or self._unrecorded or self.failure)
+        is_in_doubt = self.failure or self._is_failure_expected
+        return bool(self._dirty or self._events or self._waiters or self._unrecorded or is_in_doubt)
 
     def _take(self) -> tuple[list[Record], list[Event], list[asyncio.Future[None]]]:
         batch = list(self._dirty), self._events, self._waiters
@@ -176,7 +189,7 @@ class Writer:
     ) -> None:
         checkpoint = self.failure is not None  # on a full disk, it frees the WAL's space for reuse
         if self._checkpoint and self._checkpoint.done():
-            checkpoint, self._checkpoint, self._wal_bytes = True, None, 0
+            checkpoint, self._checkpoint = True, None
         try:
             unwritable = await self._loop.run_in_executor(
                 self._thread, self._write, records, events, lock_timeout, checkpoint
@@ -214,6 +227,7 @@ class Writer:
         if self.failure:
             log.warning("The audit log can be written again")
             self.failure = None
+        self._is_failure_expected = False
         self._oldest = time.monotonic() if self._dirty or self._updates else None
         for waiter in waiters:
             if not waiter.done():

@@ -53,7 +53,9 @@ def reading(database: Path) -> Iterator[ReadableStore]:
 @contextmanager
 def maintaining(database: Path) -> Iterator[Upkeep]:
     with _explained(database):
-        yield open_upkeep(database)
+        upkeep = open_upkeep(database)
+        upkeep.check_files()
+        yield upkeep
 
 
 def result(read: Awaitable[T]) -> T:

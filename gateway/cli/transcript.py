@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gateway.audit.store import Detail
-from gateway.audit.transcript import Message, Part, read_choices, read_message
+from gateway.audit.transcript import Message, Part, changes_of, read_choices, read_message, with_joints
 from gateway.cli.output import counted, emit, money, one_line, outcome_colour, print_rows, styled, visible
 from gateway.core.jsonio import Json
 
@@ -13,7 +13,17 @@ _TIMES = {
     "first_token_ms": "{:,.0f} ms to first token",
     "duration_ms": "{:,.0f} ms in all",
 }
-_ATTEMPT_COLUMNS = ("number", "upstream", "upstream_model", "private", "duration_ms", "status", "outcome", "error_code")
+_ATTEMPT_COLUMNS = (
+    "number",
+    "upstream",
+    "upstream_model",
+    "private",
+    "duration_ms",
+    "status",
+    "outcome",
+    "error_code",
+    "cost",
+)
 
 
 def print_transcript(detail: Detail) -> None:
@@ -32,7 +42,7 @@ def print_transcript(detail: Detail) -> None:
         _section(message.role, _paragraphs(message))
     choices = read_choices(detail.reply) or []
     for choice in choices:
-        _section("assistant", _paragraphs(choice), " (reply)")
+        _section("assistant", _paragraphs(with_joints(choice, detail.attempts)), " (reply)")
     if detail.reply and not choices:
         _section("reply", [request["response_json"][:2000]])
     if detail.attempts:
@@ -40,8 +50,17 @@ def print_transcript(detail: Detail) -> None:
         rows = [{**attempt, "private": "yes" if attempt["private"] else "no"} for attempt in detail.attempts]
         print_rows("table", _ATTEMPT_COLUMNS, [[[row[name] for name in _ATTEMPT_COLUMNS] for row in rows]])
         for attempt in detail.attempts:
-            if attempt["error"]:
-                emit(f"  {attempt['number']}: {one_line(attempt['error'])}\n")
+            for note in _notes(attempt):
+                emit(f"  {attempt['number']}: {one_line(note)}\n")
+
+
+def _notes(attempt: Json) -> Iterator[str]:
+    if attempt["resumed_at"] is not None:
+        yield f"resumed the stream after {counted(attempt['resumed_at'], 'character')}"
+    if changes := changes_of(attempt):
+        yield f"changed {', '.join(changes)}"
+    if attempt["error"]:
+        yield attempt["error"]
 
 
 def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
@@ -81,6 +100,8 @@ def _paragraph(part: Part) -> str:
             return part.text
         case "reasoning" | "refusal":
             return f"[{part.kind}] {part.text}"
+        case "joint":
+            return f"[resumed by {part.name}]"
         case "tool_call":
             return f"[tool call {part.call_id}] {part.name}({part.text})"
         case "function_call":

@@ -23,6 +23,7 @@ def prune(config_path: Path) -> None:
         click.echo(f"Nothing to prune: {config_path} sets neither audit.keep_days nor audit.keep_bodies_days.")
         return
     with maintaining(audit.database) as upkeep:
+        upkeep.make_room()
         before = upkeep.size()
         upkeep.close_dead_runs()
         pruned = upkeep.prune(audit, socket.gethostname())
@@ -67,6 +68,7 @@ def erase(
         raise UserError(f"Nothing was erased: --{subject.kind} is empty.")
     path = locate(config_path, database)
     with maintaining(path) as upkeep:
+        upkeep.make_room()
         count = upkeep.count(subject)
     whose = f"{subject.kind} {one_line(subject.name)}"
     if not count and subject.kind != "user":

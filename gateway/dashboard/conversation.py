@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gateway.audit.transcript import Message, Part, as_text, read_choices
+from gateway.audit.transcript import Message, Part, as_text, read_choices, with_joints
 from gateway.core.jsonio import Json
 
 _MAX_CHARACTERS = 20_000  # of one message
@@ -16,7 +16,7 @@ _STYLES = {"tool_call": "call", "function_call": "call"}
 
 
 class Excerpt(NamedTuple):
-    style: str  # text, reasoning, refusal, call or attachment
+    style: str  # text, reasoning, refusal, call, attachment or joint
     text: str
     label: str
     call_id: str
@@ -40,14 +40,14 @@ def shown(message: Message) -> ShownMessage:
     return ShownMessage(message.role[:_MAX_LABEL], note, excerpts, len(message.parts) - len(excerpts))
 
 
-def replies(reply: Any) -> list[ShownMessage]:
+def replies(reply: Any, attempts: list[Json]) -> list[ShownMessage]:
     """Each choice of a reply. One without choices is shown as it is stored."""
     if reply is None:
         return []
     choices = read_choices(reply)
     if choices is None:
         choices = [Message("assistant", [Part("text", as_text(reply))])]
-    return [shown(choice) for choice in choices[:_MAX_REPLIES]]
+    return [shown(with_joints(choice, attempts)) for choice in choices[:_MAX_REPLIES]]
 
 
 def settings(sent: Any, has_messages: bool) -> list[Excerpt]:

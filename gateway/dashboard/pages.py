@@ -6,7 +6,7 @@ from datetime import datetime
 from gateway.audit.record import timestamp
 from gateway.audit.store import OUTCOMES, ContentColumn, Detail, Filters, InvalidCursor, ReadableStore
 from gateway.audit.times import parse_time
-from gateway.audit.transcript import read_message
+from gateway.audit.transcript import changes_of, read_message
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, loads_or_none
@@ -105,7 +105,7 @@ def _request_page(detail: Detail, upto: int | None) -> Json:
         "request": detail.request,
         "settings": settings(loads_or_none(detail.request["request_json"] or "null"), has_messages=count > 0),
         "messages": [shown(read_message(message["json"])) for message in detail.messages[start:end]],
-        "replies": replies(detail.reply) if end == count else [],
+        "replies": replies(detail.reply, detail.attempts) if end == count else [],
         "paging": {"start": start, "end": end, "count": count, "size": _MESSAGES_PER_PAGE},
         "attempts": _timeline(detail),
     }
@@ -128,8 +128,11 @@ def _timeline(detail: Detail) -> list[Json]:
         attempt | {"offset_ms": start, "x": min(start / whole * 100, 99), "width": max((end - start) / whole * 100, 1)}
         for attempt, (start, end) in zip(detail.attempts, spans, strict=True)
     ]
+    for row in rows:
+        row["changes"] = changes_of(row)
     if rows and request["first_token_ms"] is not None:
-        rows[-1]["first_token_x"] = min(request["first_token_ms"] / whole * 100, 99.5)
+        began_reply = next((row for row in rows if row["outcome"] == "truncated"), rows[-1])
+        began_reply["first_token_x"] = min(request["first_token_ms"] / whole * 100, 99.5)
     return rows
 
 

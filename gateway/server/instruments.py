@@ -28,7 +28,6 @@ class _RouteSeries(NamedTuple):
     prompt_tokens: Counter
     completion_tokens: Counter
     cached_tokens: Counter
-    cost: Counter
     duration: Histogram
     first_token: Histogram
     queue_wait: Histogram
@@ -51,14 +50,16 @@ class Traffic:
         route = ("key", "model", "upstream")
         requests = counter("requests", "Requests that have ended.", (*route, "endpoint", "outcome", "status"))
         self._tokens = counter("tokens", "Tokens. The cached ones are a part of the prompt's.", (*route, "kind"))
-        self._cost = counter("cost", "Cost, in the currency of the models' prices.", route)
+        cost = counter("cost", "Cost, in the currency of the models' prices.", route)
         attempts = counter("attempts", "Calls to upstreams.", ("upstream", "outcome", "error_code"))
+        self._resumed = counter("resumed_streams", "Attempts to continue a broken stream.", ("upstream", "outcome"))
         self._duration = histogram("request_duration", "From a request's arrival to its end.")
         self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
         self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
         # Finding a series by its labels costs more than adding to it.
         self._requests = functools.cache(requests.labels)
         self._attempts = functools.cache(attempts.labels)
+        self._cost_of = functools.cache(cost.labels)
         self._route = functools.cache(self._route_series)
 
     def add(self, record: Record, model: str) -> None:
@@ -70,7 +71,6 @@ class Traffic:
         series.prompt_tokens.inc(record.prompt_tokens or 0)
         series.completion_tokens.inc(record.completion_tokens or 0)
         series.cached_tokens.inc(record.cached_tokens or 0)
-        series.cost.inc(record.cost or 0)
         for histogram, milliseconds in (
             (series.duration, record.duration_ms),
             (series.first_token, record.first_token_ms),
@@ -80,13 +80,17 @@ class Traffic:
                 histogram.observe(milliseconds / 1000)
         for attempt in record.attempts:
             self._attempts(attempt.upstream, attempt.outcome, attempt.error_code or "").inc()
+            if attempt.cost:
+                self._cost_of(key, model, attempt.upstream).inc(attempt.cost)
+            if attempt.resumed_at is not None:
+                self._resumed.labels(attempt.upstream, attempt.outcome).inc()
 
     def _route_series(self, key: str, model: str, upstream: str) -> _RouteSeries:
+        self._cost_of(key, model, upstream)  # so that the series starts at 0
         return _RouteSeries(
             self._tokens.labels(key, model, upstream, "prompt"),
             self._tokens.labels(key, model, upstream, "completion"),
             self._tokens.labels(key, model, upstream, "cached"),
-            self._cost.labels(key, model, upstream),
             self._duration.labels(model, upstream),
             self._first_token.labels(model, upstream),
             self._queue_wait.labels(model, upstream),
@@ -120,6 +124,11 @@ def present_state(gateway: Gateway) -> CollectorRegistry:
     gauge("active_requests", "Requests in progress, the waiting ones included.").set(len(gateway.running))
     gauge("queued_requests", "Requests that wait for a slot.").set(len(gateway.router.queue))
     gauge("audit_writable", "0 while the audit log cannot be written.").set(writer.failure is None)
+    condition = writer.watch.condition
+    displaced = gauge("audit_displaced", "1 once the audit log's file has been deleted, moved or replaced.")
+    displaced.set(condition.displacement is not None)
+    gauge("audit_disk_free_bytes", "Free space on the audit log's disk.").set(condition.free_bytes)
+    gauge("audit_wal_bytes", "The size of the audit log's write-ahead log.").set(condition.wal_bytes)
     gauge("audit_lag_seconds", "How long the oldest unwritten change has waited.").set(writer.lag_seconds)
     counter("audit_failed_commits", "Commits to the audit log that failed.").inc(writer.failed_commits)
     counter("audit_unrecorded_requests", "Requests that got no row.").inc(writer.unrecorded_total)

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from gateway.config.schema import Key
 from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json
 from gateway.dialects import ROUTES
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import list_models
@@ -114,7 +115,10 @@ async def _models(request: web.Request, key: Key | None, headers: dict[str, str]
 async def _health(request: web.Request) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
     status, word = (503, "unavailable") if gateway.refuses_everything else (200, "ok")
-    return json_response({"status": word}, gateway.access.cors_headers(request), status)
+    body: Json = {"status": word}
+    if troubles := gateway.writer.troubles:
+        body["audit"] = troubles
+    return json_response(body, gateway.access.cors_headers(request), status)
 
 
 async def _anything_else(request: web.Request) -> web.StreamResponse:

@@ -136,9 +136,10 @@ async def test_a_stop_during_an_outage_is_mended_by_the_next_start(start_gateway
     assert (await gateway.row())["outcome"] == "interrupted"
 
 
-async def test_a_start_on_a_full_disk_names_the_cause(small_disk, start_gateway, scripted):
+async def test_a_first_start_on_a_full_disk_names_the_cause(small_disk, start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config(), audit={"database": str(small_disk / "gateway.db")})
     gateway.database = small_disk / "gateway.db"
+    gateway.write_config(gateway.config | {"audit": {"database": str(small_disk / "new.db")}})
     with full(gateway):
         second = await gateway.command("serve")
     assert second.returncode == 1 and "disk is full" in second.stderr and "Traceback" not in second.stderr

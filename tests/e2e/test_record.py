@@ -17,7 +17,7 @@ COLUMNS = {
     " status outcome error upstream upstream_model finish_reason prompt_tokens completion_tokens cached_tokens"
     " usage_estimated cost queue_ms first_token_ms duration_ms response_text request_json response_json",
     "attempts": "request_id number upstream upstream_model upstream_request_id private started_at duration_ms status"
-    " outcome error_code error",
+    " outcome error_code error changes resumed_at cost",
     "messages": "request_id position role text json",
     "events": "at node kind detail",
 }
@@ -141,7 +141,7 @@ async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
 
 
 async def test_the_wal_is_checkpointed_and_starts_again_under_steady_load(tmp_path, monkeypatch):
-    monkeypatch.setattr("gateway.audit.writer._CHECKPOINT_BYTES", 2**20)
+    monkeypatch.setattr("gateway.audit.sqlite.writing._CHECKPOINT_BYTES", 2**20)
     audit = Audit(database=tmp_path / "gateway.db")
     writer = Writer(open_store(audit, "node"), audit)
     restarts = set()

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -12,7 +13,10 @@ import pytest
 from gateway.audit.record import AttemptRecord
 from gateway.audit.sqlite.database import checkpoint
 from gateway.audit.sqlite.deletion import Deleter
+from gateway.audit.sqlite.pruning import prune
+from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import StoreError
+from gateway.config.schema import Audit
 from tests.support.audit_log import Log, bytes_on_disk, record
 
 
@@ -103,7 +107,7 @@ def test_the_wal_cannot_restart_as_a_checkpoint_begins(log, monkeypatch):
         return connection
 
     monkeypatch.setattr(sqlite3, "connect", traced)
-    assert checkpoint(log.path)
+    assert checkpoint(log.path).is_complete
     assert was_kept == [1]
 
 
@@ -141,7 +145,7 @@ def test_secure_delete_alone_would_leave_bytes_behind(log):
         deleter.connection.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
         deleter.sweep_pieces()
         deleter.release_space()
-        assert deleter.empty_wal(timeout=1)
+        assert empty_wal(deleter, timeout=1)
     assert b"<ann>" in bytes_on_disk(log.path)
 
 
@@ -181,3 +185,53 @@ def test_no_byte_survives_a_random_workload_with_a_busy_writer(log, seed, lock_s
     for id, text in log.query("SELECT request_id, text FROM messages ORDER BY request_id, position"):
         kept.setdefault(id, []).append(text)
     assert kept == {id: texts for id, (user, texts) in workload.sent.items() if user == "bob"}
+
+
+@pytest.mark.parametrize("is_gateway_busy", [False, True])
+def test_programs_that_poll_the_file_do_not_make_it_fail(log, is_gateway_busy):
+    """Their reads overlap, so that there is no moment without one."""
+    log.add("SECRET", end_user="ann")
+    stop = threading.Event()
+
+    def poll(delay):
+        stop.wait(delay)
+        while not stop.is_set():
+            with closing(sqlite3.connect(log.path, isolation_level=None)) as reader:
+                reader.execute("BEGIN")
+                reader.execute("SELECT count(*) FROM requests").fetchall()
+                stop.wait(0.3)
+
+    def serve():
+        while is_gateway_busy and not stop.wait(0.01):
+            log.add("Hello")
+
+    with ThreadPoolExecutor(4) as threads:
+        others = [threads.submit(serve), *(threads.submit(poll, delay) for delay in (0, 0.1, 0.2))]
+        try:
+            log.run("erase", "--user", "ann", "--yes")
+            assert b"SECRET" not in bytes_on_disk(log.path)
+        finally:
+            stop.set()
+    assert [other.exception() for other in others] == [None] * 4
+    assert log.query("PRAGMA integrity_check") == [("ok",)]
+
+
+def test_every_checkpoint_of_a_deletion_has_the_guard(log):
+    log.add("Old", days_ago=9)
+    with closing(Deleter(log.path)) as deleter:
+        statements = []
+        deleter.connection.set_trace_callback(statements.append)
+        prune(deleter, Audit(keep_days=1), "test")
+        assert deleter.value("PRAGMA wal_autocheckpoint") == 0
+    assert statements and not [statement for statement in statements if "wal_checkpoint" in statement]
+    assert b"Old" not in log.path.with_name("gateway.db-wal").read_bytes()
+
+
+def test_inner_names_in_changes_are_erased_and_do_not_come_back(log):
+    attempt = AttemptRecord("gpu", "llama", True, changes='["seed","messages.SECRET"]')
+    running = log.add("Hello", outcome="running", attempts=[attempt])
+    log.run("erase", "--key", "app", "--yes")
+    running.outcome = "ok"
+    log.write(running)
+    assert log.query("SELECT changes FROM attempts") == [('["seed","messages.*"]',)]
+    assert b"SECRET" not in bytes_on_disk(log.path)

@@ -1,6 +1,8 @@
 import shutil
 import sqlite3
 import stat
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from gateway.audit.sqlite import database
 from gateway.audit.sqlite.database import migration_files, open_for_reading, open_for_writing
 from gateway.core.errors import UserError
+from testbed.harness import until
 from tests.support.audit_log import Log, run
 from tests.support.release import FOLDER
 
@@ -155,3 +158,12 @@ def test_a_released_gateway_goes_on_writing_attempts_after_the_migration(release
         open_for_writing(released).close()
         draining.execute(put_attempt, ("ok",))
     assert query(released, "SELECT outcome, changes, cost FROM attempts WHERE number = 9") == [("ok", None, None)]
+
+
+async def test_a_killed_backup_leaves_nothing(path):
+    folder = path.with_name("copies")
+    folder.mkdir()
+    killed_before_the_rename = "import os, gateway.cli; os.fsync = lambda file: os.killpg(0, 9); gateway.cli.main()"
+    command = [sys.executable, "-c", killed_before_the_rename, "backup", folder / "copy.db", "--database", path]
+    assert subprocess.run(command, start_new_session=True).returncode == -9
+    await until(lambda: not list(folder.iterdir()))

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 from gateway.audit.record import AttemptRecord
+from gateway.audit.store import open_upkeep
 from tests.support.audit_log import Log
 
 
@@ -16,3 +17,20 @@ def test_a_corrected_end_doubles_neither_the_spend_nor_the_reply(tmp_path):
     ended = log.query("SELECT outcome, error, response_text FROM requests")
     assert ended == [("cancelled", "The client left", "Fine.")]
     assert log.query("SELECT changes, resumed_at, cost FROM attempts") == [('["seed"]', 3, 0.5)]
+
+
+def test_a_dead_gateways_attempts_are_charged_once(tmp_path):
+    attempts = [
+        AttemptRecord("gpu", "llama", True, outcome="truncated", prompt_tokens=10, cost=0.5),
+        AttemptRecord("cloud", "gpt", False, prompt_tokens=12, cost=0.25),
+    ]
+    with closing(Log(tmp_path)) as living:
+        with closing(Log(tmp_path)) as dead:
+            dead.add("Priced", outcome="running", attempts=attempts)
+            dead.add("Free", outcome="running")
+        upkeep = open_upkeep(living.path)
+        assert [spend[1:] for spend in upkeep.close_dead_runs()] == [("app", 0.75)]
+        assert upkeep.close_dead_runs() == []
+        assert [spend.cost for spend in living.store.spend_since("")] == [0.75]
+    charged = living.query("SELECT cost, prompt_tokens, usage_estimated FROM requests ORDER BY id")
+    assert charged == [(0.75, 12, 1), (None, None, None)]

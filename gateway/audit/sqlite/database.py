@@ -3,10 +3,12 @@
 import glob
 import os
 import sqlite3
+import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.audit.record import timestamp
 from gateway.audit.store import StoreError, StoreUnavailable
@@ -77,9 +79,16 @@ def open_for_deleting(path: Path) -> sqlite3.Connection:
     return connection
 
 
+def has_attempt_details(connection: sqlite3.Connection) -> bool:
+    """False for a file of version 1, which the commands work on without migrating it."""
+    return bool(connection.execute("PRAGMA user_version").fetchall()[0][0] > 1)
+
+
 def _prepare_for_writing(connection: sqlite3.Connection) -> None:
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA secure_delete = ON")
+    # SQLite's own checkpoints would wait for the disk on any thread, and lack the guard in `checkpoint`.
+    connection.execute("PRAGMA wal_autocheckpoint = 0")
 
 
 def as_store_error(error: sqlite3.Error) -> StoreError:
@@ -106,8 +115,13 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
             connection.execute("ROLLBACK")
 
 
-def checkpoint(path: Path) -> bool:
-    """Copy the write-ahead log into the file, blocking nobody. False if a reader still looks at an older state.
+class Checkpoint(NamedTuple):
+    is_complete: bool  # otherwise a reader still looks at an older state
+    frames: int  # in the write-ahead log; -1 if another checkpoint was in the way
+
+
+def checkpoint(path: Path) -> Checkpoint:
+    """Copy the write-ahead log into the file, blocking nobody.
 
     Before SQLite 3.51.3, a checkpoint that begins just as a commit restarts the log corrupts the file
     (sqlite.org/wal.html, "The WAL-Reset Bug"). An open read prevents either the restart or the copying.
@@ -117,7 +131,22 @@ def checkpoint(path: Path) -> bool:
         reader.execute("BEGIN")
         reader.execute("PRAGMA user_version").fetchall()
         ((is_busy, written, copied),) = copier.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-    return bool(not is_busy and written == copied)
+    return Checkpoint(not is_busy and written == copied, written)
+
+
+def touch(connection: sqlite3.Connection) -> None:
+    """Within a transaction: rewrite the file's header as it is, so that there is something to commit."""
+    ((version,),) = connection.execute("PRAGMA user_version").fetchall()
+    connection.execute(f"PRAGMA user_version = {version}")
+
+
+def advance_change_counter(path: Path) -> None:
+    """So that older copies of the file can be told from it. In WAL mode, each connection advances it only once."""
+    uri = f"{path.absolute().as_uri()}?mode=rw"
+    with closing(sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None)) as connection:
+        connection.execute("PRAGMA wal_autocheckpoint = 0")
+        with transaction(connection):
+            touch(connection)
 
 
 def add_event(connection: sqlite3.Connection, node: str, kind: str, detail: Json, at: str | None = None) -> None:
@@ -129,20 +158,23 @@ def copy_database(source: Path, target: Path) -> None:
     if target.exists():
         raise UserError(f"{target} already exists, and is not overwritten.")
     unfinished = target.with_name(f"{target.name}.{os.getpid()}.part")
-    with _explained(target):
+    with _explained(target), _removed_afterwards(unfinished, Path(f"{unfinished}-journal")):
         _create_private(unfinished)
-        try:
-            with closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as connection:
-                connection.execute("VACUUM INTO ?", (str(unfinished),))
-            with unfinished.open("rb") as written:
-                os.fsync(written.fileno())
-            unfinished.rename(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as connection:
+            connection.execute("VACUUM INTO ?", (str(unfinished),))
+        with unfinished.open("rb") as written:
+            os.fsync(written.fileno())
+        unfinished.rename(target)
+
+
+def _removed_afterwards(*paths: Path) -> subprocess.Popen[bytes]:
+    """A process that removes the files when its input closes, which even `kill -9` of this one brings about."""
+    script = 'trap "" HUP INT TERM; read -r _; command -p rm -f -- "$@"'
+    return subprocess.Popen(["/bin/sh", "-c", script, "sh", *paths], stdin=subprocess.PIPE, start_new_session=True)
 
 
 def copies_from_upgrades(path: Path) -> list[Path]:
-    return sorted(path.parent.glob(f"{glob.escape(path.name)}.v*.backup"))
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}.v*.backup*"))
 
 
 def _create_private(path: Path) -> None:

@@ -13,7 +13,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.sqlite.database import checkpoint, open_for_deleting
+from gateway.audit.record import without_content
+from gateway.audit.sqlite.database import checkpoint, has_attempt_details, open_for_deleting
+from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.store import StoreError
 from gateway.core.jsonio import dumps, loads
 
@@ -21,7 +23,9 @@ IN_BATCH = "IN (SELECT value FROM json_each(?))"
 
 _BATCH_ROWS = 500
 _BATCH_BYTES = 2 * 2**20
-_BATCH_PAGES = 500
+_BYTES_PER_ROW = 8 * 4096  # at worst: a page of each table and index
+_CHECKPOINT_SECONDS = 0.2
+_AMPLE_BYTES = 256 * 2**20
 _BODIES_PER_READ = 2000
 _LOCK_TIMEOUT_SECONDS = 30
 _CONTENT_BYTES = """
@@ -36,10 +40,12 @@ class Deleter:
         self.database = database
         self.connection = open_for_deleting(database)
         self._stop = stop or threading.Event()
-        # While a checkpoint waits for readers it keeps the gateway from writing, so no single wait is long.
-        self.connection.execute("PRAGMA busy_timeout = 100")
+        self._reserve = Reserve(database)
+        self._checkpointed_at = 0.0
+        self.connection.execute("PRAGMA busy_timeout = 100")  # short, so that `stop` is noticed
         self.connection.execute("PRAGMA temp_store = MEMORY")
         self.connection.execute("CREATE TEMP TABLE used (piece INTEGER PRIMARY KEY)")
+        self.connection.create_function("without_content", 1, without_content)
         if stop:
             self.connection.set_progress_handler(stop.is_set, 200_000)
 
@@ -61,6 +67,10 @@ class Deleter:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """A write transaction, after which the gateway has the database for at least as long."""
+        # After a checkpoint, the write-ahead log uses its space again instead of growing.
+        if self._reserve.free_bytes < _AMPLE_BYTES or time.monotonic() > self._checkpointed_at + _CHECKPOINT_SECONDS:
+            checkpoint(self.database)
+            self._checkpointed_at = time.monotonic()
         deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while not self.connection.in_transaction:
             try:
@@ -79,16 +89,27 @@ class Deleter:
 
     def batches(self, ids: list[int], size_of_value: str = _CONTENT_BYTES) -> Iterator[str]:
         """The ids as values for IN_BATCH, each few enough in rows and in bytes for one short transaction."""
-        for start in range(0, len(ids), _BATCH_ROWS):
-            some = ids[start : start + _BATCH_ROWS]
+        most_bytes = self._batch_bytes()
+        most_rows = _BATCH_ROWS if most_bytes == _BATCH_BYTES else most_bytes // _BYTES_PER_ROW
+        for start in range(0, len(ids), most_rows):
+            some = ids[start : start + most_rows]
             sizes = self.ids(f"SELECT {size_of_value} FROM json_each(?)", dumps(some).decode())
             groups: dict[int, list[int]] = {}
             for id, total in zip(some, accumulate(sizes), strict=True):
-                groups.setdefault(total // _BATCH_BYTES, []).append(id)
+                groups.setdefault(total // most_bytes, []).append(id)
             yield from (dumps(group).decode() for group in groups.values())
+
+    def _batch_bytes(self) -> int:
+        """What a transaction deletes is first written to the write-ahead log as zeroes, so it must fit on the disk."""
+        return max(_BYTES_PER_ROW, min(_BATCH_BYTES, self._reserve.free_bytes // 8))
 
     def delete_content(self, batch: str) -> int:
         """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
+        if has_attempt_details(self.connection):
+            self.connection.execute(
+                f"UPDATE attempt SET changes = without_content(changes) WHERE request {IN_BATCH} AND instr(changes, '.')",
+                (batch,),
+            )
         self.connection.execute(f"DELETE FROM reply WHERE request {IN_BATCH}", (batch,))
         self.connection.execute(f"DELETE FROM error_detail WHERE request {IN_BATCH}", (batch,))
         return self.connection.execute(f"DELETE FROM body WHERE request {IN_BATCH}", (batch,)).rowcount
@@ -123,19 +144,9 @@ class Deleter:
 
     def release_space(self) -> None:
         free = self.value("PRAGMA freelist_count")
-        for done in range(0, free, _BATCH_PAGES):
+        pages = self._batch_bytes() // self.value("PRAGMA page_size")
+        for done in range(0, free, pages):
             with self.transaction():
                 # With some versions of SQLite, Python ends this statement after its first page.
-                for _ in range(min(_BATCH_PAGES, free - done)):
+                for _ in range(min(pages, free - done)):
                     self.connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
-
-    def empty_wal(self, timeout: float) -> bool:
-        """Move the write-ahead log into the database and cut it to nothing. False if a reader stayed in the way."""
-        deadline = time.monotonic() + timeout
-        while True:
-            checkpoint(self.database)  # the bulk, which needs no lock
-            if not self.value("PRAGMA wal_checkpoint(TRUNCATE)"):
-                return True
-            if time.monotonic() > deadline:
-                return False
-            self.pause(0.2)

@@ -8,6 +8,7 @@ from pathlib import Path
 from gateway.audit.sqlite.database import add_event, copies_from_upgrades
 from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
 from gateway.audit.sqlite.scrub import scrub
+from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import Erased, Subject
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
@@ -37,7 +38,7 @@ def erase(database: Path, subject: Subject, node: str, timeout: float) -> Erased
                 add_event(deleter.connection, node, "erase", {**detail, "requests": len(requests), "complete": False})
                 event = deleter.value("SELECT last_insert_rowid()")
             erased, kept = _delete(deleter, requests)
-            is_complete = scrub(deleter, file, timeout) and deleter.empty_wal(timeout)
+            is_complete = scrub(deleter, file, timeout) and empty_wal(deleter, timeout)
             detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=is_complete)
             with deleter.transaction():
                 deleter.connection.execute(

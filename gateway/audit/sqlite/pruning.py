@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gateway.audit.record import timestamp
 from gateway.audit.sqlite.database import add_event
 from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
+from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import Pruned
 from gateway.core.jsonio import dumps
 
@@ -48,7 +49,7 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True)
     if is_thorough or event is not None:
         deleter.sweep_pieces()
         deleter.release_space()
-        deleter.empty_wal(timeout=0)
+        empty_wal(deleter, timeout=0)
     return Pruned(**counts)
 
 

@@ -7,9 +7,12 @@ import fcntl
 import os
 import sqlite3
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.audit.record import timestamp
-from gateway.audit.sqlite.database import transaction
+from gateway.audit.sqlite.database import has_attempt_details, transaction
+from gateway.audit.sqlite.files import beside
+from gateway.audit.store import Spend
 
 _REASON = "The gateway stopped before the request ended"
 _NAME_LAST_UPSTREAM = """
@@ -17,6 +20,22 @@ _NAME_LAST_UPSTREAM = """
         SELECT attempt.upstream, attempt.upstream_model FROM attempt WHERE request = seq ORDER BY number DESC
     ) WHERE seq = ?
 """
+_CHARGE_ATTEMPTS = """
+    UPDATE request SET
+        cost = (SELECT sum(attempt.cost) FROM attempt WHERE request = seq),
+        (prompt_tokens, usage_estimated) = (
+            SELECT attempt.prompt_tokens, 1 FROM attempt
+            WHERE request = seq AND attempt.prompt_tokens IS NOT NULL ORDER BY number DESC
+        )
+    WHERE seq = ? AND outcome = 'running'
+    RETURNING substr(started_at, 1, 10), key_name, cost
+"""
+ADD_SPEND = "INSERT INTO spend VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET cost = cost + excluded.cost"
+
+
+class Interrupted(NamedTuple):
+    requests: int
+    spend: list[Spend]
 
 
 class Run:
@@ -34,9 +53,9 @@ class Run:
         os.close(self._lock)
 
 
-def close_dead_runs(connection: sqlite3.Connection, database: Path) -> int:
-    """Mark what dead gateways left `running` as `interrupted`, and return how many requests that was."""
-    interrupted = 0
+def close_dead_runs(connection: sqlite3.Connection, database: Path) -> Interrupted:
+    """Mark what dead gateways left `running` as `interrupted`, and charge it what its attempts are known to cost."""
+    interrupted, spend = 0, []
     for run, started_at in connection.execute("SELECT id, started_at FROM run").fetchall():
         path = _lock_path(database, run)
         if _is_locked(path):
@@ -48,6 +67,7 @@ def close_dead_runs(connection: sqlite3.Connection, database: Path) -> int:
             {"reason": _REASON, "since": started_at, "run": run},
         ).fetchall()
         with transaction(connection):
+            spend += _charge(connection, [seq for _, seq in unfinished])
             mark = "SET outcome = 'interrupted', error = ? WHERE outcome = 'running'"
             connection.executemany(_NAME_LAST_UPSTREAM, [(seq,) for _, seq in unfinished])
             connection.executemany(f"UPDATE request {mark} AND seq = ?", unfinished)
@@ -55,12 +75,20 @@ def close_dead_runs(connection: sqlite3.Connection, database: Path) -> int:
             connection.execute("DELETE FROM run WHERE id = ?", (run,))
         path.unlink(missing_ok=True)
         interrupted += len(unfinished)
-    return interrupted
+    return Interrupted(interrupted, spend)
+
+
+def _charge(connection: sqlite3.Connection, requests: list[int]) -> list[Spend]:
+    if not has_attempt_details(connection):
+        return []
+    charged = [row for seq in requests for row in connection.execute(_CHARGE_ATTEMPTS, (seq,)).fetchall()]
+    spend = [Spend(day, key_name, cost) for day, key_name, cost in charged if key_name and cost]
+    connection.executemany(ADD_SPEND, spend)
+    return spend
 
 
 def _lock_path(database: Path, run: int) -> Path:
-    database = database.resolve()
-    return database.with_name(f"{database.name}-run{run}")
+    return beside(database, f"-run{run}")
 
 
 def _is_locked(path: Path) -> bool:

@@ -9,8 +9,9 @@ bytes, so neither a reader nor a crash can see a difference. The layout is that 
 import os
 import time
 
-from gateway.audit.sqlite.database import checkpoint
+from gateway.audit.sqlite.database import checkpoint, touch
 from gateway.audit.sqlite.deletion import Deleter
+from gateway.audit.sqlite.wal import catch_up, lengthening_waits
 
 _LOCK_SECONDS = 0.1
 _HEADER_BYTES = {2: 12, 5: 12, 10: 8, 13: 8}  # by the first byte of a b-tree page
@@ -34,35 +35,23 @@ def _one_pass(deleter: Deleter, file: int, timeout: float) -> int:
     usable = page_size - os.pread(file, 1, 20)[0]
     page, transactions = 2**32, 0
     while page > 2:
-        deadline = time.monotonic() + timeout
         checkpoint(deleter.database)  # the bulk, before the lock is taken
-        while True:
+        for seconds in lengthening_waits(deleter, timeout):
             with deleter.transaction():
-                if _has_every_commit(deleter):
+                if catch_up(deleter, seconds):
                     page = min(page, deleter.value("PRAGMA page_count"))
                     end = time.monotonic() + _LOCK_SECONDS
                     while page > 2 and time.monotonic() < end:
                         _zero_gap(file, page, page_size, usable)
                         page -= 1
                     # Any commit makes other connections forget their cached pages, which they might write back.
-                    deleter.connection.execute(f"PRAGMA user_version = {deleter.value('PRAGMA user_version')}")
+                    touch(deleter.connection)
                     break
-            if time.monotonic() > deadline:
-                return 0
-            deleter.pause(0.2)
+        else:
+            return 0
         transactions += 1
     os.fsync(file)
     return transactions
-
-
-def _has_every_commit(deleter: Deleter) -> bool:
-    """Short reads that began before the transaction are waited for."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while not checkpoint(deleter.database):
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.005)
-    return True
 
 
 def _zero_gap(file: int, page: int, page_size: int, usable: int) -> None:

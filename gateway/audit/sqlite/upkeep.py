@@ -10,8 +10,10 @@ from gateway.audit.sqlite import erasure, pruning, runs
 from gateway.audit.sqlite.connection import open_for_command
 from gateway.audit.sqlite.database import copy_database, open_for_reading, store_errors
 from gateway.audit.sqlite.deletion import Deleter
+from gateway.audit.sqlite.files import refuse_foreign_wal
+from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.sqlite.sandbox import run_read_only
-from gateway.audit.store import Erased, Pruned, QueryResult, Subject
+from gateway.audit.store import Erased, Pruned, QueryResult, Spend, Subject
 
 if TYPE_CHECKING:
     from gateway.config.schema import Audit
@@ -22,14 +24,20 @@ class SqliteUpkeep:
         self._database = database
         self._stop = stop
 
+    def check_files(self) -> None:
+        refuse_foreign_wal(self._database)
+
+    def make_room(self) -> None:
+        Reserve(self._database).release_if_needed()
+
     def size(self) -> int:
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         with open_for_command(self._database) as connection:
             return int(connection.execute(query).fetchall()[0][0])
 
-    def close_dead_runs(self) -> None:
+    def close_dead_runs(self) -> list[Spend]:
         with self._deleter() as deleter:
-            runs.close_dead_runs(deleter.connection, self._database)
+            return runs.close_dead_runs(deleter.connection, self._database).spend
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         with self._deleter() as deleter:

@@ -1,23 +1,30 @@
 """Writes batches of records to SQLite."""
 
+import shutil
 import sqlite3
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 from gateway.audit.body import Body, Digest
-from gateway.audit.record import Record
+from gateway.audit.record import Record, without_content
 from gateway.audit.sqlite.database import (
+    LOCK_WAIT_SECONDS,
     add_event,
+    advance_change_counter,
     as_store_error,
     checkpoint,
     open_for_writing,
     store_errors,
     transaction,
 )
-from gateway.audit.sqlite.runs import Run, close_dead_runs
-from gateway.audit.store import Event
+from gateway.audit.sqlite.files import OpenFiles, refuse_foreign_wal
+from gateway.audit.sqlite.reserve import Reserve
+from gateway.audit.sqlite.runs import ADD_SPEND, Run, close_dead_runs
+from gateway.audit.store import Condition, Event, Spend, StoreUnavailable
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
 from gateway.core.jsonio import dumps
@@ -53,42 +60,83 @@ _INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CA
 _INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
 _INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"
 _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
-_ADD_SPEND = "INSERT INTO spend VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET cost = cost + excluded.cost"
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
-_STATEMENTS = (_INSERT_REQUEST, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, _ADD_SPEND)
+_STATEMENTS = (_INSERT_REQUEST, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_SPEND)
 
 _MAX_KNOWN_PIECES = 20_000
+_CHECKPOINT_BYTES = 32 * 2**20
+_WAL_LIMIT_BYTES = 64 * 2**20
+_SHRINK_SECONDS = 2  # between tries to shrink a WAL that a reader made grow
+# What a commit adds to the WAL, roughly: the last page of each table and index that it touches.
+_BYTES_PER_START = 8 * 4096
+_BYTES_PER_END = 4 * 4096
+_BYTES_PER_RECORD = 3072
 
 
 class SqliteStore:
     def __init__(self, audit: Audit, node: str) -> None:
         self._node = node
         self._database = audit.database
+        self._reserve = Reserve(audit.database)
+        self._reserve.release_if_needed()
+        refuse_foreign_wal(audit.database)
         self._connection = connection = open_for_writing(audit.database)
         self._cursor = connection.cursor()
         connection.execute(f"PRAGMA synchronous = {audit.sync}")
-        # Checkpoints wait for the disk, so the writer chooses when and on which thread they run.
-        connection.execute("PRAGMA wal_autocheckpoint = 0")
-        connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
+        connection.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")
         self._run = Run(connection, audit.database)
-        self.interrupted_at_start = close_dead_runs(connection, audit.database)
+        self.interrupted_at_start = close_dead_runs(connection, audit.database).requests
+        self._files = OpenFiles(audit.database)
+        self._inspecting = threading.Lock()
+        self._condition = Condition()
+        self._has_let_go = False
         self._data_version = self._last_seq = 0
         self._lock_timeout = -1.0
         self._piece_ids: dict[Digest, int] = {}
+        self._bytes_since_checkpoint = 0
+        self._checkpointed_at = 0.0
+        self._has_reserve = False
+        self.inspect()
 
-    def spend_since(self, day: str) -> list[tuple[str, str, float]]:
+    @property
+    def is_checkpoint_due(self) -> bool:
+        """Sooner on a disk that is filling up, since a checkpoint can need as much space again."""
+        condition = self._condition
+        if condition.wal_bytes > _WAL_LIMIT_BYTES and time.monotonic() > self._checkpointed_at + _SHRINK_SECONDS:
+            return True
+        return self._bytes_since_checkpoint > min(_CHECKPOINT_BYTES, condition.free_bytes // 4)
+
+    def spend_since(self, day: str) -> list[Spend]:
         with store_errors():
-            return self._connection.execute("SELECT day, key_name, cost FROM spend WHERE day >= ?", (day,)).fetchall()
+            rows = self._connection.execute("SELECT day, key_name, cost FROM spend WHERE day >= ?", (day,))
+            return list(map(Spend._make, rows))
+
+    def inspect(self) -> Condition:
+        with self._inspecting:
+            try:
+                if displacement := self._files.displacement():
+                    self._condition = self._condition._replace(displacement=displacement)
+                else:
+                    self._has_reserve = self._reserve.fill()
+                    disk = shutil.disk_usage(self._database)
+                    is_full = self._reserve.is_at_stake()
+                    self._condition = Condition(None, is_full, disk.free, disk.total, self._files.wal_bytes)
+            except OSError:
+                pass  # the next look finds out whether the folder has gone, and a commit whether the disk has
+            return self._condition
 
     def write(self, records: Sequence[Record], events: Sequence[Event], lock_timeout: float) -> None:
+        self._require_writable()
         cursor = self._cursor
         if lock_timeout != self._lock_timeout:
             cursor.execute(f"PRAGMA busy_timeout = {int(lock_timeout * 1000)}")
             self._lock_timeout = lock_timeout
         rows: dict[str, list[Any]] = {statement: [] for statement in _STATEMENTS}
+        has_new_rows = any(record.seq is None for record in records)
+        self._bytes_since_checkpoint += _BYTES_PER_START if has_new_rows else _BYTES_PER_END
         try:
             with transaction(self._connection):
-                if any(record.seq is None for record in records):
+                if has_new_rows:
                     self._notice_other_writers()
                 written = [(record, *self._collect(record, rows)) for record in records]
                 for statement, values in rows.items():
@@ -106,19 +154,51 @@ class SqliteStore:
 
     def checkpoint(self) -> None:
         """Copy the WAL into the file. It may run beside `write`."""
+        is_large, self._bytes_since_checkpoint = self._bytes_since_checkpoint > _CHECKPOINT_BYTES, 0
+        self._checkpointed_at = time.monotonic()
+        if self.inspect().displacement:
+            return
         with suppress(sqlite3.Error):  # whether a failure here matters, the next commit tells
+            if is_large:
+                advance_change_counter(self._database)
+        with suppress(sqlite3.Error):
             checkpoint(self._database)
 
     def close(self, is_complete: bool) -> None:
         try:
-            if is_complete:
+            if self.inspect().displacement:
+                self._let_go()
+            elif is_complete:
                 self._cursor.execute("DELETE FROM run WHERE id = ?", (self._run.id,))
         except sqlite3.OperationalError:
             pass  # the next start finds the run dead, and deletes it
         finally:
             self._cursor.close()  # its last statement would keep the file open, and the WAL from being merged
             self._connection.close()
+            self._files.close()
             self._run.end()
+
+    def _require_writable(self) -> None:
+        # Without the reserve, a few commits could take the space that it has just given up.
+        condition = self._condition if self._has_reserve else self.inspect()
+        if condition.displacement:
+            self._let_go()
+            raise StoreUnavailable(f"{condition.displacement}. Restart the gateway once the right file is in place")
+        if condition.is_full:
+            raise StoreUnavailable("database or disk is full")
+
+    def _let_go(self) -> None:
+        """Leave the log's path clean for another file, and a file that was moved away complete."""
+        if self._has_let_go:
+            return
+        self._has_let_go = True
+        with suppress(OSError):
+            self._files.remove_wal()
+        if not self._files.is_overwritten:
+            # No other connection can reach this WAL by its name now, so this checkpoint needs no guard.
+            with suppress(sqlite3.Error):
+                self._cursor.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_SECONDS * 1000}")
+                self._cursor.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
 
     def _notice_other_writers(self) -> None:
         """Another gateway may have added rows, and `erase` or `prune` may have deleted pieces."""
@@ -134,12 +214,15 @@ class SqliteStore:
         # Read first: a record that ends while a thread is in here is saved again, and must not count as settled.
         has_ended = record.outcome != "running"
         seq = record.seq
+        self._bytes_since_checkpoint += _BYTES_PER_RECORD + len(record.reply_json or b"")
         if seq is None:
             seq = self._last_seq = self._last_seq + 1
             rows[_INSERT_REQUEST].append((seq, self._run.id, self._node, *_at_start(record)))
-            if record.body is not None:
-                rows[_INSERT_BODY].append((seq, *self._body_columns(record.body)))
+            if (body := record.body) is not None:
+                rows[_INSERT_BODY].append((seq, *self._body_columns(body)))
         for number, attempt in enumerate(record.attempts, 1):
+            if "." in attempt.changes and record.seq is not None and not self._has_body(seq):
+                attempt.changes = without_content(attempt.changes)  # erased while it ran
             rows[_PUT_ATTEMPT].append((seq, number, *_of_attempt(attempt)))
             if attempt.error_detail and record.keeps_content:
                 rows[_PUT_DETAIL].append((number, attempt.error_detail, seq))
@@ -152,8 +235,11 @@ class SqliteStore:
             if record.reply_json and record.keeps_content:
                 rows[_INSERT_REPLY].append((record.reply_json, seq))
             if record.cost and record.key_name:
-                rows[_ADD_SPEND].append((record.started_at[:10], record.key_name, record.cost))
+                rows[ADD_SPEND].append((record.started_at[:10], record.key_name, record.cost))
         return seq, has_ended
+
+    def _has_body(self, seq: int) -> bool:
+        return bool(self._cursor.execute("SELECT 1 FROM body WHERE request = ?", (seq,)).fetchall())
 
     def _body_columns(self, body: Body) -> tuple[bytes, bytes, bytes]:
         ids = self._piece_ids
@@ -161,8 +247,10 @@ class SqliteStore:
             cursor = self._cursor.execute(_INSERT_PIECE, (digest, body.pieces[digest]))
             if cursor.rowcount and cursor.lastrowid:
                 ids[digest] = cursor.lastrowid
+                self._bytes_since_checkpoint += len(body.pieces[digest])
             else:
                 (ids[digest],) = cursor.execute("SELECT id FROM piece WHERE sha256 = ?", (digest,)).fetchone()
+        self._bytes_since_checkpoint += len(body.rest)
         id_of = ids.__getitem__
         fields = {
             name: list(map(id_of, value)) if isinstance(value, list) else id_of(value)
