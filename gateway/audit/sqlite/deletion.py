@@ -107,7 +107,8 @@ class Deleter:
         """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
         if has_attempt_details(self.connection):
             self.connection.execute(
-                f"UPDATE attempt SET changes = without_content(changes) WHERE request {IN_BATCH} AND instr(changes, '.')",
+                "UPDATE attempt SET changes = without_content(changes)"
+                f" WHERE request {IN_BATCH} AND instr(changes, '.')",
                 (batch,),
             )
         self.connection.execute(f"DELETE FROM reply WHERE request {IN_BATCH}", (batch,))
