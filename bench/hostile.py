@@ -83,32 +83,40 @@ def hold_connections(port, count):
         return post_once(port, key="hostile", body=HELLO)
 
 
-def longest_wait(connection, stop):
-    """Make one small request after another. Each must succeed."""
-    longest = 0
+def cpu_ms(process):
+    return 1000 * sum(process.cpu_times()[:2])
+
+
+def longest_wait(process, connection, stop):
+    """Make one small request after another, each of which must succeed.
+
+    Returns the longest wait, and the most CPU time that the gateway used during one, which a busy machine changes less.
+    """
+    longest_ms = most_cpu_ms = 0
     while not stop.wait(0.01):
-        began = time.monotonic()
+        began, cpu_before = time.monotonic(), cpu_ms(process)
         if (status := post(connection, "bystander", HELLO)) != 200:
             raise RuntimeError(f"The bystander got {status}")
-        longest = max(longest, time.monotonic() - began)
-    return longest
+        longest_ms = max(longest_ms, 1000 * (time.monotonic() - began))
+        most_cpu_ms = max(most_cpu_ms, cpu_ms(process) - cpu_before)
+    return longest_ms, most_cpu_ms
 
 
 def measure(upstream_port, send):
-    """In a new gateway: the status, the bystander's longest wait in ms, the CPU time in ms and the peak in MB."""
+    """In a new gateway: the status, the two figures of `longest_wait`, all the CPU time, and the peak in MB."""
     with running_gateway(upstream_port) as (process, port), connect(port) as connection, ThreadPoolExecutor() as pool:
         post(connection, "bystander", HELLO)
         post(connection, "limited", HELLO)  # which uses up that key's minute
-        stop, cpu_before = threading.Event(), sum(process.cpu_times()[:2])
-        bystander = pool.submit(longest_wait, connection, stop)
+        stop, cpu_before = threading.Event(), cpu_ms(process)
+        bystander = pool.submit(longest_wait, process, connection, stop)
         try:
             status = send(port)
             time.sleep(0.3)  # for the writes that were put off
         finally:
             stop.set()
-        delay, cpu = bystander.result(), sum(process.cpu_times()[:2]) - cpu_before
+        waits, cpu = bystander.result(), cpu_ms(process) - cpu_before
         peak_kb = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-        return status, delay * 1000, cpu * 1000, int(peak_kb) / 1024
+        return status, *waits, cpu, int(peak_kb) / 1024
 
 
 def single_requests(is_chosen):
@@ -139,16 +147,17 @@ def main(words):
 
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    print("| Input | Route | Size | Status | Longest wait, ms | CPU, ms | Peak, MB | |\n" + "|---" * 8 + "|")
+    print("| Input | Route | Size | Status | Longest wait, ms | CPU in a wait, ms | All CPU, ms | Peak, MB | |")
+    print("|---" * 9 + "|")
     misses = 0
     with running_upstream("plain") as upstream_port:
         for cases, has_target in ((single_requests(is_chosen), True), (floods(is_chosen), False)):
             for name, route, size, send in cases:
-                status, delay, cpu, peak = measure(upstream_port, send)
+                status, delay, cpu_in_wait, cpu, peak = measure(upstream_port, send)
                 is_miss = has_target and (delay > TARGET_DELAY_MS or peak > TARGET_MEMORY_MB)
                 misses += is_miss
-                figures = f"{status} | {delay:.0f} | {cpu:.0f} | {peak:.0f} | {'over' if is_miss else ''}"
-                print(f"| {name} | {route} | {size:,} | {figures} |", flush=True)
+                figures = f"{status} | {delay:.0f} | {cpu_in_wait:.0f} | {cpu:.0f} | {peak:.0f}"
+                print(f"| {name} | {route} | {size:,} | {figures} | {'over' if is_miss else ''} |", flush=True)
     if misses:
         sys.exit(f"{misses} requests were over {TARGET_DELAY_MS} ms or {TARGET_MEMORY_MB} MB")
 

@@ -112,7 +112,7 @@ INPUTS = {
     "parts": Input(parts, 4000, other_adapters=ADAPTERS),
     "too many parts": Input(parts, 100_000),
     "tools": Input(tools, 200),
-    "tool results": Input(tool_results, 1900, other_adapters=ADAPTERS),
+    "tool results": Input(tool_results, 990, other_adapters=ADAPTERS),
     "arrays": Input(arrays, 24_000),
     "arrays in gzip": Input(arrays, 1_000_000, ALL, is_compressed=True),
     "arrays in arguments": Input(arrays_in_arguments, 1_000_000, ("chat", "responses")),

@@ -20,7 +20,7 @@ from gateway.routing.relay import relay
 from gateway.server.body import parse_json, read_body, size_to_expect
 from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
 from gateway.server.buffers import Claim
-from gateway.server.pacing import Turn
+from gateway.server.pacing import Turn, beside_the_loop
 from gateway.server.responder import Responder
 from gateway.server.state import Gateway, RunningRequest
 from gateway.upstreams.exchange import Answer
@@ -136,6 +136,7 @@ class ApiRequest:
             await check_values([data], config.limits, turn, "the body")
         sent = parse_json(data)
         del data  # it would be one more copy for as long as the steps below take
+        await turn.give_way()
         try:
             check_outline(sent, config.limits)
             if is_large:
@@ -146,24 +147,26 @@ class ApiRequest:
             raise
         recorder.note_body(sent, self._dialect.repeated_fields)
         await turn.give_way()
-        call = self._translate(sent)
+        try:
+            call = await beside_the_loop(self._translate, sent) if turn.is_slow else self._translate(sent)
+        except ApiError:
+            if is_large:
+                recorder.note_body(sent, ())  # thousands of pieces would hold up everyone's commits
+            else:
+                recorder.note_malformed(sent)
+            raise
         await turn.give_way()
         recorder.note_call(call, sent)
         await turn.give_way()
         return call
 
     def _translate(self, sent: Json) -> Call:
-        recorder = self._recorder
-        try:
-            call = self._dialect.parse(sent, lambda: configured_models(self.gateway.router, self.key))
-            check_call(call, self.gateway.config.limits)
-        except ApiError:
-            recorder.note_malformed(sent)
-            raise
+        call = self._dialect.parse(sent, lambda: configured_models(self.gateway.router, self.key))
+        check_call(call, self.gateway.config.limits)
         prefix, headers = self._dialect.header_prefix, self.request.headers
         names = {name.lower() for name in headers if name.lower().startswith(prefix)} if prefix else ()
         own_headers = {name: ",".join(headers.getall(name)) for name in names}
-        call.original = Original(recorder.record.endpoint, sent, own_headers)
+        call.original = Original(self._recorder.record.endpoint, sent, own_headers)
         return call
 
     async def _answer(self, call: Call) -> web.StreamResponse:

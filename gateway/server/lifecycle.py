@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 # Also bounds how long a client may take over its headers. It is above nginx's 60 s, so that nginx closes first.
 _IDLE_CONNECTION_SECONDS = 75
 _LAST_WORDS_SECONDS = 1
+_THREAD_TURN_SECONDS = 0.001  # beside a busy thread, the loop waits this long after each of its system calls
 _REUSED_BYTES = 16 * 2**20
 
 
@@ -65,6 +67,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         gateway.writer.add_event("start", start)
         gateway.writer.add_event("rules", rules_of(config))
         _tune_memory()
+        sys.setswitchinterval(_THREAD_TURN_SECONDS)
         host, port = listening.sockets[0].getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)

@@ -1,23 +1,35 @@
-"""Lets other requests through between the steps of a large one."""
+"""Lets other requests through while a large one is worked on."""
 
 import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _TURN_SECONDS = 0.02
 # A request takes many iterations of the loop, so yielding for one would let it advance by only a step.
 _PAUSE_SECONDS = 0.01
+_LONG_STEPS = ThreadPoolExecutor(1, "large-request")  # more threads would only take more time from the loop
 
 
 class Turn:
-    """A stretch of work on the event loop."""
+    """One request's work on the event loop."""
 
-    __slots__ = ("_ends_at",)
+    __slots__ = ("_ends_at", "is_slow")
 
     def __init__(self) -> None:
         self._ends_at = monotonic() + _TURN_SECONDS
+        self.is_slow = False
 
     async def give_way(self) -> None:
         """Pause, if the work has gone on for long."""
         if monotonic() > self._ends_at:
             await asyncio.sleep(_PAUSE_SECONDS)
-            self._ends_at = monotonic() + _TURN_SECONDS
+            self._ends_at, self.is_slow = monotonic() + _TURN_SECONDS, True
+
+
+async def beside_the_loop(step: Callable[..., T], *arguments: object) -> T:
+    """For a long step that cannot pause. It must change nothing that the loop uses."""
+    return await asyncio.get_running_loop().run_in_executor(_LONG_STEPS, step, *arguments)
