@@ -2,7 +2,6 @@
 
 import configparser
 import os
-import signal
 import subprocess
 import time
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ def running_llama_router(folder, presets):
     command = [llama_server(), "--models-preset", folder / "presets.ini", "--host", "127.0.0.1", "--port", str(port)]
     env = os.environ | {"LLAMA_CACHE": str(folder)}  # it would also offer whatever is in the user's cache
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=env, start_new_session=True, **quiet) as process:
+    with subprocess.Popen(command, env=env, **quiet) as process:
         try:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 90
             while not _answers(f"{url}/health"):
@@ -30,4 +29,4 @@ def running_llama_router(folder, presets):
                 time.sleep(0.05)
             yield url
         finally:
-            os.killpg(process.pid, signal.SIGKILL)  # with the servers of its models
+            process.terminate()  # it then ends the servers of its models

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import time
 import urllib.request
@@ -19,7 +18,7 @@ def running_ollama(home):
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address}
     env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_CONTEXT_LENGTH": "512"}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([program, "serve"], env=env, start_new_session=True, **quiet) as process:
+    with subprocess.Popen([program, "serve"], env=env, **quiet) as process:
         try:
             url, deadline = f"http://{address}", time.monotonic() + 90
             while (status := _status(url)) is None:
@@ -31,7 +30,7 @@ def running_ollama(home):
                 subprocess.run([program, "create", name], cwd=home, env=env, check=True, capture_output=True)
             yield url
         finally:
-            os.killpg(process.pid, signal.SIGKILL)  # with the runners of its models
+            process.terminate()  # it then ends the runners of its models
 
 
 def _status(url):

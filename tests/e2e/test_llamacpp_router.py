@@ -138,3 +138,10 @@ async def test_logprobs_have_the_shape_of_a_completions(gateway, count):
 @pytest.mark.parametrize("fields", [{"suffix": " z"}, {"echo": True, "logprobs": 1}])
 async def test_what_its_completions_would_ignore_passes_it_over(gateway, fields):
     assert (await trail(gateway, await complete(gateway, **fields)))[0] == ("router", "unsupported")
+
+
+async def test_the_probe_names_a_model_that_the_router_lacks(gateway, router_url, tmp_path):
+    upstream = {"name": "router", "type": "llamacpp", "url": router_url, "models": {"a": "idle", "b": "misspelt"}}
+    (tmp_path / "config.yaml").write_text(json.dumps({"upstreams": [upstream]}))
+    result = await gateway.command("check", "--probe", "--config", tmp_path / "config.yaml")
+    assert result.returncode and "the model 'misspelt' does not exist" in result.stdout

@@ -219,3 +219,10 @@ async def test_a_release_that_ignores_truncate_gets_no_prompt(gateway, ollama):
     reply = await gateway.chat(model="able", messages=HELLO)
     assert "older than Ollama 0.12.6" in reply.json["error"]["message"] and not ollama.prompts
     await probed_again(reset(ollama, "digest"))
+
+
+async def test_the_probe_names_a_model_that_is_not_installed(gateway, ollama_url, tmp_path):
+    upstream = {"name": "real", "type": "ollama", "url": ollama_url, "models": {"a": "smollm", "b": "misspelt"}}
+    (tmp_path / "config.yaml").write_text(json.dumps({"upstreams": [upstream]}))
+    result = await gateway.command("check", "--probe", "--config", tmp_path / "config.yaml")
+    assert result.returncode and "the model 'misspelt' does not exist" in result.stdout

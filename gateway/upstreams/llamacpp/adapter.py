@@ -110,6 +110,11 @@ class LlamaCpp(OpenAi):
         await self._routed.refresh()
         return Report()
 
+    async def missing_models(self) -> list[str]:
+        """After `probe`. A server with one model takes any name."""
+        names = dict.fromkeys(model.name for model in self.config.models.values())
+        return [name for name in names if self._routed and not self._routed.has(name)]
+
     async def _answer_once_described(self, routed: RoutedModels, exchange: Exchange) -> None:
         """A model without tools would ignore them. Asking loads it, as this request is about to."""
         await routed.learn(exchange.body["model"], may_load=True, connect=exchange.timeouts.connect)

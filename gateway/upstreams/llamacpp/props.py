@@ -35,6 +35,9 @@ class RoutedModels:
         self._ids: dict[str, str] = {}  # by id or alias
         self._known: dict[str, Capabilities] = {}
 
+    def has(self, name: str) -> bool:
+        return name in self._presets or name in self._ids
+
     def known(self, name: str) -> Capabilities | None:
         return self._known.get(self._ids.get(name, name))
 
