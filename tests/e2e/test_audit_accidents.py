@@ -93,14 +93,14 @@ async def test_a_kill_in_mid_stream_is_charged_for_its_prompt(start_gateway, scr
 
 
 async def test_refusals_keep_their_rows_but_only_so_much_content(start_gateway, scripted):
-    keys = [{"name": name, "key": f"sk-{name}", "requests_per_minute": 1} for name in ("noisy", "quiet")]
+    keys = [{"name": name, "key": f"sk-{name}", "deny": ["chat"]} for name in ("noisy", "quiet")]
     gateway = await start_gateway((await scripted()).config(), keys=keys)
-    for key, count in (("sk-noisy", 9), ("sk-quiet", 2)):
+    for key, count in (("sk-noisy", 8), ("sk-quiet", 1)):
         for number in range(count):
             await gateway.chat(key, messages=said(f"{number}" * 1_000_000))
 
     kept = gateway.sql(
-        "SELECT count(*) AS n, count(request_json) AS whole FROM requests WHERE status = 429 GROUP BY key_name"
+        "SELECT count(*) AS n, count(request_json) AS whole FROM requests WHERE status = 403 GROUP BY key_name"
     )
     assert kept == [{"n": 8, "whole": 4}, {"n": 1, "whole": 1}]
     events = gateway.sql("SELECT detail FROM events WHERE kind = 'content_dropped'")
@@ -119,7 +119,8 @@ async def test_there_is_a_way_out_of_a_full_disk(small_disk, start_gateway, scri
     gateway.database = log.path
 
     with full(gateway):
-        assert "disk_low" in (await health_once(gateway, 503))["audit"] and "nearly full" in gateway.log
+        await until(lambda: "nearly full" in gateway.log)
+        assert (await health_once(gateway, 503))["audit"] == ["unwritable", "disk_low"]
         gateway.write_config(gateway.config | {"audit": {"database": str(log.path), "keep_days": 1}})
         if way_out == "restart":
             await gateway.stop(signal.SIGKILL)
