@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from gateway.audit.body import Body
+from gateway.core.account import Account
 from gateway.core.errors import Outcome
 from gateway.core.jsonio import dumps, loads
 
@@ -66,7 +67,9 @@ class Record:
     started_at: str = field(default_factory=timestamp)
     clock: float = field(default_factory=time.monotonic)
     key_name: str | None = None
+    team: str | None = None
     end_user: str | None = None
+    user_budgets: tuple[Account, ...] = ()  # the user's accounts that the cost is added to, beside the key and team
     client_ip: str | None = None
     user_agent: str | None = None
     client_request_id: str | None = None

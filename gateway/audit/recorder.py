@@ -6,6 +6,7 @@ from typing import Any
 from gateway.audit.body import Body
 from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Record, milliseconds_since, without_content
 from gateway.audit.writer import Writer
+from gateway.core.account import Account
 from gateway.core.call import Call
 from gateway.core.encoded_messages import EncodedMessages
 from gateway.core.errors import ApiError, Outcome, UpstreamError
@@ -41,6 +42,12 @@ class Recorder:
         record.key_name = name
         record.end_user = label(end_user)
         record.keeps_content = keeps_content
+
+    def note_team(self, name: str | None) -> None:
+        self.record.team = name
+
+    def note_user_budgets(self, accounts: tuple[Account, ...]) -> None:
+        self.record.user_budgets = accounts
 
     def note_body(self, sent: Any, repeated_fields: Iterable[str]) -> None:
         """The client's JSON, before it is known to be valid."""

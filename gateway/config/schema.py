@@ -72,19 +72,36 @@ class Budget(Section, frozen=True):
     month: Amount | None = None
 
 
-class Key(Section, frozen=True):
+class Quota(Section, frozen=True, kw_only=True):
+    max_concurrency: Positive | None = None
+    requests_per_minute: Positive | None = None
+    tokens_per_minute: Positive | None = None
+    budget: Budget | None = None
+
+
+class Rules(Quota, frozen=True, kw_only=True):
+    """What a key and a team can both have. A request must satisfy its key's and its team's."""
+
     name: Text
-    key: tuple[Text, ...] = ()
-    key_sha256: tuple[Text, ...] = ()
+    enabled: bool = True
+    expires: Text | None = None  # a date, through which it is valid in UTC, or a time
     allow: tuple[Text, ...] | None = None
     deny: tuple[Text, ...] = ()
     upstreams: tuple[Text, ...] | None = None
     private_only: bool = False
-    max_concurrency: Positive | None = None
-    requests_per_minute: Positive | None = None
-    budget: Budget | None = None
+    per_user: Quota | None = None
     user_header: Text | None = None
     bodies: bool | None = None
+
+
+class Team(Rules, frozen=True, kw_only=True):
+    pass
+
+
+class Key(Rules, frozen=True, kw_only=True):
+    key: tuple[Text, ...] = ()
+    key_sha256: tuple[Text, ...] = ()
+    team: Text | None = None
     roles: tuple[Literal["metrics", "admin"], ...] = ()
 
     @property
@@ -137,6 +154,7 @@ class Launch(Section, frozen=True):
 class Upstream(Section, frozen=True):
     name: Text
     type: Text
+    enabled: bool = True  # false takes no new request
     url: Text | None = None
     launch: Launch | None = None
     api_key: str | None = None
@@ -167,6 +185,13 @@ class Config(Section, frozen=True):
     routing: Routing = Routing()
     audit: Audit = Audit()
     keys: tuple[Key, ...] | None = None
+    managed_keys: bool = False
+    teams: tuple[Team, ...] = ()
+
+    @property
+    def requires_key(self) -> bool:
+        """Said outright, so that having no key at the moment can never mean that anyone may ask."""
+        return self.keys is not None or self.managed_keys
 
     @property
     def address(self) -> tuple[str, int]:

@@ -1,0 +1,114 @@
+"""The one interface through which limits are counted, and the rules that each implementation applies."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from gateway.config.schema import Quota
+from gateway.core.account import Account
+
+Limit = Literal["requests_per_minute", "max_concurrency", "tokens_per_minute", "spent", "reserved"]
+
+_THRESHOLDS = (80, 100)  # percent of a budget
+
+
+class Demand(NamedTuple):
+    """What a request wants from one account. Each part counts only where the quota has a limit for it."""
+
+    account: Account
+    quota: Quota
+    is_start: bool = False  # a place among the running requests, and among this minute's
+    tokens: int | None = None  # to reserve
+    cost: float | None = None  # to reserve, in place of what the request had reserved before
+
+
+class Minute(NamedTuple):
+    """The requests, or the tokens, of the last 60 seconds."""
+
+    used: int = 0
+    frees_in: float = 0  # seconds until `used` is below the limit
+    empties_in: float = 0
+
+
+class Standing(NamedTuple):
+    """An account's counts, without the demand that is being decided."""
+
+    active: int = 0
+    requests: Minute = Minute()
+    tokens: Minute = Minute()  # of requests that have ended
+    reserved_tokens: int = 0
+    spent_today: float = 0
+    spent_this_month: float = 0
+    reserved_cost: float = 0
+
+
+class Charge(NamedTuple):
+    """What a request came to."""
+
+    day: str  # on which it started, in UTC
+    tokens: int
+    cost: float
+
+
+class Threshold(NamedTuple):
+    """A share of a budget that a charge has reached."""
+
+    account: Account
+    period: Literal["day", "month"]
+    percent: int
+    budget: float
+
+
+OnThreshold = Callable[[Threshold], None]
+
+
+class Ledger(Protocol):
+    async def take(self, request_id: str, demands: Sequence[Demand]) -> list[Standing]:
+        """Grant all the demands in one step, unless `exceeded` objects to one. Returns what it was shown for each."""
+
+    def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
+        """Release all that the request holds, and charge the accounts. It does not wait, so nothing can skip it."""
+
+    async def standing(self, account: Account) -> Standing: ...
+
+
+def exceeded(demand: Demand, standing: Standing) -> Limit | None:
+    """The limit that keeps a demand from being granted.
+
+    Tokens and cost are granted while what is used and reserved is under the limit, however much is asked for. So one
+    large request can always run, and a burst overshoots by no more than one request.
+    """
+    quota = demand.quota
+    if demand.is_start and quota.requests_per_minute and standing.requests.used >= quota.requests_per_minute:
+        return "requests_per_minute"
+    if demand.is_start and quota.max_concurrency and standing.active >= quota.max_concurrency:
+        return "max_concurrency"
+    tokens = standing.tokens.used + standing.reserved_tokens
+    if demand.tokens is not None and quota.tokens_per_minute and tokens >= quota.tokens_per_minute:
+        return "tokens_per_minute"
+    if demand.cost is not None and spent_period(quota, standing, 0):
+        return "spent"
+    if demand.cost is not None and spent_period(quota, standing, standing.reserved_cost):
+        return "reserved"
+    return None
+
+
+def spent_period(quota: Quota, standing: Standing, reserved: float) -> Literal["month", "day"] | None:
+    budget = quota.budget
+    if budget and budget.month is not None and standing.spent_this_month + reserved >= budget.month:
+        return "month"
+    if budget and budget.day is not None and standing.spent_today + reserved >= budget.day:
+        return "day"
+    return None
+
+
+def thresholds_crossed(account: Account, quota: Quota, before: Standing, after: Standing) -> Iterator[Threshold]:
+    if quota.budget is None:
+        return
+    periods: tuple[tuple[Literal["day", "month"], float | None, float, float], ...] = (
+        ("day", quota.budget.day, before.spent_today, after.spent_today),
+        ("month", quota.budget.month, before.spent_this_month, after.spent_this_month),
+    )
+    for period, budget, earlier, later in periods:
+        for percent in _THRESHOLDS:
+            if budget and earlier < budget * percent / 100 <= later:
+                yield Threshold(account, period, percent, budget)
