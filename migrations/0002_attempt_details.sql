@@ -15,3 +15,69 @@ SELECT
     ) AS error,
     changes, resumed_at, attempt.cost
 FROM attempt JOIN request ON request.seq = attempt.request;
+
+ALTER TABLE request ADD COLUMN team TEXT;
+-- Only while the request runs: the rows of `user_spend` that it will be charged to, as [[owner, name, user], ...].
+ALTER TABLE request ADD COLUMN user_budgets TEXT;
+
+CREATE INDEX spend_key_name ON spend (key_name, day);
+
+CREATE TABLE team_spend (
+    day TEXT NOT NULL,
+    team TEXT NOT NULL,
+    cost REAL NOT NULL,
+    PRIMARY KEY (team, day)
+) WITHOUT ROWID;
+
+-- Kept only where a key or a team gives each user a budget, and only for the current month.
+CREATE TABLE user_spend (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,  -- never used twice, since rows are found first and deleted later
+    day TEXT NOT NULL,
+    owner TEXT NOT NULL,  -- 'key' or 'team'
+    name TEXT NOT NULL,   -- the owner's
+    user TEXT NOT NULL,   -- a digest of `end_user`
+    cost REAL NOT NULL,
+    UNIQUE (user, owner, name, day)
+);
+CREATE INDEX user_spend_day ON user_spend (day);
+
+-- Each key's latest request among those up to `key_use_noted.seq`. Upkeep moves that on, so that requests need not.
+CREATE TABLE key_use (
+    key_name TEXT PRIMARY KEY,
+    at TEXT NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE key_use_noted (seq INTEGER NOT NULL);
+INSERT INTO key_use_noted VALUES (0);
+
+DROP VIEW requests;
+CREATE VIEW requests AS
+SELECT
+    id, started_at, node, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream,
+    status, outcome,
+    error || coalesce((SELECT ': ' || text FROM error_detail WHERE request = seq AND attempt = 0), '') AS error,
+    upstream, upstream_model, finish_reason, prompt_tokens, completion_tokens, cached_tokens, usage_estimated, cost,
+    queue_ms, first_token_ms, duration_ms,
+    (
+        SELECT coalesce(json_extract(choice.value, '$.message.content'), json_extract(choice.value, '$.text'))
+        FROM reply, json_each(replace(replace(reply.json, '\\', '\u005c'), '\u0000', '\u2400'), '$.choices') AS choice
+        WHERE reply.request = seq
+        LIMIT 1
+    ) AS response_text,
+    (
+        SELECT CASE body.fields WHEN '{}' THEN body.rest ELSE
+            '{' || (
+                SELECT group_concat(json_quote(field.key) || ':' || CASE field.type
+                    WHEN 'array' THEN '[' || (
+                        SELECT group_concat((SELECT piece.json FROM piece WHERE piece.id = item.value))
+                        FROM json_each(field.value) AS item
+                    ) || ']'
+                    ELSE (SELECT piece.json FROM piece WHERE piece.id = field.value)
+                END)
+                FROM json_each(body.fields) AS field
+            ) || CASE body.rest WHEN '{}' THEN '}' ELSE ',' || substr(body.rest, 2) END
+        END
+        FROM body WHERE body.request = seq
+    ) AS request_json,
+    (SELECT reply.json FROM reply WHERE reply.request = seq) AS response_json,
+    team
+FROM request;

@@ -67,6 +67,7 @@ def _run_once(
         if retention:
             upkeep.make_room()
         spend += upkeep.close_dead_runs()
+        upkeep.tidy()
         if retention and any(pruned := upkeep.prune(retention, node, is_thorough)):
             log.info("Retention deleted %d requests, and the content of %d more", *pruned)
     except (StoreError, UserError, OSError) as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
 from gateway.audit.record import LABEL_LENGTH, Record
+from gateway.core.account import Account
 from gateway.core.errors import Outcome
 from gateway.core.jsonio import Json
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from gateway.config.schema import Audit
 
 OUTCOMES = get_args(Outcome)
-GROUPS = ("key", "model", "upstream", "user", "day", "hour")
+GROUPS = ("key", "team", "model", "upstream", "user", "day", "hour")
 TOTALS = (
     "requests", "ok", "rejected", "failed", "prompt_tokens", "completion_tokens", "cached_tokens", "cost",
     "without_cost",
@@ -28,6 +29,7 @@ COLUMNS = (
     "id", "started_at", "node", "key_name", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
     "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
+    "team",
 )  # fmt: skip
 
 Summary = Json  # a request's COLUMNS, and `preview`, which is how its last message starts
@@ -57,7 +59,7 @@ class Event(NamedTuple):
 
 class Spend(NamedTuple):
     day: str
-    key_name: str
+    account: Account
     cost: float
 
 
@@ -77,8 +79,8 @@ class WritableStore(Protocol):
     @property
     def is_checkpoint_due(self) -> bool: ...
 
-    def spend_since(self, day: str) -> list[Spend]:
-        """What each key spent on each day."""
+    def spend_since(self, day: str) -> Iterator[Spend]:
+        """What each account spent on each day: keys, teams, then users, oldest first. Use it up before a `write`."""
 
     def inspect(self) -> Condition:
         """Look at what a successful commit does not show. Call it several times a second; it may run beside `write`."""
@@ -107,6 +109,7 @@ class Filters(NamedTuple):
     since: str | None = None
     until: str | None = None
     text: str | None = None
+    team: str | None = None
 
 
 class Page(NamedTuple):
@@ -152,6 +155,12 @@ class Routed(NamedTuple):
     latest_id: str
 
 
+class KeyActivity(NamedTuple):
+    last_used: str | None = None  # when its latest request started, leaving out those refused with 401
+    spent_today: float = 0
+    spent_this_month: float = 0
+
+
 class ReadableStore(Protocol):
     """No read stays open between calls or between batches, so a slow consumer never holds the gateway up."""
 
@@ -184,6 +193,12 @@ class ReadableStore(Protocol):
 
     async def routed(self) -> list[Routed]:
         """Every request that came as far as the routing rules."""
+
+    async def spend_of(self, account: Account, since_day: str) -> list[tuple[str, float]]:
+        """Each day on which the account spent anything, and how much, oldest first."""
+
+    async def key_activity(self) -> dict[str, KeyActivity]:
+        """By the key's name. A key that was never used is left out."""
 
 
 # Upkeep
@@ -230,6 +245,9 @@ class Upkeep(Protocol):
 
     def close_dead_runs(self) -> list[Spend]:
         """Mark what dead gateways left `running` as `interrupted`, and return what it was charged."""
+
+    def tidy(self) -> None:
+        """What is due whatever the settings: delete users' spend of past months, and keep `key_activity` quick."""
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         """Apply retention. `is_thorough` also finishes what an interrupted run left, which takes longer."""

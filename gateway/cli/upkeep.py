@@ -26,6 +26,7 @@ def prune(config_path: Path) -> None:
         upkeep.make_room()
         before = upkeep.size()
         upkeep.close_dead_runs()
+        upkeep.tidy()
         pruned = upkeep.prune(audit, socket.gethostname())
         click.echo(
             f"Deleted {counted(pruned.requests, 'request')}, and the content of {pruned.bodies:,} more."

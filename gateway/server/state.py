@@ -47,8 +47,9 @@ class Gateway:
         self.is_stopping = False
         # Each is called with every finished record.
         self.observers: list[Callable[[Record], None]] = []
-        for day, key_name, cost in store.spend_since(timestamp()[:7]):
-            self.router.allowances[key_name].spend(day, cost)
+        for day, (owner, key_name, user), cost in store.spend_since(timestamp()[:7]):
+            if owner == "key" and not user:
+                self.router.allowances[key_name].spend(day, cost)
 
     @property
     def refuses_everything(self) -> bool:

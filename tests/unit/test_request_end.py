@@ -4,6 +4,7 @@ from contextlib import closing
 
 from gateway.audit.record import AttemptRecord
 from gateway.audit.store import open_upkeep
+from gateway.core.account import Account
 from tests.support.audit_log import Log
 
 
@@ -29,7 +30,7 @@ def test_a_dead_gateways_attempts_are_charged_once(tmp_path):
             dead.add("Priced", outcome="running", attempts=attempts)
             dead.add("Free", outcome="running")
         upkeep = open_upkeep(living.path)
-        assert [spend[1:] for spend in upkeep.close_dead_runs()] == [("app", 0.75)]
+        assert [spend[1:] for spend in upkeep.close_dead_runs()] == [(Account("key", "app"), 0.75)]
         assert upkeep.close_dead_runs() == []
         assert [spend.cost for spend in living.store.spend_since("")] == [0.75]
     charged = living.query("SELECT cost, prompt_tokens, usage_estimated FROM requests ORDER BY id")

@@ -19,7 +19,15 @@ _APPLICATION_ID = int.from_bytes(b"LLMG")
 LOCK_WAIT_SECONDS = 10
 # By version: what makes a file that no gateway has migrated yet read as a current one.
 _STAND_IN_VIEWS = {
-    1: "CREATE TEMP VIEW attempts AS SELECT *, NULL AS changes, NULL AS resumed_at, NULL AS cost FROM main.attempts",
+    1: """
+        CREATE TEMP VIEW attempts AS SELECT *, NULL AS changes, NULL AS resumed_at, NULL AS cost FROM main.attempts;
+        CREATE TEMP VIEW requests AS SELECT *, NULL AS team FROM main.requests;
+        CREATE TEMP VIEW request AS SELECT *, NULL AS team FROM main.request;
+        CREATE TEMP VIEW team_spend (day, team, cost) AS SELECT 0, 0, 0 WHERE 0;
+        CREATE TEMP VIEW user_spend (day, owner, name, user, cost) AS SELECT 0, 0, 0, 0, 0 WHERE 0;
+        CREATE TEMP VIEW key_use (key_name, at) AS SELECT 0, 0 WHERE 0;
+        CREATE TEMP VIEW key_use_noted (seq) AS SELECT 0;
+    """,
 }
 
 
@@ -38,7 +46,7 @@ def open_for_reading(path: Path, may_be_older: bool = False) -> sqlite3.Connecti
             if version == 0:
                 raise UserError(f"{path} is empty. The gateway sets it up when it first starts.")
             if version in _STAND_IN_VIEWS:
-                connection.execute(_STAND_IN_VIEWS[version])
+                connection.executescript(_STAND_IN_VIEWS[version])
             elif version < len(migration_files()) and not may_be_older:
                 raise UserError(f"{path} is from an older version. Start `gateway serve` once to upgrade it.")
         except BaseException:
@@ -79,7 +87,7 @@ def open_for_deleting(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def has_attempt_details(connection: sqlite3.Connection) -> bool:
+def is_migrated(connection: sqlite3.Connection) -> bool:
     """False for a file of version 1, which the commands work on without migrating it."""
     return bool(connection.execute("PRAGMA user_version").fetchall()[0][0] > 1)
 

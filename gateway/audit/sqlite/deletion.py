@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.audit.record import without_content
-from gateway.audit.sqlite.database import checkpoint, has_attempt_details, open_for_deleting
+from gateway.audit.sqlite.database import checkpoint, is_migrated, open_for_deleting
 from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.store import StoreError
 from gateway.core.jsonio import dumps, loads
@@ -105,7 +105,7 @@ class Deleter:
 
     def delete_content(self, batch: str) -> int:
         """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
-        if has_attempt_details(self.connection):
+        if is_migrated(self.connection):
             self.connection.execute(
                 "UPDATE attempt SET changes = without_content(changes)"
                 f" WHERE request {IN_BATCH} AND instr(changes, '.')",

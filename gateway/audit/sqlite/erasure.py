@@ -5,9 +5,10 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from gateway.audit.sqlite.database import add_event, copies_from_upgrades
+from gateway.audit.sqlite.database import add_event, copies_from_upgrades, is_migrated
 from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
 from gateway.audit.sqlite.scrub import scrub
+from gateway.audit.sqlite.user_spend import erase_user_spend
 from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import Erased, Subject
 from gateway.core.errors import UserError
@@ -37,6 +38,8 @@ def erase(database: Path, subject: Subject, node: str, timeout: float) -> Erased
             with deleter.transaction():
                 add_event(deleter.connection, node, "erase", {**detail, "requests": len(requests), "complete": False})
                 event = deleter.value("SELECT last_insert_rowid()")
+            if is_migrated(deleter.connection):
+                erase_user_spend(deleter, subject)
             erased, kept = _delete(deleter, requests)
             is_complete = scrub(deleter, file, timeout) and empty_wal(deleter, timeout)
             detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=is_complete)

@@ -9,6 +9,7 @@ from gateway.audit.store import Filters
 
 GROUPED_BY = {
     "key": "key_name",
+    "team": "team",
     "model": "model",
     "upstream": "upstream",
     "user": "end_user",
@@ -17,6 +18,7 @@ GROUPED_BY = {
 }
 _TESTS = {
     "key": "key_name =",
+    "team": "team =",
     "model": "model =",
     "upstream": "upstream =",
     "outcome": "outcome =",

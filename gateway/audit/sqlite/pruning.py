@@ -4,8 +4,10 @@ import time
 from typing import TYPE_CHECKING
 
 from gateway.audit.record import timestamp
-from gateway.audit.sqlite.database import add_event
+from gateway.audit.sqlite.database import add_event, is_migrated
 from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
+from gateway.audit.sqlite.key_activity import note_key_use
+from gateway.audit.sqlite.user_spend import delete_past_months
 from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import Pruned
 from gateway.core.jsonio import dumps
@@ -14,7 +16,14 @@ if TYPE_CHECKING:
     from gateway.config.schema import Audit
 
 _DAY = 86400
+_UNNOTED_REQUESTS = 20_000  # few enough for `key_activity` to read each time
 _ENDED_BEFORE = "SELECT seq FROM request WHERE started_at < ? AND outcome != 'running'"
+
+
+def tidy(deleter: Deleter) -> None:
+    if is_migrated(deleter.connection):
+        delete_past_months(deleter)
+        note_key_use(deleter, _UNNOTED_REQUESTS)
 
 
 def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
@@ -35,7 +44,10 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True)
             connection.execute("UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event))
 
     if audit.keep_days is not None:
-        for batch in deleter.batches(deleter.ids(_ENDED_BEFORE, _cutoff(audit.keep_days))):
+        expired = deleter.ids(_ENDED_BEFORE, _cutoff(audit.keep_days))
+        if expired and is_migrated(connection):
+            note_key_use(deleter)  # or an idle key would seem never to have been used
+        for batch in deleter.batches(expired):
             with deleter.transaction():
                 connection.execute("UPDATE pruned SET seq = max(seq, coalesce((SELECT max(seq) FROM request), 0))")
                 deleter.delete_content(batch)

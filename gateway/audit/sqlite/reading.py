@@ -16,20 +16,24 @@ from gateway.audit.sqlite.connection import (
     snapshot,
 )
 from gateway.audit.sqlite.filters import GROUPED_BY, condition, matching
+from gateway.audit.sqlite.key_activity import key_activity
 from gateway.audit.sqlite.overview import overview
 from gateway.audit.sqlite.routed import routed
+from gateway.audit.sqlite.spend import spend_of
 from gateway.audit.store import (
     COLUMNS,
     ContentColumn,
     Detail,
     Filters,
     InvalidCursor,
+    KeyActivity,
     Overview,
     Page,
     Routed,
     Summary,
     Tail,
 )
+from gateway.core.account import Account
 from gateway.core.jsonio import Json, dumps, loads_or_none
 
 _BATCH_ROWS = 200
@@ -130,6 +134,12 @@ class SqliteReader:
 
     async def routed(self) -> list[Routed]:
         return await routed(self._connection)
+
+    async def spend_of(self, account: Account, since_day: str) -> list[tuple[str, float]]:
+        return await spend_of(self._connection, account, since_day)
+
+    async def key_activity(self) -> dict[str, KeyActivity]:
+        return await key_activity(self._connection)
 
     async def _running_and_ended(self, seqs: list[int], filters: Filters) -> tuple[list[int], list[int]]:
         """Of these requests, those that still run, and those that have ended and pass the filters."""

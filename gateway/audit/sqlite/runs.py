@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gateway.audit.record import timestamp
-from gateway.audit.sqlite.database import has_attempt_details, transaction
+from gateway.audit.sqlite.database import is_migrated, transaction
 from gateway.audit.sqlite.files import beside
+from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS
 from gateway.audit.store import Spend
+from gateway.core.account import Account
+from gateway.core.jsonio import loads
 
 _REASON = "The gateway stopped before the request ended"
 _NAME_LAST_UPSTREAM = """
@@ -28,9 +31,8 @@ _CHARGE_ATTEMPTS = """
             WHERE request = seq AND attempt.prompt_tokens IS NOT NULL ORDER BY number DESC
         )
     WHERE seq = ? AND outcome = 'running'
-    RETURNING substr(started_at, 1, 10), key_name, cost
+    RETURNING substr(started_at, 1, 10), key_name, team, user_budgets, cost
 """
-ADD_SPEND = "INSERT INTO spend VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET cost = cost + excluded.cost"
 
 
 class Interrupted(NamedTuple):
@@ -79,11 +81,21 @@ def close_dead_runs(connection: sqlite3.Connection, database: Path) -> Interrupt
 
 
 def _charge(connection: sqlite3.Connection, requests: list[int]) -> list[Spend]:
-    if not has_attempt_details(connection):
+    if not is_migrated(connection):
         return []
-    charged = [row for seq in requests for row in connection.execute(_CHARGE_ATTEMPTS, (seq,)).fetchall()]
-    spend = [Spend(day, key_name, cost) for day, key_name, cost in charged if key_name and cost]
-    connection.executemany(ADD_SPEND, spend)
+    spend = []
+    for seq in requests:
+        for day, key_name, team, user_budgets, cost in connection.execute(_CHARGE_ATTEMPTS, (seq,)).fetchall():
+            if cost and key_name:
+                connection.execute(ADD_KEY_SPEND, (day, key_name, cost))
+                spend.append(Spend(day, Account("key", key_name), cost))
+            if cost and team:
+                connection.execute(ADD_TEAM_SPEND, (day, team, cost))
+                spend.append(Spend(day, Account("team", team), cost))
+            if cost and user_budgets:
+                connection.execute(ADD_USER_SPEND, (seq,))
+                spend += [Spend(day, Account(*account), cost) for account in loads(user_budgets)]
+        connection.execute(FORGET_USER_BUDGETS, (seq,))
     return spend
 
 

@@ -39,6 +39,10 @@ class SqliteUpkeep:
         with self._deleter() as deleter:
             return runs.close_dead_runs(deleter.connection, self._database).spend
 
+    def tidy(self) -> None:
+        with self._deleter() as deleter:
+            pruning.tidy(deleter)
+
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         with self._deleter() as deleter:
             return pruning.prune(deleter, audit, node, is_thorough)

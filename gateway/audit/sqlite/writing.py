@@ -4,7 +4,8 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -23,7 +24,8 @@ from gateway.audit.sqlite.database import (
 )
 from gateway.audit.sqlite.files import OpenFiles, refuse_foreign_wal
 from gateway.audit.sqlite.reserve import Reserve
-from gateway.audit.sqlite.runs import ADD_SPEND, Run, close_dead_runs
+from gateway.audit.sqlite.runs import Run, close_dead_runs
+from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS, spend_since
 from gateway.audit.store import Condition, Event, Spend, StoreUnavailable
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
@@ -54,6 +56,7 @@ _INSERT_REQUEST = (
     f"INSERT INTO request (seq, run, node, outcome, {_KNOWN_AT_START})"
     f" VALUES (?, ?, ?, 'running', {_marks(_KNOWN_AT_START)})"
 )
+_SET_ACCOUNTS = "UPDATE request SET team = ?, user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _FINISH_REQUEST = f"UPDATE request SET ({_KNOWN_AT_END}) = ({_marks(_KNOWN_AT_END)}) WHERE seq = ?"
 _PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempt (request, number, {_OF_ATTEMPT}) VALUES (?, ?, {_marks(_OF_ATTEMPT)})"
 _INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
@@ -61,7 +64,11 @@ _INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS
 _INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"
 _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
-_STATEMENTS = (_INSERT_REQUEST, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_SPEND)
+# In the order in which they run.
+_STATEMENTS = (
+    _INSERT_REQUEST, _SET_ACCOUNTS, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL,
+    ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
+)  # fmt: skip
 
 _MAX_KNOWN_PIECES = 20_000
 _CHECKPOINT_BYTES = 32 * 2**20
@@ -106,10 +113,9 @@ class SqliteStore:
             return True
         return self._bytes_since_checkpoint > min(_CHECKPOINT_BYTES, condition.free_bytes // 4)
 
-    def spend_since(self, day: str) -> list[Spend]:
+    def spend_since(self, day: str) -> Iterator[Spend]:
         with store_errors():
-            rows = self._connection.execute("SELECT day, key_name, cost FROM spend WHERE day >= ?", (day,))
-            return list(map(Spend._make, rows))
+            yield from spend_since(self._connection, day)
 
     def inspect(self) -> Condition:
         with self._inspecting:
@@ -131,7 +137,7 @@ class SqliteStore:
         if lock_timeout != self._lock_timeout:
             cursor.execute(f"PRAGMA busy_timeout = {int(lock_timeout * 1000)}")
             self._lock_timeout = lock_timeout
-        rows: dict[str, list[Any]] = {statement: [] for statement in _STATEMENTS}
+        rows: dict[str, list[Any]] = defaultdict(list)
         has_new_rows = any(record.seq is None for record in records)
         self._bytes_since_checkpoint += _BYTES_PER_START if has_new_rows else _BYTES_PER_END
         try:
@@ -139,9 +145,9 @@ class SqliteStore:
                 if has_new_rows:
                     self._notice_other_writers()
                 written = [(record, *self._collect(record, rows)) for record in records]
-                for statement, values in rows.items():
-                    if values:
-                        cursor.executemany(statement, values)
+                for statement in _STATEMENTS:
+                    if statement in rows:
+                        cursor.executemany(statement, rows[statement])
                 for event in events:
                     add_event(self._connection, self._node, event.kind, event.detail, event.at)
         except BaseException as error:
@@ -218,6 +224,9 @@ class SqliteStore:
         if seq is None:
             seq = self._last_seq = self._last_seq + 1
             rows[_INSERT_REQUEST].append((seq, self._run.id, self._node, *_at_start(record)))
+            if record.team or record.user_budgets:
+                user_budgets = dumps(list(map(list, record.user_budgets))) if record.user_budgets else None
+                rows[_SET_ACCOUNTS].append((record.team, user_budgets, seq))
             if (body := record.body) is not None:
                 rows[_INSERT_BODY].append((seq, *self._body_columns(body)))
         for number, attempt in enumerate(record.attempts, 1):
@@ -230,12 +239,17 @@ class SqliteStore:
             rows[_FINISH_REQUEST].append((*_at_end(record), seq))
             if record.error_detail and record.keeps_content:
                 rows[_PUT_DETAIL].append((0, record.error_detail, seq))
-        # An end is written again if the client fails to take the last bytes. These two must not be.
+        # An end is written again if the client fails to take the last bytes. These must not be.
         if has_ended and not record.is_settled:
             if record.reply_json and record.keeps_content:
                 rows[_INSERT_REPLY].append((record.reply_json, seq))
             if record.cost and record.key_name:
-                rows[ADD_SPEND].append((record.started_at[:10], record.key_name, record.cost))
+                rows[ADD_KEY_SPEND].append((record.started_at[:10], record.key_name, record.cost))
+            if record.cost and record.team:
+                rows[ADD_TEAM_SPEND].append((record.started_at[:10], record.team, record.cost))
+            if record.user_budgets:
+                rows[ADD_USER_SPEND].append((seq,))
+                rows[FORGET_USER_BUDGETS].append((seq,))
         return seq, has_ended
 
     def _has_body(self, seq: int) -> bool:
