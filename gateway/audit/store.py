@@ -132,7 +132,7 @@ class Detail(NamedTuple):
 class Overview(NamedTuple):
     buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
     total: Json  # the same for the whole period
-    rankings: dict[str, list[Json]]  # by key, model and upstream: `name` and the sums, the busiest first
+    rankings: dict[str, list[Json]]  # by key, team (if any), model and upstream: `name` and the sums, busiest first
     sample_size: int | None  # how many requests the estimates rest on, where there are any
 
 

@@ -57,6 +57,7 @@ def _filter_options(command: Command) -> Command:
     option = partial(click.option, multiple=True, callback=one_value)
     options = [
         option("--key", metavar="NAME", help="Only this key's requests."),
+        option("--team", metavar="NAME", help="Only this team's requests."),
         option("--model", metavar="NAME", help="Only requests for this model."),
         option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
         option("--outcome", type=click.Choice(OUTCOMES), help="Only requests that ended so."),

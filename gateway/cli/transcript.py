@@ -68,7 +68,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
         return ", ".join(text.format(request[name]) for name, text in templates.items() if request[name] is not None)
 
     yield "started", f"{request['started_at']} UTC on {request['node']}"
-    yield "from", joined(key_name="key {}", end_user="user {}", client_ip="{}", user_agent="{}")
+    yield "from", joined(key_name="key {}", team="team {}", end_user="user {}", client_ip="{}", user_agent="{}")
     yield "their id", request["client_request_id"]
     yield "asked", joined(endpoint="{}", model="model {}") + (", streamed" if request["stream"] else "")
     yield "upstream", joined(upstream="{}", upstream_model="model {}", finish_reason="finish_reason {}")

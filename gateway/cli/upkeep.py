@@ -55,7 +55,8 @@ def erase(
 ) -> None:
     """Remove requests' content, end_user and client_ip for good.
 
-    Their rows, tokens and cost stay. The gateway can go on serving.
+    Their rows, tokens and cost stay. --user and --key also delete what was counted for users' budgets. The gateway
+    can go on serving.
     """
     subjects = [
         *(Subject("key", name) for name in key),

@@ -51,6 +51,7 @@ def known_names(config: Config) -> dict[str, list[str]]:
     """Suggestions for the filters."""
     return {
         "key": [key.name for key in config.keys or ()],
+        "team": [team.name for team in config.teams],
         "model": list(named_in(config)),
         "upstream": [upstream.name for upstream in config.upstreams],
     }

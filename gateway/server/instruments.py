@@ -53,6 +53,9 @@ class Traffic:
         cost = counter("cost", "Cost, in the currency of the models' prices.", route)
         attempts = counter("attempts", "Calls to upstreams.", ("upstream", "outcome", "error_code"))
         self._resumed = counter("resumed_streams", "Attempts to continue a broken stream.", ("upstream", "outcome"))
+        team_requests = counter("team_requests", "A team's requests that have ended.", ("team", "outcome"))
+        team_tokens = counter("team_tokens", "A team's tokens.", ("team", "kind"))
+        team_cost = counter("team_cost", "A team's cost.", ("team",))
         self._duration = histogram("request_duration", "From a request's arrival to its end.")
         self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
         self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
@@ -60,11 +63,16 @@ class Traffic:
         self._requests = functools.cache(requests.labels)
         self._attempts = functools.cache(attempts.labels)
         self._cost_of = functools.cache(cost.labels)
+        self._team_requests = functools.cache(team_requests.labels)
+        self._team_tokens = functools.cache(team_tokens.labels)
+        self._team_cost = functools.cache(team_cost.labels)
         self._route = functools.cache(self._route_series)
 
     def add(self, record: Record, model: str) -> None:
         key = record.key_name or ""
         self._requests(key, model, record.upstream or "", record.endpoint, record.outcome, record.status).inc()
+        if record.team:
+            self._add_to_team(record)
         if record.upstream is None:
             return
         series = self._route(key, model, record.upstream)
@@ -84,6 +92,14 @@ class Traffic:
                 self._cost_of(key, model, attempt.upstream).inc(attempt.cost)
             if attempt.resumed_at is not None:
                 self._resumed.labels(attempt.upstream, attempt.outcome).inc()
+
+    def _add_to_team(self, record: Record) -> None:
+        team = record.team
+        self._team_requests(team, record.outcome).inc()
+        self._team_tokens(team, "prompt").inc(record.prompt_tokens or 0)
+        self._team_tokens(team, "completion").inc(record.completion_tokens or 0)
+        self._team_tokens(team, "cached").inc(record.cached_tokens or 0)
+        self._team_cost(team).inc(record.cost or 0)
 
     def _route_series(self, key: str, model: str, upstream: str) -> _RouteSeries:
         self._cost_of(key, model, upstream)  # so that the series starts at 0

@@ -62,6 +62,8 @@ class ProcessLog(logging.Handler):
             "duration_ms": record.duration_ms,
             "error": record.error,
         }
+        if record.team:
+            fields["team"] = record.team
         if self.is_json:
             return dumps({"at": record.started_at, "level": "info", "message": "request"} | fields).decode()
         # repr() keeps a client's line breaks and escape sequences out of the log.

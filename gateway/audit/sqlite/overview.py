@@ -20,7 +20,7 @@ from gateway.core.jsonio import Json, dumps, loads
 
 SAMPLE_ABOVE = 50_000
 _SAMPLE_SIZE = 10_000
-_RANKED_BY = ("key", "model", "upstream")
+_RANKED_BY = ("key", "team", "model", "upstream")
 _SUMS = {
     "requests": "count(*)",
     # Testing for 'ok' first spares nearly every row the longer test.
@@ -54,7 +54,7 @@ async def overview(connection: Connection, seconds: int, step: int, exact: bool)
         names = ", ".join(f'{GROUPED_BY[by]} AS "{by}"' for by in _RANKED_BY)
         ranked = everything if exact else source
         groups = await fetch_objects(
-            connection, f"SELECT {names}, {_SELECT_SUMS} FROM {ranked} GROUP BY 1, 2, 3", period
+            connection, f"SELECT {names}, {_SELECT_SUMS} FROM {ranked} GROUP BY 1, 2, 3, 4", period
         )
         waits = await connection.fetch(
             "SELECT (strftime('%s', substr(started_at, 1, 19)) - :origin) / :step, json_group_array(first_token_ms)"
@@ -64,6 +64,8 @@ async def overview(connection: Connection, seconds: int, step: int, exact: bool)
     await connection.compute(lambda: _add_percentiles(buckets, total, waits))
     scale = total["requests"] / (sum(group["requests"] for group in groups) or 1)
     rankings = await connection.compute(lambda: {by: _ranking(groups, by, scale) for by in _RANKED_BY})
+    if not any(row["name"] for row in rankings["team"]):
+        del rankings["team"]
     return Overview(buckets, total, rankings, len(sample) if sample else None)
 
 

@@ -1,0 +1,84 @@
+"""Teams in what is made from requests' records: the commands, the dashboard, the metrics and the process log."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from gateway.audit.store import open_reader
+from gateway.dashboard import pages
+from gateway.dashboard.rendering import render
+from gateway.server.instruments import Traffic
+from gateway.server.logs import ProcessLog
+from tests.support.audit_log import Log, record
+
+LIVE = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}
+
+
+def traffic():
+    return [
+        record("a", key_name="ann", team="r&d", cost=1, prompt_tokens=10, completion_tokens=3),
+        record("b", key_name="bob", team="r&d", cost=2, prompt_tokens=20, cached_tokens=5),
+        record("c", key_name="cat", team="sales", outcome="rejected", status=429, upstream=None),
+        record("d", cost=0.5),
+    ]
+
+
+@pytest.fixture
+def log(tmp_path):
+    with closing(Log(tmp_path)) as log:
+        yield log
+
+
+def test_the_commands(log):
+    log.write(*traffic())
+    listed = log.rows("logs", "--team", "r&d")
+    assert [(row["key_name"], row["team"]) for row in listed] == [("ann", "r&d"), ("bob", "r&d")]
+    totals = [(row["team"], row["requests"], row["cost"]) for row in log.rows("usage", "--by", "team")]
+    assert totals == [("r&d", 2, 3), (None, 1, 0.5), ("sales", 1, None)]
+    assert [row["key"] for row in log.rows("usage", "--by", "key", "--team", "sales")] == ["cat"]
+    assert "key ann, team r&d" in log.run("show", listed[0]["id"]).stdout
+
+
+async def test_the_dashboard_shows_teams_only_where_there_are_some(log):
+    async def shown(teams, **query):
+        async with open_reader(log.path) as reader:
+            listing = await pages.listing(reader, query)
+            contexts = {
+                "overview.html": await pages.summary(reader, {}) | LIVE,
+                "requests.html": listing | {"known": {"team": teams}},
+                "request.html": await pages.one(reader, listing["rows"][0]["id"], {}),
+            }
+        return [render(name, context).decode() for name, context in contexts.items()]
+
+    log.add("Hello")
+    assert not any("team" in page.lower() for page in await shown([]))
+    log.write(*traffic())
+    overview, requests, request = await shown(["r&d", "sales"], team="r&d")
+    assert "By team" in overview and 'team=r%26d">r&amp;d</a>' in overview
+    assert 'name="team" value="r&amp;d"' in requests and '<option value="sales">' in requests
+    assert [key for key in ("ann", "bob", "cat", "app") if f">{key}<" in requests] == ["ann", "bob"]
+    assert 'team=r%26d">r&amp;d</a>' in request
+
+
+def test_the_metrics():
+    counted = Traffic()
+    for each in traffic():
+        counted.add(each, "chat")
+
+    def metric(name, **labels):
+        return counted.registry.get_sample_value(f"gateway_team_{name}_total", labels)
+
+    assert metric("requests", team="r&d", outcome="ok") == 2
+    assert metric("requests", team="sales", outcome="rejected") == 1
+    assert [metric("tokens", team="r&d", kind=kind) for kind in ("prompt", "completion", "cached")] == [30, 3, 5]
+    assert [metric("cost", team=team) for team in ("r&d", "sales", "", "None")] == [3, 0, None, None]
+
+
+async def test_the_process_log(capsys):
+    process_log = ProcessLog("json")
+    for each in traffic():
+        process_log.note_request(each)
+    process_log.flush()
+    lines = map(json.loads, capsys.readouterr().err.splitlines())
+    assert [line.get("team") for line in lines] == ["r&d", "r&d", "sales", None]
