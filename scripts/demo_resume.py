@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,17 +29,19 @@ QUESTIONS = (
 )
 MAX_TOKENS = 48
 IDLE_SECONDS = 2
+UNBATCHED = ("--batch-size", "1", "--ubatch-size", "1")
 
 
 class LlamaServer:
-    def __init__(self) -> None:
+    def __init__(self, flags: Sequence[str]) -> None:
+        self._flags = flags
         self.port = free_port()
         self.start()
 
     def start(self) -> None:
         command = [llama_server(), "-m", small_model(), "--host", "127.0.0.1", "--port", str(self.port)]
-        quiet = subprocess.DEVNULL
-        self.process = subprocess.Popen([*command, "-t", "1", "-np", "1", "-c", "512"], stdout=quiet, stderr=quiet)
+        command += ["--threads", "1", "--parallel", "1", "--ctx-size", "512", *self._flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def wait_until_ready(self) -> None:
         while get(self.port, "/health") is None:
@@ -68,9 +70,10 @@ class Heard:
 @click.command()
 @click.option("--trials", type=click.IntRange(1), help="Break this many answers at random points, and report on them.")
 @click.option("--seed", default=1, help="For those random points.")
-def demo_resume(trials: int | None, seed: int) -> None:
+@click.option("--unbatched", is_flag=True, help="Have the servers read a prompt with the arithmetic of writing it.")
+def demo_resume(trials: int | None, seed: int, unbatched: bool) -> None:
     """Kill a real llama-server in mid-answer, and watch another finish the answer."""
-    with two_servers() as (port, first):
+    with two_servers(UNBATCHED if unbatched else ()) as (port, first):
         if trials:
             measure(port, first, trials, random.Random(seed))
             return
@@ -89,10 +92,10 @@ def demo_resume(trials: int | None, seed: int) -> None:
 
 
 @contextmanager
-def two_servers() -> Iterator[tuple[int, LlamaServer]]:
+def two_servers(flags: Sequence[str]) -> Iterator[tuple[int, LlamaServer]]:
     """A gateway's port, and the server that it asks first."""
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(closing(LlamaServer())) for name in ("first", "second")}
+        servers = {name: stack.enter_context(closing(LlamaServer(flags))) for name in ("first", "second")}
         for server in servers.values():
             server.wait_until_ready()
         port, config = free_port(), Path(stack.enter_context(tempfile.TemporaryDirectory())) / "config.yaml"

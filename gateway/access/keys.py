@@ -1,8 +1,11 @@
-"""The keys that clients may use."""
+"""The keys that clients may use, and their teams."""
 
+import time
 from typing import NamedTuple
 
-from gateway.config.schema import Config, Key, key_digest
+from gateway.config.expiry import expiry_of
+from gateway.config.schema import Config, Key, Rules, Team, key_digest
+from gateway.core.errors import ApiError
 
 
 class Credential(NamedTuple):
@@ -10,19 +13,61 @@ class Credential(NamedTuple):
     digest: str  # of the secret that was shown; a key can have several
 
 
+class KeyRefused(ApiError):
+    """The secret is that of a key which may not be used. Unlike a stranger's, its request is logged under a name."""
+
+    def __init__(self, key_name: str, message: str) -> None:
+        super().__init__(401, message, "invalid_api_key")
+        self.key_name = key_name
+
+
 class Keyring:
     def __init__(self, config: Config) -> None:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        # Said outright, so that having no key at the moment can never mean that anyone may ask.
-        self.is_required = config.keys is not None
+        self.is_required = config.requires_key
+        self._by_name = {key.name: key for key in config.keys or ()}
         self._by_digest = {digest: key for key in config.keys or () for digest in key.digests}
+        self._teams = {team.name: team for team in config.teams}
 
     def find(self, secret: str) -> Credential | None:
+        """Raises `KeyRefused` for the secret of a key that may not be used."""
         # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
         key = self._by_digest.get(digest := key_digest(secret))
+        if key and (problem := self._problem_with(key)):
+            raise KeyRefused(key.name, problem)
         return Credential(key, digest) if key else None
 
     def by_digest(self, digest: str) -> Key | None:
-        return self._by_digest.get(digest)
+        """The key that has this secret, if it may be used."""
+        key = self._by_digest.get(digest)
+        return None if key is None or self._problem_with(key) else key
+
+    def current(self, key: Key) -> Key:
+        """The key with the rules that it has now."""
+        return self._by_name.get(key.name, key)
+
+    def team_of(self, key: Key) -> Team | None:
+        return self._teams.get(key.team) if key.team else None
+
+    def rules_of(self, key: Key) -> list[Rules]:
+        """All that a request is held to: its key's rules when it began and as they are now, and their teams'."""
+        current = self.current(key)
+        keys = [key] if current is key else [key, current]
+        return [*keys, *filter(None, map(self.team_of, keys))]
+
+    def _problem_with(self, key: Key) -> str | None:
+        if key.team is None:
+            return _lapse(key, "The API key")
+        if key.team not in self._teams:
+            return "The API key's team no longer exists"
+        return _lapse(key, "The API key") or _lapse(self._teams[key.team], "The API key's team")
+
+
+def _lapse(rules: Rules, subject: str) -> str | None:
+    if not rules.enabled:
+        return f"{subject} is disabled"
+    if rules.expires and time.time() >= expiry_of(rules.expires):
+        return f"{subject} has expired"
+    return None

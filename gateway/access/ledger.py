@@ -19,6 +19,7 @@ class Demand(NamedTuple):
     is_start: bool = False  # a place among the running requests, and among this minute's
     tokens: int | None = None  # to reserve
     cost: float | None = None  # to reserve, in place of what the request had reserved before
+    billed: float = 0  # the part of `cost` that its earlier attempts have spent already
 
 
 class Minute(NamedTuple):
@@ -85,18 +86,18 @@ def exceeded(demand: Demand, standing: Standing) -> Limit | None:
     tokens = standing.tokens.used + standing.reserved_tokens
     if demand.tokens is not None and quota.tokens_per_minute and tokens >= quota.tokens_per_minute:
         return "tokens_per_minute"
-    if demand.cost is not None and spent_period(quota, standing, 0):
+    if demand.cost is not None and spent_period(quota, standing, demand.billed):
         return "spent"
-    if demand.cost is not None and spent_period(quota, standing, standing.reserved_cost):
+    if demand.cost is not None and spent_period(quota, standing, demand.billed + standing.reserved_cost):
         return "reserved"
     return None
 
 
-def spent_period(quota: Quota, standing: Standing, reserved: float) -> Literal["month", "day"] | None:
+def spent_period(quota: Quota, standing: Standing, more: float) -> Literal["month", "day"] | None:
     budget = quota.budget
-    if budget and budget.month is not None and standing.spent_this_month + reserved >= budget.month:
+    if budget and budget.month is not None and standing.spent_this_month + more >= budget.month:
         return "month"
-    if budget and budget.day is not None and standing.spent_today + reserved >= budget.day:
+    if budget and budget.day is not None and standing.spent_today + more >= budget.day:
         return "day"
     return None
 

@@ -36,6 +36,7 @@ class ApiError(Exception):
         param: str | None = None,
         detail: str | None = None,
         retry_after: float | None = None,
+        is_final: bool = False,
         outcome: Outcome = "rejected",
         verbatim: VerbatimError | None = None,
     ) -> None:
@@ -46,6 +47,7 @@ class ApiError(Exception):
         self.param = param
         self.detail = detail
         self.retry_after = retry_after
+        self.is_final = is_final  # no retry can cure it soon, whatever `retry_after` says
         self.outcome = outcome
         self.verbatim = verbatim
 

@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from gateway.core.fields import Types
 from gateway.core.jsonio import Json
 from gateway.core.stream import ChunkStream
+
+if TYPE_CHECKING:
+    from gateway.core.usage import Usage
 
 
 class Operation:
@@ -38,6 +41,10 @@ class Operation:
 
     def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
         """A reply's `usage` where the upstream counted nothing. Without a reply, that of the prompt alone."""
+        raise NotImplementedError
+
+    def likely_usage(self, body: Json) -> "Usage":
+        """What to reserve for the request, before its true usage is known."""
         raise NotImplementedError
 
     def normalise_usage(self, usage: Any) -> Json | None:

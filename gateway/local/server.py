@@ -141,9 +141,10 @@ class ModelServer:
         """Returns the number of its slots."""
         assert self._process is not None
         exited, load_timeout = self._process.exited, self._launch.load_timeout
-        started = time.monotonic()
+        clock = asyncio.get_running_loop().time  # it stands still while the gateway is stalled
+        started = clock()
         while not exited.done():
-            waited = time.monotonic() - started
+            waited = clock() - started
             if waited > load_timeout:
                 message = f"did not load {self._name} within `launch.load_timeout`, {load_timeout:g} s"
                 raise UpstreamError(Fault.LAUNCH, message, self._process.last_output())

@@ -86,7 +86,7 @@ class Supervisor(Slots, Generic[S]):
 
     @property
     def waiting(self) -> int:
-        return len(self.line) - len(self.line.by_client.get(_CLAIMANT, ()))
+        return len(self.line) - self.line.count(_CLAIMANT)
 
     def has_room(self, model: str) -> bool:
         if not super().has_room(model):

@@ -7,6 +7,7 @@ from gateway.core.fields import INTEGER, STRING
 from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_usage
 from gateway.core.operation import Operation
+from gateway.core.usage import Usage
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.texts import check_texts, count_texts, estimate_texts, readable_texts
 from gateway.operations.vectors import conform_vectors
@@ -30,6 +31,9 @@ class Embedding(Operation):
     def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
         tokens = estimate_texts(body["input"])
         return {"prompt_tokens": tokens, "total_tokens": tokens, "estimated": True}
+
+    def likely_usage(self, body: Json) -> Usage:
+        return Usage.of(self.estimate_usage(body))
 
     def normalise_usage(self, usage: Any) -> Json | None:
         return normalise_usage(usage, has_completion=False)

@@ -8,8 +8,10 @@ from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_envelope, normalise_usage
 from gateway.core.operation import Operation
 from gateway.core.stream import ChunkStream
-from gateway.core.usage import estimate_message_tokens
+from gateway.core.usage import Usage, estimate_message_tokens
 
+_DEFAULT_RESERVED_TOKENS = 1024  # for an answer without a limit
+_MAX_RESERVED_TOKENS = 2**31  # clients can write any number
 _FEATURE_OF_PART = {"image_url": "images", "input_audio": "audio", "file": "files"}
 
 
@@ -47,6 +49,12 @@ class Generation(Operation):
         completion = sum(map(estimate_message_tokens, answers))
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total, "estimated": True}
+
+    def likely_usage(self, body: Json) -> Usage:
+        limits = [body[name] for name in ("max_completion_tokens", "max_tokens") if body.get(name) is not None]
+        answer = limits[0] if limits and limits[0] >= 0 else _DEFAULT_RESERVED_TOKENS
+        completion = min(answer * self.count_choices(body), _MAX_RESERVED_TOKENS)
+        return Usage.of({"prompt_tokens": self.estimate_prompt_tokens(body), "completion_tokens": completion})
 
     def normalise_usage(self, usage: Any) -> Json | None:
         return normalise_usage(usage)

@@ -1,6 +1,6 @@
 """One attempt at one upstream: commit its row, let the adapter make the call, and say how it went."""
 
-import time
+import asyncio
 
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
@@ -40,7 +40,7 @@ class Attempt:
         self._lease = lease
         self._joint = joint
         self._client = client
-        self._ends_at = time.monotonic() + timeouts.total
+        self._ends_at = asyncio.get_running_loop().time() + timeouts.total
         self._recorder = recorder
         self._delivery = Delivery(client, lease, joint, recorder, dropped)
         self._exchange = Exchange(
@@ -120,7 +120,7 @@ class Attempt:
         """What the client has, unless no other attempt should go on from it."""
         pieces = self._exchange.count_pieces()
         is_filtered = "filter" in (error.code or "")
-        if pieces is None or is_filtered or time.monotonic() >= self._ends_at:
+        if pieces is None or is_filtered or asyncio.get_running_loop().time() >= self._ends_at:
             return None
         delivered = Delivered.of(
             self._exchange.stream.form, so_far, self._joint.count_pieces() if self._joint else pieces

@@ -174,4 +174,4 @@ class Member(NamedTuple):
 
 
 def _without_routing(upstream: Upstream) -> Upstream:
-    return replace(upstream, allow=None, deny=(), pool=None, weight=1, max_concurrency=None, timeouts={})
+    return replace(upstream, enabled=True, allow=None, deny=(), pool=None, weight=1, max_concurrency=None, timeouts={})

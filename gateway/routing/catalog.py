@@ -20,6 +20,7 @@ async def list_models(router: Router, key: Key | None, created: int) -> list[Jso
         backend
         for backend in router.backends.values()
         if (backend.upstream.allow or not backend.upstream.models or is_launched(backend.upstream))
+        and backend.upstream.enabled
         and not backend.health.is_down
     ]
     listings = await asyncio.gather(*(backend.reported_models() for backend in asked))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Config, Key, Model, Upstream
+from gateway.config.schema import Config, Model, Rules, Team, Upstream
 from gateway.core.errors import ApiError
 from gateway.upstreams import adapter_class
 
@@ -48,18 +48,22 @@ class Plan:
     stages: list[list[Candidate]]
     exclusions: list[Exclusion]
     is_forbidden: bool
+    is_drained: bool  # an upstream would be in it, but is not enabled
 
     def refusal(self) -> ApiError:
         """The error for a plan without stages."""
+        if self.is_drained:
+            return ApiError(503, f"No upstream that serves the model '{self.model}' is enabled", "upstream_disabled")
         if self.is_forbidden:
             return ApiError(403, f"This key may not use the model '{self.model}'", "model_not_allowed", param="model")
         return ApiError(404, f"No upstream serves the model '{self.model}'", "model_not_found", param="model")
 
 
-def plan(config: Config, model: str, keys: Sequence[Key] = (), also: Sequence[str] = ()) -> Plan:
-    """The plan that all of `keys` allow. `also` is the request's own `models` list, for the upstream to choose from."""
+def plan(config: Config, model: str, keys: Sequence[Rules] = (), also: Sequence[str] = ()) -> Plan:
+    """The plan that all of `keys`, and the teams among them, allow. `also` is the request's own `models` list."""
     stages: dict[tuple[str, str | int], list[Candidate]] = {}
     exclusions = []
+    is_drained = False
     for name in dict.fromkeys((model, *config.routing.fallbacks.get(model, ()))):
         for position, upstream in enumerate(config.upstreams):
             stage = stages.setdefault((name, upstream.pool or position), [])
@@ -68,10 +72,13 @@ def plan(config: Config, model: str, keys: Sequence[Key] = (), also: Sequence[st
                 exclusions.append(Exclusion(name, upstream.name, settings, False))
             elif reason := _restriction(keys, upstream, model, name, settings) or _unlisted(keys, upstream, also):
                 exclusions.append(Exclusion(name, upstream.name, reason, True))
+            elif not upstream.enabled:
+                exclusions.append(Exclusion(name, upstream.name, "it has `enabled: false`", False))
+                is_drained = True
             else:
                 stage.append(Candidate(name, upstream, settings))
     is_forbidden = any(key_refusal(key, model) for key in keys) or any(each.is_for_this_key for each in exclusions)
-    return Plan(model, [stage for stage in stages.values() if stage], exclusions, is_forbidden)
+    return Plan(model, [stage for stage in stages.values() if stage], exclusions, is_forbidden, is_drained)
 
 
 def serves(upstream: Upstream, name: str) -> Model | str:
@@ -90,31 +97,35 @@ def serves(upstream: Upstream, name: str) -> Model | str:
     return settings
 
 
-def key_refusal(key: Key, name: str, upstream_name: str | None = None) -> str | None:
+def key_refusal(key: Rules, name: str, upstream_name: str | None = None) -> str | None:
     if key.allow is not None and not _first_match(key.allow, name):
-        return f"'{name}' is not in the key's `allow`"
+        return f"'{name}' is not in the {_noun(key)}'s `allow`"
     if pattern := _denial(key.deny, name, upstream_name or name):
-        return f"the key's `deny` has '{pattern}'"
+        return f"the {_noun(key)}'s `deny` has '{pattern}'"
     return None
 
 
-def _restriction(keys: Sequence[Key], upstream: Upstream, requested: str, name: str, settings: Model) -> str | None:
+def _restriction(keys: Sequence[Rules], upstream: Upstream, requested: str, name: str, settings: Model) -> str | None:
     for key in keys:
         if reason := key_refusal(key, requested) or key_refusal(key, name, settings.name):
             return reason
         if key.upstreams is not None and upstream.name not in key.upstreams:
-            return "not in the key's `upstreams`"
+            return f"not in the {_noun(key)}'s `upstreams`"
         if key.private_only and not upstream.private:
-            return "not `private`, and the key is `private_only`"
+            return f"not `private`, and the {_noun(key)} is `private_only`"
     return None
 
 
-def _unlisted(keys: Sequence[Key], upstream: Upstream, names: Sequence[str]) -> str | None:
+def _unlisted(keys: Sequence[Rules], upstream: Upstream, names: Sequence[str]) -> str | None:
     for name in names:
         settings = serves(upstream, name)
         if isinstance(settings, str) or any(key_refusal(key, name, settings.name) for key in keys):
             return "a name in the request's `models` is not allowed"
     return None
+
+
+def _noun(rules: Rules) -> str:
+    return "team" if isinstance(rules, Team) else "key"
 
 
 def _denial(patterns: tuple[str, ...], *names: str) -> str | None:

@@ -3,12 +3,13 @@
 import asyncio
 
 from gateway.core.errors import ApiError
-from gateway.upstreams.slots import Line, Slot, Waiter
+from gateway.upstreams.line import Line
+from gateway.upstreams.slots import Slot, Waiter
 
 
 class Queue:
     def __init__(self) -> None:
-        self._line = Line()
+        self._line: Line[Waiter] = Line()
         self._evicted: set[Waiter] = set()
 
     def __len__(self) -> int:
@@ -22,7 +23,7 @@ class Queue:
         if waiter.is_out_of_time:
             waiter.time_out()
         elif len(self._line) > max_queue and waiter.is_waiting and not is_first_download:
-            evicted = self._choose_eviction(waiter)
+            evicted = self._line.least_entitled(waiter)
             self._evicted.add(evicted)
             evicted.dismiss()
         timer = asyncio.get_running_loop().call_later(max_seconds, waiter.time_out)
@@ -39,10 +40,3 @@ class Queue:
         """Have every waiter look again, in the order of their turns: health or the configuration has changed."""
         for waiter in self._line.in_turn():
             waiter.dismiss()
-
-    def _choose_eviction(self, newcomer: Waiter) -> Waiter:
-        """In a full queue, the client with the longest line gives up its newest place to one with a shorter line."""
-        lines = self._line.by_client
-        longest, own = max(lines.values(), key=len), lines[newcomer.client]
-        holds_every_other_place = len(lines) == 2 and len(own) == 1
-        return next(reversed(longest)) if len(longest) > len(own) or holds_every_other_place else newcomer

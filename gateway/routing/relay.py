@@ -3,8 +3,8 @@
 import asyncio
 import random
 
+from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
-from gateway.config.schema import Key
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.routing.attempt import Attempt
@@ -29,10 +29,10 @@ _CLEANUP_SECONDS = 10
 
 
 async def relay(
-    call: Call, key: Key | None, router: Router, recorder: Recorder, client: Client, only: list[Candidate] | None = None
+    call: Call, meter: Meter, router: Router, recorder: Recorder, client: Client, only: list[Candidate] | None = None
 ) -> Answer:
     """The answer. All but the last chunks of a stream have gone to `client` by then. Raises `ApiError`."""
-    selection = Selection(router, call, key, recorder)
+    selection = Selection(router, call, meter, recorder)
     if only:
         selection.prefer(lambda member: member.candidate in only)
     history: list[tuple[Failure, Decision]] = []

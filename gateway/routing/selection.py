@@ -1,26 +1,28 @@
 """Finds one request its next upstream, and a slot there. The policy is applied afresh before every attempt."""
 
-import time
+import asyncio
 from collections.abc import Callable
 from itertools import product
 
+from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
-from gateway.config.schema import Key, Model
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.routing.backend import Member
 from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings, changes_requests
-from gateway.routing.policy import Candidate, Plan, Target, serves
+from gateway.routing.policy import Plan, Target
 from gateway.routing.router import Router
+from gateway.routing.spending import Spending
 from gateway.upstreams.slots import Slot, Waiter
 
 
 class Selection:
-    def __init__(self, router: Router, call: Call, key: Key | None, recorder: Recorder) -> None:
+    def __init__(self, router: Router, call: Call, meter: Meter, recorder: Recorder) -> None:
         self._router = router
         self._call = call
-        self._key = key
+        self._key = meter.key
+        self._spending = Spending(call, meter, recorder)
         self._recorder = recorder
         self._client = recorder.client
         self._features = call.operation.features(call.body)
@@ -31,7 +33,6 @@ class Selection:
         # Why upstreams were passed over, for the refusal.
         self._waited_too_long = False
         self._lacking: str | None = None
-        self._budget_error: ApiError | None = None
 
     async def next_lease(self) -> Lease | None:
         """A slot at the first upstream that is allowed, able and healthy; None when there is none left."""
@@ -40,14 +41,16 @@ class Selection:
             model = members[0].candidate.model
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
                 await unprobed[0].probed.wait()
+            elif self._spending.must_reserve_for(members):
+                await self._spending.reserve_for(members)
             elif free := [member for member in members if member.backend.slots.has_room(model)]:
                 member = free[0] if len(free) == 1 else self._router.pools.choose(free, self._call, self._client)
                 return self._lease(member, member.backend.slots.take(model))
             else:
-                waits_since = waits_since or time.monotonic()
+                waits_since = waits_since or asyncio.get_running_loop().time()
                 waiter, slot = await self._wait(members, waited, waits_since)
                 waited += waiter.waited
-                if slot and (lease := self._lease_if_still_wanted(slot)):
+                if slot and (lease := await self._lease_if_still_wanted(slot, members)):
                     return lease
                 if waiter.has_timed_out:
                     self._excluded.update(candidate.target for candidate, _ in members)
@@ -65,7 +68,7 @@ class Selection:
         """What the client is told once no upstream is left."""
         if self._waited_too_long:
             return ApiError(429, "No upstream had a free slot in time", "queue_timeout", retry_after=1)
-        if error := upstreams_error or self._budget_error:
+        if error := upstreams_error or self._spending.refusal:
             return error
         if self._lacking:
             names = {
@@ -116,15 +119,7 @@ class Selection:
         if lacking:
             self._lacking = self._lacking or lacking
             return False
-        key = self._key and self._router.keys.get(self._key.name, self._key)
-        if key and key.budget and self._is_priced(candidate):
-            self._budget_error = self._router.allowances[key.name].budget_error(key.budget)
-            return self._budget_error is None
-        return True
-
-    def _is_priced(self, candidate: Candidate) -> bool:
-        others = (serves(candidate.upstream, name) for name in self._call.body.get("models") or ())
-        return any(isinstance(each, Model) and each.is_priced for each in (candidate.settings, *others))
+        return not self._spending.rules_out(candidate)
 
     async def _wait(self, members: list[Member], waited: float, since: float) -> tuple[Waiter, Slot | None]:
         """Stand in the queue, for what is left of the longest `timeouts.queue` among the members."""
@@ -132,24 +127,36 @@ class Selection:
         queue_seconds = max(backend.timeouts.queue for backend in backends)
         total_seconds = max(queue_seconds, *(backend.timeouts.total for backend in backends))
         wanted = [backend.slots for backend in backends]
-        waiter = Waiter(self._client, members[0].candidate.model, wanted, queue_seconds - waited)
+        waiter = Waiter(
+            self._client, members[0].candidate.model, wanted, queue_seconds - waited, self._recorder.record.end_user
+        )
         try:
-            seconds_left = since + total_seconds - time.monotonic()
+            seconds_left = since + total_seconds - asyncio.get_running_loop().time()
             return waiter, await router.queue.wait(waiter, router.config.limits.max_queue, seconds_left)
         finally:
             self._recorder.note_wait(waiter.waited)
 
-    def _lease_if_still_wanted(self, slot: Slot) -> Lease | None:
-        """The wait may have outlasted the upstream's health, the key's budget or the file."""
-        for member in self._next_stage():
-            if member.backend.slots is slot.slots and member.candidate.model == slot.model:
-                return self._lease(member, slot)
-        slot.release()
-        return None
+    async def _lease_if_still_wanted(self, slot: Slot, waited_for: list[Member]) -> Lease | None:
+        """The wait may have outlasted the upstream's health, the budget or the file."""
+        lease = None
+        try:
+            await self._spending.confirm_for(waited_for)
+            members = [
+                each
+                for each in self._next_stage()
+                if each.backend.slots is slot.slots and each.candidate.model == slot.model
+            ]
+            if members and not self._spending.must_reserve_for(members):
+                lease = self._lease(members[0], slot)
+            return lease
+        finally:
+            if lease is None:
+                slot.release()
 
     def _lease(self, member: Member, slot: Slot) -> Lease:
         candidate = member.candidate
         self._tried.add(candidate.target)
+        self._spending.begin_attempt()
         self._waited_too_long = False
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._client, candidate.upstream.name)

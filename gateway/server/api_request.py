@@ -3,10 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 
 from aiohttp import web
 
+from gateway.access.keys import KeyRefused
+from gateway.access.ledger import Charge
+from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Key
 from gateway.core.call import Call, Original
@@ -86,40 +89,49 @@ class ApiRequest:
 
     async def call_model(self) -> web.StreamResponse:
         """The work of every dialect's route."""
-        gateway, config = self.gateway, self.gateway.config
+        gateway, config, record = self.gateway, self.gateway.config, self._recorder.record
         claim = Claim(size_to_expect(self.request, config.limits))
+        meter = Meter(gateway.ledger, gateway.access.keyring, self.key, record.id, self.responder.headers)
         try:
-            with await self._admit(claim):
-                if not gateway.buffers.take_if_small(claim):
-                    await gateway.buffers.wait_for_room(claim, self._recorder.client, config.timeouts.queue)
-                call = await self._read_call(claim)
-                if gateway.is_stopping:
-                    raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
-                return await self._answer(call)
+            await self._admit(meter, claim)
+            if not gateway.buffers.take_if_small(claim):
+                await gateway.buffers.wait_for_room(claim, self._recorder.client, config.timeouts.queue)
+            call = await self._read_call(claim)
+            if gateway.is_stopping:
+                raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
+            await meter.admit_call(call, record.end_user)
+            self._recorder.note_user_budgets(meter.user_budgets)
+            return await self._answer(call, meter)
         finally:
+            tokens = (record.prompt_tokens or 0) + (record.completion_tokens or 0)
+            meter.settle(Charge(record.started_at[:10], tokens, record.cost or 0))
             gateway.buffers.release(claim)
 
     def _authenticate(self, running: RunningRequest) -> None:
-        gateway = self.gateway
+        gateway, recorder = self.gateway, self._recorder
         try:
             running.credential = gateway.access.authenticate(self.request)
         except ApiError as error:
+            if isinstance(error, KeyRefused):
+                recorder.note_key(error.key_name, end_user=None, keeps_content=False)
             if not gateway.access.has_row_for_stranger():
-                self._recorder.count_only(error.code or "refused")
+                recorder.count_only(error.code or "refused")
             raise
-        self.key = key = running.credential.key if running.credential else None
-        self._recorder.note_key(
-            name=key.name if key else None,
-            end_user=self.request.headers.get(key.user_header) if key and key.user_header else None,
-            keeps_content=gateway.config.audit.bodies if key is None or key.bodies is None else key.bodies,
-        )
+        if running.credential is None:
+            recorder.note_key(None, end_user=None, keeps_content=gateway.config.audit.bodies)
+            return
+        self.key = key = running.credential.key
+        team = gateway.access.keyring.team_of(key)
+        header = key.user_header or (team and team.user_header)
+        choices = [rules.bodies for rules in (key, team) if rules and rules.bodies is not None]
+        keeps_content = all(choices) if choices else gateway.config.audit.bodies
+        recorder.note_key(key.name, self.request.headers.get(header) if header else None, keeps_content)
+        recorder.note_team(key.team)
 
-    async def _admit(self, claim: Claim) -> AbstractContextManager[None]:
-        """Apply the key's limits, before any memory is spent on the body."""
-        if self.key is None:
-            return nullcontext()
+    async def _admit(self, meter: Meter, claim: Claim) -> None:
+        """Apply the limits on requests, before any memory is spent on the body."""
         try:
-            return self.gateway.router.allowances[self.key.name].admit(self.key, self.responder.headers)
+            await meter.admit()
         except ApiError:
             # A small body that came with the headers is here anyway, and lets the row say what was refused.
             if self.request.content.is_eof() and self.gateway.buffers.take_if_small(claim):
@@ -169,13 +181,13 @@ class ApiRequest:
         call.original = Original(self._recorder.record.endpoint, sent, own_headers)
         return call
 
-    async def _answer(self, call: Call) -> web.StreamResponse:
+    async def _answer(self, call: Call, meter: Meter) -> web.StreamResponse:
         gateway, recorder, responder = self.gateway, self._recorder, self.responder
         if call.stream:
             responder.start_keepalives(gateway.config.timeouts.keepalive)
         recorder.save()  # so that a request in the queue is in the log
         ask = relay_or_estimate if call.operation.can_estimate_reply else relay
-        answer = await ask(call, self.key, gateway.router, recorder, responder)
+        answer = await ask(call, meter, gateway.router, recorder, responder)
         last_bytes = self._encode(call, answer)
         # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
         recorder.finish(200)

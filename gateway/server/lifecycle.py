@@ -59,7 +59,8 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     )
     await runner.setup()
     assert runner.server is not None
-    chores = [drop_stalled_clients(gateway, runner.server), run_retention(lambda: gateway.config.audit, gateway.node)]
+    retention = run_retention(lambda: gateway.config.audit, gateway.node, gateway.add_spend)
+    chores = [drop_stalled_clients(gateway, runner.server), retention]
     tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
     try:
         listening = await Listener(gateway, runner.server).listen()

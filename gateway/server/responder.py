@@ -26,7 +26,7 @@ def json_response(body: Json | bytes, headers: dict[str, str], status: int = 200
 def error_response(error: ApiError, headers: dict[str, str], dialect: type[Dialect] = Dialect) -> web.Response:
     if error.retry_after is not None:
         headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
-        if error.retry_after > _MAX_RETRY_SECONDS or error.code == "budget_exceeded":
+        if error.retry_after > _MAX_RETRY_SECONDS or error.is_final:
             headers["x-should-retry"] = "false"  # some SDKs would sleep for as long as `Retry-After` says
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"

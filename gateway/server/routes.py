@@ -15,6 +15,7 @@ from gateway.server.api_request import CLIENT_LEFT, ApiRequest
 from gateway.server.metrics import Metrics
 from gateway.server.responder import error_response, json_response
 from gateway.server.state import GATEWAY, Gateway
+from gateway.server.usage import usage_of
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 KeyedHandler = Callable[[web.Request, Key | None, dict[str, str]], Awaitable[web.StreamResponse]]
@@ -33,6 +34,7 @@ def create_app(gateway: Gateway) -> web.Application:
     app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
     app.router.add_get("/v1/models", _with_key(_models))
     app.router.add_get("/v1/models/{id:.+}", _with_key(_models))
+    app.router.add_get("/v1/usage", _with_key(_usage))
     app.router.add_get("/health", _health)
     metrics = Metrics(gateway)
     gateway.observers.append(metrics.observe)
@@ -110,6 +112,10 @@ async def _models(request: web.Request, key: Key | None, headers: dict[str, str]
         if model["id"] == wanted:
             return json_response(model, headers)
     raise ApiError(404, "This key has no model of that name", "model_not_found", param="model")
+
+
+async def _usage(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
+    return json_response(await usage_of(request.app[GATEWAY], key), headers | {"Cache-Control": "no-store"})
 
 
 async def _health(request: web.Request) -> web.StreamResponse:

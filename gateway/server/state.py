@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from gateway.access.keys import Credential
+from gateway.access.ledger import Threshold
+from gateway.access.memory_ledger import DailySpend, MemoryLedger
 from gateway.audit.record import Record, timestamp
-from gateway.audit.store import open_store
+from gateway.audit.store import Spend, open_reader, open_store
 from gateway.audit.writer import Writer
 from gateway.config.schema import Config
+from gateway.core.account import Account
 from gateway.core.errors import ApiError
 from gateway.routing.router import Router
 from gateway.server.access import Access
@@ -40,16 +43,17 @@ class Gateway:
         store = open_store(config.audit, self.node)
         self.interrupted_at_start = store.interrupted_at_start
         self.writer = Writer(store, config.audit)
-        self.router = Router(config)
         self.access = Access(config)
+        self.router = Router(config, self.access.keyring)
+        self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
         self.buffers = Buffers(config.limits.max_buffered_bytes)
         self.running: dict[str, RunningRequest] = {}
         self.is_stopping = False
         # Each is called with every finished record.
         self.observers: list[Callable[[Record], None]] = []
-        for day, (owner, key_name, user), cost in store.spend_since(timestamp()[:7]):
-            if owner == "key" and not user:
-                self.router.allowances[key_name].spend(day, cost)
+        self.budget_thresholds: list[Callable[[Threshold], None]] = []
+        for spend in store.spend_since(timestamp()[:7]):
+            self.add_spend(spend)
 
     @property
     def refuses_everything(self) -> bool:
@@ -66,11 +70,24 @@ class Gateway:
             if shown and (key is None or key.name != shown.key.name):
                 running.stop(ApiError(401, "The key was removed", "invalid_api_key", outcome="cancelled"))
 
+    def add_spend(self, spend: Spend) -> None:
+        self.ledger.add_spend(spend.account, spend.day, spend.cost)
+
     def note_finished(self, record: Record) -> None:
-        if record.cost and record.key_name:
-            self.router.allowances[record.key_name].spend(record.started_at[:10], record.cost)
         for observe in self.observers:
             observe(record)
+
+    async def _read_spend(self, account: Account) -> DailySpend:
+        async with open_reader(self.config.audit.database) as log:
+            return await log.spend_of(account, timestamp()[:7])
+
+    def _note_threshold(self, threshold: Threshold) -> None:
+        # Events are never erased, so they do not say which user it was.
+        account, period, percent, budget = threshold
+        detail = {account.owner: account.name, "per_user": bool(account.user)}
+        self.writer.add_event("budget", detail | {"period": period, "percent": percent, "budget": budget})
+        for observe in self.budget_thresholds:
+            observe(threshold)
 
 
 GATEWAY = web.AppKey("gateway", Gateway)

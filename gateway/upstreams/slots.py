@@ -1,9 +1,10 @@
-"""An upstream's slots, and its line of waiting requests. Clients take turns, so a batch job cannot starve a person."""
+"""An upstream's slots, and its line of waiting requests."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+
+from gateway.upstreams.line import Line
 
 _FOR_EVER = 1e9  # seconds
 
@@ -25,7 +26,7 @@ class Slots:
     def __init__(self) -> None:
         self.max_active: int | None = None
         self.active = 0
-        self.line = Line()
+        self.line: Line[Waiter] = Line()
 
     @property
     def limit(self) -> int | None:
@@ -57,52 +58,17 @@ class Slots:
         """A request has waited here in vain."""
 
 
-class Line:
-    """Waiters by client: the clients in the order of their turns, and each client's waiters oldest first."""
-
-    def __init__(self) -> None:
-        self.by_client: dict[str, dict[Waiter, None]] = {}
-        self._length = 0
-
-    def __len__(self) -> int:
-        return self._length
-
-    def add(self, waiter: "Waiter") -> None:
-        self.by_client.setdefault(waiter.client, {})[waiter] = None
-        self._length += 1
-
-    def remove(self, waiter: "Waiter", was_served: bool) -> None:
-        own = self.by_client[waiter.client]
-        # A client keeps its place while its oldest request waits, even if a later one for another model is served.
-        ends_turn = was_served and next(iter(own)) is waiter
-        del own[waiter]
-        self._length -= 1
-        if ends_turn or not own:
-            del self.by_client[waiter.client]
-            if own:
-                self.by_client[waiter.client] = own
-
-    def first(self) -> "Waiter | None":
-        return next(iter(next(iter(self.by_client.values())))) if self._length else None
-
-    def in_turn(self) -> "list[Waiter]":
-        return list(filter(None, chain.from_iterable(zip_longest(*self.by_client.values()))))
-
-    def put_first(self, is_favoured: "Callable[[Waiter], bool]") -> None:
-        """Move these waiters to the front of their clients' own lines, and those clients to the front of the turns."""
-        lines = [sorted(own, key=is_favoured, reverse=True) for own in self.by_client.values()]
-        lines.sort(key=lambda own: is_favoured(own[0]), reverse=True)
-        self.by_client = {own[0].client: dict.fromkeys(own) for own in lines}
-
-
 class Waiter:
     """A request that stands in the lines of several upstreams, and takes the first slot that one of them offers.
 
     Its clock runs while other requests are in its way, and stands still while its own model is being loaded.
     """
 
-    def __init__(self, client: str, model: str, wanted: Sequence[Slots], seconds: float = _FOR_EVER) -> None:
+    def __init__(
+        self, client: str, model: str, wanted: Sequence[Slots], seconds: float = _FOR_EVER, user: str | None = None
+    ) -> None:
         self.client = client
+        self.user = user
         self.model = model
         self.waited = 0.0
         self.has_timed_out = False
@@ -110,7 +76,7 @@ class Waiter:
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._result: asyncio.Future[Slot | None] = self._loop.create_future()
-        self._lines: list[Line] = []
+        self._lines: list[Line[Waiter]] = []
         self._loading_at: set[Slots] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._runs_since = 0.0
@@ -127,7 +93,7 @@ class Waiter:
     def is_out_of_time(self) -> bool:
         return self.waited >= self._seconds and not self._loading_at
 
-    def join(self, *other_lines: Line) -> None:
+    def join(self, *other_lines: "Line[Waiter]") -> None:
         """Stand in line. The upstreams then say why the request has to wait, and may begin to load its model."""
         self._lines = [*other_lines, *(slots.line for slots in self._wanted)]
         for line in self._lines:

@@ -3,12 +3,9 @@
 import signal
 import sqlite3
 from contextlib import closing
-from datetime import UTC, datetime
 
 import pytest
 
-from gateway.access.allowance import Allowance
-from gateway.config.schema import Budget
 from testbed.scripted import CUT, DONE, FOREVER, ROLE, USAGE, after, chunk, completion, failure, reply, sse, text
 from tests.support.faults import keys, origin, refusal, secret
 
@@ -76,16 +73,6 @@ async def test_pruning_the_log_does_not_refill_a_budget(start_gateway, scripted)
         assert connection.execute("SELECT count(*) FROM requests").fetchone() == (0,)
     await gateway.start()
     assert refusal(await gateway.chat(secret("a"))) == (429, "budget_exceeded")
-
-
-def test_only_the_current_period_counts():
-    used = Allowance()
-    used.spend("2001-01-01", 100)
-    assert used.budget_error(Budget(day=1, month=1)) is None
-    now = datetime.now(UTC)
-    used.spend(f"{now:%Y-%m}-{2 if now.day == 1 else 1:02}", 5)
-    assert used.budget_error(Budget(day=1)) is None
-    assert "monthly" in used.budget_error(Budget(day=1, month=5)).message
 
 
 @pytest.mark.parametrize("stream", [False, True])

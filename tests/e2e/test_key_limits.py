@@ -1,13 +1,7 @@
 """A key's `max_concurrency` and `requests_per_minute`."""
 
 import asyncio
-from types import SimpleNamespace
 
-import pytest
-
-from gateway.access import allowance
-from gateway.config.schema import Key
-from gateway.core.errors import ApiError
 from testbed.harness import until
 from testbed.scripted import after, answer, failure
 from tests.support.faults import keys, launch, refusal, secret
@@ -47,20 +41,3 @@ async def test_requests_per_minute_with_its_headers_and_across_a_reload(start_ga
     await gateway.reload(gateway.config)
     assert refusal(await gateway.chat(secret("a"))) == (429, "rate_limit_exceeded")
     assert len(upstream.requests) == 4
-
-
-def test_the_minute_slides_and_refusals_do_not_count(monkeypatch):
-    used, key = allowance.Allowance(), Key(name="a", requests_per_minute=2)
-
-    def admit_at(second):
-        monkeypatch.setattr(allowance, "time", SimpleNamespace(monotonic=lambda: second))
-        used.admit(key, headers := {})
-        return headers["x-ratelimit-reset-requests"]
-
-    assert admit_at(4.4) == admit_at(30) == "60s"
-    with pytest.raises(ApiError) as refused:
-        admit_at(59.4)
-    assert refused.value.retry_after == pytest.approx(5)
-    admit_at(65)
-    with pytest.raises(ApiError):
-        admit_at(66)

@@ -1,0 +1,220 @@
+"""The ledger of one gateway. Counts go by names, so a reload or a rotation resets nothing."""
+
+import time
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from gateway.access.ledger import Charge, Demand, Minute, OnThreshold, Standing, exceeded, thresholds_crossed
+from gateway.audit.record import timestamp
+from gateway.config.schema import Quota
+from gateway.core.account import Account
+
+MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
+_WINDOW_SECONDS = 60
+
+DailySpend = Iterable[tuple[str, float]]  # each UTC day, and its cost
+
+
+class _Window:
+    """Amounts that count for a minute each."""
+
+    __slots__ = ("_entries", "_used")
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[float, int]] = deque()  # when each ends, and its amount
+        self._used = 0
+
+    def add(self, amount: int, now: float) -> None:
+        self._entries.append((now + _WINDOW_SECONDS, amount))
+        self._used += amount
+
+    def read(self, limit: int | None, now: float) -> Minute:
+        entries = self._entries
+        while entries and entries[0][0] <= now:
+            self._used -= entries.popleft()[1]
+        left, frees_at = self._used, now
+        for ends_at, amount in entries:
+            if limit is None or left < limit:
+                break
+            left, frees_at = left - amount, ends_at
+        return Minute(self._used, frees_at - now, entries[-1][0] - now if entries else 0)
+
+
+@dataclass(slots=True)
+class _Activity:
+    """An account's running requests and its last minute. It is forgotten once it has neither."""
+
+    holders: int = 0
+    last_used: float = 0
+    active: int = 0
+    reserved_tokens: int = 0
+    reserved_cost: float = 0
+    requests: _Window | None = None
+    tokens: _Window | None = None
+
+
+@dataclass(slots=True)
+class _Holding:
+    """What one request holds of one account."""
+
+    is_active: bool = False
+    tokens: int | None = None
+    cost: float = 0
+
+
+@dataclass(slots=True)
+class _Spend:
+    """Of the latest day on which there was any, and of that day's month."""
+
+    day: str = ""
+    in_day: float = 0
+    in_month: float = 0
+
+    def add(self, day: str, cost: float) -> None:
+        if day > self.day:
+            self.in_day, self.in_month = 0, self.in_month if day[:7] == self.day[:7] else 0
+            self.day = day
+        self.in_day += cost if day == self.day else 0
+        self.in_month += cost if day[:7] == self.day[:7] else 0
+
+    def as_of(self, today: str) -> tuple[float, float]:
+        return self.in_day if self.day == today else 0, self.in_month if self.day[:7] == today[:7] else 0
+
+
+class MemoryLedger:
+    def __init__(self, read_spend: Callable[[Account], Awaitable[DailySpend]], on_threshold: OnThreshold) -> None:
+        """`read_spend` gives this month's days from the log, for a user who is no longer in memory."""
+        self._read_spend = read_spend
+        self._on_threshold = on_threshold
+        self._activity: OrderedDict[Account, _Activity] = OrderedDict()  # the least recently used first
+        self._holdings: dict[str, dict[Account, _Holding]] = {}
+        self._spend: dict[Account, _Spend] = {}
+        self._users_spend: OrderedDict[Account, _Spend] = OrderedDict()
+        self._has_forgotten_users = False
+
+    @property
+    def holders(self) -> int:
+        """How many requests hold anything."""
+        return len(self._holdings)
+
+    def add_spend(self, account: Account, day: str, cost: float) -> None:
+        """Count a cost that no request of this gateway settles, such as one from before its start."""
+        if account.user and self._has_forgotten_users and account not in self._users_spend:
+            return  # the log has it, with the rest of that user's
+        self._spend_of(account).add(day, cost)
+
+    async def take(self, request_id: str, demands: Sequence[Demand]) -> list[Standing]:
+        for demand in demands:
+            if demand.cost is not None:
+                await self._recall(demand.account)
+        now, held = time.monotonic(), self._holdings.get(request_id, {})
+        standings = [self._standing(each.account, each.quota, held.get(each.account), now) for each in demands]
+        if not any(map(exceeded, demands, standings)):
+            for demand in demands:
+                self._grant(request_id, demand, now)
+        return standings
+
+    def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
+        if held := self._holdings.pop(request_id, None):
+            now = time.monotonic()
+            for account, holding in held.items():
+                self._release(account, holding, charge.tokens, now)
+            self._forget_idle(now)
+        for account, quota in accounts if charge.cost else ():
+            if quota.budget:
+                before = self._standing(account, quota, None, time.monotonic())
+                self.add_spend(account, charge.day, charge.cost)
+                after = self._standing(account, quota, None, time.monotonic())
+                for threshold in thresholds_crossed(account, quota, before, after):
+                    self._on_threshold(threshold)
+            elif not account.user:
+                self.add_spend(account, charge.day, charge.cost)
+
+    async def standing(self, account: Account) -> Standing:
+        await self._recall(account)
+        return self._standing(account, Quota(), None, time.monotonic())
+
+    def _standing(self, account: Account, quota: Quota, own: _Holding | None, now: float) -> Standing:
+        spend = (self._users_spend if account.user else self._spend).get(account)
+        today, month = spend.as_of(timestamp()[:10]) if spend else (0, 0)
+        activity = self._activity.get(account)
+        if activity is None:
+            return Standing(spent_today=today, spent_this_month=month)
+        return Standing(
+            active=activity.active,
+            requests=activity.requests.read(quota.requests_per_minute, now) if activity.requests else Minute(),
+            tokens=activity.tokens.read(quota.tokens_per_minute, now) if activity.tokens else Minute(),
+            reserved_tokens=activity.reserved_tokens,
+            spent_today=today,
+            spent_this_month=month,
+            reserved_cost=max(activity.reserved_cost - (own.cost if own else 0), 0),
+        )
+
+    def _grant(self, request_id: str, demand: Demand, now: float) -> None:
+        account, quota = demand.account, demand.quota
+        activity = self._activity.get(account) or self._activity.setdefault(account, _Activity())
+        held = self._holdings.setdefault(request_id, {})
+        if account not in held:
+            held[account] = _Holding()
+            activity.holders += 1
+        holding = held[account]
+        if demand.is_start:
+            holding.is_active = True
+            activity.active += 1
+            if quota.requests_per_minute:
+                activity.requests = activity.requests or _Window()
+                activity.requests.add(1, now)
+        if demand.tokens is not None and quota.tokens_per_minute:
+            holding.tokens = demand.tokens
+            activity.reserved_tokens += demand.tokens
+        if demand.cost is not None:
+            activity.reserved_cost += demand.cost - holding.cost
+            holding.cost = demand.cost
+
+    def _release(self, account: Account, holding: _Holding, tokens: int, now: float) -> None:
+        activity = self._activity[account]
+        activity.holders -= 1
+        activity.active -= holding.is_active
+        # With no holder left it is exactly 0, which a sum of floats need not be.
+        activity.reserved_cost = activity.reserved_cost - holding.cost if activity.holders else 0
+        if holding.tokens is not None:
+            activity.reserved_tokens -= holding.tokens
+            activity.tokens = activity.tokens or _Window()
+            activity.tokens.add(tokens, now)
+        activity.last_used = now
+        if activity.holders or activity.requests or activity.tokens:
+            self._activity.move_to_end(account)
+        else:
+            del self._activity[account]
+
+    def _forget_idle(self, now: float) -> None:
+        while self._activity:
+            account, activity = next(iter(self._activity.items()))
+            if activity.last_used > now - _WINDOW_SECONDS:
+                return
+            if activity.holders:
+                activity.last_used = now
+                self._activity.move_to_end(account)
+            else:
+                del self._activity[account]
+
+    def _spend_of(self, account: Account) -> _Spend:
+        if not account.user:
+            return self._spend.get(account) or self._spend.setdefault(account, _Spend())
+        spend = self._users_spend.setdefault(account, _Spend())
+        self._users_spend.move_to_end(account)
+        if len(self._users_spend) > MAX_REMEMBERED_USERS:
+            self._users_spend.popitem(last=False)
+            self._has_forgotten_users = True
+        return spend
+
+    async def _recall(self, account: Account) -> None:
+        if account in self._users_spend:
+            self._users_spend.move_to_end(account)
+        elif account.user and self._has_forgotten_users:
+            days = await self._read_spend(account)
+            if account not in self._users_spend:  # another request may have been quicker
+                spend = self._spend_of(account)
+                for day, cost in days:
+                    spend.add(day, cost)

@@ -1,0 +1,157 @@
+"""One request's limits: those of its key, of its team, and of its user under each. It reserves, and then settles."""
+
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from gateway.access.keys import Keyring
+from gateway.access.ledger import Charge, Demand, Ledger, Limit, Standing, exceeded, spent_period
+from gateway.config.schema import Key, Quota, Rules
+from gateway.core.account import Account, user_digest
+from gateway.core.call import Call
+from gateway.core.errors import ApiError
+
+_REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "remaining", "reset"))
+_TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))
+
+
+class BudgetRefusal(ApiError):
+    """`is_passing` says that the budget is only reserved by running requests, and not spent."""
+
+    is_passing = False
+
+
+class Meter:
+    __slots__ = ("_accounts", "_headers", "_keyring", "_ledger", "_owners", "_request_id", "_user", "key")
+
+    def __init__(
+        self, ledger: Ledger, keyring: Keyring, key: Key | None, request_id: str, headers: dict[str, str]
+    ) -> None:
+        """`headers` are the reply's, which get the state of the tightest limits."""
+        self.key = key
+        self._ledger = ledger
+        self._keyring = keyring
+        self._request_id = request_id
+        self._headers = headers
+        self._user: str | None = None
+        self._read_rules()
+
+    @property
+    def has_budget(self) -> bool:
+        """By the rules as they are now, since they can change while a request waits."""
+        key = self.key and self._keyring.current(self.key)
+        if key and (key is not self._owners[0][1] or key.team):
+            self._read_rules()
+        return any(quota.budget for _, quota in self._accounts)
+
+    @property
+    def user_budgets(self) -> tuple[Account, ...]:
+        """The users' accounts whose spend has to outlast a restart."""
+        return tuple([account for account, quota in self._accounts if account.user and quota.budget])
+
+    async def admit(self) -> None:
+        """Apply the limits that need nothing from the request's body."""
+        if demands := [
+            Demand(account, quota, is_start=True) for account, quota in self._owners if _counts_requests(quota)
+        ]:
+            await self._take(demands)
+
+    async def admit_call(self, call: Call, end_user: str | None) -> None:
+        """Apply the user's limits, and those on tokens."""
+        if any(rules.per_user for _, rules in self._owners):
+            self._user = user_digest(end_user)
+            self._read_rules()
+        counted = [
+            (account, quota)
+            for account, quota in self._accounts
+            if quota.tokens_per_minute or (account.user and _counts_requests(quota))
+        ]
+        if counted:
+            needs_tokens = call.operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
+            likely = call.operation.likely_usage(call.body) if needs_tokens else None
+            tokens = likely.prompt + likely.completion if likely else None
+            await self._take([Demand(account, quota, bool(account.user), tokens) for account, quota in counted])
+
+    async def reserve(self, billed: float, likely: float) -> None:
+        """Reserve from every budget what the request has cost so far and is likely to, or raise a `BudgetRefusal`."""
+        budgeted = [(account, quota) for account, quota in self._accounts if quota.budget]
+        await self._take([Demand(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted])
+
+    def settle(self, charge: Charge) -> None:
+        if self._accounts:
+            self._ledger.settle(self._request_id, self._accounts, charge)
+
+    def _read_rules(self) -> None:
+        self._owners: list[tuple[Account, Rules]] = []
+        if self.key:
+            self._owners.append((Account("key", self.key.name), self._keyring.current(self.key)))
+            if team := self._keyring.team_of(self.key):  # the team that the log names, wherever the key has moved
+                self._owners.append((Account("team", team.name), team))
+        self._accounts: list[tuple[Account, Quota]] = [*self._owners]
+        if user := self._user:
+            self._accounts += [
+                (each._replace(user=user), rules.per_user) for each, rules in self._owners if rules.per_user
+            ]
+
+    async def _take(self, demands: Sequence[Demand]) -> None:
+        standings = await self._ledger.take(self._request_id, demands)
+        decided = [
+            (demand, standing, exceeded(demand, standing)) for demand, standing in zip(demands, standings, strict=True)
+        ]
+        refusals = [_refusal(demand, standing, limit) for demand, standing, limit in decided if limit]
+        for demand, standing, _ in decided:
+            self._show(demand, standing, is_granted=not refusals)
+        if refusals:
+            raise max(refusals, key=lambda refusal: refusal.retry_after or 0)
+
+    def _show(self, demand: Demand, standing: Standing, is_granted: bool) -> None:
+        quota = demand.quota
+        if demand.is_start and quota.requests_per_minute:
+            empties_in = 60 if is_granted else standing.requests.empties_in
+            self._show_if_tightest(
+                _REQUESTS_HEADERS, quota.requests_per_minute, standing.requests.used + is_granted, empties_in
+            )
+        if demand.tokens is not None and quota.tokens_per_minute:
+            reserved = standing.reserved_tokens + (demand.tokens if is_granted else 0)
+            empties_in = 60 if reserved else standing.tokens.empties_in
+            self._show_if_tightest(
+                _TOKENS_HEADERS, quota.tokens_per_minute, standing.tokens.used + reserved, empties_in
+            )
+
+    def _show_if_tightest(self, names: tuple[str, ...], limit: int, used: int, empties_in: float) -> None:
+        remaining = max(limit - used, 0)
+        if remaining <= int(self._headers.get(names[1], remaining)):
+            self._headers.update(zip(names, (str(limit), str(remaining), f"{math.ceil(empties_in)}s"), strict=True))
+
+
+def _counts_requests(quota: Quota) -> bool:
+    return bool(quota.max_concurrency or quota.requests_per_minute)
+
+
+def _refusal(demand: Demand, standing: Standing, limit: Limit) -> ApiError:
+    quota, who = demand.quota, str(demand.account)
+    who = who[0].upper() + who[1:]
+    match limit:
+        case "requests_per_minute":
+            message = f"{who} may make {quota.requests_per_minute} requests a minute"
+            return ApiError(429, message, "rate_limit_exceeded", retry_after=standing.requests.frees_in)
+        case "max_concurrency":
+            message = f"{who} may have {quota.max_concurrency} requests in flight"
+            return ApiError(429, message, "concurrency_limit_exceeded", retry_after=1)
+        case "tokens_per_minute":
+            message = f"{who} may use {quota.tokens_per_minute} tokens a minute"
+            return ApiError(429, message, "rate_limit_exceeded", retry_after=standing.tokens.frees_in or 1)
+        case "reserved":
+            message = f"{who} has the rest of its budget reserved for running requests. Retry when they have ended"
+            refusal = BudgetRefusal(429, message, "budget_exceeded", retry_after=1)
+            refusal.is_passing = True
+            return refusal
+    assert quota.budget is not None
+    now = datetime.now(UTC)
+    today = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    if spent_period(quota, standing, demand.billed) == "month":
+        period, amount, end = "monthly", quota.budget.month, (today.replace(day=1) + timedelta(days=31)).replace(day=1)
+    else:
+        period, amount, end = "daily", quota.budget.day, today + timedelta(days=1)
+    message = f"{who} has spent its {period} budget of {amount:g}"
+    return BudgetRefusal(429, message, "budget_exceeded", retry_after=(end - now).total_seconds(), is_final=True)
