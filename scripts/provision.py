@@ -1,4 +1,4 @@
-"""Provide llama-server, Ollama and small real models for the demo and the tests, fetching each once.
+"""Provide llama-server, Ollama, PostgreSQL and small real models for the demo and the tests, fetching each once.
 
 `python -m scripts.provision` fills the cache and prints the paths.
 """
@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 LLAMA_CPP_BUILD = "9222"
 OLLAMA_VERSION = "0.24.0"
+POSTGRESQL_VERSION = "18.6"
 
 
 def llama_server() -> Path:
@@ -25,6 +26,15 @@ def llama_server() -> Path:
 def ollama() -> Path:
     """The ollama on PATH, or else conda-forge's CPU build."""
     return _program("ollama", "ollama", OLLAMA_VERSION)
+
+
+def postgresql() -> Path:
+    """The folder of conda-forge's PostgreSQL programs.
+
+    They refuse to run as root and cannot be moved, so root keeps them where the user that it drops to can read them.
+    """
+    cache = Path("/var/cache/llm-audit-gateway") if os.geteuid() == 0 else cache_directory()
+    return _installed(cache, "postgresql", POSTGRESQL_VERSION, "*")
 
 
 def small_model(pre_tokenizer: str = "smollm") -> Path:
@@ -83,15 +93,20 @@ def build_once(target: Path, build: Callable[[Path], None]) -> Path:
 def _program(name: str, package: str, version: str) -> Path:
     if on_path := shutil.which(name):
         return Path(on_path)
-    prefix = cache_directory() / f"{package}-{version}"
+    return _installed(cache_directory(), package, version, "cpu_*") / name
+
+
+def _installed(cache: Path, package: str, version: str, build: str) -> Path:
+    """The package's folder of programs."""
+    prefix = cache / f"{package}-{version}"
 
     def install(staging: Path) -> None:
         _report(f"Installing {package} {version} from conda-forge into {prefix}")
         # Its own thread, because the caller's may already be running an event loop.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _install(f"{package} =={version} cpu_*", staging, prefix)).result()
+            thread.submit(asyncio.run, _install(f"{package} =={version} {build}", staging, prefix)).result()
 
-    return build_once(prefix, install) / "bin" / name
+    return build_once(prefix, install) / "bin"
 
 
 async def _install(specification: str, staging: Path, final_prefix: Path) -> None:
@@ -115,4 +130,5 @@ def _report(message: str) -> None:
 
 
 if __name__ == "__main__":
-    print(llama_server(), ollama(), small_model(), small_model("starcoder"), embedding_model(), sep="\n")
+    print(llama_server(), ollama(), postgresql(), sep="\n")
+    print(small_model(), small_model("starcoder"), embedding_model(), sep="\n")

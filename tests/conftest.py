@@ -6,6 +6,7 @@ import pytest
 
 from testbed.harness import SERVER_OPTIONS, GatewayProcess, running_llama_server, url_of
 from testbed.ollama import running_ollama
+from testbed.postgres import running_postgres
 from testbed.scripted import ScriptedUpstream
 
 # A shell's background job ignores SIGINT, and so would the children that tests send Ctrl-C to.
@@ -65,6 +66,19 @@ def ollama_url(tmp_path_factory):
     """A real Ollama, with `smollm` and `minilm`."""
     with running_ollama(tmp_path_factory.mktemp("ollama-home")) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A real PostgreSQL that tests share. One that kills it starts its own with `running_postgres`."""
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The URL of an empty database."""
+    return postgres.create_database()
 
 
 @pytest.fixture

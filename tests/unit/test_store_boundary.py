@@ -8,8 +8,9 @@ import sys
 from testbed.harness import ROOT
 from tests.support.audit_log import Log
 
-STORE = ROOT / "gateway/audit/sqlite"
-INSIDE = sorted(STORE.rglob("*.py"))
+SQLITE = sorted((ROOT / "gateway/audit/sqlite").rglob("*.py"))
+POSTGRES = sorted((ROOT / "gateway/audit/postgres").rglob("*.py"))
+INSIDE = SQLITE + POSTGRES
 OUTSIDE = sorted(set((ROOT / "gateway").rglob("*.py")) - set(INSIDE))
 SQL = re.compile(r"\b(SELECT|INSERT|UPDATE|DELETE FROM|WHERE|GROUP BY|ORDER BY|PRAGMA|BEGIN|CREATE TABLE|VACUUM)\b")
 
@@ -38,7 +39,8 @@ def holders_of_sql(files):
 
 
 def test_only_the_stores_folder_imports_the_driver():
-    assert importers(OUTSIDE, "sqlite3", "aiosqlite") == []
+    assert importers(OUTSIDE + POSTGRES, "sqlite3", "aiosqlite") == []
+    assert importers(OUTSIDE + SQLITE, "asyncpg") == []
     assert "database.py" in importers(INSIDE, "sqlite3")
 
 

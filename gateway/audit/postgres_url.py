@@ -1,0 +1,48 @@
+"""The address of a PostgreSQL log. It needs no driver, so that a configuration can be read without the extra."""
+
+from urllib.parse import parse_qsl, urlsplit
+
+_SCHEMES = ("postgresql://", "postgres://")
+_ADVICE = "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @ / ? # % in the password as %XX"
+
+
+class PostgresUrl:
+    """As text it has no password and no parameters, so it is safe in any message. Only `reveal` gives all of it."""
+
+    __slots__ = ("_shown", "_url")
+
+    def __init__(self, url: str) -> None:
+        """Raises a ValueError that quotes nothing, since the fault may be that a password is in the wrong place."""
+        try:
+            parts = urlsplit(url)
+            parse_qsl(parts.query, strict_parsing=True)
+        except ValueError:
+            raise ValueError(f"The URL cannot be read. {_ADVICE}") from None
+        credentials, _, hosts = parts.netloc.rpartition("@")
+        ports = [host.rpartition("]")[2].partition(":")[2] for host in hosts.split(",")]
+        has_stray_at = "@" in credentials + parts.path + parts.query + parts.fragment
+        if has_stray_at or parts.fragment or not all(map(_is_port, filter(None, ports))):
+            raise ValueError(f"The URL cannot be read. {_ADVICE}")
+        user = credentials.partition(":")[0]
+        self._url = url
+        self._shown = f"{parts.scheme}://{user and user + '@'}{hosts}{parts.path}"
+
+    @staticmethod
+    def is_one(text: str) -> bool:
+        return text.lower().startswith(_SCHEMES)
+
+    def reveal(self) -> str:
+        return self._url
+
+    def __repr__(self) -> str:
+        return self._shown
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PostgresUrl) and self._url == other._url
+
+    def __hash__(self) -> int:
+        return hash(self._url)
+
+
+def _is_port(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= 5 and int(text) < 65536

@@ -1,0 +1,115 @@
+"""Migrations and leases, on a real PostgreSQL. Time passes by moving the rows' times back."""
+
+import asyncio
+
+import pytest
+
+from gateway.audit.postgres.connection import connect
+from gateway.audit.postgres.lease import Lease
+from gateway.audit.postgres.schema import migrate, migration_files
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.store import StoreUnavailable
+from gateway.core.errors import UserError
+from testbed.postgres import query
+
+
+async def migrated(text):
+    url = PostgresUrl(text)
+    connection = await connect(url)
+    try:
+        await migrate(connection, url)
+    finally:
+        await connection.close()
+    return url
+
+
+@pytest.fixture
+async def leases(postgres_url):
+    url = await migrated(postgres_url)
+    both = Lease(url, "one"), Lease(url, "two")
+    for lease in both:
+        await lease.begin()
+    query(postgres_url, "UPDATE uptime SET reachable_since = pg_postmaster_start_time()")
+    yield both
+    for lease in both:
+        await lease.end()
+
+
+def let_run_out(url, node):
+    query(url, "UPDATE run SET renewed_at = now() - interval '1 hour' WHERE node = $1", node)
+
+
+def nodes_after_a_look(url):
+    query(url, "SELECT end_a_dead_run()")
+    return [row["node"] for row in query(url, "SELECT node FROM run ORDER BY 1")]
+
+
+async def test_gateways_that_start_together_migrate_once(postgres_url):
+    await asyncio.gather(*(migrated(postgres_url) for _ in range(4)))
+    assert len(query(postgres_url, "SELECT * FROM gateway_migration")) == len(migration_files())
+
+
+async def test_a_database_that_is_not_ours_to_use_is_refused(postgres):
+    foreign, newer = postgres.create_database(), postgres.create_database()
+    query(foreign, "CREATE TABLE customers ()")
+    await migrated(newer)
+    query(newer, "INSERT INTO gateway_migration VALUES (999)")
+    latin = postgres.create_database("ENCODING 'LATIN1' TEMPLATE template0")
+    for url, words in ((foreign, "another program's"), (newer, "newer version"), (latin, "UTF8")):
+        with pytest.raises(UserError, match=words) as caught:
+            await migrated(url)
+        assert postgres.password not in str(caught.value)
+
+
+async def test_a_lease_that_ran_out_takes_what_refers_to_it_and_can_be_regained(postgres_url, leases):
+    _, two = leases
+    regained = []
+    two.on_regained.append(lambda: regained.append(True))
+    query(postgres_url, "CREATE TABLE held (run bigint REFERENCES run ON DELETE CASCADE)")
+    query(postgres_url, "INSERT INTO held VALUES ($1)", two.id)
+    query(postgres_url, "CREATE OR REPLACE FUNCTION lease_length() RETURNS interval RETURN interval '0.2 s'")
+    await asyncio.sleep(0.2)
+    query(postgres_url, "UPDATE run SET renewed_at = 'infinity' WHERE node = 'one'")
+    assert nodes_after_a_look(postgres_url) == ["one"]
+    assert query(postgres_url, "SELECT * FROM held") == []
+    await two.renew()
+    assert regained and two.is_held
+    assert query(postgres_url, "SELECT node FROM run WHERE id = $1", two.id) == [{"node": "two"}]
+
+
+@pytest.mark.parametrize("outage", ["crash", "unreachable"])
+async def test_leases_can_be_reclaimed_after_the_database_was_away(postgres_url, leases, outage):
+    one, _ = leases
+    let_run_out(postgres_url, "two")
+    if outage == "crash":
+        query(postgres_url, "DELETE FROM uptime")
+    else:
+        let_run_out(postgres_url, "one")
+    await one.renew()
+    assert nodes_after_a_look(postgres_url) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("postgresql://me:hunter2@db:5433/log?sslmode=require", "postgresql://me@db:5433/log"),
+        ("postgres://db/log?password=hunter2", "postgres://db/log"),
+        ("postgresql://me:hunter2%40@[::1]:5432,b/log", "postgresql://me@[::1]:5432,b/log"),
+        ("postgresql:///log", "postgresql:///log"),
+    ],
+)
+def test_a_url_is_shown_without_its_password(url, shown):
+    assert (f"{PostgresUrl(url)}", repr(PostgresUrl(url)), PostgresUrl(url).reveal()) == (shown, shown, url)
+
+
+@pytest.mark.parametrize("password", ["hunter2/x", "1/hunter2", "1?hunter2", "1#hunter2", "a@hunter2", "[hunter2"])
+def test_a_password_that_breaks_the_url_is_not_quoted(password):
+    with pytest.raises(ValueError, match="%XX") as caught:
+        PostgresUrl(f"postgresql://me:{password}@db/log")
+    assert "hunter2" not in str(caught.value)
+
+
+async def test_a_wrong_password_is_not_quoted(postgres):
+    with pytest.raises(StoreUnavailable, match="password authentication failed") as caught:
+        await connect(PostgresUrl(postgres.url().replace(postgres.password, "hunter2")))
+    assert "hunter2" not in str(caught.value)
