@@ -12,7 +12,8 @@ from gateway.config.schema import Config
 from gateway.core.jsonio import Json
 
 _OF_UPSTREAM = ("name", "type", "allow", "deny", "pool", "private")
-_OF_KEY = ("name", "allow", "deny", "upstreams", "private_only")
+_OF_TEAM = ("name", "allow", "deny", "upstreams", "private_only")
+_OF_KEY = (*_OF_TEAM, "team")
 
 
 def rules_of(config: Config) -> Json:
@@ -21,10 +22,14 @@ def rules_of(config: Config) -> Json:
 
     return {
         "upstreams": [
-            some(upstream, _OF_UPSTREAM) | {"models": {name: {"name": m.name} for name, m in upstream.models.items()}}
+            some(upstream, _OF_UPSTREAM)
+            | {"enabled": upstream.enabled}
+            | {"models": {name: {"name": m.name} for name, m in upstream.models.items()}}
             for upstream in config.upstreams
         ],
         "keys": config.keys and [some(key, _OF_KEY) for key in config.keys],
+        "managed_keys": config.managed_keys,
+        "teams": [some(team, _OF_TEAM) for team in config.teams],
         "routing": {"fallbacks": config.routing.fallbacks},
     }
 

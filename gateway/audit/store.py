@@ -147,6 +147,7 @@ class Routed(NamedTuple):
 
     rules: str | None  # the JSON of the `rules` event that was in force
     key: str | None
+    team: str | None
     model: str
     also: list[str]  # the request's own `models`
     destination: Destination | None  # where they ended

@@ -7,7 +7,7 @@ from gateway.audit.rules import config_of
 from gateway.audit.store import Destination, Routed
 from gateway.cli.database import reading, result
 from gateway.cli.output import counted, emit, print_rows, styled
-from gateway.config.schema import Config
+from gateway.config.schema import Config, Key, Rules
 from gateway.routing.policy import plan
 
 
@@ -62,12 +62,13 @@ def _fate(logged: Routed) -> str:
 def _changes(logged: Routed, old: Config | None, new: Config) -> dict[Change, str]:
     """How the request would fare differently, each with where it would go or why it would not."""
     destination = logged.destination
-    stages, reason = _stages(new, logged)
+    is_managed = bool(old and old.managed_keys and not _key_in(old, logged))
+    stages, reason = _stages(new, logged, is_managed)
     if not stages:
         return {} if logged.was_refused and not destination else {Change.REFUSED: reason}
     if not destination and not logged.was_refused:
         return {}  # the gateway answered it by itself
-    before = _stages(old, logged)[0] if old else []
+    before = _stages(old, logged, is_managed)[0] if old else []
     if stages == before:
         return {}
     changes = {}
@@ -92,14 +93,41 @@ def _changes(logged: Routed, old: Config | None, new: Config) -> dict[Change, st
     return changes
 
 
-def _stages(config: Config, logged: Routed) -> tuple[Stages, str]:
+def _key_in(config: Config, logged: Routed) -> Key | None:
+    return next((key for key in config.keys or () if key.name == logged.key), None)
+
+
+def _rules(config: Config, logged: Routed, is_managed: bool) -> list[Rules] | str:
+    """The rules of the request's key and team, or the reason that its key would not be accepted."""
+    if not config.requires_key:
+        return []
+    if logged.key is None:
+        return "a key is needed"
+    key = _key_in(config, logged)
+    if key is None and is_managed and config.managed_keys:
+        key = Key(name=logged.key, team=logged.team)  # its own rules are not the file's to change
+    if key is None:
+        return "the key is not in the file"
+    if not key.enabled:
+        return "the key is disabled"
+    if key.team is None:
+        return [key]
+    team = next((team for team in config.teams if team.name == key.team), None)
+    if team is None:
+        return "the key's team is not in the file"
+    return [key, team] if team.enabled else "the key's team is disabled"
+
+
+def _stages(config: Config, logged: Routed, is_managed: bool) -> tuple[Stages, str]:
     """Where the rules send the request, or else why they refuse it."""
-    keys = [key for key in config.keys or () if key.name == logged.key]
-    if config.keys and not keys:
-        return [], "401: the key is not in the file" if logged.key else "401: a key is needed"
-    found = plan(config, logged.model, keys, logged.also)
+    rules = _rules(config, logged, is_managed)
+    if isinstance(rules, str):
+        return [], f"401: {rules}"
+    found = plan(config, logged.model, rules, logged.also)
     if not found.stages:
         refusal = found.refusal()
+        if found.is_drained:
+            return [], f"{refusal.status}: no upstream that serves the model is enabled"
         reasons = dict.fromkeys(each.reason for each in found.exclusions if each.is_for_this_key)
         return [], f"{refusal.status}: {'; '.join(reasons) or 'no upstream serves the model'}"
     return [

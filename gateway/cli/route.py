@@ -1,30 +1,33 @@
 """`gateway route`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 from gateway.cli.options import config_option
 from gateway.config.load import load_config
 from gateway.config.reader import suggest
+from gateway.config.schema import Config, Rules
 from gateway.core.errors import UserError
 from gateway.routing.policy import Candidate, plan
+
+_RulesT = TypeVar("_RulesT", bound=Rules)
 
 
 @click.command()
 @click.argument("model")
-@click.option("--key", "key_name", metavar="NAME", help="Apply this key's rules.")
+@click.option("--key", "key_name", metavar="NAME", help="Apply this key's rules, and its team's.")
+@click.option("--team", "team_name", metavar="NAME", help="Apply this team's rules, in place of the key's team's.")
 @config_option
-def route(model: str, key_name: str | None, config_path: Path) -> None:
+def route(model: str, key_name: str | None, team_name: str | None, config_path: Path) -> None:
     """Explain where a request for MODEL would go, and why not elsewhere.
 
     This is what the file allows. Health, free slots, capabilities and budgets then narrow it for each request.
     """
     config, _ = load_config(config_path)
-    keys = {key.name: key for key in config.keys or ()}
-    if key_name is not None and key_name not in keys:
-        raise UserError(f"{config_path} has no key '{key_name}'{suggest(key_name, keys) if keys else '.'}")
-    decided = plan(config, model, [keys[key_name]] if key_name else [])
+    decided = plan(config, model, _rules(config, config_path, key_name, team_name))
     if decided.stages:
         click.echo("Tried in this order:")
     for number, stage in enumerate(decided.stages, 1):
@@ -37,6 +40,25 @@ def route(model: str, key_name: str | None, config_path: Path) -> None:
     if not decided.stages:
         refusal = decided.refusal()
         raise UserError(f"{refusal.status} {refusal.code}: {refusal}")
+
+
+def _rules(config: Config, path: Path, key_name: str | None, team_name: str | None) -> list[Rules]:
+    def find(kind: str, name: str, sections: Sequence[_RulesT]) -> _RulesT:
+        by_name = {section.name: section for section in sections}
+        if name not in by_name:
+            raise UserError(f"{path} has no {kind} '{name}'{suggest(name, by_name) if by_name else '.'}")
+        if not by_name[name].enabled:
+            raise UserError(f"401 invalid_api_key: The {kind} '{name}' is disabled")
+        return by_name[name]
+
+    rules: list[Rules] = []
+    if key_name is not None:
+        key = find("key", key_name, config.keys or ())
+        rules.append(key)
+        team_name = key.team if team_name is None else team_name
+    if team_name is not None:
+        rules.append(find("team", team_name, config.teams))
+    return rules
 
 
 def _describe(candidate: Candidate, requested: str) -> str:

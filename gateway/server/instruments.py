@@ -13,6 +13,7 @@ from prometheus_client import (
 )
 
 from gateway import __version__
+from gateway.access.ledger import Threshold
 from gateway.audit.record import Record
 from gateway.server.state import Gateway
 
@@ -56,6 +57,11 @@ class Traffic:
         team_requests = counter("team_requests", "A team's requests that have ended.", ("team", "outcome"))
         team_tokens = counter("team_tokens", "A team's tokens.", ("team", "kind"))
         team_cost = counter("team_cost", "A team's cost.", ("team",))
+        self._thresholds = counter(
+            "budget_thresholds",
+            "Times that spend reached a share of a budget.",
+            ("owner", "name", "scope", "period", "percent"),
+        )
         self._duration = histogram("request_duration", "From a request's arrival to its end.")
         self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
         self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
@@ -92,6 +98,10 @@ class Traffic:
                 self._cost_of(key, model, attempt.upstream).inc(attempt.cost)
             if attempt.resumed_at is not None:
                 self._resumed.labels(attempt.upstream, attempt.outcome).inc()
+
+    def add_threshold(self, threshold: Threshold) -> None:
+        owner, name, user = threshold.account
+        self._thresholds.labels(owner, name, "user" if user else "all", threshold.period, threshold.percent).inc()
 
     def _add_to_team(self, record: Record) -> None:
         team = record.team

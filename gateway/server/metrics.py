@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from gateway.access.ledger import Threshold
 from gateway.audit.record import Record
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
@@ -29,6 +30,7 @@ class Metrics:
         self._config: Config | None = None
         self._models: dict[str, None] = {}
         self._batch: list[tuple[Record, str]] = []
+        gateway.budget_thresholds.append(self._note_threshold)
 
     def observe(self, record: Record) -> None:
         if self._config is not self._gateway.config:
@@ -62,6 +64,9 @@ class Metrics:
         from gateway.server.instruments import Traffic
 
         return Traffic()
+
+    def _note_threshold(self, threshold: Threshold) -> None:
+        self._traffic.add_threshold(threshold)
 
     def _count_batch(self) -> None:
         batch, self._batch = self._batch, []
