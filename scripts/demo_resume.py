@@ -29,7 +29,7 @@ QUESTIONS = (
 )
 MAX_TOKENS = 48
 IDLE_SECONDS = 2
-UNBATCHED = ("--batch-size", "1", "--ubatch-size", "1")
+UNBATCHED = ("--ubatch-size", "1")
 
 
 class LlamaServer:

@@ -68,8 +68,10 @@ class Meter:
         ]
         if counted:
             needs_tokens = call.operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
-            likely = call.operation.likely_usage(call.body) if needs_tokens else None
-            tokens = likely.prompt + likely.completion if likely else None
+            operation, body = call.operation, call.body
+            tokens = (
+                operation.estimate_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
+            )
             await self._take([Demand(account, quota, bool(account.user), tokens) for account, quota in counted])
 
     async def reserve(self, billed: float, likely: float) -> None:

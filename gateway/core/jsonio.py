@@ -1,5 +1,6 @@
 """JSON in one place. msgspec is used because it keeps integers of any size exact, such as a large `seed`."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -26,13 +27,9 @@ def loads_or_none(data: bytes | str) -> Any:
 
 def is_deeper_than(value: Any, levels: int) -> bool:
     """Whether `value` nests more than `levels` objects or arrays."""
-    if type(value) is dict:
-        value = value.values()
-    elif type(value) is not list:
-        return False
-    if levels == 0:
-        return True
-    for item in value:  # noqa: SIM110 (a generator would double the cost on every request)
-        if type(item) in _CONTAINERS and is_deeper_than(item, levels - 1):
-            return True
-    return False
+    level = [value]
+    for _ in range(levels):
+        level = gc.get_referents(*level)  # the values in these objects and arrays, at the speed of C
+        if not level:
+            return False
+    return any(type(item) in (dict, list) for item in level)

@@ -3,14 +3,11 @@
 import functools
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from gateway.core.fields import Types
 from gateway.core.jsonio import Json
 from gateway.core.stream import ChunkStream
-
-if TYPE_CHECKING:
-    from gateway.core.usage import Usage
 
 
 class Operation:
@@ -39,13 +36,16 @@ class Operation:
         """With `can_estimate_reply`: the gateway's own reply, for when no upstream gives one."""
         raise NotImplementedError
 
+    def estimate_prompt_tokens(self, body: Json) -> int:
+        raise NotImplementedError
+
     def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
         """A reply's `usage` where the upstream counted nothing. Without a reply, that of the prompt alone."""
         raise NotImplementedError
 
-    def likely_usage(self, body: Json) -> "Usage":
-        """What to reserve for the request, before its true usage is known."""
-        raise NotImplementedError
+    def likely_answer_tokens(self, body: Json) -> int:
+        """What to reserve for the answer, before its true length is known."""
+        return 0
 
     def normalise_usage(self, usage: Any) -> Json | None:
         """The upstream's usage with every required count, or None where it is not worth having."""

@@ -1,5 +1,6 @@
 """Token counts: as a reply gives them, and estimated where an upstream gave none."""
 
+import math
 from typing import NamedTuple
 
 from gateway.core.call import text_of
@@ -12,12 +13,12 @@ _MAX_COST = 1e12
 
 class Usage(NamedTuple):
     prompt: int
-    completion: int
-    cached: int | None  # read from the cache: a part of `prompt`
-    cache_write: int | None  # written to it: another part
-    reasoning: int | None  # a part of `completion`
-    is_estimated: bool
-    reported_cost: float | None  # as the upstream itself states it
+    completion: int = 0
+    cached: int | None = None  # read from the cache: a part of `prompt`
+    cache_write: int | None = None  # written to it: another part
+    reasoning: int | None = None  # a part of `completion`
+    is_estimated: bool = True
+    reported_cost: float | None = None  # as the upstream itself states it
 
     @classmethod
     def of(cls, usage: Json) -> "Usage":
@@ -40,12 +41,22 @@ class Usage(NamedTuple):
 
 
 def estimate_tokens(text: str) -> int:
-    return -(-len(text if text.isascii() else text.encode()) // _BYTES_PER_TOKEN)  # rounded up
+    return math.ceil(len(text.encode()) / _BYTES_PER_TOKEN)
 
 
 def estimate_message_tokens(message: Json) -> int:
-    if len(message) <= 2 and type(content := message.get("content")) is str:  # nearly every message
-        return estimate_tokens(content)
     texts = [text_of(message), message.get("reasoning_content") or message.get("reasoning") or ""]
     texts += (dumps(call.get("function")).decode() for call in message.get("tool_calls") or ())
     return estimate_tokens("".join(map(str, texts)))
+
+
+def estimate_conversation_tokens(messages: list[Json]) -> int:
+    """Every priced request needs this, and nearly every message is a role and a text."""
+    texts, others = [], 0
+    for message in messages:
+        if len(message) == 2 and type(content := message.get("content")) is str:
+            texts.append(content)
+        else:
+            others += estimate_message_tokens(message)
+    size = sum(map(len, texts if all(map(str.isascii, texts)) else map(str.encode, texts)))
+    return others + math.ceil(size / _BYTES_PER_TOKEN)

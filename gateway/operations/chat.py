@@ -6,7 +6,7 @@ from gateway.core.choices import MESSAGE
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, expect
 from gateway.core.jsonio import Json, dumps
-from gateway.core.usage import estimate_message_tokens, estimate_tokens
+from gateway.core.usage import estimate_conversation_tokens, estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.generation import Generation
 
@@ -30,7 +30,7 @@ class Chat(Generation):
 
     def estimate_prompt_tokens(self, body: Json) -> int:
         tools = estimate_tokens(dumps(body["tools"]).decode()) if body.get("tools") else 0
-        return tools + sum(estimate_message_tokens(message) + _TOKENS_PER_MESSAGE for message in body["messages"])
+        return tools + estimate_conversation_tokens(body["messages"]) + _TOKENS_PER_MESSAGE * len(body["messages"])
 
 
 OPERATION = Chat()

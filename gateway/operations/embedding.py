@@ -7,7 +7,6 @@ from gateway.core.fields import INTEGER, STRING
 from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_usage
 from gateway.core.operation import Operation
-from gateway.core.usage import Usage
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.texts import check_texts, count_texts, estimate_texts, readable_texts
 from gateway.operations.vectors import conform_vectors
@@ -28,12 +27,12 @@ class Embedding(Operation):
     def conversation(self, body: Json) -> list[Any]:
         return readable_texts(body["input"])
 
-    def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
-        tokens = estimate_texts(body["input"])
-        return {"prompt_tokens": tokens, "total_tokens": tokens, "estimated": True}
+    def estimate_prompt_tokens(self, body: Json) -> int:
+        return estimate_texts(body["input"])
 
-    def likely_usage(self, body: Json) -> Usage:
-        return Usage.of(self.estimate_usage(body))
+    def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
+        tokens = self.estimate_prompt_tokens(body)
+        return {"prompt_tokens": tokens, "total_tokens": tokens, "estimated": True}
 
     def normalise_usage(self, usage: Any) -> Json | None:
         return normalise_usage(usage, has_completion=False)

@@ -8,7 +8,7 @@ from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_envelope, normalise_usage
 from gateway.core.operation import Operation
 from gateway.core.stream import ChunkStream
-from gateway.core.usage import Usage, estimate_message_tokens
+from gateway.core.usage import estimate_message_tokens
 
 _DEFAULT_RESERVED_TOKENS = 1024  # for an answer without a limit
 _MAX_RESERVED_TOKENS = 2**31  # clients can write any number
@@ -19,9 +19,6 @@ class Generation(Operation):
     can_stream = True
     form: ClassVar[ChoiceForm]
     id_prefix: ClassVar[str]
-
-    def estimate_prompt_tokens(self, body: Json) -> int:
-        raise NotImplementedError
 
     def count_choices(self, body: Json) -> int:
         count: int = body.get("n") or 1
@@ -50,11 +47,10 @@ class Generation(Operation):
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total, "estimated": True}
 
-    def likely_usage(self, body: Json) -> Usage:
+    def likely_answer_tokens(self, body: Json) -> int:
         limits = [body[name] for name in ("max_completion_tokens", "max_tokens") if body.get(name) is not None]
         answer = limits[0] if limits and limits[0] >= 0 else _DEFAULT_RESERVED_TOKENS
-        completion = min(answer * self.count_choices(body), _MAX_RESERVED_TOKENS)
-        return Usage.of({"prompt_tokens": self.estimate_prompt_tokens(body), "completion_tokens": completion})
+        return min(answer * self.count_choices(body), _MAX_RESERVED_TOKENS)
 
     def normalise_usage(self, usage: Any) -> Json | None:
         return normalise_usage(usage)

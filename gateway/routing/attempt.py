@@ -63,7 +63,7 @@ class Attempt:
         if joint:
             self._exchange.recorder.note_resumed(len(joint.delivered.text))
         if model.price and call.operation.is_billed:
-            prompt = Usage.of(call.operation.estimate_usage(body))
+            prompt = Usage(call.operation.estimate_prompt_tokens(body))
             self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price))
 
     async def run(self) -> Answer | Failure:
@@ -140,7 +140,11 @@ class Attempt:
         """For a whole or partial reply, or without one for the prompt."""
         exchange = self._exchange
         if (reply or is_prompt_billed) and exchange.call.operation.is_billed:
-            usage = Usage.of(reply["usage"] if reply else exchange.call.operation.estimate_usage(exchange.body))
+            usage = (
+                Usage.of(reply["usage"])
+                if reply
+                else Usage(exchange.call.operation.estimate_prompt_tokens(exchange.body))
+            )
             exchange.recorder.charge(usage, cost_of(usage, exchange.model.price))
         else:
             exchange.recorder.charge(None, None)

@@ -4,6 +4,7 @@ from gateway.access.meter import BudgetRefusal, Meter
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Price
 from gateway.core.call import Call
+from gateway.core.usage import Usage
 from gateway.routing.backend import Member
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.policy import Candidate, Target, serves
@@ -54,7 +55,8 @@ class Spending:
     async def _reserve(self, members: list[Member]) -> None:
         costs = [0.0]
         for candidate, _ in members:
-            usage = self._call.operation.likely_usage(apply_settings(self._call, candidate)[0])
+            body, operation = apply_settings(self._call, candidate)[0], self._call.operation
+            usage = Usage(operation.estimate_prompt_tokens(body), operation.likely_answer_tokens(body))
             costs += (cost_of(usage, price) or 0 for price in self._prices_at(candidate))
         await self._meter.reserve(billed=self._recorder.record.cost or 0, likely=max(costs))
 

@@ -23,7 +23,7 @@ from gateway.routing.relay import relay
 from gateway.server.body import parse_json, read_body, size_to_expect
 from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
 from gateway.server.buffers import Claim
-from gateway.server.pacing import Turn, beside_the_loop
+from gateway.server.pacing import Pacer, beside_the_loop
 from gateway.server.responder import Responder
 from gateway.server.state import Gateway, RunningRequest
 from gateway.upstreams.exchange import Answer
@@ -143,33 +143,33 @@ class ApiRequest:
         config, recorder = self.gateway.config, self._recorder
         data = await read_body(self.request, config.limits, config.timeouts.idle)
         self.gateway.buffers.note_arrived(claim, len(data))
-        turn, is_large = Turn(), len(data) > LARGE_BYTES
+        pacer, is_large = Pacer(), len(data) > LARGE_BYTES
         if is_large:
-            await check_values([data], config.limits, turn, "the body")
+            await check_values([data], config.limits, pacer, "the body")
         sent = parse_json(data)
         del data  # it would be one more copy for as long as the steps below take
-        await turn.give_way()
+        await pacer.give_way()
         try:
             check_outline(sent, config.limits)
             if is_large:
-                await check_contents(sent, config.limits, turn)
+                await check_contents(sent, config.limits, pacer)
         except ApiError:
             with suppress(RecursionError):
                 recorder.note_body(sent, ())  # in one piece, since splitting it is the work that was refused
             raise
         recorder.note_body(sent, self._dialect.repeated_fields)
-        await turn.give_way()
+        await pacer.give_way()
         try:
-            call = await beside_the_loop(self._translate, sent) if turn.is_slow else self._translate(sent)
+            call = await beside_the_loop(self._translate, sent) if pacer.is_slow else self._translate(sent)
         except ApiError:
             if is_large:
                 recorder.note_body(sent, ())  # thousands of pieces would hold up everyone's commits
             else:
                 recorder.note_malformed(sent)
             raise
-        await turn.give_way()
+        await pacer.give_way()
         recorder.note_call(call, sent)
-        await turn.give_way()
+        await pacer.give_way()
         return call
 
     def _translate(self, sent: Json) -> Call:

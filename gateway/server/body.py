@@ -13,7 +13,7 @@ from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import UNREADABLE, loads
 from gateway.server.bounds import too_deep, too_large
-from gateway.server.pacing import Turn
+from gateway.server.pacing import Pacer
 
 _LAST_HALF_PAIR = re.compile(rb'(?<!\\)\\ud[89ab][0-9a-f]{2}"', re.IGNORECASE)
 _COMPRESSED_SLICE_BYTES = 2**12  # which expands to 4 MB at most
@@ -76,7 +76,7 @@ async def _decompress(compressed: bytes | bytearray, encoding: str, max_bytes: i
     if encoding not in ("gzip", "deflate"):
         raise ApiError(415, "Content-Encoding must be gzip or deflate")
     decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
-    data, turn = bytearray(), Turn()
+    data, pacer = bytearray(), Pacer()
     for start in range(0, len(compressed), _COMPRESSED_SLICE_BYTES):
         try:
             data += decompressor.decompress(compressed[start : start + _COMPRESSED_SLICE_BYTES])
@@ -84,5 +84,5 @@ async def _decompress(compressed: bytes | bytearray, encoding: str, max_bytes: i
             break
         if decompressor.eof or len(data) > max_bytes:
             return data
-        await turn.give_way()
+        await pacer.give_way()
     raise ApiError(400, f"The body is not valid {encoding} data")

@@ -9,7 +9,7 @@ from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.json_size import count_marks, count_values
 from gateway.core.jsonio import Json, dumps, is_deeper_than
-from gateway.server.pacing import Turn
+from gateway.server.pacing import Pacer
 
 MAX_DEPTH = 128
 MAX_FIELDS = 1000
@@ -35,11 +35,11 @@ def too_large(limits: Limits, what: str = "The body") -> ApiError:
     return ApiError(413, f"{what} is larger than the limit of {limits.max_body_mb:g} MB", "request_too_large")
 
 
-async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, turn: Turn, what: str) -> None:
+async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, pacer: Pacer, what: str) -> None:
     """For JSON that has not been parsed yet."""
     limit = max(MAX_VALUES, _VALUES_PER_MESSAGE * limits.max_messages)
     if sum(map(len, texts)) <= limit or sum(map(count_marks, texts)) <= limit:
-        await turn.give_way()
+        await pacer.give_way()
         return
     total = 0
     for text in texts:
@@ -47,7 +47,7 @@ async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, turn:
             total += count
             if total > limit:
                 raise ApiError(400, f"There are more than {limit:,} JSON values in {what}", "too_many_values")
-            await turn.give_way()
+            await pacer.give_way()
 
 
 def check_outline(sent: Any, limits: Limits) -> None:
@@ -67,17 +67,17 @@ def check_outline(sent: Any, limits: Limits) -> None:
         raise too_deep(label(name))
 
 
-async def check_contents(sent: Json, limits: Limits, turn: Turn) -> None:
+async def check_contents(sent: Json, limits: Limits, pacer: Pacer) -> None:
     """For a large body, after `check_outline`."""
-    await turn.give_way()
+    await pacer.give_way()
     census = _Census(limits)
     census.add([sent])
     for name in _LISTS_OF_MESSAGES:
         if type(sent.get(name)) is list:
             census.add(sent[name])
-    await turn.give_way()
+    await pacer.give_way()
     # A tool call's arguments are JSON inside a string, which some dialects and adapters parse.
-    await check_values(census.arguments, limits, turn, "the arguments of the tool calls")
+    await check_values(census.arguments, limits, pacer, "the arguments of the tool calls")
 
 
 def check_call(call: Call, limits: Limits) -> None:

@@ -8,26 +8,26 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_TURN_SECONDS = 0.02
+_STRETCH_SECONDS = 0.02
 # A request takes many iterations of the loop, so yielding for one would let it advance by only a step.
 _PAUSE_SECONDS = 0.01
 _LONG_STEPS = ThreadPoolExecutor(1, "large-request")  # more threads would only take more time from the loop
 
 
-class Turn:
+class Pacer:
     """One request's work on the event loop."""
 
     __slots__ = ("_ends_at", "is_slow")
 
     def __init__(self) -> None:
-        self._ends_at = monotonic() + _TURN_SECONDS
+        self._ends_at = monotonic() + _STRETCH_SECONDS
         self.is_slow = False
 
     async def give_way(self) -> None:
         """Pause, if the work has gone on for long."""
         if monotonic() > self._ends_at:
             await asyncio.sleep(_PAUSE_SECONDS)
-            self._ends_at, self.is_slow = monotonic() + _TURN_SECONDS, True
+            self._ends_at, self.is_slow = monotonic() + _STRETCH_SECONDS, True
 
 
 async def beside_the_loop(step: Callable[..., T], *arguments: object) -> T:
