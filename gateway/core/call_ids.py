@@ -51,6 +51,14 @@ def fit(call_id: str, accepted: re.Pattern[str] = PORTABLE) -> str:
     return base64.b32encode(hashlib.sha256(original.encode()).digest())[:9].decode()
 
 
+def with_original_ids(messages: list[Json], dropped: list[str]) -> list[Json]:
+    """Chat messages for an upstream that takes any id, and has no use for a signature."""
+    calls = (call for message in messages for call in message.get("tool_calls") or ())
+    if any(unpack(str(call.get("id"))).signature for call in calls):
+        dropped.append("messages.thought_signature")
+    return with_call_ids(messages, lambda call_id: unpack(call_id).original)
+
+
 def with_call_ids(messages: list[Json], convert: Callable[[str], str]) -> list[Json]:
     """Chat messages with the id of every call and result converted. Those given are not changed."""
 

@@ -96,14 +96,16 @@ class BlockDialect(Dialect):
                 self.model = chunk.model
                 self.ensure_started()
             for choice in chunk.choices():
-                delta = choice["delta"]
-                for kind, text in _texts(delta):
-                    self._add_text(kind, text)
-                for call in delta.get("tool_calls", ()):
-                    self._add_call(call)
+                self.add_delta(choice["delta"])
         if not self._events and self._calls and self.open_block:
             self.extend(self.open_block, "")  # clients give up on a stream that stays silent
         return self.take_events()
+
+    def add_delta(self, delta: Json) -> None:
+        for kind, text in _texts(delta):
+            self._add_text(kind, text)
+        for call in delta.get("tool_calls", ()):
+            self._add_call(call)
 
     def shows_arguments(self, block: Block) -> bool:
         """Whether the client gets a tool call's arguments as they come, and not only once they are whole."""

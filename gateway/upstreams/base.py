@@ -93,6 +93,15 @@ class Adapter:
         """The models that the upstream reports, each with its context length where known."""
         return {}
 
+    async def missing_models(self) -> list[str]:
+        """After `probe`: the upstream's names for those of the file's models that it says it does not have."""
+        return []
+
+    @property
+    def mapped_names(self) -> list[str]:
+        """The upstream's names for the file's models."""
+        return list(dict.fromkeys(model.name for model in self.config.models.values()))
+
     def model_states(self) -> dict[str, str]:
         """For models that the gateway itself starts: each one's state, by the name that clients use."""
         return {}

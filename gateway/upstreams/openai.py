@@ -102,12 +102,10 @@ class OpenAi(Adapter):
         return models
 
     async def missing_models(self) -> list[str]:
-        """The upstream's names for the file's models, where it says that it has no such model."""
         if not self.config.models or self.config.type not in PROVIDERS or not self.provider.lists_models:
             return []
         listed = await self.list_models()
-        names = dict.fromkeys(model.name for model in self.config.models.values())
-        return [name for name in names if not await self._has_model(name, listed)]
+        return [name for name in self.mapped_names if not await self._has_model(name, listed)]
 
     async def _has_model(self, name: str, listed: dict[str, int | None]) -> bool:
         name = name.removeprefix(self.provider.listed_prefix)

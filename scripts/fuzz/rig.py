@@ -82,8 +82,7 @@ async def _serve(config, route, body, answer):
             with suppress(UpstreamError):
                 await backend.adapter.probe()
                 await backend.adapter.list_models()
-                if hasattr(backend.adapter, "missing_models"):
-                    await backend.adapter.missing_models()
+                await backend.adapter.missing_models()
         client = _Client(web.Server(handle, access_log=None)())
         return await client.post(route, body)
     finally:

@@ -21,6 +21,7 @@ from testbed.simulators.common import (
 KEY = "sk-ant-simulated"
 OLD, NEW = "claude-haiku-4-5", "claude-opus-4-7"
 MAX_OUTPUT = {OLD: 8192, NEW: 64_000}
+ALIASES = {"claude-haiku-latest": OLD}  # which the list leaves out
 THOUGHT = "They ask about a place."
 SAMPLING = ("temperature", "top_p", "top_k")
 COUNTED = {"model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "cache_control"}
@@ -58,6 +59,7 @@ class AnthropicSimulator:
         app.router.add_post("/v1/messages", self._messages)
         app.router.add_post("/v1/messages/count_tokens", self._count)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name}", self._model)
         return app
 
     @web.middleware
@@ -78,6 +80,12 @@ class AnthropicSimulator:
             {"id": name, "type": "model", "display_name": name, "max_input_tokens": self.context} for name in MAX_OUTPUT
         ]
         return web.json_response({"data": models, "has_more": False, "last_id": NEW})
+
+    async def _model(self, request):
+        name = request.match_info["name"]
+        if name not in MAX_OUTPUT and name not in ALIASES:
+            raise Refusal(f"model: {name}", 404, "not_found_error")
+        return web.json_response({"id": ALIASES.get(name, name), "type": "model", "display_name": name})
 
     async def _count(self, request):
         body = await request.json()

@@ -1,11 +1,13 @@
 """One suite for every type of upstream, driven by the official client: real servers, and the simulators."""
 
 import json
+from itertools import product
 
 import openai
 import pytest
 import pytest_asyncio
 
+from testbed.simulators.anthropic import KEY, OLD, AnthropicSimulator
 from testbed.simulators.replicate import ReplicateSimulator
 from testbed.simulators.tgi import TgiSimulator
 from tests.support.schemas import validate
@@ -15,11 +17,15 @@ from tests.support.simulated import Rig
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.filterwarnings("ignore:deprecated")]
 
 REAL = ["llamacpp", "openai"]
-every_type = pytest.mark.parametrize("model", [*REAL, "ollama", "replicate", "tgi", "tgi-template"])
+COMPLETING = [*REAL, "ollama", "replicate", "tgi", "tgi-template"]
+CHATTING = [*COMPLETING, "anthropic"]
+every_type = pytest.mark.parametrize("model", CHATTING)
+every_type_and_kind = pytest.mark.parametrize(
+    ("model", "kind"), [*product(CHATTING, ["chat"]), *product(COMPLETING, ["completion"])]
+)
 real_server = pytest.mark.parametrize("model", REAL)
 real_model = pytest.mark.parametrize("model", [*REAL, "ollama"])
 either_way = pytest.mark.parametrize("stream", [False, True])
-either_kind = pytest.mark.parametrize("kind", ["chat", "completion"])
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 PROMPT = "Question: What is the capital of France?\nAnswer: The capital of France is"
 
@@ -42,6 +48,12 @@ async def gateway(tmp_path_factory, llama_url, ollama_url):
                 "type": "tgi",
                 "url": await rig.serve(TgiSimulator().app()),
                 "models": {"tgi": "acme/simulated", "tgi-template": {"template": "chatml"}},
+            },
+            {
+                "type": "anthropic",
+                "url": await rig.serve(AnthropicSimulator().app()),
+                "api_key": KEY,
+                "models": {"anthropic": OLD},
             },
         ]
         named = [upstream | {"name": upstream["type"]} for upstream in upstreams]
@@ -102,8 +114,7 @@ def validate_parts(answer, kind, stream):
         validate("CreateCompletionResponse", answer.parts[0])
 
 
-@every_type
-@either_kind
+@every_type_and_kind
 @either_way
 async def test_an_answer_is_well_formed_and_recorded(gateway, ask, model, kind, stream):
     answer = await ask(**({"stream_options": {"include_usage": True}} if stream else {}))
@@ -125,8 +136,7 @@ async def test_an_answer_is_well_formed_and_recorded(gateway, ask, model, kind, 
     validate_parts(answer, kind, stream)
 
 
-@every_type
-@either_kind
+@every_type_and_kind
 @either_way
 async def test_the_length_limit(gateway, ask, kind, stream):
     answer = await ask(max_tokens=2)
@@ -135,8 +145,7 @@ async def test_the_length_limit(gateway, ask, kind, stream):
     validate_parts(answer, kind, stream)
 
 
-@every_type
-@either_kind
+@every_type_and_kind
 @either_way
 async def test_a_stop_sequence_inside_a_token(ask, kind, stream):
     answer = await ask(stop=["never", "ris"])

@@ -6,9 +6,10 @@ import anthropic
 import pytest
 import pytest_asyncio
 
+from gateway.core.call_ids import pack
 from testbed.harness import HELLO
 from testbed.scripted import ENDING, ROLE, ScriptedUpstream, completion, reply, sse, text
-from testbed.simulators.anthropic import BETA, KEY, NEW, OLD, THOUGHT, AnthropicSimulator, Refusal, signature
+from testbed.simulators.anthropic import ALIASES, BETA, KEY, NEW, OLD, THOUGHT, AnthropicSimulator, Refusal, signature
 from testbed.simulators.common import ANSWER
 from tests.support.dialect_checks import WEATHER, events_of, response_of
 from tests.support.faults import keys, said, secret, trail
@@ -355,3 +356,32 @@ async def test_a_spent_budget_makes_the_sdk_raise_at_once(gateway, claude):
             await create(with_defaults, False, model=NEW)
     assert (raised.value.response.headers["x-should-retry"], claude.requests) == ("false", [])
     assert len(gateway.sql("SELECT 1 FROM requests WHERE key_name = 'spent'")) == 1
+
+
+async def test_the_probe_names_a_missing_model_but_not_an_alias(running, gateway, tmp_path):
+    models = {"a": OLD, "b": next(iter(ALIASES)), "c": "claude/misspelt"}
+    upstream = {"name": "claude", "type": "anthropic", "url": running[3], "api_key": KEY, "models": models}
+    (tmp_path / "config.yaml").write_text(json.dumps({"upstreams": [upstream]}))
+    result = await gateway.command("check", "--probe", "--config", tmp_path / "config.yaml")
+    assert result.returncode and "the model 'claude/misspelt' does not exist" in result.stdout
+
+
+async def test_ids_with_geminis_signature_are_shortened(messages, claude):
+    history = [*HELLO]
+    for call_id in (pack("call_1", "a" * 3000), pack("call_1", "b" * 3000), "toolu_01"):
+        history += [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": call_id, "name": "weather", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": "Sunny"}]},
+        ]
+    answer = await messages(messages=history)
+    assert (answer.status, dropped(answer)) == (200, {"messages.tool_use_id"})
+    blocks = [turn["content"][0] for turn in claude.requests[-1].body["messages"][1:]]
+    assert [block["id"] for block in blocks[::2]] == ["call_1", "call_1_2", "toolu_01"]
+    assert [block["tool_use_id"] for block in blocks[1::2]] == ["call_1", "call_1_2", "toolu_01"]
+
+
+@either_way
+async def test_a_limit_of_0_gives_no_content_from_another_upstream(client, local, stream):
+    message = await create(client, stream, model="local", max_tokens=0)
+    assert (message.content, message.stop_reason) == ([], "max_tokens")
+    assert local.requests[-1].body["max_tokens"] == 1

@@ -277,3 +277,9 @@ async def test_the_probe_says_which_model_does_not_exist(rig):
     assert "FAILED  gemini  the model 'absent' does not exist\n" in result.stdout
     assert "ok      as-groq  does not list the model 'absent', which may not exist\n" in result.stdout
     assert "ok      azure\n" in result.stdout
+
+
+async def test_a_final_message_that_sglang_would_give_to_the_user_is_named(rig):
+    assert dropped(await rig.front.chat(model="sglang/plain", messages=STARTED)) == {"messages.role"}
+    assert not dropped(await rig.front.chat(model="sglang/plain", messages=STARTED, continue_final_message=True))
+    assert not dropped(await rig.front.chat(model="sglang/plain", messages=HELLO))

@@ -34,11 +34,13 @@ class Messages(BlockDialect):
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         call = translate(body, needs_max_tokens=True)
         self._stops = stops_of(call.body)
+        # The upstream is asked for one token all the same, which the client must not get.
+        self._wants_no_content = body["max_tokens"] == 0
         return call
 
     def reply(self, reply: Json) -> Json:
         self.model = reply["model"]
-        content = [_content_block(block) for block in blocks_of(reply)]
+        content = [] if self._wants_no_content else [_content_block(block) for block in blocks_of(reply)]
         return self._message() | self._stop(reply) | {"content": content, "usage": _usage(reply)}
 
     def chunks(self, chunks: list[Chunk]) -> bytes:
@@ -55,6 +57,10 @@ class Messages(BlockDialect):
             is_in_text and self._verbatim_kinds <= _CONTINUABLE_BLOCKS
         )
         return None if is_beyond_translation else super().forget_unshown(said)
+
+    def add_delta(self, delta: Json) -> None:
+        if not self._wants_no_content:
+            super().add_delta(delta)
 
     def shows_arguments(self, block: Block) -> bool:
         return False
@@ -122,7 +128,7 @@ class Messages(BlockDialect):
     def _stop(self, reply: Json) -> Json:
         choice = reply["choices"][0]
         sequence = None
-        if choice["finish_reason"] == "length":
+        if choice["finish_reason"] == "length" or self._wants_no_content:
             reason = "max_tokens"
         elif choice["finish_reason"] == "content_filter" or choice["message"].get("refusal"):
             reason = "refusal"

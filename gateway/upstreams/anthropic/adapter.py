@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 from gateway.config.reader import Where
 from gateway.config.schema import Capabilities, Model, Upstream
@@ -66,6 +67,20 @@ class Anthropic(Adapter):
         except MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in Anthropic's format") from None
         return {name: length if type(length) is int else None for name, length in lengths.items()}
+
+    async def missing_models(self) -> list[str]:
+        """Each is asked for by name, since the list leaves out aliases such as claude-haiku-4-5."""
+        return [name for name in self.mapped_names if await self._lacks(name)]
+
+    async def _lacks(self, name: str) -> bool:
+        path = f"/v1/models/{quote(name, safe='')}"
+        async with await self.http.request("GET", path, headers=self._headers({})) as response:
+            if response.status == 200:
+                return False
+            refusal = await self.http.refusal(response)
+        if refusal.fault is not Fault.NOT_FOUND:
+            raise refusal
+        return name not in await self.list_models()  # a proxy in front may serve only the list
 
     async def answer(self, exchange: Exchange) -> None:
         route, original = _ROUTES[exchange.call.kind], exchange.call.original

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from gateway.core.call_ids import fit
+from gateway.core.call_ids import fit, unpack
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.upstreams.text import unsupported
 
@@ -43,8 +43,11 @@ def conversation_of(messages: Iterable[Json], dropped: list[str]) -> tuple[list[
     return system, turns
 
 
-def with_unique_call_ids(turns: list[Json], dropped: list[str]) -> list[Json]:
-    """Some servers number each answer's calls from the start again. Anthropic refuses an id that is used twice."""
+def with_usable_call_ids(turns: list[Json], dropped: list[str]) -> list[Json]:
+    """Anthropic refuses an id that is used twice, and some servers number each answer's calls from the start again.
+
+    An id that carries another provider's signature can be thousands of characters long, so it is shortened.
+    """
     uses: Counter[str] = Counter()
 
     def renamed(block: Json) -> Json:
@@ -52,16 +55,18 @@ def with_unique_call_ids(turns: list[Json], dropped: list[str]) -> list[Json]:
         if field is None:
             return block
         given = str(block.get(field))
-        uses[given] += field == "id"
-        return block | {field: f"{given}_{uses[given]}"} if uses[given] > 1 else block
+        short = fit(given) if unpack(given).signature else given
+        uses[short] += field == "id"
+        usable = f"{short}_{uses[short]}" if uses[short] > 1 else short
+        return block if usable == given else block | {field: usable}
 
-    unique = [
+    changed = [
         turn | {"content": list(map(renamed, turn["content"]))} if type(turn.get("content")) is list else turn
         for turn in turns
     ]
-    if max(uses.values(), default=0) > 1:
+    if changed != turns:
         dropped.append("messages.tool_use_id")
-    return unique
+    return changed
 
 
 def _blocks_of(message: Json) -> list[Json]:

@@ -5,7 +5,7 @@ from typing import Any
 from gateway.config.schema import Model, Upstream
 from gateway.core.call import stops_of
 from gateway.core.jsonio import Json
-from gateway.upstreams.anthropic.conversation import conversation_of, with_unique_call_ids
+from gateway.upstreams.anthropic.conversation import conversation_of, with_usable_call_ids
 
 # The file may name a parameter as OpenAI does, since that is how it is written for every other type of upstream.
 _OWN_NAMES = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
@@ -27,7 +27,7 @@ def pass_through(sent: Json, model: Model, upstream: Upstream, dropped: list[str
         body.pop(name, None)
         if sent.get(name) is not None:
             dropped.append(name)
-    body["messages"] = with_unique_call_ids(_without_unsigned_thinking(sent["messages"], dropped), dropped)
+    body["messages"] = with_usable_call_ids(_without_unsigned_thinking(sent["messages"], dropped), dropped)
     if model.initial_messages:
         system, turns = conversation_of(model.initial_messages, dropped)
         body["messages"] = [*turns, *body["messages"]]

@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.core.call import stops_of
 from gateway.core.jsonio import Json
-from gateway.upstreams.anthropic.conversation import conversation_of, with_unique_call_ids
+from gateway.upstreams.anthropic.conversation import conversation_of, with_usable_call_ids
 from gateway.upstreams.anthropic.models import is_before_4_6
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.text import Parameters, unsupported
@@ -29,7 +29,7 @@ def translate(exchange: Exchange) -> Json:
     length = given.take_length()[1]
     if length is None:
         length = _OLDER_DEFAULT_MAX_TOKENS if is_before_4_6(inner["model"]) else _DEFAULT_MAX_TOKENS
-    turns = with_unique_call_ids(turns, exchange.dropped)
+    turns = with_usable_call_ids(turns, exchange.dropped)
     body: Json = {"model": inner["model"], "messages": turns, "max_tokens": length}
     if system:
         body["system"] = system

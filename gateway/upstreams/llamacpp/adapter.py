@@ -111,9 +111,8 @@ class LlamaCpp(OpenAi):
         return Report()
 
     async def missing_models(self) -> list[str]:
-        """After `probe`. A server with one model takes any name."""
-        names = dict.fromkeys(model.name for model in self.config.models.values())
-        return [name for name in names if self._routed and not self._routed.has(name)]
+        """A server with one model takes any name."""
+        return [name for name in self.mapped_names if self._routed and not self._routed.has(name)]
 
     async def _answer_once_described(self, routed: RoutedModels, exchange: Exchange) -> None:
         """A model without tools would ignore them. Asking loads it, as this request is about to."""

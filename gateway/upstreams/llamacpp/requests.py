@@ -1,6 +1,7 @@
 """Says in another way what the server would ignore without a word, or refuse."""
 
 from gateway.core.call import text_of
+from gateway.core.call_ids import with_original_ids
 from gateway.core.jsonio import Json
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.llamacpp.patterns import with_readable_patterns
@@ -35,7 +36,8 @@ def count_body(exchange: Exchange) -> Json:
         if type(message.get("content")) is list and any(part["type"] != "text" for part in message["content"]):
             raise unsupported("counting the tokens of anything but text")
     counted: Json = {name: body[name] for name in ("model", "chat_template_kwargs") if name in body}
-    counted["messages"] = [message | {"content": text_of(message)} for message in body["messages"]]
+    messages = with_original_ids(body["messages"], exchange.dropped)
+    counted["messages"] = [message | {"content": text_of(message)} for message in messages]
     if body.get("tools"):
         functions = (field(tool, dict, "function") or {} for tool in body["tools"])
         counted["tools"] = [function | {"input_schema": function.get("parameters") or {}} for function in functions]

@@ -86,10 +86,9 @@ class Ollama(Adapter):
         return {name: self._contexts.get(full_name(name)) for name in installed}
 
     async def missing_models(self) -> list[str]:
-        """The upstream's names for the file's models that are not installed. Those of its cloud need not be."""
         installed = set(map(full_name, await self.list_models()))
-        names = dict.fromkeys(model.name for model in self.config.models.values())
-        return [name for name in names if full_name(name) not in installed and not name.endswith((":cloud", "-cloud"))]
+        local = (name for name in self.mapped_names if not name.endswith((":cloud", "-cloud")))
+        return [name for name in local if full_name(name) not in installed]
 
     async def answer(self, exchange: Exchange) -> None:
         self._require_recent_release()

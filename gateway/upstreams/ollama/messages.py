@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.core.call_ids import with_original_ids
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.prompts.turns import parts_of
 from gateway.upstreams.text import Parameters, unsupported
@@ -18,7 +19,7 @@ def messages_of(messages: list[Json], dropped: list[str]) -> list[Json]:
     tool_names: dict[str, str] = {}
     lost: dict[str, None] = {}
     written = []
-    for message in messages:
+    for message in with_original_ids(messages, dropped):
         role = message["role"]
         if role == "function" or message.get("function_call"):
             raise unsupported("`functions`")

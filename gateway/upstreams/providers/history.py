@@ -121,6 +121,16 @@ class DeveloperAsSystem(Change):
 
 
 @dataclass(frozen=True)
+class FinalAssistantAsUser(Change):
+    """Only names a change, which the server makes by itself to a final message that it is not asked to continue."""
+
+    def apply(self, body: Json) -> list[str]:
+        last = body["messages"][-1]
+        is_kept = body.get("continue_final_message") or last.get("reasoning_content")
+        return ["messages.role"] if last["role"] == "assistant" and not is_kept else []
+
+
+@dataclass(frozen=True)
 class StrictOrder(Change):
     """Each call is followed by its result, and the results by the assistant. No system message follows either."""
 

@@ -4,7 +4,14 @@ import re
 from typing import NamedTuple
 
 from gateway.upstreams.providers.changes import AssistantFields, Change, DisablePlugin, Drop, Rename
-from gateway.upstreams.providers.history import CallIds, DeveloperAsSystem, Reasoning, Signatures, StrictOrder
+from gateway.upstreams.providers.history import (
+    CallIds,
+    DeveloperAsSystem,
+    FinalAssistantAsUser,
+    Reasoning,
+    Signatures,
+    StrictOrder,
+)
 from gateway.upstreams.providers.prefill import BY_PREFIX_WITH_ECHO, UNASKED, Prefill
 from gateway.upstreams.service import Service
 
@@ -97,7 +104,7 @@ PROVIDERS = {
         UNASKED,
         never_prefills=("openai/",),
     ),
-    "sglang": Provider(Service("http://localhost:30000/v1"), prefill=Prefill((_CONTINUE,))),
+    "sglang": Provider(Service("http://localhost:30000/v1"), (FinalAssistantAsUser(),), Prefill((_CONTINUE,))),
     "vllm": Provider(
         Service("http://localhost:8000/v1", "VLLM_API_KEY"),
         prefill=Prefill((_CONTINUE, ("add_generation_prompt", False))),
