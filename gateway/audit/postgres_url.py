@@ -3,7 +3,7 @@
 from urllib.parse import parse_qsl, urlsplit
 
 _SCHEMES = ("postgresql://", "postgres://")
-_ADVICE = "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @ / ? # % in the password as %XX"
+_UNREADABLE = "must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @ / ? # % in the password as %XX"
 
 
 class PostgresUrl:
@@ -17,12 +17,12 @@ class PostgresUrl:
             parts = urlsplit(url)
             parse_qsl(parts.query, strict_parsing=True)
         except ValueError:
-            raise ValueError(f"The URL cannot be read. {_ADVICE}") from None
+            raise ValueError(_UNREADABLE) from None
         credentials, _, hosts = parts.netloc.rpartition("@")
         ports = [host.rpartition("]")[2].partition(":")[2] for host in hosts.split(",")]
         has_stray_at = "@" in credentials + parts.path + parts.query + parts.fragment
         if has_stray_at or parts.fragment or not all(map(_is_port, filter(None, ports))):
-            raise ValueError(f"The URL cannot be read. {_ADVICE}")
+            raise ValueError(_UNREADABLE)
         user = credentials.partition(":")[0]
         self._url = url
         self._shown = f"{parts.scheme}://{user and user + '@'}{hosts}{parts.path}"

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from gateway.audit.store import Spend, StoreError, Upkeep, open_upkeep
 from gateway.config.schema import Audit
@@ -26,10 +24,9 @@ async def run_retention(
 
     `on_spend` is told what the requests of a dead gateway were charged.
     """
-    database = audit().database
-    opened = database.stat()
     stop = threading.Event()
-    upkeep = open_upkeep(database, stop)
+    upkeep = open_upkeep(audit().database, stop)
+    opened = upkeep.identity()
     applied = None
     next_prune, next_check = 0.0, time.monotonic() + _CHECK_SECONDS
     was_complete = False
@@ -40,7 +37,7 @@ async def run_retention(
         must_prune = interval is not None and (now >= next_prune or settings != applied)
         if not must_prune and now < next_check:
             continue
-        if not _is_same_file(database, opened):
+        if upkeep.identity() != opened:
             continue  # a file that has taken the log's place is not this gateway's to change
         spend: list[Spend] = []
         retention = settings if must_prune else None
@@ -78,13 +75,6 @@ def _run_once(
         log.exception("Upkeep of the audit log failed, and will be tried again")
         return False
     return True
-
-
-def _is_same_file(path: Path, opened: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(path.stat(), opened)
-    except OSError:
-        return False
 
 
 def _interval(audit: Audit) -> float | None:

@@ -5,11 +5,13 @@ operator's work on a log, which needs no gateway. Each is imported when it is fi
 """
 
 import threading
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
+from gateway.audit.location import Database
+from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import LABEL_LENGTH, Record
 from gateway.core.account import Account
 from gateway.core.errors import Outcome
@@ -42,6 +44,10 @@ class StoreError(Exception):
 
 class StoreUnavailable(StoreError):
     """The database is at fault (locked, full, unreadable), as opposed to one value that it was given."""
+
+
+class CommitInDoubt(StoreUnavailable):
+    """The answer to a commit was lost. The store keeps the events, and the records must be written again."""
 
 
 class InvalidCursor(ValueError):
@@ -219,7 +225,7 @@ class Erased(NamedTuple):
     messages_erased: int
     messages_kept: int  # because other requests hold them too
     is_complete: bool  # otherwise no query finds the text, but a reader has kept its bytes on disk
-    copies: list[Path]  # made before upgrades, and not erased
+    not_erased: list[str]  # where the text may still be
 
 
 class Pruned(NamedTuple):
@@ -232,8 +238,24 @@ class QueryResult(NamedTuple):
     rows: Iterator[Sequence[Any]]
 
 
+class Table(NamedTuple):
+    """One of a SQLite log's own tables."""
+
+    name: str
+    size: int  # in rows
+    batches: Iterator[list[Json]]
+
+
+class Copied(NamedTuple):
+    rows: dict[str, int]  # by table
+    is_new: bool  # otherwise an earlier run had finished
+
+
 class Upkeep(Protocol):
     """Its methods block, and may run beside a gateway. None of them creates or migrates a log."""
+
+    def identity(self) -> Hashable:
+        """It changes when another log takes this one's place."""
 
     def size(self) -> int:
         """In bytes."""
@@ -276,22 +298,48 @@ def open_store(audit: "Audit", node: str) -> WritableStore:
     return open_store(audit, node)
 
 
-def open_reader(database: Path) -> AbstractAsyncContextManager[ReadableStore]:
+def open_reader(database: Database) -> AbstractAsyncContextManager[ReadableStore]:
     """For the server: reads leave the event loop free, and cancelling one stops its query."""
-    from gateway.audit.sqlite.async_connection import open_reader
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres import reading
 
-    return open_reader(database)
+        return reading.open_reader(database)
+    from gateway.audit.sqlite import async_connection
+
+    return async_connection.open_reader(database)
 
 
-def open_blocking_reader(database: Path) -> AbstractContextManager[ReadableStore]:
+def open_blocking_reader(database: Database) -> AbstractContextManager[ReadableStore]:
     """For commands: reads block instead of suspending, so they need no event loop, and Ctrl-C stops a query."""
-    from gateway.audit.sqlite.reading import open_blocking_reader
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres import reading as postgres
 
-    return open_blocking_reader(database)
+        return postgres.open_blocking_reader(database)
+    from gateway.audit.sqlite import reading as sqlite
+
+    return sqlite.open_blocking_reader(database)
 
 
-def open_upkeep(database: Path, stop: threading.Event | None = None) -> Upkeep:
+def open_upkeep(database: Database, stop: threading.Event | None = None) -> Upkeep:
     """Setting `stop` ends the work in progress with a `StoreError`. What was committed stands."""
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres.upkeep import PostgresUpkeep
+
+        return PostgresUpkeep(database, stop)
     from gateway.audit.sqlite.upkeep import SqliteUpkeep
 
     return SqliteUpkeep(database, stop)
+
+
+def read_tables(database: Path) -> AbstractContextManager[list[Table]]:
+    """The whole of a log that no gateway is using."""
+    from gateway.audit.sqlite.tables import read_tables
+
+    return read_tables(database)
+
+
+def copy_log(tables: list[Table], url: PostgresUrl, node: str, on_progress: Callable[[int], None]) -> Copied:
+    """All or nothing, into an empty database. `on_progress` is told how many more rows have been sent."""
+    from gateway.audit.postgres.copying import copy_into
+
+    return copy_into(url, tables, node, on_progress)

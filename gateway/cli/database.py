@@ -7,17 +7,30 @@ from typing import TypeVar
 
 import click
 
+from gateway.audit import location
+from gateway.audit.location import Database
 from gateway.audit.store import ReadableStore, StoreError, Upkeep, open_blocking_reader, open_upkeep
 from gateway.core.errors import UserError
 
 T = TypeVar("T")
 
+
+def parse_database(text: str) -> Database:
+    try:
+        return location.parse_database(text)
+    except ValueError as error:
+        raise UserError(f"The database {error}") from None
+
+
 database_option = click.option(
-    "--database", type=click.Path(path_type=Path), metavar="FILE", help="The audit log, in place of a configuration."
+    "--database",
+    callback=lambda _context, _option, text: None if text is None else parse_database(text),
+    metavar="FILE|URL",
+    help="The audit log, in place of a configuration.",
 )
 
 
-def locate(config_path: Path, database: Path | None) -> Path:
+def locate(config_path: Path, database: Database | None) -> Database:
     if database:
         return database
     from gateway.config.load import load_audit
@@ -30,7 +43,7 @@ def locate(config_path: Path, database: Path | None) -> Path:
 
 
 @contextmanager
-def _explained(database: Path) -> Iterator[None]:
+def explained(database: Database) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
@@ -44,15 +57,15 @@ def _explained(database: Path) -> Iterator[None]:
 
 
 @contextmanager
-def reading(database: Path) -> Iterator[ReadableStore]:
+def reading(database: Database) -> Iterator[ReadableStore]:
     """Take its answers with `result` and `results`."""
-    with _explained(database), open_blocking_reader(database) as reader:
+    with explained(database), open_blocking_reader(database) as reader:
         yield reader
 
 
 @contextmanager
-def maintaining(database: Path) -> Iterator[Upkeep]:
-    with _explained(database):
+def maintaining(database: Database) -> Iterator[Upkeep]:
+    with explained(database):
         upkeep = open_upkeep(database)
         upkeep.check_files()
         yield upkeep

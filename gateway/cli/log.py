@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from gateway.audit.location import Database
 from gateway.audit.store import COLUMNS, GROUPS, OUTCOMES, TOTALS, Filters, Summary
 from gateway.audit.times import parse_time
 from gateway.cli.database import database_option, locate, maintaining, reading, result, results
@@ -79,7 +80,7 @@ def _filter_options(command: Command) -> Command:
 @_filter_options
 def logs(
     config_path: Path,
-    database: Path | None,
+    database: Database | None,
     format: str,
     limit: int | None,
     is_unlimited: bool,
@@ -107,7 +108,7 @@ def logs(
 @click.command()
 @click.argument("request_id", metavar="ID")
 @_log_options
-def show(request_id: str, config_path: Path, database: Path | None, format: str) -> None:
+def show(request_id: str, config_path: Path, database: Database | None, format: str) -> None:
     """Show one request as a conversation, with its attempts.
 
     ID is a reply's x-request-id, or `last`.
@@ -131,7 +132,7 @@ def show(request_id: str, config_path: Path, database: Path | None, format: str)
 @_log_options
 @click.option("--by", type=click.Choice(GROUPS), default="model", show_default=True)
 @_filter_options
-def usage(config_path: Path, database: Path | None, format: str, by: str, **wanted: str | None) -> None:
+def usage(config_path: Path, database: Database | None, format: str, by: str, **wanted: str | None) -> None:
     """Total the requests, tokens and cost."""
     with reading(locate(config_path, database)) as reader:
         groups = result(reader.totals(Filters(**wanted), by))
@@ -154,7 +155,7 @@ def usage(config_path: Path, database: Path | None, format: str, by: str, **want
 @click.command()
 @click.argument("query")
 @_log_options
-def sql(query: str, config_path: Path, database: Path | None, format: str) -> None:
+def sql(query: str, config_path: Path, database: Database | None, format: str) -> None:
     """Run a read-only SQL query.
 
     The views are requests, attempts, messages and events. With - as QUERY, it is read from standard input.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from enum import Enum
+from pathlib import Path
 
 from gateway.audit.rules import config_of
 from gateway.audit.store import Destination, Routed
@@ -24,7 +25,7 @@ Stages = list[list[Destination]]
 
 def report_against_log(config: Config) -> None:
     path = config.audit.database
-    if not path.exists():
+    if isinstance(path, Path) and not path.exists():
         emit(f"There is no log at {path} to compare with.\n")
         return
     with reading(path) as reader:

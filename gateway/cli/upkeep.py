@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from gateway.audit.location import Database
 from gateway.audit.store import Subject
 from gateway.cli.database import database_option, locate, maintaining
 from gateway.cli.options import config_option
@@ -46,7 +47,7 @@ def prune(config_path: Path) -> None:
 )
 def erase(
     config_path: Path,
-    database: Path | None,
+    database: Database | None,
     key: tuple[str, ...],
     user: tuple[str, ...],
     request: tuple[str, ...],
@@ -84,8 +85,8 @@ def erase(
         erased = upkeep.erase(subject, socket.gethostname(), wait)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
-    for copy in erased.copies:
-        click.echo(f"Not erased: {copy}, a copy made before an upgrade.")
+    for place in erased.not_erased:
+        click.echo(f"Not erased: {place}.")
     if not erased.is_complete:
         raise UserError(
             "The erasure is NOT finished. No new query can find the text, but another program has held a read open on"
@@ -97,7 +98,7 @@ def erase(
 @click.argument("file", type=click.Path(path_type=Path))
 @config_option
 @database_option
-def backup(file: Path, config_path: Path, database: Path | None) -> None:
+def backup(file: Path, config_path: Path, database: Database | None) -> None:
     """Write a consistent copy of the audit log to FILE.
 
     The gateway can go on serving. `erase` and retention do not reach copies.

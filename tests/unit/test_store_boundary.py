@@ -51,6 +51,7 @@ def test_only_the_stores_folder_holds_sql():
 
 def test_the_folder_is_reached_only_through_the_interfaces():
     assert importers(OUTSIDE, "gateway.audit.sqlite") == ["store.py"]
+    assert importers(OUTSIDE, "gateway.audit.postgres.") == ["store.py"]
 
 
 def test_a_command_reads_without_importing_asyncio(tmp_path):
@@ -59,4 +60,4 @@ def test_a_command_reads_without_importing_asyncio(tmp_path):
     log.close()
     program = "import sys, gateway.cli; gateway.cli.main(standalone_mode=False); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", program, "logs", "--database", log.path], text=True).split()
-    assert id in words and not {"asyncio", "aiosqlite"} & set(words)
+    assert id in words and not {"asyncio", "aiosqlite", "asyncpg", "gateway.audit.postgres"} & set(words)

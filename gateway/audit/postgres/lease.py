@@ -38,6 +38,7 @@ class Lease:
     def __init__(self, url: PostgresUrl, node: str) -> None:
         self.id = secrets.randbits(63)  # a sequence could give a number twice after a replica's promotion
         self.on_regained: list[Callable[[], None]] = []
+        self.failure: StoreError | None = None  # why the latest renewal failed
         self.on_failure: list[Callable[[], None]] = []  # called whenever a heartbeat fails
         self._node = node
         self._link = Link(url)  # its own, so that no long commit delays a heartbeat
@@ -62,10 +63,12 @@ class Lease:
         sent_at = time.monotonic()
         try:
             had_row = await self._call("SELECT renew_run($1, $2)", self.id, self._node)
-        except StoreError:
+        except StoreError as error:
+            self.failure = error
             # The lost answer may have been the one that said so.
             self._may_have_been_lost = self._may_have_been_lost or not self.is_held
             raise
+        self.failure = None
         is_regained = self._heartbeat is not None and (not had_row or self._may_have_been_lost)
         self._trusted_until, self._may_have_been_lost = sent_at + _TRUSTED_SECONDS, False
         if is_regained:

@@ -47,7 +47,8 @@ def erase(database: Path, subject: Subject, node: str, timeout: float) -> Erased
                 deleter.connection.execute(
                     "UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event)
                 )
-            return Erased(len(requests), erased, kept, is_complete, copies_from_upgrades(database))
+            copies = [f"{copy}, a copy made before an upgrade" for copy in copies_from_upgrades(database)]
+            return Erased(len(requests), erased, kept, is_complete, copies)
     finally:
         os.close(file)
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gateway.audit.readers import parsed_detail, seq_of
 from gateway.audit.sqlite.connection import (
     BlockingConnection,
     Connection,
@@ -25,7 +26,6 @@ from gateway.audit.store import (
     ContentColumn,
     Detail,
     Filters,
-    InvalidCursor,
     KeyActivity,
     Overview,
     Page,
@@ -34,7 +34,7 @@ from gateway.audit.store import (
     Tail,
 )
 from gateway.core.account import Account
-from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.core.jsonio import Json, dumps
 
 _BATCH_ROWS = 200
 _POLL_SECONDS = 0.2
@@ -76,7 +76,7 @@ class SqliteReader:
 
     async def page(self, filters: Filters, limit: int, before: str | None = None) -> Page:
         async with snapshot(self._connection):
-            found = await matching(self._connection, filters, limit + 1, None if before is None else _seq_of(before))
+            found = await matching(self._connection, filters, limit + 1, None if before is None else seq_of(before))
             listed = found[::-1][:limit]
             return Page(await self._summaries(listed), str(listed[-1]) if len(found) > limit else None)
 
@@ -112,7 +112,7 @@ class SqliteReader:
                 "SELECT position, role, text, json FROM messages WHERE request_id = ? ORDER BY position"
             )
             attempts = await rows("SELECT * FROM attempts WHERE request_id = ? ORDER BY number")
-        return await self._connection.compute(lambda: _parsed(found[0], messages, attempts))
+        return await self._connection.compute(lambda: parsed_detail(found[0], messages, attempts))
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         query = f"SELECT CAST({column} AS BLOB) FROM requests WHERE id = ?"
@@ -165,15 +165,3 @@ class SqliteReader:
 def open_blocking_reader(database: Path) -> Iterator[SqliteReader]:
     with open_for_command(database) as connection:
         yield SqliteReader(BlockingConnection(connection))
-
-
-def _seq_of(cursor: str) -> int:
-    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
-        raise InvalidCursor("a whole number")
-    return int(cursor)
-
-
-def _parsed(request: Json, messages: list[Json], attempts: list[Json]) -> Detail:
-    for message in messages:
-        message["json"] = loads_or_none(message["json"])
-    return Detail(request, messages, loads_or_none(request["response_json"] or "null"), attempts)

@@ -1,9 +1,9 @@
 """Finds text in prompts and replies. A full-text index would cost every request, and outlive `erase`."""
 
 import re
-from itertools import groupby
 from typing import Any
 
+from gateway.audit.search_clue import clue_of, like_pattern
 from gateway.audit.sqlite.connection import Connection
 from gateway.core.jsonio import loads_or_none
 
@@ -20,8 +20,8 @@ async def text_condition(connection: Connection, text: str, scope: str | None) -
     """
     await connection.define("mentions", 3, _mentions)
     # LIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest.
-    clue = _clue(text)
-    values = {"clue": "%" + clue.replace("_", "\\_").replace("%", "\\%") + "%", "needle": text.lower()}
+    clue = clue_of(text)
+    values = {"clue": like_pattern(clue), "needle": text.lower()}
     has_clue = r"json LIKE :clue ESCAPE '\'"
     if not clue.isascii():
         has_clue = rf"({has_clue} OR instr(json, '\u'))"  # a reply, or JSON inside a message, may spell it so
@@ -41,17 +41,6 @@ async def text_condition(connection: Connection, text: str, scope: str | None) -
     if len(pieces) <= 5:
         in_body = "(" + " OR ".join(f"instr(body.messages, '{id}')" for id in pieces) + f") AND {in_body}"
     return f"(EXISTS (SELECT 1 FROM body WHERE request = seq AND {in_body}) OR {in_reply})", values
-
-
-def _clue(text: str) -> str:
-    """The longest stretch that no JSON encoder escapes and whose letter case LIKE ignores."""
-
-    def is_plain(character: str) -> bool:
-        if character.isascii():
-            return not re.match(r"""[\x00-\x1f\x7f"\\/<>&'+=`]""", character)
-        return character.lower() == character.upper()
-
-    return max(("".join(run) for plain, run in groupby(text, is_plain) if plain), key=len, default="")[:1000]
 
 
 def _mentions(stored: str, field: str, needle: str) -> bool:

@@ -1,7 +1,7 @@
 """The operator's work on a SQLite log. Each job opens the kind of connection that it needs."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +23,13 @@ class SqliteUpkeep:
     def __init__(self, database: Path, stop: threading.Event | None) -> None:
         self._database = database
         self._stop = stop
+
+    def identity(self) -> Hashable:
+        try:
+            status = self._database.stat()
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino
 
     def check_files(self) -> None:
         refuse_foreign_wal(self._database)

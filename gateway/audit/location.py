@@ -1,0 +1,23 @@
+"""Where a log is: a SQLite file, or a PostgreSQL database."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway.audit.postgres_url import PostgresUrl
+
+if TYPE_CHECKING:
+    Database = Path | PostgresUrl
+else:
+
+    class Database:
+        """Stands for the union, which msgspec does not allow in the configuration's structs."""
+
+
+def parse_database(text: str) -> Database:
+    """Raises a ValueError that quotes nothing. A mistyped URL must not become a file that is named after a password."""
+    if PostgresUrl.is_one(text):
+        return PostgresUrl(text)
+    if not text or re.match(r"\s*[\w+:.-]+://", text):
+        raise ValueError("must be a path, or a URL that starts with postgresql://")
+    return Path(text)

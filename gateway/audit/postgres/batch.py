@@ -1,0 +1,113 @@
+"""Turns records and events into the arguments of `write_batch`, the one statement that commits them."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from gateway.audit.body import Body, Digest
+from gateway.audit.postgres.values import storable_json
+from gateway.audit.record import Record
+from gateway.audit.store import Event
+from gateway.core.jsonio import Json, dumps
+
+Piece = TypeVar("Piece", Digest, int)
+
+# Columns, which are also the names of the records' attributes.
+_KNOWN_AT_START = (
+    "id", "started_at", "key_name", "team", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
+    "model", "stream", "outcome",
+)  # fmt: skip
+_KNOWN_AT_END = (
+    *_KNOWN_AT_START, "status", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
+    "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
+)  # fmt: skip
+_OF_ATTEMPT = (
+    "upstream", "upstream_model", "private", "started_at", "upstream_request_id", "duration_ms", "status", "outcome",
+    "error_code", "error", "changes", "resumed_at", "prompt_tokens", "cost",
+)  # fmt: skip
+_at_start, _at_end, _of_attempt = (attrgetter(*names) for names in (_KNOWN_AT_START, _KNOWN_AT_END, _OF_ATTEMPT))
+
+
+class Layout(NamedTuple, Generic[Piece]):
+    """The columns of `body` that say which pieces it is made of. Places count from 1."""
+
+    pieces: list[Piece]
+    fields: list[list[Any]]
+    first_message: int
+    last_message: int
+
+
+def lay_out(fields: Mapping[str, Piece | list[Piece]], messages: list[Piece]) -> Layout[Piece]:
+    """The conversation is usually one of the fields, and is then listed only once."""
+    pieces: list[Piece] = []
+    places: list[list[Any]] = []
+    first_message = None
+    for name, value in fields.items():
+        first = len(pieces) + 1
+        if isinstance(value, list):
+            pieces += value
+            places.append([name, first, len(pieces)])
+            if value == messages:
+                first_message = first
+        else:
+            pieces.append(value)
+            places.append([name, first])
+    if first_message is None:
+        first_message = len(pieces) + 1
+        pieces += messages
+    return Layout(pieces, places, first_message, first_message + len(messages) - 1)
+
+
+class Batch:
+    """The records as they are now. `known` has the ids of pieces that need not be sent again."""
+
+    def __init__(self, records: Sequence[Record], events: Sequence[Event], known: Mapping[Digest, int]) -> None:
+        self.digests: list[Digest] = []
+        self.contents: list[bytes] = []  # the pieces in the order of their digests, and then the other content
+        self.has_ended = [record.outcome != "running" for record in records]
+        self.uses_known_pieces = False
+        self._known = known
+        self._new: dict[Digest, int] = {}  # a negative id stands for a place in `digests`
+        for record in records:
+            if record.body is not None:
+                self._add_pieces(record.body)
+        self.records = storable_json([self._describe(record) for record in records])
+        self.events = storable_json([(at, kind, dumps(detail).decode()) for at, kind, detail in events])
+
+    def _add_pieces(self, body: Body) -> None:
+        unknown = [digest for digest in body.pieces if digest not in self._known]
+        self.uses_known_pieces |= len(unknown) < len(body.pieces)
+        for digest in unknown:
+            if digest not in self._new:
+                self.digests.append(digest)
+                self._new[digest] = -self._add_content(body.pieces[digest])
+
+    def _add_content(self, content: bytes) -> int:
+        self.contents.append(content)
+        return len(self.contents)
+
+    def _describe(self, record: Record) -> Json:
+        has_ended = record.outcome != "running"
+        names, values = (_KNOWN_AT_END, _at_end) if has_ended else (_KNOWN_AT_START, _at_start)
+        item: Json = dict(zip(names, values(record), strict=True))
+        item["attempts"] = [dict(zip(_OF_ATTEMPT, _of_attempt(attempt), strict=True)) for attempt in record.attempts]
+        if record.user_budgets and record.seq is None:
+            item["user_budgets"] = list(map(list, record.user_budgets))
+        if record.body is not None:
+            item |= self._describe_body(record.body)
+        if record.keeps_content:
+            if has_ended and record.reply_json and not record.is_settled:
+                item["reply"] = self._add_content(record.reply_json)
+            details = [record.error_detail if has_ended else None, *[each.error_detail for each in record.attempts]]
+            if any(details):
+                item["error_details"] = {number: text for number, text in enumerate(details) if text}
+        return item
+
+    def _describe_body(self, body: Body) -> Json:
+        layout = lay_out(body.fields, body.messages)
+        ids = list(map(self._known.get, layout.pieces, map(self._new.get, layout.pieces)))
+        return layout._asdict() | {"pieces": as_array(ids), "rest": self._add_content(body.rest)}
+
+
+def as_array(numbers: Sequence[int | None]) -> str:
+    return "{" + dumps(numbers)[1:-1].decode() + "}"

@@ -1,0 +1,107 @@
+"""Deleting beside running gateways, for retention and erasure alike.
+
+Every gateway waits while the log's lock is held, so what to delete is found without it, and deleted in short
+transactions with pauses.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+from gateway.audit.postgres.session import BlockingSession
+from gateway.core.jsonio import Json, dumps
+
+_BATCH_ROWS = 500
+_BATCH_BYTES = 8 * 2**20
+# A gateway waits 3 s for the lock. So neither the wait for it here, nor a process that freezes with it, lasts as long.
+_BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL lock_timeout = '2s';
+    SET LOCAL idle_in_transaction_session_timeout = '2s';
+    SELECT take_log_lock()
+"""
+_CONTENT_BYTES = """
+    coalesce((SELECT pg_column_size(rest) + pg_column_size(pieces) FROM body WHERE request = wanted), 0)
+    + coalesce((SELECT pg_column_size(json) FROM reply WHERE request = wanted), 0)
+"""
+_PIECE_BYTES = "coalesce((SELECT pg_column_size(json) FROM piece WHERE id = wanted), 0)"
+_DELETE_CONTENT = """
+    WITH changes AS (
+        UPDATE attempt SET changes = without_content(changes) WHERE request = ANY ($1) AND strpos(changes, '.') > 0
+    ), replies AS (
+        DELETE FROM reply WHERE request = ANY ($1)
+    ), details AS (
+        DELETE FROM error_detail WHERE request = ANY ($1)
+    )
+    DELETE FROM body WHERE request = ANY ($1)
+"""
+_USED_AFTER = "SELECT DISTINCT unnest(pieces) FROM body WHERE request > $1"
+
+
+class Deleter:
+    def __init__(self, session: BlockingSession) -> None:
+        self.session = session
+
+    def ids(self, query: str, *values: Any) -> list[int]:
+        """The first and only column of a query."""
+        found: list[int] = self.session.value(f"SELECT ARRAY({query})", *values)
+        return found
+
+    def delete(self, query: str, *values: Any) -> int:
+        """Returns how many rows went."""
+        return int(self.session.execute(query, *values).rpartition(" ")[2])
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """No gateway writes during it, and afterwards they have the log for at least as long."""
+        self.session.execute(_BEGIN)
+        began = time.monotonic()
+        yield
+        self.session.execute("COMMIT")
+        self.session.pause(min(0.005 + time.monotonic() - began, 0.5))
+
+    def batches(self, ids: list[int], size_of_wanted: str = _CONTENT_BYTES) -> Iterator[list[int]]:
+        """Each is few enough in rows and in bytes for one short transaction."""
+        for start in range(0, len(ids), _BATCH_ROWS):
+            some = ids[start : start + _BATCH_ROWS]
+            sizes = self.ids(f"SELECT {size_of_wanted} FROM unnest($1::bigint[]) AS wanted", some)
+            groups: dict[int, list[int]] = {}
+            for id, total in zip(some, accumulate(sizes), strict=True):
+                groups.setdefault(total // _BATCH_BYTES, []).append(id)
+            yield from groups.values()
+
+    def add_event(self, node: str, kind: str, detail: Json) -> int:
+        query = "INSERT INTO event (at, node, kind, detail) VALUES (now(), $1, $2, $3) RETURNING id"
+        return int(self.session.value(query, node, kind, dumps(detail).decode()))
+
+    def update_event(self, id: int, detail: Json) -> None:
+        self.session.execute("UPDATE event SET detail = $1 WHERE id = $2", dumps(detail).decode(), id)
+
+    def delete_content(self, requests: list[int]) -> int:
+        """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
+        return self.delete(_DELETE_CONTENT, requests)
+
+    def sweep_pieces(self) -> None:
+        """Delete the pieces that no body names.
+
+        Counting references would cost every request. Instead, bodies never change, so it is enough to read each once,
+        and to catch up under the lock before anything is deleted.
+        """
+        marked = self._newest_body()
+        unused = self.ids("SELECT id FROM piece EXCEPT SELECT unnest(pieces) FROM body ORDER BY 1")
+        used_since: set[int] = set()
+        for batch in self.batches(unused, _PIECE_BYTES):
+            newest = self._newest_body()
+            used_since.update(self.ids(_USED_AFTER, marked))
+            marked = newest
+            with self.transaction():
+                used_since.update(self.ids(_USED_AFTER, marked))
+                self.delete("DELETE FROM piece WHERE id = ANY ($1)", [id for id in batch if id not in used_since])
+                self.session.execute("UPDATE uptime SET piece_generation = DEFAULT")
+
+    def _newest_body(self) -> int:
+        """Under the lock no write is under way, so every body that commits later has a higher number."""
+        with self.transaction():
+            return int(self.session.value("SELECT coalesce(max(request), 0) FROM body"))

@@ -1,0 +1,139 @@
+"""What the commands and the dashboard ask of a PostgreSQL log."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from gateway.audit.postgres.filters import GROUPED_BY, Parameters, condition, matching
+from gateway.audit.postgres.following import ended_requests
+from gateway.audit.postgres.key_activity import key_activity
+from gateway.audit.postgres.overview import overview
+from gateway.audit.postgres.routed import routed
+from gateway.audit.postgres.session import Session, open_blocking_session, open_session, snapshot
+from gateway.audit.postgres.values import first_day, objects, storable
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.readers import parsed_detail, seq_of
+from gateway.audit.store import (
+    COLUMNS,
+    ContentColumn,
+    Detail,
+    Filters,
+    KeyActivity,
+    Overview,
+    Page,
+    Routed,
+    Summary,
+    Tail,
+)
+from gateway.core.account import Account
+from gateway.core.jsonio import Json
+
+_BATCH_ROWS = 200
+_TOTALS = {
+    "requests": "count(*)",
+    "ok": "count(*) FILTER (WHERE outcome = 'ok')",
+    "rejected": "count(*) FILTER (WHERE outcome = 'rejected')",
+    "failed": "count(*) FILTER (WHERE outcome IN ('failed', 'truncated', 'interrupted'))",
+    "prompt_tokens": "coalesce(sum(prompt_tokens), 0)::bigint",
+    "completion_tokens": "coalesce(sum(completion_tokens), 0)::bigint",
+    "cached_tokens": "coalesce(sum(cached_tokens), 0)::bigint",
+    "cost": "round(sum(cost)::numeric, 12)::float8",
+    "without_cost": "count(*) - count(cost)",
+}
+_SUMMARIES = f"""
+    SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
+        SELECT left(message_text(without_nul(piece.json::json)), 200)
+        FROM body JOIN piece ON piece.id = pieces[last_message]
+        WHERE body.request = seq AND last_message >= first_message
+    ) AS preview
+    FROM unnest($1::bigint[]) WITH ORDINALITY wanted (seq, place)
+    JOIN request USING (seq)
+    JOIN requests USING (id)
+    ORDER BY place
+"""
+_SPEND_OF = """
+    SELECT day::text, cost FROM spend WHERE owner = $1 AND name = $2 AND user_digest = $3 AND day >= $4 ORDER BY day
+"""
+
+
+class PostgresReader:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def page(self, filters: Filters, limit: int, before: str | None = None) -> Page:
+        before_seq = None if before is None else seq_of(before)
+        async with snapshot(self._session):
+            found = await matching(self._session, filters, limit + 1, before_seq)
+            listed = found[::-1][:limit]
+            return Page(await self._summaries(listed), str(listed[-1]) if len(found) > limit else None)
+
+    async def tail(self, filters: Filters, limit: int | None) -> Tail:
+        found = await matching(self._session, filters, None if limit is None else limit + 1)
+        has_older = limit is not None and len(found) > limit
+        return Tail(self._batches(found[1:] if has_older else found), has_older)
+
+    async def follow(self, filters: Filters, limit: int | None) -> AsyncIterator[list[Summary]]:
+        async for ended in ended_requests(self._session, filters, limit):
+            async for batch in self._batches(ended):
+                yield batch
+
+    async def detail(self, request_id: str) -> Detail | None:
+        async def rows(query: str) -> list[Json]:
+            return objects(await self._session.fetch(query, storable(request_id)))
+
+        async with snapshot(self._session):
+            found = await rows("SELECT * FROM requests WHERE id = $1")
+            if not found:
+                return None
+            messages = await rows(
+                "SELECT position, role, text, json FROM messages WHERE request_id = $1 ORDER BY position"
+            )
+            attempts = await rows("SELECT * FROM attempts WHERE request_id = $1 ORDER BY number")
+        return await self._session.compute(lambda: parsed_detail(found[0], messages, attempts))
+
+    async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
+        query = f"SELECT convert_to({column}::text, 'UTF8') FROM requests WHERE id = $1"
+        found = await self._session.fetch(query, storable(request_id))
+        return (found[0][0] or b"") if found else None
+
+    async def totals(self, filters: Filters, by: str) -> list[Json]:
+        columns = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
+        order = "1" if by in ("day", "hour") else "sum(cost) DESC NULLS LAST, requests DESC, 1 NULLS FIRST"
+        async with snapshot(self._session):
+            parameters = Parameters()
+            where = await condition(self._session, filters, parameters)
+            group = f'{GROUPED_BY[by]} COLLATE "C" AS "{by}"'
+            query = f"SELECT {group}, {columns} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}"
+            return objects(await self._session.fetch(query, *parameters))
+
+    async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
+        return await overview(self._session, seconds, step)
+
+    async def routed(self) -> list[Routed]:
+        return await routed(self._session)
+
+    async def spend_of(self, account: Account, since_day: str) -> list[tuple[str, float]]:
+        rows = await self._session.fetch(_SPEND_OF, *map(storable, account), first_day(since_day))
+        return [(day, cost) for day, cost in rows]
+
+    async def key_activity(self) -> dict[str, KeyActivity]:
+        return await key_activity(self._session)
+
+    async def _batches(self, seqs: list[int]) -> AsyncIterator[list[Summary]]:
+        for start in range(0, len(seqs), _BATCH_ROWS):
+            yield await self._summaries(seqs[start : start + _BATCH_ROWS])
+
+    async def _summaries(self, seqs: list[int]) -> list[Summary]:
+        """In the order given."""
+        return objects(await self._session.fetch(_SUMMARIES, seqs))
+
+
+@asynccontextmanager
+async def open_reader(url: PostgresUrl) -> AsyncIterator[PostgresReader]:
+    async with open_session(url) as session:
+        yield PostgresReader(session)
+
+
+@contextmanager
+def open_blocking_reader(url: PostgresUrl) -> Iterator[PostgresReader]:
+    with open_blocking_session(url) as session:
+        yield PostgresReader(session)

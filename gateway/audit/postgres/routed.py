@@ -1,0 +1,38 @@
+"""Groups the logged requests by how they were routed, for `check --against-log`."""
+
+from gateway.audit.postgres.session import Session
+from gateway.audit.store import Destination, Routed
+from gateway.core.jsonio import loads
+
+# Requests that were refused for their form, a limit or a wrong key never came as far as the rules.
+_ALIKE = """
+    WITH period AS (
+        SELECT node, at AS since, lead(at, 1, 'infinity') OVER (PARTITION BY node ORDER BY at) AS until,
+            min(id) OVER (PARTITION BY detail) AS rules
+        FROM event WHERE kind = 'rules'
+    ), alike AS (
+        SELECT rules, key_name, team, model, upstream, upstream_model,
+            (SELECT private FROM attempt WHERE request = seq ORDER BY number DESC LIMIT 1),
+            (
+                SELECT (without_nul(rest::json) -> 'models')::text FROM body
+                WHERE request = seq AND strpos(rest, '"models":[') > 0
+            ),
+            outcome = 'rejected', count(*), max(id)
+        FROM request LEFT JOIN period ON period.node = request.node AND started_at >= since AND started_at < until
+        WHERE model IS NOT NULL
+            AND (upstream IS NOT NULL OR status IN (200, 403, 404) AND outcome IN ('ok', 'rejected'))
+        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
+    )
+    SELECT (SELECT detail FROM event WHERE id = rules), alike.* FROM alike
+"""
+
+
+async def routed(session: Session) -> list[Routed]:
+    groups = []
+    rows = await session.fetch(_ALIKE)
+    for rules, _, key, team, model, upstream, its_model, private, models, refused, count, latest in rows:
+        also = loads(models or "[]")
+        names = [name for name in also if isinstance(name, str)] if isinstance(also, list) else []
+        destination = Destination(upstream, its_model, bool(private)) if upstream else None
+        groups.append(Routed(rules, key, team, model, names, destination, refused, count, latest))
+    return groups
