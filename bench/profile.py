@@ -11,6 +11,7 @@ PARTS = {
     "Parsing, checking, hashing and encoding the request": (
         "gateway/server/body.py",
         "gateway/server/bounds.py",
+        "gateway/server/intake.py",
         "gateway/audit/body.py",
         "gateway/core/jsonio.py",
         "gateway/core/call.py",

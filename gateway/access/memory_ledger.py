@@ -12,6 +12,7 @@ from gateway.core.account import Account
 
 MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
 _WINDOW_SECONDS = 60
+_KEPT_PERIODS = 3
 
 DailySpend = Iterable[tuple[str, float]]  # each UTC day, and its cost
 
@@ -63,23 +64,25 @@ class _Holding:
     cost: float = 0
 
 
-@dataclass(slots=True)
 class _Spend:
-    """Of the latest day on which there was any, and of that day's month."""
+    """By day and by month. Those before the latest are kept a while, for a clock that is set back."""
 
-    day: str = ""
-    in_day: float = 0
-    in_month: float = 0
+    __slots__ = ("_by_period",)
+
+    def __init__(self) -> None:
+        self._by_period: dict[str, float] = {}
 
     def add(self, day: str, cost: float) -> None:
-        if day > self.day:
-            self.in_day, self.in_month = 0, self.in_month if day[:7] == self.day[:7] else 0
-            self.day = day
-        self.in_day += cost if day == self.day else 0
-        self.in_month += cost if day[:7] == self.day[:7] else 0
+        for period in day, day[:7]:
+            is_new = period not in self._by_period
+            self._by_period[period] = self._by_period.get(period, 0) + cost
+            if is_new:
+                alike = sorted(other for other in self._by_period if len(other) == len(period))
+                for outdated in alike[:-_KEPT_PERIODS]:
+                    del self._by_period[outdated]
 
     def as_of(self, today: str) -> tuple[float, float]:
-        return self.in_day if self.day == today else 0, self.in_month if self.day[:7] == today[:7] else 0
+        return self._by_period.get(today, 0), self._by_period.get(today[:7], 0)
 
 
 class MemoryLedger:

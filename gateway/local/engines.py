@@ -30,6 +30,7 @@ _SECRET_FLAGS = {
     "-hft": "set HF_TOKEN in `launch.env`",
     "--ngrok-authtoken": "run the tunnel by itself",
 }
+_SHOWS_A_SECRET = "would show a secret to this machine's users: {}"
 
 
 class Engine:
@@ -48,8 +49,8 @@ class Engine:
             flag = argument.partition("=")[0]
             if flag in (self.host_flag, "--port", "--api-key", "--api-key-file"):
                 yield ("args", position), "is chosen by the gateway"
-            elif flag in _SECRET_FLAGS:
-                yield ("args", position), f"would show a secret to this machine's users: {_SECRET_FLAGS[flag]}"
+            elif flag in ("--hf-token", "-hft"):
+                yield ("args", position), _SHOWS_A_SECRET.format(_SECRET_FLAGS[flag])
             elif flag in settings:
                 yield ("args", position), f"is already given by `{settings[flag]}`"
 
@@ -170,11 +171,15 @@ def launch_problems(config: Upstream) -> Problems:
             yield where, problem
 
 
+def exposed_secrets(command: list[str]) -> list[str]:
+    """A sentence for each flag whose secret `ps` shows."""
+    flags = sorted({argument.partition("=")[0] for argument in command} & _SECRET_FLAGS.keys())
+    return [f"`{flag}` {_SHOWS_A_SECRET.format(_SECRET_FLAGS[flag])}" for flag in flags]
+
+
 def _command_problems(launch: Launch) -> Problems:
     if "\0" in "".join((*launch.command, *launch.env, *launch.env.values(), str(launch.directory))):
         yield ("launch",), "must not hold a NUL character"
-    for flag in sorted({argument.partition("=")[0] for argument in launch.command} & _SECRET_FLAGS.keys()):
-        yield ("launch", "command"), f"would show a secret to this machine's users: {_SECRET_FLAGS[flag]}"
     for name in launch.env:
         if not name or "=" in name:
             yield ("launch", "env", name), "is not the name of a variable"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Launch, Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError
-from gateway.local.engines import Engine
+from gateway.local.engines import Engine, exposed_secrets
 from gateway.local.process import Process, free_port
 from gateway.upstreams.base import Adapter, require_features
 from gateway.upstreams.connections import Connections
@@ -129,6 +129,8 @@ class ModelServer:
             # The key keeps other users of this machine from going round the gateway's rules and record.
             port, key = free_port(), self._config.api_key or secrets.token_hex(24)
             command += [*engine.arguments(model), engine.host_flag, "127.0.0.1", "--port", str(port)]
+            for warning in exposed_secrets(command):
+                log.warning("In the command of model '%s', %s", self._name, warning)
             process = Process(engine.with_key({**engine.environment(port), **os.environ, **launch.env}, key))
             config = replace(self._config, url=f"http://127.0.0.1:{port}", api_key=key, launch=None)
             self._adapter = resolve_name(engine.adapter)(config, self._connections)

@@ -12,18 +12,14 @@ from gateway.access.ledger import Charge
 from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Key
-from gateway.core.call import Call, Original
+from gateway.core.call import Call
 from gateway.core.errors import ApiError, forget_frames
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import dumps
 from gateway.core.shortage import shortage_behind
 from gateway.dialects.base import Dialect
-from gateway.routing.catalog import configured_models
 from gateway.routing.estimates import relay_or_estimate
 from gateway.routing.relay import relay
-from gateway.server.body import parse_json, read_body, size_to_expect
-from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
-from gateway.server.buffers import Claim
-from gateway.server.pacing import Pacer, beside_the_loop
+from gateway.server.intake import Intake
 from gateway.server.responder import Responder
 from gateway.server.state import Gateway, RunningRequest
 from gateway.upstreams.exchange import Answer
@@ -89,14 +85,16 @@ class ApiRequest:
 
     async def call_model(self) -> web.StreamResponse:
         """The work of every dialect's route."""
-        gateway, config, record = self.gateway, self.gateway.config, self._recorder.record
-        claim = Claim(size_to_expect(self.request, config.limits))
+        gateway, record = self.gateway, self._recorder.record
+        intake = Intake(gateway, self.request, self.key, self._dialect, self._recorder)
         meter = Meter(gateway.ledger, gateway.access.keyring, self.key, record.id, self.responder.headers)
         try:
-            await self._admit(meter, claim)
-            if not gateway.buffers.take_if_small(claim):
-                await gateway.buffers.wait_for_room(claim, self._recorder.client, config.timeouts.queue)
-            call = await self._read_call(claim)
+            try:
+                await meter.admit()  # before any memory is spent on the body
+            except ApiError:
+                await intake.note_refused_call()
+                raise
+            call = await intake.read_call()
             if gateway.is_stopping:
                 raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
             await meter.admit_call(call, record.end_user)
@@ -105,7 +103,7 @@ class ApiRequest:
         finally:
             tokens = (record.prompt_tokens or 0) + (record.completion_tokens or 0)
             meter.settle(Charge(record.started_at[:10], tokens, record.cost or 0))
-            gateway.buffers.release(claim)
+            intake.release()
 
     def _authenticate(self, running: RunningRequest) -> None:
         gateway, recorder = self.gateway, self._recorder
@@ -127,59 +125,6 @@ class ApiRequest:
         keeps_content = all(choices) if choices else gateway.config.audit.bodies
         recorder.note_key(key.name, self.request.headers.get(header) if header else None, keeps_content)
         recorder.note_team(key.team)
-
-    async def _admit(self, meter: Meter, claim: Claim) -> None:
-        """Apply the limits on requests, before any memory is spent on the body."""
-        try:
-            await meter.admit()
-        except ApiError:
-            # A small body that came with the headers is here anyway, and lets the row say what was refused.
-            if self.request.content.is_eof() and self.gateway.buffers.take_if_small(claim):
-                with suppress(ApiError):
-                    await self._read_call(claim)
-            raise
-
-    async def _read_call(self, claim: Claim) -> Call:
-        config, recorder = self.gateway.config, self._recorder
-        data = await read_body(self.request, config.limits, config.timeouts.idle)
-        self.gateway.buffers.note_arrived(claim, len(data))
-        pacer, is_large = Pacer(), len(data) > LARGE_BYTES
-        if is_large:
-            await check_values([data], config.limits, pacer, "the body")
-        sent = parse_json(data)
-        del data  # it would be one more copy for as long as the steps below take
-        await pacer.give_way()
-        try:
-            check_outline(sent, config.limits)
-            if is_large:
-                await check_contents(sent, config.limits, pacer)
-        except ApiError:
-            with suppress(RecursionError):
-                recorder.note_body(sent, ())  # in one piece, since splitting it is the work that was refused
-            raise
-        recorder.note_body(sent, self._dialect.repeated_fields)
-        await pacer.give_way()
-        try:
-            call = await beside_the_loop(self._translate, sent) if pacer.is_slow else self._translate(sent)
-        except ApiError:
-            if is_large:
-                recorder.note_body(sent, ())  # thousands of pieces would hold up everyone's commits
-            else:
-                recorder.note_malformed(sent)
-            raise
-        await pacer.give_way()
-        recorder.note_call(call, sent)
-        await pacer.give_way()
-        return call
-
-    def _translate(self, sent: Json) -> Call:
-        call = self._dialect.parse(sent, lambda: configured_models(self.gateway.router, self.key))
-        check_call(call, self.gateway.config.limits)
-        prefix, headers = self._dialect.header_prefix, self.request.headers
-        names = {name.lower() for name in headers if name.lower().startswith(prefix)} if prefix else ()
-        own_headers = {name: ",".join(headers.getall(name)) for name in names}
-        call.original = Original(self._recorder.record.endpoint, sent, own_headers)
-        return call
 
     async def _answer(self, call: Call, meter: Meter) -> web.StreamResponse:
         gateway, recorder, responder = self.gateway, self._recorder, self.responder

@@ -77,6 +77,14 @@ async def test_a_server_that_its_key_did_not_reach_is_warned_of(start_gateway):
     assert "the server of chat demands no key" in gateway.log
 
 
+async def test_a_secret_on_the_command_line_is_warned_of(start_gateway):
+    config = upstream()
+    config["models"]["chat"]["args"] = ["--ngrok-authtoken", "tunnel-secret"]
+    gateway = await start_gateway(config)
+    await gateway.chat()
+    assert "`--ngrok-authtoken` would show a secret" in gateway.log
+
+
 async def test_a_load_outlasts_first_token_and_the_client_that_began_it(start_gateway):
     gateway = await start_gateway(upstream(), timeouts={"first_token": 1, "keepalive": 0.05})
     (gateway.folder / "hold").touch()

@@ -1,0 +1,89 @@
+"""From a request's bytes to its `Call`, in steps that are each bounded, with other requests served in between."""
+
+from contextlib import suppress
+
+from aiohttp import web
+
+from gateway.audit.recorder import Recorder
+from gateway.config.schema import Key
+from gateway.core.call import Call, Original
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json
+from gateway.dialects.base import Dialect
+from gateway.routing.catalog import configured_models
+from gateway.server.body import parse_json, read_body, size_to_expect
+from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
+from gateway.server.buffers import Claim
+from gateway.server.pacing import Pacer, beside_the_loop
+from gateway.server.state import Gateway
+
+
+class Intake:
+    """Holds the body's share of `max_buffered_bytes` until `release`."""
+
+    def __init__(
+        self, gateway: Gateway, request: web.Request, key: Key | None, dialect: Dialect, recorder: Recorder
+    ) -> None:
+        self._gateway = gateway
+        self._request = request
+        self._key = key
+        self._dialect = dialect
+        self._recorder = recorder
+        self._claim = Claim(size_to_expect(request, gateway.config.limits))
+
+    async def read_call(self) -> Call:
+        gateway = self._gateway
+        if not gateway.buffers.take_if_small(self._claim):
+            await gateway.buffers.wait_for_room(self._claim, self._recorder.client, gateway.config.timeouts.queue)
+        return await self._read()
+
+    async def note_refused_call(self) -> None:
+        """A small body that came with the headers is here anyway, and lets the row say what was refused."""
+        if self._request.content.is_eof() and self._gateway.buffers.take_if_small(self._claim):
+            with suppress(ApiError):
+                await self._read()
+
+    def release(self) -> None:
+        self._gateway.buffers.release(self._claim)
+
+    async def _read(self) -> Call:
+        config, recorder = self._gateway.config, self._recorder
+        data = await read_body(self._request, config.limits, config.timeouts.idle)
+        self._gateway.buffers.note_arrived(self._claim, len(data))
+        pacer, is_large = Pacer(), len(data) > LARGE_BYTES
+        if is_large:
+            await check_values([data], config.limits, pacer, "the body")
+        sent = parse_json(data)
+        del data  # it would be one more copy for as long as the steps below take
+        await pacer.give_way()
+        try:
+            check_outline(sent, config.limits)
+            if is_large:
+                await check_contents(sent, config.limits, pacer)
+        except ApiError:
+            with suppress(RecursionError):
+                recorder.note_body(sent, ())  # in one piece, since splitting it is the work that was refused
+            raise
+        recorder.note_body(sent, self._dialect.repeated_fields)
+        await pacer.give_way()
+        try:
+            call = await beside_the_loop(self._translate, sent) if pacer.is_slow else self._translate(sent)
+        except ApiError:
+            if is_large:
+                recorder.note_body(sent, ())  # thousands of pieces would hold up everyone's commits
+            else:
+                recorder.note_malformed(sent)
+            raise
+        await pacer.give_way()
+        recorder.note_call(call, sent)
+        await pacer.give_way()
+        return call
+
+    def _translate(self, sent: Json) -> Call:
+        call = self._dialect.parse(sent, lambda: configured_models(self._gateway.router, self._key))
+        check_call(call, self._gateway.config.limits)
+        prefix, headers = self._dialect.header_prefix, self._request.headers
+        names = {name.lower() for name in headers if name.lower().startswith(prefix)} if prefix else ()
+        own_headers = {name: ",".join(headers.getall(name)) for name in names}
+        call.original = Original(self._recorder.record.endpoint, sent, own_headers)
+        return call
