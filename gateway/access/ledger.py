@@ -8,7 +8,7 @@ from gateway.core.account import Account
 
 Limit = Literal["requests_per_minute", "max_concurrency", "tokens_per_minute", "spent", "reserved"]
 
-_THRESHOLDS = (80, 100)  # percent of a budget
+THRESHOLDS = (80, 100)  # percent of a budget
 
 
 class Demand(NamedTuple):
@@ -110,6 +110,6 @@ def thresholds_crossed(account: Account, quota: Quota, before: Standing, after: 
         ("month", quota.budget.month, before.spent_this_month, after.spent_this_month),
     )
     for period, budget, earlier, later in periods:
-        for percent in _THRESHOLDS:
+        for percent in THRESHOLDS:
             if budget and earlier < budget * percent / 100 <= later:
                 yield Threshold(account, period, percent, budget)

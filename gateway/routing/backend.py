@@ -27,10 +27,13 @@ _MODEL_LIST_SECONDS = 30
 
 
 class Backend:
-    def __init__(self, upstream: Upstream, config: Config, connections: Connections, queue: Queue) -> None:
+    def __init__(
+        self, upstream: Upstream, config: Config, connections: Connections, queue: Queue, slots: Slots
+    ) -> None:
+        """`slots` are used unless the adapter has its own, as one that launches its models on this machine does."""
         self.upstream = upstream
         self.health = Health()
-        self._plain_slots = Slots()
+        self._plain_slots = slots
         self.report = Report()
         self.credit = 0.0  # its claim to the next request of an evenly loaded pool
         self.probed = asyncio.Event()

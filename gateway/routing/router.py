@@ -1,5 +1,6 @@
 """The routing state that all requests share, and the configuration that it currently follows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
@@ -10,6 +11,7 @@ from gateway.routing.policy import Plan, plan
 from gateway.routing.pools import Pools
 from gateway.routing.queue import Queue
 from gateway.upstreams.connections import Connections
+from gateway.upstreams.slots import Slots
 
 _MAX_PLANS = 4096  # clients can invent model names
 _CLEANUP_SECONDS = 15
@@ -17,7 +19,11 @@ _ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only")
 
 
 class Router:
-    def __init__(self, config: Config, keyring: Keyring) -> None:
+    def __init__(
+        self, config: Config, keyring: Keyring, slots_of: Callable[[str], Slots] = lambda name: Slots()
+    ) -> None:
+        """`slots_of` gives an upstream's slots by its name."""
+        self._slots_of = slots_of
         self._keyring = keyring
         self.connections = Connections()
         self.queue = Queue()
@@ -33,7 +39,9 @@ class Router:
         for upstream in config.upstreams:
             if backend := previous.pop(upstream.name, None):
                 backend.configure(upstream, config)
-            self.backends[upstream.name] = backend or Backend(upstream, config, self.connections, self.queue)
+            else:
+                backend = Backend(upstream, config, self.connections, self.queue, self._slots_of(upstream.name))
+            self.backends[upstream.name] = backend
         for backend in previous.values():
             backend.retire()
 

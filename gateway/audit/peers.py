@@ -1,0 +1,39 @@
+"""What a gateway shares with the others on its database. On SQLite there are none, and all of it stays in memory."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from gateway.access.ledger import Ledger, OnThreshold
+from gateway.upstreams.slots import Slots
+
+
+class SignIns(Protocol):
+    """The dashboard's sessions: for each cookie, the digest of the key that it stands for. It raises `StoreError`."""
+
+    async def add(self, cookie: str, digest: str, seconds: float) -> None: ...
+
+    async def find(self, cookie: str) -> str | None: ...
+
+    async def remove(self, cookie: str) -> None: ...
+
+
+class Peers(Protocol):
+    """Its methods that wait raise `StoreError`."""
+
+    @property
+    def sign_ins(self) -> SignIns: ...
+
+    def open_ledger(self, on_threshold: OnThreshold) -> Ledger: ...
+
+    def slots_of(self, upstream: str) -> Slots: ...
+
+    def start(self, on_cancelled: Callable[[str], None]) -> None:
+        """`on_cancelled` is given the id of each request that another gateway cancels here."""
+
+    async def cancel(self, request_id: str, key_name: str | None) -> bool:
+        """Cancel another gateway's request, if it is this key's; None is any key. Says whether it was running."""
+
+    async def cancel_all(self, endpoint: str, key_name: str | None) -> bool:
+        """Cancel other gateways' requests to this route with this key; None is no key. Says whether any ran."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,131 @@
+"""Keeps the database in step with something that this gateway holds, in rounds of one statement each.
+
+Whatever gathers during a round goes in the next. A statement is a whole transaction, so a gateway that freezes holds
+no lock. After any doubt (a lost answer, a lost lease, the database's restart) the next round is a *reclaim*: it says
+all that the gateway holds, in place of what the database had. A reclaim begins a new epoch, and the database refuses
+statements of an earlier one. So nothing leaks, and nothing needs to know whether a lost round was committed.
+"""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from typing import Any
+
+from gateway.audit.postgres.connection import DRIVER_ERRORS, Link, as_store_error
+from gateway.audit.postgres.lease import LEASE_LOST, Lease
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.store import StoreError
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import dumps, loads
+
+log = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 5
+_RETRY_SECONDS = 0.5
+
+
+class Channel(ABC):
+    statement: str  # takes the run, the epoch, whether it is a reclaim, and a message
+    subject: str  # for the process log
+
+    def __init__(self, url: PostgresUrl, lease: Lease) -> None:
+        self.is_down = False
+        self.rounds = 0
+        self._lease = lease
+        self._link = Link(url)
+        self._loop = asyncio.get_running_loop()
+        self._epoch = 0
+        self._must_reclaim = True
+        self._is_due = False
+        self._is_closed = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[None] | None = None
+        lease.on_regained.append(self.reclaim)
+
+    @abstractmethod
+    def compose(self, is_reclaim: bool) -> object | None:
+        """The next round's message, or None for no round. It includes whatever the last one has left unanswered."""
+
+    @abstractmethod
+    def receive(self, answer: Any) -> None: ...
+
+    @abstractmethod
+    def fail(self) -> None:
+        """The database is out of reach. Nobody may be left waiting for it."""
+
+    def send_soon(self) -> None:
+        self._is_due = True
+        if self._task is None and not self._is_closed:
+            self._task = self._loop.create_task(self._run())
+
+    def send_within(self, seconds: float) -> None:
+        if self._timer is None:
+            self._timer = self._loop.call_later(seconds, self.send_soon)
+
+    def reclaim(self) -> None:
+        if self._epoch:  # otherwise it has never held anything
+            self._must_reclaim = True
+            self.send_soon()
+
+    def reclaim_later(self) -> None:
+        """For a change that is not worth a try of its own while the database is away."""
+        self._must_reclaim = True
+        self.send_within(_RETRY_SECONDS)
+
+    async def close(self) -> None:
+        """After one last round, for what was waiting for the next."""
+        if self._timer and not self.is_down:
+            self.send_soon()
+        self._is_closed = True
+        if self._task:
+            await self._task
+        self._link.close()
+
+    async def _run(self) -> None:
+        try:
+            while self._is_due:
+                self._is_due = False
+                if self._timer:
+                    self._timer.cancel()
+                    self._timer = None
+                try:
+                    await self._exchange()
+                except StoreError as error:
+                    if not self.is_down:
+                        log.error("%s cannot be shared with the other gateways: %s", self.subject, error)
+                    self.is_down = True
+                    self.fail()
+                    self._is_due = False
+                    self.reclaim_later()
+        finally:
+            self._task = None
+
+    async def _exchange(self, is_lease_in_doubt: bool = False) -> None:
+        if is_lease_in_doubt or not self._lease.is_held:
+            await self._lease.renew()
+        is_reclaim = self._must_reclaim
+        message = self.compose(is_reclaim)
+        if message is None:
+            return
+        self._must_reclaim = False
+        self._epoch += is_reclaim
+        self.rounds += 1
+        values = self._lease.id, self._epoch, is_reclaim, dumps(message).decode()
+        try:
+            (answer,) = await self._link.fetch_row(self.statement, *values, seconds=_ANSWER_SECONDS)
+        except DRIVER_ERRORS as error:
+            if is_lease_in_doubt or getattr(error, "sqlstate", None) != LEASE_LOST:
+                raise as_store_error(error) from None
+            self._must_reclaim = True
+            await self._exchange(is_lease_in_doubt=True)
+            return
+        if self.is_down:
+            log.warning("%s are shared again", self.subject)
+            self.is_down = False
+        self.receive(loads(answer))
+
+
+def unreachable() -> ApiError:
+    return ApiError(
+        503, "The database cannot be reached, so the request was not sent", "audit_unavailable", retry_after=1
+    )

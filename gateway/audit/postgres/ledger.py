@@ -1,0 +1,213 @@
+"""The ledger that gateways share. migrations/postgres/0002_sharing.sql does the counting."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gateway.access.ledger import THRESHOLDS, Charge, Demand, Minute, OnThreshold, Standing, Threshold, exceeded
+from gateway.access.memory_ledger import DailySpend, MemoryLedger
+from gateway.audit.postgres.channel import Channel, unreachable
+from gateway.audit.postgres.lease import Lease
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.record import timestamp
+from gateway.config.schema import Budget, Quota
+from gateway.core.account import Account
+from gateway.core.jsonio import Json
+
+# The commit of a request's end has released it for all to see, so its settling can wait to share a round.
+_SETTLING_SECONDS = 0.02
+_MAX_UNSENT_SETTLEMENTS = 100_000  # while the database is away
+_MAX_IN_A_ROUND = 200  # of takes, and of settlements
+_MAX_COST = 1e100  # a client chooses `max_tokens`, and a sum that overflowed would fail the whole round
+_NO_BUDGET = Budget()
+
+
+class _Take(NamedTuple):
+    request_id: str
+    demands: Sequence[Demand]
+    standings: asyncio.Future[list[Standing] | None]  # None where the database is out of reach
+
+
+class _Settlement(NamedTuple):
+    request_id: str
+    accounts: Sequence[tuple[Account, Quota]]
+    charge: Charge
+    held: Sequence[Account]
+
+
+class SharedLedger(Channel):
+    statement = "SELECT update_ledger($1, $2, $3, $4)"
+    subject = "Limits"
+
+    def __init__(
+        self, url: PostgresUrl, lease: Lease, on_threshold: OnThreshold, serves_alone: Callable[[], bool]
+    ) -> None:
+        """`serves_alone` says whether requests go on while the database is away. They are then counted in memory."""
+        super().__init__(url, lease)
+        self._on_threshold = on_threshold
+        self._serves_alone = serves_alone
+        self._held: dict[str, dict[Account, Json]] = {}  # by request, as rows of `holding`
+        self._takes: list[_Take] = []
+        self._settlements: deque[_Settlement] = deque(maxlen=_MAX_UNSENT_SETTLEMENTS)
+        self._sent_takes: list[_Take] = []
+        self._sent_settlements: list[_Settlement] = []
+        self._stand_in: MemoryLedger | None = None
+        self._last_seen: dict[Account, tuple[str, Standing]] = {}  # of keys and teams with a budget, with the day
+
+    @property
+    def holders(self) -> int:
+        return len(self._held)
+
+    async def take(self, request_id: str, demands: Sequence[Demand]) -> list[Standing]:
+        # Noted first, so that a grant is released even where its answer finds nobody waiting.
+        held = self._held.setdefault(request_id, {})
+        for demand in demands:
+            held.setdefault(demand.account, {"is_active": False, "tokens": None, "cost": 0})
+        standings = None if self.is_down and self._serves_alone() else await self._ask(request_id, demands)
+        if standings is None:
+            if not self._serves_alone():
+                raise unreachable()
+            self._stand_in = self._stand_in or self._ledger_from_last_seen()
+            standings = await self._stand_in.take(request_id, demands)
+            self._note_decision(request_id, demands, standings)
+            self.reclaim_later()
+        return standings
+
+    def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
+        held = self._held.pop(request_id, {})
+        if self._stand_in:
+            self._stand_in.settle(request_id, accounts, charge)
+        if self.is_down and not (charge.tokens or charge.cost):
+            self.reclaim_later()
+        elif held or (charge.cost and any(quota.budget for _, quota in accounts)):
+            self._settlements.append(_Settlement(request_id, accounts, charge, list(held)))
+            self.send_within(_SETTLING_SECONDS)
+
+    async def standing(self, account: Account) -> Standing:
+        standings = await self._ask("", [Demand(account, Quota())])
+        if standings is None:
+            raise unreachable()
+        return standings[0]
+
+    def compose(self, is_reclaim: bool) -> Json | None:
+        takes = [take for take in self._sent_takes + self._takes if not take.standings.done()]
+        self._sent_takes, self._takes = takes[:_MAX_IN_A_ROUND], takes[_MAX_IN_A_ROUND:]
+        while self._settlements and len(self._sent_settlements) < _MAX_IN_A_ROUND:
+            self._sent_settlements.append(self._settlements.popleft())
+        if not (is_reclaim or self._sent_takes or self._sent_settlements):
+            return None
+        accounts = [demand.account for take in self._sent_takes for demand in take.demands]
+        for settlement in self._sent_settlements:
+            accounts += [*settlement.held, *(account for account, _ in settlement.accounts)]
+        return {
+            "owners": list({f"{account.owner} {account.name}" for account in accounts}),
+            "held": self._holdings() if is_reclaim else [],
+            "settlements": [_encode_settlement(settlement) for settlement in self._sent_settlements],
+            "percents": THRESHOLDS,
+            "takes": [
+                {"request_id": take.request_id, "demands": [_encode_demand(demand) for demand in take.demands]}
+                for take in self._sent_takes
+            ],
+        }
+
+    def receive(self, answer: Any) -> None:
+        takes, self._sent_takes, self._sent_settlements, self._stand_in = self._sent_takes, [], [], None
+        for take, shown in zip(takes, answer["standings"], strict=True):
+            standings = [_decode_standing(each) for each in shown]
+            self._note_decision(take.request_id, take.demands, standings)
+            for demand, standing in zip(take.demands, standings, strict=True):
+                if demand.quota.budget and not demand.account.user:
+                    self._last_seen[demand.account] = timestamp()[:10], standing
+            if not take.standings.done():
+                take.standings.set_result(standings)
+        for row in answer["thresholds"]:
+            account = Account(row["owner"], row["name"], row["user_digest"])
+            self._on_threshold(Threshold(account, row["period"], row["percent"], float(row["budget"])))
+        if self._takes or len(self._settlements) >= _MAX_IN_A_ROUND:
+            self.send_soon()
+        elif self._settlements:
+            self.send_within(_SETTLING_SECONDS)
+
+    def fail(self) -> None:
+        takes, self._sent_takes, self._takes = self._sent_takes + self._takes, [], []
+        for take in takes:
+            if not take.standings.done():
+                take.standings.set_result(None)
+
+    def _ask(self, request_id: str, demands: Sequence[Demand]) -> asyncio.Future[list[Standing] | None]:
+        self._takes.append(_Take(request_id, demands, self._loop.create_future()))
+        self.send_soon()
+        return self._takes[-1].standings
+
+    def _note_decision(self, request_id: str, demands: Sequence[Demand], standings: list[Standing]) -> None:
+        held = self._held.get(request_id)
+        if held is None or any(map(exceeded, demands, standings)):
+            return
+        for demand in demands:
+            holding = held[demand.account]
+            holding["is_active"] |= demand.is_start
+            if demand.tokens is not None and demand.quota.tokens_per_minute:
+                holding["tokens"] = demand.tokens
+            if demand.cost is not None:
+                holding["cost"] = min(demand.cost, _MAX_COST)
+
+    def _holdings(self) -> list[Json]:
+        return [
+            {"request_id": request_id, **_encode_account(account), **holding}
+            for request_id, held in self._held.items()
+            for account, holding in held.items()
+        ]
+
+    def _ledger_from_last_seen(self) -> MemoryLedger:
+        """So that an outage does not refill a budget. Its thresholds are announced once the database is back."""
+        ledger = MemoryLedger(_no_spend, on_threshold=lambda threshold: None)
+        for account, (day, standing) in self._last_seen.items():
+            ledger.add_spend(account, f"{day[:8]}00", standing.spent_this_month - standing.spent_today)
+            ledger.add_spend(account, day, standing.spent_today)
+        return ledger
+
+
+async def _no_spend(account: Account) -> DailySpend:
+    return ()
+
+
+def _encode_account(account: Account) -> Json:
+    return {"owner": account.owner, "name": account.name, "user_digest": account.user}
+
+
+def _encode_budget(account: Account, quota: Quota) -> Json:
+    budget = quota.budget or _NO_BUDGET
+    return _encode_account(account) | {"day_budget": budget.day, "month_budget": budget.month}
+
+
+def _encode_demand(demand: Demand) -> Json:
+    quota = demand.quota
+    return _encode_budget(demand.account, quota) | {
+        "max_concurrency": quota.max_concurrency,
+        "requests_per_minute": quota.requests_per_minute,
+        "tokens_per_minute": quota.tokens_per_minute,
+        "is_start": demand.is_start,
+        "tokens": demand.tokens,
+        "cost": None if demand.cost is None else min(demand.cost, _MAX_COST),
+        "billed": min(demand.billed, _MAX_COST),
+    }
+
+
+def _encode_settlement(settlement: _Settlement) -> Json:
+    day, tokens, cost = settlement.charge
+    # A user's spend is kept only where the user has a budget.
+    charged = [
+        _encode_budget(account, quota) for account, quota in settlement.accounts if quota.budget or not account.user
+    ]
+    return {
+        "request_id": settlement.request_id,
+        "day": day,
+        "tokens": tokens,
+        "cost": min(cost, _MAX_COST),
+        "accounts": charged if cost else [],
+    }
+
+
+def _decode_standing(row: Json) -> Standing:
+    return Standing(requests=Minute(**row.pop("requests")), tokens=Minute(**row.pop("tokens")), **row)

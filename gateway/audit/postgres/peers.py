@@ -1,0 +1,144 @@
+"""This gateway's dealings with the others on its database."""
+
+import asyncio
+import hashlib
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gateway.access.ledger import OnThreshold
+from gateway.audit.postgres.channel import Channel
+from gateway.audit.postgres.connection import Link, store_errors
+from gateway.audit.postgres.lease import Lease
+from gateway.audit.postgres.ledger import SharedLedger
+from gateway.audit.postgres.notifications import listen
+from gateway.audit.postgres.slots import SharedSlots, SlotChannel
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.store import StoreError
+from gateway.config.schema import key_digest
+
+_ANSWER_SECONDS = 5
+_RETRY_SECONDS = 0.5
+_SWEEP_SECONDS = 30
+_REQUEST_ID = re.compile(r"req_[0-9a-f]+")
+
+_CANCEL = """
+    WITH found AS (SELECT run, id FROM request WHERE outcome = 'running' AND run <> $1 AND {}),
+    noted AS (INSERT INTO cancellation SELECT * FROM found ON CONFLICT DO NOTHING)
+    SELECT count(pg_notify('gateway_' || run, 'cancel')) > 0 FROM found
+"""
+_CANCEL_ONE = _CANCEL.format("id = $2 AND ($3::text IS NULL OR key_name = $3)")
+_CANCEL_ALL = _CANCEL.format("endpoint = $2 AND key_name IS NOT DISTINCT FROM $3")
+_CANCELLED = "SELECT ARRAY(SELECT request_id FROM cancellation WHERE run = $1)"
+_FORGET_CANCELLED = """
+    WITH done AS (DELETE FROM cancellation WHERE run = $1 AND request_id = ANY ($2)) SELECT
+"""
+_SIGN_IN = "INSERT INTO dashboard_session VALUES ($1, $2, now() + make_interval(secs => $3)) RETURNING true"
+_SIGNED_IN = "SELECT (SELECT masked_key FROM dashboard_session WHERE cookie_digest = $1 AND ends_at > now())"
+_SIGN_OUT = "WITH done AS (DELETE FROM dashboard_session WHERE cookie_digest = $1) SELECT"
+
+
+class _Errands:
+    """One connection, for the statements that are too rare to need their own."""
+
+    def __init__(self, url: PostgresUrl) -> None:
+        self._link = Link(url)
+        self._turn = asyncio.Lock()
+
+    async def value(self, query: str, *values: object) -> Any:
+        with store_errors():
+            async with asyncio.timeout(2 * _ANSWER_SECONDS), self._turn:
+                return next(iter(await self._link.fetch_row(query, *values, seconds=_ANSWER_SECONDS)), None)
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class SharedSignIns:
+    """Whoever reads the table learns neither a cookie nor a key's digest, from which a weak key could be guessed."""
+
+    def __init__(self, errands: _Errands) -> None:
+        self._errands = errands
+
+    async def add(self, cookie: str, digest: str, seconds: float) -> None:
+        await self._errands.value(_SIGN_IN, key_digest(cookie), _toggle_mask(bytes.fromhex(digest), cookie), seconds)
+
+    async def find(self, cookie: str) -> str | None:
+        masked = await self._errands.value(_SIGNED_IN, key_digest(cookie))
+        return _toggle_mask(masked, cookie).hex() if masked else None
+
+    async def remove(self, cookie: str) -> None:
+        await self._errands.value(_SIGN_OUT, key_digest(cookie))
+
+
+class PostgresPeers:
+    def __init__(self, url: PostgresUrl, lease: Lease, serves_alone: Callable[[], bool]) -> None:
+        """`serves_alone` says whether requests go on while the database is away."""
+        self._url = url
+        self._lease = lease
+        self._serves_alone = serves_alone
+        self._errands = _Errands(url)
+        self.sign_ins = SharedSignIns(self._errands)
+        self._slots = SlotChannel(url, lease, serves_alone)
+        self._channels: list[Channel] = [self._slots]
+        self._has_cancellations = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def open_ledger(self, on_threshold: OnThreshold) -> SharedLedger:
+        ledger = SharedLedger(self._url, self._lease, on_threshold, self._serves_alone)
+        self._channels.append(ledger)
+        return ledger
+
+    def slots_of(self, upstream: str) -> SharedSlots:
+        return self._slots.slots_of(upstream)
+
+    def start(self, on_cancelled: Callable[[str], None]) -> None:
+        handlers = {"slots": self._slots.note_turn, "cancel": self._has_cancellations.set}
+        listening = listen(self._url, self._lease.id, handlers, self._catch_up)
+        self._tasks = [asyncio.create_task(job) for job in (listening, self._obey(on_cancelled), self._sweep())]
+
+    async def cancel(self, request_id: str, key_name: str | None) -> bool:
+        if not _REQUEST_ID.fullmatch(request_id):
+            return False  # it may not even be text that the database takes
+        return bool(await self._errands.value(_CANCEL_ONE, self._lease.id, request_id, key_name))
+
+    async def cancel_all(self, endpoint: str, key_name: str | None) -> bool:
+        return bool(await self._errands.value(_CANCEL_ALL, self._lease.id, endpoint, key_name))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(channel.close() for channel in self._channels))
+        self._errands.close()
+
+    def _catch_up(self) -> None:
+        """The database may have restarted, and notifications may have been missed."""
+        self._has_cancellations.set()
+        for channel in self._channels:
+            channel.reclaim()
+
+    async def _obey(self, on_cancelled: Callable[[str], None]) -> None:
+        while await self._has_cancellations.wait():
+            self._has_cancellations.clear()
+            try:
+                if request_ids := await self._errands.value(_CANCELLED, self._lease.id):
+                    for request_id in request_ids:
+                        on_cancelled(request_id)
+                    await self._errands.value(_FORGET_CANCELLED, self._lease.id, request_ids)
+            except StoreError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                self._has_cancellations.set()
+
+    async def _sweep(self) -> None:
+        while True:
+            with suppress(StoreError):  # the next sweep, here or at another gateway, makes up for it
+                await self._errands.value("SELECT sweep_shared()")
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+
+def _toggle_mask(digest: bytes, cookie: str) -> bytes:
+    """Each cookie is random and masks one digest, so this is a one-time pad."""
+    pad = hashlib.sha256(b"mask " + cookie.encode(errors="surrogateescape")).digest()
+    return bytes(left ^ right for left, right in zip(digest, pad, strict=True))

@@ -1,0 +1,132 @@
+"""Upstreams' slots, counted across gateways by the upstream's name.
+
+A gateway tells the database how many it holds and how many it wants, and keeps its own line. The database gives free
+slots to the gateways in turn, and notifies one whose turn has come.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from gateway.audit.postgres.channel import Channel, unreachable
+from gateway.audit.postgres.lease import Lease
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.core.jsonio import Json
+from gateway.upstreams.slots import Slot, Slots
+
+
+class SlotChannel(Channel):
+    statement = "SELECT update_slots($1, $2, $3, $4)"
+    subject = "Slots"
+
+    def __init__(self, url: PostgresUrl, lease: Lease, serves_alone: Callable[[], bool]) -> None:
+        """`serves_alone` says whether requests go on while the database is away. Slots are then counted here."""
+        super().__init__(url, lease)
+        self.serves_alone = serves_alone
+        self._upstreams: dict[str, SharedSlots] = {}
+
+    def slots_of(self, upstream: str) -> "SharedSlots":
+        """The same for a name throughout, since requests can outlast their upstream's removal from the file."""
+        if upstream not in self._upstreams:
+            self._upstreams[upstream] = SharedSlots(self)
+        return self._upstreams[upstream]
+
+    def note_turn(self) -> None:
+        """The database says that a slot may be free for this gateway."""
+        for slots in self._upstreams.values():
+            slots.note_turn()
+
+    def compose(self, is_reclaim: bool) -> list[Json] | None:
+        reports = ((name, slots.report(is_reclaim)) for name, slots in self._upstreams.items())
+        message = [{"upstream": name} | report for name, report in reports if report]
+        return message if message or is_reclaim else None
+
+    def receive(self, answer: Any) -> None:
+        for name, given in answer.items():
+            self._upstreams[name].receive(given)
+
+    def fail(self) -> None:
+        for slots in self._upstreams.values():
+            slots.fail()
+
+
+class SharedSlots(Slots):
+    """`active` and `waiting` are this gateway's own. Without a limit, the database is never asked."""
+
+    def __init__(self, channel: SlotChannel) -> None:
+        super().__init__()
+        self._channel = channel
+        self._asks: list[tuple[str, asyncio.Future[Slot | None]]] = []  # each with its model
+        self._asks_sent = 0
+        self._told: tuple[int, int] | None = None  # the slots held and wanted, as the database has them
+        self._has_turn = False
+
+    @property
+    def must_ask(self) -> bool:
+        return self.max_active is not None and not (self._channel.is_down and self._channel.serves_alone())
+
+    def has_room(self, model: str) -> bool:
+        return not self.must_ask and super().has_room(model)
+
+    async def ask(self, model: str) -> Slot | None:
+        if self.line:
+            return None  # others were here first
+        answer: asyncio.Future[Slot | None] = asyncio.get_running_loop().create_future()
+        self._asks.append((model, answer))
+        self._channel.send_soon()
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            if not answer.cancelled() and not answer.exception() and (slot := answer.result()):
+                slot.release()
+            raise
+
+    def hand_out(self) -> None:
+        super().hand_out()
+        if self._has_news():
+            self._channel.send_soon()
+
+    def note_turn(self) -> None:
+        if self.line:
+            self._has_turn = True
+            self._channel.send_soon()
+
+    def report(self, is_reclaim: bool) -> Json | None:
+        if not (self._asks or self._has_turn or self._has_news() or (is_reclaim and self._told)):
+            return None
+        self._told = held, waiting = self._share()
+        self._asks_sent, self._has_turn = len(self._asks), False
+        return {"max_active": self.max_active, "held": held, "waiting": waiting, "asking": self._asks_sent}
+
+    def receive(self, given: int) -> None:
+        """What nobody wants any more goes back in the next round."""
+        assert self._told is not None
+        held, waiting = self._told
+        self._told = held + given, max(waiting - given, 0)
+        active_at_most = self.active + given
+        while self.active < active_at_most and (waiter := self.line.first()):
+            waiter.offer(self.take)
+        asks, self._asks = self._asks[: self._asks_sent], self._asks[self._asks_sent :]
+        for model, answer in asks:
+            if not answer.done():
+                answer.set_result(self.take(model) if self.active < active_at_most else None)
+        self.hand_out()
+
+    def fail(self) -> None:
+        asks, self._asks = self._asks, []
+        for _, answer in asks:
+            if answer.done():
+                continue
+            if self._channel.serves_alone():
+                answer.set_result(None)
+            else:
+                answer.set_exception(unreachable())
+        for waiter in self.line.in_turn() if self.must_ask else ():
+            waiter.dismiss()  # it asks again, and is refused
+        self.hand_out()
+
+    def _share(self) -> tuple[int, int]:
+        return (0, 0) if self.max_active is None else (self.active, self.waiting)
+
+    def _has_news(self) -> bool:
+        return self._share() != (self._told or (0, 0))

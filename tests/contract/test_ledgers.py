@@ -1,0 +1,141 @@
+"""What every ledger does: one gateway's in memory, and that of several in PostgreSQL."""
+
+import asyncio
+import itertools
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from gateway.access import memory_ledger
+from gateway.access.ledger import Charge, Demand, exceeded
+from gateway.access.memory_ledger import MemoryLedger
+from gateway.audit.record import timestamp
+from gateway.config.schema import Budget, Quota
+from gateway.core.account import Account
+from testbed.postgres import query
+from tests.support.nodes import running_nodes
+
+KEY, TEAM, USER = Account("key", "a"), Account("team", 'it\'s "ours"'), Account("key", "a", "digest")
+
+
+class Books:
+    """Gives each request to the next of the ledgers, which are all to act as one."""
+
+    def __init__(self, ledgers, thresholds, let_pass):
+        self.thresholds, self.let_pass = thresholds, let_pass
+        self._ledgers = ledgers
+        self._numbers = itertools.count()
+
+    async def take(self, *demands, after=None):
+        number = after.number if after else next(self._numbers)
+        standings = await self._ledger_of(number).take(f"req_{number}", demands)
+        limit = next(filter(None, map(exceeded, demands, standings)), None)
+        return SimpleNamespace(number=number, demands=demands, standing=standings[0], limit=limit)
+
+    async def settle(self, taken, tokens=0, cost=0, day=None):
+        ledger, accounts = self._ledger_of(taken.number), [(each.account, each.quota) for each in taken.demands]
+        ledger.settle(f"req_{taken.number}", accounts, Charge(day or timestamp()[:10], tokens, cost))
+        return await ledger.standing(accounts[0][0])
+
+    def _ledger_of(self, number):
+        return self._ledgers[number % len(self._ledgers)]
+
+
+@pytest.fixture(params=["memory", "postgresql"])
+async def books(request, monkeypatch, postgres):
+    if request.param == "memory":
+        thresholds, passed = [], []
+        monkeypatch.setattr(memory_ledger, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(passed)))
+        yield Books([MemoryLedger(None, thresholds.append)], lambda: thresholds, passed.append)
+        return
+    url = postgres.create_database()
+
+    def let_pass(seconds):
+        query(url, "UPDATE minute_entry SET ends_at = ends_at - make_interval(secs => $1)", seconds)
+
+    async with running_nodes(url, 2) as nodes:
+        ledgers = [node.ledger for node in nodes]
+        yield Books(ledgers, lambda: [each for node in nodes for each in node.thresholds], let_pass)
+
+
+@pytest.mark.parametrize(
+    ("demand", "limit"),
+    [
+        (Demand(KEY, Quota(requests_per_minute=7), is_start=True), "requests_per_minute"),
+        (Demand(KEY, Quota(max_concurrency=7), is_start=True), "max_concurrency"),
+        (Demand(USER, Quota(tokens_per_minute=650), tokens=100), "tokens_per_minute"),
+        (Demand(TEAM, Quota(budget=Budget(month=0.65)), cost=0.1), "reserved"),
+    ],
+)
+async def test_a_burst_gets_exactly_what_the_limit_allows(books, demand, limit):
+    burst = await asyncio.gather(*(books.take(demand) for _ in range(60)))
+    assert sorted(each.limit or "" for each in burst) == [""] * 7 + [limit] * 53
+
+
+async def test_the_minute_slides_and_refusals_do_not_count(books):
+    demand = Demand(KEY, Quota(requests_per_minute=2), is_start=True)
+    await books.settle(await books.take(demand))
+    books.let_pass(20)
+    await books.settle(await books.take(demand))
+    used, frees_in, empties_in = (await books.take(demand)).standing.requests
+    assert used == 2 and 30 < frees_in <= 40 and 50 < empties_in <= 60
+    books.let_pass(41)
+    assert [(await books.take(demand)).limit for _ in range(2)] == [None, "requests_per_minute"]
+
+
+async def test_demands_are_granted_together_or_not_at_all(books):
+    own, shared = Demand(KEY, Quota(max_concurrency=5), True), Demand(TEAM, Quota(max_concurrency=1), True)
+    first = await books.take(own, shared)
+    assert (await books.take(own, shared)).limit == "max_concurrency"
+    assert (await books.settle(first)).active == 0
+    assert (await books.take(own, shared)).limit is None
+
+
+async def test_tokens_are_reserved_and_then_count_as_they_were_used(books):
+    demand = Demand(KEY, Quota(tokens_per_minute=150), tokens=100)
+    first, second = await books.take(demand), await books.take(demand)
+    assert (await books.take(demand)).standing.reserved_tokens == 200
+    await books.settle(first, tokens=10)
+    books.let_pass(20)
+    await books.settle(second, tokens=145)
+    refused = await books.take(demand)
+    assert (refused.limit, refused.standing.tokens.used, refused.standing.reserved_tokens) == (
+        "tokens_per_minute",
+        155,
+        0,
+    )
+    assert 30 < refused.standing.tokens.frees_in <= 40
+
+
+async def test_a_reservation_replaces_the_requests_own_and_ends_as_spend(books):
+    quota = Quota(budget=Budget(day=1))
+    first = await books.take(Demand(USER, quota, cost=5))
+    assert (await books.take(Demand(USER, quota, cost=0.25), after=first)).limit is None
+    second = await books.take(Demand(USER, quota, cost=0.5))
+    assert (second.limit, second.standing.reserved_cost) == (None, 0.25)
+    standing = await books.settle(first, cost=1)
+    assert (standing.spent_today, standing.spent_this_month, standing.reserved_cost) == (1, 1, 0.5)
+    assert (await books.take(Demand(USER, quota, cost=0))).limit == "spent"
+    assert (await books.take(Demand(KEY, quota, cost=0))).limit is None
+
+
+async def test_only_the_current_period_counts(books):
+    taken = await books.take(Demand(KEY, Quota(budget=Budget(day=1, month=1)), cost=1))
+    assert (await books.settle(taken, cost=100, day="2001-01-01")).spent_this_month == 0
+    assert books.thresholds() == []
+
+
+async def test_each_threshold_is_announced_once(books):
+    demand = Demand(KEY, Quota(budget=Budget(day=10, month=100)), cost=0)
+    running = [await books.take(demand) for _ in range(12)]
+    await asyncio.gather(*(books.settle(taken, cost=1) for taken in running))
+    assert sorted(books.thresholds()) == [(KEY, "day", 80, 10), (KEY, "day", 100, 10)]
+
+
+async def test_numbers_that_a_client_can_make_huge_are_counted(books):
+    demand = Demand(KEY, Quota(tokens_per_minute=10**30, budget=Budget(day=1)), tokens=10**40, cost=1e308)
+    first = await books.take(demand)
+    assert (first.limit, (await books.take(demand)).limit) == (None, "tokens_per_minute")
+    await books.settle(first)
+    assert (await books.take(demand)).limit is None

@@ -1,0 +1,258 @@
+"""What only a shared ledger and shared slots must do, on a real PostgreSQL."""
+
+import asyncio
+
+import pytest
+
+from gateway.access.ledger import Charge, Demand, exceeded
+from gateway.audit.postgres.connection import Link
+from gateway.audit.record import timestamp
+from gateway.config.schema import Budget, Quota
+from gateway.core.account import Account, user_digest
+from gateway.core.errors import ApiError
+from gateway.routing.queue import Queue
+from gateway.upstreams.slots import Waiter
+from testbed.harness import until
+from testbed.postgres import query, running_postgres
+from tests.support.nodes import running_nodes
+
+KEY = Account("key", "a")
+QUOTA = Quota(max_concurrency=1, tokens_per_minute=1000, budget=Budget(day=10))
+DEMAND = Demand(KEY, QUOTA, is_start=True, tokens=100, cost=4)
+ADD_ROW = """
+    INSERT INTO request (id, run, started_at, node, key_name, end_user, endpoint, stream, outcome)
+    VALUES ($1, $2, now(), 'node', 'a', 'ann', '/route', false, 'running')
+"""
+# As the writer does it: the request's cost and the spend in one transaction.
+CHARGE_ROW = """
+    WITH before AS (SELECT coalesce(cost, 0) AS cost FROM request WHERE id = $1),
+    after AS (UPDATE request SET cost = $2, outcome = $3, prompt_tokens = 7 WHERE id = $1 RETURNING request AS whole)
+    SELECT add_spend(charges_of(whole, $2 - before.cost)) FROM before, after
+"""
+
+
+@pytest.fixture
+async def nodes(postgres_url):
+    async with running_nodes(postgres_url, 3) as running:
+        yield running
+
+
+def settle(node, request_id, cost=0, tokens=0):
+    node.ledger.settle(request_id, [(KEY, QUOTA)], Charge(timestamp()[:10], tokens, cost))
+
+
+async def money(node):
+    standing = await node.ledger.standing(KEY)
+    return standing.spent_today, standing.reserved_cost
+
+
+async def wait_for(slots, seconds=30, max_queue=100):
+    return await Queue().wait(Waiter("client", "model", [slots], seconds), max_queue, 30)
+
+
+def lose_next_answer(monkeypatch, channel):
+    async def commit_and_break(*arguments, **options):
+        monkeypatch.undo()
+        await Link.fetch_row(channel._link, *arguments, **options)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(channel._link, "fetch_row", commit_and_break)
+
+
+@pytest.mark.parametrize("is_settled_first", [False, True])
+async def test_a_cost_is_always_either_reserved_or_spent(nodes, postgres_url, is_settled_first):
+    one, other, _ = nodes
+    await one.ledger.take("req_1", [DEMAND])
+    query(postgres_url, ADD_ROW, "req_1", one.lease.id)
+    assert await money(other) == (0, 4)
+    query(postgres_url, CHARGE_ROW, "req_1", 1.0, "running")  # an attempt that failed
+    assert await money(other) == (1, 3)
+    (own,) = await one.ledger.take("req_1", [Demand(KEY, QUOTA, cost=5, billed=1)])
+    assert (own.spent_today, own.reserved_cost, await money(other)) == (0, 0, (1, 4))
+
+    if is_settled_first:
+        settle(one, "req_1", cost=3, tokens=7)
+        await one.quiet()
+    else:
+        query(postgres_url, CHARGE_ROW, "req_1", 3.0, "ok")
+    (seen,) = await other.ledger.take("req_2", [DEMAND._replace(cost=0)])
+    assert (seen.active, seen.tokens.used, seen.reserved_tokens, await money(other)) == (0, 7, 0, (3, 0))
+
+    query(postgres_url, CHARGE_ROW, "req_1", 3.0, "ok")
+    settle(one, "req_1", cost=3, tokens=7)
+    await one.quiet()
+    assert await money(other) == (3, 0)
+    query(postgres_url, "SELECT sweep_shared()")
+    assert query(postgres_url, "SELECT request_id FROM holding") == [{"request_id": "req_2"}]
+
+
+async def test_a_take_is_one_round_and_a_request_without_limits_none(nodes):
+    ledger = nodes[0].ledger
+    ledger.settle("req_0", [(KEY, Quota())], Charge(timestamp()[:10], 5, 5))
+    assert nodes[0].slots(None).has_room("model")
+    nodes[0].slots(None).take("model").release()
+    await asyncio.sleep(0.1)
+    assert ledger.rounds == nodes[0].peers._slots.rounds == 0
+    await ledger.take("req_1", [DEMAND, DEMAND._replace(account=Account("team", "t"))])
+    assert ledger.rounds == 1
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_cancelled_take_or_ask_leaks_nothing(nodes, postgres_url, turns):
+    one, slots = nodes[0], nodes[0].slots(1)
+    tasks = [asyncio.create_task(job) for job in (one.ledger.take("req_1", [DEMAND]), slots.ask("model"))]
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    settle(one, "req_1")
+    await one.quiet()
+    assert query(postgres_url, "SELECT FROM holding UNION ALL SELECT FROM slot_share WHERE held + wanted > 0") == []
+
+
+async def test_a_lost_answer_leaks_nothing_and_doubles_nothing(nodes, monkeypatch):
+    one, other, _ = nodes
+    lose_next_answer(monkeypatch, one.ledger)
+    with pytest.raises(ApiError, match="cannot be reached"):
+        await one.ledger.take("req_1", [DEMAND])
+    settle(one, "req_1")
+    (standing,) = await one.ledger.take("req_2", [DEMAND])
+    assert standing.active == 0
+
+    lose_next_answer(monkeypatch, one.ledger)
+    settle(one, "req_2", cost=9, tokens=7)
+    await until(lambda: one.thresholds)
+    (standing,) = await other.ledger.take("req_3", [DEMAND])
+    assert (standing.spent_today, standing.tokens.used, len(one.thresholds)) == (9, 7, 1)
+
+    lose_next_answer(monkeypatch, one.peers._slots)
+    with pytest.raises(ApiError, match="cannot be reached"):
+        await one.slots(1).ask("model")
+    assert await wait_for(other.slots(1))
+
+
+async def test_what_a_node_holds_dies_with_its_lease_and_a_frozen_node_puts_it_back(nodes, postgres_url):
+    one, other, _ = nodes
+    await one.ledger.take("req_1", [DEMAND])
+    await one.slots(1).ask("model")
+    waiting = asyncio.create_task(wait_for(other.slots(1)))
+    await until(lambda: query(postgres_url, "SELECT FROM slot_share WHERE wanted = 1"))
+
+    async with one.lease._turn:  # so that its heartbeat stands still
+        query(postgres_url, "SELECT end_run($1)", one.lease.id)
+        assert await money(other) == (0, 0)
+        (await waiting).release()
+
+    (standing,) = await one.ledger.take("req_2", [DEMAND])  # which finds the lease gone
+    assert (exceeded(DEMAND, standing), standing.reserved_cost) == ("max_concurrency", 4)
+    await one.quiet()
+    assert await other.slots(1).ask("model") is None
+
+
+async def test_erasure_and_retention_reach_a_users_counts(nodes, postgres_url):
+    user, quota = KEY._replace(user=user_digest("ann")), Quota(requests_per_minute=5, budget=Budget(day=1))
+    ledger = nodes[0].ledger
+    await ledger.take("req_1", [Demand(user, quota, is_start=True, cost=1)])
+    ledger.settle("req_1", [(user, quota)], Charge(timestamp()[:10], 0, 1))
+    await nodes[0].quiet()
+    query(postgres_url, ADD_ROW, "req_1", 0)
+    counts = "SELECT (SELECT count(*) FROM threshold) AS announced, (SELECT count(*) FROM minute_entry) AS counted"
+    assert query(postgres_url, counts) == [{"announced": 2, "counted": 1}]
+    query(postgres_url, "DELETE FROM spend")
+    query(postgres_url, "UPDATE request SET end_user = NULL")
+    assert query(postgres_url, counts) == [{"announced": 0, "counted": 0}]
+
+
+async def test_a_free_slot_takes_no_place_or_time_in_the_queue(nodes):
+    taken = [await wait_for(node.slots(2), seconds=0, max_queue=0) for node in nodes]
+    assert [slot is not None for slot in taken] == [True, True, False]
+    with pytest.raises(ApiError, match="Too many requests are waiting"):
+        await wait_for(nodes[2].slots(2), max_queue=0)
+    assert await wait_for(nodes[2].slots(2, "another"), seconds=0)
+
+
+async def test_a_freed_slot_wakes_another_node_which_does_not_poll(nodes, postgres_url):
+    slot = await wait_for(nodes[0].slots(1))
+    waiting = asyncio.create_task(wait_for(nodes[1].slots(1)))
+    await until(lambda: query(postgres_url, "SELECT FROM slot_share WHERE wanted = 1"))
+    await asyncio.sleep(0.3)
+    rounds = nodes[1].peers._slots.rounds
+    await asyncio.sleep(0.6)
+    assert not waiting.done() and nodes[1].peers._slots.rounds == rounds
+    slot.release()
+    assert await waiting
+
+
+async def test_nodes_take_turns_and_never_exceed_the_slots(nodes, postgres_url):
+    served, running, most = [], set(), 0
+
+    async def request(number):
+        nonlocal most
+        slot = await wait_for(nodes[number].slots(2))
+        served.append(number)
+        running.add(slot)
+        most = max(most, len(running))
+        await asyncio.sleep(0.003)
+        running.remove(slot)
+        slot.release()
+
+    blockers = [await wait_for(nodes[0].slots(2)) for _ in range(2)]
+    requests = asyncio.gather(*map(request, [0] * 60 + [1] * 5 + [2] * 5))
+    await until(lambda: query(postgres_url, "SELECT sum(wanted) FROM slot_share") == [{"sum": 70}])
+    for slot in blockers:
+        slot.release()
+    await requests
+    assert most <= 2 and set(served[30:]) == {0}
+
+
+async def test_cancelling_reaches_only_the_node_and_key_that_it_names(nodes, postgres_url):
+    one, other, third = nodes
+    for request_id in ("req_1", "req_2"):
+        query(postgres_url, ADD_ROW, request_id, one.lease.id)
+    for request_id, key_name in (("req_1", "b"), ("req_3", "a"), ("\0\udcff", None)):
+        assert not await other.peers.cancel(request_id, key_name)
+    assert not await other.peers.cancel_all("/route", None)
+    assert await other.peers.cancel("req_1", "a")
+    await until(lambda: one.cancelled == ["req_1"])
+    assert await other.peers.cancel_all("/route", "a")
+    await until(lambda: "req_2" in one.cancelled and not query(postgres_url, "SELECT FROM cancellation"))
+    assert other.cancelled == third.cancelled == []
+
+
+async def test_a_sign_in_holds_everywhere_until_it_ends(nodes, postgres_url):
+    one, other, _ = (node.peers.sign_ins for node in nodes)
+    digest = "ab" * 32
+    await one.add("cookie", digest, 60)
+    await one.add("stale", digest, -1)
+    assert [await other.find(cookie) for cookie in ("cookie", "stale", "\udcff")] == [digest, None, None]
+    assert digest not in str(query(postgres_url, "SELECT row::text FROM dashboard_session AS row"))
+    await other.remove("cookie")
+    assert await one.find("cookie") is None
+
+
+async def test_through_the_databases_death():
+    with running_postgres() as server:
+        async with running_nodes(server.url(), 2) as (strict, lenient):
+            lenient.serves_alone = True
+            await lenient.ledger.take("req_0", [DEMAND])
+            settle(lenient, "req_0", cost=2)
+            await lenient.ledger.take("req_1", [Demand(KEY, QUOTA, cost=0)])
+            await strict.ledger.take("req_2", [DEMAND])
+            await strict.slots(2).ask("model")
+            await strict.peers.sign_ins.add("cookie", "ab" * 32, 1)  # a commit that waits for all before it
+            server.kill()
+
+            for refused in (strict.ledger.take("req_3", [DEMAND]), wait_for(strict.slots(2))):
+                with pytest.raises(ApiError, match="cannot be reached"):
+                    await refused
+            settle(strict, "req_3")
+            standings = [(await lenient.ledger.take(id, [DEMAND]))[0] for id in ("req_4", "req_5")]
+            assert [(each.active, each.spent_today) for each in standings] == [(0, 2), (1, 2)]
+            settle(lenient, "req_4", cost=3)
+            assert await wait_for(lenient.slots(2), seconds=0)
+
+            await asyncio.to_thread(server.start)
+            await until(lambda: not any(each.is_down for node in (strict, lenient) for each in node.peers._channels))
+            assert await money(strict) == (5, 4)
+            assert await strict.slots(2).ask("model") is None
