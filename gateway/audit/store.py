@@ -10,11 +10,12 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
+from gateway.audit.key_store import KeyStore
 from gateway.audit.location import Database
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import LABEL_LENGTH, Record
 from gateway.core.account import Account
-from gateway.core.errors import Outcome
+from gateway.core.errors import Outcome, UserError
 from gateway.core.jsonio import Json
 
 if TYPE_CHECKING:
@@ -318,6 +319,15 @@ def open_blocking_reader(database: Database) -> AbstractContextManager[ReadableS
     from gateway.audit.sqlite import reading as sqlite
 
     return sqlite.open_blocking_reader(database)
+
+
+def open_key_store(database: Database, is_writable: bool) -> KeyStore:
+    """A writable one creates or migrates the log if need be."""
+    if isinstance(database, PostgresUrl):
+        raise UserError("`managed_keys` needs an SQLite log.")
+    from gateway.audit.sqlite.keys import SqliteKeyStore
+
+    return SqliteKeyStore(database, is_writable)
 
 
 def open_upkeep(database: Database, stop: threading.Event | None = None) -> Upkeep:

@@ -10,7 +10,7 @@ import yaml
 from msgspec.structs import replace
 
 from gateway.config.reader import INVALID, Reader
-from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Model, Upstream
+from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, Model, Upstream
 from gateway.core.errors import UserError
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -61,6 +61,21 @@ def load_audit(path: Path) -> Audit:
     if reader.problems:
         raise ConfigError(str(path), reader.problems)
     return _anchored(audit or Audit(), folder)
+
+
+def load_outline(path: Path) -> Config:
+    """What managing keys needs, which is none of the file's secrets: the keys' rules, the teams, and some names."""
+    folder = path.absolute().parent
+    skipped: dict[type, set[str]] = {
+        Config: set(Config.__struct_fields__) - {"node", "audit", "upstreams", "keys", "managed_keys", "teams"},
+        Upstream: set(Upstream.__struct_fields__) - {"name", "type"},
+        Key: {"key", "key_sha256"},
+    }
+    reader = Reader(folder, skipped=skipped)
+    config: Config = reader.read(_compose(_read(path), str(path)), Config, ())
+    if reader.problems:
+        raise ConfigError(str(path), reader.problems)
+    return replace(config, audit=_anchored(config.audit, folder))
 
 
 def _anchored(audit: Audit, folder: Path) -> Audit:

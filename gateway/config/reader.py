@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -17,6 +17,7 @@ import msgspec
 import yaml
 
 from gateway.config.schema import Launch, Model, Upstream
+from gateway.config.secret_files import read_value
 from gateway.core.jsonio import dumps
 from gateway.upstreams import TYPES, is_launched
 
@@ -24,7 +25,7 @@ Where = tuple[str | int, ...]
 
 INVALID: Any = object()
 _NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str", "timestamp"))
-_VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\}|file:([^}]+)\})?")
 _MAX_DEPTH = 40
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Left empty, each of these could mean all or none.
@@ -32,8 +33,13 @@ _NEVER_EMPTY = ("keys", "allow", "upstreams")
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, *, expands: bool = True, skipped: Mapping[type, Collection[str]] | None = None
+    ) -> None:
+        """Without `expands`, `${…}` is plain text. `skipped` names each section's settings that are left unread."""
         self.folder = folder
+        self._expands = expands
+        self._skipped = skipped or {}
         self.problems: list[tuple[int, str]] = []
         self._lines: dict[Where, int] = {}
 
@@ -92,11 +98,14 @@ class Reader:
     def _read_struct(self, entries: dict[str, yaml.Node], kind: type[msgspec.Struct], where: Where) -> Any:
         fields = _fields(kind)
         values: dict[str, Any] = {}
-        # An upstream's other settings decide which ones its models take.
-        for name, child in sorted(entries.items(), key=lambda entry: entry[0] == "models"):
+        # An upstream's other settings decide which ones its models take, and `managed_keys` what no `keys` means.
+        for name, child in sorted(entries.items(), key=lambda entry: entry[0] in ("models", "keys")):
+            is_empty = child.tag == _NULL or child.value == []
             if name not in fields:
                 self.report((*where, name), f"is not a setting{suggest(name, fields)}")
-            elif name in _NEVER_EMPTY and (child.tag == _NULL or child.value == []):
+            elif name in self._skipped.get(kind, ()) or (name == "keys" and is_empty and values.get("managed_keys")):
+                continue
+            elif name in _NEVER_EMPTY and is_empty:
                 advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
                 values[name] = self._refuse((*where, name), f"must not be empty{advice}")
             elif child.tag == _NULL:
@@ -180,14 +189,26 @@ class Reader:
         return value
 
     def _expand(self, text: str, where: Where) -> Any:
+        if not self._expands:
+            return text
         problems = []
 
         def value_of(match: re.Match[str]) -> str:
-            escaped, name, default = match.groups()
+            escaped, name, default, file = match.groups()
             if escaped:
                 return match[0][1:]
+            if file:
+                path = self.folder / os.path.expanduser(file)
+                try:
+                    return read_value(path)
+                except ValueError as error:
+                    problems.append(f"the file {path} {error}")
+                    return ""
             if name is None:  # left as text, a mistyped variable could become a key that anyone can guess
-                problems.append("a variable is written ${NAME} or ${NAME:-default}; for the text ${ write $${")
+                problems.append(
+                    "a variable is written ${NAME} or ${NAME:-default}, and a file ${file:PATH};"
+                    " for the text ${ write $${"
+                )
                 return ""
             if default is None and name not in os.environ:
                 problems.append(f"the environment variable {name} is not set")

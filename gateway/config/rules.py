@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 
 from yarl import URL
 
+from gateway.config.expiry import expiry_of
 from gateway.config.reader import Where, suggest
-from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Key, Model, Upstream, is_loopback
+from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Key, Model, Rules, Upstream, is_loopback
 from gateway.core.errors import ApiError
 from gateway.core.validate import check_parameters
 from gateway.prompts.templates import reload_template
@@ -29,16 +30,28 @@ def problems_of(config: Config) -> Problems:
     yield from _exposure(config)
     yield from _within(("upstreams",), _names([upstream.name for upstream in config.upstreams]))
     yield from _within(("keys",), _names([key.name for key in config.keys or ()]))
+    yield from _within(("teams",), _names([team.name for team in config.teams]))
     for position, upstream in enumerate(config.upstreams):
         yield from _within(("upstreams", position), _upstream(upstream))
     yield from _template_files(config)
-    names = {upstream.name for upstream in config.upstreams}
+    for position, team in enumerate(config.teams):
+        yield from _within(("teams", position), _rules(team, config))
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
-        yield from _within(("keys", position), _key(key, names))
+        yield from _within(("keys", position), _secrets(key))
+        yield from _within(("keys", position), problems_of_rules(key, config))
         for digest in key.digests:
             if owners.setdefault(digest, key.name) != key.name:
                 yield ("keys", position), f"has the same secret as '{owners[digest]}'"
+
+
+def problems_of_rules(key: Key, config: Config) -> Problems:
+    """For a key in the file and a managed one alike."""
+    yield from _rules(key, config)
+    teams = [team.name for team in config.teams]
+    if key.team is not None and key.team not in teams:
+        advice = suggest(key.team, teams) if teams else "; the file has no `teams`"
+        yield ("team",), f"is not the name of a team{advice}"
 
 
 def _within(outer: Where, problems: Problems) -> Problems:
@@ -56,7 +69,7 @@ def _names(names: list[str]) -> Problems:
 
 
 def _exposure(config: Config) -> Problems:
-    is_open = config.keys is None and not config.allow_anonymous
+    is_open = not config.requires_key and not config.allow_anonymous
     advice = "without keys lets anyone use the gateway: add `keys`, or set `allow_anonymous: true`"
     try:
         if not is_loopback(config.address[0]) and is_open:
@@ -75,7 +88,7 @@ def _exposure(config: Config) -> Problems:
             yield ("cors_origins", position), "must be an origin, such as https://chat.example.com, or '*'"
 
 
-def _key(key: Key, upstream_names: set[str]) -> Problems:
+def _secrets(key: Key) -> Problems:
     if not key.key and not key.key_sha256:
         yield (), "needs `key` or `key_sha256`"
     for position, secret in enumerate(key.key):
@@ -84,13 +97,21 @@ def _key(key: Key, upstream_names: set[str]) -> Problems:
     for position, digest in enumerate(key.key_sha256):
         if not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
             yield ("key_sha256", position), "must be 64 hexadecimal digits, as `gateway key new` prints"
-    for position, name in enumerate(key.upstreams or ()):
+
+
+def _rules(rules: Rules, config: Config) -> Problems:
+    upstream_names = {upstream.name for upstream in config.upstreams}
+    for position, name in enumerate(rules.upstreams or ()):
         if name not in upstream_names:
             yield ("upstreams", position), f"is not the name of an upstream{suggest(name, sorted(upstream_names))}"
-    if key.user_header and (
-        key.user_header.lower() in _CREDENTIAL_HEADERS or not _HEADER_NAME.fullmatch(key.user_header)
-    ):
+    header = rules.user_header
+    if header and (header.lower() in _CREDENTIAL_HEADERS or not _HEADER_NAME.fullmatch(header)):
         yield ("user_header",), "must name a header that holds no credential"
+    if rules.expires:
+        try:
+            expiry_of(rules.expires)
+        except ValueError:
+            yield ("expires",), "must be a date or a time, such as 2027-06-30 or 2027-06-30T18:00:00Z"
 
 
 def _upstream(upstream: Upstream) -> Problems:

@@ -11,6 +11,7 @@ from gateway.config.load import load_config
 from gateway.config.rules import problems_of
 from gateway.config.schema import Config
 from gateway.core.errors import UserError
+from gateway.core.jsonio import Json
 from gateway.server.state import Gateway
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,8 @@ class Reloader:
             return
         try:
             config, sha256 = load_config(self._path, self._listen)
-            if gateway.config.keys and not config.keys:
-                raise UserError("It has no `keys`. Switching authentication off takes a restart.")
+            if gateway.config.requires_key and not config.requires_key:
+                raise UserError("It has no `keys` or `managed_keys`. Switching authentication off takes a restart.")
             config, waiting = _without_restart_settings(config, gateway.config)
             for _, problem in problems_of(config) if "listen" in waiting else ():
                 raise UserError(f"Until a restart, {problem}")
@@ -40,9 +41,10 @@ class Reloader:
             log.error("The file was not reloaded, and the old configuration stays. %s", error)
             gateway.writer.add_event("reload_failed", {"file": str(self._path)})
             return
+        changes = _changes(gateway.config, config)
         gateway.configure(config)
         gateway.writer.add_event("rules", rules_of(config))
-        gateway.writer.add_event("reload", {"sha256": sha256, "needs_restart": waiting})
+        gateway.writer.add_event("reload", {"sha256": sha256, "needs_restart": waiting} | changes)
         for name in waiting:
             log.warning("The change to `%s` needs a restart", name)
         log.info("Reloaded %s", self._path)
@@ -64,6 +66,19 @@ class Reloader:
         except OSError:
             return None
         return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _changes(old: Config, new: Config) -> Json:
+    """Names alone, since a setting's value could be a secret."""
+    changes = {}
+    for section in ("keys", "teams", "upstreams"):
+        before, after = ({each.name: each for each in getattr(config, section) or ()} for config in (old, new))
+        changes[section] = {
+            "added": [name for name in after if name not in before],
+            "removed": [name for name in before if name not in after],
+            "changed": [name for name in after if name in before and before[name] != after[name]],
+        }
+    return changes
 
 
 def _without_restart_settings(new: Config, old: Config) -> tuple[Config, list[str]]:

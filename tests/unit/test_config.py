@@ -195,3 +195,45 @@ def test_a_tilde_that_names_no_user_is_part_of_the_path(load, problems, tmp_path
     assert load(MINIMAL + "audit: {database: ~gateway.db}\n").audit.database == tmp_path / "~gateway.db"
     [(line, problem)] = problems(MINIMAL + "    models: {chat: {template: ~chat.jinja}}\n")
     assert (line, "an existing file" in problem) == (5, True)
+
+
+@pytest.mark.parametrize(
+    "addition, problem",
+    [
+        ("teams: [{name: a}, {name: a}]", "teams[1].name: is used twice"),
+        ("teams: [{name: a, upstreams: gpus}]", "teams[0].upstreams[0]: is not the name of an upstream"),
+        ("teams: [{name: a, user_header: Cookie}]", "teams[0].user_header: must name a header"),
+        ("teams: [{name: a, roles: admin}]", "teams[0].roles: is not a setting"),
+        ("teams: [{name: a, expires: 2027-02-30}]", "teams[0].expires: must be a date or a time"),
+        ("keys: [{name: a, key: b, expires: soon}]", "keys[0].expires: must be a date or a time"),
+        ("keys: [{name: a, key: b, team: lab}]", "keys[0].team: is not the name of a team; the file has no"),
+        ("keys: [{name: a, key: b, team: lap}]\nteams: {name: lab}", "did you mean 'lab'?"),
+        ("keys: []\nmanaged_keys: false", "keys: must not be empty"),
+    ],
+)
+def test_teams_and_expiry_are_checked(problems, addition, problem):
+    [(line, found)] = problems(MINIMAL + addition)
+    assert line == 5 and problem in found
+
+
+@pytest.mark.parametrize("keys", ["", "keys: []\n", "keys:\n"])
+def test_managed_keys_count_as_authentication(load, keys):
+    assert load(f"{MINIMAL}{keys}listen: 0.0.0.0:4000\ntrusted_proxies: 10.0.0.1\nmanaged_keys: true").requires_key
+
+
+@pytest.mark.parametrize("saved", [b"s${X}", b"s${X}\n", codecs.BOM_UTF8 + b"s${X}\r\n", "s${X}\r\n".encode("utf-16")])
+def test_a_value_comes_from_a_file_as_editors_save_it(load, tmp_path, saved):
+    (tmp_path / "the secret").write_bytes(saved)
+    config = load(MINIMAL + "    api_key: a-${file:the secret}-$${file:b}")
+    assert config.upstreams[0].api_key == "a-s${X}-${file:b}"
+
+
+@pytest.mark.parametrize(
+    "name, problem",
+    [("gone", "does not exist"), ("blank", "is empty"), ("binary", "is not UTF-8"), (".", "is not a regular file")],
+)
+def test_a_file_that_gives_no_value_is_named(problems, tmp_path, name, problem):
+    (tmp_path / "blank").write_text("\n")
+    (tmp_path / "binary").write_bytes(b"abc\xff")
+    [(line, found)] = problems(MINIMAL + f"    api_key: ${{file:{name}}}")
+    assert line == 5 and f"{tmp_path / name} {problem}" in found

@@ -27,6 +27,8 @@ _STAND_IN_VIEWS = {
         CREATE TEMP VIEW user_spend (day, owner, name, user, cost) AS SELECT 0, 0, 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW key_use (key_name, at) AS SELECT 0, 0 WHERE 0;
         CREATE TEMP VIEW key_use_noted (seq) AS SELECT 0;
+        CREATE TEMP VIEW managed_key (name, rules, secrets, created_at, revoked_at, revision) AS
+            SELECT 0, 0, 0, 0, 0, 0 WHERE 0;
     """,
 }
 
