@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from gateway.access.managed import ManagedKeys
 from gateway.config.expiry import expiry_of
 from gateway.config.schema import Config, Key, Rules, Team, key_digest
 from gateway.core.errors import ApiError
@@ -23,6 +24,7 @@ class KeyRefused(ApiError):
 
 class Keyring:
     def __init__(self, config: Config) -> None:
+        self.managed = ManagedKeys()
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -34,19 +36,27 @@ class Keyring:
     def find(self, secret: str) -> Credential | None:
         """Raises `KeyRefused` for the secret of a key that may not be used."""
         # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
-        key = self._by_digest.get(digest := key_digest(secret))
-        if key and (problem := self._problem_with(key)):
+        key, problem = self._look_up(digest := key_digest(secret))
+        if key and problem:
             raise KeyRefused(key.name, problem)
         return Credential(key, digest) if key else None
 
     def by_digest(self, digest: str) -> Key | None:
         """The key that has this secret, if it may be used."""
-        key = self._by_digest.get(digest)
-        return None if key is None or self._problem_with(key) else key
+        key, problem = self._look_up(digest)
+        return None if problem else key
+
+    def problem_with(self, credential: Credential) -> str | None:
+        """Why a secret that was accepted no longer is."""
+        key, problem = self._look_up(credential.digest)
+        return problem if key and key.name == credential.key.name else "The key was removed"
 
     def current(self, key: Key) -> Key:
         """The key with the rules that it has now."""
-        return self._by_name.get(key.name, key)
+        if in_file := self._by_name.get(key.name):
+            return in_file
+        managed = self.managed.by_name.get(key.name)
+        return managed.key if managed else key
 
     def team_of(self, key: Key) -> Team | None:
         return self._teams.get(key.team) if key.team else None
@@ -57,7 +67,18 @@ class Keyring:
         keys = [key] if current is key else [key, current]
         return [*keys, *filter(None, map(self.team_of, keys))]
 
-    def _problem_with(self, key: Key) -> str | None:
+    def _look_up(self, digest: str) -> tuple[Key | None, str | None]:
+        """Whose secret it is, and why it may not be used."""
+        if key := self._by_digest.get(digest):
+            return key, self._lapse_of(key)
+        managed = self.managed.by_digest.get(digest)
+        if managed is None:
+            return None, None
+        if managed.key.name in self._by_name:  # made by a command that read another version of the file
+            return managed.key, "The API key has the name of a key in the gateway's file"
+        return managed.key, managed.problem_with(digest) or self._lapse_of(managed.key)
+
+    def _lapse_of(self, key: Key) -> str | None:
         if key.team is None:
             return _lapse(key, "The API key")
         if key.team not in self._teams:

@@ -11,7 +11,7 @@ from gateway.core.errors import UserError
 _COMMANDS = {
     "init": "setup:init",
     "check": "setup:check",
-    "key": "setup:key",
+    "key": "keys:key",
     "serve": "serve:serve",
     "route": "route:route",
     "pull": "pull:pull",

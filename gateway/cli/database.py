@@ -1,16 +1,21 @@
 """How the commands find and open the audit log."""
 
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
 from gateway.audit import location
 from gateway.audit.location import Database
-from gateway.audit.store import ReadableStore, StoreError, Upkeep, open_blocking_reader, open_upkeep
+from gateway.audit.key_store import KeyStore
+from gateway.audit.store import ReadableStore, StoreError, Upkeep, open_blocking_reader, open_key_store, open_upkeep
 from gateway.core.errors import UserError
+
+if TYPE_CHECKING:
+    from gateway.access.managed import ManagedKeys
+    from gateway.config.schema import Config
 
 T = TypeVar("T")
 
@@ -69,6 +74,30 @@ def maintaining(database: Database) -> Iterator[Upkeep]:
         upkeep = open_upkeep(database)
         upkeep.check_files()
         yield upkeep
+
+
+@contextmanager
+def changing_keys(database: Database) -> Iterator[KeyStore]:
+    with explained(database):
+        if not is_yet_to_be_made(database):
+            open_upkeep(database).check_files()
+        with closing(open_key_store(database, is_writable=True)) as store:
+            yield store
+
+
+def is_yet_to_be_made(database: Database) -> bool:
+    return isinstance(database, Path) and not database.exists()
+
+
+def managed_keys_of(config: "Config") -> "ManagedKeys":
+    """Neither creates nor migrates the log."""
+    from gateway.access.managed import ManagedKeys, decoded
+
+    database = config.audit.database
+    if not config.managed_keys or is_yet_to_be_made(database):
+        return ManagedKeys()
+    with explained(database), closing(open_key_store(database, is_writable=False)) as store:
+        return ManagedKeys(decoded(store.changed_since(0)))
 
 
 def result(read: Awaitable[T]) -> T:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from enum import Enum
 from pathlib import Path
 
+from gateway.access.managed import ManagedKey
 from gateway.audit.rules import config_of
 from gateway.audit.store import Destination, Routed
-from gateway.cli.database import reading, result
+from gateway.cli.database import managed_keys_of, reading, result
 from gateway.cli.output import counted, emit, print_rows, styled
 from gateway.config.schema import Config, Key, Rules
 from gateway.routing.policy import plan
@@ -34,8 +35,10 @@ def report_against_log(config: Config) -> None:
     # For each change, and within it each key, model, old and new route: the groups' sizes and latest ids.
     found: dict[Change, dict[tuple[str, ...], list[tuple[int, str]]]] = {change: defaultdict(list) for change in Change}
     changed = 0
+    managed = managed_keys_of(config).by_name
     for logged in groups:
-        changes = _changes(logged, old_configs[logged.rules] if logged.rules else None, config)
+        old = old_configs[logged.rules] if logged.rules else None
+        changes = _changes(logged, old, config, managed.get(logged.key or ""))
         changed += logged.requests if changes else 0
         was = _fate(logged)
         for change, now in changes.items():
@@ -60,16 +63,21 @@ def _fate(logged: Routed) -> str:
     return "refused" if logged.was_refused else "answered"
 
 
-def _changes(logged: Routed, old: Config | None, new: Config) -> dict[Change, str]:
+def _changes(logged: Routed, old: Config | None, new: Config, stored: ManagedKey | None) -> dict[Change, str]:
     """How the request would fare differently, each with where it would go or why it would not."""
     destination = logged.destination
-    is_managed = bool(old and old.managed_keys and not _key_in(old, logged))
-    stages, reason = _stages(new, logged, is_managed)
+    if stored and stored.stored.revoked_at:
+        return {}  # no file brings it back
+    # A managed key's own rules are not the file's to change, so both sides get those that it has now.
+    managed = stored.key if stored else None
+    if managed is None and logged.key and old and old.managed_keys and not _key_in(old, logged):
+        managed = Key(name=logged.key, team=logged.team)
+    stages, reason = _stages(new, logged, managed)
     if not stages:
         return {} if logged.was_refused and not destination else {Change.REFUSED: reason}
     if not destination and not logged.was_refused:
         return {}  # the gateway answered it by itself
-    before = _stages(old, logged, is_managed)[0] if old else []
+    before = _stages(old, logged, managed)[0] if old else []
     if stages == before:
         return {}
     changes = {}
@@ -98,15 +106,15 @@ def _key_in(config: Config, logged: Routed) -> Key | None:
     return next((key for key in config.keys or () if key.name == logged.key), None)
 
 
-def _rules(config: Config, logged: Routed, is_managed: bool) -> list[Rules] | str:
+def _rules(config: Config, logged: Routed, managed: Key | None) -> list[Rules] | str:
     """The rules of the request's key and team, or the reason that its key would not be accepted."""
     if not config.requires_key:
         return []
     if logged.key is None:
         return "a key is needed"
     key = _key_in(config, logged)
-    if key is None and is_managed and config.managed_keys:
-        key = Key(name=logged.key, team=logged.team)  # its own rules are not the file's to change
+    if key is None and config.managed_keys:
+        key = managed
     if key is None:
         return "the key is not in the file"
     if not key.enabled:
@@ -119,9 +127,9 @@ def _rules(config: Config, logged: Routed, is_managed: bool) -> list[Rules] | st
     return [key, team] if team.enabled else "the key's team is disabled"
 
 
-def _stages(config: Config, logged: Routed, is_managed: bool) -> tuple[Stages, str]:
+def _stages(config: Config, logged: Routed, managed: Key | None) -> tuple[Stages, str]:
     """Where the rules send the request, or else why they refuse it."""
-    rules = _rules(config, logged, is_managed)
+    rules = _rules(config, logged, managed)
     if isinstance(rules, str):
         return [], f"401: {rules}"
     found = plan(config, logged.model, rules, logged.also)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import click
 
+from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.config.load import load_config
 from gateway.config.reader import suggest
@@ -53,7 +54,10 @@ def _rules(config: Config, path: Path, key_name: str | None, team_name: str | No
 
     rules: list[Rules] = []
     if key_name is not None:
-        key = find("key", key_name, config.keys or ())
+        managed = managed_keys_of(config).by_name.get(key_name)
+        if managed and managed.stored.revoked_at:
+            raise UserError(f"401 invalid_api_key: The key '{key_name}' was revoked")
+        key = find("key", key_name, [managed.key] if managed else config.keys or ())
         rules.append(key)
         team_name = key.team if team_name is None else team_name
     if team_name is not None:

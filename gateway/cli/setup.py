@@ -1,20 +1,19 @@
-"""`gateway init`, `check` and `key new`."""
+"""`gateway init` and `check`."""
 
 import asyncio
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Protocol, runtime_checkable
 
 import click
-import yaml
 from msgspec.structs import asdict
 
+from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.unpriced import unpriced_models
 from gateway.config.load import load_config
-from gateway.config.schema import Config, Upstream, key_digest
+from gateway.config.schema import Config, Key, Quota, Rules, Upstream
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves
 from gateway.upstreams import TYPES, adapter_class
@@ -65,9 +64,14 @@ def init(config_path: Path) -> None:
 def check(config_path: Path, probe: bool, against_log: bool) -> None:
     """Validate the configuration file."""
     config, _ = load_config(config_path)
-    keys = _count(len(config.keys), "key") if config.keys else "no keys, so no authentication"
+    managed = managed_keys_of(config)
+    managed.refuse_collisions(config)
+    in_file, live = config.keys or (), [key for key, stored in managed.by_name.values() if not stored.revoked_at]
+    keys = _count(len(in_file), "key") if config.requires_key else "no keys, so no authentication"
+    if config.managed_keys:
+        keys += f" in the file, {_count(len(live), 'managed key')}"
     click.echo(f"{config_path} is valid: {_count(len(config.upstreams), 'upstream')}, {keys}.")
-    for warning in _warnings(config):
+    for warning in _warnings(config, [*in_file, *live]):
         click.echo(f"Warning: {warning}.")
     if against_log:
         from gateway.cli.replay import report_against_log
@@ -77,24 +81,7 @@ def check(config_path: Path, probe: bool, against_log: bool) -> None:
         raise UserError(f"{_count(failures, 'upstream')} failed the probe.")
 
 
-@click.group()
-def key() -> None:
-    """Make keys for clients."""
-
-
-@key.command()
-@click.argument("name")
-def new(name: str) -> None:
-    """Print a new key, and the entry for it that goes in the file."""
-    if not name or not name.isprintable():
-        raise UserError("A key's name must be printable text.")
-    secret = f"sk-gw-{secrets.token_urlsafe(32)}"
-    entry = yaml.safe_dump([{"name": name, "key_sha256": key_digest(secret)}], sort_keys=False, allow_unicode=True)
-    click.echo(f"The key, shown only this once:\n\n  {secret}\n\nIts entry in the configuration file:\n\nkeys:")
-    click.echo("\n".join(f"  {line}" for line in entry.splitlines()))
-
-
-def _warnings(config: Config) -> Iterator[str]:
+def _warnings(config: Config, keys: list[Key]) -> Iterator[str]:
     """What is valid, but does not do what it seems to."""
     for name in dict.fromkeys(name for names in config.routing.fallbacks.values() for name in names):
         if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
@@ -103,10 +90,20 @@ def _warnings(config: Config) -> Iterator[str]:
         for name, model in upstream.models.items():
             if model.template and not resolve_name(TYPES[upstream.type]).uses_templates:
                 yield f"the `template` of '{name}' is not used, since '{upstream.name}' applies its own"
-    for key in config.keys or ():
-        if key.budget and (key.budget.day is not None or key.budget.month is not None):
-            for name, models in unpriced_models(config, key).items():
-                yield f"the budget of key '{key.name}' does not limit what has no price at '{name}': {_quoted(models)}"
+    teams = {team.name: team for team in config.teams}
+    owners: list[tuple[str, Rules]] = [*(("team", team) for team in config.teams), *(("key", key) for key in keys)]
+    for kind, owner in owners:
+        team_name = owner.team if isinstance(owner, Key) else None
+        if team_name and team_name not in teams:
+            yield f"the managed key '{owner.name}' is refused, since its team '{team_name}' is not in the file"
+        elif _has_budget(owner) or _has_budget(owner.per_user):
+            budget = f"the {'budget' if _has_budget(owner) else '`per_user` budget'} of {kind} '{owner.name}'"
+            for name, models in unpriced_models(config, [owner, teams[team_name]] if team_name else [owner]).items():
+                yield f"{budget} does not limit what has no price at '{name}': {_quoted(models)}"
+
+
+def _has_budget(quota: Quota | None) -> bool:
+    return bool(quota and quota.budget and (quota.budget.day is not None or quota.budget.month is not None))
 
 
 async def _probe_all(config: Config) -> int:

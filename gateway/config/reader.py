@@ -52,7 +52,7 @@ class Reader:
         self.problems.append((self._lines.get(known, 1), f"{name}: {problem}" if name else problem))
 
     def read(self, node: yaml.Node, kind: Any, where: Where) -> Any:
-        self._lines.setdefault(where, node.start_mark.line + 1)
+        self._note_line(node, where)
         if len(where) > _MAX_DEPTH:
             return self._refuse(where[:4], "is nested too deeply, or refers to itself")
         origin, arguments = _unpack(kind)
@@ -85,11 +85,14 @@ class Reader:
             elif not isinstance(key, yaml.ScalarNode):
                 self.report(where, "has a key that is not plain text")
             else:
-                self._lines[(*where, key.value)] = key.start_mark.line + 1
+                self._lines[(*where, key.value)] = _line_of(key)
                 if key.value in own:
                     self.report((*where, key.value), "is given twice")
                 own[key.value] = value
         return merged | own
+
+    def _note_line(self, node: yaml.Node, where: Where) -> None:
+        self._lines.setdefault(where, _line_of(node))
 
     def _refuse(self, where: Where, problem: str) -> Any:
         self.report(where, problem)
@@ -131,7 +134,7 @@ class Reader:
         return {name: model for name, model in models.items() if model is not INVALID}
 
     def _read_model(self, node: yaml.Node, kind: type[Model], objection: str | None, where: Where) -> Any:
-        self._lines.setdefault(where, node.start_mark.line + 1)
+        self._note_line(node, where)
         if isinstance(node, yaml.ScalarNode):
             name = "" if node.tag == _NULL else self._read_scalar(node, str, where)
             return INVALID if name is INVALID else kind(name=name)
@@ -223,6 +226,11 @@ class Reader:
 def suggest(name: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=0.5)
     return f"; did you mean '{nearest[0]}'?" if nearest else f"; choose from {', '.join(valid)}"
+
+
+def _line_of(node: yaml.Node) -> int:
+    """A node that was made from JSON has no place in a text."""
+    return int(node.start_mark.line) + 1 if node.start_mark else 1
 
 
 def _model_class(upstream: dict[str, Any]) -> tuple[type[Model], str | None]:

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from importlib import resources
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlencode
 
 from aiohttp import web
 
 from gateway.audit.store import ReadableStore, StoreError, open_reader
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
-from gateway.dashboard import pages
+from gateway.dashboard import keys, pages
 from gateway.dashboard.rendering import render
 from gateway.dashboard.sessions import COOKIE, SESSION_SECONDS, Sessions, refuse_other_sites
 from gateway.server.state import Gateway
@@ -37,6 +37,7 @@ class Dashboard:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._sessions = Sessions(gateway.access)
+        gateway.before_keys_change.append(self._sessions.end_lapsed)
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
 
@@ -61,9 +62,12 @@ class Dashboard:
         path = [_valid(part) for part in request.path.split("/")[2:] if part]
         refuse_other_sites(request)
         if request.method == "POST" and gateway.access.keyring.is_required:
-            return await self._sign_in_or_out(request)
+            form = await self._read_form(request)
+            if path == ["keys"] and "action" in form:
+                return await self._change_key(request, frame, form)
+            return self._sign_in_or_out(request, form)
         if request.method not in ("GET", "HEAD"):
-            raise ApiError(405, "The dashboard is read-only.")
+            raise ApiError(405, "This page can only be read.")
         if (name := "/".join(path)) in _STATIC:
             return web.Response(body=self._files[name], content_type=_STATIC[name], charset="utf-8")
         key = self._sessions.admit(request)
@@ -75,6 +79,9 @@ class Dashboard:
                 return await self._page("overview.html", frame, lambda reader: pages.summary(reader, query))
             case ["live"]:
                 return _html(render("live.html", {"live": pages.live(gateway)}))
+            case ["keys"]:
+                frame["token"] = key and self._sessions.form_token(request, key)
+                return await self._keys_page(frame, query, {})
             case ["requests"]:
                 frame["known"] = pages.known_names(gateway.config)
                 return await self._page("requests.html", frame, lambda reader: pages.listing(reader, query))
@@ -86,15 +93,42 @@ class Dashboard:
                 return web.Response(body=body, content_type="application/json", charset="utf-8")
         raise ApiError(404, "There is no such page.")
 
-    async def _sign_in_or_out(self, request: web.Request) -> web.Response:
-        """The form posts to the page that was asked for, so that a link to a request survives signing in."""
+    async def _change_key(self, request: web.Request, frame: Json, form: dict[str, str]) -> web.Response:
+        viewer = self._sessions.admit(request)
+        assert viewer is not None
+        frame |= {"node": self._gateway.node, "viewer": viewer.name}
+        self._sessions.require_token(request, viewer, form.get("token", ""))
+        frame["token"] = form["token"]
+        try:
+            stored, secret = await keys.submit(self._gateway, viewer.name, form)
+        except ApiError as error:
+            if error.status == 404:
+                raise
+            # What was typed is kept, unless it would overwrite a change that its author has not seen.
+            typed = {"fields": form} if form["action"] in ("add", "set") and error.code != "key_changed" else {}
+            query = {} if form["action"] == "add" else {"name": form.get("name", "")}
+            return await self._keys_page(frame, query, typed | {"problem": error.message}, error.status)
+        if secret:  # in this reply alone, since a redirect would need it kept somewhere
+            return await self._keys_page(frame, {"name": stored.name}, {"secret": secret})
+        return web.Response(status=303, headers={"Location": f"/ui/keys?{urlencode({'name': stored.name})}"})
+
+    async def _keys_page(self, frame: Json, query: dict[str, str], outcome: Json, status: int = 200) -> web.Response:
+        async with self._reads:
+            values = frame | await keys.page(self._gateway, query) | {"problem": None, "secret": None} | outcome
+        template = "keys_one.html" if "name" in query else "keys.html"
+        return _html(await asyncio.to_thread(render, template, values), status)
+
+    async def _read_form(self, request: web.Request) -> dict[str, str]:
         if (request.content_length or _MAX_FORM_BYTES) >= _MAX_FORM_BYTES:
-            raise ApiError(400, "The form is empty, or too large to be a key.")
+            raise ApiError(400, "The form is empty, or too large.")
         try:
             async with asyncio.timeout(self._gateway.config.timeouts.idle):
-                form = dict(parse_qsl((await request.read()).decode(errors="replace")))
+                return dict(parse_qsl((await request.read()).decode(errors="replace")))
         except TimeoutError:
             raise ApiError(408, "The form did not arrive in time.") from None
+
+    def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
+        """The form posts to the page that was asked for, so that a link to a request survives signing in."""
         response = web.Response(status=303, headers={"Location": "/ui"})
         if "sign_out" in form:
             response.del_cookie(COOKIE, path="/ui")

@@ -1,5 +1,6 @@
 """Who may see the dashboard: an admin key, a browser that has shown one, or with no keys this machine alone."""
 
+import hmac
 import secrets
 import time
 from urllib.parse import urlsplit
@@ -21,6 +22,7 @@ class Sessions:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._open: dict[str, tuple[str, float]] = {}  # by the cookie's digest: the key's digest, and when it ends
+        self._form_secret = secrets.token_bytes(32)
 
     def admit(self, request: web.Request) -> Key | None:
         """The viewer's key, or None where there are no keys. Raises for anyone who may not look."""
@@ -52,6 +54,23 @@ class Sessions:
         cookie = secrets.token_urlsafe(32)
         self._open[key_digest(cookie)] = digest, time.time() + SESSION_SECONDS
         return cookie
+
+    def end_lapsed(self) -> None:
+        """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
+        by_digest = self._access.keyring.by_digest
+        self._open = {
+            cookie: (digest, ends_at)
+            for cookie, (digest, ends_at) in self._open.items()
+            if (key := by_digest(digest)) and "admin" in key.roles
+        }
+
+    def form_token(self, request: web.Request, viewer: Key) -> str:
+        """Proof that a form came from a page that this sign-in was given, which no other site can read."""
+        return hmac.new(self._form_secret, f"{_cookie_digest(request)} {viewer.name}".encode(), "sha256").hexdigest()
+
+    def require_token(self, request: web.Request, viewer: Key, token: str) -> None:
+        if not hmac.compare_digest(token.encode(), self.form_token(request, viewer).encode()):
+            raise ApiError(403, "The form is not from this sign-in. Load the page again.")
 
     def close(self, request: web.Request) -> None:
         self._open.pop(_cookie_digest(request), None)

@@ -46,7 +46,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     reloader = Reloader(gateway, path, listen)
     stop_signals: asyncio.Queue[None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGHUP, reloader.reload)
+    loop.add_signal_handler(signal.SIGHUP, reloader.request)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop_signals.put_nowait, None)
     runner = web.AppRunner(
@@ -63,6 +63,9 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     chores = [drop_stalled_clients(gateway, runner.server), retention]
     tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
     try:
+        await gateway.prepare(config)
+        gateway.follow_managed_keys()
+        tasks.append(asyncio.create_task(reloader.run()))
         listening = await Listener(gateway, runner.server).listen()
         start = {"version": __version__, "sha256": sha256, "interrupted": gateway.interrupted_at_start}
         gateway.writer.add_event("start", start)
@@ -83,6 +86,8 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await asyncio.gather(*tasks, return_exceptions=True)
         await runner.cleanup()
         await gateway.router.close()
+        if gateway.key_service:
+            await gateway.key_service.close()
         await gateway.writer.close(is_complete=not gateway.running)
         process_log.flush()
 

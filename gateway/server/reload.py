@@ -24,8 +24,21 @@ class Reloader:
         self._gateway = gateway
         self._path = path
         self._listen = listen
+        self._is_wanted = asyncio.Event()
 
-    def reload(self) -> None:
+    def request(self) -> None:
+        self._is_wanted.set()
+
+    async def run(self) -> None:
+        """Reload when asked to, one reload at a time."""
+        while await self._is_wanted.wait():
+            self._is_wanted.clear()
+            try:
+                await self._reload()
+            except Exception:
+                log.exception("The reload failed inside the gateway")  # the next one must still be tried
+
+    async def _reload(self) -> None:
         gateway = self._gateway
         if self._path is None:
             log.warning("Nothing to reload: the gateway was started without a configuration file")
@@ -37,6 +50,7 @@ class Reloader:
             config, waiting = _without_restart_settings(config, gateway.config)
             for _, problem in problems_of(config) if "listen" in waiting else ():
                 raise UserError(f"Until a restart, {problem}")
+            await gateway.prepare(config)
         except UserError as error:
             log.error("The file was not reloaded, and the old configuration stays. %s", error)
             gateway.writer.add_event("reload_failed", {"file": str(self._path)})
@@ -57,7 +71,7 @@ class Reloader:
             current = self._signature()
             if current == previous != loaded and current is not None:
                 loaded = current
-                self.reload()
+                self.request()
             previous = current
 
     def _signature(self) -> tuple[int, int, int] | None:

@@ -39,6 +39,8 @@ def create_app(gateway: Gateway) -> web.Application:
     metrics = Metrics(gateway)
     gateway.observers.append(metrics.observe)
     app.router.add_get("/metrics", metrics.handle)
+    for path in ("/admin/keys", "/admin/keys/{name:[^/]+}", "/admin/keys/{name:[^/]+}/{action:rotate}"):
+        app.router.add_route("*", path, _admin)
     app.router.add_route("*", "/ui{page:(?s:/.*)?}", _dashboard(gateway))
     app.router.add_route("*", "/{path:(?s:.*)}", _anything_else)
     return app
@@ -64,6 +66,12 @@ def _dashboard(gateway: Gateway) -> Handler:
         return await load()(request)
 
     return handle
+
+
+async def _admin(request: web.Request) -> web.StreamResponse:
+    from gateway.server.admin import handle  # on first use, as the dashboard is
+
+    return await handle(request)
 
 
 def _with_key(work: KeyedHandler, dialect: type[Dialect] = Dialect) -> Handler:

@@ -3,13 +3,16 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
 from gateway.access.keys import Credential
 from gateway.access.ledger import Threshold
+from gateway.access.managed import ManagedKeys
 from gateway.access.memory_ledger import DailySpend, MemoryLedger
 from gateway.audit.record import Record, timestamp
 from gateway.audit.store import Spend, open_reader, open_store
@@ -20,6 +23,9 @@ from gateway.core.errors import ApiError
 from gateway.routing.router import Router
 from gateway.server.access import Access
 from gateway.server.buffers import Buffers
+
+if TYPE_CHECKING:
+    from gateway.server.key_service import KeyService
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +50,7 @@ class Gateway:
         self.interrupted_at_start = store.interrupted_at_start
         self.writer = Writer(store, config.audit)
         self.access = Access(config)
+        self.key_service: KeyService | None = None  # until `managed_keys` is first set
         self.router = Router(config, self.access.keyring)
         self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
         self.buffers = Buffers(config.limits.max_buffered_bytes)
@@ -51,6 +58,7 @@ class Gateway:
         self.is_stopping = False
         # Each is called with every finished record.
         self.observers: list[Callable[[Record], None]] = []
+        self.before_keys_change: list[Callable[[], None]] = []
         self.budget_thresholds: list[Callable[[Threshold], None]] = []
         for spend in store.spend_since(timestamp()[:7]):
             self.add_spend(spend)
@@ -59,16 +67,45 @@ class Gateway:
     def refuses_everything(self) -> bool:
         return self.is_stopping or (self.writer.failure is not None and self.config.audit.on_failure == "refuse")
 
+    async def prepare(self, config: Config) -> None:
+        """What has to precede `configure`, or the first request. Raises `UserError` if `config` cannot be used."""
+        if config.managed_keys:
+            from gateway.server.key_service import KeyService
+
+            self.key_service = self.key_service or KeyService(self, config)
+            await self.key_service.prepare(config)
+
     def configure(self, config: Config) -> None:
-        self.config = config
-        self.access.configure(config)
+        with self.changing_keys():
+            self.config = config
+            self.access.configure(config)
+            self.follow_managed_keys()
         self.router.configure(config)
         self.buffers.configure(config.limits.max_buffered_bytes)
+
+    def follow_managed_keys(self) -> None:
+        """Start or stop, as the configuration says."""
+        if self.key_service and self.config.managed_keys:
+            self.access.keyring.managed = self.key_service.keys
+            self.key_service.start()
+        elif self.key_service:
+            self.access.keyring.managed = ManagedKeys()
+            self.key_service.stop()
+
+    @contextmanager
+    def changing_keys(self, names: Container[str] | None = None) -> Iterator[None]:
+        """Around a change to these keys, or to any."""
+        for observe in self.before_keys_change:
+            observe()
+        yield
+        self.end_requests_without_key(names)
+
+    def end_requests_without_key(self, names: Container[str] | None) -> None:
         for running in self.running.values():
             shown = running.credential
-            key = shown and self.access.keyring.by_digest(shown.digest)
-            if shown and (key is None or key.name != shown.key.name):
-                running.stop(ApiError(401, "The key was removed", "invalid_api_key", outcome="cancelled"))
+            is_affected = shown is not None and (names is None or shown.key.name in names)
+            if shown and is_affected and (problem := self.access.keyring.problem_with(shown)):
+                running.stop(ApiError(401, problem, "invalid_api_key", outcome="cancelled"))
 
     def add_spend(self, spend: Spend) -> None:
         self.ledger.add_spend(spend.account, spend.day, spend.cost)

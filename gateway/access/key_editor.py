@@ -1,0 +1,149 @@
+"""Making, changing, rotating and revoking managed keys: the same for the commands, the admin API and the dashboard."""
+
+import secrets
+import time
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
+
+from gateway.access.key_rules import SECRET_SETTINGS, Nodes, read_rules, refusal, require_rule
+from gateway.audit.key_store import KeyChange, KeyStore, Secret, StoredKey
+from gateway.audit.record import timestamp
+from gateway.config.schema import Config, key_digest
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json
+
+# Whoever steals an admin key must not be able to make another, or to keep prompts out of the log.
+COMMAND_ONLY_RULES = ("roles", "bodies")
+_MAX_NAME_LENGTH = 100
+_MAX_GRACE_SECONDS = 366 * 86400
+_ENDED_SECRETS_KEPT = 10  # so that a client which still sends one is logged under the key's name
+
+
+class Author(NamedTuple):
+    name: str  # of the admin key, or of the system's user
+    via: Literal["command", "api", "dashboard"]
+
+
+class Edited(NamedTuple):
+    stored: StoredKey
+    secret: str | None = None  # a new one, which is never known again
+
+
+def new_secret() -> str:
+    return f"sk-gw-{secrets.token_urlsafe(32)}"
+
+
+class KeyEditor:
+    """Its methods block, and refuse with an `ApiError`. With `revision`, a key that has changed since is refused."""
+
+    def __init__(self, store: KeyStore, config: Config, node: str, author: Author) -> None:
+        self._store = store
+        self._config = config
+        self._node = node
+        self._author = author
+
+    def add(self, name: str, nodes: Nodes, reuses_name: bool = False) -> Edited:
+        """`reuses_name` accepts the log and spend of a revoked or removed key of this name."""
+        self._check_name(name)
+        self._check_permitted(nodes)
+        rules, secret = read_rules(nodes, self._config), new_secret()
+        has_history = self._store.has_history(name)
+
+        def decide(former: StoredKey | None) -> KeyChange:
+            if former and not former.revoked_at:
+                raise ApiError(409, f"There is a key '{name}' already", "key_exists")
+            if (former or has_history) and not reuses_name:
+                raise ApiError(
+                    409,
+                    f"A {'revoked' if former else 'former'} key had the name '{name}', and a new one would inherit its"
+                    " log and spend. Choose another name, or use `gateway key add --reuse-name`",
+                    "key_exists",
+                )
+            key = StoredKey(name, rules, _renewed(former.secrets if former else (), secret, grace=0), timestamp())
+            return self._noted("add", key, {"rules": rules, "reused_name": bool(former or has_history)})
+
+        return Edited(self._store.change(name, decide, self._node), secret)
+
+    def set(self, name: str, nodes: Nodes, removed: Collection[str], revision: int | None = None) -> Edited:
+        """Each rule that is named is replaced whole, and the others stay."""
+        named = {*nodes, *removed}
+        self._check_permitted(named)
+        for rule in removed:
+            require_rule(rule)
+        if not named:
+            raise refusal("Name at least one rule to change")
+        given = read_rules(nodes, self._config)
+
+        def change(key: StoredKey) -> KeyChange:
+            self._check_has_no_roles(key)
+            rules = {rule: value for rule, value in key.rules.items() if rule not in named} | given
+            changed = [rule for rule in sorted(named) if rules.get(rule) != key.rules.get(rule)]
+            new, old = ({rule: each.get(rule) for rule in changed} for each in (rules, key.rules))
+            return self._noted("set", key._replace(rules=rules), {"rules": new, "was": old})
+
+        return Edited(self._change(name, change, revision))
+
+    def rotate(self, name: str, grace: object, revision: int | None = None) -> Edited:
+        if isinstance(grace, bool) or not isinstance(grace, int | float) or not 0 <= grace <= _MAX_GRACE_SECONDS:
+            raise refusal(f"grace: must be a number of seconds from 0 to {_MAX_GRACE_SECONDS}")
+        secret = new_secret()
+
+        def change(key: StoredKey) -> KeyChange:
+            self._check_has_no_roles(key)
+            return self._noted("rotate", key._replace(secrets=_renewed(key.secrets, secret, grace)), {"grace": grace})
+
+        return Edited(self._change(name, change, revision), secret)
+
+    def revoke(self, name: str) -> Edited:
+        return Edited(self._change(name, lambda key: self._noted("revoke", key._replace(revoked_at=timestamp()), {})))
+
+    def _change(self, name: str, change: Callable[[StoredKey], KeyChange], revision: int | None = None) -> StoredKey:
+        def decide(key: StoredKey | None) -> KeyChange:
+            if self._is_in_file(name):
+                raise ApiError(409, f"The key '{name}' is in the file, and can be changed only there", "key_in_file")
+            if key is None:
+                raise ApiError(404, f"There is no key '{name}'", "key_not_found")
+            if key.revoked_at:
+                raise ApiError(409, f"The key '{name}' was revoked", "key_revoked")
+            if revision not in (None, key.revision):
+                raise ApiError(409, f"The key '{name}' has changed since the page was loaded", "key_changed")
+            return change(key)
+
+        if not name.isprintable():
+            raise ApiError(404, "There is no such key", "key_not_found")
+        return self._store.change(name, decide, self._node)
+
+    def _noted(self, action: str, key: StoredKey, detail: Json) -> KeyChange:
+        author = self._author
+        return KeyChange(key, {"action": action, "key": key.name, "by": author.name, "via": author.via} | detail)
+
+    def _is_in_file(self, name: str) -> bool:
+        return any(key.name == name for key in self._config.keys or ())
+
+    def _check_name(self, name: str) -> None:
+        # A name of dots alone could not stand in a URL's path.
+        if not (name.strip(".") and name.isprintable() and name == name.strip() and len(name) <= _MAX_NAME_LENGTH):
+            raise refusal(
+                f"name: must be 1 to {_MAX_NAME_LENGTH} printable characters, not only dots, with no space at an end"
+            )
+        if self._is_in_file(name):
+            raise ApiError(409, f"The file has a key '{name}' already", "key_exists")
+
+    def _check_permitted(self, rules: Collection[str]) -> None:
+        for rule in (*COMMAND_ONLY_RULES, *SECRET_SETTINGS):
+            if rule in rules and self._author.via != "command":
+                raise ApiError(403, f"`{rule}` cannot be set over HTTP", "not_over_http", param=rule)
+
+    def _check_has_no_roles(self, key: StoredKey) -> None:
+        if key.rules.get("roles") and self._author.via != "command":
+            raise ApiError(403, "A key that has roles is changed only with `gateway key`", "not_over_http")
+
+
+def _renewed(former: tuple[Secret, ...], secret: str, grace: float) -> tuple[Secret, ...]:
+    """No old secret outlasts this grace, whatever an earlier rotation gave it."""
+    now = time.time()
+    ends = [(digest, now + grace if ends_at is None else min(ends_at, now + grace)) for digest, ends_at in former]
+    lasting = [Secret(digest, end) for digest, end in ends if end > now]
+    # 0 is in the past on every gateway's clock.
+    ended = [Secret(digest, 0) for digest, end in ends if end <= now]
+    return (Secret(key_digest(secret)), *lasting, *ended[:_ENDED_SECRETS_KEPT])

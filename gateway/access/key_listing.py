@@ -1,0 +1,55 @@
+"""What the commands, the admin API and the dashboard show of a key. No secret or hash is part of it."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from gateway.access.key_rules import rules_of
+from gateway.access.managed import ManagedKey
+from gateway.audit.key_store import StoredKey
+from gateway.audit.record import timestamp
+from gateway.audit.store import KeyActivity
+from gateway.config.expiry import expiry_of
+from gateway.config.schema import Config, Key, Rules
+from gateway.core.jsonio import Json
+
+Listed = tuple[Key, StoredKey | None]  # None for a key in the file
+
+
+def all_keys(config: Config, managed: Iterable[ManagedKey]) -> list[Listed]:
+    """The file's keys in its order, then the managed ones by name, with the revoked ones last."""
+    by_name = sorted(managed, key=lambda each: (each.stored.revoked_at is not None, each.key.name))
+    return [*((key, None) for key in config.keys or ()), *by_name]
+
+
+def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivity]) -> Json:
+    key, stored = listed
+    activity = activities.get(key.name, KeyActivity())
+    grace_ends = max((secret.ends_at or 0 for secret in stored.secrets), default=0) if stored else 0
+    return {
+        "name": key.name,
+        "source": "managed" if stored else "file",
+        "state": "revoked" if stored and stored.revoked_at else _state(key, config),
+        "team": key.team,
+        "rules": stored.rules if stored else rules_of(key),
+        "created_at": stored and stored.created_at,
+        "revoked_at": stored and stored.revoked_at,
+        "grace_ends_at": timestamp(grace_ends) if grace_ends > time.time() else None,
+        "last_used": activity.last_used,
+        "spent": {"day": round(activity.spent_today, 12), "month": round(activity.spent_this_month, 12)},
+    }
+
+
+def _state(key: Key, config: Config) -> str:
+    if lapse := _lapse(key):
+        return lapse
+    if key.team is None:
+        return "active"
+    team = next((team for team in config.teams if team.name == key.team), None)
+    lapse = _lapse(team) if team else "gone"
+    return f"team_{lapse}" if lapse else "active"
+
+
+def _lapse(rules: Rules) -> str | None:
+    if not rules.enabled:
+        return "disabled"
+    return "expired" if rules.expires and time.time() >= expiry_of(rules.expires) else None

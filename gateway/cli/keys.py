@@ -1,0 +1,156 @@
+"""`gateway key`. Its commands need no running gateway, and none of the file's secrets."""
+
+import getpass
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+import yaml
+
+from gateway.access.key_editor import Author, KeyEditor, new_secret
+from gateway.access.key_listing import all_keys, describe
+from gateway.access.key_rules import Nodes, node_of_yaml, nodes_of_json
+from gateway.cli.database import changing_keys, is_yet_to_be_made, managed_keys_of, reading, result
+from gateway.cli.options import config_option
+from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
+from gateway.config.load import load_outline
+from gateway.config.schema import key_digest
+from gateway.core.errors import ApiError, UserError
+from gateway.core.jsonio import Json, dumps
+
+_COLUMNS = ("name", "source", "state", "team", "last_used", "spent_today", "spent_this_month", "rules")
+
+_set_option = click.option(
+    "--set", "settings", metavar="RULE=YAML", multiple=True, help="A rule as in the file, such as 'budget={day: 5}'."
+)
+_team_option = click.option("--team", metavar="NAME", help="One of the file's teams.")
+_expires_option = click.option("--expires", metavar="WHEN", help="A date, through which it is valid in UTC, or a time.")
+
+
+@click.group()
+def key() -> None:
+    """Make, list, change and revoke keys for clients."""
+
+
+@key.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Print a new key, and the entry for it that goes in the file."""
+    if not name or not name.isprintable():
+        raise UserError("A key's name must be printable text.")
+    secret = new_secret()
+    entry = yaml.safe_dump([{"name": name, "key_sha256": key_digest(secret)}], sort_keys=False, allow_unicode=True)
+    click.echo(f"The key, shown only this once:\n\n  {secret}\n\nIts entry in the configuration file:\n\nkeys:")
+    click.echo("\n".join(f"  {line}" for line in entry.splitlines()))
+
+
+@key.command()
+@click.argument("name")
+@_team_option
+@_expires_option
+@_set_option
+@click.option(
+    "--reuse-name", is_flag=True, help="Take over the log and spend of a revoked or removed key of this name."
+)
+@config_option
+def add(name: str, settings: tuple[str, ...], reuse_name: bool, config_path: Path, **options: str | None) -> None:
+    """Make a managed key, and print its secret."""
+    with _editing(config_path) as editor:
+        click.echo(editor.add(name, _nodes(settings, options), reuse_name).secret)
+    click.echo(f"Made the key '{name}'. Its secret is shown only this once.", err=True)
+
+
+@key.command("list")
+@click.option("--format", type=click.Choice(FORMATS), default="table", show_default=True)
+@config_option
+def list_keys(format: str, config_path: Path) -> None:
+    """List the file's keys and the managed ones, with their last use and spend."""
+    config, activities = load_outline(config_path), {}
+    if not is_yet_to_be_made(config.audit.database):
+        with reading(config.audit.database) as reader:
+            activities = result(reader.key_activity())
+    keys = [describe(each, config, activities) for each in all_keys(config, managed_keys_of(config).by_name.values())]
+    if format == "jsonl":
+        emit("".join(map(json_line, keys)))
+    else:
+        rows = [_row(each, is_for_people=format == "table") for each in keys]
+        print_rows(format, _COLUMNS, [rows], whole=("name",), optional=("rules", "source"))
+
+
+@key.command("set")
+@click.argument("name")
+@_team_option
+@_expires_option
+@_set_option
+@config_option
+def set_rules(name: str, settings: tuple[str, ...], config_path: Path, **options: str | None) -> None:
+    """Change a managed key's rules. Each one given is replaced whole, and RULE=null removes it."""
+    with _editing(config_path) as editor:
+        nodes = _nodes(settings, options)
+        given = {rule: node for rule, node in nodes.items() if node.tag != "tag:yaml.org,2002:null"}
+        editor.set(name, given, nodes.keys() - given.keys())
+    click.echo(f"Changed the key '{name}'.", err=True)
+
+
+@key.command()
+@click.argument("name")
+@click.option("--grace", type=float, default=0, metavar="SECONDS", help="How long the old secret lasts. [default: 0]")
+@config_option
+def rotate(name: str, grace: float, config_path: Path) -> None:
+    """Give a managed key a new secret, and print it."""
+    with _editing(config_path) as editor:
+        click.echo(editor.rotate(name, grace).secret)
+    old = f"lasts {grace:,.0f} s more" if grace else "has ended"
+    click.echo(f"The new secret of '{name}' is shown only this once. The old one {old}.", err=True)
+
+
+@key.command()
+@click.argument("name")
+@config_option
+def revoke(name: str, config_path: Path) -> None:
+    """End a managed key for good, and its running requests."""
+    with _editing(config_path) as editor:
+        editor.revoke(name)
+    click.echo(f"Revoked the key '{name}'.", err=True)
+
+
+@contextmanager
+def _editing(config_path: Path) -> Iterator[KeyEditor]:
+    config = load_outline(config_path)
+    if not config.managed_keys:
+        raise UserError(f"{config_path} needs `managed_keys: true`. For a key in the file, use `gateway key new`.")
+    try:
+        with changing_keys(config.audit.database) as store:
+            yield KeyEditor(store, config, socket.gethostname(), Author(_user(), "command"))
+    except ApiError as error:
+        raise UserError(visible(error.message)) from None
+
+
+def _user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
+
+
+def _nodes(settings: tuple[str, ...], options: dict[str, str | None]) -> Nodes:
+    nodes = nodes_of_json({name: value for name, value in options.items() if value is not None})
+    for setting in settings:
+        rule, _, text = setting.partition("=")
+        node = node_of_yaml(text, f"The value of `{rule}`")
+        if node is None:  # as from a shell variable that is not set, which must not lift a limit
+            raise UserError("--set takes RULE=YAML, such as requests_per_minute=60. RULE=null removes a rule.")
+        if nodes.setdefault(rule, node) is not node:
+            raise UserError(f"`{rule}` is given twice.")
+    return nodes
+
+
+def _row(described: Json, is_for_people: bool) -> list[object]:
+    last_used, spent = described["last_used"], list(described["spent"].values())
+    if is_for_people:
+        last_used, spent = last_used and last_used[:19], list(map(money, spent))
+    rules = {rule: value for rule, value in described["rules"].items() if rule != "team"}
+    return [*(described[name] for name in _COLUMNS[:4]), last_used, *spent, dumps(rules).decode() if rules else None]

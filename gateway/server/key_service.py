@@ -1,0 +1,105 @@
+"""Keeps a gateway's managed keys in step with the database, and makes its changes. Both happen off the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+from gateway.access.key_editor import Author, Edited, KeyEditor
+from gateway.access.managed import ManagedKeys, decoded
+from gateway.audit.key_store import KeyStore
+from gateway.audit.store import StoreError, open_key_store
+from gateway.config.schema import Config
+from gateway.core.errors import ApiError, UserError
+
+if TYPE_CHECKING:
+    from gateway.server.state import Gateway
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.25
+
+
+class _StoreThread:
+    """A connection, and the one thread that uses it."""
+
+    def __init__(self, config: Config) -> None:
+        self._database = config.audit.database
+        self._thread = ThreadPoolExecutor(1, "keys")
+        self._store: KeyStore | None = None
+
+    async def run(self, work: Callable[[KeyStore], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(lambda: work(self._opened())))
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(lambda: self._store and self._store.close()))
+        self._thread.shutdown()
+
+    def _opened(self) -> KeyStore:
+        self._store = self._store or open_key_store(self._database, is_writable=True)
+        return self._store
+
+
+class KeyService:
+    def __init__(self, gateway: "Gateway", config: Config) -> None:
+        self.keys = ManagedKeys()
+        self._gateway = gateway
+        # Apart, so that a change which waits for the database's lock does not delay a revocation made elsewhere.
+        self._reads, self._writes = _StoreThread(config), _StoreThread(config)
+        self._follower: asyncio.Task[None] | None = None
+
+    async def prepare(self, config: Config) -> None:
+        """Load what has changed. Raises `UserError` if `config` cannot be put into effect."""
+        try:
+            await self.catch_up()
+        except StoreError as error:
+            raise UserError(f"The managed keys cannot be read: {error}") from None
+        self.keys.refuse_collisions(config)
+
+    def start(self) -> None:
+        self._follower = self._follower or asyncio.create_task(self._follow())
+
+    def stop(self) -> None:
+        if self._follower:
+            self._follower.cancel()
+        self._follower = None
+
+    async def close(self) -> None:
+        self.stop()
+        await self._reads.close()
+        await self._writes.close()
+
+    async def catch_up(self) -> None:
+        revision = self.keys.revision
+        if changed := await self._reads.run(lambda store: decoded(store.changed_since(revision))):
+            with self._gateway.changing_keys({each.key.name for each in changed}):
+                self.keys.update(changed)
+
+    async def edit(self, author: Author, work: Callable[[KeyEditor], Edited]) -> Edited:
+        """The change is in effect here when this returns."""
+        config, node = self._gateway.config, self._gateway.node
+        try:
+            if failure := self._gateway.writer.failure:  # the file may no longer be the one at the log's path
+                raise StoreError(failure)
+            edited = await self._writes.run(lambda store: work(KeyEditor(store, config, node, author)))
+            await self.catch_up()
+        except (StoreError, UserError) as error:
+            raise ApiError(503, f"The keys cannot be changed: {error}", "audit_unavailable", retry_after=1) from None
+        return edited
+
+    async def _follow(self) -> None:
+        is_failing = False
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if names := self.keys.take_ended_graces():
+                self._gateway.end_requests_without_key(names)
+            try:
+                await self.catch_up()
+                is_failing = False
+            except (StoreError, ValueError) as error:
+                if not is_failing:
+                    log.error("The managed keys cannot be read, and stay as they were: %s", error)
+                is_failing = True
