@@ -34,7 +34,9 @@ audit:
   keep_days: null
   keep_bodies_days: null
 
-# Without `keys` there is no authentication. `gateway key new NAME` prints an entry that holds only a hash.
+managed_keys: false         # true: keys can also be made while it runs, with `gateway key add NAME`
+
+# Without that or `keys`, there is no authentication. `gateway key new NAME` prints an entry with only a hash.
 keys:
   - name: admin
     key: ${ADMIN_KEY}

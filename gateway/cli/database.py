@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from gateway.audit import location
-from gateway.audit.location import Database
 from gateway.audit.key_store import KeyStore
+from gateway.audit.location import Database
 from gateway.audit.store import ReadableStore, StoreError, Upkeep, open_blocking_reader, open_key_store, open_upkeep
 from gateway.core.errors import UserError
 

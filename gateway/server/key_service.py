@@ -35,8 +35,12 @@ class _StoreThread:
         return await asyncio.wrap_future(self._thread.submit(lambda: work(self._opened())))
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(lambda: self._store and self._store.close()))
+        await asyncio.wrap_future(self._thread.submit(self._close_store))
         self._thread.shutdown()
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
 
     def _opened(self) -> KeyStore:
         self._store = self._store or open_key_store(self._database, is_writable=True)
