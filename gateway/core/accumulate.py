@@ -93,19 +93,25 @@ class Accumulator:
                 if type(current) is not dict:
                     current = whole[name] = {}
                 self._merge(current, value)
-            elif kind is list and name == "tool_calls":
-                calls = whole.setdefault(name, _ToolCalls())
+            elif kind is list and name == "tool_calls" and all(map(_is_numbered, value)):
+                if type(current) is not _ToolCalls:
+                    current = whole[name] = _ToolCalls()
                 for call in value:
-                    self._merge(calls.setdefault(call["index"], {}), call)
+                    self._merge(current.setdefault(call["index"], {}), call)
             elif kind is list:
+                self._room -= len(dumps(value))  # first, so that what cannot be encoded is not kept
                 if type(current) is not list:
                     current = whole[name] = []
                 current.extend(value)
-                self._room -= len(dumps(value))
             elif current is None or value not in (None, ""):
                 whole[name] = value
                 if kind is str and value != current:
                     self._room -= len(value)
+
+
+def _is_numbered(call: Any) -> bool:
+    """The calls in a delta always are. An unknown field may hold anything under the same name."""
+    return type(call) is dict and type(call.get("index")) is int
 
 
 def _joined(value: Any, field: str = "") -> Any:

@@ -11,7 +11,7 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.reasoning import RARER_FIELDS, rarer_reasoning_of, signature_of, thinking_of
 
-MALFORMED = (TypeError, LookupError, AttributeError, ValueError)
+MALFORMED = (TypeError, LookupError, AttributeError, ValueError, RecursionError)
 
 _FINISH_REASONS = frozenset(("stop", "length", "tool_calls", "content_filter", "function_call"))
 _OTHER_FINISH_REASONS = {
@@ -95,6 +95,9 @@ def normalise_message(message: Json) -> bool:
         _add_reasoning(message, thinking_of(content))
     if not RARER_FIELDS.isdisjoint(message):
         changed |= _add_reasoning(message, rarer_reasoning_of(message))
+    if message.get("tool_calls") in ("", {}):
+        del message["tool_calls"]
+        changed = True
     for tool_call in message.get("tool_calls", ()):
         changed |= drop_nulls(tool_call, ("id", "type", "function"))
         function = tool_call.get("function", {})

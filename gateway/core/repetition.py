@@ -19,7 +19,7 @@ class Repetition:
         """`said` is like a delta. `may_stop_early` allows for a stop sequence that begins inside it."""
         self._form = form
         self._may_stop_early = may_stop_early
-        self._names = {index: call["function"]["name"] for index, call in enumerate(said.get("tool_calls", ()))}
+        self._names = dict(enumerate(call.get("function", {}).get("name", "") for call in said.get("tool_calls", ())))
         self._expected: dict[Part, str] = {part: holder[field] for part, holder, field in self._texts(said)}
         self._matched = dict.fromkeys(self._expected, 0)
         self._calls_to_come = set(self._names)

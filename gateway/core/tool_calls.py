@@ -1,9 +1,23 @@
-"""Tells a streamed choice's tool calls apart. Servers give them all index 0, start from 1, or give no index at all."""
+"""Reads a tool call's arguments, and tells a streamed choice's calls apart."""
 
 from typing import NamedTuple
 
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, is_deeper_than, loads_or_none
 from gateway.core.normalise import complete_tool_call
+
+_MAX_ARGUMENT_DEPTH = 100
+
+
+def parse_arguments(arguments: str | Json) -> Json | None:
+    """None unless they are an object, and one that is shallow enough to be encoded again inside another."""
+    parsed = loads_or_none(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    return parsed if type(parsed) is dict and not is_deeper_than(parsed, _MAX_ARGUMENT_DEPTH) else None
+
+
+def arguments_object(arguments: str | Json) -> Json:
+    """A tool call's arguments as an object. Anything else is wrapped, so that the tool can tell the model."""
+    parsed = parse_arguments(arguments)
+    return {"INVALID_JSON": arguments} if parsed is None else parsed
 
 
 class _NumberedCall(NamedTuple):
@@ -13,6 +27,8 @@ class _NumberedCall(NamedTuple):
 
 
 class CallNumbering:
+    """Servers give all calls the index 0, start from 1, or give no index at all."""
+
     __slots__ = ("_calls", "count")
 
     def __init__(self) -> None:

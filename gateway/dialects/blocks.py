@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway.core.chunks import Chunk
-from gateway.core.jsonio import Json, is_deeper_than, loads_or_none
+from gateway.core.jsonio import Json
 from gateway.dialects.base import Dialect
 from gateway.dialects.call_ids import ClientCallIds
 
 BlockKind = Literal["reasoning", "text", "refusal", "tool"]
 _FIELDS_OF_KIND = {"reasoning": ("reasoning_content", "reasoning"), "text": ("content",), "refusal": ("refusal",)}
-_MAX_ARGUMENT_DEPTH = 100
 
 
 @dataclass(slots=True)
@@ -25,14 +24,6 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.fragments)
-
-
-def arguments_object(arguments: str) -> Json:
-    """A tool call's arguments as an object. Anything else is wrapped, so that the tool can tell the model."""
-    parsed = loads_or_none(arguments.strip() or "{}")
-    if type(parsed) is dict and not is_deeper_than(parsed, _MAX_ARGUMENT_DEPTH):
-        return parsed
-    return {"INVALID_JSON": arguments}
 
 
 def blocks_of(reply: Json) -> list[Block]:

@@ -1,6 +1,8 @@
 """The gateway's own gpt4all child, which completes text. Chat templates and stop sequences are applied here."""
 
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from gateway.config.schema import Capabilities, Model
 from gateway.core.errors import Fault, UpstreamError, UserError
@@ -28,11 +30,33 @@ _SAMPLING: dict[str, tuple[str, float, float]] = {
 _EMBEDDING_FIELDS = ("model", "input", "dimensions", "encoding_format")
 _ADVICE = "set `template` for this model in the gateway's configuration"
 
+T = TypeVar("T")
+
+
+class _Info(msgspec.Struct):
+    context_length: int
+    tokenizer: Json  # in the form of a tokenizer_config.json
+
+
+class _Choice(msgspec.Struct):
+    text: str
+    finish_reason: str | None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Chunk(msgspec.Struct):
+    choices: tuple[_Choice]
+    usage: _Usage
+
 
 class Gpt4All(OpenAi):
     uses_templates = True
     prefix = "/v1"
-    _tokenizer: Json
+    _info = _Info(0, {})  # until it is probed
     _own_template: Template | None = None
 
     def capabilities_of(self, model: Model) -> Capabilities:
@@ -42,11 +66,8 @@ class Gpt4All(OpenAi):
         return min(features, default=None)
 
     async def probe(self) -> Report:
-        info = await self.http.lookup("/info")
-        if not isinstance(info, dict) or "tokenizer" not in info:
-            raise UpstreamError(Fault.BAD_REPLY, "is not the gateway's gpt4all server")
-        self._tokenizer = info["tokenizer"]
-        return Report(slots=1, capabilities=Capabilities(context_length=info["context_length"]))
+        self._info = _read_as(_Info, await self.http.lookup("/info"))
+        return Report(slots=1, capabilities=Capabilities(context_length=self._info.context_length))
 
     async def answer(self, exchange: Exchange) -> None:
         body = exchange.body
@@ -72,12 +93,11 @@ class Gpt4All(OpenAi):
     def _template(self, model: Model) -> Template:
         if model.template:
             return load_template(model.template)
-        if not self._tokenizer["chat_template"]:
+        source = self._info.tokenizer.get("chat_template")
+        if not source or type(source) is not str:
             raise UpstreamError(Fault.UNSUPPORTED, f"has no chat template: {_ADVICE}")
         try:
-            self._own_template = self._own_template or compile_template(
-                self._tokenizer["chat_template"], self._tokenizer
-            )
+            self._own_template = self._own_template or compile_template(source, self._info.tokenizer)
         except UserError as error:
             raise UpstreamError(Fault.UNSUPPORTED, f"has a broken chat template: {_ADVICE}", str(error)) from None
         return self._own_template
@@ -88,24 +108,31 @@ class Gpt4All(OpenAi):
         for index, prompt in enumerate(prompts):
             answer = TextAnswer(exchange, template_stops, index, prompt)
             usage = await self._complete(exchange, sampling | {"prompt": prompt}, answer)
-            read, written = read + usage["prompt_tokens"], written + usage["completion_tokens"]
+            read, written = read + usage.prompt_tokens, written + usage.completion_tokens
         report_usage(exchange, read, written)
 
-    async def _complete(self, exchange: Exchange, body: Json, answer: TextAnswer) -> Any:
+    async def _complete(self, exchange: Exchange, body: Json, answer: TextAnswer) -> _Usage:
         """Generate one answer, and return its usage. Leaving the reply unread ends the generation."""
         async with await self.http.post("/v1/completions", body, exchange) as response:
             if response.status != 200:
                 raise self.error(response.status, await read_error(response))
             async for frames in read_frames(response, exchange.max_bytes):
                 for event in filter(None, map(parse_event, frames)):
-                    chunk = parse_object(event.data)
-                    (choice,) = chunk["choices"]
-                    answer.add(choice["text"])
-                    if answer.has_stopped or choice["finish_reason"]:
-                        answer.finish(choice["finish_reason"] == "length")
-                        return chunk["usage"]
+                    chunk = _read_as(_Chunk, parse_object(event.data))
+                    (choice,) = chunk.choices
+                    answer.add(choice.text)
+                    if answer.has_stopped or choice.finish_reason:
+                        answer.finish(choice.finish_reason == "length")
+                        return chunk.usage
                 await exchange.flush()
         raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+
+
+def _read_as(kind: type[T], sent: Any) -> T:
+    try:
+        return msgspec.convert(sent, kind)
+    except msgspec.ValidationError:
+        raise UpstreamError(Fault.BAD_REPLY, "is not the gateway's gpt4all server") from None
 
 
 def _sampling(parameters: Parameters) -> Json:

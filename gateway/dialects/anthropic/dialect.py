@@ -8,9 +8,10 @@ from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.sse import encode_event
+from gateway.core.tool_calls import arguments_object
 from gateway.core.usage import Usage
 from gateway.dialects.anthropic.request import translate
-from gateway.dialects.blocks import Block, BlockDialect, arguments_object, blocks_of
+from gateway.dialects.blocks import Block, BlockDialect, blocks_of
 
 _ERROR_TYPES = {
     401: "authentication_error",

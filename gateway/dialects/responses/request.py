@@ -6,7 +6,7 @@ from gateway.core.call import Call
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json, dumps
-from gateway.dialects.blocks import arguments_object
+from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
 from gateway.dialects.responses.parts import parts_of
 from gateway.dialects.responses.tools import Tool, Toolbox, function_name

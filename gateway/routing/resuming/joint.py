@@ -17,6 +17,8 @@ from gateway.upstreams.exchange import Answer
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+# No dialect shows these unless they are text, which an upstream's need not be.
+_TEXT_FIELDS = ("reasoning_content", "reasoning", "refusal")
 # A piece of a stream is one token, unless the pieces are this many times longer than a token is on average.
 _BATCHED = 2
 _MAX_STOP_LENGTH = 1000  # that is looked for across the joint
@@ -36,7 +38,11 @@ class Delivered(NamedTuple):
         choice = copy.deepcopy(partial["choices"][0])
         estimate = estimate_message_tokens(form.as_message(choice))
         form.to_piece(choice)
-        said = {name: value for name, value in form.said(choice).items() if name not in ("index", "logprobs") and value}
+        said = {
+            name: value
+            for name, value in form.said(choice).items()
+            if value and name not in ("index", "logprobs") and (type(value) is str or name not in _TEXT_FIELDS)
+        }
         identity = {name: partial[name] for name in ("id", "created", "model")}
         return cls(form, identity, said, estimate if estimate > _BATCHED * pieces else pieces)
 

@@ -102,8 +102,9 @@ class Anthropic(Adapter):
                 error.repair = repair_for(error, body, is_verbatim)
                 raise error
             self._remember(exchange)
+            is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
             try:
-                if "text/event-stream" in response.headers.get("Content-Type", ""):
+                if is_stream and exchange.call.operation.can_stream:
                     await self._read_events(response, exchange, is_verbatim and exchange.call.stream)
                 else:
                     self._take_whole(parse_object(await read_body(response, exchange.max_bytes)), exchange, is_verbatim)

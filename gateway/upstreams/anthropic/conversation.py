@@ -8,12 +8,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from gateway.core.call_ids import fit, unpack
-from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.jsonio import Json
+from gateway.core.reasoning import REASONING_FIELDS
+from gateway.core.tool_calls import arguments_object
+from gateway.upstreams.anthropic.reply import THINKING
 from gateway.upstreams.text import unsupported
 
 _CARRIED_FIELDS = frozenset(("role", "content", "refusal", "tool_calls", "tool_call_id", "thinking_blocks", "prefix"))
 _ID_FIELDS = {"tool_use": "id", "tool_result": "tool_use_id"}
-_DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
+_DATA_URL = re.compile(r"data:([^;,]++)[^,]*;base64,")
 
 
 def conversation_of(messages: Iterable[Json], dropped: list[str]) -> tuple[list[Json], list[Json]]:
@@ -22,11 +25,13 @@ def conversation_of(messages: Iterable[Json], dropped: list[str]) -> tuple[list[
     turns: list[Json] = []
     lost: dict[str, None] = {}
     for message in messages:
-        role, blocks = message["role"], _blocks_of(message)
+        role, blocks, thinking = message["role"], _blocks_of(message), _thinking_of(message)
         for field, value in message.items():
-            is_in_blocks = field in ("reasoning", "reasoning_content") and message.get("thinking_blocks")
+            is_in_blocks = field in REASONING_FIELDS and thinking
             if value and field not in _CARRIED_FIELDS and not is_in_blocks:
                 lost[f"messages.{field}"] = None
+        if thinking != (message.get("thinking_blocks") or []):
+            lost["messages.thinking_blocks"] = None
         if role in ("system", "developer") and not turns:
             system += blocks
             continue
@@ -80,9 +85,14 @@ def _blocks_of(message: Json) -> list[Json]:
     blocks = [block for block in map(_block_of, parts) if block["type"] != "text" or block["text"].strip()]
     if message["role"] == "tool":
         return [{"type": "tool_result", "tool_use_id": fit(str(message.get("tool_call_id"))), "content": blocks}]
-    thinking = message.get("thinking_blocks")
-    signed = [block for block in thinking if type(block) is dict and "type" in block] if type(thinking) is list else []
-    return [*signed, *blocks, *map(_tool_use, message.get("tool_calls") or ())]
+    return [*_thinking_of(message), *blocks, *map(_tool_use, message.get("tool_calls") or ())]
+
+
+def _thinking_of(message: Json) -> list[Json]:
+    blocks = message.get("thinking_blocks")
+    if type(blocks) is not list:
+        return []
+    return [block for block in blocks if type(block) is dict and block.get("type") in THINKING]
 
 
 def _block_of(part: Json) -> Json:
@@ -122,7 +132,5 @@ def _document_source(data: Any) -> Json:
 def _tool_use(call: Json) -> Json:
     if call.get("type", "function") != "function":
         raise unsupported("calls of tools other than functions")
-    arguments = call["function"].get("arguments") or {}
-    parsed = loads_or_none(arguments) if isinstance(arguments, str) else arguments
-    given = parsed if type(parsed) is dict else {"INVALID_JSON": arguments}
+    given = arguments_object(call["function"].get("arguments") or {})
     return {"type": "tool_use", "id": fit(str(call.get("id"))), "name": call["function"]["name"], "input": given}

@@ -13,6 +13,7 @@ _MAX_ENDING_EVENTS = 100
 class EventReader:
     def __init__(self, exchange: Exchange, is_verbatim: bool) -> None:
         self.has_ended = False
+        self._has_started = False
         self._exchange = exchange
         self._is_verbatim = is_verbatim
         self._translator = EventTranslator()
@@ -29,6 +30,9 @@ class EventReader:
             elif self._exchange.stream.has_content and self._exchange.deliver:
                 self._exchange.deadline.expect_next_chunk()  # it pings while it prepares a tool's arguments
             return
+        self._has_started |= kind == "message_start"
+        if not self._has_started and kind != "ping":
+            raise UpstreamError(Fault.BAD_REPLY, "did not begin its stream with message_start")
         if chunk:
             self._exchange.add_for_the_record(chunk)
         if kind == "message_start":

@@ -20,7 +20,8 @@ STATUS_OF_TYPE = {
 _FAULTS = (
     (400, "prompt is too long|exceed context limit", Fault.CONTEXT),
     (400, "You have reached your specified|credit balance is too low", Fault.UNAUTHORIZED),
-    (400, r"does not support.*prefill|must end with a user message|tool_choice.*not supported", Fault.UNSUPPORTED),
+    (400, "does not support.{0,200}prefill|must end with a user message", Fault.UNSUPPORTED),
+    (400, "tool_choice.{0,200}not supported", Fault.UNSUPPORTED),
     (400, r"output_config\.format|output_format", Fault.UNSUPPORTED),
     (413, "", Fault.UNSUPPORTED),
     (429, "enforced_spend_limit_reached", Fault.UNAUTHORIZED),

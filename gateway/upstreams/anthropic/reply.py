@@ -12,13 +12,13 @@ _FINISH_REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_THINKING = ("thinking", "redacted_thinking")
+THINKING = ("thinking", "redacted_thinking")
 
 
 def whole_reply(message: Json) -> Json:
     blocks = message["content"]
     said: Json = {"content": "".join(block["text"] for block in blocks if block["type"] == "text")}
-    if thinking := [block for block in blocks if block["type"] in _THINKING]:
+    if thinking := [block for block in blocks if block["type"] in THINKING]:
         said["reasoning_content"] = "".join(block.get("thinking", "") for block in thinking)
         said["thinking_blocks"] = thinking  # with their signatures, for a client that sends them back
     if calls := [block for block in blocks if block["type"] == "tool_use"]:
@@ -106,7 +106,7 @@ class EventTranslator:
         block = self._block
         if block["type"] == "thinking":
             block["thinking"] = "".join(self._pieces)
-        if block["type"] in _THINKING:
+        if block["type"] in THINKING:
             return _chunk({"thinking_blocks": [block]})
         if block["type"] == "tool_use" and not self._pieces:
             return self._arguments(dumps(block.get("input") or {}).decode())

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gateway.core.call_ids import with_original_ids
-from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.jsonio import Json
+from gateway.core.tool_calls import parse_arguments
 from gateway.prompts.turns import parts_of
 from gateway.upstreams.text import Parameters, unsupported
 
@@ -98,10 +99,8 @@ def _image(part: Json, lost: dict[str, None]) -> str:
 def _call(index: int, call: Json) -> Json:
     if call.get("type", "function") != "function":
         raise unsupported("tools other than of type function")
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = loads_or_none(arguments)
-    if not isinstance(arguments, dict):
+    arguments = parse_arguments(call["function"].get("arguments") or {})
+    if arguments is None:
         raise unsupported("an earlier tool call whose arguments are not a JSON object")
     function = {"index": index, "name": call["function"]["name"], "arguments": arguments}
     return {"id": str(call.get("id") or ""), "function": function}

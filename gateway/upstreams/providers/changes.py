@@ -173,7 +173,7 @@ def without(holder: Json, *names: str) -> Json:
 
 def replace_messages(body: Json, messages: list[Json], name: str) -> list[str]:
     """Put `messages` in the body, and give `name` if they differ from those that it had."""
-    if messages == body.get("messages", []):
+    if messages == (body.get("messages") or []):
         return []
     body["messages"] = messages
     return [name]

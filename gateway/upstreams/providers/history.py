@@ -116,7 +116,8 @@ class Reasoning(Change):
 @dataclass(frozen=True)
 class DeveloperAsSystem(Change):
     def apply(self, body: Json) -> list[str]:
-        messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in body.get("messages", ())]
+        given = body.get("messages") or ()
+        messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in given]
         return replace_messages(body, messages, "messages.role")
 
 

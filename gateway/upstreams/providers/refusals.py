@@ -22,7 +22,7 @@ def _patterns(*patterns: str) -> re.Pattern[str]:
 # These search the error's JSON, where a quote mark may have backslashes before it.
 _NAME = r"[\w.\[\]]{1,100}"
 _REFUSED_FIELD = _patterns(
-    rf"property \W+({_NAME})\W+ is unsupported",
+    rf"property \W++({_NAME})\W+ is unsupported",
     rf"(?:unsupported|unknown) parameter:? \W*({_NAME})",
     r"unrecognized request arguments? supplied: (\w+(?:, \w+)*)",
     r"unknown (?:name|field) \W+(\w+)",

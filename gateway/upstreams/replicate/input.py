@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gateway.core.call import stops_of
 from gateway.core.jsonio import Json
+from gateway.core.normalise import is_count
 from gateway.prompts.templates import BUILT_IN, load_template
 from gateway.prompts.turns import Turn, split_system, turns_of
 from gateway.upstreams.exchange import Exchange
@@ -138,7 +139,8 @@ class Input:
         rules = self._inputs[name]
         own = rules.get("default")  # the model's end-of-turn markers, which must stay
         if rules.get("type") == "array":
-            self.fields[name] = [*stops, *(own if isinstance(own, list) else ())][: rules.get("maxItems")]
+            most = rules["maxItems"] if is_count(rules.get("maxItems")) else None
+            self.fields[name] = [*stops, *(own if isinstance(own, list) else ())][:most]
         elif sendable := [stop for stop in stops if "," not in stop and stop == stop.strip()]:
             self.fields[name] = ",".join([*sendable, own] if own and isinstance(own, str) else sendable)
 
