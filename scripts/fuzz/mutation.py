@@ -1,6 +1,7 @@
 """Damages valid inputs: as trees of values, and as bytes."""
 
 import ast
+import copy
 import functools
 import re
 from collections import defaultdict
@@ -41,7 +42,8 @@ _ODD_TEXTS = (
 # What Python's own values cannot say.
 _ODD_JSON = (b"1e999", b"-0", b"NaN", b'"\\ud800"', b'"\xff"', b"9" * 5000)
 _ODD_BYTES = (b"\0", b"\xff", b"\xff" * 8, b"\0" * 8, b"\x7f", b"\x09\0\0\0", b"\xef\xbb\xbf", b"\r", b"\n\n")
-_DEPTHS = (3, 90, 120, 200, 330, 480, 700, 900, 940, 960, 975, 5000)
+# Just below Python's limit on recursion, a value can be parsed and then prove too deep for the next step.
+_DEPTHS = (3, 90, 120, 200, 330, 480, 700, 5000, *range(950, 990, 2))
 _MAX_BYTES = 400_000  # larger inputs are the benchmark's matter
 
 
@@ -75,7 +77,7 @@ class Mutator:
         """A changed copy. It may hold `verbatim` JSON, so it is only good for `dumps`."""
         root = [loads(dumps(seed))]
         for _ in range(random.choice((1, 1, 1, 2, 2, 3, 6))):
-            self._change(*random.choice(list(places_in(root))), random)
+            self._change(*_any_place(root, random), random)
             root = root or [None]
         return root[0]
 
@@ -109,7 +111,7 @@ class Mutator:
         elif roll < 0.6 and key in self._known and type(others := self._known_value(key, random)) is list:
             items[position:position] = others
         else:
-            items.insert(position, loads_or_none(dumps(item)))
+            items.insert(position, copy.deepcopy(item))
 
     def _change_text(self, text, random):
         roll = random.random()
@@ -119,9 +121,9 @@ class Mutator:
         if roll < 0.3:
             return text[:start] + text[end:]
         piece = random.choice((random.choice(_ODD_TEXTS), random.choice(self._words), text[start:end][:40] or "a"))
-        return (
-            text[:start] + piece * (random.choice((70, 5000, 60_000 // len(piece))) if roll > 0.85 else 1) + text[end:]
-        )
+        if roll > 0.75:
+            piece *= random.choice((70, 1000, 60_000 // len(piece)))
+        return text[:start] + piece + random.choice((text[end:], ""))
 
     def _known_value(self, name, random):
         return loads(random.choice(self._known[name]))
@@ -137,11 +139,19 @@ class Mutator:
         return loads(dumps(random.choice(_ODD_VALUES)))
 
 
+def _any_place(root, random):
+    """Every field's name is as likely as any other, or most changes would go to what each event repeats."""
+    places = defaultdict(list)
+    for holder, key in places_in(root):
+        places[key].append((holder, key))
+    return random.choice(random.choice(list(places.values())))
+
+
 def _nested(value, random):
     if random.random() < 0.5:
         return random.choice(([value], {"type": value}))
     opening, closing = random.choice(((b"[", b"]"), (b'{"a":', b"}")))
-    depth = random.choice(_DEPTHS)
+    depth = random.choice(_DEPTHS) + random.randrange(2)
     return verbatim(opening * depth + dumps(value) + closing * depth)
 
 

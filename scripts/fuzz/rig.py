@@ -7,6 +7,7 @@ import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -21,11 +22,8 @@ from gateway.config.load import parse_config
 from gateway.config.schema import Audit
 from gateway.core.errors import UpstreamError
 from gateway.dialects import ROUTES
-from gateway.routing.router import Router
-from gateway.server.access import Access
+from gateway.server import state
 from gateway.server.api_request import ApiRequest
-from gateway.server.buffers import Buffers
-from gateway.server.state import Gateway
 from gateway.upstreams import TYPES
 from gateway.upstreams.transport.base import Response
 from scripts.fuzz.clock import HurriedLoop
@@ -75,7 +73,7 @@ async def _serve(config, route, body, answer):
     async def handle(request):
         return await ApiRequest(gateway, request, ROUTES[route], route).serve(ApiRequest.call_model)
 
-    gateway = _Gateway(config)
+    gateway = _gateway_without_a_log(config)
     gateway.router.connections.send = send
     try:
         for backend in gateway.router.backends.values():
@@ -90,16 +88,11 @@ async def _serve(config, route, body, answer):
         gateway.writer.flush()
 
 
-class _Gateway(Gateway):
+def _gateway_without_a_log(config):
     """Opening a database for each request would take longer than the request."""
-
-    def __init__(self, config):
-        self.config = config
-        self.writer = _Writer()
-        self.router = Router(config)
-        self.access = Access(config)
-        self.buffers = Buffers(config.limits.max_buffered_bytes)
-        self.running, self.observers, self.is_stopping = {}, [], False
+    store = SimpleNamespace(interrupted_at_start=0, spend_since=lambda month: ())
+    with patch.multiple(state, open_store=lambda *settings: store, Writer=lambda *settings: _Writer()):
+        return state.Gateway(config)
 
 
 class _Database:

@@ -1,0 +1,49 @@
+"""The fuzzer: every target for a few seeded inputs, and its own ability to notice a fault."""
+
+import json
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+
+from gateway.dialects.openai import ChatCompletions
+from scripts.fuzz.__main__ import main
+from scripts.fuzz.replies import FAMILIES
+from scripts.fuzz.targets import TARGETS, draw
+from scripts.fuzz.watch import fault_of
+
+RUNS = 40
+NEVER = 100  # seconds of CPU: a stall is a matter of speed, which no test times
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_seeded_inputs_cause_no_fault(target):
+    for number in range(RUNS):
+        fault = fault_of(draw(target, 0, number)[1], NEVER)
+        assert fault is None, f"input {number}: {fault.trace}"
+
+
+@pytest.mark.parametrize("target", [*FAMILIES, "chat", "messages", "responses"])
+def test_some_inputs_are_answered_and_some_are_not(target):
+    """Otherwise the seeds have gone stale, and every input ends at the same early check."""
+    statuses = Counter(draw(target, 1, number)[1]().status for number in range(RUNS))
+    assert 0 < statuses[200] < RUNS
+
+
+def test_a_500_is_found_saved_and_replayed(monkeypatch, tmp_path):
+    replay = ["--replay", str(tmp_path / "chat-0-0.json")]
+    with monkeypatch.context() as broken:
+        broken.setattr(ChatCompletions, "__init__", lambda self, request_id: 1 / 0)
+        found = CliRunner().invoke(main, ["chat", "--seconds", "0.1", "--out", str(tmp_path)])
+        assert found.exit_code == 1 and "ZeroDivisionError in server/api_request.py" in found.output
+        assert json.loads((tmp_path / "chat-0-0.json").read_text())["case"]["route"] == "/v1/chat/completions"
+        assert "ZeroDivisionError" in CliRunner().invoke(main, replay).output
+    assert CliRunner().invoke(main, replay).output == "No fault.\n"
+
+
+def test_work_that_never_ends_is_a_fault():
+    def spin():
+        while True:
+            pass
+
+    assert fault_of(spin, stall_seconds=0.01).kind.startswith("Stall")
