@@ -127,7 +127,7 @@ async def test_a_cut_at_any_byte_gives_the_whole_answer(gateway, first, second, 
     )
     second.default = continuing(echoes=way == "echoed")
     # Too short a prefill cannot be told from its echo, unless the upstream's type is known.
-    start = stream.index(b" la") if way == "echoed" else 0
+    start = stream.index(b"u l") if way == "echoed" else 0
     for length in range(start, len(stream) + 1):
         first.script.append(sse(stream[:length]))
         reply = await gateway.chat(stream=True, temperature=0, model="plain" if way == "repeated" else "chat")
