@@ -24,8 +24,7 @@ from pathlib import Path
 from gateway.audit.body import Body
 from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.sqlite.database import open_for_reading
-from gateway.audit.store import open_store
-from gateway.config.schema import Audit
+from gateway.audit.sqlite.writing import open_store
 from gateway.core.jsonio import dumps
 
 COMMAND = [sys.executable, "-m", "gateway"]
@@ -79,7 +78,7 @@ def requests(count: int) -> Iterator[Record]:
 
 def fill(database: Path, count: int) -> str:
     """Returns the id of a request near the middle."""
-    store, ids = open_store(Audit(database=database), "bench"), []
+    store, ids = open_store(database, "normal", "bench"), []
     records = requests(count)
     while batch := list(islice(records, 20_000)):
         store.write(batch, [], lock_timeout=10)

@@ -98,4 +98,5 @@ class Record:
     seq: int | None = None
     keeps_content: bool = False
     is_settled: bool = False
+    is_in_doubt: bool = False  # a commit's answer was lost, so the row may exist although `seq` is None
     is_lost: bool = False

@@ -1,11 +1,11 @@
 """What the rest of the gateway knows of the database: its interfaces, the values that cross them, and how to open one.
 
-A gateway writes through `WritableStore`. The commands and the dashboard read through `ReadableStore`. `Upkeep` is the
+A gateway writes through a `Committer`. The commands and the dashboard read through `ReadableStore`. `Upkeep` is the
 operator's work on a log, which needs no gateway. Each is imported when it is first opened, which keeps starts quick.
 """
 
 import threading
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
@@ -78,28 +78,33 @@ class Condition(NamedTuple):
     wal_bytes: int = 0
 
 
-class WritableStore(Protocol):
-    """One gateway's hold on the log. Its methods block, and take one caller at a time, from any thread."""
+class Committer(Protocol):
+    """One gateway's hold on the log. It takes one commit at a time, and never holds up the event loop."""
 
     interrupted_at_start: int  # requests that dead gateways had left running
 
     @property
-    def is_checkpoint_due(self) -> bool: ...
+    def condition(self) -> Condition | None:
+        """Of the log's files, where they are on this machine."""
 
-    def spend_since(self, day: str) -> Iterator[Spend]:
-        """What each account spent on each day: keys, teams, then users, oldest first. Use it up before a `write`."""
+    @property
+    def troubles(self) -> list[str]:
+        """A word for each thing that is wrong although commits may succeed."""
 
-    def inspect(self) -> Condition:
-        """Look at what a successful commit does not show. Call it several times a second; it may run beside `write`."""
+    def watch(self, expect_failure: Callable[[], None]) -> None:
+        """Have this called whenever the next commit is likely to fail."""
 
-    def write(self, records: Sequence[Record], events: Sequence[Event], lock_timeout: float) -> None:
-        """Commit all or nothing, waiting up to `lock_timeout` seconds for another writer."""
+    async def spend_since(self, day: str) -> Iterable[Spend]:
+        """What each account spent on each day, with users last and oldest first. Use it up before a commit."""
 
-    def checkpoint(self) -> None:
-        """Do the slow work that commits put off. It may run beside `write`."""
+    def commit_at_once(self, records: Sequence[Record], events: Sequence[Event]) -> bool:
+        """Commit if that takes no waiting, and say whether it was done."""
 
-    def close(self, is_complete: bool) -> None:
-        """`is_complete` says that no row was left running, so that the next start need not look for any."""
+    async def commit(self, records: Sequence[Record], events: Sequence[Event], is_failing: bool) -> None:
+        """Commit all or nothing. `is_failing` says that the last try failed, so this one should give up sooner."""
+
+    async def close(self, is_complete: bool) -> None:
+        """`is_complete` says that no row was left running, so that nobody need look for any."""
 
 
 # Reading
@@ -292,11 +297,16 @@ class Upkeep(Protocol):
 # Opening. A log that is missing, or not this version's to use, is a `UserError`.
 
 
-def open_store(audit: "Audit", node: str) -> WritableStore:
+async def open_committer(audit: "Audit", node: str) -> Committer:
     """Creates or migrates the log if need be."""
+    if isinstance(audit.database, PostgresUrl):
+        from gateway.audit.postgres import committing
+
+        return await committing.open_committer(audit.database, audit.sync, node)
+    from gateway.audit.sqlite.committing import SqliteCommitter
     from gateway.audit.sqlite.writing import open_store
 
-    return open_store(audit, node)
+    return SqliteCommitter(open_store(audit.database, audit.sync, node), audit.sync)
 
 
 def open_reader(database: Database) -> AbstractAsyncContextManager[ReadableStore]:

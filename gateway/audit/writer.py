@@ -1,19 +1,12 @@
-"""Group commits: every request that is waiting for its row shares one transaction.
-
-A small commit in WAL mode only copies bytes to the system's cache, which costs less than handing it to a thread, so
-it runs on the event loop. Whatever can wait for the disk or for a lock runs on a thread.
-"""
+"""Group commits: every request that is waiting for its row shares one transaction."""
 
 import asyncio
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from gateway.audit.record import Record, timestamp
 from gateway.audit.refusals import RefusalQuota
-from gateway.audit.store import Condition, Event, StoreError, StoreUnavailable, WritableStore
-from gateway.audit.watch import Watch
-from gateway.config.schema import Audit
+from gateway.audit.store import CommitInDoubt, Committer, Event, StoreError, StoreUnavailable
 from gateway.core.jsonio import Json
 
 log = logging.getLogger(__name__)
@@ -22,20 +15,16 @@ _LAZY_SECONDS = 0.1  # how long changes that nobody waits for may gather
 _GATHERING_ITERATIONS = 6  # of the event loop
 _GATHERING_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
-_LOCK_TIMEOUT_SECONDS = 3
-_MAX_INLINE_BYTES = 4 * 2**20
 _COUNT_SECONDS = 10  # how often refusals that got no row are summed up in an event
 
 
 class Writer:
-    def __init__(self, store: WritableStore, audit: Audit) -> None:
+    def __init__(self, committer: Committer) -> None:
+        self.committer = committer
         self.failure: str | None = None
         self.failed_commits = 0
         self.unrecorded_total = 0
-        self._store = store
-        self._commits_wait_for_disk = audit.sync == "full"
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, "audit")
         self._dirty: dict[Record, None] = {}
         self._updates: dict[Record, None] = {}  # to rows that exist, which are cheaper in a batch of their own
         self._events: list[Event] = []
@@ -45,11 +34,10 @@ class Writer:
         self._timer: asyncio.TimerHandle | None = None
         self._is_flush_due = False
         self._slow_commit: asyncio.Task[None] | None = None
-        self._checkpoint: asyncio.Future[None] | None = None
         self._is_closed = False
         self._is_failure_expected = False
         self.refusals = RefusalQuota(self.add_event)
-        self.watch = Watch(store, self._note_condition)
+        committer.watch(self._expect_failure)
 
     @property
     def lag_seconds(self) -> float:
@@ -59,8 +47,7 @@ class Writer:
     @property
     def troubles(self) -> list[str]:
         """A word for each thing that is wrong with the log. They give away no path, so anyone may see them."""
-        failures = {"unwritable": self.failure, "displaced": self.watch.condition.displacement}
-        return [word for word, cause in failures.items() if cause] + sorted(self.watch.warnings)
+        return (["unwritable"] if self.failure else []) + self.committer.troubles
 
     def save(self, record: Record) -> None:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
@@ -98,23 +85,19 @@ class Writer:
 
     async def close(self, is_complete: bool) -> None:
         self._is_closed = True
-        await self.watch.close()
         if self._timer:
             self._timer.cancel()
         if self._slow_commit:
             await self._slow_commit
-        if self._checkpoint:
-            await self._checkpoint
         self._include_updates()
-        await self._commit_slowly(*self._take(), _LOCK_TIMEOUT_SECONDS)
+        await self._commit_slowly(*self._take(), is_failing=False)
         if self.failure:
             log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
-        self._store.close(is_complete and not self.failure)
-        self._thread.shutdown()
+        await self.committer.close(is_complete and not self.failure)
 
-    def _note_condition(self, condition: Condition) -> None:
+    def _expect_failure(self) -> None:
         """An idle gateway must find out too that it could not write."""
-        if (condition.displacement or condition.is_full) and not self._is_failure_expected:
+        if not self._is_failure_expected:
             self._is_failure_expected = True
             self._flush()
 
@@ -150,28 +133,16 @@ class Writer:
         if self._slow_commit or self._is_closed or not self._has_work():
             return
         records, events, waiters = self._take()
-        size = sum([(record.body.size if record.body else len(record.reply_json or b"")) for record in records])
-        must_wait = self._is_checkpoint_due() or self._commits_wait_for_disk or size > _MAX_INLINE_BYTES
-        if not (must_wait or self.failure or self._is_failure_expected):
-            try:
-                self._store.write(records, events, 0)
-            except Exception:
-                pass  # the slow path finds out why
-            else:
-                self._succeed(waiters)
-                return
-        lock_timeout = 0 if self.failure else _LOCK_TIMEOUT_SECONDS
-        self._slow_commit = self._loop.create_task(self._commit_slowly(records, events, waiters, lock_timeout))
-
-    def _is_checkpoint_due(self) -> bool:
-        """The WAL starts again only after a checkpoint that no commit overlaps. One beside them keeps that short."""
-        if self._checkpoint is None and self._store.is_checkpoint_due:
-            self._checkpoint = self._loop.run_in_executor(None, self._store.checkpoint)
-        return self._checkpoint is not None and self._checkpoint.done()
+        if not (self.failure or self._is_failure_expected) and self.committer.commit_at_once(records, events):
+            self._succeed(waiters)
+        else:
+            self._slow_commit = self._loop.create_task(
+                self._commit_slowly(records, events, waiters, bool(self.failure))
+            )
 
     def _has_work(self) -> bool:
-        is_in_doubt = self.failure or self._is_failure_expected
-        return bool(self._dirty or self._events or self._waiters or self._unrecorded or is_in_doubt)
+        must_try = self.failure or self._is_failure_expected
+        return bool(self._dirty or self._events or self._waiters or self._unrecorded or must_try)
 
     def _take(self) -> tuple[list[Record], list[Event], list[asyncio.Future[None]]]:
         batch = list(self._dirty), self._events, self._waiters
@@ -185,15 +156,10 @@ class Writer:
         return batch
 
     async def _commit_slowly(
-        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], lock_timeout: float
+        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], is_failing: bool
     ) -> None:
-        checkpoint = self.failure is not None  # on a full disk, it frees the WAL's space for reuse
-        if self._checkpoint and self._checkpoint.done():
-            checkpoint, self._checkpoint = True, None
         try:
-            unwritable = await self._loop.run_in_executor(
-                self._thread, self._write, records, events, lock_timeout, checkpoint
-            )
+            unwritable = await self._write(records, events, is_failing)
         except StoreError as error:
             self._fail(error, records, events, waiters)
         else:
@@ -206,20 +172,25 @@ class Writer:
         elif self._has_work():
             self._flush_later(_RETRY_SECONDS if self.failure else _LAZY_SECONDS)
 
-    def _write(self, records: list[Record], events: list[Event], lock_timeout: float, checkpoint: bool) -> list[Record]:
-        """Runs on the thread. Returns the records that hold a value which the store will not take."""
-        if checkpoint:
-            self._store.checkpoint()
+    async def _write(self, records: list[Record], events: list[Event], is_failing: bool) -> list[Record]:
+        """Returns the records that hold a value which the store will not take."""
         try:
-            self._store.write(records, events, lock_timeout)
+            await self.committer.commit(records, events, is_failing)
+        except CommitInDoubt:
+            events.clear()
+            for record in records:
+                record.is_in_doubt = True
+            raise
         except StoreUnavailable:
             raise
         except Exception:
+            if not records:
+                raise
             if len(records) == 1 and not events:
                 log.exception("AUDIT RECORD LOST: %s could not be written", records[0].id)
                 return records
-            unwritable = [bad for record in records for bad in self._write([record], [], lock_timeout, False)]
-            self._store.write([], events, lock_timeout)
+            unwritable = [bad for record in records for bad in await self._write([record], [], is_failing)]
+            await self._write([], events, is_failing)
             return unwritable
         return []
 
@@ -246,9 +217,9 @@ class Writer:
                 self._unrecorded[reason] = self._unrecorded.get(reason, 0) + event.detail["count"]
             else:
                 self._events.append(event)
-        # Rows that exist are finished later. New ones are only counted, so that memory stays bounded.
+        # Rows that exist, or may, are finished later. New ones are only counted, so that memory stays bounded.
         for record in records:
-            if record.seq is None:
+            if record.seq is None and not record.is_in_doubt:
                 self._lose(record, "log_unwritable")
             else:
                 self._dirty[record] = None

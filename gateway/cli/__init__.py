@@ -22,6 +22,7 @@ _COMMANDS = {
     "prune": "upkeep:prune",
     "erase": "upkeep:erase",
     "backup": "upkeep:backup",
+    "copy-log": "copy_log:copy",
 }
 
 
@@ -42,4 +43,4 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """One OpenAI-compatible endpoint over many backends, with every request recorded in SQLite."""
+    """One OpenAI-compatible endpoint over many backends, with every request recorded in SQLite or PostgreSQL."""

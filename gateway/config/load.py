@@ -79,7 +79,7 @@ def load_outline(path: Path) -> Config:
 
 
 def _anchored(audit: Audit, folder: Path) -> Audit:
-    return replace(audit, database=folder / audit.database)
+    return replace(audit, database=folder / audit.database) if isinstance(audit.database, Path) else audit
 
 
 def _with_model_names(upstream: Upstream, folder: Path) -> Upstream:

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 import yaml
 
+from gateway.audit.location import Database, parse_database
 from gateway.config.schema import Launch, Model, Upstream
 from gateway.config.secret_files import read_value
 from gateway.core.jsonio import dumps
@@ -28,6 +29,13 @@ _NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null"
 _VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\}|file:([^}]+)\})?")
 _MAX_DEPTH = 40
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DESCRIPTIONS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    Path: "a path",
+    Database: "a path or a URL",
+}
 # Left empty, each of these could mean all or none.
 _NEVER_EMPTY = ("keys", "allow", "upstreams")
 
@@ -164,6 +172,12 @@ class Reader:
         text = self._expand(node.value, where)
         if text is INVALID:
             return INVALID
+        if kind is Database:
+            try:
+                database = parse_database(text)
+            except ValueError as error:
+                return self._refuse(where, str(error))
+            return self.folder / os.path.expanduser(text) if isinstance(database, Path) else database
         if kind is Path:
             return self.folder / os.path.expanduser(text) if text else self._refuse(where, "must be a path")
         try:
@@ -266,7 +280,7 @@ def _describe(kind: Any) -> str:
     if origin is Literal:
         return f"one of {', '.join(arguments)}"
     if origin is not Annotated:
-        return {bool: "true or false", int: "a whole number", float: "a number", Path: "a path"}.get(kind, "text")
+        return _DESCRIPTIONS.get(kind, "text")
     base, bounds = arguments
     if base is str:
         return "text, and not empty"

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
+from gateway.audit.location import Database
+
 Text = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
@@ -59,7 +61,7 @@ class Routing(Section, frozen=True):
 
 
 class Audit(Section, frozen=True):
-    database: Path = Path("gateway.db")
+    database: Database = Path("gateway.db")
     bodies: bool = True
     sync: Literal["normal", "full"] = "normal"
     on_failure: Literal["refuse", "serve"] = "refuse"

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from aiohttp import web
 from gateway import __version__
 from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
+from gateway.audit.store import open_committer
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.server.clock import new_event_loop
@@ -41,7 +43,9 @@ def run(config: Config, sha256: str | None, path: Path | None, listen: str | Non
 async def _serve(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
     process_log = ProcessLog(config.log_format)
     process_log.install()
-    gateway = Gateway(config)
+    node = config.node or socket.gethostname()
+    gateway = Gateway(config, node, await open_committer(config.audit, node))
+    await gateway.load_spend()
     gateway.observers.append(process_log.note_request)
     reloader = Reloader(gateway, path, listen)
     stop_signals: asyncio.Queue[None] = asyncio.Queue()

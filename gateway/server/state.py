@@ -1,7 +1,6 @@
 """The running gateway: what its handlers share."""
 
 import asyncio
-import socket
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from gateway.access.ledger import Threshold
 from gateway.access.managed import ManagedKeys
 from gateway.access.memory_ledger import DailySpend, MemoryLedger
 from gateway.audit.record import Record, timestamp
-from gateway.audit.store import Spend, open_reader, open_store
+from gateway.audit.store import Committer, Spend, open_reader
 from gateway.audit.writer import Writer
 from gateway.config.schema import Config
 from gateway.core.account import Account
@@ -42,13 +41,12 @@ class RunningRequest:
 
 
 class Gateway:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, node: str, committer: Committer) -> None:
         self.config = config
-        self.node = config.node or socket.gethostname()
+        self.node = node
         self.started_at = int(time.time())
-        store = open_store(config.audit, self.node)
-        self.interrupted_at_start = store.interrupted_at_start
-        self.writer = Writer(store, config.audit)
+        self.interrupted_at_start = committer.interrupted_at_start
+        self.writer = Writer(committer)
         self.access = Access(config)
         self.key_service: KeyService | None = None  # until `managed_keys` is first set
         self.router = Router(config, self.access.keyring)
@@ -60,7 +58,9 @@ class Gateway:
         self.observers: list[Callable[[Record], None]] = []
         self.before_keys_change: list[Callable[[], None]] = []
         self.budget_thresholds: list[Callable[[Threshold], None]] = []
-        for spend in store.spend_since(timestamp()[:7]):
+
+    async def load_spend(self) -> None:
+        for spend in await self.writer.committer.spend_since(timestamp()[:7]):
             self.add_spend(spend)
 
     @property

@@ -17,9 +17,8 @@ from msgspec import Struct
 from multidict import CIMultiDict
 
 from gateway.audit.refusals import RefusalQuota
-from gateway.audit.store import open_store
+from gateway.audit.sqlite.writing import open_store
 from gateway.config.load import parse_config
-from gateway.config.schema import Audit
 from gateway.core.errors import UpstreamError
 from gateway.dialects import ROUTES
 from gateway.server import state
@@ -90,9 +89,8 @@ async def _serve(config, route, body, answer):
 
 def _gateway_without_a_log(config):
     """Opening a database for each request would take longer than the request."""
-    store = SimpleNamespace(interrupted_at_start=0, spend_since=lambda month: ())
-    with patch.multiple(state, open_store=lambda *settings: store, Writer=lambda *settings: _Writer()):
-        return state.Gateway(config)
+    with patch.object(state, "Writer", lambda committer: _Writer()):
+        return state.Gateway(config, "fuzz", SimpleNamespace(interrupted_at_start=0))
 
 
 class _Database:
@@ -107,7 +105,7 @@ class _Database:
                 self._store.close(is_complete=True)
                 self._folder.cleanup()
             self._folder = tempfile.TemporaryDirectory(prefix="gateway-fuzz-")
-            self._store = open_store(Audit(database=Path(self._folder.name, "log.db")), "fuzz")
+            self._store = open_store(Path(self._folder.name, "log.db"), "normal", "fuzz")
         self._writes += 1
         self._store.write(records, [], 1)
 

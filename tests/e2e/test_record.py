@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 from gateway.audit.record import Record
-from gateway.audit.store import open_store
+from gateway.audit.store import open_committer
 from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
 from testbed.harness import HELLO, GatewayProcess, until
@@ -15,7 +15,8 @@ from testbed.scripted import ANSWER, FOREVER, ROLE, after, answer, completion, r
 COLUMNS = {
     "requests": "id started_at node key_name end_user client_ip user_agent client_request_id endpoint model stream"
     " status outcome error upstream upstream_model finish_reason prompt_tokens completion_tokens cached_tokens"
-    " usage_estimated cost queue_ms first_token_ms duration_ms response_text request_json response_json",
+    " usage_estimated cost queue_ms first_token_ms duration_ms response_text request_json response_json"
+    " team",
     "attempts": "request_id number upstream upstream_model upstream_request_id private started_at duration_ms status"
     " outcome error_code error changes resumed_at cost",
     "messages": "request_id position role text json",
@@ -133,7 +134,7 @@ async def test_a_header_that_is_not_utf8_costs_no_row(start_gateway, scripted):
 
 async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
     audit = Audit(database=tmp_path / "gateway.db")
-    writer = Writer(open_store(audit, "node"), audit)
+    writer = Writer(await open_committer(audit, "node"))
     records = [Record("/a"), Record("/b", model="\ud800"), Record("/c")]
     assert await asyncio.gather(*map(writer.commit, records)) == [True, False, True]
     assert (writer.failure, writer.unrecorded_total) == (None, 1)
@@ -143,7 +144,7 @@ async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
 async def test_the_wal_is_checkpointed_and_starts_again_under_steady_load(tmp_path, monkeypatch):
     monkeypatch.setattr("gateway.audit.sqlite.writing._CHECKPOINT_BYTES", 2**20)
     audit = Audit(database=tmp_path / "gateway.db")
-    writer = Writer(open_store(audit, "node"), audit)
+    writer = Writer(await open_committer(audit, "node"))
     restarts = set()
     while len(restarts) < 4:
         assert await writer.commit(Record("/a"))

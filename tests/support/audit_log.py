@@ -8,8 +8,7 @@ from contextlib import closing
 
 from gateway.audit.body import Body
 from gateway.audit.record import AttemptRecord, Record, timestamp
-from gateway.audit.store import open_store
-from gateway.config.schema import Audit
+from gateway.audit.sqlite.writing import open_store
 from testbed.harness import COMMAND
 
 
@@ -45,7 +44,7 @@ class Log:
 
     def __init__(self, folder):
         self.path = folder / "gateway.db"
-        self.store = open_store(Audit(database=self.path), "test")
+        self.store = open_store(self.path, "normal", "test")
 
     def close(self):
         self.store.close(is_complete=False)

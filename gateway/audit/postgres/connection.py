@@ -23,6 +23,7 @@ CONNECT_SECONDS = 5
 DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 # Classes of SQLSTATE that blame a value: data exception, integrity violation, and program limit exceeded.
 _BAD_VALUE = ("22", "23", "54")
+_OF_A_REPLICA = (asyncpg.ReadOnlySQLTransactionError, asyncpg.FeatureNotSupportedError)
 
 
 async def connect(url: PostgresUrl) -> Connection:
@@ -75,7 +76,7 @@ class Link:
                 (row,) = await connection.fetch(query, *values)
         except BaseException as error:
             # A server that has become a replica refuses every write, and a new connection may find its successor.
-            if not is_refusal(error) or isinstance(error, asyncpg.ReadOnlySQLTransactionError):
+            if not is_refusal(error) or isinstance(error, _OF_A_REPLICA):
                 self.close()
             raise
         return row

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from gateway.audit.body import Body, Digest
@@ -27,7 +28,6 @@ from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.sqlite.runs import Run, close_dead_runs
 from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS, spend_since
 from gateway.audit.store import Condition, Event, Spend, StoreUnavailable
-from gateway.config.schema import Audit
 from gateway.core.errors import UserError
 from gateway.core.jsonio import dumps
 
@@ -81,19 +81,21 @@ _BYTES_PER_RECORD = 3072
 
 
 class SqliteStore:
-    def __init__(self, audit: Audit, node: str) -> None:
+    """One gateway's hold on the file. Its methods block, and take one caller at a time, from any thread."""
+
+    def __init__(self, database: Path, sync: str, node: str) -> None:
         self._node = node
-        self._database = audit.database
-        self._reserve = Reserve(audit.database)
+        self._database = database
+        self._reserve = Reserve(database)
         self._reserve.release_if_needed()
-        refuse_foreign_wal(audit.database)
-        self._connection = connection = open_for_writing(audit.database)
+        refuse_foreign_wal(database)
+        self._connection = connection = open_for_writing(database)
         self._cursor = connection.cursor()
-        connection.execute(f"PRAGMA synchronous = {audit.sync}")
+        connection.execute(f"PRAGMA synchronous = {sync}")
         connection.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")
-        self._run = Run(connection, audit.database)
-        self.interrupted_at_start = close_dead_runs(connection, audit.database).requests
-        self._files = OpenFiles(audit.database)
+        self._run = Run(connection, database)
+        self.interrupted_at_start = close_dead_runs(connection, database).requests
+        self._files = OpenFiles(database)
         self._inspecting = threading.Lock()
         self._condition = Condition()
         self._has_let_go = False
@@ -118,6 +120,7 @@ class SqliteStore:
             yield from spend_since(self._connection, day)
 
     def inspect(self) -> Condition:
+        """Look at what a successful commit does not show. Call it several times a second; it may run beside `write`."""
         with self._inspecting:
             try:
                 if displacement := self._files.displacement():
@@ -132,6 +135,7 @@ class SqliteStore:
             return self._condition
 
     def write(self, records: Sequence[Record], events: Sequence[Event], lock_timeout: float) -> None:
+        """Commit all or nothing, waiting up to `lock_timeout` seconds for another writer."""
         self._require_writable()
         cursor = self._cursor
         if lock_timeout != self._lock_timeout:
@@ -273,8 +277,8 @@ class SqliteStore:
         return dumps(fields), body.rest, dumps(list(map(id_of, body.messages)))
 
 
-def open_store(audit: Audit, node: str) -> SqliteStore:
+def open_store(database: Path, sync: str, node: str) -> SqliteStore:
     try:
-        return SqliteStore(audit, node)
+        return SqliteStore(database, sync, node)
     except (sqlite3.Error, OSError) as error:
-        raise UserError(f"{audit.database} cannot be written: {error}") from None
+        raise UserError(f"{database} cannot be written: {error}") from None

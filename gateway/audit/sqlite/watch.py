@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from gateway.audit.store import Condition, WritableStore
+from gateway.audit.sqlite.writing import SqliteStore
+from gateway.audit.store import Condition
 
 log = logging.getLogger(__name__)
 
@@ -17,11 +18,11 @@ _MARGIN = 1.1  # how much better a figure must get before its warning ends
 
 
 class Watch:
-    def __init__(self, store: WritableStore, on_condition: Callable[[Condition], None]) -> None:
+    def __init__(self, store: SqliteStore) -> None:
         self.condition = store.inspect()
         self.warnings: set[str] = set()
+        self.on_unwritable: list[Callable[[], None]] = []
         self._store = store
-        self._on_condition = on_condition
         self._thread = ThreadPoolExecutor(1, "audit-watch")  # the others may all be waiting for a lock
         self._task = asyncio.create_task(self._run())
 
@@ -35,7 +36,9 @@ class Watch:
             await asyncio.sleep(_INTERVAL_SECONDS)
             self.condition = await asyncio.get_running_loop().run_in_executor(self._thread, self._store.inspect)
             self._warn(self.condition)
-            self._on_condition(self.condition)
+            if self.condition.displacement or self.condition.is_full:
+                for notify in self.on_unwritable:
+                    notify()
 
     def _warn(self, condition: Condition) -> None:
         low = min(_LOW_DISK_BYTES, condition.disk_bytes * _LOW_DISK_SHARE)
