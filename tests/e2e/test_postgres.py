@@ -12,8 +12,8 @@ import pytest
 
 from gateway.audit.store import copy_log, read_tables
 from scripts.provision import postgresql
-from testbed.harness import ROOT, run_command, until
-from testbed.postgres import query, running_postgres
+from testbed.harness import COMMAND, ROOT, run_command, until
+from testbed.postgres import USER, query, running_postgres
 from testbed.scripted import ANSWER
 from tests.contract.test_stores import everything_read, varied_records
 from tests.support import release
@@ -21,6 +21,7 @@ from tests.support.faults import paused
 from tests.support.stores import AnyLog
 
 KEYS = [{"name": "app", "key": "sk-app", "roles": ["admin"]}]
+UNUSED_UPSTREAM = "upstreams: [{name: up, type: llamacpp, url: 'http://127.0.0.1:1'}]"
 PRICED = {"chat": {"price": {"input": 100_000, "output": 200_000}}}  # a scripted answer then costs 1.6
 
 
@@ -141,8 +142,7 @@ async def test_the_databases_death_and_return(start_node, scripted):
     ],
 )
 def test_a_bad_url_is_explained_without_its_password(tmp_path, postgres, spoil, words):
-    upstreams = "upstreams: [{name: up, type: llamacpp, url: 'http://127.0.0.1:1'}]"
-    (tmp_path / "config.yaml").write_text(f"audit: {{database: '{spoil(postgres.url())}'}}\n{upstreams}")
+    (tmp_path / "config.yaml").write_text(f"audit: {{database: '{spoil(postgres.url())}'}}\n{UNUSED_UPSTREAM}")
     done = run_command("serve", cwd=tmp_path)
     assert (done.returncode, words in done.stderr, postgres.password in done.stderr) == (1, True, False), done.stderr
 
@@ -176,6 +176,32 @@ async def test_copy_log_can_be_interrupted_and_run_again(tmp_path, postgres_url)
         await log.close()
     assert target.query("SELECT count(*) FROM piece") == pieces
     assert "is not empty" in (await source.run("copy-log", postgres_url, succeeds=False)).stderr
+
+
+def test_copy_log_brings_managed_keys(tmp_path, postgres_url):
+    (tmp_path / "config.yaml").write_text(f"managed_keys: true\n{UNUSED_UPSTREAM}")
+    assert run_command("key", "add", "webui", cwd=tmp_path).returncode == 0
+    assert run_command("copy-log", postgres_url, cwd=tmp_path).returncode == 0
+    assert query(postgres_url, "SELECT name FROM managed_key") == [{"name": "webui"}]
+
+
+async def test_a_role_that_only_owns_its_database_can_write_follow_and_erase(postgres):
+    postgres_url = postgres.create_database()
+    name = postgres_url.rpartition("/")[2]
+    query(postgres_url, f"CREATE ROLE {name} LOGIN PASSWORD '{postgres.password}'")
+    query(postgres_url, f"ALTER DATABASE {name} OWNER TO {name}")
+    log = await AnyLog(postgres_url.replace(f"//{USER}:", f"//{name}:")).open()
+    arguments = ["logs", "--follow", "--format", "jsonl", "--database", log.location]
+    follower = await asyncio.create_subprocess_exec(*COMMAND, *arguments, stdout=subprocess.PIPE)
+    try:
+        for text in ("First", "Second"):
+            await log.add(text)
+            assert json.loads(await follower.stdout.readline())["preview"] == text
+    finally:
+        follower.send_signal(signal.SIGINT)
+    assert await follower.wait() == 0
+    assert "Erased 2 requests" in (await log.run("erase", "--key", "app", "--yes")).stdout
+    await log.close()
 
 
 async def test_copy_log_takes_the_last_releases_log(tmp_path, postgres_url):
