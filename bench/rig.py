@@ -124,6 +124,8 @@ class Proxy:
     launch: Launch
     began: float
     keys: int
+    users: int = 0
+    sent: int = 0  # so that each round goes on to the next keys and users
 
     def cpu_seconds(self):
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
@@ -141,6 +143,7 @@ class Proxy:
         calls, tokens = (after[name] - before[name] for name in ("requests", "tokens"))
         if result["errors"] or not result["requests"]:
             sys.exit(f"{self.name} failed: {result}\n{(self.folder / 'process.log').read_text()[-2000:]}")
+        self.sent += result["requests"]
         if since is not None:
             self._check_rows(since, calls, result["requests"])
         units = tokens if shape.mode == "paced" else calls
@@ -154,7 +157,7 @@ class Proxy:
         command += [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
         command += ["--timeout", "60s", "-s", ROOT / "bench" / "load.lua"]
         command += [f"http://127.0.0.1:{self.port}/v1/chat/completions", "--", body, secrets.token_hex(4)]
-        command += ["lazy dog" if shape.mode == "plain" else "data: [DONE]", self.keys]
+        command += ["lazy dog" if shape.mode == "plain" else "data: [DONE]", self.keys, self.users, self.sent]
         output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
         return json.loads(output.splitlines()[-1])
 

@@ -141,3 +141,4 @@ class UpstreamError(Exception):
         self.repeatable = repeatable
         self.repair = repair
         self.verbatim: VerbatimError | None = None
+        self.is_verdict = False  # of a content filter, which no other attempt may get round

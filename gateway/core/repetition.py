@@ -8,6 +8,7 @@ from gateway.core.jsonio import Json
 
 # Servers give reasoning under either name, or the same under both.
 _SAME_AS = {"reasoning": "reasoning_content"}
+_MIN_ECHO_LENGTH = 5
 
 Part = str | int  # a text field, or the arguments of the tool call with this index
 
@@ -71,8 +72,8 @@ class Repetition:
         if function.pop("name", self._names[index]) != self._names[index]:
             raise _differs()
         self._calls_to_come.discard(index)
-        call.pop("id", None)
-        call.pop("type", None)
+        for name in call.keys() - {"index", "function"}:  # a client would join each, such as a signature, to its first
+            del call[name]
         return bool(function.get("arguments"))
 
 
@@ -92,10 +93,17 @@ class PossibleEcho(Repetition):
         is_undecided = len(text) < len(self._echo) and self._echo.startswith(text)
         if is_undecided and not (choice.get("finish_reason") or said.get("tool_calls")):
             self._held, rest = text, ""
+        elif text.startswith(self._echo) and could_recur(self._echo):
+            raise UpstreamError(Fault.DIVERGED, "began with text that may or may not be a repeat")
         else:
             rest, self._echo = text.removeprefix(self._echo), None
         if text:
             said[field] = rest
+
+
+def could_recur(text: str) -> bool:
+    """Whether an answer could go on with this very text by chance: it is very short, or made of repeats."""
+    return len(text.strip()) < _MIN_ECHO_LENGTH or text in (text + text)[1:-1]
 
 
 def _differs() -> UpstreamError:

@@ -30,6 +30,7 @@ class ChunkStream:
         self.ready: list[Chunk] = []
         self.has_content = False
         self.is_finishing = False
+        self.is_filtered = False  # a content filter has objected, though the choice may have no finish yet
         self.usage: Json | None = None
         self.accumulator = Accumulator(form, max_bytes)
         self.expected_choices = 1
@@ -181,6 +182,8 @@ class ChunkStream:
             self._tool_calls[index] = CallNumbering()
         calls = self._tool_calls[index]
         changed |= self.form.normalise_piece(choice, is_first, calls)
+        if results := choice.get("content_filter_results"):
+            self.is_filtered |= _objects(results)
         if choice.get("finish_reason"):
             changed |= self.form.normalise_finish(choice, calls.count > 0)
             self.is_finishing = True
@@ -188,3 +191,7 @@ class ChunkStream:
             choice["finish_reason"] = None
             changed = True
         return changed
+
+
+def _objects(results: object) -> bool:
+    return type(results) is dict and any(type(each) is dict and each.get("filtered") for each in results.values())

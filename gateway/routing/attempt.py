@@ -57,6 +57,7 @@ class Attempt:
             recorder=recorder.begin_attempt(upstream.name, model.name, bool(upstream.private)),
             deliver=self._delivery.send if call.stream else None,
             is_prefill=is_prefill,
+            is_resumed=joint is not None,
         )
         if is_prefill and not lease.adapter.capabilities_of(model).prefill:  # only the file says that it can
             self._exchange.allow_echo()
@@ -111,16 +112,15 @@ class Attempt:
         delivered = None
         if partial and is_committed:
             so_far = self._note_partial(partial)
-            delivered = self._delivered(so_far, error)
+            delivered = self._delivered(so_far)
         self._end("truncated" if is_committed else "failed", error)
         lease = self._lease
         return Failure(lease.candidate.target, error, is_committed, lease.is_last_resort, delivered, exchange.cleanups)
 
-    def _delivered(self, so_far: Json, error: UpstreamError) -> Delivered | None:
+    def _delivered(self, so_far: Json) -> Delivered | None:
         """What the client has, unless no other attempt should go on from it."""
         pieces = self._exchange.count_pieces()
-        is_filtered = "filter" in (error.code or "")
-        if pieces is None or is_filtered or asyncio.get_running_loop().time() >= self._ends_at:
+        if pieces is None or self._exchange.needs_original or asyncio.get_running_loop().time() >= self._ends_at:
             return None
         delivered = Delivered.of(
             self._exchange.stream.form, so_far, self._joint.count_pieces() if self._joint else pieces

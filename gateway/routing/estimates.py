@@ -1,6 +1,6 @@
 """Requests that the gateway can answer roughly by itself, such as a count of tokens."""
 
-from gateway.access.meter import Meter
+from gateway.access.meter import BudgetRefusal, Meter
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
@@ -15,9 +15,15 @@ async def relay_or_estimate(call: Call, meter: Meter, router: Router, recorder: 
     plan = router.plan(call.model, meter.key)
     if not plan.stages:
         raise plan.refusal()
-    if any(call.kind in router.backends[candidate.upstream.name].adapter.kinds for candidate in plan.stages[0]):
+    able = [each for each in plan.stages[0] if call.kind in router.backends[each.upstream.name].adapter.kinds]
+    if meter.has_budget and any(each.settings.is_priced for each in able):
         try:
-            return await relay(call, meter, router, recorder, client, only=plan.stages[0])
+            await meter.reserve(billed=0, likely=0)
+        except BudgetRefusal:  # the request itself would not go there, so neither does its prompt
+            able = [each for each in able if not each.settings.is_priced]
+    if able:
+        try:
+            return await relay(call, meter, router, recorder, client, only=able)
         except ApiError as error:
             if error.verbatim and error.status == 400:  # the request itself would be refused too
                 raise

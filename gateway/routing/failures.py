@@ -75,10 +75,11 @@ def decide(failure: Failure, history: History, routing: Routing) -> Decision:
 
     resumptions = sum(decision.step is Step.RESUME for _, decision in history)
     if failure.is_committed:
-        can_resume = failure.delivered and error.fault in _BREAKS and routing.resume != "never"
+        is_break = error.fault in _BREAKS and not error.is_verdict
+        can_resume = failure.delivered and is_break and routing.resume != "never"
         step = Step.RESUME if can_resume and resumptions < _MAX_RESUMPTIONS else Step.GIVE_UP
         is_done_here = bool(rest) or not error.repeatable or tries > routing.retries
-    elif resumptions and error.fault is Fault.DIVERGED:
+    elif resumptions and (error.fault is Fault.DIVERGED or error.is_verdict):
         step = Step.GIVE_UP
     elif resumptions and error.fault is Fault.BAD_REQUEST:  # it refuses the continuation, which is not the client's
         step = Step.NEXT

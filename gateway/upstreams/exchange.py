@@ -14,7 +14,7 @@ from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
-from gateway.core.repetition import PossibleEcho, Repetition
+from gateway.core.repetition import PossibleEcho, Repetition, could_recur
 from gateway.core.stream import ChunkStream
 from gateway.upstreams.deadline import Deadline
 from gateway.upstreams.slots import Slot
@@ -22,7 +22,6 @@ from gateway.upstreams.slots import Slot
 # The repair for a pooled connection that turned out to be closed.
 FRESH_CONNECTION = "fresh_connection"
 
-_MIN_ECHO_LENGTH = 5
 _USAGE_WAIT_SECONDS = 5  # after the last finish_reason
 
 
@@ -62,6 +61,7 @@ class Exchange:
     deliver: Callable[[list[Chunk]], Awaitable[None]] | None  # None where the client wants a whole reply
     # Whether the upstream is known to continue the last message, and is to be asked to in its own way.
     is_prefill: bool
+    is_resumed: bool = False
 
     was_sent: bool = False  # the upstream may have the prompt
     status: int | None = None
@@ -71,6 +71,7 @@ class Exchange:
     # What a client that speaks the upstream's own API gets, in place of a translation of the inner form.
     verbatim_reply: Json | None = None
     verbatim_ending: list[Chunk] | None = None
+    needs_original: bool = False  # what passed through has fields that a translation would lose
     _echo: Callable[[], Repetition] | None = None
     _stream: ChunkStream | None = None
     _reply: Json | None = None
@@ -101,8 +102,9 @@ class Exchange:
         self._echo = partial(Repetition, MESSAGE, {"content": text_of(self.body["messages"][-1])})
 
     def allow_echo(self) -> None:
-        """For an upstream of which that is not known. A very short prefill could be repeated by chance."""
-        if len((text := text_of(self.body["messages"][-1])).strip()) >= _MIN_ECHO_LENGTH:
+        """For an upstream of which that is not known."""
+        text = text_of(self.body["messages"][-1])
+        if text and (self.is_resumed or not could_recur(text)):
             self._echo = partial(PossibleEcho, MESSAGE, text)
 
     def identify(self, upstream_request_id: str) -> None:
@@ -188,7 +190,8 @@ class Exchange:
     def count_pieces(self) -> int | None:
         """How many pieces of one unfinished choice have arrived. None once it has a verdict, or among several."""
         stream = self.stream
-        return None if stream.is_finishing or stream.expected_choices > 1 else stream.accumulator.pieces
+        is_judged = stream.is_finishing or stream.is_filtered
+        return None if is_judged or stream.expected_choices > 1 else stream.accumulator.pieces
 
     def _count_held(self, chunks: list[Chunk]) -> None:
         self._held_bytes += sum(len(chunk.encode()) for chunk in chunks[self._held_chunks :]) * 8

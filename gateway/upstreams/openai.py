@@ -22,7 +22,7 @@ from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error, read_some, retry_after_of
-from gateway.upstreams.providers.faults import reclassify
+from gateway.upstreams.providers.faults import discount_quotation, reclassify
 from gateway.upstreams.providers.listing import listed_models, loaded_models
 from gateway.upstreams.providers.repairs import Repairs
 from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, Provider, provider_of
@@ -76,6 +76,8 @@ class OpenAi(Adapter):
         prefill = self.repairs.apply(exchange)
         if prefill and prefill.echoes:
             exchange.expect_echo()
+        elif prefill and prefill.may_be_ignored:
+            exchange.allow_echo()
         http, prefix = (self._root, prefill.path) if prefill and prefill.path else (self.http, self.prefix)
         response = await http.post(prefix + exchange.call.operation.path, exchange.body, exchange)
         try:
@@ -135,6 +137,7 @@ class OpenAi(Adapter):
     async def _refusal(self, response: Response, exchange: Exchange) -> UpstreamError:
         body = await read_error(response)
         error = self.error(response.status, body, retry_after_of(response))
+        discount_quotation(error, body, exchange.body)
         error.repair = repair_for_turns(exchange, error)
         if error.repair is None:
             self.repairs.find(exchange, error, body)

@@ -9,6 +9,7 @@ from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_usage
 from gateway.prompts.stops import StopMatcher
 from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.providers.changes import LIMIT_NAMES, is_meaningful
 
 # The gateway honours these itself, whatever the upstream takes.
 _HANDLED = frozenset(("model", "stop", "stream", "stream_options"))
@@ -91,6 +92,13 @@ class Parameters:
 
     def note_changed(self, name: str) -> None:
         self._exchange.dropped.append(name)
+
+    def refuse_meaningful(self, *but_for: str) -> None:
+        """Pass the upstream over if the answer would mean something else without a parameter that is left."""
+        for name, value in self.left.items():
+            # A limit that is left is overruled by another, or is none.
+            if name not in (*LIMIT_NAMES, *but_for) and is_meaningful(name, value):
+                raise unsupported(name)
 
     def drop_rest(self) -> None:
         self._exchange.dropped.extend(self.left)

@@ -287,6 +287,23 @@ async def test_a_stream_that_passed_through_can_be_finished_by_a_translated_one(
     assert local.requests[0].body["messages"][-1] == {"role": "assistant", "content": "The capital of"}
 
 
+async def test_a_stream_is_not_finished_without_a_field_that_only_passes_through(gateway, claude, local):
+    claude.breaks = [(6, None)]
+    asked = {"model": "shared", "max_tokens": 100, "messages": HELLO, "stream": True, "inference_geo": "us"}
+    answer = await gateway.post("/v1/messages", asked, key=secret("team"))
+    assert (events_of(answer.body)[-1]["type"], len(claude.requests), local.requests) == ("error", 1, [])
+
+
+async def test_a_field_that_decides_the_answer_passes_anthropic_over(gateway, claude, local):
+    answer = await gateway.chat(model="backed", key=secret("team"), guided_regex="[0-9]+")
+    assert (answer.status, claude.requests, local.requests[0].body["guided_regex"]) == (200, [], "[0-9]+")
+
+
+async def test_tokens_are_not_counted_where_a_spent_budget_would_keep_the_request_from(gateway, claude):
+    answer = await gateway.post("/v1/messages/count_tokens", {"model": "old", "messages": HELLO}, key=secret("spent"))
+    assert (answer.status, claude.requests) == (200, [])
+
+
 async def test_responses_are_translated_too(gateway, claude):
     tool = {"type": "function", "name": "weather", "parameters": WEATHER}
     asked = {"model": "new", "input": "Hi", "tools": [tool], "reasoning": {"effort": "high"}, "stream": True}
@@ -355,7 +372,7 @@ async def test_a_spent_budget_makes_the_sdk_raise_at_once(gateway, claude):
         with pytest.raises(anthropic.RateLimitError, match="budget") as raised:
             await create(with_defaults, False, model=NEW)
     assert (raised.value.response.headers["x-should-retry"], claude.requests) == ("false", [])
-    assert len(gateway.sql("SELECT 1 FROM requests WHERE key_name = 'spent'")) == 1
+    assert len(gateway.sql("SELECT 1 FROM requests WHERE key_name = 'spent' AND status = 429")) == 1
 
 
 async def test_the_probe_names_a_missing_model_but_not_an_alias(running, gateway, tmp_path):

@@ -88,6 +88,16 @@ async def test_any_other_4xx_returns_at_once_with_its_reason(start_gateway, scri
     assert not spare.requests
 
 
+async def test_a_refusal_that_quotes_the_prompt_is_no_overflow(start_gateway, scripted):
+    prompt = "What is the maximum context length of llama?"
+    first, spare = await scripted(failure(400, f"Bad role in {{'content': '{prompt}'}}"), OVERFLOW), await scripted()
+    gateway = await start_gateway(first.config(), spare.config("spare"))
+
+    asked = [{"role": "user", "content": prompt}]
+    assert await trail(gateway, await gateway.chat(messages=asked)) == [("up", "bad_request")]
+    assert await trail(gateway, await gateway.chat(messages=asked)) == [("up", "context_length"), ("spare", "ok")]
+
+
 async def test_retries_back_off_and_obey_a_short_retry_after(start_gateway, scripted):
     arrivals = []
 

@@ -177,7 +177,7 @@ async def test_a_stop_sequence_across_the_cut_still_stops(gateway, first, second
 async def test_a_tool_call_under_way_is_asked_for_again_and_keeps_its_id(gateway, first, second):
     first.default = breaks_after("Let me see.", chunk(call(0, '{"city": "Pa', "weather")))
     again = call(0, '{"city"', "weather")
-    again["tool_calls"][0]["id"] = "another"
+    again["tool_calls"][0] |= {"id": "another", "extra_content": {"google": {"thought_signature": "again"}}}
     second.default = sse(
         ROLE, text("Let me"), text(" see."), chunk(again), chunk(call(0, ': "Paris"}')), *ending("tool_calls")
     )
@@ -185,6 +185,7 @@ async def test_a_tool_call_under_way_is_asked_for_again_and_keeps_its_id(gateway
         message = (await stream.get_final_completion()).choices[0].message
     (made,) = message.tool_calls
     assert (message.content, made.id, made.function.arguments) == ("Let me see.", "call_0", '{"city": "Paris"}')
+    assert "extra_content" not in made.to_dict()
     assert second.requests[0].body["messages"] == HELLO
     assert is_cut(await gateway.chat(stream=True, tools=TOOLS))
 
@@ -211,6 +212,13 @@ async def test_a_repetition_that_differs_ends_with_the_error(gateway, first, sec
     assert (row["outcome"], row["response_text"]) == ("truncated", "Café au")
 
 
+@pytest.mark.parametrize(("delivered", "rest"), [("The", "The cat sat"), ("0,0,0,", "0,0,0,1")])
+async def test_what_may_or_may_not_be_an_echo_is_not_guessed_at(gateway, first, second, delivered, rest):
+    first.default, second.default = breaks_after(delivered), sse(ROLE, text(rest), *ending())
+    reply = await gateway.chat(stream=True)
+    assert (reply.text, is_cut(reply)) == (delivered, True)
+
+
 async def test_a_continuation_that_drops_the_delivered_space_is_not_joined(gateway, first, second):
     first.default, second.default = breaks_after("the "), continuing("theory")
     assert is_cut(await gateway.chat(stream=True))
@@ -225,12 +233,19 @@ async def test_a_continuation_that_drops_the_delivered_space_is_not_joined(gatew
         ({"max_tokens": 2}, ["Café", " au"]),
         ({}, [chunk({"reasoning_content": "Hm"})]),
         ({"temperature": 0}, ["Café", chunk(finish_reason="content_filter"), ERROR_EVENT]),
+        ({}, ["Café", {"error": {"message": "No", "code": "content_policy_violation"}}]),
+        ({}, ["Café", {"error": {"message": "No", "type": "content_filter"}}]),
+        ({}, ["Café", {"error": {"code": 502, "metadata": {"error_type": "content_policy_violation"}}}]),
+        ({}, ["Café", {"choices": [{"index": 0, "content_filter_results": {"hate": {"filtered": True}}}]}]),
         ({"temperature": 0}, ["Café", b"data: {broken\n\n"]),
         ({"temperature": 0, "model": "free"}, ["Café"]),
         ({"temperature": 0, "model": "inside"}, ["Café"]),
         ({"temperature": 0, "model": "lone"}, ["Café"]),
     ],
-    ids=["cannot", "n", "json", "limit", "reasoning", "verdict", "garbage", "would cost", "would leave", "other model"],
+    ids=[
+        *("cannot", "n", "json", "limit", "reasoning", "verdict", "verdict's code", "verdict's type", "in metadata"),
+        *("verdict without finish", "garbage", "would cost", "would leave", "other model"),
+    ],
 )
 async def test_nobody_else_is_asked(gateway, first, second, fields, steps):
     first.default = breaks_after(*steps)

@@ -93,6 +93,8 @@ class Joint:
         )
         self._prefix_tokens = max(self.delivered.tokens - bool(again), 0)
         body |= {name: max(limit - self._prefix_tokens, 1) for name, limit in token_limits(body).items()}
+        if type(body.get("min_tokens")) is int:
+            body["min_tokens"] = max(body["min_tokens"] - self._prefix_tokens, 0)
 
     def join(self, chunks: list[Chunk]) -> list[Chunk]:
         """What is new to the client in the attempt's next chunks. Raises where they differ from what it has."""

@@ -15,7 +15,7 @@ from gateway.routing.resuming.joint import Delivered, Joint, token_limits
 # Each of these shapes the answer from its first token on, or makes it something other than one text.
 _BEYOND_CONTINUING = (
     "best_of", "echo", "grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex", "json_schema",
-    "structured_outputs", "suffix",
+    "models", "structured_outputs", "suffix",
 )  # fmt: skip
 _NOT_PLAIN_TEXT = ("audio", "function_call", "images", "refusal", "tool_calls")
 _COMPARABLE = frozenset(("role", "content", "reasoning", "reasoning_content", "refusal", "tool_calls"))

@@ -12,7 +12,7 @@ from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
 from gateway.upstreams.anthropic.events import EventReader
 from gateway.upstreams.anthropic.models import is_before_4_6
-from gateway.upstreams.anthropic.passthrough import pass_through
+from gateway.upstreams.anthropic.passthrough import loses_in_translation, pass_through
 from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
 from gateway.upstreams.anthropic.reply import refuse_discarded, whole_reply
 from gateway.upstreams.anthropic.request import translate
@@ -86,6 +86,7 @@ class Anthropic(Adapter):
         route, original = _ROUTES[exchange.call.kind], exchange.call.original
         is_verbatim = original is not None and original.route == route
         if original and is_verbatim:
+            exchange.needs_original = loses_in_translation(original.body, exchange.call.dropped)
             exchange.dropped.clear()  # those were the losses of a translation that is not used
             body = pass_through(original.body, exchange.model, self.config, exchange.dropped)
             if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here

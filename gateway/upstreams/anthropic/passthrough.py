@@ -12,6 +12,12 @@ _OWN_NAMES = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
 # What the gateway, or a server without Anthropic's keys, puts in place of a signature.
 _NO_SIGNATURE = (None, "", "unsigned")
 _BILLING_LINE = "x-anthropic-billing-header:"
+_TRANSLATED = frozenset(
+    (
+        *("model", "messages", "system", "max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k"),
+        *("tools", "tool_choice", "thinking", "output_config", "metadata", "cache_control"),
+    )
+)
 
 
 def pass_through(sent: Json, model: Model, upstream: Upstream, dropped: list[str]) -> Json:
@@ -35,6 +41,11 @@ def pass_through(sent: Json, model: Model, upstream: Upstream, dropped: list[str
             body["system"] = _with_system(system, sent.get("system"))
     body["model"] = model.name
     return body
+
+
+def loses_in_translation(sent: Json, dropped: list[str]) -> bool:
+    """`dropped` is what the inner form lacks. Without its `cache_control`, a request only costs more."""
+    return not (sent.keys() <= _TRANSLATED and all(name.endswith("cache_control") for name in dropped))
 
 
 def _in_own_terms(settings: Json) -> Json:

@@ -49,6 +49,7 @@ def translate(exchange: Exchange) -> Json:
     _trim_prefill(turns[-1], given)
     given.take("continue_final_message")
     given.take("add_generation_prompt")
+    given.refuse_meaningful()
     given.drop_rest()
     return body
 

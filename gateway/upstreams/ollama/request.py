@@ -27,6 +27,7 @@ def chat_body(exchange: Exchange, model: Description) -> Json:
         body["think"] = think
     if given.take("logprobs"):
         body |= {"logprobs": True, "top_logprobs": given.take("top_logprobs") or 0}
+    given.refuse_meaningful("tool_choice")
     given.drop_rest()
     return body
 
@@ -44,6 +45,7 @@ def generate_body(exchange: Exchange, model: Description) -> Json:
         if exchange.body.get("echo"):
             raise unsupported("the prompt's logprobs (echo with logprobs)")
         body |= {"logprobs": True, "top_logprobs": count}
+    given.refuse_meaningful()
     given.drop_rest()
     return body
 

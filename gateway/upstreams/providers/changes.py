@@ -43,6 +43,10 @@ class Change:
         raise NotImplementedError
 
 
+def is_meaningful(name: str, value: Any) -> bool:
+    return name in _MEANINGFUL and bool(value) and value not in _MEANINGFUL[name]
+
+
 def cannot_take(name: str) -> UpstreamError:
     return UpstreamError(Fault.UNSUPPORTED, f"does not take '{name}'")
 
@@ -60,10 +64,10 @@ class Drop(Change):
             return []
         value = body.pop(self.field)
         if self.field == "parallel_tool_calls":
-            is_meaningful = value is False and bool(body.get("tools"))
+            is_needed = value is False and bool(body.get("tools"))
         else:
-            is_meaningful = self.field in _MEANINGFUL and bool(value) and value not in _MEANINGFUL[self.field]
-        if is_meaningful:
+            is_needed = is_meaningful(self.field, value)
+        if is_needed:
             raise cannot_take(self.field)
         return [self.field]
 

@@ -1,9 +1,11 @@
 """What an error means, where its status alone would mislead. The words are matched whatever the upstream's type."""
 
 import re
+from itertools import islice
 from typing import Any
 
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, UpstreamError, fault_of_status
+from gateway.core.jsonio import Json, dumps
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum (context|prompt) length|(prompt|input) is too long"
@@ -29,6 +31,9 @@ _UNKNOWN_MODEL_CODES = frozenset(("model_not_found", "model_decommissioned", "in
 _BAD_KEY = re.compile(r"incorrect api key|please pass a valid api key|api key (not valid|expired)", re.IGNORECASE)
 _NO_CREDIT_CODES = frozenset(("insufficient_quota", "credit_balance_exhausted", "billing_hard_limit_reached"))
 _NO_CAPACITY_STATUS = 498
+_NO_CAPACITY = re.compile("service tier capacity exceeded", re.IGNORECASE)
+_VERDICT_CODES = frozenset(("content_filter", "content_filtered", "content_policy_violation", "moderation_blocked"))
+_QUOTATION_MARGIN = 8  # characters beside a match that show it to be the request's words, and not the same by chance
 _RETRY_DELAY = re.compile(r"retryDelay\W+(\d{1,5}(\.\d+)?)s")
 
 
@@ -36,11 +41,16 @@ def reclassify(error: UpstreamError, body: Any) -> None:
     """Correct the fault of an error that was classed by its status."""
     words, codes = error.detail or "", _codes(body)
     is_refusal = error.fault is Fault.BAD_REQUEST
-    if codes & _NO_CREDIT_CODES:
+    if codes & _VERDICT_CODES:
+        error.is_verdict = True
+        error.fault = Fault.BAD_REQUEST if error.fault is Fault.SERVER_ERROR else error.fault
+    elif codes & _NO_CREDIT_CODES:
         error.fault, error.message = Fault.UNAUTHORIZED, f"has no credit left ({error.message})"
     elif is_refusal and _BAD_KEY.match(words):
         error.fault = Fault.UNAUTHORIZED
-    elif error.status == _NO_CAPACITY_STATUS or (is_refusal and "capacity_exceeded" in codes):
+    elif error.status == _NO_CAPACITY_STATUS or (
+        is_refusal and ("capacity_exceeded" in codes or _NO_CAPACITY.match(words))
+    ):
         error.fault = Fault.UNAVAILABLE
     elif error.status == 413 and "rate_limit_exceeded" in codes:
         error.fault = Fault.UNSUPPORTED  # it is larger than a whole minute's allowance, so no wait would help
@@ -54,8 +64,26 @@ def reclassify(error: UpstreamError, body: Any) -> None:
         error.retry_after = float(delay[1])
 
 
+def discount_quotation(error: UpstreamError, body: Any, sent: Json) -> None:
+    """A plain refusal stays one where the words that made it seem more are the request's own."""
+    pattern = {Fault.CONTEXT: _OVERFLOW, Fault.UNSUPPORTED: _UNSUPPORTED}.get(error.fault)
+    if pattern is None or fault_of_status(error.status or 0) is not Fault.BAD_REQUEST:
+        return
+    words, request = str(body), dumps(sent).decode()
+    surroundings = [
+        (words[max(start - _QUOTATION_MARGIN, 0) : end], words[start : end + _QUOTATION_MARGIN])
+        for start, end in map(re.Match.span, islice(pattern.finditer(words), 10))
+    ]
+    if surroundings and all(before in request or after in request for before, after in surroundings):
+        error.fault = Fault.BAD_REQUEST
+
+
 def _codes(body: Any) -> set[str]:
     error = body[0] if isinstance(body, list) and body else body
     if isinstance(error, dict) and isinstance(error.get("error"), dict):
         error = error["error"]
-    return {str(error.get(name)) for name in ("code", "type")} if isinstance(error, dict) else set()
+    if not isinstance(error, dict):
+        return set()
+    metadata = error.get("metadata")
+    kind = metadata.get("error_type") if isinstance(metadata, dict) else None
+    return {str(code) for code in (error.get("code"), error.get("type"), kind)}

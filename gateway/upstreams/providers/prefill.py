@@ -15,6 +15,7 @@ class Prefill(NamedTuple):
     flags: tuple[tuple[str, bool], ...] = ()  # of the request
     marks_message: bool = False  # with `prefix: true`
     echoes: bool = False  # its answer starts with the message
+    may_be_ignored: bool = False  # by some of the servers behind it, which then answer from the start
     path: str = ""  # where it serves such requests, in place of /v1
 
     def ask(self, body: Json) -> None:

@@ -101,7 +101,7 @@ PROVIDERS = {
         Service("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
         # For a small context it would cut the middle out of a long prompt, without a word.
         (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms")),
-        UNASKED,
+        Prefill(may_be_ignored=True),
         never_prefills=("openai/",),
     ),
     "sglang": Provider(Service("http://localhost:30000/v1"), (FinalAssistantAsUser(),), Prefill((_CONTINUE,))),

@@ -1,0 +1,57 @@
+"""Whether a request costs more among many managed keys and end users than with one of each. Run it with `-m`."""
+
+import json
+import os
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
+
+from bench.rig import LOAD_CORE, SHAPES, alternate, running_proxy, running_upstream
+from gateway.audit.key_store import KeyChange, Secret, StoredKey
+from gateway.audit.record import timestamp
+from gateway.audit.store import open_key_store
+from gateway.config.schema import key_digest
+
+KEYS, TEAMS, USERS = 10_000, 100, 100_000
+ROUNDS, SECONDS = 11, 2
+# Every limit is counted, and none is reached.
+QUOTA = {"requests_per_minute": 10**9, "tokens_per_minute": 10**12, "budget": {"day": 10**9, "month": 10**9}}
+
+
+def organise(keys, teams, folder):
+    """Replace the file's keys with managed ones, in teams that limit each user."""
+    path = folder / "config.yaml"
+    config = json.loads(path.read_text())
+    del config["keys"]
+    rules = QUOTA | {"user_header": "X-User", "per_user": QUOTA}
+    config |= {"managed_keys": True, "teams": [rules | {"name": f"team-{number}"} for number in range(teams)]}
+    path.write_text(json.dumps(config))
+    with closing(open_key_store(folder / "gateway.db", is_writable=True)) as store:
+        for number in range(keys):
+            secrets = (Secret(key_digest(f"sk-bench-{number}")),)
+            key = StoredKey(f"key-{number}", QUOTA | {"team": f"team-{number % teams}"}, secrets, timestamp())
+            store.change(key.name, lambda _, key=key: KeyChange(key, {"action": "add", "key": key.name}), "bench")
+
+
+def main():
+    os.sched_setaffinity(0, {LOAD_CORE})
+    shape, proxies = SHAPES["small"], []
+    with running_upstream("plain") as upstream, ExitStack() as stack:
+        proxies.append(stack.enter_context(running_proxy("gateway", upstream)))
+        for keys, teams, users in (1, 1, 1), (KEYS, TEAMS, USERS):
+            proxy = stack.enter_context(running_proxy("gateway", upstream, partial(organise, keys, teams)))
+            proxy.keys, proxy.users = keys, users
+            proxies.append(proxy)
+        plain, small, large = proxies
+        while large.sent < USERS:
+            print(f"{large.sent:,} users have asked", file=sys.stderr)
+            large.measure(shape, 10)
+        one, without, many = alternate([small, plain, large], shape, ROUNDS, SECONDS)
+    print("| Gateway | CPU ms | To one of each | Resident MB |\n|---|--:|--:|--:|")
+    print(f"| One managed key, team and user | {one.cpu_ms:.3f} | | {one.memory_mb:.0f} |")
+    for title, result in (f"{KEYS:,} keys, {TEAMS} teams, {USERS:,} users", many), ("No limits or teams", without):
+        print(f"| {title} | {result.cpu_ms:.3f} | {result.ratio} | {result.memory_mb:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
