@@ -17,9 +17,9 @@ class Credential(NamedTuple):
 class KeyRefused(ApiError):
     """The secret is that of a key which may not be used. Unlike a stranger's, its request is logged under a name."""
 
-    def __init__(self, key_name: str, message: str) -> None:
+    def __init__(self, key: Key, message: str) -> None:
         super().__init__(401, message, "invalid_api_key")
-        self.key_name = key_name
+        self.key = key
 
 
 class Keyring:
@@ -38,7 +38,7 @@ class Keyring:
         # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
         key, problem = self._look_up(digest := key_digest(secret))
         if key and problem:
-            raise KeyRefused(key.name, problem)
+            raise KeyRefused(key, problem)
         return Credential(key, digest) if key else None
 
     def by_digest(self, digest: str) -> Key | None:

@@ -111,7 +111,8 @@ class ApiRequest:
             running.credential = gateway.access.authenticate(self.request)
         except ApiError as error:
             if isinstance(error, KeyRefused):
-                recorder.note_key(error.key_name, end_user=None, keeps_content=False)
+                recorder.note_key(error.key.name, end_user=None, keeps_content=False)
+                recorder.note_team(error.key.team)
             if not gateway.access.has_row_for_stranger():
                 recorder.count_only(error.code or "refused")
             raise

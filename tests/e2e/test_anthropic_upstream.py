@@ -289,8 +289,8 @@ async def test_a_stream_that_passed_through_can_be_finished_by_a_translated_one(
 
 async def test_a_stream_is_not_finished_without_a_field_that_only_passes_through(gateway, claude, local):
     claude.breaks = [(6, None)]
-    asked = {"model": "shared", "max_tokens": 100, "messages": HELLO, "stream": True, "inference_geo": "us"}
-    answer = await gateway.post("/v1/messages", asked, key=secret("team"))
+    asked = {"model": "shared", "max_tokens": 100, "messages": HELLO, "stream": True, "context_management": {}}
+    answer = await gateway.post("/v1/messages", asked, key=secret("team"), headers={"anthropic-beta": BETA})
     assert (events_of(answer.body)[-1]["type"], len(claude.requests), local.requests) == ("error", 1, [])
 
 

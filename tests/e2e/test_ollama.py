@@ -109,8 +109,8 @@ async def test_what_cannot_be_carried_is_named(gateway):
     fields = {"reasoning_effort": "high", "keep_alive": 0, "options": {"num_ctx": 8}}
     reply = await gateway.chat(model="smollm", max_tokens=0, **fields)
     assert dropped(reply) == {*fields, "max_tokens"} and reply.json["usage"]["completion_tokens"] == 1
-    refused = await gateway.chat(model="smollm", guided_choice=["yes", "no"])
-    assert (refused.status, refused.json["error"]["code"]) == (400, "unsupported_feature")
+    passed_on = await gateway.chat(model="smollm", guided_choice=["yes", "no"])
+    assert passed_on.headers["x-gateway-upstream"] == "spare"
 
 
 async def test_a_clients_mistake_is_a_400(gateway):

@@ -151,7 +151,8 @@ async def test_a_lapsed_key_is_told_why_and_logged_by_name(start_gateway, script
     for name, words in {"expired": "has expired", "disabled": "is disabled", "disbanded": "team is disabled"}.items():
         reply = await gateway.chat(secret(name))
         assert (refusal(reply), words in reply.json["error"]["message"]) == ((401, "invalid_api_key"), True)
-        assert (await gateway.row(reply.id))["key_name"] == name
+        row = await gateway.row(reply.id)
+        assert (row["key_name"], row["team"]) == (name, "old" if name == "disbanded" else None)
     assert (await gateway.chat(secret("valid"))).status == 200
 
 
