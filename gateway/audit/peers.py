@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from gateway.access.ledger import Ledger, OnThreshold
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.store import Committer
+from gateway.config.schema import Audit
 from gateway.upstreams.slots import Slots
 
 
@@ -14,7 +17,7 @@ class SignIns(Protocol):
 
     async def find(self, cookie: str) -> str | None: ...
 
-    async def remove(self, cookie: str) -> None: ...
+    async def remove(self, cookie_digests: list[str]) -> None: ...
 
 
 class Peers(Protocol):
@@ -37,3 +40,13 @@ class Peers(Protocol):
         """Cancel other gateways' requests to this route with this key; None is no key. Says whether any ran."""
 
     async def close(self) -> None: ...
+
+
+def open_peers(audit: Callable[[], Audit], committer: Committer) -> Peers | None:
+    """`audit` gives the settings in force, so that a reload takes effect."""
+    database = audit().database
+    if not isinstance(database, PostgresUrl):
+        return None
+    from gateway.audit.postgres import peers
+
+    return peers.open_peers(database, committer, lambda: audit().on_failure == "serve")

@@ -177,6 +177,7 @@ class Upstream(Section, frozen=True):
 class Config(Section, frozen=True):
     upstreams: tuple[Upstream, ...]
     listen: Text = "127.0.0.1:4000"
+    reuse_port: bool = False
     node: Text | None = None
     allow_anonymous: bool = False
     cors_origins: tuple[Text, ...] = ()

@@ -36,7 +36,7 @@ _MAX_FORM_BYTES = 64 * 1024
 class Dashboard:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._sessions = Sessions(gateway.access)
+        self._sessions = Sessions(gateway.access, gateway.peers.sign_ins if gateway.peers else None)
         gateway.before_keys_change.append(self._sessions.end_lapsed)
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
@@ -46,6 +46,9 @@ class Dashboard:
         frame: Json = {}
         try:
             response = await self._answer(request, frame)
+        except StoreError:  # the viewer may not be admitted yet, and so is not told the cause
+            problem = "Sign-ins are kept in the database, which cannot be reached."
+            response = _html(render("problem.html", {"problem": problem, "status": 503}), 503)
         except ApiError as error:
             asks_for_key = error.status == 401 or error.code == "role_required"
             page = "login.html" if asks_for_key else "problem.html"
@@ -65,12 +68,12 @@ class Dashboard:
             form = await self._read_form(request)
             if path == ["keys"] and "action" in form:
                 return await self._change_key(request, frame, form)
-            return self._sign_in_or_out(request, form)
+            return await self._sign_in_or_out(request, form)
         if request.method not in ("GET", "HEAD"):
             raise ApiError(405, "This page can only be read.")
         if (name := "/".join(path)) in _STATIC:
             return web.Response(body=self._files[name], content_type=_STATIC[name], charset="utf-8")
-        key = self._sessions.admit(request)
+        key = await self._sessions.admit(request)
         frame |= {"node": gateway.node, "viewer": key.name if key else None}
         query = {name: _valid(value) for name, value in request.query.items() if value}
         match path:
@@ -94,7 +97,7 @@ class Dashboard:
         raise ApiError(404, "There is no such page.")
 
     async def _change_key(self, request: web.Request, frame: Json, form: dict[str, str]) -> web.Response:
-        viewer = self._sessions.admit(request)
+        viewer = await self._sessions.admit(request)
         assert viewer is not None
         frame |= {"node": self._gateway.node, "viewer": viewer.name}
         self._sessions.require_token(request, viewer, form.get("token", ""))
@@ -127,20 +130,20 @@ class Dashboard:
         except TimeoutError:
             raise ApiError(408, "The form did not arrive in time.") from None
 
-    def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
+    async def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
         """The form posts to the page that was asked for, so that a link to a request survives signing in."""
         response = web.Response(status=303, headers={"Location": "/ui"})
         if "sign_out" in form:
             response.del_cookie(COOKIE, path="/ui")
         else:
-            cookie = self._sessions.open(form.get("key", "").strip())
+            cookie = await self._sessions.open(form.get("key", "").strip())
             is_https = request.headers.get("Origin", "").startswith("https:")  # a proxy ends TLS, so ask the browser
             response.set_cookie(
                 COOKIE, cookie, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Strict", secure=is_https
             )
             if (target := request.rel_url.raw_path_qs).isascii() and target.isprintable():
                 response.headers["Location"] = target
-        self._sessions.close(request)
+        await self._sessions.close(request)
         return response
 
     async def _page(self, template: str, frame: Json, read: Callable[[ReadableStore], Awaitable[Json]]) -> web.Response:

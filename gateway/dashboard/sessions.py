@@ -1,12 +1,16 @@
 """Who may see the dashboard: an admin key, a browser that has shown one, or with no keys this machine alone."""
 
+import asyncio
 import hmac
 import secrets
 import time
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from gateway.audit.peers import SignIns
+from gateway.audit.store import StoreError
 from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
 from gateway.server.access import Access
@@ -17,16 +21,18 @@ _MAX_SESSIONS = 1000
 
 
 class Sessions:
-    """A cookie is a random number that only this process knows, so it is no use as a key, nor after a restart."""
+    """A cookie is a random number, so it is no use as a key. Only this process knows it, unless it is `shared`."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, shared: SignIns | None) -> None:
         self._access = access
-        self._open: dict[str, tuple[str, float]] = {}  # by the cookie's digest: the key's digest, and when it ends
-        self._form_secret = secrets.token_bytes(32)
+        self._shared = shared
+        # Those opened or seen here, by the cookie's digest: the key's digest, and when it ends.
+        self._open: dict[str, tuple[str, float]] = {}
+        self._ended: set[str] = set()  # here, but not yet for the other gateways
+        self._announcing: set[asyncio.Task[None]] = set()
 
-    def admit(self, request: web.Request) -> Key | None:
+    async def admit(self, request: web.Request) -> Key | None:
         """The viewer's key, or None where there are no keys. Raises for anyone who may not look."""
-        headers = request.headers
         if not self._access.keyring.is_required:
             if not _is_local(request):
                 raise ApiError(
@@ -35,45 +41,81 @@ class Sessions:
                     " To use it from elsewhere, add a key with the admin role.",
                 )
             return None
-        # A proxy's own Basic login also arrives as `Authorization`.
-        if headers.get("Authorization", "").lower().startswith("bearer ") or "x-api-key" in headers:
+        if _shows_key(request):
             return _admin(self._access.key_of(request))
+        if self._shared and (cookie := request.cookies.get(COOKIE)):
+            await self._announce_ends()
+            found = await self._shared.find(cookie)
+            self._open.pop(key_digest(cookie), None)
+            if found:
+                self._remember(cookie, found)
         digest, ends_at = self._open.get(_cookie_digest(request), ("", 0))
         key = self._access.keyring.by_digest(digest)
         if key is None or "admin" not in key.roles or ends_at < time.time():
-            self.close(request)
+            if digest:
+                await self.close(request)
             raise ApiError(401, "")
         return key
 
-    def open(self, secret: str) -> str:
+    async def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
         _admin(self._access.keyring.by_digest(digest))
-        if len(self._open) >= _MAX_SESSIONS:
-            del self._open[next(iter(self._open))]
         cookie = secrets.token_urlsafe(32)
-        self._open[key_digest(cookie)] = digest, time.time() + SESSION_SECONDS
+        if self._shared:
+            await self._shared.add(cookie, digest, SESSION_SECONDS)
+        self._remember(cookie, digest)
         return cookie
 
     def end_lapsed(self) -> None:
         """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
-        by_digest = self._access.keyring.by_digest
-        self._open = {
-            cookie: (digest, ends_at)
-            for cookie, (digest, ends_at) in self._open.items()
-            if (key := by_digest(digest)) and "admin" in key.roles
-        }
+        for cookie_digest, (digest, _) in list(self._open.items()):
+            key = self._access.keyring.by_digest(digest)
+            if key is None or "admin" not in key.roles:
+                self._end(cookie_digest)
+        if self._ended:
+            task = asyncio.create_task(self._try_to_announce_ends())
+            self._announcing.add(task)
+            task.add_done_callback(self._announcing.discard)
 
     def form_token(self, request: web.Request, viewer: Key) -> str:
-        """Proof that a form came from a page that this sign-in was given, which no other site can read."""
-        return hmac.new(self._form_secret, f"{_cookie_digest(request)} {viewer.name}".encode(), "sha256").hexdigest()
+        """Proof that a form came from a page that this sign-in was given, which no other site can read.
+
+        It is keyed with the viewer's own secret, so that it holds at every gateway.
+        """
+        headers = request.headers
+        shown = [headers.get("Authorization"), headers.get("x-api-key")] if _shows_key(request) else []
+        secret = ascii([request.cookies.get(COOKIE), *shown]).encode()
+        return hmac.new(secret, f"form {viewer.name}".encode(), "sha256").hexdigest()
 
     def require_token(self, request: web.Request, viewer: Key, token: str) -> None:
         if not hmac.compare_digest(token.encode(), self.form_token(request, viewer).encode()):
             raise ApiError(403, "The form is not from this sign-in. Load the page again.")
 
-    def close(self, request: web.Request) -> None:
-        self._open.pop(_cookie_digest(request), None)
+    async def close(self, request: web.Request) -> None:
+        if COOKIE in request.cookies:
+            self._open.pop(_cookie_digest(request), None)
+            if self._shared:
+                await self._shared.remove([_cookie_digest(request)])
+
+    def _remember(self, cookie: str, digest: str) -> None:
+        if len(self._open) >= _MAX_SESSIONS:
+            del self._open[next(iter(self._open))]
+        self._open[key_digest(cookie)] = digest, time.time() + SESSION_SECONDS
+
+    def _end(self, cookie_digest: str) -> None:
+        del self._open[cookie_digest]
+        if self._shared:
+            self._ended.add(cookie_digest)
+
+    async def _announce_ends(self) -> None:
+        if self._shared and (ended := list(self._ended)):
+            await self._shared.remove(ended)
+            self._ended.difference_update(ended)
+
+    async def _try_to_announce_ends(self) -> None:
+        with suppress(StoreError):  # it is tried again before anyone is admitted here
+            await self._announce_ends()
 
 
 def refuse_other_sites(request: web.Request) -> None:
@@ -89,6 +131,11 @@ def _admin(key: Key | None) -> Key:
     if "admin" not in key.roles:
         raise ApiError(403, "That key does not have the admin role.", "role_required")
     return key
+
+
+def _shows_key(request: web.Request) -> bool:
+    """A proxy's own Basic login also arrives as `Authorization`."""
+    return request.headers.get("Authorization", "").lower().startswith("bearer ") or "x-api-key" in request.headers
 
 
 def _cookie_digest(request: web.Request) -> str:

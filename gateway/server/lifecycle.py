@@ -18,6 +18,7 @@ from gateway.audit.store import open_committer
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.server.clock import new_event_loop
+from gateway.server.handover import Handover
 from gateway.server.listener import Listener
 from gateway.server.logs import ProcessLog
 from gateway.server.reload import Reloader
@@ -53,8 +54,10 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     loop.add_signal_handler(signal.SIGHUP, reloader.request)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop_signals.put_nowait, None)
+    app = create_app(gateway)
+    handover = Handover(app) if config.reuse_port else None
     runner = web.AppRunner(
-        create_app(gateway),
+        app,
         handler_cancellation=True,
         access_log=None,
         auto_decompress=False,
@@ -81,9 +84,12 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)
         await stop_signals.get()
         loop.add_signal_handler(signal.SIGHUP, lambda: None)
-        gateway.is_stopping = True
+        if handover:
+            await handover.begin(listening, runner.server)
+        else:
+            gateway.is_stopping = True
         listening.close()
-        gateway.writer.add_event("stop", {"interrupted": await _drain(gateway, stop_signals)})
+        gateway.writer.add_event("stop", {"interrupted": await _drain(gateway, stop_signals, handover)})
     finally:
         for task in tasks:
             task.cancel()
@@ -92,17 +98,23 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await gateway.router.close()
         if gateway.key_service:
             await gateway.key_service.close()
+        if gateway.peers:
+            await gateway.peers.close()
         await gateway.writer.close(is_complete=not gateway.running)
         process_log.flush()
 
 
-async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None]) -> int:
+async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None], handover: Handover | None) -> int:
     """Let requests finish, until time is up or a second signal comes. Returns how many had to be ended."""
     seconds = gateway.config.timeouts.shutdown
     log.info("Stopping: %d requests have %g s to finish", len(gateway.running), seconds)
     deadline = time.monotonic() + seconds
-    while gateway.running and time.monotonic() < deadline and stop_signals.empty():
+    while time.monotonic() < deadline and stop_signals.empty():
+        expects_more = handover is not None and handover.expects_more(is_busy=bool(gateway.running))
+        if not (gateway.running or expects_more):
+            break
         await asyncio.sleep(0.02)
+    gateway.is_stopping = True
     requests = list(gateway.running.values())
     for running in requests:
         running.stop(

@@ -37,7 +37,9 @@ class Listener:
     async def listen(self) -> asyncio.Server:
         config, loop = self._gateway.config, asyncio.get_running_loop()
         try:
-            return await loop.create_server(lambda: _Arrival(self), *config.address, backlog=4096)
+            return await loop.create_server(
+                lambda: _Arrival(self), *config.address, backlog=4096, reuse_port=config.reuse_port
+            )
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise UserError(f"Cannot listen on {config.listen}: {cause}") from None

@@ -5,13 +5,14 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from gateway.audit.store import StoreError
 from gateway.config.schema import Key
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dialects import ROUTES
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import list_models
-from gateway.server.api_request import CLIENT_LEFT, ApiRequest
+from gateway.server.api_request import ApiRequest
 from gateway.server.metrics import Metrics
 from gateway.server.responder import error_response, json_response
 from gateway.server.state import GATEWAY, Gateway
@@ -88,26 +89,36 @@ def _with_key(work: KeyedHandler, dialect: type[Dialect] = Dialect) -> Handler:
     return handle
 
 
-def _cancellation() -> ApiError:
-    return ApiError(CLIENT_LEFT, "The request was cancelled", "request_cancelled", outcome="cancelled")
-
-
 async def _cancel(caller: ApiRequest) -> web.StreamResponse:
-    running, key = caller.gateway.running.get(caller.request.match_info["id"]), caller.key
+    gateway, request_id, key = caller.gateway, caller.request.match_info["id"], caller.key
+    owner = key.name if key and "admin" not in key.roles else None
+    if running := gateway.running.get(request_id):
+        is_found = owner in (None, running.record.key_name)
+    else:
+        is_found = gateway.peers is not None and await _elsewhere(gateway.peers.cancel(request_id, owner))
     # Another key's request looks the same as none, so that ids cannot be probed.
-    if running is None or (key and key.name != running.record.key_name and "admin" not in key.roles):
+    if not is_found:
         raise ApiError(404, "No request of this key with that id is running", "request_not_found")
-    running.stop(_cancellation())
-    return await caller.responder.send_whole({"id": running.record.id, "object": "request", "cancelled": True})
+    gateway.cancel(request_id)
+    return await caller.responder.send_whole({"id": request_id, "object": "request", "cancelled": True})
 
 
 async def _abort(route: str, request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
     own = (route, key.name if key else None)
-    requests = [each for each in gateway.running.values() if (each.record.endpoint, each.record.key_name) == own]
-    for running in requests:
-        running.stop(_cancellation())
-    return web.Response(status=204 if requests else 202, headers=headers)
+    here = [id for id, each in gateway.running.items() if (each.record.endpoint, each.record.key_name) == own]
+    for request_id in here:
+        gateway.cancel(request_id)
+    is_found_elsewhere = gateway.peers is not None and await _elsewhere(gateway.peers.cancel_all(*own))
+    return web.Response(status=204 if here or is_found_elsewhere else 202, headers=headers)
+
+
+async def _elsewhere(cancelling: Awaitable[bool]) -> bool:
+    try:
+        return await cancelling
+    except StoreError:
+        message = "The database cannot be reached, so requests at other gateways cannot be cancelled"
+        raise ApiError(503, message, "audit_unavailable", retry_after=1) from None
 
 
 async def _models(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from gateway.access.keys import Credential
-from gateway.access.ledger import Threshold
+from gateway.access.ledger import Ledger, Threshold
 from gateway.access.managed import ManagedKeys
 from gateway.access.memory_ledger import DailySpend, MemoryLedger
+from gateway.audit.peers import open_peers
 from gateway.audit.record import Record, timestamp
 from gateway.audit.store import Committer, Spend, open_reader
 from gateway.audit.writer import Writer
@@ -25,6 +26,8 @@ from gateway.server.buffers import Buffers
 
 if TYPE_CHECKING:
     from gateway.server.key_service import KeyService
+
+_CANCELLED = 499  # nginx's status for a client that left
 
 
 @dataclass(slots=True, eq=False)
@@ -49,8 +52,15 @@ class Gateway:
         self.writer = Writer(committer)
         self.access = Access(config)
         self.key_service: KeyService | None = None  # until `managed_keys` is first set
-        self.router = Router(config, self.access.keyring)
-        self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
+        self.peers = peers = open_peers(lambda: self.config.audit, committer)
+        self.ledger: Ledger
+        if peers:
+            self.router = Router(config, self.access.keyring, peers.slots_of)
+            self.ledger = peers.open_ledger(self._note_threshold)
+            peers.start(self.cancel)
+        else:
+            self.router = Router(config, self.access.keyring)
+            self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
         self.buffers = Buffers(config.limits.max_buffered_bytes)
         self.running: dict[str, RunningRequest] = {}
         self.is_stopping = False
@@ -60,8 +70,9 @@ class Gateway:
         self.budget_thresholds: list[Callable[[Threshold], None]] = []
 
     async def load_spend(self) -> None:
-        for spend in await self.writer.committer.spend_since(timestamp()[:7]):
-            self.add_spend(spend)
+        if isinstance(self.ledger, MemoryLedger):  # a shared one reads the log's own figures
+            for spend in await self.writer.committer.spend_since(timestamp()[:7]):
+                self.add_spend(spend)
 
     @property
     def refuses_everything(self) -> bool:
@@ -108,7 +119,12 @@ class Gateway:
                 running.stop(ApiError(401, problem, "invalid_api_key", outcome="cancelled"))
 
     def add_spend(self, spend: Spend) -> None:
-        self.ledger.add_spend(spend.account, spend.day, spend.cost)
+        if isinstance(self.ledger, MemoryLedger):
+            self.ledger.add_spend(spend.account, spend.day, spend.cost)
+
+    def cancel(self, request_id: str) -> None:
+        if running := self.running.get(request_id):
+            running.stop(ApiError(_CANCELLED, "The request was cancelled", "request_cancelled", outcome="cancelled"))
 
     def note_finished(self, record: Record) -> None:
         for observe in self.observers:

@@ -7,7 +7,7 @@ import pytest
 from gateway.access.ledger import Charge, Demand, exceeded
 from gateway.audit.postgres.connection import Link
 from gateway.audit.record import timestamp
-from gateway.config.schema import Budget, Quota
+from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
 from gateway.core.errors import ApiError
 from gateway.routing.queue import Queue
@@ -227,7 +227,7 @@ async def test_a_sign_in_holds_everywhere_until_it_ends(nodes, postgres_url):
     await one.add("stale", digest, -1)
     assert [await other.find(cookie) for cookie in ("cookie", "stale", "\udcff")] == [digest, None, None]
     assert digest not in str(query(postgres_url, "SELECT row::text FROM dashboard_session AS row"))
-    await other.remove("cookie")
+    await other.remove([key_digest("cookie")])
     assert await one.find("cookie") is None
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from gateway.access.ledger import OnThreshold
 from gateway.audit.postgres.channel import Channel
+from gateway.audit.postgres.committing import PostgresCommitter
 from gateway.audit.postgres.connection import Link, store_errors
 from gateway.audit.postgres.lease import Lease
 from gateway.audit.postgres.ledger import SharedLedger
 from gateway.audit.postgres.notifications import listen
 from gateway.audit.postgres.slots import SharedSlots, SlotChannel
 from gateway.audit.postgres_url import PostgresUrl
-from gateway.audit.store import StoreError
+from gateway.audit.store import Committer, StoreError
 from gateway.config.schema import key_digest
 
 _ANSWER_SECONDS = 5
@@ -36,7 +37,7 @@ _FORGET_CANCELLED = """
 """
 _SIGN_IN = "INSERT INTO dashboard_session VALUES ($1, $2, now() + make_interval(secs => $3)) RETURNING true"
 _SIGNED_IN = "SELECT (SELECT masked_key FROM dashboard_session WHERE cookie_digest = $1 AND ends_at > now())"
-_SIGN_OUT = "WITH done AS (DELETE FROM dashboard_session WHERE cookie_digest = $1) SELECT"
+_SIGN_OUT = "WITH done AS (DELETE FROM dashboard_session WHERE cookie_digest = ANY ($1)) SELECT"
 
 
 class _Errands:
@@ -68,8 +69,8 @@ class SharedSignIns:
         masked = await self._errands.value(_SIGNED_IN, key_digest(cookie))
         return _toggle_mask(masked, cookie).hex() if masked else None
 
-    async def remove(self, cookie: str) -> None:
-        await self._errands.value(_SIGN_OUT, key_digest(cookie))
+    async def remove(self, cookie_digests: list[str]) -> None:
+        await self._errands.value(_SIGN_OUT, cookie_digests)
 
 
 class PostgresPeers:
@@ -136,6 +137,11 @@ class PostgresPeers:
             with suppress(StoreError):  # the next sweep, here or at another gateway, makes up for it
                 await self._errands.value("SELECT sweep_shared()")
             await asyncio.sleep(_SWEEP_SECONDS)
+
+
+def open_peers(url: PostgresUrl, committer: Committer, serves_alone: Callable[[], bool]) -> PostgresPeers:
+    assert isinstance(committer, PostgresCommitter)
+    return PostgresPeers(url, committer.lease, serves_alone)
 
 
 def _toggle_mask(digest: bytes, cookie: str) -> bytes:
