@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 
 from bench.contenders import CONTENDERS, install_peers
+from bench.postgres import report_postgres
 from bench.profile import report_profile
 from bench.rig import LOAD_CORE, PROXY_CORE, SHAPES, alternate, running_proxy, running_upstream
 from bench.scale import report_scale
@@ -20,6 +21,7 @@ def parse_arguments():
     rivals = parser.add_mutually_exclusive_group()
     rivals.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
     rivals.add_argument("--against-release", action="store_true", help="compare with the last release alone")
+    rivals.add_argument("--postgres", action="store_true", help="compare a log in PostgreSQL with one in SQLite")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=int, default=2, help="the length of a round")
     parser.add_argument("--scale", action="store_true", help="measure start time, memory and growth instead")
@@ -69,6 +71,9 @@ def main():
     os.sched_setaffinity(0, {LOAD_CORE})
     if arguments.profile:
         report_profile([SHAPES[name] for name in arguments.shapes])
+        return
+    if arguments.postgres:
+        report_postgres([SHAPES[name] for name in arguments.shapes], arguments.rounds, arguments.seconds)
         return
     if arguments.scale:
         report_scale(arguments.rounds, arguments.seconds)

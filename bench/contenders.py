@@ -14,6 +14,12 @@ PORTKEY_VERSION = "1.15.2"
 RELEASE_COMMIT = "b1ffbf0e8f9667e96335acaf7493468e9ff0cfd4"
 RELEASE = PEERS / f"release-{RELEASE_COMMIT[:7]}"
 UV = [sys.executable, "-m", "uv", "--quiet"]
+UNREACHED_LIMITS = {
+    "max_concurrency": 1000,
+    "requests_per_minute": 10**9,
+    "tokens_per_minute": 10**12,
+    "budget": {"day": 10**6},
+}
 
 
 @dataclass
@@ -24,13 +30,14 @@ class Launch:
     keeps_record: bool = False
 
 
-def gateway(folder, port, upstream_port, upstreams=2, keys=1):
+def gateway(folder, port, upstream_port, upstreams=2, keys=1, database="gateway.db", has_limits=False):
     """With keys, lists, an alias, a price, a fallback, the whole record and the process log."""
     base = {"type": "openai", "url": f"http://127.0.0.1:{upstream_port}/v1", "api_key": "sk-upstream"}
     others = [base | {"name": f"other-{number}", "allow": [f"other-{number}-*"]} for number in range(upstreams - 1)]
     model = {"name": "behind", "price": {"input": 0.05, "output": 0.25}}
     config = {
         "listen": f"127.0.0.1:{port}",
+        "audit": {"database": database},
         "routing": {"fallbacks": {"chat": ["other-0-chat"]}},
         "keys": [
             {"name": f"key-{number}", "key": f"sk-bench-{number}", "allow": ["chat*", "other-*"], "deny": ["*-70b"]}
@@ -38,6 +45,9 @@ def gateway(folder, port, upstream_port, upstreams=2, keys=1):
         ],
         "upstreams": [*others, base | {"name": "main", "models": {"chat": model}}],
     }
+    if has_limits:
+        config["upstreams"][-1]["max_concurrency"] = UNREACHED_LIMITS["max_concurrency"]
+        config["keys"] = [key | UNREACHED_LIMITS for key in config["keys"]]
     (folder / "config.yaml").write_text(json.dumps(config, indent=1))
     return Launch([sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"], keeps_record=True)
 

@@ -114,6 +114,8 @@ async def read_what_arrives(response):
 
 
 class Chaos:
+    keys = KEYS
+
     def __init__(self, gateway, upstreams, seed):
         self.gateway, self.upstreams, self.seed = gateway, upstreams, seed
         self.sent = self.kills = 0
@@ -154,7 +156,7 @@ class Chaos:
 
     async def send(self, label):
         dice = random.Random(f"{self.seed} {label}")
-        key, path = dice.choice(list(KEYS)), dice.choice([CHAT, CHAT, MESSAGES, RESPONSES])
+        key, path = dice.choice(list(self.keys)), dice.choice([CHAT, CHAT, MESSAGES, RESPONSES])
         body = {"model": "chat" if dice.random() < 0.97 else "unknown", "stream": dice.random() < 0.6}
         headers = {"x-request-id": label, "x-user": dice.choice(["ann", "bob"]), "Connection": "close"}
         prompt = [{"role": "user", "content": label}]
@@ -227,6 +229,16 @@ class Chaos:
         """How often each upstream got each prompt."""
         return Counter((label_of(each.body), name) for name, up in self.upstreams.items() for each in up.requests)
 
+    def traffic(self):
+        seen = self.seen()
+        figures = {
+            "sent": self.sent,
+            "forwarded": len({label for label, _ in seen}),
+            "upstream calls": seen.total(),
+            "whole answers": len(self.whole),
+        }
+        return figures | Counter(row["outcome"] for row in self.rows.values() if row["outcome"] != "running")
+
     def findings(self):
         labelled = [row for row in self.rows.values() if row["label"]]
         # Of a round in which the log was taken away, only the requests that had ended by then can be checked.
@@ -260,16 +272,16 @@ class Chaos:
         }
 
 
-def config_for(upstreams):
+def config_for(upstreams, slots=SLOTS, keys=KEYS):
     settings = {
-        name: {"max_concurrency": slots, "models": {"chat": {"price": PRICE}}, "allow": ["chat"]}
-        for name, slots in SLOTS.items()
+        name: {"max_concurrency": count, "models": {"chat": {"price": PRICE}}, "allow": ["chat"]}
+        for name, count in slots.items()
     }
     settings["gpu-1"] |= {"pool": "gpus", "private": True, "type": "llamacpp"}
     settings["gpu-2"] |= {"pool": "gpus", "private": True}
     return {
         "upstreams": [upstream.config(name, **settings[name]) for name, upstream in upstreams.items()],
-        "keys": [{"name": name, "key": f"sk-{name}", "user_header": "x-user"} | rules for name, rules in KEYS.items()],
+        "keys": [{"name": name, "key": f"sk-{name}", "user_header": "x-user"} | rules for name, rules in keys.items()],
         "timeouts": {"queue": 0.2, "first_token": 0.4, "idle": 0.4, "total": 0.8, "keepalive": 0.1},
         "routing": {"cooldown": 0.2},
         "limits": {"max_queue": 12},
@@ -307,17 +319,20 @@ async def run(folder, requests, kills, seconds, seed, accidents=0):
         await gateway.close()
         for runner in runners:
             await runner.cleanup()
-    seen = chaos.seen()
     figures = {
         "kills": chaos.kills,
         "accidents": accidents,
         "ms to notice the slowest": round(chaos.slowest_notice * 1000),
-        "sent": chaos.sent,
-        "forwarded": len({label for label, _ in seen}),
-        "upstream calls": seen.total(),
-        "whole answers": len(chaos.whole),
     }
-    return figures | Counter(row["outcome"] for row in chaos.rows.values() if row["outcome"] != "running"), findings
+    return figures | chaos.traffic(), findings
+
+
+def print_report(figures, findings):
+    """Returns the exit status."""
+    print(", ".join(f"{count} {name}" for name, count in figures.items()))
+    for name, cases in findings.items():
+        print(f"{len(cases):6} {name}", *cases[:3])
+    return int(any(findings.values()))
 
 
 def main():
@@ -332,11 +347,7 @@ def main():
     if options.pop("long"):
         options |= LONG_RUN
     with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
-        figures, findings = asyncio.run(run(Path(folder), **options))
-        print(", ".join(f"{count} {name}" for name, count in figures.items()))
-        for name, cases in findings.items():
-            print(f"{len(cases):6} {name}", *cases[:3])
-        return int(any(findings.values()))
+        return print_report(*asyncio.run(run(Path(folder), **options)))
     return 130
 
 
