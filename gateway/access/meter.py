@@ -22,7 +22,7 @@ class BudgetRefusal(ApiError):
 
 
 class Meter:
-    __slots__ = ("_accounts", "_headers", "_keyring", "_ledger", "_owners", "_request_id", "_user", "key")
+    __slots__ = ("_accounts", "_deferred", "_headers", "_keyring", "_ledger", "_owners", "_request_id", "_user", "key")
 
     def __init__(
         self, ledger: Ledger, keyring: Keyring, key: Key | None, request_id: str, headers: dict[str, str]
@@ -34,6 +34,7 @@ class Meter:
         self._request_id = request_id
         self._headers = headers
         self._user: str | None = None
+        self._deferred: Sequence[Demand] = ()  # to be granted in one step with the next demands, or not at all
         self._read_rules()
 
     @property
@@ -45,6 +46,11 @@ class Meter:
         return any(quota.budget for _, quota in self._accounts)
 
     @property
+    def has_deferred(self) -> bool:
+        """Whether the request still needs `reserve` or `take_deferred` before it may wait or run."""
+        return bool(self._deferred)
+
+    @property
     def user_budgets(self) -> tuple[Account, ...]:
         """The users' accounts whose spend has to outlast a restart."""
         return tuple([account for account, quota in self._accounts if account.user and quota.budget])
@@ -54,7 +60,10 @@ class Meter:
         if demands := [
             Demand(account, quota, is_start=True) for account, quota in self._owners if _counts_requests(quota)
         ]:
-            await self._take(demands)
+            if self._could_waste_shared_rate() and await self._has_room(demands):
+                self._deferred = demands
+            else:
+                await self._take(demands)
 
     async def admit_call(self, call: Call, end_user: str | None) -> None:
         """Apply the user's limits, and those on tokens."""
@@ -66,13 +75,22 @@ class Meter:
             for account, quota in self._accounts
             if quota.tokens_per_minute or (account.user and _counts_requests(quota))
         ]
-        if counted:
+        if counted or self._deferred:
             needs_tokens = call.operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
             operation, body = call.operation, call.body
             tokens = (
-                operation.estimate_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
+                operation.likely_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
             )
-            await self._take([Demand(account, quota, bool(account.user), tokens) for account, quota in counted])
+            demands = [Demand(account, quota, bool(account.user), tokens) for account, quota in counted]
+            if self._deferred and operation.is_billed and self.has_budget:
+                self._deferred = _combined(self._deferred, demands)  # only routing knows whether a budget applies
+            else:
+                await self._take(demands)
+
+    async def take_deferred(self) -> None:
+        """Count a request that has nothing to reserve from a budget."""
+        if self._deferred:
+            await self._take(())
 
     async def reserve(self, billed: float, likely: float) -> None:
         """Reserve from every budget what the request has cost so far and is likely to, or raise a `BudgetRefusal`."""
@@ -95,7 +113,22 @@ class Meter:
                 (each._replace(user=user), rules.per_user) for each, rules in self._owners if rules.per_user
             ]
 
+    def _could_waste_shared_rate(self) -> bool:
+        """Whether others share a `requests_per_minute`, and a limit that is applied later could refuse the request."""
+        owners = [rules for _, rules in self._owners]
+        is_shared = len(owners) > 1 or owners[0].per_user is not None
+        return (
+            is_shared
+            and any(rules.requests_per_minute for rules in owners)
+            and any(rules.per_user or rules.tokens_per_minute or rules.budget for rules in owners)
+        )
+
+    async def _has_room(self, demands: Sequence[Demand]) -> bool:
+        return not any([exceeded(demand, await self._ledger.standing(demand.account)) for demand in demands])
+
     async def _take(self, demands: Sequence[Demand]) -> None:
+        if self._deferred:
+            demands = _combined(self._deferred, demands)
         standings = await self._ledger.take(self._request_id, demands)
         decided = [
             (demand, standing, exceeded(demand, standing)) for demand, standing in zip(demands, standings, strict=True)
@@ -105,6 +138,7 @@ class Meter:
             self._show(demand, standing, is_granted=not refusals)
         if refusals:
             raise max(refusals, key=lambda refusal: refusal.retry_after or 0)
+        self._deferred = ()
 
     def _show(self, demand: Demand, standing: Standing, is_granted: bool) -> None:
         quota = demand.quota
@@ -124,6 +158,16 @@ class Meter:
         remaining = max(limit - used, 0)
         if remaining <= int(self._headers.get(names[1], remaining)):
             self._headers.update(zip(names, (str(limit), str(remaining), f"{math.ceil(empties_in)}s"), strict=True))
+
+
+def _combined(earlier: Sequence[Demand], later: Sequence[Demand]) -> list[Demand]:
+    """One demand for each account."""
+    by_account = {demand.account: demand for demand in earlier}
+    for demand in later:
+        first = by_account.get(demand.account, demand)
+        tokens = first.tokens if demand.tokens is None else demand.tokens
+        by_account[demand.account] = demand._replace(is_start=first.is_start or demand.is_start, tokens=tokens)
+    return list(by_account.values())
 
 
 def _counts_requests(quota: Quota) -> bool:

@@ -43,7 +43,11 @@ class Operation:
         """A reply's `usage` where the upstream counted nothing. Without a reply, that of the prompt alone."""
         raise NotImplementedError
 
-    def likely_answer_tokens(self, body: Json) -> int:
+    def likely_prompt_tokens(self, body: Json) -> int:
+        """What to reserve for the prompt: the estimate, and a guess at whatever that leaves out."""
+        return self.estimate_prompt_tokens(body)
+
+    def likely_answer_tokens(self, body: Json, context_length: int | None = None) -> int:
         """What to reserve for the answer, before its true length is known."""
         return 0
 

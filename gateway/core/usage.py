@@ -9,6 +9,7 @@ from gateway.core.normalise import is_count
 
 _BYTES_PER_TOKEN = 4
 _MAX_COST = 1e12
+_TEXT_PARTS = ("text", "refusal")
 
 
 class Usage(NamedTuple):
@@ -50,7 +51,11 @@ def estimate_message_tokens(message: Json) -> int:
     return estimate_tokens("".join(map(str, texts)))
 
 
-def estimate_conversation_tokens(messages: list[Json]) -> int:
+def estimate_json_tokens(value: object) -> int:
+    return math.ceil(len(dumps(value)) / _BYTES_PER_TOKEN) if value else 0
+
+
+def estimate_conversation_tokens(messages: list[Json], tokens_per_attachment: int = 0) -> int:
     """Every priced request needs this, and nearly every message is a role and a text."""
     texts, others = [], 0
     for message in messages:
@@ -58,5 +63,7 @@ def estimate_conversation_tokens(messages: list[Json]) -> int:
             texts.append(content)
         else:
             others += estimate_message_tokens(message)
+            if tokens_per_attachment and type(parts := message.get("content")) is list:
+                others += tokens_per_attachment * sum(part.get("type") not in _TEXT_PARTS for part in parts)
     size = sum(map(len, texts if all(map(str.isascii, texts)) else map(str.encode, texts)))
     return others + math.ceil(size / _BYTES_PER_TOKEN)

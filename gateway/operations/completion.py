@@ -26,6 +26,10 @@ class Completion(Generation):
     def estimate_prompt_tokens(self, body: Json) -> int:
         return estimate_texts(body["prompt"])
 
+    def likely_prompt_tokens(self, body: Json) -> int:
+        suffixes = estimate_texts(body.get("suffix") or "") * count_texts(body["prompt"])
+        return self.estimate_prompt_tokens(body) + suffixes
+
     def count_choices(self, body: Json) -> int:
         return super().count_choices(body) * count_texts(body["prompt"])
 

@@ -11,7 +11,7 @@ from gateway.core.stream import ChunkStream
 from gateway.core.usage import estimate_message_tokens
 
 _DEFAULT_RESERVED_TOKENS = 1024  # for an answer without a limit
-_MAX_RESERVED_TOKENS = 2**31  # clients can write any number
+_MAX_RESERVED_TOKENS = 131_072  # clients can write any number, and a reservation holds up their whole team
 _FEATURE_OF_PART = {"image_url": "images", "input_audio": "audio", "file": "files"}
 
 
@@ -47,10 +47,11 @@ class Generation(Operation):
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total, "estimated": True}
 
-    def likely_answer_tokens(self, body: Json) -> int:
+    def likely_answer_tokens(self, body: Json, context_length: int | None = None) -> int:
         limits = [body[name] for name in ("max_completion_tokens", "max_tokens") if body.get(name) is not None]
         answer = limits[0] if limits and limits[0] >= 0 else _DEFAULT_RESERVED_TOKENS
-        return min(answer * self.count_choices(body), _MAX_RESERVED_TOKENS)
+        answer = min(answer, context_length or _MAX_RESERVED_TOKENS)
+        return max(answer, min(answer * self.count_choices(body), _MAX_RESERVED_TOKENS))
 
     def normalise_usage(self, usage: Any) -> Json | None:
         return normalise_usage(usage)

@@ -23,4 +23,8 @@ def readable_texts(given: str | list[Any]) -> list[str]:
 
 
 def estimate_texts(given: str | list[Any]) -> int:
-    return sum(map(estimate_tokens, readable_texts(given)))
+    if isinstance(given, str):
+        return estimate_tokens(given)
+    if given and type(given[0]) is int:
+        return len(given)
+    return sum(len(item) if type(item) is list else estimate_tokens(str(item)) for item in given)

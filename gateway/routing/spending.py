@@ -28,12 +28,13 @@ class Spending:
         return bool(self._prices_at(candidate)) or (self.refusal.is_passing and not candidate.upstream.private)
 
     def must_reserve_for(self, members: list[Member]) -> bool:
-        return self._meter.has_budget and any(
-            candidate.target not in self._reserved_for and self._prices_at(candidate) for candidate, _ in members
-        )
+        return self._meter.has_deferred or self._lacks_reservation(members)
 
     async def reserve_for(self, members: list[Member]) -> None:
         """Reserve the likely cost at the dearest of them, or else take note of the refusal."""
+        if not self._lacks_reservation(members):
+            await self._meter.take_deferred()
+            return
         try:
             await self._reserve(members)
             self._reserved_for = [candidate.target for candidate, _ in members]
@@ -52,11 +53,17 @@ class Spending:
         """The reservation is this attempt's. Another attempt needs its own."""
         self._reserved_for = []
 
+    def _lacks_reservation(self, members: list[Member]) -> bool:
+        return self._meter.has_budget and any(
+            candidate.target not in self._reserved_for and self._prices_at(candidate) for candidate, _ in members
+        )
+
     async def _reserve(self, members: list[Member]) -> None:
         costs = [0.0]
-        for candidate, _ in members:
+        for candidate, backend in members:
             body, operation = apply_settings(self._call, candidate)[0], self._call.operation
-            usage = Usage(operation.estimate_prompt_tokens(body), operation.likely_answer_tokens(body))
+            context_length = backend.capability("context_length", candidate.settings)
+            usage = Usage(operation.likely_prompt_tokens(body), operation.likely_answer_tokens(body, context_length))
             costs += (cost_of(usage, price) or 0 for price in self._prices_at(candidate))
         await self._meter.reserve(billed=self._recorder.record.cost or 0, likely=max(costs))
 

@@ -100,6 +100,11 @@ class ApiRequest:
             await meter.admit_call(call, record.end_user)
             self._recorder.note_user_budgets(meter.user_budgets)
             return await self._answer(call, meter)
+        except ApiError as error:
+            if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
+                with suppress(ApiError):
+                    await meter.take_deferred()
+            raise
         finally:
             tokens = (record.prompt_tokens or 0) + (record.completion_tokens or 0)
             meter.settle(Charge(record.started_at[:10], tokens, record.cost or 0))

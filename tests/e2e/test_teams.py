@@ -96,6 +96,47 @@ async def test_each_user_of_a_shared_key_has_limits_of_their_own(start_gateway, 
     assert [(await gateway.chat(secret("webui"), user=user)).status for user in users] == [200, 200, 429, 200, 429]
 
 
+async def test_refused_requests_do_not_use_up_a_rate_that_others_share(start_gateway, scripted):
+    gateway = await start_gateway(
+        (await scripted()).config(models={"chat": {}, "paid": PRICED}),
+        keys=[
+            *keys("web", requests_per_minute=3, per_user={"requests_per_minute": 2}),
+            *keys("wordy", team="lab", tokens_per_minute=1),
+            *keys("broke", team="lab", budget={"day": 0}),
+            *keys("mate", team="lab", budget={"day": 100}),
+        ],
+        teams=[{"name": "lab", "requests_per_minute": 5}],
+    )
+
+    async def statuses(name, count, **fields):
+        return [(await gateway.chat(secret(name), **fields)).status for _ in range(count)]
+
+    assert await statuses("web", 5, user="alice") == [200, 200, 429, 429, 429]
+    assert await statuses("web", 2, user="bob") == [200, 429]
+
+    assert await statuses("wordy", 6) == [200] + [429] * 5
+    assert await statuses("broke", 6, model="paid") == [429] * 6
+    assert await statuses("broke", 1) == [200]
+    assert await statuses("broke", 1, messages=5) == [400]
+    assert await statuses("mate", 2, model="paid") == [200, 200]
+    last = await gateway.chat(secret("mate"))
+    assert "The team 'lab' may make 5" in last.json["error"]["message"]
+    assert int(last.headers["Retry-After"]) > 1
+
+
+async def test_a_huge_token_limit_reserves_only_the_models_context(start_gateway, scripted):
+    gate = asyncio.Event()
+    upstream = await scripted(default=after(gate))
+    model = {"price": {"input": 1e6, "output": 1e6}, "capabilities": {"context_length": 8000}}
+    gateway = await start_gateway(upstream.config(models={"chat": model}), keys=keys("a", budget={"day": 1}))
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    running = asyncio.create_task(gateway.chat(secret("a"), max_tokens=10**9, messages=said([image])))
+    await until(lambda: upstream.active)
+    assert (await gateway.get("/v1/usage", secret("a"))).json["reserved"] == 4 + 1600 + 8000
+    gate.set()
+    await running
+
+
 async def test_users_take_turns_within_their_keys_turns(start_gateway, scripted):
     gate = asyncio.Event()
     upstream = await scripted(default=after(gate))
