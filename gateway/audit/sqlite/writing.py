@@ -79,6 +79,11 @@ _BYTES_PER_START = 8 * 4096
 _BYTES_PER_END = 4 * 4096
 _BYTES_PER_RECORD = 3072
 
+# For these types sqlite3 would look for an adapter in three places, and that is most of the cost of binding a row.
+sqlite3.register_adapter(type(None), lambda nothing: nothing)
+sqlite3.register_adapter(bool, int)
+sqlite3.register_adapter(bytes, bytes)
+
 
 class SqliteStore:
     """One gateway's hold on the file. Its methods block, and take one caller at a time, from any thread."""
