@@ -50,6 +50,10 @@ class Reader:
         self._skipped = skipped or {}
         self.problems: list[tuple[int, str]] = []
         self._lines: dict[Where, int] = {}
+        # Aliases make a graph of the nodes, which can have cycles, and far more paths than nodes.
+        self._open_sources: set[yaml.Node] = set()
+        self._open_values: set[yaml.Node] = set()
+        self._source_entries: dict[yaml.Node, dict[str, yaml.Node]] = {}
 
     def report(self, where: Where, problem: str) -> None:
         """Note a problem at the line of `where`, or of the nearest setting around it."""
@@ -67,7 +71,12 @@ class Reader:
         if origin in (Union, types.UnionType):
             return None if node.tag == _NULL else self.read(node, arguments[0], where)
         if kind is Any:
-            return self._read_json(node, where)
+            if node in self._open_values:
+                return self._refuse(where[:4], "is nested too deeply, or refers to itself")
+            self._open_values.add(node)
+            value = self._read_json(node, where)
+            self._open_values.remove(node)
+            return value
         if origin is tuple:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             values = [self.read(item, arguments[0], (*where, position)) for position, item in enumerate(items)]
@@ -84,12 +93,11 @@ class Reader:
         if not isinstance(node, yaml.MappingNode):
             self.report(where, "must be a mapping of names to values")
             return None
-        merged: dict[str, yaml.Node] = {}
+        sources: list[yaml.Node] = []
         own: dict[str, yaml.Node] = {}
         for key, value in node.value:
             if key.tag == _MERGE and len(where) < _MAX_DEPTH:
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged = (self.entries(source, (*where, "<<")) or {}) | merged
+                sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
             elif not isinstance(key, yaml.ScalarNode):
                 self.report(where, "has a key that is not plain text")
             else:
@@ -97,7 +105,20 @@ class Reader:
                 if key.value in own:
                     self.report((*where, key.value), "is given twice")
                 own[key.value] = value
+        merged: dict[str, yaml.Node] = {}
+        for source in reversed(dict.fromkeys(sources)):  # the first one wins
+            merged |= self._entries_of_source(source, (*where, "<<"))
         return merged | own
+
+    def _entries_of_source(self, source: yaml.Node, where: Where) -> dict[str, yaml.Node]:
+        if source in self._open_sources:
+            self.report(where, "refers to itself")
+            return {}
+        if source not in self._source_entries:
+            self._open_sources.add(source)
+            self._source_entries[source] = self.entries(source, where) or {}
+            self._open_sources.remove(source)
+        return self._source_entries[source]
 
     def _note_line(self, node: yaml.Node, where: Where) -> None:
         self._lines.setdefault(where, _line_of(node))

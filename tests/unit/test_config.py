@@ -237,3 +237,24 @@ def test_a_file_that_gives_no_value_is_named(problems, tmp_path, name, problem):
     (tmp_path / "binary").write_bytes(b"abc\xff")
     [(line, found)] = problems(MINIMAL + f"    api_key: ${{file:{name}}}")
     assert line == 5 and f"{tmp_path / name} {problem}" in found
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "timeouts: &a {<<: [*a, *a]}",
+        "timeouts: &a {<<: [{<<: *a}, {<<: *a}]}",
+        "models: {chat: {defaults: {stop: &a [*a, *a]}}}",
+        "models: {chat: {defaults: &a {x: {<<: *a}, y: {<<: *a}}}}",
+    ],
+)
+def test_a_value_that_contains_itself_is_refused(problems, setting):
+    assert "refers to itself" in str(problems(f"{MINIMAL}    {setting}\n"))
+
+
+def test_a_source_is_merged_once_however_many_paths_lead_to_it(load):
+    merged = "&n0 {connect: 7}"
+    for level in range(1, 17):
+        others = f", {{<<: *n{level - 1}}}" * 8
+        merged = f"&n{level} {{<<: [{merged}{others}, {{connect: 1}}]}}"
+    assert load(f"{MINIMAL}timeouts: {merged}\n").timeouts.connect == 7
