@@ -108,6 +108,13 @@ class Recorder:
                 503, "The request cannot be recorded, so it was not sent", "audit_unavailable", retry_after=1
             )
 
+    def ration_unsent_body(self) -> None:
+        """For a request that will reach no upstream, and so costs its sender nothing."""
+        record = self.record
+        is_unsent = record.seq is None and not record.attempts
+        if is_unsent and record.body and not self._writer.refusals.take(record.key_name, record.body.size):
+            record.body = None
+
     def count_only(self, reason: str) -> None:
         """Give the request no row."""
         self.record.is_lost = True
@@ -125,9 +132,7 @@ class Recorder:
         record.status, record.duration_ms = status, milliseconds_since(record.clock)
         if error:
             record.error, record.error_detail = error.message[:_MAX_ERROR_LENGTH], error.detail
-            is_unsent = record.seq is None and not record.attempts
-            if is_unsent and record.body and not self._writer.refusals.take(record.key_name, record.body.size):
-                record.body = None
+            self.ration_unsent_body()
         for attempt in record.attempts:
             if attempt.outcome == "running":
                 attempt.outcome = outcome

@@ -27,5 +27,6 @@ async def relay_or_estimate(call: Call, meter: Meter, router: Router, recorder: 
         except ApiError as error:
             if error.verbatim and error.status == 400:  # the request itself would be refused too
                 raise
+    recorder.ration_unsent_body()
     await recorder.commit()
     return Answer(call.operation.estimate_reply(call.body), [])

@@ -107,6 +107,14 @@ async def test_refusals_keep_their_rows_but_only_so_much_content(start_gateway, 
     assert [json.loads(event["detail"]) for event in events] == [{"key": "noisy"}]
 
 
+async def test_estimated_counts_keep_only_so_much_content(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config())
+    for number in range(6):
+        await gateway.post("/v1/messages/count_tokens", {"model": "chat", "messages": said(f"{number}" * 1_000_000)})
+    kept = gateway.sql("SELECT count(*) AS n, count(request_json) AS whole FROM requests WHERE status = 200")
+    assert kept == [{"n": 6, "whole": 2}]  # each counts twice: as it was sent, and in the inner form
+
+
 @pytest.mark.parametrize("way_out", ["prune", "erase", "restart"])
 async def test_there_is_a_way_out_of_a_full_disk(small_disk, start_gateway, scripted, way_out):  # noqa: F811
     if not small_disk.is_mount():
