@@ -124,7 +124,9 @@ class Meter:
         )
 
     async def _has_room(self, demands: Sequence[Demand]) -> bool:
-        return not any([exceeded(demand, await self._ledger.standing(demand.account)) for demand in demands])
+        """Asks for nothing. Unlike `standing`, that is one step, and works while a shared ledger is out of reach."""
+        standings = await self._ledger.take(self._request_id, [Demand(each.account, each.quota) for each in demands])
+        return not any(map(exceeded, demands, standings))
 
     async def _take(self, demands: Sequence[Demand]) -> None:
         if self._deferred:

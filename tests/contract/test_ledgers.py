@@ -84,6 +84,15 @@ async def test_the_minute_slides_and_refusals_do_not_count(books):
     assert [(await books.take(demand)).limit for _ in range(2)] == [None, "requests_per_minute"]
 
 
+async def test_an_empty_demand_shows_the_requests_and_is_not_one(books):
+    start = Demand(KEY, Quota(requests_per_minute=5, max_concurrency=5), is_start=True)
+    await books.take(start)
+    look = await books.take(start._replace(is_start=False))
+    taken = await books.take(start, after=look)
+    assert [(each.standing.active, each.standing.requests.used) for each in (look, taken)] == [(1, 1), (1, 1)]
+    assert (await books.settle(taken)).active == 1
+
+
 async def test_demands_are_granted_together_or_not_at_all(books):
     own, shared = Demand(KEY, Quota(max_concurrency=5), True), Demand(TEAM, Quota(max_concurrency=1), True)
     first = await books.take(own, shared)
