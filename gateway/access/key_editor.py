@@ -12,7 +12,8 @@ from gateway.config.schema import Config, key_digest
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 
-# Whoever steals an admin key must not be able to make another, or to keep prompts out of the log.
+# Whoever steals an admin key must not be able to make another, or to change whether a key's prompts are logged.
+# A new key may join any team of the file, though, and so has that team's `bodies`.
 COMMAND_ONLY_RULES = ("roles", "bodies")
 _MAX_NAME_LENGTH = 100
 _MAX_GRACE_SECONDS = 366 * 86400
@@ -77,6 +78,8 @@ class KeyEditor:
         def change(key: StoredKey) -> KeyChange:
             self._check_has_no_roles(key)
             rules = {rule: value for rule, value in key.rules.items() if rule not in named} | given
+            if self._keeps_bodies(rules) != self._keeps_bodies(key.rules):
+                self._require_command("A move that changes the key's `bodies` is made only with `gateway key`")
             changed = [rule for rule in sorted(named) if rules.get(rule) != key.rules.get(rule)]
             new, old = ({rule: each.get(rule) for rule in changed} for each in (rules, key.rules))
             return self._noted("set", key._replace(rules=rules), {"rules": new, "was": old})
@@ -90,6 +93,8 @@ class KeyEditor:
 
         def change(key: StoredKey) -> KeyChange:
             self._check_has_no_roles(key)
+            if key.rules.get("bodies") is False:
+                self._require_command("A key that has `bodies: false` is rotated only with `gateway key`")
             return self._noted("rotate", key._replace(secrets=_renewed(key.secrets, secret, grace)), {"grace": grace})
 
         return Edited(self._change(name, change, revision), secret)
@@ -135,8 +140,17 @@ class KeyEditor:
                 raise ApiError(403, f"`{rule}` cannot be set over HTTP", "not_over_http", param=rule)
 
     def _check_has_no_roles(self, key: StoredKey) -> None:
-        if key.rules.get("roles") and self._author.via != "command":
-            raise ApiError(403, "A key that has roles is changed only with `gateway key`", "not_over_http")
+        if key.rules.get("roles"):
+            self._require_command("A key that has roles is changed only with `gateway key`")
+
+    def _require_command(self, message: str) -> None:
+        if self._author.via != "command":
+            raise ApiError(403, message, "not_over_http")
+
+    def _keeps_bodies(self, rules: Json) -> bool:
+        of_team = next((team.bodies for team in self._config.teams if team.name == rules.get("team")), None)
+        choices = [choice for choice in (rules.get("bodies"), of_team) if choice is not None]
+        return all(choices) if choices else self._config.audit.bodies
 
 
 def _renewed(former: tuple[Secret, ...], secret: str, grace: float) -> tuple[Secret, ...]:

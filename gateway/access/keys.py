@@ -37,9 +37,15 @@ class Keyring:
         """Raises `KeyRefused` for the secret of a key that may not be used."""
         # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
         key, problem = self._look_up(digest := key_digest(secret))
+        self.require_verifiable(digest)
         if key and problem:
             raise KeyRefused(key, problem)
         return Credential(key, digest) if key else None
+
+    def require_verifiable(self, digest: str) -> None:
+        if self.managed.is_cut_off and digest in self.managed.by_digest:
+            message = "The API key cannot be verified, since the gateway has lost its database"
+            raise ApiError(503, message, "audit_unavailable", retry_after=1)
 
     def by_digest(self, digest: str) -> Key | None:
         """The key that has this secret, if it may be used."""

@@ -40,6 +40,7 @@ def _key_of(stored: StoredKey) -> Key:
 class ManagedKeys:
     def __init__(self, keys: Iterable[ManagedKey] = ()) -> None:
         self.revision = 0
+        self.is_cut_off = False  # from the database, so that any of these keys may have been revoked
         self.by_name: dict[str, ManagedKey] = {}
         self.by_digest: dict[str, ManagedKey] = {}
         self._graces: list[tuple[float, str]] = []  # a heap of when each ends, and whose it is

@@ -74,6 +74,8 @@ def _changes(logged: Routed, old: Config | None, new: Config, stored: ManagedKey
         managed = Key(name=logged.key, team=logged.team)
     stages, reason = _stages(new, logged, managed)
     if not stages:
+        if stored and old and not _stages(old, logged, managed)[0]:
+            return {}  # the key has changed, not the file
         return {} if logged.was_refused and not destination else {Change.REFUSED: reason}
     if not destination and not logged.was_refused:
         return {}  # the gateway answered it by itself

@@ -1,5 +1,6 @@
 """`gateway route`."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -8,6 +9,8 @@ import click
 
 from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
+from gateway.cli.output import one_line
+from gateway.config.expiry import expiry_of
 from gateway.config.load import load_config
 from gateway.config.reader import suggest
 from gateway.config.schema import Config, Rules
@@ -33,14 +36,14 @@ def route(model: str, key_name: str | None, team_name: str | None, config_path: 
         click.echo("Tried in this order:")
     for number, stage in enumerate(decided.stages, 1):
         for candidate in stage:
-            click.echo(f"  {number}. {candidate.upstream.name}: {_describe(candidate, model)}")
+            click.echo(one_line(f"  {number}. {candidate.upstream.name}: {_describe(candidate, model)}"))
     if decided.exclusions:
         click.echo("Not tried:")
     for name, upstream, reason, _ in decided.exclusions:
-        click.echo(f"  {upstream}{'' if name == model else f' (fallback {name})'}: {reason}")
+        click.echo(one_line(f"  {upstream}{'' if name == model else f' (fallback {name})'}: {reason}"))
     if not decided.stages:
         refusal = decided.refusal()
-        raise UserError(f"{refusal.status} {refusal.code}: {refusal}")
+        raise UserError(one_line(f"{refusal.status} {refusal.code}: {refusal}"))
 
 
 def _rules(config: Config, path: Path, key_name: str | None, team_name: str | None) -> list[Rules]:
@@ -50,6 +53,8 @@ def _rules(config: Config, path: Path, key_name: str | None, team_name: str | No
             raise UserError(f"{path} has no {kind} '{name}'{suggest(name, by_name) if by_name else '.'}")
         if not by_name[name].enabled:
             raise UserError(f"401 invalid_api_key: The {kind} '{name}' is disabled")
+        if (expires := by_name[name].expires) and time.time() >= expiry_of(expires):
+            raise UserError(f"401 invalid_api_key: The {kind} '{name}' has expired")
         return by_name[name]
 
     rules: list[Rules] = []

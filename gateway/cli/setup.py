@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
+from gateway.cli.output import one_line
 from gateway.cli.unpriced import unpriced_models
 from gateway.config.load import load_config
 from gateway.config.schema import Config, Key, Quota, Rules, Upstream
@@ -72,7 +73,7 @@ def check(config_path: Path, probe: bool, against_log: bool) -> None:
         keys += f" in the file, {_count(len(live), 'managed key')}"
     click.echo(f"{config_path} is valid: {_count(len(config.upstreams), 'upstream')}, {keys}.")
     for warning in _warnings(config, [*in_file, *live]):
-        click.echo(f"Warning: {warning}.")
+        click.echo(f"Warning: {one_line(warning)}.")
     if against_log:
         from gateway.cli.replay import report_against_log
 

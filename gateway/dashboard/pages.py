@@ -2,12 +2,12 @@
 
 import asyncio
 from datetime import datetime
+from itertools import islice
 
 from gateway.audit.record import timestamp
 from gateway.audit.store import OUTCOMES, ContentColumn, Detail, Filters, InvalidCursor, ReadableStore
 from gateway.audit.times import parse_time
 from gateway.audit.transcript import changes_of, read_message
-from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.charts import charts
@@ -19,6 +19,7 @@ from gateway.server.state import Gateway
 _PERIODS = {"1h": (3600, 60), "24h": (86400, 1800), "7d": (7 * 86400, 3 * 3600), "30d": (30 * 86400, 86400)}
 _REQUESTS_PER_PAGE = 50
 _MESSAGES_PER_PAGE = 40
+_SUGGESTED_MANAGED_KEYS = 500
 _FILES: dict[str, ContentColumn] = {"request.json": "request_json", "response.json": "response_json"}
 _NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
 
@@ -47,10 +48,12 @@ def live(gateway: Gateway) -> Json:
     }
 
 
-def known_names(config: Config) -> dict[str, list[str]]:
+def known_names(gateway: Gateway) -> dict[str, list[str]]:
     """Suggestions for the filters."""
+    config = gateway.config
+    newest_managed = islice(reversed(gateway.access.keyring.managed.by_name), _SUGGESTED_MANAGED_KEYS)
     return {
-        "key": [key.name for key in config.keys or ()],
+        "key": [key.name for key in config.keys or ()] + sorted(newest_managed),
         "team": [team.name for team in config.teams],
         "model": list(named_in(config)),
         "upstream": [upstream.name for upstream in config.upstreams],

@@ -86,7 +86,7 @@ class Dashboard:
                 frame["token"] = key and self._sessions.form_token(request, key)
                 return await self._keys_page(frame, query, {})
             case ["requests"]:
-                frame["known"] = pages.known_names(gateway.config)
+                frame["known"] = pages.known_names(gateway)
                 return await self._page("requests.html", frame, lambda reader: pages.listing(reader, query))
             case ["requests", id]:
                 return await self._page("request.html", frame, lambda reader: pages.one(reader, id, query))

@@ -50,6 +50,7 @@ class Sessions:
             if found:
                 self._remember(cookie, found)
         digest, ends_at = self._open.get(_cookie_digest(request), ("", 0))
+        self._access.keyring.require_verifiable(digest)
         key = self._access.keyring.by_digest(digest)
         if key is None or "admin" not in key.roles or ends_at < time.time():
             if digest:
@@ -60,6 +61,7 @@ class Sessions:
     async def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
+        self._access.keyring.require_verifiable(digest)
         _admin(self._access.keyring.by_digest(digest))
         cookie = secrets.token_urlsafe(32)
         if self._shared:

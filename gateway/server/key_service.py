@@ -94,10 +94,18 @@ class KeyService:
             raise ApiError(503, f"The keys cannot be changed: {error}", "audit_unavailable", retry_after=1) from None
         return edited
 
+    def _note_displacement(self) -> None:
+        """The connection still reads the old file, while commands change the new one."""
+        condition = self._gateway.writer.committer.condition
+        if condition and condition.displacement and not self.keys.is_cut_off:
+            self.keys.is_cut_off = True
+            log.error("Managed keys are refused until a restart, since %s", condition.displacement)
+
     async def _follow(self) -> None:
         is_failing = False
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
+            self._note_displacement()
             if names := self.keys.take_ended_graces():
                 self._gateway.end_requests_without_key(names)
             try:

@@ -11,7 +11,7 @@ import pytest
 
 from testbed.harness import ROOT, GatewayProcess, until
 from testbed.scripted import after
-from tests.support.faults import keys, secret
+from tests.support.faults import keys, refusal, secret
 
 OPS = secret("ops")
 SETTINGS = {"managed_keys": True, "keys": keys("ops", roles=["admin"]), "teams": [{"name": "lab"}]}
@@ -105,6 +105,56 @@ async def test_what_http_may_not_do(gateway):
         assert refused(reply, status, words), (method, path, body, reply.body)
     assert [(await admin(gateway, "GET", key=key)).status for key in (None, plain)] == [401, 403]
     assert len(events(gateway, "key")) == 2
+
+
+async def test_http_cannot_change_whether_a_keys_prompts_are_logged(start_gateway, upstream):
+    teams = [{"name": "lab"}, {"name": "hr", "bodies": False}]
+    gateway = await start_gateway(upstream.config(), **SETTINGS | {"teams": teams})
+    await made(gateway, "plain")
+    await made(gateway, "clerk", team="hr")
+    assert (await gateway.command("key", "add", "quiet", "--set", "bodies=false")).returncode == 0
+    for method, path, body, status in [
+        ("PATCH", "/plain", {"team": "hr"}, 403),
+        ("PATCH", "/clerk", {"team": None}, 403),
+        ("POST", "/quiet/rotate", None, 403),
+        ("PATCH", "/plain", {"team": "lab"}, 200),
+        ("PATCH", "/quiet", {"team": "hr"}, 200),
+        ("POST", "/clerk/rotate", None, 200),
+    ]:
+        assert (await admin(gateway, method, path, body)).status == status, (path, body)
+    assert (await gateway.command("key", "set", "plain", "--set", "team=hr")).returncode == 0
+
+
+async def test_managed_keys_are_refused_once_the_database_is_replaced(start_gateway, upstream):
+    gateway = await start_gateway(upstream.config(), **SETTINGS, audit={"on_failure": "serve"})
+    boss = (await gateway.command("key", "add", "boss", "--set", "roles=admin")).stdout.strip()
+    await admin(gateway, "GET")  # which catches up with the command
+    assert (await gateway.chat(boss)).status == 200
+    await gateway.command("backup", "copy.db")
+    (gateway.folder / "copy.db").replace(gateway.folder / "gateway.db")
+    await until(lambda: "Managed keys are refused" in gateway.log)
+
+    assert refusal(await gateway.chat(boss)) == (503, "audit_unavailable")
+    for path in ("/v1/models", "/v1/usage", "/admin/keys", "/ui/live"):
+        assert (await gateway.get(path, boss)).status == 503, path
+    assert (await gateway.post("/ui", urlencode({"key": boss}).encode())).status == 503
+    assert (await gateway.chat(OPS)).status == 200
+
+
+async def test_the_requests_filter_suggests_managed_keys(gateway):
+    await made(gateway, "ann")
+    assert b'<option value="ops"><option value="ann">' in (await gateway.get("/ui/requests", OPS)).body
+
+
+async def test_commands_on_keys_that_have_changed(start_gateway, upstream):
+    gateway = await start_gateway(upstream.config(private=False, allow=["chat", "gpt-*"]), **SETTINGS)
+    for name, change in {"off": {"enabled": False}, "narrow": {"allow": "other"}}.items():
+        await gateway.chat(await made(gateway, name))
+        await admin(gateway, "PATCH", f"/{name}", change)
+    await made(gateway, "sly", budget={"day": 1}, allow="gpt-\x1b]0;title\x07\nline", deny="x*")
+    printed = (await gateway.command("check", "--against-log")).stdout
+    assert "No change for 2 logged requests." in printed
+    assert r"'gpt-\x1b]0;title\x07\nline'" in printed
 
 
 async def test_running_requests_end_with_their_key(start_gateway, scripted):

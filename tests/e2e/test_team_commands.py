@@ -36,6 +36,17 @@ def test_route_applies_a_teams_rules(tmp_path):
     assert "has no team 'opne'" in route("--team", "opne", succeeds=False)
 
 
+def test_route_refuses_what_has_expired(tmp_path):
+    past = {"expires": "2020-01-01"}
+    keys = [KEY | {"expires": "2999-01-01"}, {"name": "old", "key": "old-secret-0123456789"} | past]
+    (tmp_path / "config.yaml").write_text(
+        yaml.safe_dump({"upstreams": UPSTREAMS, "keys": keys, "teams": [TEAM | past]})
+    )
+    for key, subject in {"old": "key 'old'", "app": "team 'hr'"}.items():
+        done = run("route", "chat", "--key", key, cwd=tmp_path, succeeds=False)
+        assert f"401 invalid_api_key: The {subject} has expired" in done.stderr
+
+
 async def test_replay_knows_teams_and_disabled_upstreams(start_gateway, scripted, capfd):
     upstream = await scripted()
     cloud, off = upstream.config("cloud", private=False), {"enabled": False}
