@@ -26,7 +26,7 @@ RECORDED = """
 """
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PostgresProxy(Proxy):
     server: PostgresServer
     database_rounds: list = field(default_factory=list)  # CPU ms and round trips, for each request
@@ -64,7 +64,7 @@ def running_on_postgres(name, upstream_port, has_limits):
         launch = gateway(folder, port, upstream_port, database=server.url(), has_limits=has_limits)
         launch = replace(launch, keeps_record=False)  # not in a file, which is where `Proxy` would look
         with pinned(launch.command, PROXY_CORE, port, folder / "process.log") as process:
-            yield PostgresProxy(name, process, folder, port, upstream_port, launch, began, 1, server)
+            yield PostgresProxy(name, process, folder, port, upstream_port, launch, began, keys=1, server=server)
 
 
 def report_postgres(shapes, rounds, seconds):

@@ -60,11 +60,11 @@ class ClusterChaos(Chaos):
 
     def watch_slots(self, name):
         """The upstream's behaviour, which also counts the calls whose gateway is still connected."""
-        running, behave = set(), after(0.02, faulty(name, self.seed))
+        running, behave = {}, after(0.02, faulty(name, self.seed))
 
         async def watched(request, body):
-            running.add(request)
-            count = sum(each.transport is not None and not each.transport.is_closing() for each in running)
+            running[id(request)] = request
+            count = sum(each.transport is not None and not each.transport.is_closing() for each in running.values())
             if count == CLUSTER_SLOTS[name]:
                 self.counts["calls that took an upstream's last slot"] += 1
             elif count > CLUSTER_SLOTS[name] and time.monotonic() < self.recovers_until:
@@ -74,7 +74,7 @@ class ClusterChaos(Chaos):
             try:
                 return await behave(request, body)
             finally:
-                running.discard(request)
+                del running[id(request)]
 
         return watched
 
@@ -187,6 +187,7 @@ async def run(folder, accidents, seed):
         await chaos.read_log()
         tracebacks = chaos.tracebacks + [each for node in nodes for each in node.log.split("Traceback")[1:]]
         findings = chaos.findings() | await chaos.budget_findings() | {"leaked": leaks, "tracebacks": tracebacks}
+        findings["runs that prove nothing, since no answer was whole"] = [] if chaos.whole else [seed]
     figures = {"ms to clear away the slowest dead gateway": round(chaos.slowest_burial * 1000)}
     return {**chaos.counts, **figures, **chaos.traffic()}, findings
 

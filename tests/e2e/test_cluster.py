@@ -197,4 +197,4 @@ async def test_the_chaos_scripts_traffic_breaks_no_promise(tmp_path):
     """Without its accidents, each of which takes a lease's length. The tests above have one of each kind."""
     figures, findings = await chaos_cluster.run(tmp_path, accidents=0, seed=1)
     assert {name: cases for name, cases in findings.items() if cases} == {}
-    assert figures["forwarded"] > 0
+    assert figures["calls that took an upstream's last slot"] > 0

@@ -132,6 +132,14 @@ async def test_a_lost_answer_leaks_nothing_and_doubles_nothing(nodes, monkeypatc
     assert await wait_for(other.slots(1))
 
 
+async def test_a_value_that_the_database_refuses_does_not_stop_the_ledger(nodes):
+    ledger = nodes[0].ledger
+    await ledger.take("req_1", [DEMAND])
+    ledger.settle("req_1", [(KEY, QUOTA)], Charge("no day", 1, 1))
+    await nodes[0].quiet()
+    assert (await ledger.standing(KEY)).active == 0
+
+
 async def test_what_a_node_holds_dies_with_its_lease_and_a_frozen_node_puts_it_back(nodes, postgres_url):
     one, other, _ = nodes
     await one.ledger.take("req_1", [DEMAND])

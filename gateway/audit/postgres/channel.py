@@ -50,7 +50,7 @@ class Channel(ABC):
     def receive(self, answer: Any) -> None: ...
 
     @abstractmethod
-    def fail(self) -> None:
+    def fail(self, error: StoreError) -> None:
         """The database is out of reach. Nobody may be left waiting for it."""
 
     def send_soon(self) -> None:
@@ -94,7 +94,7 @@ class Channel(ABC):
                     if not self.is_down:
                         log.error("%s cannot be shared with the other gateways: %s", self.subject, error)
                     self.is_down = True
-                    self.fail()
+                    self.fail(error)
                     self._is_due = False
                     self.reclaim_later()
         finally:

@@ -11,6 +11,7 @@ from gateway.audit.postgres.channel import Channel, unreachable
 from gateway.audit.postgres.lease import Lease
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import timestamp
+from gateway.audit.store import StoreError, StoreUnavailable
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.core.jsonio import Json
@@ -129,7 +130,9 @@ class SharedLedger(Channel):
         elif self._settlements:
             self.send_within(_SETTLING_SECONDS)
 
-    def fail(self) -> None:
+    def fail(self, error: StoreError) -> None:
+        if not isinstance(error, StoreUnavailable):
+            self._sent_settlements = []  # a value that the database refuses would fail every later round too
         takes, self._sent_takes, self._takes = self._sent_takes + self._takes, [], []
         for take in takes:
             if not take.standings.done():

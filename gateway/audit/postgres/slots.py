@@ -11,6 +11,7 @@ from typing import Any
 from gateway.audit.postgres.channel import Channel, unreachable
 from gateway.audit.postgres.lease import Lease
 from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.store import StoreError
 from gateway.core.jsonio import Json
 from gateway.upstreams.slots import Slot, Slots
 
@@ -45,7 +46,7 @@ class SlotChannel(Channel):
         for name, given in answer.items():
             self._upstreams[name].receive(given)
 
-    def fail(self) -> None:
+    def fail(self, error: StoreError) -> None:
         for slots in self._upstreams.values():
             slots.fail()
 
