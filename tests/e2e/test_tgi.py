@@ -36,7 +36,7 @@ async def running(tmp_path_factory):
             upstreams.append({"name": release, "type": "tgi", "url": await rig.serve(server.app()), "models": models})
         upstreams[-1]["allow"] = ["acme/*"]
         upstreams[-1]["models"]["sees"] = {"capabilities": {"images": True}, "overrides": {"adapter_id": "ours"}}
-        yield await rig.gateway(tmp_path_factory.mktemp("tgi"), upstreams), servers
+        yield await rig.gateway(tmp_path_factory.mktemp("tgi"), upstreams, routing={"resume": "never"}), servers
 
 
 @pytest.fixture
