@@ -8,8 +8,8 @@ from functools import partial
 
 from bench.rig import LOAD_CORE, SHAPES, alternate, running_proxy, running_upstream
 from gateway.audit.key_store import KeyChange, Secret, StoredKey
+from gateway.audit.opening import open_key_store
 from gateway.audit.record import timestamp
-from gateway.audit.store import open_key_store
 from gateway.config.schema import key_digest
 
 KEYS, TEAMS, USERS = 10_000, 100, 100_000

@@ -1,4 +1,4 @@
-"""Where the keys that are made at run time are kept. `open_key_store` in store.py opens one."""
+"""Where the keys that are made at run time are kept. `open_key_store` in opening.py opens one."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from gateway.audit.store import Spend, StoreError, Upkeep, open_upkeep
+from gateway.audit.opening import open_upkeep
+from gateway.audit.store import Spend, StoreError, Upkeep
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from gateway.audit.location import Database
+from gateway.audit.opening import copy_log, read_tables
 from gateway.audit.postgres_url import PostgresUrl
-from gateway.audit.store import copy_log, read_tables
 from gateway.cli.database import database_option, explained, locate, parse_database
 from gateway.cli.options import config_option
 from gateway.cli.output import counted

@@ -10,7 +10,8 @@ import click
 from gateway.audit import location
 from gateway.audit.key_store import KeyStore
 from gateway.audit.location import Database
-from gateway.audit.store import ReadableStore, StoreError, Upkeep, open_blocking_reader, open_key_store, open_upkeep
+from gateway.audit.opening import open_blocking_reader, open_key_store, open_upkeep
+from gateway.audit.store import ReadableStore, StoreError, Upkeep
 from gateway.core.errors import UserError
 
 if TYPE_CHECKING:

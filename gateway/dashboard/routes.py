@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from aiohttp import web
 
-from gateway.audit.store import ReadableStore, StoreError, open_reader
+from gateway.audit.opening import open_reader
+from gateway.audit.store import ReadableStore, StoreError
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
 from gateway.dashboard import keys, pages

@@ -9,7 +9,8 @@ from gateway.access.key_editor import Author, Edited, KeyEditor
 from gateway.access.key_listing import Listed, all_keys, describe
 from gateway.access.key_rules import nodes_of_json, refusal
 from gateway.access.managed import decoded
-from gateway.audit.store import KeyActivity, StoreError, open_reader
+from gateway.audit.opening import open_reader
+from gateway.audit.store import KeyActivity, StoreError
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps, is_deeper_than

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 from gateway.access.key_editor import Author, Edited, KeyEditor
 from gateway.access.managed import ManagedKeys, decoded
 from gateway.audit.key_store import KeyStore
-from gateway.audit.store import StoreError, open_key_store
+from gateway.audit.opening import open_key_store
+from gateway.audit.store import StoreError
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
 

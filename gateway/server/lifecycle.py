@@ -12,9 +12,9 @@ from pathlib import Path
 from aiohttp import web
 
 from gateway import __version__
+from gateway.audit.opening import open_committer
 from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
-from gateway.audit.store import open_committer
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.server.clock import new_event_loop

@@ -13,9 +13,10 @@ from gateway.access.keys import Credential
 from gateway.access.ledger import Ledger, Threshold
 from gateway.access.managed import ManagedKeys
 from gateway.access.memory_ledger import DailySpend, MemoryLedger
+from gateway.audit.opening import open_reader
 from gateway.audit.peers import open_peers
 from gateway.audit.record import Record, timestamp
-from gateway.audit.store import Committer, Spend, open_reader
+from gateway.audit.store import Committer, Spend
 from gateway.audit.writer import Writer
 from gateway.config.schema import Config
 from gateway.core.account import Account

@@ -18,6 +18,8 @@ _HANDLED_BY_KIND = {
     "completion": _HANDLED | {"prompt", "echo"},
     "embedding": {"model", "input", "dimensions", "encoding_format"},
 }
+# A limit that is overruled or is none, and the input of another kind of request.
+_HARMLESS_WHEN_LEFT = (*LIMIT_NAMES, "messages", "prompt", "input")
 # Values that ask for nothing.
 _IDLE: Json = {
     "best_of": 1,
@@ -96,8 +98,7 @@ class Parameters:
     def refuse_meaningful(self, *but_for: str) -> None:
         """Pass the upstream over if the answer would mean something else without a parameter that is left."""
         for name, value in self.left.items():
-            # A limit that is left is overruled by another, or is none.
-            if name not in (*LIMIT_NAMES, *but_for) and is_meaningful(name, value):
+            if name not in (*_HARMLESS_WHEN_LEFT, *but_for) and is_meaningful(name, value):
                 raise unsupported(name)
 
     def drop_rest(self) -> None:

@@ -6,8 +6,9 @@ import json
 import pytest
 
 from gateway.audit.body import Body
+from gateway.audit.opening import open_reader
 from gateway.audit.record import AttemptRecord, Record, timestamp
-from gateway.audit.store import Destination, Event, Filters, InvalidCursor, Spend, Subject, open_reader
+from gateway.audit.store import Destination, Event, Filters, InvalidCursor, Spend, Subject
 from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
 from gateway.core.account import Account, user_digest

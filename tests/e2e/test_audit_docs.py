@@ -9,8 +9,9 @@ from contextlib import closing
 
 import pytest
 
+from gateway.audit.opening import open_upkeep
 from gateway.audit.record import AttemptRecord
-from gateway.audit.store import OUTCOMES, Event, open_upkeep
+from gateway.audit.store import OUTCOMES, Event
 from gateway.core.errors import Fault
 from testbed.harness import ROOT
 from tests.support.audit_log import Log, run

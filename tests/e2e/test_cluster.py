@@ -61,6 +61,21 @@ async def test_limits_and_slots_hold_across_gateways(start_pair, scripted, postg
     await until(lambda: query(postgres_url, announced) == [{"percent": 80}, {"percent": 100}])
 
 
+async def test_a_managed_key_works_and_ends_on_every_gateway(start_pair, scripted, postgres_url):
+    one, two = await start_pair(postgres_url, (await scripted()).config(), managed_keys=True)
+    secret = (await one.post("/admin/keys", {"name": "ann"}, "sk-admin")).json["key"]
+
+    async def becomes(node, status):
+        while (await node.chat(secret)).status != status:
+            await asyncio.sleep(0.05)
+
+    await becomes(two, 200)
+    command = [sys.executable, "-m", "gateway", "key"]
+    await asyncio.to_thread(subprocess.run, [*command, "revoke", "ann"], cwd=one.folder, check=True)
+    await asyncio.gather(becomes(one, 401), becomes(two, 401))
+    assert "revoked" in await asyncio.to_thread(subprocess.check_output, [*command, "list"], cwd=two.folder, text=True)
+
+
 async def test_a_pool_without_a_queue_fills_up_and_then_refuses(start_pair, scripted, postgres_url):
     gate = asyncio.Event()
     boxes = [await scripted(default=after(gate)) for _ in range(2)]

@@ -13,8 +13,9 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 from rich.cells import cell_len
 
+from gateway.audit.opening import open_reader, open_upkeep
 from gateway.audit.record import AttemptRecord
-from gateway.audit.store import Filters, open_reader, open_upkeep
+from gateway.audit.store import Filters
 from gateway.audit.times import parse_time
 from gateway.core.errors import UserError
 from testbed.harness import COMMAND

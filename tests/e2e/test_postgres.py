@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from gateway.audit.store import copy_log, read_tables
+from gateway.audit.opening import copy_log, read_tables
 from scripts.provision import postgresql
 from testbed.harness import COMMAND, ROOT, run_command, until
 from testbed.postgres import USER, query, running_postgres

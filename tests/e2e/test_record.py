@@ -5,8 +5,8 @@ import json
 import signal
 import subprocess
 
+from gateway.audit.opening import open_committer
 from gateway.audit.record import Record
-from gateway.audit.store import open_committer
 from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
 from testbed.harness import HELLO, GatewayProcess, until

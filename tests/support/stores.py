@@ -5,8 +5,8 @@ import json
 import sqlite3
 from contextlib import closing
 
+from gateway.audit.opening import open_committer, open_reader, open_upkeep
 from gateway.audit.postgres_url import PostgresUrl
-from gateway.audit.store import open_committer, open_reader, open_upkeep
 from gateway.config.schema import Audit
 from testbed.postgres import query
 from tests.support.audit_log import record, run

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.audit.opening import open_reader
 from gateway.audit.sqlite import overview as module
-from gateway.audit.store import open_reader
 from gateway.dashboard.charts import charts
 from gateway.dashboard.pages import summary
 from gateway.dashboard.rendering import compact, duration, money, render

@@ -6,9 +6,10 @@ from urllib.parse import urlsplit
 import asyncpg
 import pytest
 
+from gateway.audit.opening import open_reader
 from gateway.audit.postgres.batch import Batch
 from gateway.audit.record import AttemptRecord
-from gateway.audit.store import Filters, open_reader
+from gateway.audit.store import Filters
 from gateway.audit.writer import Writer
 from gateway.core.account import Account, user_digest
 from testbed.harness import until

@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
+from gateway.audit.opening import open_upkeep
 from gateway.audit.record import AttemptRecord
-from gateway.audit.store import open_upkeep
 from gateway.core.account import Account
 from tests.support.audit_log import Log
 

@@ -4,8 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from gateway.audit.opening import open_upkeep
 from gateway.audit.record import AttemptRecord, timestamp
-from gateway.audit.store import KeyActivity, Subject, open_upkeep
+from gateway.audit.store import KeyActivity, Subject
 from gateway.cli.database import reading, result
 from gateway.config.schema import Audit
 from gateway.core.account import Account, user_digest

@@ -50,8 +50,8 @@ def test_only_the_stores_folder_holds_sql():
 
 
 def test_the_folder_is_reached_only_through_the_interfaces():
-    assert importers(OUTSIDE, "gateway.audit.sqlite") == ["store.py"]
-    assert importers(OUTSIDE, "gateway.audit.postgres.") == ["peers.py", "store.py"]
+    assert importers(OUTSIDE, "gateway.audit.sqlite") == ["opening.py"]
+    assert importers(OUTSIDE, "gateway.audit.postgres.") == ["opening.py", "peers.py"]
 
 
 def test_a_command_reads_without_importing_asyncio(tmp_path):

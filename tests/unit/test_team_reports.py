@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.store import open_reader
+from gateway.audit.opening import open_reader
 from gateway.dashboard import pages
 from gateway.dashboard.rendering import render
 from gateway.server.instruments import Traffic

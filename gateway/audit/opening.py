@@ -1,0 +1,85 @@
+"""Opens SQLite or PostgreSQL behind the interfaces of store.py. Each is imported on first use, to keep starts quick."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway.audit.key_store import KeyStore
+from gateway.audit.location import Database
+from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.store import Committer, Copied, ReadableStore, Table, Upkeep
+
+if TYPE_CHECKING:
+    from gateway.config.schema import Audit
+
+
+async def open_committer(audit: "Audit", node: str) -> Committer:
+    """Creates or migrates the log if need be."""
+    if isinstance(audit.database, PostgresUrl):
+        from gateway.audit.postgres import committing
+
+        return await committing.open_committer(audit.database, audit.sync, node)
+    from gateway.audit.sqlite.committing import SqliteCommitter
+    from gateway.audit.sqlite.writing import open_store
+
+    return SqliteCommitter(open_store(audit.database, audit.sync, node), audit.sync)
+
+
+def open_reader(database: Database) -> AbstractAsyncContextManager[ReadableStore]:
+    """For the server: reads leave the event loop free, and cancelling one stops its query."""
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres import reading
+
+        return reading.open_reader(database)
+    from gateway.audit.sqlite import async_connection
+
+    return async_connection.open_reader(database)
+
+
+def open_blocking_reader(database: Database) -> AbstractContextManager[ReadableStore]:
+    """For commands: reads block instead of suspending, so they need no event loop, and Ctrl-C stops a query."""
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres import reading as postgres
+
+        return postgres.open_blocking_reader(database)
+    from gateway.audit.sqlite import reading as sqlite
+
+    return sqlite.open_blocking_reader(database)
+
+
+def open_key_store(database: Database, is_writable: bool) -> KeyStore:
+    """A writable one creates or migrates the log if need be."""
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres.keys import PostgresKeyStore
+
+        return PostgresKeyStore(database, is_writable)
+    from gateway.audit.sqlite.keys import SqliteKeyStore
+
+    return SqliteKeyStore(database, is_writable)
+
+
+def open_upkeep(database: Database, stop: threading.Event | None = None) -> Upkeep:
+    """Setting `stop` ends the work in progress with a `StoreError`. What was committed stands."""
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres.upkeep import PostgresUpkeep
+
+        return PostgresUpkeep(database, stop)
+    from gateway.audit.sqlite.upkeep import SqliteUpkeep
+
+    return SqliteUpkeep(database, stop)
+
+
+def read_tables(database: Path) -> AbstractContextManager[list[Table]]:
+    """The whole of a log that no gateway is using."""
+    from gateway.audit.sqlite.tables import read_tables
+
+    return read_tables(database)
+
+
+def copy_log(tables: list[Table], url: PostgresUrl, node: str, on_progress: Callable[[int], None]) -> Copied:
+    """All or nothing, into an empty database. `on_progress` is told how many more rows have been sent."""
+    from gateway.audit.postgres.copying import copy_into
+
+    return copy_into(url, tables, node, on_progress)
