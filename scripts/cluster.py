@@ -39,6 +39,7 @@ async def serve(folder, database, llama_url, once):
     config = {
         "audit": {"database": database},
         "upstreams": [{"name": "local", "type": "llamacpp", "url": llama_url}],
+        "managed_keys": True,
         "keys": [
             {"name": "admin", "key": admin, "roles": ["admin"]},
             {"name": "limited", "key": limited, "requests_per_minute": REQUESTS_PER_MINUTE},

@@ -1,7 +1,6 @@
 """The one queue: all the requests that wait for a slot, at whichever upstream, and the limit on their number."""
 
 import asyncio
-from operator import attrgetter
 
 from gateway.core.errors import ApiError
 from gateway.upstreams.line import Line
@@ -18,9 +17,6 @@ class Queue:
 
     async def wait(self, waiter: Waiter, max_queue: int, max_seconds: float) -> Slot | None:
         """A slot, or None where time ran out or the caller should look again. `max_seconds` bounds loads too."""
-        for slots in sorted(waiter.wanted, key=attrgetter("active")):
-            if slots.must_ask and (free := await slots.ask(waiter.model)):
-                return free
         waiter.join(self._line)
         # With `max_queue: 0`, a model's first request could otherwise never wait for its download.
         is_first_download = waiter.waits_for_load and len(self._line) == 1

@@ -14,7 +14,7 @@ from gateway.routing.model_settings import apply_settings, changes_requests
 from gateway.routing.policy import Plan, Target
 from gateway.routing.router import Router
 from gateway.routing.spending import Spending
-from gateway.upstreams.slots import Slot, Waiter
+from gateway.upstreams.slots import Slot, Slots, Waiter
 
 
 class Selection:
@@ -37,16 +37,24 @@ class Selection:
     async def next_lease(self) -> Lease | None:
         """A slot at the first upstream that is allowed, able and healthy; None when there is none left."""
         waited, waits_since = 0.0, 0.0
+        full: tuple[Slots, ...] = ()  # shared with other gateways, and just asked in vain
         while members := self._next_stage():
             model = members[0].candidate.model
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
                 await unprobed[0].probed.wait()
             elif self._spending.must_reserve_for(members):
                 await self._spending.reserve_for(members)
-            elif free := [member for member in members if member.backend.slots.has_room(model)]:
+            elif free := [member for member in members if _may_have_room(member.backend.slots, model, full)]:
                 member = free[0] if len(free) == 1 else self._router.pools.choose(free, self._call, self._client)
-                return self._lease(member, member.backend.slots.take(model))
+                slots = member.backend.slots
+                if not slots.must_ask:
+                    return self._lease(member, slots.take(model))
+                if (slot := await slots.ask(model)) is None:
+                    full += (slots,)
+                elif lease := await self._lease_if_still_wanted(slot, waited_for=None):
+                    return lease
             else:
+                full = ()
                 waits_since = waits_since or asyncio.get_running_loop().time()
                 waiter, slot = await self._wait(members, waited, waits_since)
                 waited += waiter.waited
@@ -136,11 +144,12 @@ class Selection:
         finally:
             self._recorder.note_wait(waiter.waited)
 
-    async def _lease_if_still_wanted(self, slot: Slot, waited_for: list[Member]) -> Lease | None:
+    async def _lease_if_still_wanted(self, slot: Slot, waited_for: list[Member] | None) -> Lease | None:
         """The wait may have outlasted the upstream's health, the budget or the file."""
         lease = None
         try:
-            await self._spending.confirm_for(waited_for)
+            if waited_for:
+                await self._spending.confirm_for(waited_for)
             members = [
                 each
                 for each in self._next_stage()
@@ -161,3 +170,7 @@ class Selection:
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._client, candidate.upstream.name)
         return Lease(member, slot, self._client, is_last_resort=candidate.target == self._last_resort)
+
+
+def _may_have_room(slots: Slots, model: str, full: tuple[Slots, ...]) -> bool:
+    return slots.has_room(model) or (slots.must_ask and slots not in full)

@@ -81,7 +81,7 @@ class Waiter:
         self.model = model
         self.waited = 0.0
         self.has_timed_out = False
-        self.wanted = wanted
+        self._wanted = wanted
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._result: asyncio.Future[Slot | None] = self._loop.create_future()
@@ -104,10 +104,10 @@ class Waiter:
 
     def join(self, *other_lines: "Line[Waiter]") -> None:
         """Stand in line. The upstreams then say why the request has to wait, and may begin to load its model."""
-        self._lines = [*other_lines, *(slots.line for slots in self.wanted)]
+        self._lines = [*other_lines, *(slots.line for slots in self._wanted)]
         for line in self._lines:
             line.add(self)
-        for slots in self.wanted:
+        for slots in self._wanted:
             slots.hand_out()
         self._set_clock()
 
@@ -121,7 +121,7 @@ class Waiter:
             raise
         finally:
             self.dismiss()
-            for slots in self.wanted:
+            for slots in self._wanted:
                 slots.hand_out()  # others may have been held back for its sake
 
     def offer(self, take: Callable[[str], Slot]) -> None:
@@ -144,7 +144,7 @@ class Waiter:
         if self.is_waiting:
             self.has_timed_out = True
             self.dismiss()
-            for slots in self.wanted:
+            for slots in self._wanted:
                 slots.note_timeout(self.model)
 
     def _leave(self, was_served: bool) -> None:

@@ -17,7 +17,7 @@ from scripts import chaos_cluster
 from testbed.harness import ROOT, free_port, until
 from testbed.postgres import query, running_postgres
 from testbed.scripted import ANSWER, FOREVER, after
-from tests.support.faults import paused, refusal, rest_of
+from tests.support.faults import origin, paused, refusal, rest_of
 
 PRICED = {"chat": {"price": {"input": 100_000, "output": 200_000}}}  # a scripted answer then costs 1.6
 KEYS = [
@@ -61,21 +61,6 @@ async def test_limits_and_slots_hold_across_gateways(start_pair, scripted, postg
     await until(lambda: query(postgres_url, announced) == [{"percent": 80}, {"percent": 100}])
 
 
-async def test_a_managed_key_works_and_ends_on_every_gateway(start_pair, scripted, postgres_url):
-    one, two = await start_pair(postgres_url, (await scripted()).config(), managed_keys=True)
-    secret = (await one.post("/admin/keys", {"name": "ann"}, "sk-admin")).json["key"]
-
-    async def becomes(node, status):
-        while (await node.chat(secret)).status != status:
-            await asyncio.sleep(0.05)
-
-    await becomes(two, 200)
-    command = [sys.executable, "-m", "gateway", "key"]
-    await asyncio.to_thread(subprocess.run, [*command, "revoke", "ann"], cwd=one.folder, check=True)
-    await asyncio.gather(becomes(one, 401), becomes(two, 401))
-    assert "revoked" in await asyncio.to_thread(subprocess.check_output, [*command, "list"], cwd=two.folder, text=True)
-
-
 async def test_a_pool_without_a_queue_fills_up_and_then_refuses(start_pair, scripted, postgres_url):
     gate = asyncio.Event()
     boxes = [await scripted(default=after(gate)) for _ in range(2)]
@@ -86,6 +71,17 @@ async def test_a_pool_without_a_queue_fills_up_and_then_refuses(start_pair, scri
     assert refusal(await pair[0].chat("sk-admin")) == (429, "queue_timeout")
     gate.set()
     assert [reply.text for reply in await running] == [ANSWER] * 2
+
+
+async def test_a_pool_with_shared_slots_keeps_its_weights_and_conversations(start_gateway, scripted, postgres_url):
+    upstream = await scripted()
+    pool = [upstream.config("big", pool="p", weight=2, max_concurrency=4), upstream.config("small", pool="p")]
+    gateway = await start_gateway(*pool, audit={"database": postgres_url})
+    openings = [[{"role": "user", "content": str(number)}] for number in range(6)]
+    homes = [origin(await gateway.chat(messages=opening)) for opening in openings]
+    assert Counter(homes) == {"big": 4, "small": 2}
+    more = [{"role": "assistant", "content": ANSWER}, {"role": "user", "content": "Go on"}]
+    assert [origin(await gateway.chat(messages=opening + more)) for opening in openings[1:]] == homes[1:]
 
 
 async def test_cancelling_and_signing_in_work_from_any_gateway(start_pair, scripted, postgres_url):
@@ -116,6 +112,20 @@ async def test_cancelling_and_signing_in_work_from_any_gateway(start_pair, scrip
     await one.reload(config | {"keys": KEYS[1:]})
     await one.reload(config)
     assert [(await node.get("/ui/live", headers=cookie)).status for node in (one, two)] == [401, 401]
+
+
+async def test_a_key_made_at_one_gateway_works_and_ends_at_the_other(start_pair, scripted, postgres_url):
+    upstream = await scripted(paused(asyncio.Event()))
+    one, two = await start_pair(postgres_url, upstream.config(), managed_keys=True)
+    cookie = await sign_in(one)
+    token = re.search(r'name="token" value="(\w+)"', (await one.get("/ui/keys", headers=cookie)).body.decode())[1]
+    assert (await two.post("/ui/keys", f"action=add&name=ann&token={token}".encode(), headers=cookie)).status == 200
+    secret = (await one.post("/admin/keys/ann/rotate", {}, "sk-admin")).json["key"]
+    while (await two.get("/v1/usage", secret)).status == 401:
+        await asyncio.sleep(0.05)
+    async with two.open_stream(secret) as response:
+        assert (await one.command("key", "revoke", "ann")).returncode == 0
+        assert (await rest_of(response)).events[-1]["error"]["code"] == "invalid_api_key"
 
 
 async def test_a_killed_gateways_slot_and_place_are_freed(start_pair, scripted, postgres_url):

@@ -51,7 +51,7 @@ def test_refusals_name_the_field(fields, param):
 
 async def test_a_stream_and_a_broken_one(start_gateway, scripted):
     upstream = await scripted(sse(token("a"), token("b"), token("c"), token("", "stop"), DONE), sse(token("a"), CUT))
-    gateway = await start_gateway(upstream.config(models={"only": "behind"}))
+    gateway = await start_gateway(upstream.config(models={"only": "behind"}), routing={"resume": "never"})
     sent = {"prompt": "Hi", "stream": True, "threads": 2, "model": {"ctx": 512, "gpu_layers": 0}, "repeat_penalty": 1.1}
     whole = await gateway.post(ROUTE, sent)
     start, *tokens, result = whole.events

@@ -47,7 +47,9 @@ async def money(node):
 
 
 async def wait_for(slots, seconds=30, max_queue=100):
-    return await Queue().wait(Waiter("client", "model", [slots], seconds), max_queue, 30)
+    """As routing does it."""
+    free = await slots.ask("model") if slots.must_ask else None
+    return free or await Queue().wait(Waiter("client", "model", [slots], seconds), max_queue, 30)
 
 
 def lose_next_answer(monkeypatch, channel):
