@@ -16,7 +16,7 @@ from scripts.fuzz.watch import fault_of
 @click.argument("targets", nargs=-1, type=click.Choice(list(TARGETS)))
 @click.option("--seconds", default=60.0, show_default=True, help="In all, shared evenly between the targets.")
 @click.option("--seed", default=0, show_default=True)
-@click.option("--out", type=Path, default="fuzz-faults", show_default=True, help="The folder for faulty inputs.")
+@click.option("--out", type=Path, default=".cache/fuzz", show_default=True, help="The folder for faulty inputs.")
 @click.option("--replay", type=click.File(), help="Run one saved input again, and print its traceback.")
 def main(targets, seconds, seed, out, replay):
     """Fuzz the targets, or all of them. Exits with 1 if there was a fault."""

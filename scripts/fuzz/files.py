@@ -13,7 +13,7 @@ from unittest.mock import patch
 import yaml
 from msgspec import Struct
 
-from gateway.config.load import load_audit, load_config
+from gateway.config.load import load_audit, load_config, load_outline
 from gateway.core.errors import UpstreamError, UserError
 from gateway.core.jsonio import dumps
 from gateway.core.sse import SseDecoder, parse_event
@@ -25,7 +25,20 @@ from scripts.fuzz.traffic import SSE_TOKENS
 _EXAMPLE = Path(__file__).parents[2] / "config.example.yaml"
 _ENVIRONMENT = {"ADMIN_KEY": "a", "SUPPORT_KEY": "b", "OPENROUTER_API_KEY": "c", "REPLICATE_API_TOKEN": "d"}
 _YAML_TOKENS = (
-    *(b"&a ", b"*a", b"<<: *a\n", b"&a {<<: *a}", b"&a [*a, *a]", b"? ", b": ", b"- ", b"|\n", b"---\n", b"%YAML 9\n"),
+    *(
+        b"&a ",
+        b"*a",
+        b"<<: *a\n",
+        b"&a {<<: *a}",
+        b"&a [*a, *a]",
+        b"&a {<<: [*a, *a]}",
+        b"? ",
+        b": ",
+        b"- ",
+        b"|\n",
+        b"---\n",
+        b"%YAML 9\n",
+    ),
     *(b"!!binary ", b"!!set ", b"!!int ", b"!!float ", b"!!null ", b"!!merge ", b"!x ", b"${A}", b"${A:-1}", b"~"),
     *(b"[", b"{", b"'", b'"', b"\t", b"\n", b"  ", b"#", b".nan", b".inf", b"0x_", b"=", b"2001-13-45", b'"\\0"'),
 )
@@ -47,13 +60,15 @@ _UPSTREAMS = [
     {"type": "gpt4all", "models": {"m": {"file": "a.gguf", "threads": 2}}},
     {"type": "llamacpp", "launch": _LAUNCH, "models": {"m": {"file": "a.gguf", "args": ["-a"], "gpu_layers": 1}}},
     {"type": "llamacpp", "launch": {}, "models": {"m": {"file": "https://example.com/a.gguf", "sha256": "0" * 64}}},
-    {"type": "tgi", "launch": _LAUNCH, "models": {"m": {"name": "a/b", "quantize": "awq"}}},
+    {"type": "tgi", "launch": _LAUNCH, "models": {"m": {"model_id": "a/b", "quantize": "awq"}}},
 ]
 _ACCESS = {
     "listen": "[::]:4000",
     "trusted_proxies": ["10.0.0.0/8"],
     "cors_origins": ["https://chat.example.com"],
-    "keys": [{"name": "k", "key_sha256": "0" * 64, "upstreams": ["u"], "deny": ["a*"]}],
+    "keys": [{"name": "k", "key_sha256": "0" * 64, "upstreams": ["u"], "deny": ["a*"], "team": "t"}],
+    "teams": [{"name": "t", "expires": "2099-01-31T12:00+01:00", "per_user": {"budget": {"day": 1}}}],
+    "managed_keys": True,
     "routing": {"fallbacks": {"m": ["n"]}},
 }
 
@@ -73,7 +88,7 @@ class ConfigFile(Struct):
     def run(self):
         path = _written(self.data)
         with patch.dict(os.environ, _ENVIRONMENT):
-            for load in (load_config, load_audit):
+            for load in (load_config, load_audit, load_outline):
                 with suppress(UserError):
                     load(path)
 
@@ -132,7 +147,8 @@ def _streams():
 def _configs():
     seeds = [yaml.safe_load(_EXAMPLE.read_text())]
     seeds += (more | {"upstreams": [{"name": "u"} | upstream]} for upstream in _UPSTREAMS for more in ({}, _ACCESS))
-    return seeds, Mutator(seeds, words_in("config/*.py", "local/settings.py", "upstreams/__init__.py"))
+    words = words_in("config/*.py", "local/settings.py", "upstreams/__init__.py")
+    return seeds, Mutator(seeds, words, max_repeats=200)  # thousands of upstreams take a second, and rightly so
 
 
 def _gguf_string(text):

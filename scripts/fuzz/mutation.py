@@ -65,7 +65,8 @@ def places_in(holder):
 
 
 class Mutator:
-    def __init__(self, seeds, words):
+    def __init__(self, seeds, words, max_repeats=2000):
+        self._max_repeats = max_repeats  # of one item in a list
         self._words = words
         self._known = defaultdict(list)  # the JSON of every value in the seeds, by its field's name
         for holder, key in places_in(dict(enumerate(seeds))):
@@ -105,7 +106,7 @@ class Mutator:
         roll = random.random()
         if roll < 0.02:
             encoded = dumps(item)
-            items[position:position] = [verbatim(encoded)] * min(_MAX_BYTES // len(encoded), 2000)
+            items[position:position] = [verbatim(encoded)] * min(_MAX_BYTES // len(encoded), self._max_repeats)
         elif roll < 0.2:
             random.shuffle(items)
         elif roll < 0.6 and key in self._known and type(others := self._known_value(key, random)) is list:
