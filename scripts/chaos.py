@@ -169,7 +169,7 @@ class Chaos:
                 asyncio.timeout(dice.random() * 0.1 if leaves else 60),
                 self.gateway.open(path, body, f"sk-{key}", headers) as response,
             ):
-                if cancels:
+                if cancels and "x-request-id" in response.headers:  # a balancer's own error has none
                     cancel = f"/v1/requests/{response.headers['x-request-id']}/cancel"
                     await self.gateway.post(cancel, None, f"sk-{key}", {"Connection": "close"})
                 answer = Reply(response.status, response.headers, await read_what_arrives(response))

@@ -80,8 +80,9 @@ class Recorder:
 
     def note_reply(self, logged_reply: Json) -> None:
         """What the client got, whole or in part."""
-        if choices := logged_reply.get("choices"):
-            self.record.finish_reason = choices[0].get("finish_reason")
+        match logged_reply.get("choices"):  # in an embedding or a count, this is an unknown field like any other
+            case [{"finish_reason": str() | None as reason}, *_]:
+                self.record.finish_reason = reason
         self.record.reply_json = dumps(logged_reply)
 
     def note_usage(self, usage: Usage) -> None:

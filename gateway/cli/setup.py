@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Protocol, runtime_checkable
 
 import click
 from msgspec.structs import asdict
@@ -37,11 +36,6 @@ upstreams:  # tried in this order
   #   type: openai    # reads OPENAI_API_KEY
   #   allow: ["gpt-*"]
 """
-
-
-@runtime_checkable
-class _KnowsItsModels(Protocol):
-    async def missing_models(self) -> list[str]: ...
 
 
 @click.command()
@@ -123,7 +117,7 @@ async def _probe(upstream: Upstream, config: Config, connections: Connections) -
         async with asyncio.timeout(upstream.timeouts.get("connect", config.timeouts.connect)):
             report = await adapter.probe()
         async with asyncio.timeout(_LOOKUP_SECONDS):
-            missing = await adapter.missing_models() if isinstance(adapter, _KnowsItsModels) else []
+            missing = await adapter.missing_models()
     except UpstreamError as error:
         return False, str(error)
     except TimeoutError:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from msgspec.structs import replace
 
+from gateway.config.outline import outline_problem
 from gateway.config.reader import INVALID, Reader
 from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, Model, Upstream
 from gateway.core.errors import UserError
@@ -114,6 +115,8 @@ def _decode(data: bytes, source: str) -> str:
 def _compose(data: bytes, source: str) -> yaml.Node:
     text = _decode(data, source)
     try:
+        if problem := outline_problem(yaml.parse(text, _Loader)):
+            raise ConfigError(source, [problem])
         node: yaml.Node | None = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(source, [_explain(error, text)]) from None

@@ -222,7 +222,7 @@ class Reader:
                 return msgspec.json.decode(text, type=int | float | bool)
             value = yaml.safe_load(text)
             dumps(value)
-        except (msgspec.MsgspecError, yaml.YAMLError, TypeError):
+        except (msgspec.MsgspecError, yaml.YAMLError, TypeError, ValueError):
             return text
         return value
 

@@ -4,7 +4,7 @@ from gateway.core.accumulate import ENVELOPE, Accumulator
 from gateway.core.choices import ChoiceForm
 from gateway.core.chunks import Chunk, ParsedChunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
-from gateway.core.jsonio import Json, is_deeper_than
+from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_message, normalise_usage
 from gateway.core.repetition import Repetition
 from gateway.core.tagged_reasoning import TaggedReasoning
@@ -12,8 +12,6 @@ from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a random field in every chunk has no shape to learn.
 _LEARNING_TRIES = 3
-# Chunks are merged, copied and encoded by recursion, also while a failure is being recorded.
-_MAX_DEPTH = 128
 _FILTER_FIELDS = ("content_filter_results", "content_filter_result", "content_filter_offsets")
 
 
@@ -60,8 +58,6 @@ class ChunkStream:
     def add(self, data: Json, payload: bytes | None = None, frame: bytes | None = None) -> None:
         """Take a chunk. `payload` is its JSON as it came, if unchanged, and `frame` the whole SSE event."""
         self._shape = None
-        if is_deeper_than(data, _MAX_DEPTH):
-            raise UpstreamError(Fault.BAD_REPLY, f"sent a chunk that is nested more than {_MAX_DEPTH} levels deep")
         is_repeatable = frame is not None and not self.repetition and not self._extras and not data.get("usage")
         try:
             chunk = self._normalise(data, payload)

@@ -13,7 +13,7 @@ from yarl import URL
 from gateway import __version__
 from gateway.config.schema import Upstream, is_loopback_url
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status
-from gateway.core.jsonio import UNREADABLE, dumps, loads, loads_or_none
+from gateway.core.jsonio import dumps, is_deeper_than, loads_or_none
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import BROKEN, Connections, Response, Target
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
@@ -22,6 +22,7 @@ from gateway.upstreams.proxies import proxy_for
 _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
 _MAX_DETAIL_CHARACTERS = 2000
+_MAX_DEPTH = 128
 
 
 def bearer(api_key: str) -> dict[str, str]:
@@ -131,7 +132,7 @@ class Endpoint:
         async with await self.request("GET", path, connect=connect) as response:
             if response.status != 200:
                 raise await self.refusal(response)
-            return loads_or_none(await read_body(response, _MAX_LOOKUP_BYTES))
+            return _parse(await read_body(response, _MAX_LOOKUP_BYTES))
 
     async def refusal(self, response: Response) -> UpstreamError:
         """The error for a reply with a bad status, classed by that status."""
@@ -187,7 +188,7 @@ async def read_error(response: Response) -> Any:
             body = await read_body(response, _MAX_ERROR_BYTES)
     except (UpstreamError, TimeoutError):
         return None
-    return loads_or_none(body) or body.decode(errors="replace")
+    return _parse(body) or body.decode(errors="replace")
 
 
 async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[bytes]]:
@@ -197,11 +198,15 @@ async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[
         yield decoder.feed(data)
 
 
+def _parse(data: bytes) -> Any:
+    """None unless it is JSON, and shallow enough for whatever goes through it by recursion."""
+    value = loads_or_none(data)
+    may_be_deep = data.count(b"[") + data.count(b"{") > _MAX_DEPTH
+    return None if may_be_deep and is_deeper_than(value, _MAX_DEPTH) else value
+
+
 def parse_object(data: bytes) -> dict[str, Any]:
-    try:
-        value = loads(data)
-    except UNREADABLE:
-        value = None
+    value = _parse(data)
     if type(value) is not dict:
         raise UpstreamError(Fault.BAD_REPLY, "sent something that is not a JSON object")
     return value

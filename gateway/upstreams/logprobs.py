@@ -19,7 +19,7 @@ class TextLogprobs:
             "tokens": [token["token"] for token in tokens],
             "token_logprobs": [_logprob(token) for token in tokens],
             "top_logprobs": [
-                {each["token"]: _logprob(each) for each in (*(token.get("top_logprobs") or ()), token)}
+                {str(each["token"]): _logprob(each) for each in (*(token.get("top_logprobs") or ()), token)}
                 for token in tokens
             ],
             "text_offset": offsets,

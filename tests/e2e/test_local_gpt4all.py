@@ -73,7 +73,8 @@ async def test_chat_completions_stops_and_usage(start_gateway):
 @needs_gpt4all
 async def test_a_client_that_leaves_frees_the_model_and_a_native_crash_spares_the_gateway(start_gateway):
     # It does one thing at a time, so the second call would time out behind 8,000 tokens.
-    gateway = await start_gateway(upstream(context_size=8192), timeouts={"first_token": 20, "keepalive": 100})
+    settings = {"timeouts": {"first_token": 20, "keepalive": 100}, "routing": {"resume": "never"}}
+    gateway = await start_gateway(upstream(context_size=8192), **settings)
     endless = COUNTING | {"prompt": "a " * 20, "stream": True}
     async with gateway.open("/v1/completions", endless) as left:
         await left.content.readany()

@@ -85,7 +85,7 @@ async def test_a_swap_waits_for_the_running_answer_and_an_idle_model_is_stopped(
 
 
 async def test_a_crash_is_reported_and_the_next_request_starts_afresh(start_gateway):
-    gateway = await start_gateway(upstream())
+    gateway = await start_gateway(upstream(), routing={"resume": "never"})
     async with gateway.open_stream(**ENDLESS) as running:
         await running.content.readany()
         servers_of(gateway)[0].kill()

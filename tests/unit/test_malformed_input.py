@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from gateway.config.load import ConfigError, parse_config
 from gateway.core.jsonio import dumps, verbatim
 from gateway.local.gguf import read_metadata
 from scripts.fuzz.replies import FAMILIES, Seed
@@ -59,7 +60,7 @@ def call_with(arguments):
 @pytest.mark.parametrize("depth", [200, 480, 700, 900])
 def test_a_deeply_nested_chunk_is_a_bad_reply(depth):
     served = ask("openai", replies=chunks(says("Hi"), says("!", extra=nested(depth))), stream=True)
-    assert b'"Hi"' in served.body and b"nested more than 128 levels deep" in served.body
+    assert b'"Hi"' in served.body and b"not a JSON object" in served.body
 
 
 def test_tool_calls_outside_a_delta_are_an_unknown_field():
@@ -88,10 +89,14 @@ def test_a_count_that_is_labelled_as_a_stream_is_read_whole():
     assert json.loads(ask("anthropic", f"{MESSAGES}/count_tokens", {"/count_tokens": count}).body)["input_tokens"] == 77
 
 
-def test_ollamas_token_that_is_not_text_is_a_bad_reply():
-    token = {"token": "Hi", "top_logprobs": [{"token": None}]}
-    lines = stream_of("ollama", "/generate", {"response": "Oh"}, {"response": "Hi", "logprobs": [token]})
-    assert ask("ollama", "/v1/completions", lines, prompt="Say").status == 502
+def test_an_alternative_token_that_is_not_text_spares_the_answer():
+    tokens = [{"token": "Hi", "top_logprobs": [{"token": None}]}]
+    lines = stream_of(
+        "ollama", "/generate", {"response": "Hi", "logprobs": tokens, "done": True, "done_reason": "stop"}
+    )
+    whole = {"/completions": Seed({"choices": [{"text": "Hi", "logprobs": {"content": tokens}}]})}
+    for name, replies in (("ollama", lines), ("llamacpp", whole)):
+        assert ask(name, "/v1/completions", replies, prompt="Say", logprobs=1).status == 200
 
 
 @pytest.mark.parametrize("chunk", [{}, {"choices": []}, {"choices": [{"text": 1, "finish_reason": "stop"}]}])
@@ -171,3 +176,41 @@ def test_a_long_error_in_anthropics_stream_is_classed():
     error = {"type": "invalid_request_error", "message": "does not support " * (LONG // 10)}
     events = stream_of("anthropic", MESSAGES, {"type": "error", "error": error})
     assert ask("anthropic", replies=events, stream=True).status == 400
+
+
+@pytest.mark.parametrize("status", [200, 400])
+def test_a_deeply_nested_error_is_the_upstreams_fault(status):
+    for depth in range(900, 1000):
+        error = Seed({"error": {"code": nested(depth)}}, status=status)
+        assert ask("openai", replies={"/chat/completions": error}).status in (400, 502)
+
+
+@pytest.mark.parametrize("choices", ["text", [{"finish_reason": {"a": 1}}]])
+def test_choices_in_an_embeddings_reply_are_an_unknown_field(choices):
+    reply = Seed({"data": [{"embedding": [1.0]}], "choices": choices})
+    assert ask("openai", "/v1/embeddings", {"/embeddings": reply}, input="Say").status == 200
+
+
+def config_with(default, folder):
+    text = "upstreams: [{name: a, type: ollama, models: {m: {defaults: {x: VALUE}}}}]".replace("VALUE", default)
+    return parse_config(text.encode(), "file", folder)
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        ("&a [*a, *a]", "refers to itself"),
+        ("&a {<<: [*a, *a]}", "refers to itself"),
+        ("[&a0 [1], " + ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(30)) + "]", "aliases repeat more than"),
+        ("[" * 900 + "]" * 900, "nested too deeply"),
+    ],
+    ids=["a list in itself", "a merge of itself", "aliases that double", "deep"],
+)
+def test_a_file_that_stands_for_endless_values_is_refused(tmp_path, value, problem):
+    with pytest.raises(ConfigError, match=problem):
+        config_with(value, tmp_path)
+
+
+@pytest.mark.parametrize("text", ["0x_", "9" * 5000], ids=["no digits", "too many"])
+def test_what_only_looks_like_a_number_stays_text(tmp_path, text):
+    assert config_with(text, tmp_path).upstreams[0].models["m"].defaults == {"x": text}
