@@ -25,7 +25,8 @@ def log(tmp_path):
 
 @pytest.fixture
 def dashboard(log):
-    return routes.Dashboard(SimpleNamespace(access=None, config=SimpleNamespace(audit=Audit(database=log.path))))
+    config = SimpleNamespace(audit=Audit(database=log.path))
+    return routes.Dashboard(SimpleNamespace(access=None, peers=None, before_keys_change=[], config=config))
 
 
 async def list_requests(dashboard):
