@@ -174,6 +174,16 @@ class Upstream(Section, frozen=True):
     models: dict[str, Model] = {}
 
 
+class Guard(Section, frozen=True):
+    name: Text
+    action: Literal["record", "keep_private", "block"]
+    detect: tuple[Literal["secrets", "email", "card", "iban"], ...] = ()
+    pattern: tuple[Text, ...] = ()
+    # With neither of these, it applies to everyone.
+    keys: tuple[Text, ...] | None = None
+    teams: tuple[Text, ...] | None = None
+
+
 class Config(Section, frozen=True):
     upstreams: tuple[Upstream, ...]
     listen: Text = "127.0.0.1:4000"
@@ -190,6 +200,7 @@ class Config(Section, frozen=True):
     keys: tuple[Key, ...] | None = None
     managed_keys: bool = False
     teams: tuple[Team, ...] = ()
+    guards: tuple[Guard, ...] = ()
 
     @property
     def requires_key(self) -> bool:

@@ -29,7 +29,8 @@ class Call:
     is_translated: bool = False
     # Whether the last message is the start of the assistant's answer, which is to be continued.
     wants_prefill: bool = False
-    # The server fills in these two.
+    # The server fills in these three.
+    kept_private_by: str | None = None  # the guard for which it may go only to private upstreams
     original: Original | None = None
     encoded_messages: EncodedMessages | None = None
     operation: Operation = field(init=False)

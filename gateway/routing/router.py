@@ -45,7 +45,7 @@ class Router:
         for backend in previous.values():
             backend.retire()
 
-    def plan(self, model: str, key: Key | None, also: list[str] | None = None) -> Plan:
+    def plan(self, model: str, key: Key | None, also: list[str] | None = None, guard: str | None = None) -> Plan:
         """The plan under the current file, for a request that began with this key."""
         rules = self._keyring.rules_of(key) if key else []
         if also:

@@ -26,6 +26,7 @@ from gateway.server.access import Access
 from gateway.server.buffers import Buffers
 
 if TYPE_CHECKING:
+    from gateway.guards.inspector import Inspector
     from gateway.server.key_service import KeyService
 
 _CANCELLED = 499  # nginx's status for a client that left
@@ -52,6 +53,7 @@ class Gateway:
         self.interrupted_at_start = committer.interrupted_at_start
         self.writer = Writer(committer)
         self.access = Access(config)
+        self.guards: Inspector | None = None
         self.key_service: KeyService | None = None  # until `managed_keys` is first set
         self.peers = peers = open_peers(lambda: self.config.audit, committer)
         self.ledger: Ledger
