@@ -48,36 +48,3 @@ CREATE TABLE key_use (
 ) WITHOUT ROWID;
 CREATE TABLE key_use_noted (seq INTEGER NOT NULL);
 INSERT INTO key_use_noted VALUES (0);
-
-DROP VIEW requests;
-CREATE VIEW requests AS
-SELECT
-    id, started_at, node, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream,
-    status, outcome,
-    error || coalesce((SELECT ': ' || text FROM error_detail WHERE request = seq AND attempt = 0), '') AS error,
-    upstream, upstream_model, finish_reason, prompt_tokens, completion_tokens, cached_tokens, usage_estimated, cost,
-    queue_ms, first_token_ms, duration_ms,
-    (
-        SELECT coalesce(json_extract(choice.value, '$.message.content'), json_extract(choice.value, '$.text'))
-        FROM reply, json_each(replace(replace(reply.json, '\\', '\u005c'), '\u0000', '\u2400'), '$.choices') AS choice
-        WHERE reply.request = seq
-        LIMIT 1
-    ) AS response_text,
-    (
-        SELECT CASE body.fields WHEN '{}' THEN body.rest ELSE
-            '{' || (
-                SELECT group_concat(json_quote(field.key) || ':' || CASE field.type
-                    WHEN 'array' THEN '[' || (
-                        SELECT group_concat((SELECT piece.json FROM piece WHERE piece.id = item.value))
-                        FROM json_each(field.value) AS item
-                    ) || ']'
-                    ELSE (SELECT piece.json FROM piece WHERE piece.id = field.value)
-                END)
-                FROM json_each(body.fields) AS field
-            ) || CASE body.rest WHEN '{}' THEN '}' ELSE ',' || substr(body.rest, 2) END
-        END
-        FROM body WHERE body.request = seq
-    ) AS request_json,
-    (SELECT reply.json FROM reply WHERE reply.request = seq) AS response_json,
-    team
-FROM request;

@@ -4,19 +4,21 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
+from gateway.audit.conversation import EarlierTurn
 from gateway.core.jsonio import dumps
 
 Digest = bytes
 
 
 class Body:
-    __slots__ = ("fields", "messages", "pieces", "rest", "size")
+    __slots__ = ("earlier_turns", "fields", "messages", "pieces", "rest", "size")
 
     def __init__(self, sent: Any, repeated_fields: Iterable[str]) -> None:
         """`sent` is the client's JSON. Each item of a field in `repeated_fields` is a piece, but `tools` is one."""
         self.pieces: dict[Digest, bytes] = {}
         self.fields: dict[str, Digest | list[Digest]] = {}
         self.messages: list[Digest] = []
+        self.earlier_turns: list[EarlierTurn] | None = None  # None unless the request is a turn of a conversation
         self.size = 0
         if type(sent) is dict:
             sent = sent.copy()

@@ -10,7 +10,7 @@ def seq_of(cursor: str) -> int:
     return int(cursor)
 
 
-def parsed_detail(request: Json, messages: list[Json], attempts: list[Json]) -> Detail:
+def parsed_detail(request: Json, messages: list[Json], attempts: list[Json], findings: list[Json]) -> Detail:
     for message in messages:
         message["json"] = loads_or_none(message["json"])
-    return Detail(request, messages, loads_or_none(request["response_json"] or "null"), attempts)
+    return Detail(request, messages, loads_or_none(request["response_json"] or "null"), attempts, findings)

@@ -4,6 +4,7 @@ import functools
 import random
 import time
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from gateway.audit.body import Body
 from gateway.core.account import Account
@@ -11,6 +12,9 @@ from gateway.core.errors import Outcome
 from gateway.core.jsonio import dumps, loads
 
 LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
+
+# Why a request has no content: `bodies: false`; refused before it was kept; `erase`; retention.
+ContentMissing = Literal["not_kept", "refused", "erased", "pruned"]
 
 
 @functools.lru_cache(maxsize=4)
@@ -37,6 +41,15 @@ def without_content(changes: str) -> str:
 
 def milliseconds_since(clock: float) -> float:
     return int((time.monotonic() - clock) * 1e5) / 100
+
+
+class Finding(NamedTuple):
+    """What a guard found. It never holds the matched text."""
+
+    guard: str
+    detector: str
+    action: str
+    position: int | None  # the message's; None elsewhere in the request
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +86,8 @@ class Record:
     client_ip: str | None = None
     user_agent: str | None = None
     client_request_id: str | None = None
+    conversation_name: str | None = None  # from the client's header; the store works out `conversation_id`
+    trace_context: tuple[str, str | None] | None = None  # the headers `traceparent` and `tracestate`; not stored
     model: str | None = None
     stream: bool = False
     status: int | None = None
@@ -88,12 +103,15 @@ class Record:
     usage_estimated: bool | None = None
     cost: float | None = None
     queue_ms: float | None = None
+    waited_for: str | None = None  # the upstreams in whose queue it last stood
     first_token_ms: float | None = None
     duration_ms: float | None = None
     attempts: list[AttemptRecord] = field(default_factory=list)
+    findings: tuple[Finding, ...] = ()
     # Content, let go of once it is written.
     body: Body | None = None
     reply_json: bytes | None = None
+    content_missing: ContentMissing = "refused"  # in case there is no body
     # The store's notes: the row's number once it exists, and how far the record has got.
     seq: int | None = None
     keeps_content: bool = False

@@ -1,10 +1,11 @@
 """Fills in a request's record as the request goes its way. Nothing else sets what the log says."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gateway.audit.body import Body
-from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Record, milliseconds_since, without_content
+from gateway.audit.conversation import earlier_turns, named_conversation
+from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Finding, Record, milliseconds_since, without_content
 from gateway.audit.writer import Writer
 from gateway.core.account import Account
 from gateway.core.call import Call
@@ -31,20 +32,24 @@ class Recorder:
         """Who takes turns in the queue: the key, or without keys the address."""
         return self.record.key_name or self.record.client_ip or ""
 
-    def note_connection(self, client_ip: str | None, user_agent: str | None, client_request_id: str | None) -> None:
+    def note_connection(self, client_ip: str | None, headers: Mapping[str, str]) -> None:
         record = self.record
         record.client_ip = client_ip
-        record.user_agent = label(user_agent)
-        record.client_request_id = label(client_request_id)
+        record.user_agent = label(headers.get("User-Agent"))
+        record.client_request_id = label(headers.get("x-request-id"))
+        if "traceparent" in headers:
+            record.trace_context = headers["traceparent"], headers.get("tracestate")
 
-    def note_key(self, name: str | None, end_user: str | None, keeps_content: bool) -> None:
+    def note_key(self, name: str | None, team: str | None) -> None:
+        self.record.key_name, self.record.team = name, team
+
+    def note_sender(self, headers: Mapping[str, str], user_header: str | None, keeps_content: bool) -> None:
+        """Once the client is authenticated."""
         record = self.record
-        record.key_name = name
-        record.end_user = label(end_user)
+        record.end_user = label(headers.get(user_header)) if user_header else None
+        record.conversation_name = label(named_conversation(headers))
         record.keeps_content = keeps_content
-
-    def note_team(self, name: str | None) -> None:
-        self.record.team = name
+        record.content_missing = "refused" if keeps_content else "not_kept"
 
     def note_user_budgets(self, accounts: tuple[Account, ...]) -> None:
         self.record.user_budgets = accounts
@@ -69,10 +74,17 @@ class Recorder:
         if record.body:
             conversation = call.operation.conversation(call.body)
             record.body.set_conversation(conversation, sent)
+            if call.operation.is_turn:
+                record.body.earlier_turns = earlier_turns(conversation) if len(conversation) > 1 else []
             if len(conversation) > 1 and conversation is call.body.get("messages"):
                 call.encoded_messages = EncodedMessages(conversation, record.body.encoded_messages())
 
-    def note_wait(self, seconds: float) -> None:
+    def note_findings(self, findings: Iterable[Finding]) -> None:
+        """Before the record is first saved."""
+        self.record.findings = tuple(findings)
+
+    def note_wait(self, seconds: float, upstreams: Iterable[str]) -> None:
+        self.record.waited_for = ", ".join(upstreams)
         self.record.queue_ms = round((self.record.queue_ms or 0) + seconds * 1000, 3)
 
     def note_first_token(self) -> None:

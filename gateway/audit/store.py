@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from gateway.config.schema import Audit
 
 OUTCOMES = get_args(Outcome)
-GROUPS = ("key", "team", "model", "upstream", "user", "day", "hour")
+FAILURES = ("failed", "truncated", "interrupted")
+ANY_FAILURE = "error"  # as a filter's `outcome`
+GROUPS = ("key", "team", "model", "upstream", "user", "conversation", "month", "day", "hour")
 TOTALS = (
     "requests", "ok", "rejected", "failed", "prompt_tokens", "completion_tokens", "cached_tokens", "cost",
     "without_cost",
@@ -28,7 +30,7 @@ COLUMNS = (
     "id", "started_at", "node", "key_name", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
     "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
-    "team",
+    "team", "conversation_id", "waited_for", "content_missing",
 )  # fmt: skip
 
 Summary = Json  # a request's COLUMNS, and `preview`, which is how its last message starts
@@ -118,6 +120,10 @@ class Filters(NamedTuple):
     until: str | None = None
     text: str | None = None
     team: str | None = None
+    conversation: str | None = None
+    tried: str | None = None  # an upstream of any attempt, where `upstream` is the last
+    guard: str | None = None  # one that found something
+    without: tuple[str, ...] = ()  # of "key", "team", "model", "upstream" and "user": those that the request lacks
 
 
 class Page(NamedTuple):
@@ -135,6 +141,7 @@ class Detail(NamedTuple):
     messages: list[Json]  # `position`, `role`, `text`, and `json`, which is parsed
     reply: Json | None  # `response_json`, parsed
     attempts: list[Json]  # rows of the `attempts` view
+    findings: list[Json]  # rows of the `findings` view
 
 
 class Overview(NamedTuple):
@@ -191,7 +198,7 @@ class ReadableStore(Protocol):
     async def totals(self, filters: Filters, by: str) -> list[Json]:
         """TOTALS for each value of `by`, one of GROUPS, under that name.
 
-        `failed` counts the outcomes failed, truncated and interrupted. Times come in order, the rest costliest first.
+        `failed` counts FAILURES. Times come in order, the rest costliest first.
         """
 
     async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:

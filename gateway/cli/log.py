@@ -85,7 +85,7 @@ def logs(
     limit: int | None,
     is_unlimited: bool,
     follow: bool,
-    **wanted: str | None,
+    **wanted: Any,
 ) -> None:
     """List recent requests, newest last."""
     if follow and wanted["outcome"] == "running":
@@ -132,7 +132,7 @@ def show(request_id: str, config_path: Path, database: Database | None, format: 
 @_log_options
 @click.option("--by", type=click.Choice(GROUPS), default="model", show_default=True)
 @_filter_options
-def usage(config_path: Path, database: Database | None, format: str, by: str, **wanted: str | None) -> None:
+def usage(config_path: Path, database: Database | None, format: str, by: str, **wanted: Any) -> None:
     """Total the requests, tokens and cost."""
     with reading(locate(config_path, database)) as reader:
         groups = result(reader.totals(Filters(**wanted), by))

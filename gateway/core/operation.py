@@ -18,6 +18,7 @@ class Operation:
     fields: ClassVar[Mapping[str, Types]]  # the type of each parameter that the gateway knows
     can_stream: ClassVar[bool] = False
     is_billed: ClassVar[bool] = True
+    is_turn: ClassVar[bool] = False  # of a conversation, which the log groups
     can_estimate_reply: ClassVar[bool] = False
 
     def check_input(self, body: Json) -> None:

@@ -79,8 +79,9 @@ async def listing(reader: ReadableStore, query: dict[str, str]) -> Json:
     if chosen.get("outcome", "ok") not in OUTCOMES:
         raise ApiError(400, f"The outcome must be one of {', '.join(OUTCOMES)}.")
     before = query.get("before")
+    wanted: Json = chosen | times
     try:
-        page = await reader.page(Filters(**chosen | times), _REQUESTS_PER_PAGE, before)
+        page = await reader.page(Filters(**wanted), _REQUESTS_PER_PAGE, before)
     except InvalidCursor as error:
         raise ApiError(400, f"'before' must be {error}.") from None
     return page._asdict() | {"chosen": chosen, "before": before, "outcomes": OUTCOMES}

@@ -18,6 +18,7 @@ class Chat(Generation):
     path = "/chat/completions"
     plural = "chat"
     fields = COMMON_FIELDS | {"logprobs": BOOLEAN}
+    is_turn = True
     form = MESSAGE
     id_prefix = "chatcmpl"
 

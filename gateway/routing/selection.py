@@ -90,7 +90,8 @@ class Selection:
         return self._plan().refusal()
 
     def _plan(self) -> Plan:
-        return self._router.plan(self._call.model, self._key, self._call.body.get("models"))
+        call = self._call
+        return self._router.plan(call.model, self._key, call.body.get("models"), call.kept_private_by)
 
     def _next_stage(self) -> list[Member]:
         """The usable members of the first pool, or lone upstream, that has any."""
@@ -142,7 +143,7 @@ class Selection:
             seconds_left = since + total_seconds - asyncio.get_running_loop().time()
             return waiter, await router.queue.wait(waiter, router.config.limits.max_queue, seconds_left)
         finally:
-            self._recorder.note_wait(waiter.waited)
+            self._recorder.note_wait(waiter.waited, [candidate.upstream.name for candidate, _ in members])
 
     async def _lease_if_still_wanted(self, slot: Slot, waited_for: list[Member] | None) -> Lease | None:
         """The wait may have outlasted the upstream's health, the budget or the file."""

@@ -33,14 +33,11 @@ class ApiRequest:
     """One POST, which gets exactly one row."""
 
     def __init__(self, gateway: Gateway, request: web.Request, dialect: type[Dialect], endpoint: str) -> None:
-        headers = request.headers
         self.gateway = gateway
         self.request = request
         self.key: Key | None = None
         self._recorder = recorder = Recorder(gateway.writer, endpoint, gateway.config.audit.on_failure == "refuse")
-        recorder.note_connection(
-            gateway.access.client_ip(request), headers.get("User-Agent"), headers.get("x-request-id")
-        )
+        recorder.note_connection(gateway.access.client_ip(request), request.headers)
         self._dialect = dialect(recorder.record.id)
         self._dialect.max_bytes = gateway.config.limits.max_body_bytes
         self.responder = Responder(request, self._dialect, gateway.access.cors_headers(request))
@@ -99,6 +96,8 @@ class ApiRequest:
                 raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
             await meter.admit_call(call, record.end_user)
             self._recorder.note_user_budgets(meter.user_budgets)
+            if gateway.guards:
+                await gateway.guards.apply(call, self.key, self._recorder)
             return await self._answer(call, meter)
         except ApiError as error:
             if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
@@ -116,21 +115,20 @@ class ApiRequest:
             running.credential = gateway.access.authenticate(self.request)
         except ApiError as error:
             if isinstance(error, KeyRefused):
-                recorder.note_key(error.key.name, end_user=None, keeps_content=False)
-                recorder.note_team(error.key.team)
+                recorder.note_key(error.key.name, error.key.team)
             if not gateway.access.has_row_for_stranger():
                 recorder.count_only(error.code or "refused")
             raise
         if running.credential is None:
-            recorder.note_key(None, end_user=None, keeps_content=gateway.config.audit.bodies)
+            recorder.note_sender(self.request.headers, None, gateway.config.audit.bodies)
             return
         self.key = key = running.credential.key
         team = gateway.access.keyring.team_of(key)
-        header = key.user_header or (team and team.user_header)
+        header = key.user_header or (team.user_header if team else None)
         choices = [rules.bodies for rules in (key, team) if rules and rules.bodies is not None]
         keeps_content = all(choices) if choices else gateway.config.audit.bodies
-        recorder.note_key(key.name, self.request.headers.get(header) if header else None, keeps_content)
-        recorder.note_team(key.team)
+        recorder.note_key(key.name, key.team)
+        recorder.note_sender(self.request.headers, header, keeps_content)
 
     async def _answer(self, call: Call, meter: Meter) -> web.StreamResponse:
         gateway, recorder, responder = self.gateway, self._recorder, self.responder

@@ -1,4 +1,4 @@
--- The four views are the public interface, with `without_nul`. The tables and the other functions are private.
+-- The views are the public interface, with `without_nul`. The tables and the other functions are private.
 
 -- Leases
 
@@ -27,6 +27,7 @@ CREATE TABLE request (
     run bigint NOT NULL,
     batch bigint NOT NULL DEFAULT 0,  -- of its run's batches, the latest that wrote it
     ended_in xid8,                    -- the transaction that ended it, by which `logs --follow` keeps its place
+    corrected_in xid8,                -- the latest that changed its outcome after that
     started_at timestamptz NOT NULL,
     node text NOT NULL,
     key_name text,
@@ -52,11 +53,18 @@ CREATE TABLE request (
     cost double precision,  -- `spend` has been charged exactly this
     queue_ms double precision,
     first_token_ms double precision,
-    duration_ms double precision
+    duration_ms double precision,
+    waited_for text,
+    content_missing text,
+    conversation_id text COLLATE "C",
+    last_piece bigint  -- the last message of a conversation's turn, by which the next turn finds this one
 );
 CREATE INDEX request_started_at ON request (started_at);
 CREATE INDEX request_running ON request (run) WHERE outcome = 'running';
 CREATE INDEX request_ended_in ON request (ended_in) WHERE ended_in IS NOT NULL;
+CREATE INDEX request_corrected_in ON request (corrected_in) WHERE corrected_in IS NOT NULL;
+CREATE INDEX request_conversation ON request (conversation_id) WHERE conversation_id IS NOT NULL;
+CREATE INDEX request_last_piece ON request (last_piece, seq) WHERE last_piece IS NOT NULL;
 CREATE INDEX request_key_use ON request (key_name, started_at) WHERE status IS DISTINCT FROM 401;
 
 CREATE TABLE attempt (
@@ -77,6 +85,16 @@ CREATE TABLE attempt (
     -- While an attempt runs, these two are an estimate for its prompt, which is what counts if the gateway dies.
     prompt_tokens bigint,
     cost double precision,
+    PRIMARY KEY (request, number)
+);
+
+CREATE TABLE finding (
+    request bigint NOT NULL,
+    number integer NOT NULL,
+    guard text NOT NULL,
+    detector text NOT NULL,
+    action text NOT NULL,
+    position integer,
     PRIMARY KEY (request, number)
 );
 
@@ -142,7 +160,7 @@ CREATE TABLE event (
 
 -- The planner's statistics are samples of the values, which `erase` would not reach.
 ALTER TABLE request ALTER end_user SET STATISTICS 0, ALTER client_ip SET STATISTICS 0,
-    ALTER user_budgets SET STATISTICS 0;
+    ALTER user_budgets SET STATISTICS 0, ALTER conversation_id SET STATISTICS 0;
 ALTER TABLE attempt ALTER changes SET STATISTICS 0;
 ALTER TABLE piece ALTER json SET STATISTICS 0;
 ALTER TABLE body ALTER rest SET STATISTICS 0;
@@ -196,7 +214,7 @@ SELECT
     ) AS response_text,
     (SELECT whole_request(body) FROM body WHERE body.request = seq) AS request_json,
     (SELECT reply.json::json FROM reply WHERE reply.request = seq) AS response_json,
-    team
+    team, conversation_id, waited_for, content_missing
 FROM request;
 
 CREATE VIEW attempts AS
@@ -222,6 +240,17 @@ FROM request
 JOIN body ON body.request = request.seq
 CROSS JOIN unnest(body.pieces[body.first_message:body.last_message]) WITH ORDINALITY item (id, place)
 JOIN piece ON piece.id = item.id;
+
+CREATE VIEW conversations AS
+SELECT
+    conversation_id AS id, key_name, end_user, min(started_at) AS started_at, max(started_at) AS last_at,
+    count(*) AS requests, sum(prompt_tokens)::bigint AS prompt_tokens, sum(completion_tokens)::bigint AS completion_tokens,
+    sum(cost) AS cost
+FROM request WHERE conversation_id IS NOT NULL GROUP BY conversation_id, key_name, end_user;
+
+CREATE VIEW findings AS
+SELECT request.id AS request_id, guard, detector, action, position
+FROM finding JOIN request ON request.seq = finding.request;
 
 CREATE VIEW events AS SELECT at, node, kind, detail::json FROM event WHERE kind <> 'rules';
 
@@ -295,6 +324,41 @@ BEGIN
     ON CONFLICT (owner, name, user_digest, day) DO UPDATE SET cost = greatest(spend.cost + excluded.cost, 0);
 END $$;
 
+-- The conversation of a new request, by the rules in gateway/audit/conversation.py.
+CREATE FUNCTION conversation_of(sent request, item jsonb, message_ids bigint[]) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    named CONSTANT text := item #>> '{conversation,0}';
+    turn jsonb;
+    history bigint[];
+    continued text;
+BEGIN
+    IF named IS NOT NULL THEN
+        RETURN CASE WHEN (
+            SELECT (key_name, end_user) IS DISTINCT FROM (sent.key_name, sent.end_user) FROM request
+            WHERE conversation_id = named OR id = named LIMIT 1
+        ) THEN item #>> '{conversation,1}' ELSE named END;
+    END IF;
+    FOR turn IN SELECT jsonb_array_elements(item -> 'earlier_turns') LOOP
+        history := message_ids[:(turn -> 0)::integer];
+        SELECT conversation_id INTO continued FROM (
+            SELECT
+                seq, conversation_id, pieces[first_message:last_message] = history AS has_same_history,
+                (SELECT turn ->> 1 <> '' AND strpos(json, turn ->> 1) > 0 FROM reply WHERE reply.request = seq)
+                    IS TRUE AS is_quoted
+            FROM request JOIN body ON body.request = seq
+            WHERE last_piece = history[cardinality(history)]
+                AND (key_name, end_user) IS NOT DISTINCT FROM (sent.key_name, sent.end_user)
+            ORDER BY seq DESC LIMIT 20
+        ) AS candidates
+        WHERE has_same_history OR is_quoted
+        ORDER BY has_same_history DESC, is_quoted DESC, seq DESC LIMIT 1;
+        IF FOUND THEN
+            RETURN continued;
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN item ? 'earlier_turns' THEN sent.id END;
+END $$;
+
 -- Each record is a request's whole state, so writing it twice changes nothing, and its true end replaces
 -- `interrupted`. gateway/audit/postgres/batch.py makes the arguments.
 CREATE FUNCTION write_batch(
@@ -310,6 +374,8 @@ DECLARE
     sent request;
     kept request;
     has_body boolean;
+    body_pieces bigint[];
+    message_ids bigint[];
     charges spend[] := '{}';
 BEGIN
     PERFORM set_config('synchronous_commit', commit_level, true), share_log_lock(), pg_advisory_xact_lock(run_id);
@@ -341,15 +407,23 @@ BEGIN
             kept := sent;
             kept.cost := NULL;
             sent.user_budgets := CASE sent.outcome WHEN 'running' THEN sent.user_budgets END;
-            INSERT INTO request SELECT (sent).*;
             has_body := item ? 'rest';
+            body_pieces := ARRAY(
+                SELECT CASE WHEN id < 0 THEN piece_ids[-id] ELSE id END
+                FROM unnest((item ->> 'pieces')::bigint[]) AS id
+            );
+            message_ids := body_pieces[(item -> 'first_message')::integer:(item -> 'last_message')::integer];
+            sent.last_piece := CASE WHEN item ? 'earlier_turns' THEN message_ids[cardinality(message_ids)] END;
+            sent.conversation_id := conversation_of(sent, item, message_ids);
+            INSERT INTO request SELECT (sent).*;
+            IF item ? 'findings' THEN
+                INSERT INTO finding SELECT kept.seq, ordinality, guard, detector, action, position
+                FROM jsonb_populate_recordset(NULL::finding, item -> 'findings') WITH ORDINALITY;
+            END IF;
             IF has_body THEN
                 INSERT INTO body VALUES (
                     kept.seq,
-                    ARRAY(
-                        SELECT CASE WHEN id < 0 THEN piece_ids[-id] ELSE id END
-                        FROM unnest((item ->> 'pieces')::bigint[]) AS id
-                    ),
+                    body_pieces,
                     item -> 'fields',
                     convert_from(contents[(item -> 'rest')::integer], 'UTF8'),
                     (item -> 'first_message')::integer,
@@ -366,6 +440,8 @@ BEGIN
                 prompt_tokens = sent.prompt_tokens, completion_tokens = sent.completion_tokens,
                 cached_tokens = sent.cached_tokens, usage_estimated = sent.usage_estimated, cost = sent.cost,
                 queue_ms = sent.queue_ms, first_token_ms = sent.first_token_ms, duration_ms = sent.duration_ms,
+                waited_for = sent.waited_for,
+                corrected_in = CASE WHEN outcome IN ('running', sent.outcome) THEN corrected_in ELSE sent.ended_in END,
                 ended_in = CASE WHEN sent.outcome <> 'running' THEN coalesce(ended_in, sent.ended_in) END,
                 user_budgets = CASE sent.outcome WHEN 'running' THEN user_budgets END
             WHERE seq = kept.seq

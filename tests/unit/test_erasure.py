@@ -141,7 +141,7 @@ def test_secure_delete_alone_would_leave_bytes_behind(log):
     with closing(Deleter(log.path)) as deleter:
         for batch in deleter.batches(deleter.ids("SELECT seq FROM request WHERE end_user = '<ann>'")):
             with deleter.transaction():
-                deleter.delete_content(batch)
+                deleter.delete_content(batch, "erased")
         deleter.connection.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
         deleter.sweep_pieces()
         deleter.release_space()

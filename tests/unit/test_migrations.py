@@ -53,7 +53,7 @@ def test_from_empty(tmp_path, exists):
     open_for_writing(path).close()
     with closing(open_for_reading(path)) as connection:
         views = connection.execute("SELECT name FROM sqlite_master WHERE type = 'view' ORDER BY 1").fetchall()
-    assert views == [("attempts",), ("events",), ("messages",), ("requests",)]
+    assert [name for (name,) in views] == ["attempts", "conversations", "events", "findings", "messages", "requests"]
     assert query(path, "PRAGMA user_version") == [(len(migration_files()),)]
     assert not list(tmp_path.glob("*.backup"))
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gateway.audit.body import Body, Digest
+from gateway.audit.conversation import qualified
 from gateway.audit.postgres.values import storable_json
 from gateway.audit.record import Record
 from gateway.audit.store import Event
@@ -20,6 +21,7 @@ _KNOWN_AT_START = (
 _KNOWN_AT_END = (
     *_KNOWN_AT_START, "status", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
+    "waited_for",
 )  # fmt: skip
 _OF_ATTEMPT = (
     "upstream", "upstream_model", "private", "started_at", "upstream_request_id", "duration_ms", "status", "outcome",
@@ -91,10 +93,8 @@ class Batch:
         names, values = (_KNOWN_AT_END, _at_end) if has_ended else (_KNOWN_AT_START, _at_start)
         item: Json = dict(zip(names, values(record), strict=True))
         item["attempts"] = [dict(zip(_OF_ATTEMPT, _of_attempt(attempt), strict=True)) for attempt in record.attempts]
-        if record.user_budgets and record.seq is None:
-            item["user_budgets"] = list(map(list, record.user_budgets))
-        if record.body is not None:
-            item |= self._describe_body(record.body)
+        if record.seq is None:
+            item |= self._describe_start(record)
         if record.keeps_content:
             if has_ended and record.reply_json and not record.is_settled:
                 item["reply"] = self._add_content(record.reply_json)
@@ -103,10 +103,23 @@ class Batch:
                 item["error_details"] = {number: text for number, text in enumerate(details) if text}
         return item
 
+    def _describe_start(self, record: Record) -> Json:
+        item: Json = self._describe_body(record.body) if record.body else {"content_missing": record.content_missing}
+        if record.user_budgets:
+            item["user_budgets"] = list(map(list, record.user_budgets))
+        if name := record.conversation_name:
+            item["conversation"] = [name, qualified(name, record.key_name, record.end_user)]
+        if record.findings:
+            item["findings"] = [finding._asdict() for finding in record.findings]
+        return item
+
     def _describe_body(self, body: Body) -> Json:
         layout = lay_out(body.fields, body.messages)
         ids = list(map(self._known.get, layout.pieces, map(self._new.get, layout.pieces)))
-        return layout._asdict() | {"pieces": as_array(ids), "rest": self._add_content(body.rest)}
+        item = layout._asdict() | {"pieces": as_array(ids), "rest": self._add_content(body.rest)}
+        if body.earlier_turns is not None:
+            item["earlier_turns"] = list(map(list, body.earlier_turns))
+        return item
 
 
 def as_array(numbers: Sequence[int | None]) -> str:

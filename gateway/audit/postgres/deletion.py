@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from gateway.audit.postgres.session import BlockingSession
+from gateway.audit.record import ContentMissing
 from gateway.core.jsonio import Json, dumps
 
 _BATCH_ROWS = 500
@@ -30,6 +31,8 @@ _PIECE_BYTES = "coalesce((SELECT pg_column_size(json) FROM piece WHERE id = want
 _DELETE_CONTENT = """
     WITH changes AS (
         UPDATE attempt SET changes = without_content(changes) WHERE request = ANY ($1) AND strpos(changes, '.') > 0
+    ), reasons AS (
+        UPDATE request SET content_missing = coalesce(content_missing, $2), last_piece = NULL WHERE seq = ANY ($1)
     ), replies AS (
         DELETE FROM reply WHERE request = ANY ($1)
     ), details AS (
@@ -79,9 +82,9 @@ class Deleter:
     def update_event(self, id: int, detail: Json) -> None:
         self.session.execute("UPDATE event SET detail = $1 WHERE id = $2", dumps(detail).decode(), id)
 
-    def delete_content(self, requests: list[int]) -> int:
+    def delete_content(self, requests: list[int], reason: ContentMissing) -> int:
         """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
-        return self.delete(_DELETE_CONTENT, requests)
+        return self.delete(_DELETE_CONTENT, requests, reason)
 
     def sweep_pieces(self) -> None:
         """Delete the pieces that no body names.

@@ -13,6 +13,7 @@ _BYTES_REMAIN = (
     " docs/postgresql.md says how to clear them"
 )
 _MESSAGES = "SELECT DISTINCT unnest(pieces[first_message:last_message]) FROM body WHERE request = ANY ($1)"
+_FORGET_SENDER = "UPDATE request SET end_user = NULL, client_ip = NULL, conversation_id = NULL WHERE seq = ANY ($1)"
 _USERS_IN_TEAMS = """
     SELECT DISTINCT team, end_user FROM request WHERE key_name = $1 AND team IS NOT NULL AND end_user IS NOT NULL
 """
@@ -41,8 +42,8 @@ def erase(deleter: Deleter, subject: Subject, node: str) -> Erased:
     for batch in deleter.batches(requests):
         theirs.update(deleter.ids(_MESSAGES, batch))
         with deleter.transaction():
-            deleter.delete_content(batch)
-            session.execute("UPDATE request SET end_user = NULL, client_ip = NULL WHERE seq = ANY ($1)", batch)
+            deleter.delete_content(batch, "erased")
+            session.execute(_FORGET_SENDER, batch)
     deleter.sweep_pieces()
     kept = session.value("SELECT count(*) FROM piece WHERE id = ANY ($1)", list(theirs))
     erased = len(theirs) - kept

@@ -6,10 +6,23 @@ from gateway.audit.postgres.session import Session
 from gateway.audit.postgres.values import moment, storable
 from gateway.audit.record import LABEL_LENGTH
 from gateway.audit.search_clue import clue_of, like_pattern
-from gateway.audit.store import Filters
+from gateway.audit.store import ANY_FAILURE, FAILURES, Filters
 
-_NAMED = {"key": "key_name", "team": "team", "model": "model", "upstream": "upstream", "user": "end_user"}
+_NAMED = {
+    "key": "key_name",
+    "team": "team",
+    "model": "model",
+    "upstream": "upstream",
+    "user": "end_user",
+    "conversation": "conversation_id",
+}
+_TESTS = {name: f"{column} = {{0}}" for name, column in _NAMED.items()} | {
+    "outcome": f"(outcome = {{0}} OR {{0}} = '{ANY_FAILURE}' AND outcome IN {FAILURES})",
+    "tried": "EXISTS (SELECT FROM attempt WHERE attempt.request = seq AND attempt.upstream = {0})",
+    "guard": "seq IN (SELECT request FROM finding WHERE guard = {0})",
+}
 GROUPED_BY = _NAMED | {
+    "month": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM')",
     "day": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD')",
     "hour": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:00')",
 }
@@ -38,11 +51,8 @@ async def matching(
 async def condition(session: Session, filters: Filters, parameters: Parameters, is_for_few: bool = False) -> str:
     """SQL that holds for a `request` that passes the filters. `is_for_few` spares a search reading every piece."""
     wanted = filters._replace(user=filters.user and filters.user[:LABEL_LENGTH])._asdict()
-    conditions = [
-        f"{column} = {parameters.add(storable(wanted[name]))}"
-        for name, column in (_NAMED | {"outcome": "outcome"}).items()
-        if wanted[name]
-    ]
+    conditions = [test.format(parameters.add(storable(wanted[name]))) for name, test in _TESTS.items() if wanted[name]]
+    conditions += [f"{_NAMED[name]} IS NULL" for name in filters.without]
     if filters.since:
         conditions.append(f"started_at >= {parameters.add(moment(filters.since))}")
     if filters.until:

@@ -88,7 +88,8 @@ class PostgresReader:
                 "SELECT position, role, text, json FROM messages WHERE request_id = $1 ORDER BY position"
             )
             attempts = await rows("SELECT * FROM attempts WHERE request_id = $1 ORDER BY number")
-        return await self._session.compute(lambda: parsed_detail(found[0], messages, attempts))
+            findings = await rows("SELECT * FROM findings WHERE request_id = $1")
+        return await self._session.compute(lambda: parsed_detail(found[0], messages, attempts, findings))
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         query = f"SELECT convert_to({column}::text, 'UTF8') FROM requests WHERE id = $1"
@@ -97,7 +98,7 @@ class PostgresReader:
 
     async def totals(self, filters: Filters, by: str) -> list[Json]:
         columns = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
-        order = "1" if by in ("day", "hour") else "sum(cost) DESC NULLS LAST, requests DESC, 1 NULLS FIRST"
+        order = "1" if by in ("month", "day", "hour") else "sum(cost) DESC NULLS LAST, requests DESC, 1 NULLS FIRST"
         async with snapshot(self._session):
             parameters = Parameters()
             where = await condition(self._session, filters, parameters)

@@ -21,8 +21,18 @@ LOCK_WAIT_SECONDS = 10
 _STAND_IN_VIEWS = {
     1: """
         CREATE TEMP VIEW attempts AS SELECT *, NULL AS changes, NULL AS resumed_at, NULL AS cost FROM main.attempts;
-        CREATE TEMP VIEW requests AS SELECT *, NULL AS team FROM main.requests;
-        CREATE TEMP VIEW request AS SELECT *, NULL AS team FROM main.request;
+        CREATE TEMP VIEW requests AS
+            SELECT *, NULL AS team, NULL AS conversation_id, NULL AS waited_for, NULL AS content_missing
+            FROM main.requests;
+        CREATE TEMP VIEW request AS
+            SELECT *, NULL AS team, NULL AS conversation_id, NULL AS waited_for, NULL AS content_missing
+            FROM main.request;
+        CREATE TEMP VIEW conversations (
+            id, key_name, end_user, started_at, last_at, requests, prompt_tokens, completion_tokens, cost
+        ) AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0 WHERE 0;
+        CREATE TEMP VIEW finding (request, number, guard, detector, action, position) AS
+            SELECT 0, 0, 0, 0, 0, 0 WHERE 0;
+        CREATE TEMP VIEW findings (request_id, guard, detector, action, position) AS SELECT 0, 0, 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW team_spend (day, team, cost) AS SELECT 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW user_spend (day, owner, name, user, cost) AS SELECT 0, 0, 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW key_use (key_name, at) AS SELECT 0, 0 WHERE 0;

@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.record import without_content
+from gateway.audit.record import ContentMissing, without_content
 from gateway.audit.sqlite.database import checkpoint, is_migrated, open_for_deleting
 from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.store import StoreError
@@ -103,13 +103,18 @@ class Deleter:
         """What a transaction deletes is first written to the write-ahead log as zeroes, so it must fit on the disk."""
         return max(_BYTES_PER_ROW, min(_BATCH_BYTES, self._reserve.free_bytes // 8))
 
-    def delete_content(self, batch: str) -> int:
+    def delete_content(self, batch: str, reason: ContentMissing) -> int:
         """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
         if is_migrated(self.connection):
             self.connection.execute(
                 "UPDATE attempt SET changes = without_content(changes)"
                 f" WHERE request {IN_BATCH} AND instr(changes, '.')",
                 (batch,),
+            )
+            self.connection.execute(
+                "UPDATE request SET content_missing = coalesce(content_missing, ?), last_piece = NULL"
+                f" WHERE seq {IN_BATCH}",
+                (reason, batch),
             )
         self.connection.execute(f"DELETE FROM reply WHERE request {IN_BATCH}", (batch,))
         self.connection.execute(f"DELETE FROM error_detail WHERE request {IN_BATCH}", (batch,))

@@ -64,8 +64,10 @@ def _delete(deleter: Deleter, requests: list[int]) -> tuple[int, int]:
             (batch,),
         )
         with deleter.transaction():
-            deleter.delete_content(batch)
+            deleter.delete_content(batch, "erased")
             connection.execute(f"UPDATE request SET end_user = NULL, client_ip = NULL WHERE seq {IN_BATCH}", (batch,))
+            if is_migrated(connection):
+                connection.execute(f"UPDATE request SET conversation_id = NULL WHERE seq {IN_BATCH}", (batch,))
     deleter.sweep_pieces()
     deleter.release_space()
     kept = deleter.value("SELECT count(*) FROM theirs WHERE piece IN used")

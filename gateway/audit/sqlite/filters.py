@@ -5,7 +5,7 @@ from typing import Any
 from gateway.audit.record import LABEL_LENGTH
 from gateway.audit.sqlite.connection import Connection, fetch_numbers
 from gateway.audit.sqlite.search import text_condition
-from gateway.audit.store import Filters
+from gateway.audit.store import ANY_FAILURE, FAILURES, Filters
 
 GROUPED_BY = {
     "key": "key_name",
@@ -13,18 +13,26 @@ GROUPED_BY = {
     "model": "model",
     "upstream": "upstream",
     "user": "end_user",
+    "conversation": "conversation_id",
+    "month": "substr(started_at, 1, 7)",
     "day": "substr(started_at, 1, 10)",
     "hour": "substr(started_at, 1, 13) || ':00'",
 }
 _TESTS = {
-    "key": "key_name =",
-    "team": "team =",
-    "model": "model =",
-    "upstream": "upstream =",
-    "outcome": "outcome =",
-    "user": "end_user =",
-    "since": "started_at >=",
-    "until": "started_at <",
+    "key": "key_name = :key",
+    "team": "team = :team",
+    "model": "model = :model",
+    "upstream": "upstream = :upstream",
+    "outcome": f"(outcome = :outcome OR :outcome = '{ANY_FAILURE}' AND outcome IN {FAILURES})",
+    "user": "end_user = :user",
+    "since": "started_at >= :since",
+    "until": "started_at < :until",
+    "conversation": """seq IN (
+        SELECT seq FROM request WHERE conversation_id = :conversation AND conversation_id != id
+        UNION ALL SELECT seq FROM request WHERE conversation_id = id AND id = :conversation
+    )""",
+    "tried": "EXISTS (SELECT 1 FROM attempt WHERE attempt.request = seq AND attempt.upstream = :tried)",
+    "guard": "seq IN (SELECT request FROM finding WHERE guard = :guard)",
 }
 _LARGEST = 2**63 - 1
 _FEW_REQUESTS = 100_000
@@ -59,7 +67,7 @@ async def condition(connection: Connection, filters: Filters, scope: str | None 
     values = {name: getattr(filters, name) for name in _TESTS if getattr(filters, name)}
     if filters.user:
         values["user"] = filters.user[:LABEL_LENGTH]
-    conditions = [f"{_TESTS[name]} :{name}" for name in values]
+    conditions = [_TESTS[name] for name in values] + [f"{GROUPED_BY[name]} IS NULL" for name in filters.without]
     if filters.text:
         has_text, more = await text_condition(connection, filters.text, scope)
         conditions.append(has_text)

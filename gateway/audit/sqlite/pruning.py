@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 _DAY = 86400
 _UNNOTED_REQUESTS = 20_000  # few enough for `key_activity` to read each time
 _ENDED_BEFORE = "SELECT seq FROM request WHERE started_at < ? AND outcome != 'running'"
+_ORPHANED_ENDINGS = """
+    SELECT id FROM ending WHERE request NOT IN (SELECT seq FROM request) AND id < (SELECT max(id) FROM ending)
+"""
 
 
 def tidy(deleter: Deleter) -> None:
@@ -50,19 +53,30 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True)
         for batch in deleter.batches(expired):
             with deleter.transaction():
                 connection.execute("UPDATE pruned SET seq = max(seq, coalesce((SELECT max(seq) FROM request), 0))")
-                deleter.delete_content(batch)
+                deleter.delete_content(batch, "pruned")
                 connection.execute(f"DELETE FROM attempt WHERE request {IN_BATCH}", (batch,))
+                if is_migrated(connection):
+                    connection.execute(f"DELETE FROM finding WHERE request {IN_BATCH}", (batch,))
                 record("requests", connection.execute(f"DELETE FROM request WHERE seq {IN_BATCH}", (batch,)).rowcount)
+        if expired and is_migrated(connection):
+            _delete_endings(deleter)
     if audit.keep_bodies_days is not None:
         with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT 1 FROM body WHERE request = seq)"
         for batch in deleter.batches(deleter.ids(with_body, _cutoff(audit.keep_bodies_days))):
             with deleter.transaction():
-                record("bodies", deleter.delete_content(batch))
+                record("bodies", deleter.delete_content(batch, "pruned"))
     if is_thorough or event is not None:
         deleter.sweep_pieces()
         deleter.release_space()
         empty_wal(deleter, timeout=0)
     return Pruned(**counts)
+
+
+def _delete_endings(deleter: Deleter) -> None:
+    """Of requests that have gone."""
+    for batch in deleter.batches(deleter.ids(_ORPHANED_ENDINGS), size_of_value="0"):
+        with deleter.transaction():
+            deleter.connection.execute(f"DELETE FROM ending WHERE id {IN_BATCH}", (batch,))
 
 
 def _cutoff(days: float) -> str:

@@ -112,7 +112,8 @@ class SqliteReader:
                 "SELECT position, role, text, json FROM messages WHERE request_id = ? ORDER BY position"
             )
             attempts = await rows("SELECT * FROM attempts WHERE request_id = ? ORDER BY number")
-        return await self._connection.compute(lambda: parsed_detail(found[0], messages, attempts))
+            findings = await rows("SELECT * FROM findings WHERE request_id = ?")
+        return await self._connection.compute(lambda: parsed_detail(found[0], messages, attempts, findings))
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         query = f"SELECT CAST({column} AS BLOB) FROM requests WHERE id = ?"
@@ -121,7 +122,7 @@ class SqliteReader:
 
     async def totals(self, filters: Filters, by: str) -> list[Json]:
         columns = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
-        order = "1" if by in ("day", "hour") else "sum(cost) DESC, requests DESC, 1"
+        order = "1" if by in ("month", "day", "hour") else "sum(cost) DESC, requests DESC, 1"
         async with snapshot(self._connection):
             where, values = await condition(self._connection, filters)
             query = (

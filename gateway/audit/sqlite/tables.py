@@ -12,7 +12,7 @@ from gateway.audit.store import Table
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
 
-_BOOKKEEPING = ("run", "pruned", "key_use_noted")  # of this store alone
+_BOOKKEEPING = ("run", "pruned", "key_use_noted", "ending")  # of this store alone
 _NAMES = r"SELECT name FROM main.sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"
 _BATCH_ROWS = 2000
 _BATCH_CHARACTERS = 8 * 2**20

@@ -13,6 +13,7 @@ from typing import Any
 
 from gateway.audit.body import Body, Digest
 from gateway.audit.record import Record, without_content
+from gateway.audit.sqlite.conversations import Conversations
 from gateway.audit.sqlite.database import (
     LOCK_WAIT_SECONDS,
     add_event,
@@ -29,7 +30,7 @@ from gateway.audit.sqlite.runs import Run, close_dead_runs
 from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS, spend_since
 from gateway.audit.store import Condition, Event, Spend, StoreUnavailable
 from gateway.core.errors import UserError
-from gateway.core.jsonio import dumps
+from gateway.core.jsonio import Json, dumps
 
 # Columns, which are also the names of the records' attributes.
 _KNOWN_AT_START = (
@@ -37,7 +38,7 @@ _KNOWN_AT_START = (
 )
 _KNOWN_AT_END = (
     "outcome, status, error, upstream, upstream_model, finish_reason, prompt_tokens, completion_tokens, cached_tokens,"
-    " usage_estimated, cost, queue_ms, first_token_ms, duration_ms"
+    " usage_estimated, cost, queue_ms, first_token_ms, duration_ms, waited_for"
 )
 _OF_ATTEMPT = (
     "upstream, upstream_model, private, started_at, upstream_request_id, duration_ms, status, outcome,"
@@ -53,10 +54,12 @@ def _marks(columns: str) -> str:
 
 
 _INSERT_REQUEST = (
-    f"INSERT INTO request (seq, run, node, outcome, {_KNOWN_AT_START})"
-    f" VALUES (?, ?, ?, 'running', {_marks(_KNOWN_AT_START)})"
+    f"INSERT INTO request (seq, run, node, conversation_id, last_piece, outcome, {_KNOWN_AT_START})"
+    f" VALUES (?, ?, ?, ?, ?, 'running', {_marks(_KNOWN_AT_START)})"
 )
 _SET_ACCOUNTS = "UPDATE request SET team = ?, user_budgets = CAST(? AS TEXT) WHERE seq = ?"
+_SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
+_INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
 _FINISH_REQUEST = f"UPDATE request SET ({_KNOWN_AT_END}) = ({_marks(_KNOWN_AT_END)}) WHERE seq = ?"
 _PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempt (request, number, {_OF_ATTEMPT}) VALUES (?, ?, {_marks(_OF_ATTEMPT)})"
 _INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
@@ -66,8 +69,8 @@ _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
 # In the order in which they run.
 _STATEMENTS = (
-    _INSERT_REQUEST, _SET_ACCOUNTS, _INSERT_BODY, _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL,
-    ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
+    _INSERT_REQUEST, _SET_ACCOUNTS, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT, _FINISH_REQUEST,
+    _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
 )  # fmt: skip
 
 _MAX_KNOWN_PIECES = 20_000
@@ -153,7 +156,8 @@ class SqliteStore:
             with transaction(self._connection):
                 if has_new_rows:
                     self._notice_other_writers()
-                written = [(record, *self._collect(record, rows)) for record in records]
+                conversations = Conversations(cursor)
+                written = [(record, *self._collect(record, rows, conversations)) for record in records]
                 for statement in _STATEMENTS:
                     if statement in rows:
                         cursor.executemany(statement, rows[statement])
@@ -225,19 +229,14 @@ class SqliteStore:
         elif len(self._piece_ids) > _MAX_KNOWN_PIECES:
             self._piece_ids.clear()
 
-    def _collect(self, record: Record, rows: dict[str, list[Any]]) -> tuple[int, bool]:
+    def _collect(self, record: Record, rows: dict[str, list[Any]], conversations: Conversations) -> tuple[int, bool]:
         # Read first: a record that ends while a thread is in here is saved again, and must not count as settled.
         has_ended = record.outcome != "running"
         seq = record.seq
         self._bytes_since_checkpoint += _BYTES_PER_RECORD + len(record.reply_json or b"")
         if seq is None:
             seq = self._last_seq = self._last_seq + 1
-            rows[_INSERT_REQUEST].append((seq, self._run.id, self._node, *_at_start(record)))
-            if record.team or record.user_budgets:
-                user_budgets = dumps(list(map(list, record.user_budgets))) if record.user_budgets else None
-                rows[_SET_ACCOUNTS].append((record.team, user_budgets, seq))
-            if (body := record.body) is not None:
-                rows[_INSERT_BODY].append((seq, *self._body_columns(body)))
+            self._collect_start(record, seq, rows, conversations)
         for number, attempt in enumerate(record.attempts, 1):
             if "." in attempt.changes and record.seq is not None and not self._has_body(seq):
                 attempt.changes = without_content(attempt.changes)  # erased while it ran
@@ -261,10 +260,31 @@ class SqliteStore:
                 rows[FORGET_USER_BUDGETS].append((seq,))
         return seq, has_ended
 
+    def _collect_start(
+        self, record: Record, seq: int, rows: dict[str, list[Any]], conversations: Conversations
+    ) -> None:
+        body, last_piece = record.body, None
+        messages: list[int] = []
+        if body is None:
+            rows[_SET_CONTENT_MISSING].append((record.content_missing, seq))
+        else:
+            fields, messages = self._put_pieces(body)
+            rows[_INSERT_BODY].append((seq, dumps(fields), body.rest, dumps(messages)))
+            if body.earlier_turns is not None:
+                last_piece = messages[-1]
+        conversation_id = conversations.id_for(record, messages)
+        rows[_INSERT_REQUEST].append((seq, self._run.id, self._node, conversation_id, last_piece, *_at_start(record)))
+        if record.team or record.user_budgets:
+            user_budgets = dumps(list(map(list, record.user_budgets))) if record.user_budgets else None
+            rows[_SET_ACCOUNTS].append((record.team, user_budgets, seq))
+        for number, finding in enumerate(record.findings, 1):
+            rows[_INSERT_FINDING].append((seq, number, *finding))
+
     def _has_body(self, seq: int) -> bool:
         return bool(self._cursor.execute("SELECT 1 FROM body WHERE request = ?", (seq,)).fetchall())
 
-    def _body_columns(self, body: Body) -> tuple[bytes, bytes, bytes]:
+    def _put_pieces(self, body: Body) -> tuple[Json, list[int]]:
+        """Returns the ids of the pieces: by field, and those of the conversation."""
         ids = self._piece_ids
         for digest in [digest for digest in body.pieces if digest not in ids]:
             cursor = self._cursor.execute(_INSERT_PIECE, (digest, body.pieces[digest]))
@@ -279,7 +299,7 @@ class SqliteStore:
             name: list(map(id_of, value)) if isinstance(value, list) else id_of(value)
             for name, value in body.fields.items()
         }
-        return dumps(fields), body.rest, dumps(list(map(id_of, body.messages)))
+        return fields, list(map(id_of, body.messages))
 
 
 def open_store(database: Path, sync: str, node: str) -> SqliteStore:

@@ -1,0 +1,71 @@
+"""What a store needs to tell which conversation a request belongs to.
+
+A client may name the conversation in a header. Otherwise the request joins that of the earlier request which it
+continues: one of the same key and end user that sent the same last message, and either the same history before it or
+got the answer that is now quoted. The second test allows for clients that trim the history or rewrite the system text.
+"""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from gateway.core.call import text_of
+from gateway.core.jsonio import dumps
+
+# A thread is a part of a session, so it comes first.
+_HEADERS = (
+    "x-conversation-id", "x-claude-code-session-id", "thread-id", "session-id", "session_id", "conversation_id",
+    "x-session-id", "x-session-affinity", "x-openwebui-chat-id",
+)  # fmt: skip
+_QUOTED_CHARACTERS = 100
+_MESSAGES_SEARCHED = 200  # from each end of the history, for an assistant's
+
+
+class EarlierTurn(NamedTuple):
+    """A request that the history suggests was made."""
+
+    length: int  # it sent this many of the messages
+    quote: str  # what its reply's JSON holds; empty where nothing is known
+
+
+def named_conversation(headers: Mapping[str, str]) -> str | None:
+    for header in _HEADERS:
+        if header in headers and (name := headers[header].strip()):
+            return name.replace("~", "%7E")  # so that no client can send another's `qualified` name
+    return None
+
+
+def qualified(name: str, key_name: str | None, end_user: str | None) -> str:
+    """The conversation's id where another key or end user was first to use its name."""
+    return f"{name}~{sha256(dumps([key_name, end_user])).hexdigest()[:12]}"
+
+
+def earlier_turns(messages: list[Any]) -> list[EarlierTurn]:
+    """Likeliest first: the last two turns, and the first, which is all that is left where the middle was edited."""
+    latest = _answers(messages, range(len(messages) - 1, 0, -1), count=2)
+    first = _answers(messages, range(1, latest[-1]), count=1) if latest else []
+    return [EarlierTurn(position, _quote(messages[position])) for position in latest + first]
+
+
+def _answers(messages: list[Any], positions: range, count: int) -> list[int]:
+    """The positions at which an assistant starts to speak."""
+    found = []
+    for position in positions[:_MESSAGES_SEARCHED]:
+        if _is_assistant(messages[position]) and not _is_assistant(messages[position - 1]):
+            found.append(position)
+            if len(found) == count:
+                break
+    return found
+
+
+def _is_assistant(message: Any) -> bool:
+    return type(message) is dict and message.get("role") == "assistant"
+
+
+def _quote(answer: dict[str, Any]) -> str:
+    match answer.get("tool_calls"):
+        case [{"id": str(said)}, *_]:
+            pass
+        case _:
+            said = text_of(answer)
+    return dumps(said[:_QUOTED_CHARACTERS].strip()).decode()[1:-1]

@@ -1,0 +1,63 @@
+"""Which requests share a conversation, in both stores."""
+
+import pytest
+
+from testbed.scripted import completion, reply
+from tests.support.stores import AnyLog
+
+KEYS = [{"name": name, "key": f"sk-{name}"} for name in ("ann", "bob")]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+async def talk(request, scripted, start_gateway):
+    """`await talk("Hi", "Hello", "More")` sends a history, and gives the request's conversation."""
+    database = request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+    upstream = await scripted()
+    gateway = await start_gateway(
+        {"name": "box", "type": "openai", "url": upstream.url}, keys=KEYS, audit={"database": database or "gateway.db"}
+    )
+    log = AnyLog(database or gateway.database)
+
+    async def talk(*texts, says="Hello", key="sk-ann", system="Be brief.", headers=None, **fields):
+        upstream.default = reply(completion({"role": "assistant", "content": says}))
+        turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+        sent = await gateway.chat(key, headers, messages=[{"role": "system", "content": system}, *turns], **fields)
+        assert sent.status == 200
+        return log.query(f"SELECT conversation_id FROM requests WHERE id = '{sent.id}'")[0][0]
+
+    talk.gateway, talk.log = gateway, log
+    return talk
+
+
+async def test_a_history_joins_the_request_that_it_continues(talk):
+    first, second = await talk("Hi", says='One "a"\n'), await talk("Hi", says="Two")
+    assert first != second
+    assert await talk("Hi", 'One "a"', "More", says="Three") == first
+    assert await talk("Hi", "Two", "More", says="Four") == second
+    await talk.gateway.stop()
+    await talk.gateway.start()
+    assert await talk("Hi", "Two", "More, put differently") == second
+    assert await talk("More", "Three", "The history was trimmed", system="It is noon.") == first
+    assert await talk("Hi", 'One "a"', "[cleared]", "x", "[cleared]", "y", "Go on") == first
+    assert await talk("Never sent", "Hello", "More") not in (first, second)
+    assert talk.log.query(f"SELECT key_name, requests FROM conversations WHERE id = '{first}'") == [("ann", 4)]
+
+
+async def test_a_conversation_never_spans_keys_or_users(talk):
+    own = await talk("Hi")
+    assert await talk("Hi", "Hello", "More", key="sk-bob") != own
+    assert await talk("Hi", "Hello", "More", user="carol") != own
+    assert await talk("Hi", key="sk-bob", headers={"x-conversation-id": own}) != own
+    named = {"X-Claude-Code-Session-Id": "work"}
+    assert [await talk("One", headers=named), await talk("Compacted", headers=named)] == ["work", "work"]
+    bobs = await talk("One", key="sk-bob", headers=named)
+    assert bobs.startswith("work~") and await talk("Two", key="sk-bob", headers=named) == bobs
+    assert await talk("One", user="carol", headers=named) not in ("work", bobs)
+    assert await talk("One", headers={"session_id": bobs}) != bobs
+    assert talk.log.query("SELECT id FROM conversations GROUP BY id HAVING count(*) > 1") == []
+
+
+async def test_erasure_takes_a_request_out_of_its_conversation(talk):
+    await talk("Hi", user="carol", headers={"x-conversation-id": "carols-diary"})
+    await talk.log.run("erase", "--user", "carol", "--yes")
+    assert talk.log.query("SELECT conversation_id, content_missing FROM requests") == [(None, "erased")]
