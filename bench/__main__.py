@@ -3,85 +3,101 @@
 import argparse
 import os
 import shutil
-import socket
-import subprocess
 import sys
-from contextlib import ExitStack
 
-from bench.contenders import CONTENDERS, install_peers
+from bench.contenders import CONTENDERS, ONLY_IN_NAMESPACE, install_peers
+from bench.hostile import report_hostile
+from bench.network import keep_to_loopback
+from bench.organisation import report_organisation
 from bench.postgres import report_postgres
-from bench.profile import report_profile
-from bench.rig import LOAD_CORE, PROXY_CORE, SHAPES, alternate, running_proxy, running_upstream
+from bench.profile import PY_SPY, report_profile
+from bench.rig import LOAD_CORE, PROXY_CORE, alternate, running_shape
 from bench.scale import report_scale
+from bench.shapes import SHAPES
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    rivals = parser.add_mutually_exclusive_group()
-    rivals.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
-    rivals.add_argument("--against-release", action="store_true", help="compare with the last release alone")
-    rivals.add_argument("--postgres", action="store_true", help="compare a log in PostgreSQL with one in SQLite")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=int, default=2, help="the length of a round")
-    parser.add_argument("--scale", action="store_true", help="measure start time, memory and growth instead")
-    parser.add_argument("--profile", action="store_true", help="show where the time goes instead; needs py-spy")
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), metavar="SHAPE", help="any of %(choices)s"
+    )
+    parser.add_argument("--rounds", type=positive, default=7)
+    parser.add_argument("--seconds", type=positive, default=1, help="the length of a round")
+    jobs = parser.add_mutually_exclusive_group()
+    jobs.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
+    jobs.add_argument("--against-release", action="store_true", help="compare with the last release alone")
+    jobs.add_argument("--postgres", action="store_true", help="compare a log in PostgreSQL with one in SQLite")
+    jobs.add_argument("--organisation", action="store_true", help="compare many keys and users with one of each")
+    jobs.add_argument("--scale", action="store_true", help="measure start time, memory and growth")
+    jobs.add_argument("--profile", action="store_true", help="show where the time goes; needs py-spy")
+    jobs.add_argument(
+        "--hostile", nargs="*", metavar="WORD", help="measure how large inputs delay others; words choose among them"
+    )
     return parser.parse_args()
 
 
-def keep_to_loopback():
-    """Start again in a network namespace that has no other interface."""
-    if [name for _, name in socket.if_nameindex() if not name.startswith(("lo", "sit", "tunl", "ip6tnl"))]:
-        os.execvp("unshare", ["unshare", "--net", "--map-root-user", sys.executable, "-m", "bench", *sys.argv[1:]])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+def require(*programs):
+    if missing := sorted({program for program in programs if not shutil.which(program)}):
+        sys.exit(f"The benchmark needs these programs on PATH: {', '.join(missing)}")
+
+
+def prepare_contenders(names):
+    needs = {"nginx": ["nginx"], "release": ["git"], "portkey": ["node", "npm"]}
+    require(*(program for name in names for program in needs.get(name, ())))
+    install_peers(names)
+    if ONLY_IN_NAMESPACE.intersection(names):
+        require("unshare", "ip")
+        os.sched_setaffinity(0, {LOAD_CORE, PROXY_CORE})  # the new start must see both
+        keep_to_loopback()
+
+
+def report_comparison(shapes, names, rounds, seconds):
+    prepare_contenders(names)
+    print("| Shape | Proxy | CPU ms | Gateway to it | p50 ms | p99 ms | Resident MB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for shape in shapes:
+        able = [name for name in names if not shape.why_not(name)]
+        report_shape(shape, ["gateway", "without"] if shape.settings else able, rounds, seconds)
 
 
 def report_shape(shape, names, rounds, seconds):
-    if shape.mode != "plain":
-        names = [name for name in names if name != "portkey"]  # its streams fail on Node 20
-        seconds = max(seconds, 4)  # a paced stream lasts 2 s, and so can a burst through LiteLLM
-    if shape.mode == "paced":
-        names = [name for name in names if name != "litellm"]  # it cannot keep this pace on one core
-    with running_upstream(shape.mode) as upstream, ExitStack() as stack:
-        proxies = [stack.enter_context(running_proxy(name, upstream)) for name in names]
-        results = alternate(proxies, shape, rounds, seconds)
-    for name, result in zip(names, results, strict=True):
-        figures = f"{result.cpu_ms:.3f} | {result.ratio if name != names[0] else ''}"
-        figures += f" | {result.p50_ms:.2f} | {result.p99_ms:.2f} | {result.memory_mb:.0f}"
+    with running_shape(shape, names) as proxies:
+        results = dict(zip(names, alternate(proxies, shape, rounds, seconds), strict=True))
+    for name, result in results.items():
+        ratio = "" if name == "gateway" else results["gateway"].ratio_to(result)
+        figures = f"{result.cpu_ms:.3f} | {ratio} | {result.p50_ms:.2f} | {result.p99_ms:.2f} | {result.memory_mb:.0f}"
         print(f"| {shape.title if name == names[0] else ''} | {name} | {figures} |", flush=True)
 
 
 def main():
     arguments = parse_arguments()
-    names = ["release", "gateway"] if arguments.against_release else ["bare", "gateway", *arguments.others]
-    needed = {"wrk", "taskset"} | {"nginx"}.intersection(names)
-    if "release" in names:
-        needed.add("git")
-    if arguments.profile:
-        needed.add("py-spy")
-    if "portkey" in names:
-        needed |= {"node", "npm", "unshare", "ip"}
-    if missing := [program for program in sorted(needed) if not shutil.which(program)]:
-        sys.exit(f"The benchmark needs these programs on PATH: {', '.join(missing)}")
+    shapes, rounds, seconds = [SHAPES[name] for name in arguments.shapes], arguments.rounds, arguments.seconds
+    if arguments.hostile is not None:
+        require("taskset", "prlimit")
+        report_hostile(arguments.hostile)
+        return
+    require("taskset", "wrk")
     if PROXY_CORE == LOAD_CORE:
         sys.exit("The benchmark needs two cores.")
-    install_peers(names)
-    if "portkey" in names:
-        keep_to_loopback()
     os.sched_setaffinity(0, {LOAD_CORE})
     if arguments.profile:
-        report_profile([SHAPES[name] for name in arguments.shapes])
-        return
-    if arguments.postgres:
-        report_postgres([SHAPES[name] for name in arguments.shapes], arguments.rounds, arguments.seconds)
-        return
-    if arguments.scale:
-        report_scale(arguments.rounds, arguments.seconds)
-        return
-    print(f"| Shape | Proxy | CPU ms | To {names[0]} | p50 ms | p99 ms | Resident MB |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for name in arguments.shapes:
-        report_shape(SHAPES[name], names, arguments.rounds, arguments.seconds)
+        require(PY_SPY)
+        report_profile(shapes)
+    elif arguments.postgres:
+        report_postgres(shapes, rounds, seconds)
+    elif arguments.organisation:
+        report_organisation(rounds, seconds)
+    elif arguments.scale:
+        report_scale(rounds, seconds)
+    else:
+        others = ["release"] if arguments.against_release else ["bare", *arguments.others]
+        report_comparison(shapes, list(dict.fromkeys(["gateway", *others])), rounds, seconds)
 
 
 main()

@@ -11,7 +11,7 @@ HEADERS = {"Content-Type": "application/json"}
 
 
 async def create_app(upstream_port):
-    url = URL(f"http://127.0.0.1:{upstream_port}/v1/chat/completions")
+    urls = {path: URL(f"http://127.0.0.1:{upstream_port}{path}") for path in ("/v1/chat/completions", "/v1/messages")}
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -19,7 +19,7 @@ async def create_app(upstream_port):
     )
 
     async def relay(request):
-        async with session.post(url, data=await request.read(), headers=HEADERS) as reply:
+        async with session.post(urls[request.path], data=await request.read(), headers=HEADERS) as reply:
             headers = {"Content-Type": reply.headers["Content-Type"]}
             if reply.content_length is not None:
                 return web.Response(body=await reply.read(), status=reply.status, headers=headers)
@@ -30,7 +30,7 @@ async def create_app(upstream_port):
             return response
 
     app = web.Application(client_max_size=2**25)
-    app.router.add_post("/v1/chat/completions", relay)
+    app.add_routes(web.post(path, relay) for path in urls)
     return app
 
 

@@ -1,6 +1,6 @@
-"""How much one client's input delays another's requests, and the memory that it takes: `python -m bench.hostile`.
+"""How much one client's input delays another's requests, and the memory that it takes: `scripts/bench --hostile`.
 
-Words after the command choose the inputs whose names have one of them. docs/limits.md has the method.
+Words after the option choose the inputs whose names have one of them. docs/limits.md has the method.
 """
 
 import gzip
@@ -20,7 +20,8 @@ from functools import partial
 from pathlib import Path
 
 from bench.hostile_inputs import INPUTS, MB, ROUTES, code, saying
-from bench.rig import PROXY_CORE, free_port, pinned, running_upstream
+from bench.network import free_port
+from bench.rig import PROXY_CORE, pinned, running_upstream
 
 MEMORY_CAP = 2048 * MB  # of address space
 OPEN_FILES = 1024
@@ -141,7 +142,7 @@ def floods(is_chosen):
         yield "connections", "chat", count, partial(hold_connections, count=count)
 
 
-def main(words):
+def report_hostile(words):
     def is_chosen(name):
         return not words or any(word in name for word in words)
 
@@ -150,10 +151,10 @@ def main(words):
     print("| Input | Route | Size | Status | Longest wait, ms | CPU in a wait, ms | All CPU, ms | Peak, MB | |")
     print("|---" * 9 + "|")
     misses = 0
-    with running_upstream("plain") as upstream_port:
+    with running_upstream("plain") as upstream:
         for cases, has_target in ((single_requests(is_chosen), True), (floods(is_chosen), False)):
             for name, route, size, send in cases:
-                status, delay, cpu_in_wait, cpu, peak = measure(upstream_port, send)
+                status, delay, cpu_in_wait, cpu, peak = measure(upstream.port, send)
                 is_miss = has_target and (delay > TARGET_DELAY_MS or peak > TARGET_MEMORY_MB)
                 misses += is_miss
                 figures = f"{status} | {delay:.0f} | {cpu_in_wait:.0f} | {cpu:.0f} | {peak:.0f}"
@@ -163,4 +164,4 @@ def main(words):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    report_hostile(sys.argv[1:])

@@ -1,23 +1,36 @@
--- wrk's script. Arguments: a file with the body, in which @NEW@ marks the last message; a tag that no other round
--- has; the text that every whole reply holds; how many keys and end users to use in turn; and the first turn.
-local threads, sent = {}, 0
-local head, tail, tag, proof, keys, users
+-- wrk's script. Arguments: a file with a body on each line, in which @NEW@ marks what must be new; a tag that no other
+-- round has; the text that every whole reply holds; how many keys and end users to use in turn; and the first turn.
+local threads, bodies, sent = {}, {}, 0
+local tag, proof, keys, users
 
 function setup(thread) table.insert(threads, thread) end
 
+local function split_at_marks(body)
+  local parts = {}
+  for part in (body .. "@NEW@"):gmatch("(.-)@NEW@") do table.insert(parts, part) end
+  return parts
+end
+
 function init(args)
-  local body = io.open(args[1]):read("*a")
-  local first, last = body:find("@NEW@", 1, true)
-  head, tail, tag, proof, keys = body:sub(1, first - 1), body:sub(last + 1), args[2], args[3], tonumber(args[4])
-  users, sent = tonumber(args[5]), tonumber(args[6])
+  for body in io.lines(args[1]) do table.insert(bodies, split_at_marks(body)) end
+  tag, proof, keys, users, sent = args[2], args[3], tonumber(args[4]), tonumber(args[5]), tonumber(args[6])
   bad = 0
+end
+
+-- The bodies are the turns of a conversation. As many conversations run as there are turns, each at a different one,
+-- so the mean size of a request does not depend on how many a proxy gets through.
+local function next_body()
+  local conversation = sent % #bodies
+  local step = math.floor(sent / #bodies) + conversation
+  local mark = tag .. "-" .. conversation .. "-" .. math.floor(step / #bodies)
+  return table.concat(bodies[step % #bodies + 1], mark)
 end
 
 function request()
   sent = sent + 1
   wrk.headers["Authorization"] = "Bearer sk-bench-" .. sent % keys
   if users > 0 then wrk.headers["X-User"] = "user-" .. sent % users end
-  return wrk.format("POST", nil, nil, head .. tag .. "-" .. sent .. tail)
+  return wrk.format("POST", nil, nil, next_body())
 end
 
 function response(status, headers, body)

@@ -1,19 +1,18 @@
-"""Whether a request costs more among many managed keys and end users than with one of each. Run it with `-m`."""
+"""Whether a request costs more among many managed keys and end users than with one of each."""
 
 import json
-import os
 import sys
 from contextlib import ExitStack, closing
 from functools import partial
 
-from bench.rig import LOAD_CORE, SHAPES, alternate, running_proxy, running_upstream
+from bench.rig import alternate, running_proxy, running_upstream
+from bench.shapes import SHAPES
 from gateway.audit.key_store import KeyChange, Secret, StoredKey
 from gateway.audit.opening import open_key_store
 from gateway.audit.record import timestamp
 from gateway.config.schema import key_digest
 
 KEYS, TEAMS, USERS = 10_000, 100, 100_000
-ROUNDS, SECONDS = 11, 2
 # Every limit is counted, and none is reached.
 QUOTA = {"requests_per_minute": 10**9, "tokens_per_minute": 10**12, "budget": {"day": 10**9, "month": 10**9}}
 
@@ -33,8 +32,7 @@ def organise(keys, teams, folder):
             store.change(key.name, lambda _, key=key: KeyChange(key, {"action": "add", "key": key.name}), "bench")
 
 
-def main():
-    os.sched_setaffinity(0, {LOAD_CORE})
+def report_organisation(rounds, seconds):
     shape, proxies = SHAPES["small"], []
     with running_upstream("plain") as upstream, ExitStack() as stack:
         proxies.append(stack.enter_context(running_proxy("gateway", upstream)))
@@ -46,12 +44,8 @@ def main():
         while large.sent < USERS:
             print(f"{large.sent:,} users have asked", file=sys.stderr)
             large.measure(shape, 10)
-        one, without, many = alternate([small, plain, large], shape, ROUNDS, SECONDS)
+        one, without, many = alternate([small, plain, large], shape, rounds, seconds)
     print("| Gateway | CPU ms | To one of each | Resident MB |\n|---|--:|--:|--:|")
     print(f"| One managed key, team and user | {one.cpu_ms:.3f} | | {one.memory_mb:.0f} |")
     for title, result in (f"{KEYS:,} keys, {TEAMS} teams, {USERS:,} users", many), ("No limits or teams", without):
-        print(f"| {title} | {result.cpu_ms:.3f} | {result.ratio} | {result.memory_mb:.0f} |")
-
-
-if __name__ == "__main__":
-    main()
+        print(f"| {title} | {result.cpu_ms:.3f} | {result.ratio_to(one)} | {result.memory_mb:.0f} |")

@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from bench.contenders import gateway
-from bench.rig import PROXY_CORE, Proxy, alternate, free_port, pinned, running_proxy, running_upstream
+from bench.network import free_port
+from bench.rig import PROXY_CORE, Proxy, alternate, pinned, running_proxy, running_upstream
 from testbed.postgres import PostgresServer, query, running_postgres
 
 SETTINGS = {"fsync": "on", "shared_buffers": "128MB", "shared_preload_libraries": "pg_stat_statements"}
@@ -57,14 +58,14 @@ class PostgresProxy(Proxy):
 
 
 @contextmanager
-def running_on_postgres(name, upstream_port, has_limits):
+def running_on_postgres(name, upstream, **options):
     with running_postgres(**SETTINGS) as server, tempfile.TemporaryDirectory() as temporary:
         query(server.url(), "CREATE EXTENSION pg_stat_statements")
         folder, port, began = Path(temporary), free_port(), time.monotonic()
-        launch = gateway(folder, port, upstream_port, database=server.url(), has_limits=has_limits)
+        launch = gateway(folder, port, upstream, database=server.url(), **options)
         launch = replace(launch, keeps_record=False)  # not in a file, which is where `Proxy` would look
         with pinned(launch.command, PROXY_CORE, port, folder / "process.log") as process:
-            yield PostgresProxy(name, process, folder, port, upstream_port, launch, began, keys=1, server=server)
+            yield PostgresProxy(name, process, folder, port, upstream.port, launch, began, keys=1, server=server)
 
 
 def report_postgres(shapes, rounds, seconds):
@@ -72,15 +73,16 @@ def report_postgres(shapes, rounds, seconds):
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for shape in shapes:
         for has_limits in (False, True):
+            options = {"has_limits": has_limits, "settings": shape.settings}
             with running_upstream(shape.mode) as upstream, ExitStack() as stack:
-                on_sqlite = stack.enter_context(running_proxy("gateway", upstream, has_limits=has_limits))
-                on_postgres = stack.enter_context(running_on_postgres("postgres", upstream, has_limits))
-                length = seconds if shape.mode == "plain" else max(seconds, 4)  # a paced stream lasts 2 s
-                sqlite, postgres = alternate([on_sqlite, on_postgres], shape, rounds, length)
+                on_sqlite = stack.enter_context(running_proxy("gateway", upstream, **options))
+                on_postgres = stack.enter_context(running_on_postgres("postgres", upstream, **options))
+                sqlite, postgres = alternate([on_sqlite, on_postgres], shape, rounds, seconds)
             cpu_ms, trips = map(
                 statistics.median, zip(*on_postgres.database_rounds[1:], strict=True)
             )  # after warming up
             title = shape.title + (", with every limit" if has_limits else "")
             print(f"| {title} | SQLite | {sqlite.cpu_ms:.3f} | | {sqlite.p50_ms:.2f} | {sqlite.p99_ms:.2f} | | |")
-            figures = f"{postgres.cpu_ms:.3f} | {postgres.ratio} | {postgres.p50_ms:.2f} | {postgres.p99_ms:.2f}"
+            figures = f"{postgres.cpu_ms:.3f} | {postgres.ratio_to(sqlite)}"
+            figures += f" | {postgres.p50_ms:.2f} | {postgres.p99_ms:.2f}"
             print(f"| | PostgreSQL | {figures} | {cpu_ms:.3f} | {trips:.2f} |", flush=True)

@@ -1,32 +1,44 @@
 """Where the gateway's time goes in each shape, from py-spy's samples."""
 
+import shutil
 import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
-from bench.rig import LOAD_CORE, running_proxy, running_upstream
+from bench.contenders import ROOT
+from bench.rig import LOAD_CORE, running_shape
 
+PY_SPY = shutil.which("py-spy", path=Path(sys.executable).parent) or "py-spy"
 SECONDS = 10
-# A sample goes to the first part that names the file of its innermost frame.
+PACKAGE = f"{ROOT.resolve()}/gateway/"
+NETWORK = "aiohttp, the event loop and the sockets"
+REST = "Keys, routing, deadlines, metrics, the process log and the rest"
+NETWORK_LIBRARIES = ("/aiohttp/", "/asyncio/", "/uvloop/")
+# These serve several parts, so their time is their caller's, as is that of any other library.
+HELPERS = ("core/jsonio.py", "core/fields.py")
+# A file goes to the first part that has the start of its path.
 PARTS = {
-    "Parsing, checking, hashing and encoding the request": (
-        "gateway/server/body.py",
-        "gateway/server/bounds.py",
-        "gateway/server/intake.py",
-        "gateway/audit/body.py",
-        "gateway/core/jsonio.py",
-        "gateway/core/call.py",
-        "gateway/core/encoded_messages.py",
-        "gateway/core/validate.py",
-        "gateway/operations/",
-        "gateway/dialects/",
+    "Parsing, checking, translating, hashing and encoding the request": (
+        *(f"server/{name}.py" for name in ("body", "bounds", "buffers", "intake")),
+        *(f"core/{name}.py" for name in ("call", "call_ids", "encoded_messages", "json_size", "validate")),
+        "audit/body.py",
+        "dialects/anthropic/request.py",
+        "dialects/chat_request.py",
+        "dialects/call_ids.py",
+        "operations/",
+        "upstreams/anthropic/request.py",
+        "upstreams/llamacpp/requests.py",
     ),
-    "Writing the record": ("gateway/audit/",),
-    "Parsing, normalising and assembling the reply": (
-        *(f"gateway/core/{name}.py" for name in ("accumulate", "choices", "chunks", "normalise", "sse", "stream")),
-        *(f"gateway/upstreams/{name}.py" for name in ("exchange", "openai")),
+    "Guards": ("guards/",),
+    "Writing and sealing the record": ("audit/",),
+    NETWORK: ("upstreams/transport/", "upstreams/connections.py", "server/listener.py"),
+    "Adapters and dialects: parsing, assembling and encoding the reply": (
+        *(f"core/{name}.py" for name in ("accumulate", "choices", "chunks", "normalise", "sse", "stream", "usage")),
+        *(f"upstreams/{name}" for name in ("anthropic/", "exchange.py", "llamacpp/", "openai.py", "providers/")),
+        "dialects/",
     ),
-    "aiohttp, the event loop and the sockets": ("/aiohttp/", "/asyncio/", "/uvloop/", "upstreams/transport/"),
-    "Keys, routing, deadlines, metrics, the process log and the rest": ("",),
+    REST: ("",),
 }
 
 
@@ -38,20 +50,29 @@ def report_profile(shapes):
 
 
 def sample(shape):
-    with running_upstream(shape.mode) as upstream, running_proxy("gateway", upstream) as proxy:
-        proxy.measure(shape, 4)
+    with running_shape(shape, ["gateway"]) as (proxy,):
+        proxy.measure(shape, 2)
         stacks = proxy.folder / "stacks.txt"
         # Pausing the process would wake its idle threads, which would then be counted.
-        command = ["taskset", "-c", LOAD_CORE, "py-spy", "record", "--nonblocking", "--full-filenames", "--rate", 500]
+        command = ["taskset", "-c", LOAD_CORE, PY_SPY, "record", "--nonblocking", "--full-filenames", "--rate", 500]
         command += ["--format", "raw", "--output", stacks, "--duration", SECONDS, "--pid", proxy.process.pid]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL):
             proxy.measure(shape, SECONDS)
+        if not stacks.exists():
+            sys.exit("py-spy took no samples. It needs the right to read another process's memory.")
         counts = Counter()
         for line in stacks.read_text().splitlines():
             stack, _, count = line.rpartition(" ")
-            counts[part_of(stack.rpartition(";")[2])] += int(count)
+            counts[part_of(stack.split(";"))] += int(count)
     return counts
 
 
-def part_of(frame):
-    return next(part for part, files in PARTS.items() if any(file in frame for file in files))
+def part_of(frames):
+    """That of the innermost frame which has one."""
+    for frame in reversed(frames):
+        if any(library in frame for library in NETWORK_LIBRARIES):
+            return NETWORK
+        _, is_ours, file = frame.partition(PACKAGE)
+        if is_ours and not file.startswith(HELPERS):
+            return next(part for part, starts in PARTS.items() if file.startswith(starts))
+    return REST

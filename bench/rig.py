@@ -1,9 +1,13 @@
-"""Runs a proxy alone on one core, with the upstream and wrk on another, and measures its CPU time."""
+"""Runs a proxy alone on one core, with the upstream and wrk on another, and measures its CPU time.
+
+with running_shape(SHAPES["pool"], ["release", "gateway"]) as proxies:
+    release, gateway = alternate(proxies, SHAPES["pool"], rounds=7, seconds=1)
+print(gateway.ratio_to(release))
+"""
 
 import json
 import os
 import secrets
-import socket
 import sqlite3
 import statistics
 import subprocess
@@ -11,43 +15,19 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from bench.contenders import CONTENDERS, ROOT, Launch
+from bench.contenders import CONTENDERS, ONLY_IN_NAMESPACE, ROOT, Launch, RunningUpstream
+from bench.network import accepts, free_port, has_only_loopback
+from bench.upstream import MODES
 
 CORES = sorted(os.sched_getaffinity(0))
 PROXY_CORE, LOAD_CORE = CORES[-1], CORES[0]
-SENTENCE = 'A line of prose, with a "quotation" in it, and a number: 12345.\n'
-
-
-@dataclass(frozen=True)
-class Shape:
-    title: str
-    mode: str
-    connections: int
-    earlier_messages: int = 0
-
-    def body(self):
-        roles = ("user", "assistant")
-        messages = [
-            {"role": roles[number % 2], "content": f"{number} {SENTENCE * 32}"[:2000]}
-            for number in range(self.earlier_messages)
-        ]
-        messages.append({"role": "user", "content": f"@NEW@ {SENTENCE * 16}"[:1000]})
-        return {"model": "chat", "messages": messages} | ({} if self.mode == "plain" else {"stream": True})
-
-
-SHAPES = {
-    "small": Shape("1 KB prompt, 32 connections", "plain", 32),
-    "single": Shape("The same, one connection", "plain", 1),
-    "history": Shape("100 earlier messages of 2 KB, 8 connections", "plain", 8, earlier_messages=100),
-    "burst": Shape("100 chunks arriving at once, 8 connections", "burst", 8),
-    "paced": Shape("100 streams at 50 tokens a second (per token)", "paced", 100),
-}
+PACED_SECONDS = 4  # a paced stream lasts 2 s
 
 
 @dataclass
@@ -57,40 +37,46 @@ class Round:
     p50_ms: float
     p99_ms: float
     memory_mb: float
-    ratios: tuple = ()  # to the first proxy, round by round, in rising order
+    every_cpu_ms: tuple = ()  # in a median round: of all the proxy's rounds, in their order
 
-    @property
-    def ratio(self):
-        return f"{statistics.median(self.ratios):.2f}x ({self.ratios[0]:.2f} to {self.ratios[-1]:.2f})"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    def ratio_to(self, other):
+        """A shared machine's speed drifts, so each round is compared only with its neighbour in time."""
+        ratios = [own / theirs for own, theirs in zip(self.every_cpu_ms, other.every_cpu_ms, strict=True)]
+        return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 @contextmanager
-def pinned(command, core, port, log, env=None):
-    """Start a server on one core, and wait until it accepts connections."""
+def pinned(command, core, port, log, env=None, ready_path=None):
+    """Start a server on one core, and wait until it is ready. Whatever it starts is stopped with it."""
     with log.open("wb") as output:
         command = ["taskset", "-c", str(core), *map(str, command)]
-        process = subprocess.Popen(command, cwd=ROOT, env=os.environ | (env or {}), stdout=output, stderr=output)
+        process = psutil.Popen(command, cwd=ROOT, env=os.environ | (env or {}), stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 180
-        while not _accepts(port):
+        while not _is_ready(port, ready_path):
             if process.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"{command[3:]} did not start:\n{log.read_text()[-2000:]}")
-            time.sleep(0.003)
-        yield psutil.Process(process.pid)
+            time.sleep(0.05 if ready_path else 0.003)
+        yield process
     finally:
-        process.kill()
+        for member in _family(process):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
         process.wait()
 
 
-def _accepts(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def _family(process):
+    return [process, *process.children(recursive=True)] if process.is_running() else []
+
+
+def _is_ready(port, path):
+    if not path:
+        return accepts(port)
+    try:
+        urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=5).close()
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
@@ -98,20 +84,37 @@ def running_upstream(mode):
     port = free_port()
     command = [sys.executable, "-m", "bench.upstream", port, mode]
     with tempfile.TemporaryDirectory() as folder, pinned(command, LOAD_CORE, port, Path(folder) / "log"):
-        yield port
+        yield RunningUpstream(port, MODES[mode])
 
 
 @contextmanager
-def running_proxy(name, upstream_port, prepare=None, **options):
+def running_proxy(name, upstream, prepare=None, **options):
     """`prepare(folder)` runs before the start. `options` go to the contender."""
+    if name in ONLY_IN_NAMESPACE and not has_only_loopback():
+        sys.exit(f"{name} runs only in a network namespace: call bench.network.keep_to_loopback() first.")
     with tempfile.TemporaryDirectory() as temporary:
         folder, port = Path(temporary), free_port()
-        launch = CONTENDERS[name](folder, port, upstream_port, **options)
+        launch = CONTENDERS[name](folder, port, upstream, **options)
         if prepare:
             prepare(folder)
-        began = time.monotonic()
-        with pinned(launch.command, PROXY_CORE, port, folder / "process.log", launch.env) as process:
-            yield Proxy(name, process, folder, port, upstream_port, launch, began, options.get("keys", 1))
+        began, log = time.monotonic(), folder / "process.log"
+        with pinned(launch.command, PROXY_CORE, port, log, launch.env, launch.ready_path) as process:
+            yield Proxy(name, process, folder, port, upstream.port, launch, began, options.get("keys", 1))
+
+
+@contextmanager
+def running_shape(shape, names):
+    """The shape's upstream, and these proxies in front of it. Only `gateway` gets the shape's settings.
+
+    The name `without` is the same gateway without them.
+    """
+    with running_upstream(shape.mode) as upstream, ExitStack() as stack:
+        proxies = []
+        for name in names:
+            options = {"settings": shape.settings} if name == "gateway" else {}
+            proxy = stack.enter_context(running_proxy("gateway" if name == "without" else name, upstream, **options))
+            proxies.append(replace(proxy, name=name))
+        yield proxies
 
 
 @dataclass
@@ -128,17 +131,18 @@ class Proxy:
     sent: int = 0  # so that each round goes on to the next keys and users
 
     def cpu_seconds(self):
-        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+        """Of all its processes, and of those that have ended."""
+        return sum(sum(process.cpu_times()[:4]) for process in _family(self.process))
 
     def memory_mb(self):
-        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+        return sum(process.memory_info().rss for process in _family(self.process)) / 1e6
 
     def measure(self, shape, seconds):
         """One round. It fails on any error reply, and for the gateway on any missing row."""
         since = self._rows("SELECT coalesce(max(started_at), '') FROM requests")
         before, cpu = self._upstream_counts(), self.cpu_seconds()
-        result = self._run_wrk(shape, seconds)
-        time.sleep(0.3)  # for the writes that were put off
+        result = self._run_wrk(shape, max(seconds, self.launch.shortest_round, PACED_SECONDS if shape.is_paced else 0))
+        time.sleep(self.launch.seconds_to_settle)
         cpu, after = self.cpu_seconds() - cpu, self._upstream_counts()
         calls, tokens = (after[name] - before[name] for name in ("requests", "tokens"))
         if result["errors"] or not result["requests"]:
@@ -146,18 +150,18 @@ class Proxy:
         self.sent += result["requests"]
         if since is not None:
             self._check_rows(since, calls, result["requests"])
-        units = tokens if shape.mode == "paced" else calls
+        units = tokens if shape.is_paced else calls
         return Round(result["requests"], cpu * 1000 / units, result["p50_ms"], result["p99_ms"], self.memory_mb())
 
     def _run_wrk(self, shape, seconds):
-        body = self.folder / "body.json"
-        body.write_text(json.dumps(shape.body()))
+        bodies = self.folder / "bodies.jsonl"
+        bodies.write_text("\n".join(map(json.dumps, shape.bodies)))
         headers = {"Content-Type": "application/json"} | self.launch.headers
         command = ["taskset", "-c", LOAD_CORE, "wrk", "-t1", f"-c{shape.connections}", f"-d{seconds}s"]
         command += [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
         command += ["--timeout", "60s", "-s", ROOT / "bench" / "load.lua"]
-        command += [f"http://127.0.0.1:{self.port}/v1/chat/completions", "--", body, secrets.token_hex(4)]
-        command += ["lazy dog" if shape.mode == "plain" else "data: [DONE]", self.keys, self.users, self.sent]
+        command += [f"http://127.0.0.1:{self.port}{shape.path}", "--", bodies, secrets.token_hex(4)]
+        command += [shape.proof, self.keys, self.users, self.sent]
         output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
         return json.loads(output.splitlines()[-1])
 
@@ -178,9 +182,6 @@ class Proxy:
         with urllib.request.urlopen(f"http://127.0.0.1:{self.upstream_port}/counts") as response:
             return json.load(response)
 
-    def _processes(self):
-        return [self.process, *self.process.children(recursive=True)]
-
 
 def alternate(proxies, shape, rounds, seconds):
     """Warm each proxy up, then measure them in turn. Returns each one's median round."""
@@ -189,8 +190,6 @@ def alternate(proxies, shape, rounds, seconds):
     results = [[proxy.measure(shape, seconds) for proxy in proxies] for _ in range(rounds)]
     medians = []
     for own in zip(*results, strict=True):
-        medians.append(sorted(own, key=lambda result: result.cpu_ms)[rounds // 2])
-        # A shared machine's speed drifts, so each round is compared only with its neighbour in time.
-        ratios = (result.cpu_ms / turn[0].cpu_ms for result, turn in zip(own, results, strict=True))
-        medians[-1].ratios = tuple(sorted(ratios))
+        median = sorted(own, key=lambda result: result.cpu_ms)[rounds // 2]
+        medians.append(replace(median, every_cpu_ms=tuple(result.cpu_ms for result in own)))
     return medians

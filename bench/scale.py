@@ -10,7 +10,9 @@ from contextlib import ExitStack
 
 import aiohttp
 
-from bench.rig import SHAPES, Shape, alternate, running_proxy, running_upstream
+from bench.bodies import NEW, chat
+from bench.rig import alternate, running_proxy, running_upstream
+from bench.shapes import SHAPES
 
 OPEN_STREAMS = 2000
 LARGE_LOG = 1_000_000
@@ -30,7 +32,7 @@ def report_start(upstream):
     times, memory = {"bare": [], "gateway": []}, {}
     for name in [*times] * 7:
         with running_proxy(name, upstream) as proxy:
-            request = urllib.request.Request(url_of(proxy), json.dumps(SHAPES["small"].body()).encode(), HEADERS)
+            request = urllib.request.Request(url_of(proxy), json.dumps(chat()).encode(), HEADERS)
             urllib.request.urlopen(request).close()
             times[name].append(time.monotonic() - proxy.began)
             memory[name] = proxy.memory_mb()
@@ -57,15 +59,15 @@ def report_growth(upstream, rounds, seconds):
         wide = stack.enter_context(running_proxy("gateway", upstream, upstreams=100, keys=1000))
         base, *others = alternate([fresh, grown, wide], shape, rounds, seconds)
     for title, result in zip(("a million rows in the log", "100 upstreams and 1,000 keys"), others, strict=True):
-        print(f"| CPU a request with {title} | {result.ratio} of a new gateway's {base.cpu_ms:.3f} ms |")
+        print(f"| CPU a request with {title} | {result.ratio_to(base)} of a new gateway's {base.cpu_ms:.3f} ms |")
 
 
 async def hold_streams(proxy):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
-    body = json.dumps(Shape("", "held", OPEN_STREAMS).body())
+    body = json.dumps(chat(stream=True))
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=HEADERS) as session:
-        calls = (session.post(url_of(proxy), data=body.replace("@NEW@", str(n))) for n in range(OPEN_STREAMS))
+        calls = (session.post(url_of(proxy), data=body.replace(NEW, str(n))) for n in range(OPEN_STREAMS))
         responses = await asyncio.gather(*calls)
         assert {response.status for response in responses} == {200}
         await asyncio.sleep(6)

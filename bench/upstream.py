@@ -1,59 +1,54 @@
-"""An OpenAI-format upstream that costs as little as possible: `python -m bench.upstream PORT plain|burst|paced|held`.
+"""An upstream that costs as little as possible: `python -m bench.upstream PORT MODE`.
 
 GET /counts says how many requests and tokens it has served.
 """
 
 import asyncio
-import json
+import itertools
 import random
 import re
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import uvloop
 
-TOKENS = 100
-SECONDS_PER_TOKEN = {"paced": 0.02, "held": 5}
-WORDS = "The quick brown fox jumps over the lazy dog and runs on".split()  # noqa: SIM905
-TEXTS = [f" {WORDS[number % len(WORDS)]}" for number in range(TOKENS)]
-USAGE = {"prompt_tokens": 250, "completion_tokens": TOKENS, "total_tokens": 250 + TOKENS}
-ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1700000000, "model": "behind"}
+from bench import replies
+
+DIFFERENT_STREAMS = 64  # sent in turn, so that a random field is not the same in the next reply
 LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 counts = {"requests": 0, "tokens": 0}
 
 
-def whole(value):
-    body = json.dumps(value, separators=(",", ":")).encode()
-    return b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+@dataclass(frozen=True)
+class Mode:
+    make_stream: Callable | None = None  # without it, replies are not streamed
+    seconds_per_token: float = 0
+    type: str = "openai"  # as the gateway's file names it
+    servers: int = 1
+
+    @property
+    def hosts(self):
+        """One process plays a whole pool, with a loopback address for each member."""
+        return [f"127.0.0.{number + 1}" for number in range(self.servers)]
 
 
-def frame(data):
-    return b"%x\r\n%b\r\n" % (len(data), data)
-
-
-def event(delta, finish_reason=None, **fields):
-    choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
-    data = ENVELOPE | {"object": "chat.completion.chunk", "choices": choices} | fields
-    return b"data: %b\n\n" % json.dumps(data, separators=(",", ":")).encode()
-
-
-CHOICE = {"index": 0, "message": {"role": "assistant", "content": "".join(TEXTS)}, "finish_reason": "stop"}
-REPLY = whole(ENVELOPE | {"object": "chat.completion", "choices": [CHOICE], "usage": USAGE})
-OTHER_REPLIES = {
-    b"/v1/completions": whole(ENVELOPE | {"choices": [{"text": "Hi", "finish_reason": "stop"}], "usage": USAGE}),
-    b"/v1/embeddings": whole({"data": [{"embedding": [1.0]}]}),
-    b"/generate": whole({"generated_text": "Hi", "details": {"finish_reason": "eos_token", "generated_tokens": 1}}),
+MODES = {
+    "plain": Mode(),
+    "burst": Mode(replies.regular_stream),
+    "paced": Mode(replies.regular_stream, 0.02),
+    "held": Mode(replies.regular_stream, 5),
+    "random-burst": Mode(replies.obfuscated_stream),
+    "random-paced": Mode(replies.obfuscated_stream, 0.02),
+    "llamacpp": Mode(replies.llamacpp_stream, type="llamacpp", servers=4),
+    "anthropic": Mode(replies.anthropic_stream, type="anthropic"),
 }
-OPENING = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" + frame(
-    event({"role": "assistant", "content": ""})
-)
-FRAMES = [frame(event({"content": text})) for text in TEXTS]
-ENDING = frame(event({}, "stop")) + frame(event({}, choices=[], usage=USAGE)) + frame(b"data: [DONE]\n\n") + frame(b"")
-BURST = OPENING + b"".join(FRAMES) + ENDING
 
 
 class Upstream(asyncio.Protocol):
-    def __init__(self, mode):
+    def __init__(self, mode, streams):
         self.mode = mode
+        self.streams = streams
         self.head = b""
         self.unread = None
 
@@ -71,31 +66,42 @@ class Upstream(asyncio.Protocol):
         if self.unread <= 0:
             method, path, _ = self.head.split(b" ", 2)
             self.head, self.unread = b"", None
-            self.answer(path) if method == b"POST" else self.transport.write(whole(counts))
+            self.answer(path) if method == b"POST" else self.transport.write(self.look_up(path))
+
+    def look_up(self, path):
+        if path == b"/counts":
+            return replies.whole(counts)
+        if path == b"/props" and self.mode.type == "llamacpp":
+            return replies.whole(replies.PROPS)
+        return replies.LOOKUPS.get(path, replies.NOT_FOUND)
 
     def answer(self, path):
         counts["requests"] += 1
-        if self.mode in SECONDS_PER_TOKEN:
-            self.transport.write(OPENING)
-            # Streams keep their own time, as real ones do, so that their tokens do not arrive in step.
-            asyncio.get_running_loop().call_later(random.uniform(0, 0.02), self.pace, 0)
+        if not self.mode.make_stream:
+            self.transport.write(replies.OTHER_REPLIES.get(path, replies.REPLY))
+        elif not self.mode.seconds_per_token:
+            self.transport.write(next(self.streams).burst)
         else:
-            self.transport.write(OTHER_REPLIES.get(path, REPLY) if self.mode == "plain" else BURST)
+            stream = next(self.streams)
+            self.transport.write(stream.opening)
+            # Streams keep their own time, as real ones do, so that their tokens do not arrive in step.
+            asyncio.get_running_loop().call_later(random.uniform(0, 0.02), self.pace, stream, 0)
 
-    def pace(self, number):
+    def pace(self, stream, number):
         if self.transport.is_closing():
             return
         counts["tokens"] += 1
-        if number + 1 == TOKENS:
-            self.transport.write(FRAMES[number] + ENDING)
+        if number + 1 == replies.TOKENS:
+            self.transport.write(stream.tokens[number] + stream.ending)
         else:
-            self.transport.write(FRAMES[number])
-            asyncio.get_running_loop().call_later(SECONDS_PER_TOKEN[self.mode], self.pace, number + 1)
+            self.transport.write(stream.tokens[number])
+            asyncio.get_running_loop().call_later(self.mode.seconds_per_token, self.pace, stream, number + 1)
 
 
-async def main(port, mode):
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: Upstream(mode), "127.0.0.1", int(port), backlog=4096)
+async def main(port, mode_name):
+    mode, loop = MODES[mode_name], asyncio.get_running_loop()
+    streams = itertools.cycle([mode.make_stream() for _ in range(DIFFERENT_STREAMS)] if mode.make_stream else [])
+    server = await loop.create_server(lambda: Upstream(mode, streams), mode.hosts, int(port), backlog=4096)
     await server.serve_forever()
 
 
