@@ -12,7 +12,7 @@ from gateway.upstreams.exchange import Answer
 
 async def relay_or_estimate(call: Call, meter: Meter, router: Router, recorder: Recorder, client: Client) -> Answer:
     """Ask upstreams only if the one that would serve the model can answer. A fallback's figure is for another model."""
-    plan = router.plan(call.model, meter.key)
+    plan = router.plan(call.model, meter.key, guard=call.kept_private_by)
     if not plan.stages:
         raise plan.refusal()
     able = [each for each in plan.stages[0] if call.kind in router.backends[each.upstream.name].adapter.kinds]

@@ -49,21 +49,35 @@ class Plan:
     exclusions: list[Exclusion]
     is_forbidden: bool
     is_drained: bool  # an upstream would be in it, but is not enabled
+    guard: str | None  # the guard that kept an upstream out of it
 
     def refusal(self) -> ApiError:
         """The error for a plan without stages."""
         if self.is_drained:
             return ApiError(503, f"No upstream that serves the model '{self.model}' is enabled", "upstream_disabled")
+        if self.guard:
+            return blocked_by_guard(self.guard, "keeps this request private, and no private upstream serves its model")
         if self.is_forbidden:
             return ApiError(403, f"This key may not use the model '{self.model}'", "model_not_allowed", param="model")
         return ApiError(404, f"No upstream serves the model '{self.model}'", "model_not_found", param="model")
 
 
-def plan(config: Config, model: str, keys: Sequence[Rules] = (), also: Sequence[str] = ()) -> Plan:
-    """The plan that all of `keys`, and the teams among them, allow. `also` is the request's own `models` list."""
+def blocked_by_guard(guard: str, deed: str) -> ApiError:
+    """It quotes nothing of the request, since any part could be what the guard found."""
+    return ApiError(403, f"The guard '{guard}' {deed}", "blocked_by_guard", is_final=True)
+
+
+def plan(
+    config: Config, model: str, keys: Sequence[Rules] = (), also: Sequence[str] = (), guard: str | None = None
+) -> Plan:
+    """The plan that all of `keys`, and the teams among them, allow.
+
+    `also` is the request's own `models` list, and `guard` names the guard that keeps the request private.
+    """
     stages: dict[tuple[str, str | int], list[Candidate]] = {}
     exclusions = []
     is_drained = False
+    narrowed_by = None
     for name in dict.fromkeys((model, *config.routing.fallbacks.get(model, ()))):
         for position, upstream in enumerate(config.upstreams):
             stage = stages.setdefault((name, upstream.pool or position), [])
@@ -72,13 +86,17 @@ def plan(config: Config, model: str, keys: Sequence[Rules] = (), also: Sequence[
                 exclusions.append(Exclusion(name, upstream.name, settings, False))
             elif reason := _restriction(keys, upstream, model, name, settings) or _unlisted(keys, upstream, also):
                 exclusions.append(Exclusion(name, upstream.name, reason, True))
+            elif guard and not upstream.private:
+                reason = f"not `private`, and the guard '{guard}' keeps the request private"
+                exclusions.append(Exclusion(name, upstream.name, reason, True))
+                narrowed_by = guard
             elif not upstream.enabled:
                 exclusions.append(Exclusion(name, upstream.name, "it has `enabled: false`", False))
                 is_drained = True
             else:
                 stage.append(Candidate(name, upstream, settings))
     is_forbidden = any(key_refusal(key, model) for key in keys) or any(each.is_for_this_key for each in exclusions)
-    return Plan(model, [stage for stage in stages.values() if stage], exclusions, is_forbidden, is_drained)
+    return Plan(model, [stage for stage in stages.values() if stage], exclusions, is_forbidden, is_drained, narrowed_by)
 
 
 def serves(upstream: Upstream, name: str) -> Model | str:

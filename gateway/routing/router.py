@@ -49,14 +49,14 @@ class Router:
         """The plan under the current file, for a request that began with this key."""
         rules = self._keyring.rules_of(key) if key else []
         if also:
-            return plan(self.config, model, rules, also)
+            return plan(self.config, model, rules, also, guard)
         # Keys with the same rules share their plans, so a thousand keys cost no more than one.
-        cache_key = (model, *map(_ROUTING_RULES, rules))
+        cache_key = (model, guard, *map(_ROUTING_RULES, rules))
         found = self._plans.get(cache_key)
         if found is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            found = self._plans[cache_key] = replace(plan(self.config, model, rules), exclusions=[])
+            found = self._plans[cache_key] = replace(plan(self.config, model, rules, (), guard), exclusions=[])
         return found
 
     async def close(self) -> None:

@@ -1,5 +1,7 @@
 """Groups the logged requests by how they were routed, for `check --against-log`."""
 
+from collections.abc import Sequence
+
 from gateway.audit.postgres.session import Session
 from gateway.audit.store import Destination, Routed
 from gateway.core.jsonio import loads
@@ -17,20 +19,20 @@ _ALIKE = """
                 SELECT (without_nul(rest::json) -> 'models')::text FROM body
                 WHERE request = seq AND strpos(rest, '"models":[') > 0
             ),
-            outcome = 'rejected', count(*), max(id)
+            outcome = 'rejected', CASE WHEN id IN (SELECT unnest($1::text[])) THEN id END, count(*), max(id)
         FROM request LEFT JOIN period ON period.node = request.node AND started_at >= since AND started_at < until
         WHERE model IS NOT NULL
             AND (upstream IS NOT NULL OR status IN (200, 403, 404) AND outcome IN ('ok', 'rejected'))
-        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
+        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
     )
     SELECT (SELECT detail FROM event WHERE id = rules), alike.* FROM alike
 """
 
 
-async def routed(session: Session) -> list[Routed]:
+async def routed(session: Session, apart: Sequence[str] = ()) -> list[Routed]:
     groups = []
-    rows = await session.fetch(_ALIKE)
-    for rules, _, key, team, model, upstream, its_model, private, models, refused, count, latest in rows:
+    rows = await session.fetch(_ALIKE, apart)
+    for rules, _, key, team, model, upstream, its_model, private, models, refused, _, count, latest in rows:
         also = loads(models or "[]")
         names = [name for name in also if isinstance(name, str)] if isinstance(also, list) else []
         destination = Destination(upstream, its_model, bool(private)) if upstream else None

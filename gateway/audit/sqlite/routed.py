@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 
 from gateway.audit.sqlite.connection import Connection
 from gateway.audit.store import Destination, Routed
-from gateway.core.jsonio import loads
+from gateway.core.jsonio import dumps, loads
 
 # Requests that were refused for their form, a limit or a wrong key never came as far as the rules.
 _ALIKE = """
     SELECT in_force(node, started_at), key_name, team, model, upstream, upstream_model,
         (SELECT private FROM attempt WHERE request = seq ORDER BY number DESC LIMIT 1),
         (SELECT json_extract(rest, '$.models') FROM body WHERE request = seq AND json_type(rest, '$.models') = 'array'),
-        outcome = 'rejected', count(*), max(id)
+        outcome = 'rejected', iif(id IN (SELECT value FROM json_each(?)), id, NULL), count(*), max(id)
     FROM request
     WHERE model IS NOT NULL AND (upstream IS NOT NULL OR status IN (200, 403, 404) AND outcome IN ('ok', 'rejected'))
-    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
+    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 """
 
 
@@ -36,12 +36,12 @@ class _History:
         return changes[position - 1][1] if position else None
 
 
-async def routed(connection: Connection) -> list[Routed]:
+async def routed(connection: Connection, apart: Sequence[str] = ()) -> list[Routed]:
     history = _History(await connection.fetch("SELECT at, node, detail FROM event WHERE kind = 'rules' ORDER BY 1"))
     await connection.define("in_force", 2, history.in_force)
     groups = []
-    rows = await connection.fetch(_ALIKE)
-    for index, key, team, model, upstream, its_model, private, also, refused, count, latest in rows:
+    rows = await connection.fetch(_ALIKE, (dumps(apart).decode(),))
+    for index, key, team, model, upstream, its_model, private, also, refused, _, count, latest in rows:
         rules = None if index is None else history.rules[index]
         names = [name for name in loads(also or "[]") if isinstance(name, str)]
         destination = Destination(upstream, its_model, bool(private)) if upstream else None
