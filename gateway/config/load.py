@@ -145,6 +145,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     hint = ""
     if "alias" in f"{error.context} {error.problem}":
         hint = "; a pattern that starts with * needs quotes"
+    elif "escape" in (error.problem or ""):
+        hint = "; text with a backslash needs 'single quotes'"
     elif "${" in line and "flow" in (error.context or ""):
         hint = "; inside [ ] or { }, ${NAME} needs quotes"
     return number + 1, f"is not valid YAML: {error.problem}{hint}"

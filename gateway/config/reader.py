@@ -17,7 +17,7 @@ import msgspec
 import yaml
 
 from gateway.audit.location import Database, parse_database
-from gateway.config.schema import Launch, Model, Upstream
+from gateway.config.schema import Guard, Launch, Model, Upstream
 from gateway.config.secret_files import read_value
 from gateway.core.jsonio import dumps
 from gateway.upstreams import TYPES, is_launched
@@ -38,6 +38,7 @@ _DESCRIPTIONS: dict[Any, str] = {
 }
 # Left empty, each of these could mean all or none.
 _NEVER_EMPTY = ("keys", "allow", "upstreams")
+_NEVER_EMPTY_IN: dict[type, tuple[str, ...]] = {Guard: ("keys", "teams")}
 
 
 class Reader:
@@ -129,6 +130,7 @@ class Reader:
 
     def _read_struct(self, entries: dict[str, yaml.Node], kind: type[msgspec.Struct], where: Where) -> Any:
         fields = _fields(kind)
+        never_empty = _NEVER_EMPTY_IN.get(kind, _NEVER_EMPTY)
         values: dict[str, Any] = {}
         # An upstream's other settings decide which ones its models take, and `managed_keys` what no `keys` means.
         for name, child in sorted(entries.items(), key=lambda entry: entry[0] in ("models", "keys")):
@@ -137,7 +139,7 @@ class Reader:
                 self.report((*where, name), f"is not a setting{suggest(name, fields)}")
             elif name in self._skipped.get(kind, ()) or (name == "keys" and is_empty and values.get("managed_keys")):
                 continue
-            elif name in _NEVER_EMPTY and is_empty:
+            elif name in never_empty and is_empty:
                 advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
                 values[name] = self._refuse((*where, name), f"must not be empty{advice}")
             elif child.tag == _NULL:
@@ -149,7 +151,7 @@ class Reader:
         for name, field in fields.items():
             if field.required and name not in values:
                 values[name] = self._refuse(where, f"'{name}' is missing")
-        if any(value is INVALID and (fields[name].required or name in _NEVER_EMPTY) for name, value in values.items()):
+        if any(value is INVALID and (fields[name].required or name in never_empty) for name, value in values.items()):
             return INVALID
         # Going on without a faulty optional value lets the checks across settings report their problems too.
         return kind(**{name: value for name, value in values.items() if value is not INVALID})

@@ -11,7 +11,7 @@ from yarl import URL
 
 from gateway.config.expiry import expiry_of
 from gateway.config.reader import Where, suggest
-from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Key, Model, Rules, Upstream, is_loopback
+from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Guard, Key, Model, Rules, Upstream, is_loopback
 from gateway.core.errors import ApiError
 from gateway.core.validate import check_parameters
 from gateway.prompts.templates import reload_template
@@ -36,6 +36,9 @@ def problems_of(config: Config) -> Problems:
     yield from _template_files(config)
     for position, team in enumerate(config.teams):
         yield from _within(("teams", position), _rules(team, config))
+    yield from _within(("guards",), _names([guard.name for guard in config.guards]))
+    for position, guard in enumerate(config.guards):
+        yield from _within(("guards", position), _guard(guard, config))
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
         yield from _within(("keys", position), _secrets(key))
@@ -112,6 +115,24 @@ def _rules(rules: Rules, config: Config) -> Problems:
             expiry_of(rules.expires)
         except ValueError:
             yield ("expires",), "must be a date or a time, such as 2027-06-30 or 2027-06-30T18:00:00Z"
+
+
+def _guard(guard: Guard, config: Config) -> Problems:
+    from gateway.guards.patterns import problem_with
+
+    if not guard.detect and not guard.pattern:
+        yield (), "needs `detect` or `pattern`"
+    for position, pattern in enumerate(guard.pattern):
+        if problem := problem_with(pattern):
+            yield ("pattern", position), problem
+    # A managed key may be made later, so `gateway check` only warns of a name that it does not know.
+    named = {"key": () if config.managed_keys else guard.keys, "team": guard.teams}
+    for noun, owners in (("key", config.keys or ()), ("team", config.teams)):
+        known = [owner.name for owner in owners]
+        for position, name in enumerate(named[noun] or ()):
+            if name not in known:
+                advice = suggest(name, known) if known else f"; the file has no `{noun}s`"
+                yield (f"{noun}s", position), f"is not the name of a {noun}{advice}"
 
 
 def _upstream(upstream: Upstream) -> Problems:

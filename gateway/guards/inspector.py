@@ -1,10 +1,123 @@
 """Applies the file's guards to a request."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gateway.audit.body import Body, Digest
+from gateway.audit.record import Finding
 from gateway.audit.recorder import Recorder
-from gateway.config.schema import Key
+from gateway.config.schema import Guard, Key
 from gateway.core.call import Call
+from gateway.core.jsonio import Json
+from gateway.guards.scanner import NOTHING, Hit, Hits, Piece, Scanner
+from gateway.guards.verdict import guards_for, strictest
+from gateway.routing.policy import blocked_by_guard
+from gateway.server.pacing import Pacer, beside_the_loop
+
+MAX_POSITIONS = 20  # for each guard and detector, so that no flood of one finding crowds out another
+# These only decide what is remembered as one piece. Every other field is searched too.
+_RESENT_LISTS = ("messages", "input", "prompt", "system")
+_RESENT_WHOLE = ("tools", "instructions", "system")
 
 
 class Inspector:
+    def __init__(self, guards: tuple[Guard, ...]) -> None:
+        self.guards = guards
+        self._scanner = Scanner(guards)
+
     async def apply(self, call: Call, key: Key | None, recorder: Recorder) -> None:
-        raise NotImplementedError
+        """Note the findings, then mark the call as private or raise `ApiError`, where a guard says so."""
+        guards = guards_for(self.guards, key.name if key else None, key.team if key else None)
+        if not guards:
+            return
+        in_messages, elsewhere = await _Search(self._scanner, recorder.record.body).through(call)
+        if not elsewhere and not any(in_messages):
+            return
+        findings = list(_findings(guards, in_messages, elsewhere))
+        recorder.note_findings(findings)
+        names = {finding.guard for finding in findings}
+        if guard := strictest([guard for guard in guards if guard.name in names]):
+            if guard.action == "block":
+                raise blocked_by_guard(guard.name, f"blocked this request: {_describe(guard, findings)}")
+            call.kept_private_by = guard.name
+
+
+class _Search:
+    """One request's. Where the record has a body, its digests are used, so that nothing is hashed twice."""
+
+    def __init__(self, scanner: Scanner, logged: Body | None) -> None:
+        self._scanner = scanner
+        self._logged = logged or Body(None, ())
+        self._pacer = Pacer()
+
+    async def through(self, call: Call) -> tuple[list[Hits], Hits]:
+        """What each message holds, and what all else does, both in the inner form and as it came."""
+        conversation = call.operation.conversation(call.body)
+        in_messages = await self._each(conversation, self._logged.messages)
+        _, sent, headers = call.original or ("", {}, {})
+        translated = {name: value for name, value in call.body.items() if name not in sent or value is not sent[name]}
+        elsewhere = await self._fields(sent, self._logged.fields, conversation)
+        if translated:
+            elsewhere |= await self._fields(translated, {}, conversation)
+        if headers:
+            elsewhere |= await self._one(Piece.of(dict(headers)))
+        return in_messages, elsewhere
+
+    async def _fields(self, body: Json, digests: dict[str, Digest | list[Digest]], searched: list[Any]) -> Hits:
+        found = NOTHING
+        rest = dict.fromkeys(body)
+        for name, value in body.items():
+            known = digests.get(name)
+            if value is searched or (name == "seed" and type(value) is int):  # a seed can pass for a card's number
+                continue
+            if isinstance(known, bytes):
+                found |= await self._one(self._piece(value, known))
+            elif type(value) is list and value and type(value[0]) in (dict, str) and name in _RESENT_LISTS:
+                found = found.union(*await self._each(value, known or ()))
+            elif name in _RESENT_WHOLE:
+                found |= await self._one(Piece.of(value))
+            else:
+                rest[name] = value
+        return found | await self._one(Piece.of(rest))
+
+    async def _each(self, values: list[Any], digests: Sequence[Digest]) -> list[Hits]:
+        if len(digests) != len(values):
+            return [await self._one(Piece.of(value)) for value in values]
+        return [
+            await self._one(self._piece(values[place], digests[place])) if hits is None else hits
+            for place, hits in enumerate(self._scanner.recall_recent(digests))
+        ]
+
+    def _piece(self, value: object, digest: Digest) -> Piece:
+        return Piece(value, digest, len(self._logged.pieces[digest]))
+
+    async def _one(self, piece: Piece) -> Hits:
+        scanner = self._scanner
+        await self._pacer.give_way()
+        if piece.size is not None and piece.size <= scanner.quick_bytes:
+            return scanner.scan(piece)
+        if (known := scanner.recall(piece.digest)) is not None:
+            return known
+        # Step by step, so that large requests take turns, and one that is cancelled stops.
+        found, steps = NOTHING, scanner.steps(piece.value)
+        while (hits := await beside_the_loop(next, steps, None)) is not None:
+            found |= hits
+        return scanner.remember(piece.digest, found)
+
+
+def _findings(guards: list[Guard], in_messages: list[Hits], elsewhere: Hits) -> Iterator[Finding]:
+    positions: dict[Hit, list[int]] = {hit: [] for hit in elsewhere}
+    for position, hits in enumerate(in_messages):
+        for hit in hits:
+            positions.setdefault(hit, []).append(position)
+    for guard in guards:
+        for hit in sorted(hit for hit in positions if hit.guard == guard.name):
+            # `elsewhere` includes the messages as they came, so it is news only where no message has the same.
+            places: Sequence[int | None] = positions[hit][:MAX_POSITIONS] or (None,)
+            yield from (Finding(guard.name, hit.detector, guard.action, place) for place in places)
+
+
+def _describe(guard: Guard, findings: list[Finding]) -> str:
+    first = next(finding for finding in findings if finding.guard == guard.name)
+    where = "outside the messages" if first.position is None else f"in message {first.position}, counting from 0"
+    return f"its `{first.detector}` detector matched {where}"

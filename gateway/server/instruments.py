@@ -62,6 +62,7 @@ class Traffic:
             "Times that spend reached a share of a budget.",
             ("owner", "name", "scope", "period", "percent"),
         )
+        self._findings = counter("guard_findings", "What guards found.", ("key", "guard", "detector", "action"))
         self._duration = histogram("request_duration", "From a request's arrival to its end.")
         self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
         self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
@@ -79,6 +80,8 @@ class Traffic:
         self._requests(key, model, record.upstream or "", record.endpoint, record.outcome, record.status).inc()
         if record.team:
             self._add_to_team(record)
+        for finding in record.findings:
+            self._findings.labels(key, finding.guard, finding.detector, finding.action).inc()
         if record.upstream is None:
             return
         series = self._route(key, model, record.upstream)

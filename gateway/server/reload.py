@@ -85,7 +85,7 @@ class Reloader:
 def _changes(old: Config, new: Config) -> Json:
     """Names alone, since a setting's value could be a secret."""
     changes = {}
-    for section in ("keys", "teams", "upstreams"):
+    for section in ("keys", "teams", "upstreams", "guards"):
         before, after = ({each.name: each for each in getattr(config, section) or ()} for config in (old, new))
         changes[section] = {
             "added": [name for name in after if name not in before],

@@ -54,6 +54,7 @@ class Gateway:
         self.writer = Writer(committer)
         self.access = Access(config)
         self.guards: Inspector | None = None
+        self._follow_guards()
         self.key_service: KeyService | None = None  # until `managed_keys` is first set
         self.peers = peers = open_peers(lambda: self.config.audit, committer)
         self.ledger: Ledger
@@ -94,6 +95,7 @@ class Gateway:
             self.config = config
             self.access.configure(config)
             self.follow_managed_keys()
+        self._follow_guards()
         self.router.configure(config)
         self.buffers.configure(config.limits.max_buffered_bytes)
 
@@ -132,6 +134,15 @@ class Gateway:
     def note_finished(self, record: Record) -> None:
         for observe in self.observers:
             observe(record)
+
+    def _follow_guards(self) -> None:
+        """Unchanged guards keep their memory of what they have searched."""
+        if not self.config.guards:
+            self.guards = None
+        elif self.guards is None or self.guards.guards != self.config.guards:
+            from gateway.guards.inspector import Inspector
+
+            self.guards = Inspector(self.config.guards)
 
     async def _read_spend(self, account: Account) -> DailySpend:
         async with open_reader(self.config.audit.database) as log:

@@ -1,0 +1,157 @@
+"""All the text in any value, in windows of a bounded size, and the same with its JSON escapes undone."""
+
+import base64
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+WINDOW = 2**17  # characters
+LONGEST_MATCH = 8000  # windows overlap by at least this much
+MAX_ESCAPE_LEVELS = 8
+
+_BETWEEN_TEXTS = "\n\0\n"  # so that each text has lines of its own, and `\s+` does not lead from one to the next
+_CUT_RANGE = 1000
+_SMALLEST_CARD = 10**12  # smaller numbers are settings and token ids
+_BINARY = (bytes, bytearray, memoryview)
+_DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
+_SLICE = 2**20
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\ufffd]")
+_SHORT_ESCAPES = [(rf"\{letter}".encode(), json.loads(rf'"\{letter}"').encode()) for letter in 'nrtbf"/']
+_UNICODE_ESCAPES = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
+_SET_ASIDE = b"\xff"  # UTF-8 never has it
+
+
+def windows_of(value: object) -> Iterator[bytes]:
+    """Short texts share a window, and a long one is spread over several. They are UTF-8."""
+    waiting: list[str] = []
+    size = 0
+    for text in _texts(value):
+        for part in (text,) if len(text) <= WINDOW else _overlapping(text):
+            if waiting and size + len(part) > WINDOW:
+                yield _BETWEEN_TEXTS.join(waiting).encode(errors="replace")
+                waiting, size = [], 0
+            waiting.append(part)
+            size += len(part) + len(_BETWEEN_TEXTS)
+    yield _BETWEEN_TEXTS.join(waiting).encode(errors="replace")
+
+
+def readings_of(window: bytes) -> list[bytes]:
+    """The text as it is, then with one more level of escapes undone each time. It need not be valid JSON."""
+    readings = [window]
+    while b"\\" in window and len(readings) <= MAX_ESCAPE_LEVELS:
+        window = _unescaped(window)
+        if len(window) == len(readings[-1]):
+            break
+        readings.append(window)
+    return readings
+
+
+def _unescaped(text: bytes) -> bytes:
+    text = text.replace(b"\\\\", _SET_ASIDE)
+    for escape, character in _SHORT_ESCAPES:
+        text = text.replace(escape, character)
+    return _UNICODE_ESCAPES.sub(_characters, text).replace(_SET_ASIDE, b"\\")
+
+
+def _characters(escapes: re.Match[bytes]) -> bytes:
+    return bytes.fromhex(escapes[0].replace(b"\\u", b"").decode()).decode("utf-16-be", "replace").encode()
+
+
+def _overlapping(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > WINDOW:
+        end = _cut_before(text, start + WINDOW)
+        yield text[start:end]
+        start = _cut_before(text, end - LONGEST_MATCH)
+    yield text[start:]
+
+
+def _cut_before(text: str, limit: int) -> int:
+    """Between lines or words where possible, since half a word could look like something else."""
+    cuts = (text.rfind(mark, limit - _CUT_RANGE, limit) for mark in "\n ,")
+    return next((cut for cut in cuts if cut >= 0), limit)
+
+
+def _texts(root: object) -> Iterator[str]:
+    pending: list[Any] = [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            if url := _DATA_URL.match(value):
+                yield url[0]
+                yield from _base64_texts(value[url.end() :], url[1])
+            else:
+                yield value
+        elif isinstance(value, dict):
+            if name := _base64_field(value):
+                yield from _base64_texts(value[name], str(value.get("media_type")))
+                value = value | {name: None}
+            pending += chain.from_iterable(
+                zip(value.values(), value, strict=True)
+            )  # so a key comes just before its value
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, int):
+            if abs(value) >= _SMALLEST_CARD:
+                yield str(value)
+        elif isinstance(value, _BINARY):
+            yield from _file_texts(value, "")
+        elif value is not None and not isinstance(value, float):
+            pending.append(msgspec.to_builtins(value, builtin_types=_BINARY, enc_hook=_attributes))
+
+
+def _attributes(value: object) -> object:
+    return getattr(value, "__dict__", None) or str(value)
+
+
+def _base64_field(holder: dict[str, Any]) -> str | None:
+    """Where a document, an image or a sound is given without a `data:` URL."""
+    if type(holder.get("data")) is str and (holder.get("type") == "base64" or holder.keys() == {"data", "format"}):
+        return "data"
+    if type(holder.get("file_data")) is str and not _DATA_URL.match(holder["file_data"]):
+        return "file_data"
+    return None
+
+
+def _base64_texts(encoded: str, media_type: str) -> Iterator[str]:
+    try:
+        data = b"".join([base64.b64decode(part, validate=True) for part in _slices(encoded)])
+    except ValueError:
+        yield encoded  # it may be ordinary text after all
+        data = b"".join(_leniently_decoded(_slices(encoded)))
+    yield from _file_texts(data, media_type)
+
+
+def _slices(text: str) -> Iterator[str]:
+    """No other thread runs during one call to the decoder."""
+    return (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+
+
+def _leniently_decoded(parts: Iterable[str]) -> Iterator[bytes]:
+    """For base64 that is wrapped, unpadded or in the alphabet for URLs."""
+    left = ""
+    for part in parts:
+        digits = left + re.sub(r"[^\w+/-]+", "", part, flags=re.ASCII)
+        whole = len(digits) - len(digits) % 4
+        yield base64.urlsafe_b64decode(digits[:whole])
+        left = digits[whole:]
+    if len(left) > 1:
+        yield base64.urlsafe_b64decode(left + "==")
+
+
+def _file_texts(data: bytes | bytearray | memoryview, media_type: str) -> Iterator[str]:
+    """A file counts as text if it says so, or starts like text: clients label `.env` and `.json` in many ways."""
+    start = bytes(data[:512])
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(start))
+    if media_type.lower().startswith("text/") or not _CONTROL.search(_decoded(decoder("replace"), start)):
+        yield _decoded(decoder("replace"), data)
+
+
+def _decoded(decoder: codecs.IncrementalDecoder, data: bytes | bytearray | memoryview) -> str:
+    starts = range(0, len(data), _SLICE)
+    return "".join([decoder.decode(data[start : start + _SLICE]) for start in starts])

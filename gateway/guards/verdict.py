@@ -1,0 +1,18 @@
+"""Which guards apply to a request, and which of them decides its fate."""
+
+from collections.abc import Iterable
+
+from gateway.config.schema import Guard
+
+
+def guards_for(guards: Iterable[Guard], key: str | None, team: str | None) -> list[Guard]:
+    return [
+        guard
+        for guard in guards
+        if (guard.keys is None and guard.teams is None) or key in (guard.keys or ()) or team in (guard.teams or ())
+    ]
+
+
+def strictest(guards: list[Guard]) -> Guard | None:
+    """The first that blocks, or else the first that keeps private."""
+    return next((guard for action in ("block", "keep_private") for guard in guards if guard.action == action), None)
