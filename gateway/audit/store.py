@@ -34,6 +34,9 @@ COLUMNS = (
 )  # fmt: skip
 
 Summary = Json  # a request's COLUMNS, and `preview`, which is how its last message starts
+# Its `id`, TOTALS, `started_at` and `last_at`; the `preview` of its first request; and LATEST of its latest.
+Conversation = Json
+LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")
 ContentColumn = Literal["request_json", "response_json"]
 
 
@@ -144,6 +147,24 @@ class Detail(NamedTuple):
     findings: list[Json]  # rows of the `findings` view
 
 
+class StoredTurn(NamedTuple):
+    request: Summary
+    history: list[int] | None  # the messages that it sent, as keys of `Turns.messages`; None if they are not kept
+    reply: str | None  # `response_json`
+    attempts: list[Json]
+    findings: list[Json]
+
+
+class Turns(NamedTuple):
+    """A stretch of a conversation as it is stored, oldest first. dialogue.py makes it readable."""
+
+    conversation: Conversation
+    first: int  # the number of the first of `listed`, from 1
+    listed: list[StoredTurn]
+    earlier: list[StoredTurn]  # some that came just before, to compare with
+    messages: dict[int, str]  # the JSON of each distinct message
+
+
 class Overview(NamedTuple):
     buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
     total: Json  # the same for the whole period
@@ -194,6 +215,21 @@ class ReadableStore(Protocol):
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         """The JSON as it is stored. Empty if it was not kept, and None if there is no such request."""
+
+    async def conversations(self, filters: Filters, limit: int, before: str | None = None) -> Page:
+        """Each `Conversation` that has a request which passes the filters, by the latest such request.
+
+        Its totals are those of all its requests. May raise `InvalidCursor`.
+        """
+
+    async def turns(self, conversation_id: str, first: int, limit: int) -> Turns | None:
+        """Its requests from number `first` on, counted from 1. None if there is no such conversation."""
+
+    async def turn_number(self, request_id: str) -> int | None:
+        """A request's number in its conversation. None if it is in none."""
+
+    async def recent_users(self, limit: int) -> list[str]:
+        """The end users of the newest requests, latest first."""
 
     async def totals(self, filters: Filters, by: str) -> list[Json]:
         """TOTALS for each value of `by`, one of GROUPS, under that name.

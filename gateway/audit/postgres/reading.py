@@ -8,12 +8,13 @@ from gateway.audit.postgres.following import ended_requests
 from gateway.audit.postgres.key_activity import key_activity
 from gateway.audit.postgres.overview import overview
 from gateway.audit.postgres.routed import routed
+from gateway.audit.postgres.rows import TOTALS, summaries
 from gateway.audit.postgres.session import Session, open_blocking_session, open_session, snapshot
+from gateway.audit.postgres.turns import conversations, recent_users, turn_number, turns
 from gateway.audit.postgres.values import first_day, objects, storable
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.readers import parsed_detail, seq_of
 from gateway.audit.store import (
-    COLUMNS,
     ContentColumn,
     Detail,
     Filters,
@@ -23,33 +24,12 @@ from gateway.audit.store import (
     Routed,
     Summary,
     Tail,
+    Turns,
 )
 from gateway.core.account import Account
 from gateway.core.jsonio import Json
 
 _BATCH_ROWS = 200
-_TOTALS = {
-    "requests": "count(*)",
-    "ok": "count(*) FILTER (WHERE outcome = 'ok')",
-    "rejected": "count(*) FILTER (WHERE outcome = 'rejected')",
-    "failed": "count(*) FILTER (WHERE outcome IN ('failed', 'truncated', 'interrupted'))",
-    "prompt_tokens": "coalesce(sum(prompt_tokens), 0)::bigint",
-    "completion_tokens": "coalesce(sum(completion_tokens), 0)::bigint",
-    "cached_tokens": "coalesce(sum(cached_tokens), 0)::bigint",
-    "cost": "round(sum(cost)::numeric, 12)::float8",
-    "without_cost": "count(*) - count(cost)",
-}
-_SUMMARIES = f"""
-    SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
-        SELECT left(message_text(without_nul(piece.json::json)), 200)
-        FROM body JOIN piece ON piece.id = pieces[last_message]
-        WHERE body.request = seq AND last_message >= first_message
-    ) AS preview
-    FROM unnest($1::bigint[]) WITH ORDINALITY wanted (seq, place)
-    JOIN request USING (seq)
-    JOIN requests USING (id)
-    ORDER BY place
-"""
 _SPEND_OF = """
     SELECT day::text, cost FROM spend WHERE owner = $1 AND name = $2 AND user_digest = $3 AND day >= $4 ORDER BY day
 """
@@ -64,7 +44,7 @@ class PostgresReader:
         async with snapshot(self._session):
             found = await matching(self._session, filters, limit + 1, before_seq)
             listed = found[::-1][:limit]
-            return Page(await self._summaries(listed), str(listed[-1]) if len(found) > limit else None)
+            return Page(await summaries(self._session, listed), str(listed[-1]) if len(found) > limit else None)
 
     async def tail(self, filters: Filters, limit: int | None) -> Tail:
         found = await matching(self._session, filters, None if limit is None else limit + 1)
@@ -96,14 +76,25 @@ class PostgresReader:
         found = await self._session.fetch(query, storable(request_id))
         return (found[0][0] or b"") if found else None
 
+    async def conversations(self, filters: Filters, limit: int, before: str | None = None) -> Page:
+        return await conversations(self._session, filters, limit, None if before is None else seq_of(before))
+
+    async def turns(self, conversation_id: str, first: int, limit: int) -> Turns | None:
+        return await turns(self._session, conversation_id, first, limit)
+
+    async def turn_number(self, request_id: str) -> int | None:
+        return await turn_number(self._session, request_id)
+
+    async def recent_users(self, limit: int) -> list[str]:
+        return await recent_users(self._session, limit)
+
     async def totals(self, filters: Filters, by: str) -> list[Json]:
-        columns = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
         order = "1" if by in ("month", "day", "hour") else "sum(cost) DESC NULLS LAST, requests DESC, 1 NULLS FIRST"
         async with snapshot(self._session):
             parameters = Parameters()
             where = await condition(self._session, filters, parameters)
             group = f'{GROUPED_BY[by]} COLLATE "C" AS "{by}"'
-            query = f"SELECT {group}, {columns} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}"
+            query = f"SELECT {group}, {TOTALS} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}"
             return objects(await self._session.fetch(query, *parameters))
 
     async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
@@ -121,11 +112,7 @@ class PostgresReader:
 
     async def _batches(self, seqs: list[int]) -> AsyncIterator[list[Summary]]:
         for start in range(0, len(seqs), _BATCH_ROWS):
-            yield await self._summaries(seqs[start : start + _BATCH_ROWS])
-
-    async def _summaries(self, seqs: list[int]) -> list[Summary]:
-        """In the order given."""
-        return objects(await self._session.fetch(_SUMMARIES, seqs))
+            yield await summaries(self._session, seqs[start : start + _BATCH_ROWS])
 
 
 @asynccontextmanager

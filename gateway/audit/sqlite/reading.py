@@ -20,9 +20,10 @@ from gateway.audit.sqlite.filters import GROUPED_BY, condition, matching
 from gateway.audit.sqlite.key_activity import key_activity
 from gateway.audit.sqlite.overview import overview
 from gateway.audit.sqlite.routed import routed
+from gateway.audit.sqlite.rows import TOTALS, summaries
 from gateway.audit.sqlite.spend import spend_of
+from gateway.audit.sqlite.turns import conversations, recent_users, turn_number, turns
 from gateway.audit.store import (
-    COLUMNS,
     ContentColumn,
     Detail,
     Filters,
@@ -32,42 +33,13 @@ from gateway.audit.store import (
     Routed,
     Summary,
     Tail,
+    Turns,
 )
 from gateway.core.account import Account
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import Json
 
 _BATCH_ROWS = 200
 _POLL_SECONDS = 0.2
-_TOTALS = {
-    "requests": "count(*)",
-    "ok": "count(*) FILTER (WHERE outcome = 'ok')",
-    "rejected": "count(*) FILTER (WHERE outcome = 'rejected')",
-    "failed": "count(*) FILTER (WHERE outcome IN ('failed', 'truncated', 'interrupted'))",
-    "prompt_tokens": "coalesce(sum(prompt_tokens), 0)",
-    "completion_tokens": "coalesce(sum(completion_tokens), 0)",
-    "cached_tokens": "coalesce(sum(cached_tokens), 0)",
-    "cost": "round(sum(cost), 12)",
-    "without_cost": "count(*) - count(cost)",
-}
-_SUMMARIES = rf"""
-    SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
-        SELECT substr(CASE
-            WHEN json_type(json) = 'text' THEN json_extract(json, '$')
-            WHEN json_type(json, '$.content') = 'array' THEN (
-                SELECT part.atom FROM json_tree(piece.json, '$.content') AS part WHERE part.key = 'text'
-            )
-            ELSE json_extract(json, '$.content')
-        END, 1, 200)
-        FROM (
-            -- As in the views: SQLite's JSON functions would end the text at a NUL. GLOB spares copying an image.
-            SELECT iif(json GLOB '*\u0000*', replace(replace(json, '\\', '\u005c'), '\u0000', '\u2400'), json) json
-            FROM body JOIN piece ON piece.id = json_extract(body.messages, '$[#-1]') WHERE body.request = seq
-        ) AS piece
-    ) AS preview
-    FROM json_each(?) AS wanted
-    CROSS JOIN request ON seq = wanted.value
-    CROSS JOIN requests ON requests.id = request.id
-"""
 
 
 class SqliteReader:
@@ -78,7 +50,7 @@ class SqliteReader:
         async with snapshot(self._connection):
             found = await matching(self._connection, filters, limit + 1, None if before is None else seq_of(before))
             listed = found[::-1][:limit]
-            return Page(await self._summaries(listed), str(listed[-1]) if len(found) > limit else None)
+            return Page(await summaries(self._connection, listed), str(listed[-1]) if len(found) > limit else None)
 
     async def tail(self, filters: Filters, limit: int | None) -> Tail:
         found = await matching(self._connection, filters, None if limit is None else limit + 1)
@@ -120,13 +92,24 @@ class SqliteReader:
         found = await self._connection.fetch(query, (request_id,))
         return (found[0][0] or b"") if found else None
 
+    async def conversations(self, filters: Filters, limit: int, before: str | None = None) -> Page:
+        return await conversations(self._connection, filters, limit, None if before is None else seq_of(before))
+
+    async def turns(self, conversation_id: str, first: int, limit: int) -> Turns | None:
+        return await turns(self._connection, conversation_id, first, limit)
+
+    async def turn_number(self, request_id: str) -> int | None:
+        return await turn_number(self._connection, request_id)
+
+    async def recent_users(self, limit: int) -> list[str]:
+        return await recent_users(self._connection, limit)
+
     async def totals(self, filters: Filters, by: str) -> list[Json]:
-        columns = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
         order = "1" if by in ("month", "day", "hour") else "sum(cost) DESC, requests DESC, 1"
         async with snapshot(self._connection):
             where, values = await condition(self._connection, filters)
             query = (
-                f'SELECT {GROUPED_BY[by]} AS "{by}", {columns} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}'
+                f'SELECT {GROUPED_BY[by]} AS "{by}", {TOTALS} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}'
             )
             return await fetch_objects(self._connection, query, values)
 
@@ -155,11 +138,7 @@ class SqliteReader:
 
     async def _batches(self, seqs: list[int]) -> AsyncIterator[list[Summary]]:
         for start in range(0, len(seqs), _BATCH_ROWS):
-            yield await self._summaries(seqs[start : start + _BATCH_ROWS])
-
-    async def _summaries(self, seqs: list[int]) -> list[Summary]:
-        """In the order given."""
-        return await fetch_objects(self._connection, _SUMMARIES, (dumps(seqs).decode(),))
+            yield await summaries(self._connection, seqs[start : start + _BATCH_ROWS])
 
 
 @contextmanager

@@ -1,0 +1,226 @@
+"""A conversation that reads from top to bottom, for `gateway show` and the dashboard to render.
+
+Each request resends the history. So a turn is compared with the earlier turn that it has most in common with, its
+*base*, and only the difference is told. Messages are compared by what they say, since clients move cache marks, drop
+reasoning and respell a tool's arguments from one turn to the next.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from gateway.audit.store import StoredTurn, Summary, Turns
+from gateway.audit.transcript import Message, Part, read_choices, read_message, with_joints
+from gateway.core.jsonio import Json, dumps, loads_or_none
+
+Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "compacted", "separate", "missing"]
+
+_BASES_TRIED = 50
+_FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
+_INSTRUCTIONS = ("system", "developer")
+
+
+class Placed(NamedTuple):
+    position: int  # in its request's messages, from 0
+    message: Message
+
+
+class Edit(NamedTuple):
+    """How a history differs from its base's messages and reply."""
+
+    kept: int
+    removed: list[Placed]  # by their positions in the base, whose reply comes last
+    inserted: list[Placed]  # what is new before the last message that was kept
+
+
+class Turn(NamedTuple):
+    number: int  # from 1
+    request: Summary
+    kind: Kind
+    base: int | None  # the number of the turn that it goes on from, repeats or changes
+    edit: Edit | None  # where it is "edited" or "compacted"
+    messages: list[Placed]  # what is new at the end of the history
+    reply: list[Message]  # one for each choice
+    attempts: list[Json]
+    findings: list[Json]
+
+    @property
+    def failed_attempts(self) -> list[Json]:
+        return [attempt for attempt in self.attempts if attempt["outcome"] not in ("ok", "running")]
+
+    @property
+    def note(self) -> str | None:
+        """How it follows from the turns before it, unless it simply goes on from the last."""
+        match self.kind:
+            case "continued" if self.base != self.number - 1:
+                return f"Goes on from turn {self.base}."
+            case "retried":
+                return f"Turn {self.base} was sent again."
+            case "regenerated":
+                return f"Another reply to turn {self.base} was asked for."
+            case "separate":
+                return "A side request or a fresh start: it does not go on from the turns above."
+        if self.edit is None:
+            return None
+        kept, removed, inserted = self.edit
+        counts = f"{kept:,} kept, {len(removed):,} removed" + (f", {len(inserted):,} put in" if inserted else "")
+        return f"The history of turn {self.base} was {self.kind}: {counts}."
+
+
+class _Said(NamedTuple):
+    message: Message
+    meaning: int  # the same for messages that say the same
+
+
+class _Sent(NamedTuple):
+    number: int
+    stored: StoredTurn
+    history: list[_Said]
+    choices: list[_Said]
+    meanings: frozenset[int]  # of both
+
+
+def read_turns(turns: Turns) -> list[Turn]:
+    """This parses every message, so a server calls it on a thread."""
+    reader = _Reader(turns.messages)
+    numbered = enumerate([*turns.earlier, *turns.listed], turns.first - len(turns.earlier))
+    every = [reader.sent(number, stored) for number, stored in numbered]
+    earlier, listed = every[: len(turns.earlier)], every[len(turns.earlier) :]
+
+    candidates = list(filter(_is_chat, earlier))
+    bases: dict[int, _Sent] = {}
+    for sent in filter(_is_chat, listed):
+        if base := _base(sent, candidates[-_BASES_TRIED:]):
+            bases[sent.number] = base
+        candidates.append(sent)
+    last_built_on = {base.number: number for number, base in bases.items()}
+
+    read = []
+    for sent in listed:
+        base = bases.get(sent.number)
+        if base and not _shares_talk(sent, base) and last_built_on[base.number] > sent.number:
+            base = None  # the base's history lives on, so this is no summary of it
+        read.append(_turn(sent, base))
+    return read
+
+
+class _Reader:
+    def __init__(self, stored: dict[int, str]) -> None:
+        self._meanings: dict[Hashable, int] = {}
+        self._messages = {id: self._from_json(json) for id, json in stored.items()}
+
+    def sent(self, number: int, stored: StoredTurn) -> _Sent:
+        history = [self._messages[id] for id in stored.history or ()]
+        choices = [self._said(choice) for choice in read_choices(loads_or_none(stored.reply or "null")) or ()]
+        return _Sent(number, stored, history, choices, frozenset(said.meaning for said in history + choices))
+
+    def _from_json(self, json: str) -> _Said:
+        stored = loads_or_none(json)
+        if isinstance(stored, str):  # a prompt, or an input to embed
+            stored = {"role": "user", "content": stored}
+        return self._said(read_message(stored), _attached(stored))
+
+    def _said(self, message: Message, attached: int = 0) -> _Said:
+        text = "".join(part.text for part in message.parts if part.kind in ("text", "refusal")).strip()
+        calls = tuple(_call(part) for part in message.parts if part.kind in ("tool_call", "function_call"))
+        meaning = (message.role, message.result_of, text, calls, attached)
+        return _Said(message, self._meanings.setdefault(meaning, len(self._meanings)))
+
+
+def _call(part: Part) -> tuple[str, str | bytes]:
+    arguments = loads_or_none(part.text or "{}")
+    return part.name, part.text if arguments is None else dumps(arguments)
+
+
+def _attached(stored: Any) -> int:
+    """A hash of a message's images and files, of which a `Part` has only the size."""
+    content = stored.get("content") if isinstance(stored, dict) else None
+    items = [item for item in content if isinstance(item, dict)] if isinstance(content, list) else []
+    attached = [item.get(str(item.get("type")), item) for item in items if "text" not in item]
+    return hash(dumps(attached)) if attached else 0
+
+
+def _is_chat(sent: _Sent) -> bool:
+    """A token count or an embedding is answered without choices, and nothing goes on from it."""
+    is_answered_otherwise = sent.stored.request["outcome"] == "ok" and not sent.choices
+    return bool(sent.history) and not is_answered_otherwise
+
+
+def _base(sent: _Sent, candidates: list[_Sent]) -> _Sent | None:
+    """Of those that share the most with it, the latest."""
+    history = {said.meaning for said in sent.history}
+    if candidates and candidates[-1].choices and candidates[-1].meanings <= history:
+        return candidates[-1]
+    base = max(reversed(candidates), key=lambda earlier: len(earlier.meanings & history), default=None)
+    if base is None or base.meanings.isdisjoint(history):
+        return None
+    # With only its instructions left, a history was either replaced by a summary or never was this one.
+    return base if _shares_talk(sent, base) or _is_much_shorter(sent, base) else None
+
+
+def _shares_talk(sent: _Sent, base: _Sent) -> bool:
+    return any(said.meaning in base.meanings for said in sent.history if said.message.role not in _INSTRUCTIONS)
+
+
+def _is_much_shorter(sent: _Sent, base: _Sent) -> bool:
+    return len(base.history) + bool(base.choices) - len(sent.history) >= _FEWEST_COMPACTED
+
+
+def _turn(sent: _Sent, base: _Sent | None) -> Turn:
+    stored = sent.stored
+    kind: Kind
+    if base:
+        kind, edit, new = _difference(sent, base)
+    else:
+        kind = "missing" if stored.history is None else "opening" if sent.number == 1 else "separate"
+        edit, new = None, range(len(sent.history))
+    reply = [with_joints(choice.message, stored.attempts) for choice in sent.choices]
+    messages, base_number = _placed(sent.history, new), base.number if base else None
+    return Turn(sent.number, stored.request, kind, base_number, edit, messages, reply, stored.attempts, stored.findings)
+
+
+def _difference(sent: _Sent, base: _Sent) -> tuple[Kind, Edit | None, range]:
+    """With the positions of what is new at the end."""
+    history = sent.history
+    meanings = {said.meaning for said in history}
+    answers = [choice for choice in base.choices if choice.meaning in meanings] or base.choices
+    old = base.history + answers[:1]
+    same = _common_start(old, history)
+    if same == len(base.history) == len(history):
+        return "regenerated" if base.stored.request["outcome"] == "ok" else "retried", None, range(0)
+    is_answered = base.stored.request["outcome"] == "ok"  # a client may well drop half an answer
+    if same == len(old) or (same == len(base.history) and not is_answered):
+        return "continued", None, range(same, len(history))
+
+    kept = _kept(old, history, same)
+    end = max(kept, default=same - 1) + 1
+    inserted = [position for position in range(same, end) if position not in kept]
+    removed = sorted(set(range(same, len(old))) - set(kept.values()))
+    edit = Edit(same + len(kept), _placed(old, removed), _placed(history, inserted))
+    has_lost_start = bool(kept) or not _shares_talk(sent, base)
+    is_compacted = has_lost_start and len(removed) - len(inserted) >= _FEWEST_COMPACTED
+    return "compacted" if is_compacted else "edited", edit, range(end, len(history))
+
+
+def _common_start(old: list[_Said], new: list[_Said]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a.meaning != b.meaning)
+    return next(differing, min(len(old), len(new)))
+
+
+def _kept(old: list[_Said], new: list[_Said], start: int) -> dict[int, int]:
+    """From positions in `new` to those in `old`. It takes linear time, where a true diff would not.
+
+    What follows the last answer is this turn's question, even if the same words were said before.
+    """
+    last_answer = max((index for index, said in enumerate(new) if said.message.role == "assistant"), default=len(new))
+    places: dict[int, list[int]] = {}
+    for position in range(start, len(old)):
+        places.setdefault(old[position].meaning, []).append(position)
+    return {
+        position: places[new[position].meaning].pop()
+        for position in reversed(range(start, min(last_answer + 1, len(new))))
+        if places.get(new[position].meaning)
+    }
+
+
+def _placed(messages: list[_Said], positions: Sequence[int]) -> list[Placed]:
+    return [Placed(position, messages[position].message) for position in positions]
