@@ -1,11 +1,14 @@
 """What only a shared ledger and shared slots must do, on a real PostgreSQL."""
 
 import asyncio
+import socket
 
 import pytest
 
 from gateway.access.ledger import Charge, Demand, exceeded
+from gateway.audit.postgres import connection
 from gateway.audit.postgres.connection import Link
+from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import timestamp
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
@@ -134,6 +137,30 @@ async def test_a_lost_answer_leaks_nothing_and_doubles_nothing(nodes, monkeypatc
     assert await wait_for(other.slots(1))
 
 
+async def test_a_ledger_tries_again_although_its_timer_ran_out_during_the_round_that_failed(nodes, monkeypatch):
+    one = nodes[0]
+    one.serves_alone = True
+    await one.ledger.take("req_1", [DEMAND])
+
+    async def stall_and_break(*arguments, **options):
+        monkeypatch.undo()
+        settle(one, "req_1")
+        await asyncio.sleep(0.1)
+        raise TimeoutError
+
+    monkeypatch.setattr(one.ledger._link, "fetch_row", stall_and_break)
+    await one.ledger.take("req_2", [DEMAND])
+    assert one.ledger.is_down
+    await until(lambda: not one.ledger.is_down)
+
+
+async def test_a_stopping_node_sends_all_its_settlements(nodes):
+    for number in range(250):
+        settle(nodes[0], f"req_{number}", cost=1)
+    await nodes[0].ledger.close()
+    assert await money(nodes[1]) == (250, 0)
+
+
 async def test_a_value_that_the_database_refuses_does_not_stop_the_ledger(nodes):
     ledger = nodes[0].ledger
     await ledger.take("req_1", [DEMAND])
@@ -194,6 +221,15 @@ async def test_a_freed_slot_wakes_another_node_which_does_not_poll(nodes, postgr
     assert await waiting
 
 
+async def test_a_new_limit_counts_at_once_although_a_node_only_holds_its_slot(nodes):
+    await wait_for(nodes[0].slots(1))
+    waiting = asyncio.create_task(wait_for(nodes[1].slots(2), seconds=5))
+    await until(lambda: nodes[1].slots(2).waiting)
+    await nodes[1].quiet()
+    nodes[0].slots(2)
+    assert await waiting
+
+
 async def test_nodes_take_turns_and_never_exceed_the_slots(nodes, postgres_url):
     served, running, most = [], set(), 0
 
@@ -239,6 +275,37 @@ async def test_a_sign_in_holds_everywhere_until_it_ends(nodes, postgres_url):
     assert digest not in str(query(postgres_url, "SELECT row::text FROM dashboard_session AS row"))
     await other.remove([key_digest("cookie")])
     assert await one.find("cookie") is None
+
+
+async def test_those_who_wait_for_a_slot_learn_of_the_databases_death():
+    with running_postgres() as server:
+        async with running_nodes(server.url(), 3) as (holder, strict, lenient):
+            lenient.serves_alone = True
+            await holder.slots(1).ask("model")
+            waiting = asyncio.gather(*(wait_for(node.slots(1)) for node in (strict, lenient)))
+            await until(lambda: len(query(server.url(), "SELECT FROM slot_share WHERE wanted = 1")) == 2)
+            await asyncio.gather(strict.quiet(), lenient.quiet())
+            server.kill()
+            dismissed, served = await asyncio.wait_for(waiting, 10)
+            assert dismissed is None and served
+
+
+async def test_a_host_that_does_not_answer_is_passed_over(postgres_url, monkeypatch):
+    monkeypatch.setattr(connection, "CONNECT_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = postgres_url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},") + "?target_session_attrs=primary"
+        await (await connection.connect(PostgresUrl(url))).close()
+
+
+async def test_a_statement_has_its_own_time_and_an_idle_connection_is_kept(postgres_url):
+    link = Link(PostgresUrl(postgres_url))
+    backend = await link.fetch_row("SELECT pg_backend_pid()", seconds=0.5)
+    await asyncio.sleep(0.6)
+    assert await link.fetch_row("SELECT pg_backend_pid()", seconds=30) == backend
+    with pytest.raises(TimeoutError):
+        await link.fetch_row("SELECT pg_sleep(5)", seconds=0.05)
+    assert await link.fetch_row("SELECT pg_backend_pid()", seconds=30) != backend
+    link.close()
 
 
 async def test_through_the_databases_death():

@@ -15,6 +15,7 @@ from gateway.audit.postgres.connection import DRIVER_ERRORS, Link, as_store_erro
 from gateway.audit.postgres.lease import LEASE_LOST, Lease
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError
+from gateway.core.alarm import Alarm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps, loads
 
@@ -38,7 +39,8 @@ class Channel(ABC):
         self._must_reclaim = True
         self._is_due = False
         self._is_closed = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._is_put_off = False  # whether a round is due when the alarm rings
+        self._alarm = Alarm(self._loop, self._send_what_was_put_off)
         self._task: asyncio.Task[None] | None = None
         lease.on_regained.append(self.reclaim)
 
@@ -59,8 +61,9 @@ class Channel(ABC):
             self._task = self._loop.create_task(self._run())
 
     def send_within(self, seconds: float) -> None:
-        if self._timer is None:
-            self._timer = self._loop.call_later(seconds, self.send_soon)
+        if not self._is_put_off:
+            self._is_put_off = True
+            self._alarm.set(self._loop.time() + seconds)
 
     def reclaim(self) -> None:
         if self._epoch:  # otherwise it has never held anything
@@ -74,20 +77,23 @@ class Channel(ABC):
 
     async def close(self) -> None:
         """After one last round, for what was waiting for the next."""
-        if self._timer and not self.is_down:
-            self.send_soon()
+        if not self.is_down:
+            self._send_what_was_put_off()
         self._is_closed = True
+        self._alarm.close()
         if self._task:
             await self._task
         self._link.close()
 
+    def _send_what_was_put_off(self) -> None:
+        if self._is_put_off:
+            self._is_put_off = False
+            self.send_soon()
+
     async def _run(self) -> None:
         try:
             while self._is_due:
-                self._is_due = False
-                if self._timer:
-                    self._timer.cancel()
-                    self._timer = None
+                self._is_due = self._is_put_off = False
                 try:
                     await self._exchange()
                 except StoreError as error:

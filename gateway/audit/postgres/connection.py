@@ -13,6 +13,7 @@ import asyncpg
 
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError, StoreUnavailable
+from gateway.core.alarm import Alarm
 
 if TYPE_CHECKING:
     Connection = asyncpg.Connection[asyncpg.Record]
@@ -29,11 +30,16 @@ _OF_A_REPLICA = (asyncpg.ReadOnlySQLTransactionError, asyncpg.FeatureNotSupporte
 async def connect(url: PostgresUrl) -> Connection:
     """It sets nothing for the session, so a pooler may give each transaction another server connection."""
     try:
-        with store_errors():
-            settings = {"application_name": "llm-audit-gateway"}
-            return await asyncpg.connect(url.reveal(), timeout=CONNECT_SECONDS, server_settings=settings)
+        settings = {"application_name": "llm-audit-gateway"}
+        return await asyncpg.connect(url.reveal(), timeout=CONNECT_SECONDS, server_settings=settings)
     except ValueError:
         raise StoreUnavailable("the URL has a part that is not valid") from None  # the driver's words can quote it
+    except DRIVER_ERRORS as error:
+        # The driver has one timeout for all hosts, so it never gets past one whose machine is dead.
+        others = url.without_first_host() if isinstance(error, TimeoutError) else None
+        if others is None:
+            raise as_store_error(error) from None
+    return await connect(others)
 
 
 def as_store_error(error: Exception) -> StoreError:
@@ -62,6 +68,8 @@ class Link:
     def __init__(self, url: PostgresUrl) -> None:
         self._url = url
         self._connection: Connection | None = None
+        self._alarm: Alarm | None = None  # cheaper than a timeout for each statement
+        self._is_waiting = False
 
     async def connected(self) -> Connection:
         if self._connection is None or self._connection.is_closed():
@@ -70,21 +78,35 @@ class Link:
 
     async def fetch_row(self, query: str, *values: Any, seconds: float) -> asyncpg.Record:
         """One statement in one round trip. It raises DRIVER_ERRORS, of which `is_refusal` tells what they prove."""
-        connection = await self.connected()
+        connection, loop = await self.connected(), asyncio.get_running_loop()
+        self._alarm = self._alarm or Alarm(loop, self._give_up)
+        self._alarm.set(loop.time() + seconds)
+        self._is_waiting = True
         try:
-            async with asyncio.timeout(seconds):
-                (row,) = await connection.fetch(query, *values)
+            (row,) = await connection.fetch(query, *values)
         except BaseException as error:
+            if not self._is_waiting and isinstance(error, Exception):
+                raise TimeoutError from None
             # A server that has become a replica refuses every write, and a new connection may find its successor.
             if not is_refusal(error) or isinstance(error, _OF_A_REPLICA):
                 self.close()
             raise
+        finally:
+            self._is_waiting = False
         return row
 
     def close(self) -> None:
+        if self._alarm:
+            self._alarm.close()
+            self._alarm = None
         if self._connection:
             self._connection.terminate()
             self._connection = None
+
+    def _give_up(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            self.close()  # which fails the statement
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -113,6 +113,7 @@ class SharedLedger(Channel):
         }
 
     def receive(self, answer: Any) -> None:
+        was_full = len(self._sent_settlements) == _MAX_IN_A_ROUND
         takes, self._sent_takes, self._sent_settlements, self._stand_in = self._sent_takes, [], [], None
         for take, shown in zip(takes, answer["standings"], strict=True):
             standings = [_decode_standing(each) for each in shown]
@@ -125,7 +126,7 @@ class SharedLedger(Channel):
         for row in answer["thresholds"]:
             account = Account(row["owner"], row["name"], row["user_digest"])
             self._on_threshold(Threshold(account, row["period"], row["percent"], float(row["budget"])))
-        if self._takes or len(self._settlements) >= _MAX_IN_A_ROUND:
+        if self._takes or was_full or len(self._settlements) >= _MAX_IN_A_ROUND:
             self.send_soon()
         elif self._settlements:
             self.send_within(_SETTLING_SECONDS)

@@ -25,6 +25,7 @@ class SlotChannel(Channel):
         super().__init__(url, lease)
         self.serves_alone = serves_alone
         self._upstreams: dict[str, SharedSlots] = {}
+        lease.on_failure.append(self.note_turn)  # or those who wait would not learn that nobody can notify them
 
     def slots_of(self, upstream: str) -> "SharedSlots":
         """The same for a name throughout, since requests can outlast their upstream's removal from the file."""
@@ -55,16 +56,27 @@ class SharedSlots(Slots):
     """`active` and `waiting` are this gateway's own. Without a limit, the database is never asked."""
 
     def __init__(self, channel: SlotChannel) -> None:
+        self._max_active: int | None = None
         super().__init__()
         self._channel = channel
         self._asks: list[tuple[str, asyncio.Future[Slot | None]]] = []  # each with its model
         self._asks_sent = 0
         self._told: tuple[int, int] | None = None  # the slots held and wanted, as the database has them
-        self._has_turn = False
+        self._is_report_due = False  # although this gateway's share is as it was
+
+    @property
+    def max_active(self) -> int | None:
+        return self._max_active
+
+    @max_active.setter
+    def max_active(self, limit: int | None) -> None:
+        has_changed, self._max_active = limit != self._max_active, limit
+        if has_changed and (self.active or self.line):  # the old limit would bind the others for as long as they last
+            self._report_soon()
 
     @property
     def must_ask(self) -> bool:
-        return self.max_active is not None and not (self._channel.is_down and self._channel.serves_alone())
+        return self._max_active is not None and not (self._channel.is_down and self._channel.serves_alone())
 
     def has_room(self, model: str) -> bool:
         return not self.must_ask and super().has_room(model)
@@ -89,14 +101,13 @@ class SharedSlots(Slots):
 
     def note_turn(self) -> None:
         if self.line:
-            self._has_turn = True
-            self._channel.send_soon()
+            self._report_soon()
 
     def report(self, is_reclaim: bool) -> Json | None:
-        if not (self._asks or self._has_turn or self._has_news() or (is_reclaim and self._told)):
+        if not (self._asks or self._is_report_due or self._has_news() or (is_reclaim and self._told)):
             return None
         self._told = held, waiting = self._share()
-        self._asks_sent, self._has_turn = len(self._asks), False
+        self._asks_sent, self._is_report_due = len(self._asks), False
         return {"max_active": self.max_active, "held": held, "waiting": waiting, "asking": self._asks_sent}
 
     def receive(self, given: int) -> None:
@@ -126,8 +137,12 @@ class SharedSlots(Slots):
             waiter.dismiss()  # it asks again, and is refused
         self.hand_out()
 
+    def _report_soon(self) -> None:
+        self._is_report_due = True
+        self._channel.send_soon()
+
     def _share(self) -> tuple[int, int]:
-        return (0, 0) if self.max_active is None else (self.active, self.waiting)
+        return (0, 0) if self._max_active is None else (self.active, self.waiting)
 
     def _has_news(self) -> bool:
         return self._share() != (self._told or (0, 0))
