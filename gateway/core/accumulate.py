@@ -64,7 +64,8 @@ class Accumulator:
         self._form.said(self._choices[0])[field].append(text)
         self.pieces += len(texts)
         self._room -= len(text) + _FRAGMENT_BYTES * len(texts)  # a dialect may keep each one
-        self._check_room()
+        if self._room < 0:
+            raise _too_large()
 
     def reply(self) -> Json:
         choices = [_joined(self._choices[index]) for index in sorted(self._choices)]
@@ -77,7 +78,7 @@ class Accumulator:
 
     def _check_room(self) -> None:
         if self._room < 0:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+            raise _too_large()
 
     def _merge(self, whole: Json, part: Json) -> None:
         for name, value in part.items():
@@ -107,6 +108,10 @@ class Accumulator:
                 whole[name] = value
                 if kind is str and value != current:
                     self._room -= len(value)
+
+
+def _too_large() -> UpstreamError:
+    return UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
 
 
 def _is_numbered(call: Any) -> bool:

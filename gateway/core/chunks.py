@@ -1,6 +1,7 @@
 """The pieces of a streamed reply, as dialects receive them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import msgspec
@@ -10,6 +11,9 @@ from gateway.core.jsonio import UNREADABLE, Json, dumps, loads_or_none
 from gateway.core.sse import encode_event
 
 _decode_strings = msgspec.json.Decoder(list[str]).decode
+# OpenAI ends each chunk with random padding, so that the size of a packet does not give its token away.
+_PADDING = b',"obfuscation":"'
+_is_padding_to_the_end = re.compile(rb'\w*"}').fullmatch
 
 
 class Chunk:
@@ -66,11 +70,11 @@ class VerbatimEvent(Chunk):
 class TextRun(Chunk):
     """Chunks in a row that differ only in their text."""
 
-    __slots__ = ("_shape", "_strings", "texts")
+    __slots__ = ("_events", "_shape", "texts")
 
-    def __init__(self, shape: "TextShape", strings: list[bytes], texts: list[str]) -> None:
+    def __init__(self, shape: "TextShape", events: bytes, texts: list[str]) -> None:
         self._shape = shape
-        self._strings = strings
+        self._events = events
         self.texts = texts
 
     @property
@@ -78,8 +82,7 @@ class TextRun(Chunk):
         return self._shape.model
 
     def encode(self) -> bytes:
-        shape = self._shape
-        return b"".join((shape.sent_head, shape.sent_joint.join(self._strings), shape.sent_tail))
+        return self._events
 
     def choices(self) -> Iterator[Json]:
         form, field = self._shape.form, self._shape.field
@@ -94,7 +97,7 @@ class TextShape:
     around a valid string is the same chunk with other text, so only that string needs parsing.
     """
 
-    __slots__ = ("_head", "_string", "_tail", "field", "form", "model", "sent_head", "sent_joint", "sent_tail")
+    __slots__ = ("_head", "_sent_head", "_sent_tail", "_string", "_tail", "field", "form", "model")
 
     def __init__(
         self, form: ChoiceForm, field: str, model: str, arrived: tuple[bytes, bytes], sent: tuple[bytes, bytes]
@@ -102,8 +105,7 @@ class TextShape:
         self.form, self.field, self.model = form, field, model
         self._head, self._tail = arrived[0] + b'"', b'"' + arrived[1]
         self._string = slice(len(arrived[0]), -len(arrived[1]))
-        self.sent_head, self.sent_tail = sent[0], sent[1] + b"\n\n"
-        self.sent_joint = self.sent_tail + self.sent_head
+        self._sent_head, self._sent_tail = sent
 
     @classmethod
     def learn(cls, form: ChoiceForm, frame: bytes, chunk: ParsedChunk) -> "TextShape | None":
@@ -119,13 +121,25 @@ class TextShape:
         arrived = _split_at_text(frame, form, field, text)
         is_as_sent = chunk.payload and frame.startswith(b"data: ")
         sent = arrived if is_as_sent else _split_at_text(chunk.encode()[:-2], form, field, text)
-        return cls(form, field, chunk.model, arrived, sent) if arrived and sent else None
+        if not (arrived and sent):
+            return None
+        if (unpadded := _without_padding(arrived)) and (sent_unpadded := _without_padding(sent)):
+            return _PaddedTextShape(form, field, chunk.model, unpadded, sent_unpadded)
+        return cls(form, field, chunk.model, arrived, sent)
 
     def match(self, frames: list[bytes], start: int) -> TextRun | None:
         """The run of frames from `start` that have this shape."""
+        strings, texts = self._read(islice(frames, start, None) if start else frames)
+        if not texts:
+            return None
+        head, tail = self._sent_head, self._sent_tail + b"\n\n"
+        return TextRun(self, head + (tail + head).join(strings) + tail, texts)
+
+    def _read(self, frames: Iterable[bytes]) -> tuple[list[bytes], list[str]]:
+        """The JSON strings of the first frames, and their texts. No texts where any is not a string."""
         head, tail, string = self._head, self._tail, self._string
         strings = []
-        for frame in islice(frames, start, None):
+        for frame in frames:
             if not (frame.startswith(head) and frame.endswith(tail)):
                 break
             strings.append(frame[string])
@@ -133,8 +147,37 @@ class TextShape:
             # No string can span a line break, so the counts agree only if each is exactly one string.
             texts = _decode_strings(b"[%b]" % b",\n".join(strings))
         except UNREADABLE:
+            return [], []
+        return (strings, texts) if len(texts) == len(strings) else ([], [])
+
+
+class _PaddedTextShape(TextShape):
+    """The shape of what comes before the padding. Each event is sent on with its own."""
+
+    __slots__ = ()
+
+    def match(self, frames: list[bytes], start: int) -> TextRun | None:
+        paddings = []
+
+        def unpadded() -> Iterator[bytes]:
+            for frame in islice(frames, start, None):
+                front, _, padding = frame.rpartition(_PADDING)
+                if not _is_padding_to_the_end(padding):
+                    return
+                paddings.append(padding)
+                yield front
+
+        strings, texts = self._read(unpadded())
+        if not texts:
             return None
-        return TextRun(self, strings, texts) if 0 < len(texts) == len(strings) else None
+        head, tail = self._sent_head, self._sent_tail + _PADDING
+        events = [head + string + tail + padding for string, padding in zip(strings, paddings, strict=False)]
+        return TextRun(self, b"\n\n".join(events) + b"\n\n", texts)
+
+
+def _without_padding(around_text: tuple[bytes, bytes]) -> tuple[bytes, bytes] | None:
+    tail, _, padding = around_text[1].rpartition(_PADDING)
+    return (around_text[0], tail) if tail and _is_padding_to_the_end(padding) else None
 
 
 def _split_at_text(frame: bytes, form: ChoiceForm, field: str, text: str) -> tuple[bytes, bytes] | None:

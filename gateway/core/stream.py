@@ -10,7 +10,7 @@ from gateway.core.repetition import Repetition
 from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.core.tool_calls import CallNumbering
 
-# A server that puts a random field in every chunk has no shape to learn.
+# A server that puts a changing field in every chunk, other than OpenAI's padding, has no shape to learn.
 _LEARNING_TRIES = 3
 _FILTER_FIELDS = ("content_filter_results", "content_filter_result", "content_filter_offsets")
 

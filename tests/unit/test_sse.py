@@ -75,6 +75,28 @@ def test_the_quick_way_gives_what_parsing_every_chunk_gives(given_chunks, cuts, 
     assert relay(batches, model, use_shapes=True)[:2] == relay([blocks], model, use_shapes=False)[:2]
 
 
+def compact(data):
+    return b"data: " + json.dumps(data, separators=(",", ":")).encode()
+
+
+paddings = st.sampled_from(["", "x", "Ab3", "Ab3", "a-b", '"}', None])
+padded = st.builds(lambda data, padding: data | {"obfuscation": padding}, chunks, paddings)
+
+
+@seeded
+@given(st.lists(padded | padded | chunks, max_size=12), st.sampled_from(["behind", "alias"]))
+def test_the_quick_way_keeps_each_chunks_padding(given_chunks, model):
+    blocks = [compact(each) for each in (ROLE, *given_chunks)]
+    assert relay([blocks], model, use_shapes=True)[:2] == relay([blocks], model, use_shapes=False)[:2]
+
+
+def test_padded_chunks_go_the_quick_way():
+    blocks = [compact(each | {"obfuscation": "x" * size}) for size, each in enumerate((ROLE, *map(text, "abcdef")))]
+    sent, reply, quick = relay([blocks], "alias", use_shapes=True)
+    assert (quick, reply["choices"][0]["message"]["content"]) == (5, "abcdef")
+    assert [len(each["obfuscation"]) for each in sent] == list(range(7))
+
+
 def test_repeated_chunks_go_the_quick_way():
     blocks = [b"data: " + json.dumps(each).encode() for each in (ROLE, *map(text, "abcdef"))]
     sent, reply, quick = relay([blocks], "alias", use_shapes=True)
