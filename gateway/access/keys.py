@@ -71,7 +71,7 @@ class Keyring:
         """All that a request is held to: its key's rules when it began and as they are now, and their teams'."""
         current = self.current(key)
         keys = [key] if current is key else [key, current]
-        return [*keys, *filter(None, map(self.team_of, keys))]
+        return [*keys, *filter(None, map(self.team_of, keys))] if key.team or current.team else [*keys]
 
     def _look_up(self, digest: str) -> tuple[Key | None, str | None]:
         """Whose secret it is, and why it may not be used."""

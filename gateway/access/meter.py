@@ -1,12 +1,14 @@
 """One request's limits: those of its key, of its team, and of its user under each. It reserves, and then settles."""
 
+import functools
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from gateway.access.keys import Keyring
 from gateway.access.ledger import Charge, Demand, Ledger, Limit, Standing, exceeded, spent_period
-from gateway.config.schema import Key, Quota, Rules
+from gateway.config.schema import Key, Quota, Rules, Team
 from gateway.core.account import Account, user_digest
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
@@ -19,6 +21,32 @@ class BudgetRefusal(ApiError):
     """`is_passing` says that the budget is only reserved by running requests, and not spent."""
 
     is_passing = False
+
+
+class _Owners(NamedTuple):
+    """A key and its team, and what follows from their rules alone."""
+
+    key: Key | None
+    accounts: tuple[tuple[Account, Rules], ...]
+    start_demands: tuple[Demand, ...]
+    has_budget: bool
+    limits_users: bool
+    limits_tokens: bool
+
+
+@functools.lru_cache(maxsize=16_384)
+def _owners_of(key: Key | None, team: Team | None) -> _Owners:
+    accounts: tuple[tuple[Account, Rules], ...] = ((Account("key", key.name), key),) if key else ()
+    if team:
+        accounts += ((Account("team", team.name), team),)
+    return _Owners(
+        key,
+        accounts,
+        tuple(Demand(account, rules, is_start=True) for account, rules in accounts if _counts_requests(rules)),
+        has_budget=any(rules.budget for _, rules in accounts),
+        limits_users=any(rules.per_user for _, rules in accounts),
+        limits_tokens=any(rules.tokens_per_minute for _, rules in accounts),
+    )
 
 
 class Meter:
@@ -41,9 +69,9 @@ class Meter:
     def has_budget(self) -> bool:
         """By the rules as they are now, since they can change while a request waits."""
         key = self.key and self._keyring.current(self.key)
-        if key and (key is not self._owners[0][1] or key.team):
+        if key and (key != self._owners.key or key.team):
             self._read_rules()
-        return any(quota.budget for _, quota in self._accounts)
+        return self._owners.has_budget or bool(self._user and self.user_budgets)
 
     @property
     def has_deferred(self) -> bool:
@@ -53,13 +81,13 @@ class Meter:
     @property
     def user_budgets(self) -> tuple[Account, ...]:
         """The users' accounts whose spend has to outlast a restart."""
+        if self._user is None:
+            return ()
         return tuple([account for account, quota in self._accounts if account.user and quota.budget])
 
-    async def admit(self) -> None:
-        """Apply the limits that need nothing from the request's body."""
-        if demands := [
-            Demand(account, quota, is_start=True) for account, quota in self._owners if _counts_requests(quota)
-        ]:
+    async def admit(self, is_body_here: bool = False) -> None:
+        """Apply the limits that need nothing from the request's body. Where that is here anyway, they could wait."""
+        if demands := self._owners.start_demands:
             if self._could_waste_shared_rate() and await self._has_room(demands):
                 self._deferred = demands
             else:
@@ -67,25 +95,14 @@ class Meter:
 
     async def admit_call(self, call: Call, end_user: str | None) -> None:
         """Apply the user's limits, and those on tokens."""
-        if any(rules.per_user for _, rules in self._owners):
-            self._user = user_digest(end_user)
-            self._read_rules()
-        counted = [
-            (account, quota)
-            for account, quota in self._accounts
-            if quota.tokens_per_minute or (account.user and _counts_requests(quota))
-        ]
-        if counted or self._deferred:
-            needs_tokens = call.operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
-            operation, body = call.operation, call.body
-            tokens = (
-                operation.likely_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
-            )
-            demands = [Demand(account, quota, bool(account.user), tokens) for account, quota in counted]
-            if self._deferred and operation.is_billed and self.has_budget:
-                self._deferred = _combined(self._deferred, demands)  # only routing knows whether a budget applies
-            else:
-                await self._take(demands)
+        demands = self._call_demands(call, end_user)
+        if self._deferred and call.operation.is_billed and self.has_budget:
+            self._deferred = combined(self._deferred, demands)  # only routing knows whether a budget applies
+        elif demands or self._deferred:
+            await self._take(demands)
+
+    async def catch_up(self) -> None:
+        """Apply what `BatchingMeter` has put off. This one has put off nothing."""
 
     async def take_deferred(self) -> None:
         """Count a request that has nothing to reserve from a budget."""
@@ -94,28 +111,46 @@ class Meter:
 
     async def reserve(self, billed: float, likely: float) -> None:
         """Reserve from every budget what the request has cost so far and is likely to, or raise a `BudgetRefusal`."""
-        budgeted = [(account, quota) for account, quota in self._accounts if quota.budget]
-        await self._take([Demand(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted])
+        await self._take(self._budget_demands(billed, likely))
 
     def settle(self, charge: Charge) -> None:
         if self._accounts:
             self._ledger.settle(self._request_id, self._accounts, charge)
 
     def _read_rules(self) -> None:
-        self._owners: list[tuple[Account, Rules]] = []
-        if self.key:
-            self._owners.append((Account("key", self.key.name), self._keyring.current(self.key)))
-            if team := self._keyring.team_of(self.key):  # the team that the log names, wherever the key has moved
-                self._owners.append((Account("team", team.name), team))
-        self._accounts: list[tuple[Account, Quota]] = [*self._owners]
+        key, keyring = self.key, self._keyring
+        # The team is the one that the log names, wherever the key has moved.
+        self._owners = _owners_of(key and keyring.current(key), keyring.team_of(key) if key and key.team else None)
+        owners = self._owners.accounts
+        self._accounts: tuple[tuple[Account, Quota], ...] = owners
         if user := self._user:
-            self._accounts += [
-                (each._replace(user=user), rules.per_user) for each, rules in self._owners if rules.per_user
-            ]
+            self._accounts += tuple(
+                (each._replace(user=user), rules.per_user) for each, rules in owners if rules.per_user
+            )
+
+    def _call_demands(self, call: Call, end_user: str | None) -> list[Demand]:
+        if self._owners.limits_users:
+            self._user = user_digest(end_user)
+            self._read_rules()
+        elif not self._owners.limits_tokens:
+            return []
+        counted = [
+            (account, quota)
+            for account, quota in self._accounts
+            if quota.tokens_per_minute or (account.user and _counts_requests(quota))
+        ]
+        operation, body = call.operation, call.body
+        needs_tokens = operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
+        tokens = operation.likely_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
+        return [Demand(account, quota, bool(account.user), tokens) for account, quota in counted]
+
+    def _budget_demands(self, billed: float, likely: float) -> list[Demand]:
+        budgeted = [(account, quota) for account, quota in self._accounts if quota.budget]
+        return [Demand(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted]
 
     def _could_waste_shared_rate(self) -> bool:
         """Whether others share a `requests_per_minute`, and a limit that is applied later could refuse the request."""
-        owners = [rules for _, rules in self._owners]
+        owners = [rules for _, rules in self._owners.accounts]
         is_shared = len(owners) > 1 or owners[0].per_user is not None
         return (
             is_shared
@@ -130,7 +165,7 @@ class Meter:
 
     async def _take(self, demands: Sequence[Demand]) -> None:
         if self._deferred:
-            demands = _combined(self._deferred, demands)
+            demands = combined(self._deferred, demands)
         standings = await self._ledger.take(self._request_id, demands)
         decided = [
             (demand, standing, exceeded(demand, standing)) for demand, standing in zip(demands, standings, strict=True)
@@ -162,7 +197,7 @@ class Meter:
             self._headers.update(zip(names, (str(limit), str(remaining), f"{math.ceil(empties_in)}s"), strict=True))
 
 
-def _combined(earlier: Sequence[Demand], later: Sequence[Demand]) -> list[Demand]:
+def combined(earlier: Sequence[Demand], later: Sequence[Demand]) -> list[Demand]:
     """One demand for each account."""
     by_account = {demand.account: demand for demand in earlier}
     for demand in later:

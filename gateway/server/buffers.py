@@ -42,8 +42,11 @@ class Buffers:
         self._max_bytes = max_bytes
         self._hand_out()
 
+    def is_small(self, claim: Claim) -> bool:
+        return claim.wanted <= self._max_bytes * _SMALL_SHARE
+
     def take_if_small(self, claim: Claim) -> bool:
-        if claim.wanted > self._max_bytes * _SMALL_SHARE:
+        if not self.is_small(claim):
             return False
         claim.held = claim.wanted
         self._held += claim.held
