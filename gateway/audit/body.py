@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from hashlib import sha256
+from operator import methodcaller
 from typing import Any
 
 from gateway.audit.conversation import EarlierTurn
 from gateway.core.jsonio import dumps
 
 Digest = bytes
+
+_digest_of = methodcaller("digest")
 
 
 class Body:
@@ -46,7 +49,7 @@ class Body:
 
     def _add(self, values: list[Any]) -> list[Digest]:
         encoded = list(map(dumps, values))
-        digests = [sha256(piece).digest() for piece in encoded]
+        digests = list(map(_digest_of, map(sha256, encoded)))
         self.pieces.update(zip(digests, encoded, strict=True))
         self.size += sum(map(len, encoded))
         return digests

@@ -29,8 +29,8 @@ class EarlierTurn(NamedTuple):
 
 
 def named_conversation(headers: Mapping[str, str]) -> str | None:
-    for header in _HEADERS:
-        if header in headers and (name := headers[header].strip()):
+    for header in filter(headers.__contains__, _HEADERS):
+        if name := headers[header].strip():
             return name.replace("~", "%7E")  # so that no client can send another's `qualified` name
     return None
 

@@ -16,6 +16,7 @@ from gateway.core.usage import Usage
 
 _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
+_USER_FIELDS = frozenset(("user", "metadata", "safety_identifier"))
 
 
 class Recorder:
@@ -26,6 +27,7 @@ class Recorder:
         self.record = Record(endpoint)
         self._writer = writer
         self._is_required = is_required
+        writer.open_records += 1
 
     @property
     def client(self) -> str:
@@ -36,7 +38,8 @@ class Recorder:
         record = self.record
         record.client_ip = client_ip
         record.user_agent = label(headers.get("User-Agent"))
-        record.client_request_id = label(headers.get("x-request-id"))
+        if "x-request-id" in headers:
+            record.client_request_id = label(headers["x-request-id"])
         if "traceparent" in headers:
             record.trace_context = headers["traceparent"], headers.get("tracestate")
 
@@ -46,8 +49,10 @@ class Recorder:
     def note_sender(self, headers: Mapping[str, str], user_header: str | None, keeps_content: bool) -> None:
         """Once the client is authenticated."""
         record = self.record
-        record.end_user = label(headers.get(user_header)) if user_header else None
-        record.conversation_name = label(named_conversation(headers))
+        if user_header:
+            record.end_user = label(headers.get(user_header))
+        if name := named_conversation(headers):
+            record.conversation_name = label(name)
         record.keeps_content = keeps_content
         record.content_missing = "refused" if keeps_content else "not_kept"
 
@@ -62,7 +67,8 @@ class Recorder:
         if type(sent) is dict:
             record.model = label(sent.get("model"))
             record.stream = sent.get("stream") is True
-            record.end_user = record.end_user or _end_user(sent)
+            if not (record.end_user or _USER_FIELDS.isdisjoint(sent)):
+                record.end_user = _end_user(sent)
 
     def note_malformed(self, sent: Json) -> None:
         if self.record.body:
@@ -92,9 +98,10 @@ class Recorder:
 
     def note_reply(self, logged_reply: Json) -> None:
         """What the client got, whole or in part."""
-        match logged_reply.get("choices"):  # in an embedding or a count, this is an unknown field like any other
-            case [{"finish_reason": str() | None as reason}, *_]:
-                self.record.finish_reason = reason
+        choices = logged_reply.get("choices")  # in an embedding or a count, this is an unknown field like any other
+        if type(choices) is list and choices and type(choices[0]) is dict:
+            reason = choices[0].get("finish_reason")
+            self.record.finish_reason = reason if type(reason) is str else None
         self.record.reply_json = dumps(logged_reply)
 
     def note_usage(self, usage: Usage) -> None:
@@ -142,6 +149,7 @@ class Recorder:
         """End the record, or correct its end. There is nothing to await, so a cancellation cannot skip it."""
         record = self.record
         outcome = error.outcome if error else "ok"
+        self._writer.open_records -= record.outcome == "running"
         record.status, record.duration_ms = status, milliseconds_since(record.clock)
         if error:
             record.error, record.error_detail = error.message[:_MAX_ERROR_LENGTH], error.detail
@@ -150,7 +158,7 @@ class Recorder:
             if attempt.outcome == "running":
                 attempt.outcome = outcome
         record.outcome = outcome  # last, since the writer's thread may be reading the record
-        self.save()
+        self._writer.save(record)
 
 
 class AttemptRecorder:

@@ -22,6 +22,7 @@ class Writer:
     def __init__(self, committer: Committer) -> None:
         self.committer = committer
         self.failure: str | None = None
+        self.open_records = 0  # of requests that have not ended
         self.failed_commits = 0
         self.unrecorded_total = 0
         self._loop = asyncio.get_running_loop()
@@ -66,7 +67,10 @@ class Writer:
         self._dirty[record] = None
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
-        self._flush_soon()
+        if self._is_flush_due or self.open_records > (record.outcome == "running"):
+            self._flush_soon()
+        else:
+            self._flush()  # there is no other request to share the commit with
         try:
             await waiter
         except StoreError:

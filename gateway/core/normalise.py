@@ -55,7 +55,7 @@ def drop_nulls(data: Json, names: tuple[str, ...]) -> bool:
 
 def normalise_envelope(data: Json, identity: Json) -> bool:
     """Give a reply or chunk its `id`, `object` and `model`, and say whether anything changed."""
-    changed = drop_nulls(data, ("system_fingerprint",))
+    changed = "system_fingerprint" in data and drop_nulls(data, ("system_fingerprint",))
     for name in ("id", "object", "model"):
         if data.get(name) != identity[name]:
             data[name] = identity[name]
@@ -85,8 +85,10 @@ def normalise_finish_reason(choice: Json, called_tools: bool) -> bool:
 
 def normalise_message(message: Json) -> bool:
     """Normalise what a whole message and a delta have in common."""
-    changed = drop_nulls(message, _NEVER_NULL_IN_MESSAGE)
     content = message.get("content")
+    if type(content) is str and len(message) == 1 + (type(message.get("role")) is str):
+        return False  # as nearly all are
+    changed = drop_nulls(message, _NEVER_NULL_IN_MESSAGE)
     if content is not None and type(content) is not str:
         # Some servers answer in parts. The text is joined, and the parts are kept beside it.
         message["content_parts"] = content
@@ -139,7 +141,10 @@ def normalise_usage(usage: Any, has_completion: bool = True) -> Json | None:
     completion = usage.get("completion_tokens") if has_completion else 0
     if not (is_count(prompt) and is_count(completion)) or prompt == completion == 0:
         return None
-    if not is_count(usage.get("total_tokens")):
+    total = usage.get("total_tokens")
+    if len(usage) == 3 and type(total) is int and total == prompt + completion and has_completion:
+        return usage
+    if not is_count(total):
         usage["total_tokens"] = usage["prompt_tokens"] + completion
     for name in ("prompt_tokens_details", "completion_tokens_details"):
         if type(usage.get(name)) is dict:

@@ -1,14 +1,23 @@
 """The process log: one line for each request, without any prompt or reply text."""
 
 import asyncio
+import functools
 import logging
 import sys
 from contextlib import suppress
+from operator import attrgetter, is_not
 
 from gateway.audit.record import Record, timestamp
 from gateway.core.jsonio import dumps
 
 _BATCH_SECONDS = 0.1
+_NAMES = (
+    "id", "endpoint", "key", "model", "upstream", "status", "outcome", "attempts", "prompt_tokens", "completion_tokens",
+    "duration_ms", "error", "team",
+)  # fmt: skip
+_values_before = attrgetter("id", "endpoint", "key_name", "model", "upstream", "status", "outcome")
+_values_after = attrgetter("prompt_tokens", "completion_tokens", "duration_ms", "error", "team")
+_is_known = functools.partial(is_not, None)
 
 
 class ProcessLog(logging.Handler):
@@ -48,27 +57,20 @@ class ProcessLog(logging.Handler):
                 sys.stderr.flush()
 
     def _describe(self, record: Record) -> str:
-        fields = {
-            "id": record.id,
-            "endpoint": record.endpoint,
-            "key": record.key_name,
-            "model": record.model,
-            "upstream": record.upstream,
-            "status": record.status,
-            "outcome": record.outcome,
-            "attempts": len(record.attempts),
-            "prompt_tokens": record.prompt_tokens,
-            "completion_tokens": record.completion_tokens,
-            "duration_ms": record.duration_ms,
-            "error": record.error,
-        }
-        if record.team:
-            fields["team"] = record.team
-        if self.is_json:
-            return dumps({"at": record.started_at, "level": "info", "message": "request"} | fields).decode()
-        # repr() keeps a client's line breaks and escape sequences out of the log.
-        pairs = " ".join([f"{name}={value!r}" for name, value in fields.items() if value is not None])
-        return f"{record.started_at[:23]} info request {pairs}"
+        values = (*_values_before(record), len(record.attempts), *_values_after(record))
+        if not self.is_json:
+            return _text_format(tuple(map(_is_known, values))).format(record.started_at, *values)
+        fields = dict(zip(_NAMES, values, strict=True))
+        if not record.team:
+            del fields["team"]
+        return dumps({"at": record.started_at, "level": "info", "message": "request"} | fields).decode()
+
+
+@functools.cache
+def _text_format(are_known: tuple[bool, ...]) -> str:
+    """`!r` keeps a client's line breaks and escape sequences out of the log."""
+    pairs = [f"{name}={{{place}!r}}" for place, name in enumerate(_NAMES, 1) if are_known[place - 1]]
+    return " ".join(["{0:.23} info request", *pairs])
 
 
 def _is_not_about_bad_http(record: logging.LogRecord) -> bool:

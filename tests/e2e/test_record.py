@@ -148,6 +148,7 @@ async def test_the_wal_is_checkpointed_and_starts_again_under_steady_load(tmp_pa
     restarts = set()
     while len(restarts) < 4:
         assert await writer.commit(Record("/a"))
+        await asyncio.sleep(0)  # as any request does between its commits
         with (tmp_path / "gateway.db-wal").open("rb") as wal:
             restarts.add(wal.read(24)[16:])  # its salt, which changes each time
     await writer.close(is_complete=False)

@@ -15,6 +15,7 @@ from gateway.audit.store import Condition, Event, Spend
 
 _LOCK_TIMEOUT_SECONDS = 3
 _MAX_INLINE_BYTES = 4 * 2**20
+_BYTES_PER_PIECE = 2048  # that take as long to write as a new piece's row and its place in the index
 
 
 class SqliteCommitter:
@@ -42,7 +43,10 @@ class SqliteCommitter:
         return self._store.spend_since(day)
 
     def commit_at_once(self, records: Sequence[Record], events: Sequence[Event]) -> bool:
-        size = sum([(record.body.size if record.body else len(record.reply_json or b"")) for record in records])
+        size = 0
+        for record in records:
+            body = record.body
+            size += body.size + _BYTES_PER_PIECE * len(body.pieces) if body else len(record.reply_json or b"")
         if self._is_checkpoint_due() or self._commits_wait_for_disk or size > _MAX_INLINE_BYTES:
             return False
         try:

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,8 @@ _STATEMENTS = (
     _INSERT_REQUEST, _SET_ACCOUNTS, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT, _FINISH_REQUEST,
     _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
 )  # fmt: skip
+_place_of = {statement: place for place, statement in enumerate(_STATEMENTS)}.__getitem__
+_seq_of = attrgetter("seq")
 
 _MAX_KNOWN_PIECES = 20_000
 _CHECKPOINT_BYTES = 32 * 2**20
@@ -83,7 +86,7 @@ _BYTES_PER_END = 4 * 4096
 _BYTES_PER_RECORD = 3072
 
 # For these types sqlite3 would look for an adapter in three places, and that is most of the cost of binding a row.
-sqlite3.register_adapter(type(None), lambda nothing: nothing)
+sqlite3.register_adapter(type(None), {None: None}.__getitem__)  # unlike a lambda, it runs no Python
 sqlite3.register_adapter(bool, int)
 sqlite3.register_adapter(bytes, bytes)
 
@@ -150,7 +153,7 @@ class SqliteStore:
             cursor.execute(f"PRAGMA busy_timeout = {int(lock_timeout * 1000)}")
             self._lock_timeout = lock_timeout
         rows: dict[str, list[Any]] = defaultdict(list)
-        has_new_rows = any(record.seq is None for record in records)
+        has_new_rows = None in map(_seq_of, records)
         self._bytes_since_checkpoint += _BYTES_PER_START if has_new_rows else _BYTES_PER_END
         try:
             with transaction(self._connection):
@@ -158,9 +161,8 @@ class SqliteStore:
                     self._notice_other_writers()
                 conversations = Conversations(cursor)
                 written = [(record, *self._collect(record, rows, conversations)) for record in records]
-                for statement in _STATEMENTS:
-                    if statement in rows:
-                        cursor.executemany(statement, rows[statement])
+                for statement in sorted(rows, key=_place_of):
+                    cursor.executemany(statement, rows[statement])
                 for event in events:
                     add_event(self._connection, self._node, event.kind, event.detail, event.at)
         except BaseException as error:
@@ -286,7 +288,7 @@ class SqliteStore:
     def _put_pieces(self, body: Body) -> tuple[Json, list[int]]:
         """Returns the ids of the pieces: by field, and those of the conversation."""
         ids = self._piece_ids
-        for digest in [digest for digest in body.pieces if digest not in ids]:
+        for digest in list(filterfalse(ids.__contains__, body.pieces)):
             cursor = self._cursor.execute(_INSERT_PIECE, (digest, body.pieces[digest]))
             if cursor.rowcount and cursor.lastrowid:
                 ids[digest] = cursor.lastrowid
