@@ -23,13 +23,15 @@ CREATE TABLE finding (
 -- The newest row is never deleted, so that no id is used twice.
 CREATE TABLE ending (
     id INTEGER PRIMARY KEY,
-    request INTEGER NOT NULL
+    request INTEGER NOT NULL,
+    is_correction INTEGER NOT NULL DEFAULT 0
 );
-INSERT INTO ending SELECT seq, seq FROM request WHERE outcome != 'running';
+INSERT INTO ending (id, request) SELECT seq, seq FROM request WHERE outcome != 'running';
+CREATE INDEX ending_correction ON ending (request) WHERE is_correction;
 -- A trigger, so that it also holds for an older gateway that is still draining.
 CREATE TRIGGER request_ended AFTER UPDATE OF outcome ON request WHEN new.outcome != old.outcome
 BEGIN
-    INSERT INTO ending (request) VALUES (new.seq);
+    INSERT INTO ending (request, is_correction) VALUES (new.seq, old.outcome != 'running');
 END;
 
 DROP VIEW requests;

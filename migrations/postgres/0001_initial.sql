@@ -63,7 +63,7 @@ CREATE INDEX request_started_at ON request (started_at);
 CREATE INDEX request_running ON request (run) WHERE outcome = 'running';
 CREATE INDEX request_ended_in ON request (ended_in) WHERE ended_in IS NOT NULL;
 CREATE INDEX request_corrected_in ON request (corrected_in) WHERE corrected_in IS NOT NULL;
-CREATE INDEX request_conversation ON request (conversation_id) WHERE conversation_id IS NOT NULL;
+CREATE INDEX request_conversation ON request (conversation_id, seq) WHERE conversation_id IS NOT NULL;
 CREATE INDEX request_last_piece ON request (last_piece, seq) WHERE last_piece IS NOT NULL;
 CREATE INDEX request_key_use ON request (key_name, started_at) WHERE status IS DISTINCT FROM 401;
 
