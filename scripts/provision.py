@@ -1,4 +1,4 @@
-"""Provide llama-server, Ollama, PostgreSQL and small real models for the demo and the tests, fetching each once.
+"""Provide the real servers and small real models that the demo and the tests use, fetching each once.
 
 `python -m scripts.provision` fills the cache and prints the paths.
 """
@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 LLAMA_CPP_BUILD = "9222"
 OLLAMA_VERSION = "0.24.0"
 POSTGRESQL_VERSION = "18.6"
+WHISPER_CPP_VERSION = "1.8.3"
 
 
 def llama_server() -> Path:
@@ -26,6 +27,11 @@ def llama_server() -> Path:
 def ollama() -> Path:
     """The ollama on PATH, or else conda-forge's CPU build."""
     return _program("ollama", "ollama", OLLAMA_VERSION)
+
+
+def whisper_server() -> Path:
+    """The whisper-server on PATH, or else conda-forge's CPU build."""
+    return _program("whisper-server", "whisper.cpp", WHISPER_CPP_VERSION, build="h*")
 
 
 def postgresql() -> Path:
@@ -63,6 +69,32 @@ def embedding_model() -> Path:
     return build_once(target, convert)
 
 
+def reranking_model() -> Path:
+    """ms-marco-MiniLM-L6-v2 as a GGUF file."""
+    target = cache_directory() / "ms-marco-minilm-l6-v2-f16.gguf"
+
+    def convert(staging: Path) -> None:
+        from scripts.make_embedding_model import RERANKER, make_reranking_model
+
+        _report(f"Downloading {RERANKER} (90 MB) and converting it to {target}")
+        make_reranking_model(staging)
+
+    return build_once(target, convert)
+
+
+def whisper_model() -> Path:
+    """whisper-tiny in whisper.cpp's format."""
+    target = cache_directory() / "whisper-tiny-f16.bin"
+
+    def convert(staging: Path) -> None:
+        from scripts.make_whisper_model import REPOSITORY, make_whisper_model
+
+        _report(f"Downloading {REPOSITORY} (150 MB) and converting it to {target}")
+        make_whisper_model(staging)
+
+    return build_once(target, convert)
+
+
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "llm-audit-gateway"
 
@@ -90,10 +122,10 @@ def build_once(target: Path, build: Callable[[Path], None]) -> Path:
     return target
 
 
-def _program(name: str, package: str, version: str) -> Path:
+def _program(name: str, package: str, version: str, build: str = "cpu_*") -> Path:
     if on_path := shutil.which(name):
         return Path(on_path)
-    return _installed(cache_directory(), package, version, "cpu_*") / name
+    return _installed(cache_directory(), package, version, build) / name
 
 
 def _installed(cache: Path, package: str, version: str, build: str) -> Path:
@@ -130,5 +162,5 @@ def _report(message: str) -> None:
 
 
 if __name__ == "__main__":
-    print(llama_server(), ollama(), postgresql(), sep="\n")
-    print(small_model(), small_model("starcoder"), embedding_model(), sep="\n")
+    print(llama_server(), ollama(), whisper_server(), postgresql(), sep="\n")
+    print(small_model(), small_model("starcoder"), embedding_model(), reranking_model(), whisper_model(), sep="\n")

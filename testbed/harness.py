@@ -20,7 +20,7 @@ import openai
 import yaml
 from aiohttp.test_utils import TestServer
 
-from scripts.provision import llama_server, small_model
+from scripts.provision import llama_server, small_model, whisper_model, whisper_server
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "gateway"]
@@ -69,19 +69,28 @@ def url_of(server):
 
 
 @contextmanager
-def running_llama_server(*arguments):
-    """A real llama-server with the small model. Yields its URL."""
+def _running(program, model, *arguments):
     port = free_port()
-    command = [llama_server(), "-m", small_model(), "--host", "127.0.0.1", "--port", str(port), "-t", "1", *arguments]
+    command = [program, "-m", model, "--host", "127.0.0.1", "--port", str(port), "-t", "1", *arguments]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 90
             while not _answers(f"{url}/health"):
-                assert process.poll() is None and time.monotonic() < deadline, "llama-server did not start"
+                assert process.poll() is None and time.monotonic() < deadline, f"{program.name} did not start"
                 time.sleep(0.05)
             yield url
         finally:
             process.kill()
+
+
+def running_llama_server(*arguments, model=None):
+    """A real llama-server, by default with the small model. Yields its URL."""
+    return _running(llama_server(), model or small_model(), *arguments)
+
+
+def running_whisper_server(*arguments):
+    """A real whisper-server with whisper-tiny. Yields its URL."""
+    return _running(whisper_server(), whisper_model(), *arguments)
 
 
 def _answers(url):

@@ -100,6 +100,14 @@ class Seen:
     was_abandoned: bool = False
 
 
+async def _form_of(request):
+    """A file is its name, type and bytes, and a field that ends in [] is a list."""
+    form = await request.post()
+    fields = {name: form.getall(name) if name.endswith("[]") else value for name, value in form.items()}
+    with form["file"].file as file:
+        return fields | {"file": (form["file"].filename, form["file"].content_type, file.read())}
+
+
 class ScriptedUpstream:
     def __init__(self, *script, default=answer):
         self.script = list(script)
@@ -128,7 +136,8 @@ class ScriptedUpstream:
         return web.json_response(self.props if request.path == "/props" else listing)
 
     async def _post(self, request):
-        seen = Seen(request.path_qs, request.headers, await request.json())
+        is_form = request.content_type == "multipart/form-data"
+        seen = Seen(request.path_qs, request.headers, await (_form_of(request) if is_form else request.json()))
         self.requests.append(seen)
         self.active += 1
         self.most_active = max(self.most_active, self.active)

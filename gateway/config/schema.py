@@ -116,6 +116,11 @@ class Price(Section, frozen=True):
     output: Amount = 0
     cached_input: Amount | None = None  # these two default to `input`
     cache_write: Amount | None = None
+    # For what is not charged by the token.
+    per_minute: Amount = 0
+    per_million_characters: Amount = 0
+    per_image: Amount = 0
+    per_search: Amount = 0
 
 
 class Capabilities(Section, frozen=True):

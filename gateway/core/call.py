@@ -19,7 +19,7 @@ class Original(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
-    kind: str  # names its operation: chat, completion or embedding
+    kind: str  # names its operation, such as chat
     body: Json
     # Parameters of the client's dialect that the inner form cannot carry.
     dropped: list[str] = field(default_factory=list)
@@ -29,6 +29,8 @@ class Call:
     is_translated: bool = False
     # Whether the last message is the start of the assistant's answer, which is to be continued.
     wants_prefill: bool = False
+    # The bytes of an upload. The body's `file` only describes them.
+    upload: bytes | memoryview = b""
     # The server fills in these three.
     kept_private_by: str | None = None  # the guard for which it may go only to private upstreams
     original: Original | None = None
@@ -51,7 +53,7 @@ class Call:
 
     @property
     def stream(self) -> bool:
-        return self.body.get("stream") is True and self.operation.can_stream
+        return self.operation.can_stream if self.body.get("stream") is True else self.operation.streams_bytes
 
     @property
     def wants_usage_chunk(self) -> bool:

@@ -3,11 +3,20 @@
 import functools
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from gateway.core.fields import Types
 from gateway.core.jsonio import Json
 from gateway.core.stream import ChunkStream
+
+
+class Units(NamedTuple):
+    """What is charged for besides tokens."""
+
+    seconds: float = 0  # of audio that is transcribed
+    characters: int = 0  # that are spoken
+    images: int = 0
+    searches: int = 0
 
 
 class Operation:
@@ -20,6 +29,10 @@ class Operation:
     is_billed: ClassVar[bool] = True
     is_turn: ClassVar[bool] = False  # of a conversation, which the log groups
     can_estimate_reply: ClassVar[bool] = False
+    is_relayed: ClassVar[bool] = False  # it is a `Relayed`, of gateway/operations/relayed.py
+    streams_bytes: ClassVar[bool] = False  # its answer is not JSON, and is always passed on as it arrives
+    # It reaches an upstream that is not private only for a name in that upstream's `models` or `prices`.
+    must_be_named: ClassVar[bool] = False
 
     def check_input(self, body: Json) -> None:
         """Raise `ApiError` unless the model is given something to work on. The parameters' types are checked."""
@@ -51,6 +64,10 @@ class Operation:
     def likely_answer_tokens(self, body: Json, context_length: int | None = None) -> int:
         """What to reserve for the answer, before its true length is known."""
         return 0
+
+    def count_units(self, body: Json, reply: Json | None = None) -> Units | None:
+        """Without a reply, those that the request is likely to come to."""
+        return None
 
     def normalise_usage(self, usage: Any) -> Json | None:
         """The upstream's usage with every required count, or None where it is not worth having."""

@@ -64,7 +64,7 @@ def check_parameters(kind: str, body: Json) -> None:
             raise invalid(name, "must be at least 1")
     if options := body.get("stream_options"):
         expect_fields(options, {"include_usage": BOOLEAN}, "stream_options.")
-    if response_format := body.get("response_format"):
+    if (response_format := body.get("response_format")) and type(response_format) is dict:  # audio's is a word
         expect(response_format.get("type"), STRING, "response_format.type")
         expect_fields(response_format, {"json_schema": OBJECT}, "response_format.")
     for position, tool in enumerate(body.get("tools") or ()):

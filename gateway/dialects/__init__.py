@@ -1,5 +1,7 @@
 """What clients speak. Each API is one file, and one line here for each of its routes."""
 
+from pkgutil import resolve_name
+
 from gateway.dialects import goinfer
 from gateway.dialects.anthropic.dialect import CountTokens, Messages
 from gateway.dialects.base import Dialect
@@ -15,3 +17,21 @@ ROUTES: dict[str, type[Dialect]] = {
     "/v1/messages/count_tokens": CountTokens,
     "/goinfer/completion": goinfer.Completion,
 }
+# These are imported when they are first called.
+LAZY_ROUTES = {
+    "/v1/rerank": "rerank:Rerank",
+    "/v1/audio/transcriptions": "audio:Transcriptions",
+    "/v1/audio/translations": "audio:Translations",
+    "/v1/audio/speech": "audio:Speech",
+    "/v1/images/generations": "images:Generations",
+    "/infill": "llamacpp:Infill",
+    "/tokenize": "llamacpp:Tokenize",
+    "/detokenize": "llamacpp:Detokenize",
+}
+
+
+def dialect_at(path: str) -> type[Dialect] | None:
+    if path in LAZY_ROUTES:
+        dialect: type[Dialect] = resolve_name(f"gateway.dialects.{LAZY_ROUTES[path]}")
+        return dialect
+    return ROUTES.get(path)

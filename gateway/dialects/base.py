@@ -1,7 +1,7 @@
 """What the server needs from a client's API."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from gateway.core.call import Call
 from gateway.core.chunks import Chunk
@@ -21,18 +21,36 @@ class Dialect:
     abort_route: ClassVar[str | None] = None
     # Headers that start with this are a part of the request, for an upstream that speaks the same API.
     header_prefix: ClassVar[str | None] = None
+    # Lists that `limits.max_messages` bounds.
+    counted_lists: ClassVar[tuple[str, ...]] = ("messages", "input", "prompt")
+    # Whether requests can hold audio or images, so that the dialect's own `decode` and `without_media` are used.
+    has_media: ClassVar[bool] = False
+    # Where `model` may be left out: the kind of call. `callable_models` then names only the models that can make it.
+    infers_model_for: ClassVar[str | None] = None
+    # Whether the answer is a stream of bytes, with no way to say that it broke.
+    streams_bytes: ClassVar[bool] = False
+    # The Content-Type of a whole reply, or of a stream of bytes.
+    reply_type = "application/json"
     # The most that a request may grow to in translation. The server sets it from `limits.max_body_mb`.
     max_bytes: int = 32 * 2**20
 
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id
 
+    def decode(self, data: bytes | bytearray, content_type: str) -> Json | None:
+        """With `has_media`: the fields of a body that is not JSON. None leaves it to be read as JSON."""
+        return None
+
+    def without_media(self, sent: Any) -> Any:
+        """With `has_media`: what the log keeps of a request, which may be of any shape."""
+        return sent
+
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         """Raises `ApiError` for a request that it cannot take. `callable_models` names what this key may call."""
         raise NotImplementedError
 
-    def reply(self, reply: Json) -> Json:
-        """The body for a whole reply in the inner form."""
+    def reply(self, reply: Json) -> Json | bytes:
+        """The body for a whole reply in the inner form: JSON, or bytes of `reply_type`."""
         return reply
 
     def chunks(self, chunks: list[Chunk]) -> bytes:

@@ -14,11 +14,14 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import ENGINES, launch_problems
 from gateway.local.files import Files, files_of
 from gateway.local.server import ModelServer, command_of
-from gateway.local.settings import GgufSettings, context_length_of, file_of, only_embeds
+from gateway.local.settings import GgufSettings, context_length_of, file_of, only_embeds, only_reranks
 from gateway.local.supervisor import Launchable, Supervisor
 from gateway.upstreams.base import Adapter, Report
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
+
+# An estimate will do for a chat's count of tokens, which is not worth loading a model for: that may push another out.
+_KINDS = ("chat", "completion", "embedding", "rerank", "infill", "tokenization", "detokenization")
 
 
 class Launched(Adapter):
@@ -28,8 +31,7 @@ class Launched(Adapter):
         self._engine = ENGINES[config.type]
         # Connected to nothing: it only says what this type of server cannot do.
         self._engine_adapter: Adapter = resolve_name(self._engine.adapter)(config, connections)
-        # Counting tokens is not worth loading a model for, which may push another out.
-        self.kinds = tuple(kind for kind in ("chat", "completion", "embedding") if kind in self._engine_adapter.kinds)
+        self.kinds = tuple(kind for kind in _KINDS if kind in self._engine_adapter.kinds)
         files = files_of(list(config.models.values()))
         self._keys = {name: self._key_of(model, files) for name, model in config.models.items()}
         self._context_lengths: dict[Hashable, int | None] = {}
@@ -74,8 +76,11 @@ class Launched(Adapter):
         return self._engine_adapter.capabilities_of(model)
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
-        if only_embeds(model) and kind != "embedding":
-            return "anything but embeddings"
+        if kind not in ("tokenization", "detokenization"):
+            if (kind == "rerank") != only_reranks(model):
+                return kind if kind == "rerank" else "anything but reranking"
+            if only_embeds(model) and kind != "embedding":
+                return "anything but embeddings"
         return self._engine_adapter.cannot(kind, features, model)
 
     async def answer(self, exchange: Exchange) -> None:

@@ -18,6 +18,7 @@ from gateway.local.settings import (
     LlamaCppSettings,
     Problems,
     TgiSettings,
+    only_reranks,
     own_settings,
 )
 
@@ -89,13 +90,14 @@ class LlamaCppEngine(Engine):
         "gpu_layers": "--n-gpu-layers",
         "threads": "--threads",
         "embeddings": "--embeddings",
+        "reranking": "--reranking",
         "device": "--device",
     }
     key_variable = "LLAMA_API_KEY"
 
     def arguments_from_file(self, model: Model) -> list[str]:
-        """An input to embed must fit in one batch, which is otherwise 512 tokens whatever the context."""
-        if not (isinstance(model, GgufSettings) and model.embeddings and model.file):
+        """An input to embed or rank must fit in one batch, which is otherwise 512 tokens whatever the context."""
+        if not (isinstance(model, GgufSettings) and (model.embeddings or only_reranks(model)) and model.file):
             return []
         size = _context_in(self.arguments(model)) or _longest_unsplit_input(model.file)
         return ["--batch-size", str(size), "--ubatch-size", str(size)] if size else []

@@ -13,6 +13,8 @@ from gateway.config.schema import Count, Model, Positive, Text
 
 Problems = Iterator[tuple[tuple[str | int, ...], str]]
 
+_RERANKING_FLAGS = frozenset(("--rerank", "--reranking"))
+
 
 class LaunchedSettings(Model, frozen=True):
     def problems(self) -> Problems:
@@ -47,6 +49,7 @@ class GgufSettings(LaunchedSettings, frozen=True):
 
 
 class LlamaCppSettings(GgufSettings, frozen=True):
+    reranking: bool | None = None
     args: tuple[str, ...] | None = None
 
 
@@ -93,7 +96,13 @@ def file_of(model: Model) -> Path | None:
 
 
 def only_embeds(model: Model) -> bool:
-    return isinstance(model, GgufSettings) and bool(model.embeddings)
+    return isinstance(model, GgufSettings) and bool(model.embeddings) and not only_reranks(model)
+
+
+def only_reranks(model: Model) -> bool:
+    if not isinstance(model, LlamaCppSettings):
+        return False
+    return bool(model.reranking) or not _RERANKING_FLAGS.isdisjoint(model.args or ())
 
 
 def context_length_of(model: Model) -> int | None:

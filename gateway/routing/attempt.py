@@ -65,7 +65,8 @@ class Attempt:
             self._exchange.recorder.note_resumed(len(joint.delivered.text))
         if model.price and call.operation.is_billed:
             prompt = Usage(call.operation.estimate_prompt_tokens(body))
-            self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price))
+            units = call.operation.count_units(body) if call.operation.is_relayed else None
+            self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price, units))
 
     async def run(self) -> Answer | Failure:
         try:
@@ -139,13 +140,11 @@ class Attempt:
     def _charge(self, reply: Json | None, is_prompt_billed: bool = True) -> None:
         """For a whole or partial reply, or without one for the prompt."""
         exchange = self._exchange
-        if (reply or is_prompt_billed) and exchange.call.operation.is_billed:
-            usage = (
-                Usage.of(reply["usage"])
-                if reply
-                else Usage(exchange.call.operation.estimate_prompt_tokens(exchange.body))
-            )
-            exchange.recorder.charge(usage, cost_of(usage, exchange.model.price))
+        operation = exchange.call.operation
+        if (reply or is_prompt_billed) and operation.is_billed:
+            usage = Usage.of(reply["usage"]) if reply else Usage(operation.estimate_prompt_tokens(exchange.body))
+            units = operation.count_units(exchange.body, reply) if operation.is_relayed else None
+            exchange.recorder.charge(usage, cost_of(usage, exchange.model.price, units))
         else:
             exchange.recorder.charge(None, None)
 

@@ -13,6 +13,26 @@ def configured_models(router: Router, key: Key | None) -> list[str]:
     return [name for name in named_in(router.config) if router.plan(name, key).stages]
 
 
+async def models_able_to(kind: str, router: Router, key: Key | None) -> list[str]:
+    """The key's models that can make this kind of call: those in the file, and those that such upstreams report."""
+    backends = {name: backend for name, backend in router.backends.items() if kind in backend.adapter.kinds}
+    names = named_in(router.config)
+    for backend in backends.values():
+        upstream = backend.upstream
+        patterns = upstream.allow or (() if upstream.models else ("*",))
+        if upstream.enabled and not backend.health.is_down and not names.keys() >= set(patterns):
+            names.update(dict.fromkeys(await backend.reported_models()))
+    return [
+        name
+        for name in names
+        if any(
+            upstream.name in backends and not backends[upstream.name].cannot(kind, set(), settings)
+            for stage in router.plan(name, key).stages
+            for _, upstream, settings in stage
+        )
+    ]
+
+
 async def list_models(router: Router, key: Key | None, created: int) -> list[Json]:
     """The configured names, then those that upstreams report."""
     # An upstream with `models` alone serves nothing else, so it need not be asked, unless that is free.

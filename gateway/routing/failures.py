@@ -136,7 +136,7 @@ def error_when_none_is_left(model: str, history: History) -> ApiError | None:
     elif faults <= {Fault.UNSUPPORTED, Fault.CONTEXT}:
         status, code, lead = 400, "unsupported_feature", "No upstream can honour this request"
     elif last.fault is Fault.RATE_LIMITED:
-        status, code, lead = 429, "rate_limit_exceeded", "No upstream had room"
+        status, code, lead = 429, "rate_limit_exceeded", "No upstream gave an answer, and the last is rate limited"
         retry_after = last.retry_after or 1
     elif last.fault is Fault.TIMEOUT or (last.fault is Fault.CONNECT and last.code == "timeout"):
         status, code, lead = 504, "upstream_timeout", "No upstream answered in time"

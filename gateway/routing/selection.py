@@ -11,10 +11,12 @@ from gateway.core.errors import ApiError
 from gateway.routing.backend import Member
 from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings, changes_requests
-from gateway.routing.policy import Plan, Target
+from gateway.routing.policy import Candidate, Plan, Target
 from gateway.routing.router import Router
 from gateway.routing.spending import Spending
 from gateway.upstreams.slots import Slot, Slots, Waiter
+
+_UNNAMED = "unnamed"
 
 
 class Selection:
@@ -78,6 +80,12 @@ class Selection:
             return ApiError(429, "No upstream had a free slot in time", "queue_timeout", retry_after=1)
         if error := upstreams_error or self._spending.refusal:
             return error
+        if self._lacking == _UNNAMED:
+            message = (
+                f"An upstream that is not private serves {self._call.operation.plural} only for names in its "
+                f"`models` or `prices`, and '{self._call.model}' is in neither"
+            )
+            return ApiError(404, message, "model_not_found", param="model")
         if self._lacking:
             names = {
                 "n": "n above 1",
@@ -125,6 +133,8 @@ class Selection:
         lacking = backend.cannot(call.kind, features, candidate.settings)
         if call.wants_prefill and backend.capability("prefill", candidate.settings) is False:
             lacking = lacking or "prefill"
+        if call.operation.must_be_named and not _is_private_or_named(candidate):
+            lacking = lacking or _UNNAMED
         if lacking:
             self._lacking = self._lacking or lacking
             return False
@@ -171,6 +181,11 @@ class Selection:
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._client, candidate.upstream.name)
         return Lease(member, slot, self._client, is_last_resort=candidate.target == self._last_resort)
+
+
+def _is_private_or_named(candidate: Candidate) -> bool:
+    model, upstream, settings = candidate
+    return bool(upstream.private) or model in upstream.models or settings.price is not None
 
 
 def _may_have_room(slots: Slots, model: str, full: tuple[Slots, ...]) -> bool:

@@ -64,7 +64,8 @@ class Spending:
             body, operation = apply_settings(self._call, candidate)[0], self._call.operation
             context_length = backend.capability("context_length", candidate.settings)
             usage = Usage(operation.likely_prompt_tokens(body), operation.likely_answer_tokens(body, context_length))
-            costs += (cost_of(usage, price) or 0 for price in self._prices_at(candidate))
+            units = operation.count_units(body)
+            costs += (cost_of(usage, price, units) or 0 for price in self._prices_at(candidate))
         await self._meter.reserve(billed=self._recorder.record.cost or 0, likely=max(costs))
 
     def _prices_at(self, candidate: Candidate) -> list[Price]:

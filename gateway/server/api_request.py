@@ -20,7 +20,7 @@ from gateway.dialects.base import Dialect
 from gateway.routing.estimates import relay_or_estimate
 from gateway.routing.relay import relay
 from gateway.server.intake import Intake
-from gateway.server.responder import Responder
+from gateway.server.responder import ByteResponder, Responder
 from gateway.server.state import Gateway, RunningRequest
 from gateway.upstreams.exchange import Answer
 
@@ -40,7 +40,8 @@ class ApiRequest:
         recorder.note_connection(gateway.access.client_ip(request), request.headers)
         self._dialect = dialect(recorder.record.id)
         self._dialect.max_bytes = gateway.config.limits.max_body_bytes
-        self.responder = Responder(request, self._dialect, gateway.access.cors_headers(request))
+        responder = ByteResponder if dialect.streams_bytes else Responder
+        self.responder = responder(request, self._dialect, gateway.access.cors_headers(request))
         self.responder.headers["x-request-id"] = recorder.record.id
 
     async def serve(self, work: Callable[["ApiRequest"], Awaitable[web.StreamResponse]]) -> web.StreamResponse:
@@ -77,7 +78,7 @@ class ApiRequest:
         if self.responder.stream is None:
             return self.responder.refuse(error)
         with suppress(ConnectionError):
-            await self.responder.end_stream(self._dialect.stream_error(error))
+            await self.responder.break_stream(error)
         return self.responder.stream
 
     async def call_model(self) -> web.StreamResponse:
@@ -153,7 +154,7 @@ class ApiRequest:
         body = answer.verbatim or dialect.reply(reply)
         # Where the log keeps the very reply that the client gets, it is encoded already.
         encoded = self._recorder.record.reply_json if body is call.operation.logged_reply(reply) else None
-        return encoded or dumps(body)
+        return encoded or (body if isinstance(body, bytes) else dumps(body))
 
     def _finish_with(self, error: ApiError) -> None:
         stream = self.responder.stream

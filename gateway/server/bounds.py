@@ -50,13 +50,13 @@ async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, pacer
             await pacer.give_way()
 
 
-def check_outline(sent: Any, limits: Limits) -> None:
+def check_outline(sent: Any, limits: Limits, lists: Iterable[str] = _LISTS_OF_MESSAGES) -> None:
     """For any client's JSON, before it is split up for the record or translated."""
     if type(sent) is not dict:
         raise ApiError(400, "The body must be a JSON object")
     if len(sent) > MAX_FIELDS:
         raise ApiError(400, f"The body has more than {MAX_FIELDS:,} fields", "too_many_fields")
-    for name in _LISTS_OF_MESSAGES:
+    for name in lists:
         items = sent.get(name)
         # A list of token ids is one text.
         if type(items) is list and len(items) > limits.max_messages and type(items[0]) is not int:

@@ -1,6 +1,8 @@
 """From a request's bytes to its `Call`, in steps that are each bounded, with other requests served in between."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import web
 
@@ -10,7 +12,7 @@ from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dialects.base import Dialect
-from gateway.routing.catalog import configured_models
+from gateway.routing.catalog import configured_models, models_able_to
 from gateway.server.body import parse_json, read_body, size_to_expect
 from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
 from gateway.server.buffers import Claim
@@ -20,6 +22,8 @@ from gateway.server.state import Gateway
 
 class Intake:
     """Holds the body's share of `max_buffered_bytes` until `release`."""
+
+    _able_models: list[str] | None = None
 
     def __init__(
         self, gateway: Gateway, request: web.Request, key: Key | None, dialect: Dialect, recorder: Recorder
@@ -47,43 +51,57 @@ class Intake:
         self._gateway.buffers.release(self._claim)
 
     async def _read(self) -> Call:
-        config, recorder = self._gateway.config, self._recorder
+        config, recorder, dialect = self._gateway.config, self._recorder, self._dialect
         data = await read_body(self._request, config.limits, config.timeouts.idle)
         self._gateway.buffers.note_arrived(self._claim, len(data))
         pacer, is_large = Pacer(), len(data) > LARGE_BYTES
-        if is_large:
-            await check_values([data], config.limits, pacer, "the body")
-        sent = parse_json(data)
+        sent: Any = None
+        if dialect.has_media:
+            sent = await _do(is_large, dialect.decode, data, self._request.headers.get("Content-Type", ""))
+        if sent is None:
+            if is_large:
+                await check_values([data], config.limits, pacer, "the body")
+            sent = parse_json(data)
         del data  # it would be one more copy for as long as the steps below take
         await pacer.give_way()
+        logged = await _do(is_large, dialect.without_media, sent) if dialect.has_media else sent
         try:
-            check_outline(sent, config.limits)
+            check_outline(sent, config.limits, dialect.counted_lists)
             if is_large:
                 await check_contents(sent, config.limits, pacer)
         except ApiError:
             with suppress(RecursionError):
-                recorder.note_body(sent, ())  # in one piece, since splitting it is the work that was refused
+                recorder.note_body(logged, ())  # in one piece, since splitting it is the work that was refused
             raise
-        recorder.note_body(sent, self._dialect.repeated_fields)
+        recorder.note_body(logged, dialect.repeated_fields)
+        if dialect.infers_model_for and not sent.get("model"):
+            self._able_models = await models_able_to(dialect.infers_model_for, self._gateway.router, self._key)
         await pacer.give_way()
         try:
             call = await beside_the_loop(self._translate, sent) if pacer.is_slow else self._translate(sent)
         except ApiError:
             if is_large:
-                recorder.note_body(sent, ())  # thousands of pieces would hold up everyone's commits
+                recorder.note_body(logged, ())  # thousands of pieces would hold up everyone's commits
             else:
-                recorder.note_malformed(sent)
+                recorder.note_malformed(logged)
             raise
         await pacer.give_way()
         recorder.note_call(call, sent)
         await pacer.give_way()
         return call
 
+    def _callable_models(self) -> list[str]:
+        return configured_models(self._gateway.router, self._key) if self._able_models is None else self._able_models
+
     def _translate(self, sent: Json) -> Call:
-        call = self._dialect.parse(sent, lambda: configured_models(self._gateway.router, self._key))
+        call = self._dialect.parse(sent, self._callable_models)
         check_call(call, self._gateway.config.limits)
         prefix, headers = self._dialect.header_prefix, self._request.headers
         names = {name.lower() for name in headers if name.lower().startswith(prefix)} if prefix else ()
         own_headers = {name: ",".join(headers.getall(name)) for name in names}
         call.original = Original(self._recorder.record.endpoint, sent, own_headers)
         return call
+
+
+async def _do(is_long: bool, step: Callable[..., Any], *arguments: object) -> Any:
+    return await beside_the_loop(step, *arguments) if is_long else step(*arguments)

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from urllib.parse import quote
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from gateway.core.alarm import Alarm
 from gateway.core.chunks import Chunk
@@ -84,9 +84,14 @@ class Responder:
         await stream.write_eof(data)
         return stream
 
+    async def break_stream(self, error: ApiError) -> None:
+        await self.end_stream(self._dialect.stream_error(error))
+
     async def send_whole(self, body: Json | bytes) -> web.StreamResponse:
         """Sent here, not left to aiohttp, so that the record can tell whether the client took it."""
-        response = json_response(body, self.headers | self._origin)
+        data, headers = body if isinstance(body, bytes) else dumps(body), self.headers | self._origin
+        headers["Content-Type"] = self._dialect.reply_type
+        response = web.Response(body=data, headers=headers)
         self.has_ended = True
         await response.prepare(self._request)
         await response.write_eof()
@@ -121,6 +126,43 @@ class Responder:
                 self.stream = _Stream(headers=self.headers | _STREAM_HEADERS)
                 await self.stream.prepare(self._request)
             await self.stream.write(self._dialect.keepalive())
+
+
+class ByteResponder(Responder):
+    """For a stream that has no room for a keep-alive or an error. Only its last HTTP chunk says that it is whole."""
+
+    def __init__(self, request: web.BaseRequest, dialect: Dialect, headers: dict[str, str]) -> None:
+        super().__init__(request, dialect, headers)
+        # HTTP/1.0 has no chunks, so that a cut would look like the end. Such a client gets all of it, or an error.
+        self._held = bytearray() if request.version < HttpVersion11 else None
+
+    def start_keepalives(self, seconds: float) -> None:
+        pass
+
+    async def send(self, chunks: list[Chunk]) -> None:
+        if self._held is None:
+            return await super().send(chunks)
+        self._held += self._dialect.chunks(chunks)
+        if len(self._held) > self._dialect.max_bytes:
+            message = "The answer is larger than limits.max_body_mb, so it needs HTTP/1.1"
+            raise ApiError(502, message, "upstream_error", outcome="failed")
+        return None
+
+    async def end_stream(self, data: bytes) -> web.StreamResponse:
+        return await (super().end_stream(data) if self._held is None else self.send_whole(bytes(self._held)))
+
+    async def break_stream(self, error: ApiError) -> None:
+        self.has_ended = True
+        if transport := self._request.transport:
+            transport.abort()
+
+    async def _open(self, data: bytes) -> tuple[web.StreamResponse, bytes]:
+        if self.stream is None:
+            origin, self._origin = self._origin, {}
+            own = _STREAM_HEADERS | {"Content-Type": self._dialect.reply_type}
+            self.stream = _Stream(headers=self.headers | origin | own)
+            await self.stream.prepare(self._request)
+        return self.stream, data
 
 
 class _Stream(web.StreamResponse):

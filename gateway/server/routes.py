@@ -9,7 +9,7 @@ from gateway.audit.store import StoreError
 from gateway.config.schema import Key
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
-from gateway.dialects import ROUTES
+from gateway.dialects import LAZY_ROUTES, ROUTES, dialect_at
 from gateway.dialects.base import Dialect
 from gateway.routing.catalog import list_models
 from gateway.server.api_request import ApiRequest
@@ -32,6 +32,8 @@ def create_app(gateway: Gateway) -> web.Application:
         if dialect.abort_route:
             abort = _with_key(functools.partial(_abort, path), dialect)
             app.router.add_get(dialect.abort_route, abort, allow_head=False)
+    for path in LAZY_ROUTES:
+        app.router.add_post(path, _on_first_use(gateway, path))
     app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
     app.router.add_get("/v1/models", _with_key(_models))
     app.router.add_get("/v1/models/{id:.+}", _with_key(_models))
@@ -52,6 +54,19 @@ def _recorded(
 ) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         return await ApiRequest(gateway, request, dialect, endpoint).serve(work)
+
+    return handle
+
+
+def _on_first_use(gateway: Gateway, endpoint: str) -> Handler:
+    @functools.cache
+    def load() -> Handler:
+        dialect = dialect_at(endpoint)
+        assert dialect is not None
+        return _recorded(gateway, endpoint, dialect, ApiRequest.call_model)
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await load()(request)
 
     return handle
 
@@ -148,7 +163,7 @@ async def _health(request: web.Request) -> web.StreamResponse:
 
 async def _anything_else(request: web.Request) -> web.StreamResponse:
     headers = request.app[GATEWAY].access.cors_headers(request)
-    dialect = ROUTES.get(request.path)
+    dialect = dialect_at(request.path)
     if request.method == "OPTIONS" and "Origin" in request.headers:
         if not headers:
             error = ApiError(403, "This web page's origin is not in `cors_origins`", "origin_not_allowed")
@@ -159,5 +174,6 @@ async def _anything_else(request: web.Request) -> web.StreamResponse:
         return web.Response(status=204, headers=headers)
     if dialect:
         return error_response(ApiError(405, "This route takes POST"), headers | {"Allow": "POST"}, dialect)
-    hint = "; the base URL should end in /v1" if f"/v1{request.path}" in (*ROUTES, "/v1/models") else ""
+    lacks_v1 = f"/v1{request.path}" in (*ROUTES, *LAZY_ROUTES, "/v1/models")
+    hint = "; the base URL should end in /v1" if lacks_v1 else ""
     return error_response(ApiError(404, f"There is no such route{hint}", "unknown_route"), headers)

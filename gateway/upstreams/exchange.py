@@ -41,6 +41,7 @@ class Exchange:
     - `stream.add(chunk)` for each chunk in OpenAI's format, and `await flush()` after each network read.
 
     Only `choices` is required in either. The rest is filled in, and usage is estimated where none is given.
+    An answer that is not JSON goes to `pass_on` piece by piece, and `set_reply` then says that it is whole.
     """
 
     call: Call
@@ -72,6 +73,7 @@ class Exchange:
     verbatim_reply: Json | None = None
     verbatim_ending: list[Chunk] | None = None
     needs_original: bool = False  # what passed through has fields that a translation would lose
+    passed_on: Callable[[], Json] | None = None  # the reply that describes what `pass_on` has had so far
     _echo: Callable[[], Repetition] | None = None
     _stream: ChunkStream | None = None
     _reply: Json | None = None
@@ -121,7 +123,7 @@ class Exchange:
             self.dropped += call.operation.normalise_reply(reply, self.public_name, request_id, self.body, call.body)
         except MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
-        if self.deliver:
+        if self.deliver and not self.passed_on:
             self.stream.add_whole(reply)
             return
         if self._echo:
@@ -156,6 +158,12 @@ class Exchange:
             self._waits_for_usage = True
             self.deadline.allow(min(self.timeouts.idle, _USAGE_WAIT_SECONDS))
 
+    async def pass_on(self, piece: Chunk) -> None:
+        assert self.deliver is not None
+        self.deadline.pause()
+        await self.deliver([piece])
+        self.deadline.expect_next_chunk()
+
     def note_end_marker(self) -> None:
         """The upstream says that its stream is over, which it may do after fewer choices than were asked for."""
         stream = self.stream
@@ -185,10 +193,14 @@ class Exchange:
 
     def partial_reply(self) -> Json | None:
         """What had arrived of an answer that did not end well."""
+        if self.passed_on:
+            return self._with_usage(self.passed_on(), None)
         return self._assembled() if self._stream is not None and self._stream.has_content else None
 
     def count_pieces(self) -> int | None:
         """How many pieces of one unfinished choice have arrived. None once it has a verdict, or among several."""
+        if self.passed_on:
+            return None
         stream = self.stream
         is_judged = stream.is_finishing or stream.is_filtered
         return None if is_judged or stream.expected_choices > 1 else stream.accumulator.pieces

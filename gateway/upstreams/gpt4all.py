@@ -54,6 +54,7 @@ class _Chunk(msgspec.Struct):
 
 
 class Gpt4All(OpenAi):
+    kinds = ("chat", "completion", "embedding")
     uses_templates = True
     prefix = "/v1"
     _info = _Info(0, {})  # until it is probed

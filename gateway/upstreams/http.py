@@ -103,7 +103,7 @@ class Endpoint:
     async def post(
         self, path: str, body: Any, exchange: Exchange, headers: Mapping[str, str] | None = None
     ) -> Response:
-        """Send an attempt's call. `path` is one of the adapter's few fixed routes.
+        """Send an attempt's call. `path` is one of the adapter's few fixed routes. `body` is JSON, unless bytes.
 
         `headers` are for this call alone, and replace the upstream's own of the same names.
         """
@@ -115,7 +115,7 @@ class Endpoint:
             target = self._calls[path]
         else:
             target = self._calls[path] = Target("POST", self.url(path), self._headers, self._proxy)
-        data = exchange.call.encode(body)
+        data = body if type(body) is bytes else exchange.call.encode(body)
         exchange.was_sent = True
         try:
             is_fresh = FRESH_CONNECTION in exchange.repairs
@@ -132,7 +132,7 @@ class Endpoint:
         async with await self.request("GET", path, connect=connect) as response:
             if response.status != 200:
                 raise await self.refusal(response)
-            return _parse(await read_body(response, _MAX_LOOKUP_BYTES))
+            return parse_json(await read_body(response, _MAX_LOOKUP_BYTES))
 
     async def refusal(self, response: Response) -> UpstreamError:
         """The error for a reply with a bad status, classed by that status."""
@@ -188,7 +188,7 @@ async def read_error(response: Response) -> Any:
             body = await read_body(response, _MAX_ERROR_BYTES)
     except (UpstreamError, TimeoutError):
         return None
-    return _parse(body) or body.decode(errors="replace")
+    return parse_json(body) or body.decode(errors="replace")
 
 
 async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[bytes]]:
@@ -198,7 +198,7 @@ async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[
         yield decoder.feed(data)
 
 
-def _parse(data: bytes) -> Any:
+def parse_json(data: bytes) -> Any:
     """None unless it is JSON, and shallow enough for whatever goes through it by recursion."""
     value = loads_or_none(data)
     may_be_deep = data.count(b"[") + data.count(b"{") > _MAX_DEPTH
@@ -206,7 +206,7 @@ def _parse(data: bytes) -> Any:
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
-    value = _parse(data)
+    value = parse_json(data)
     if type(value) is not dict:
         raise UpstreamError(Fault.BAD_REPLY, "sent something that is not a JSON object")
     return value

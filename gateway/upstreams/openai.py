@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -36,6 +36,9 @@ class OpenAi(Adapter):
     routes_start_at_root = False
     uses_templates = False
     prefix = ""
+    kinds: Container[str] = (
+        "chat", "completion", "embedding", "rerank", "transcription", "translation", "speech", "image_generation",
+    )  # fmt: skip
 
     @classmethod
     def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
@@ -71,6 +74,9 @@ class OpenAi(Adapter):
         return _PREFILLS[True if self.provider.prefill else None]
 
     async def answer(self, exchange: Exchange) -> None:
+        if exchange.call.operation.is_relayed:
+            await self.relay(exchange, self.prefix + exchange.call.operation.path)
+            return
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
         prefill = self.repairs.apply(exchange)
@@ -95,6 +101,11 @@ class OpenAi(Adapter):
             response.release()
         if exchange.repairs:
             self.repairs.remember(exchange)
+
+    async def relay(self, exchange: Exchange, path: str) -> None:
+        from gateway.upstreams.relaying import relay  # on first use, as the operations that need it are
+
+        await relay(self, exchange, path)
 
     async def list_models(self) -> dict[str, int | None]:
         models = listed_models(await self.http.lookup(self.prefix + "/models"), self.provider.listed_prefix)
@@ -144,7 +155,7 @@ class OpenAi(Adapter):
         return error
 
     def _take_reply(self, reply: Json, exchange: Exchange) -> None:
-        self._raise_any_error(reply)
+        self.raise_any_error(reply)
         self.normalise(reply, exchange)
         try:
             if self.provider.overflows_silently and exchange.call.kind == "chat" and _is_empty(reply):
@@ -163,7 +174,7 @@ class OpenAi(Adapter):
         if self.provider.overflows_silently and not stream.has_content and not stream.usage:
             raise _silent_overflow()
 
-    def _raise_any_error(self, data: Json, is_error: bool = False) -> None:
+    def raise_any_error(self, data: Json, is_error: bool = False) -> None:
         if is_error or data.get("error") or data.get("object") == "error":
             fields = data["error"] if isinstance(data.get("error"), dict) else data
             code = str(fields.get("code"))
@@ -206,7 +217,7 @@ class OpenAi(Adapter):
                 exchange.note_end_marker()
                 return True
             chunk = parse_object(event.data)
-            self._raise_any_error(chunk, event.name == "error")
+            self.raise_any_error(chunk, event.name == "error")
             if self.normalise(chunk, exchange) or b"\n" in event.data:
                 stream.add(chunk)
             else:

@@ -15,9 +15,10 @@ from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error
 from gateway.upstreams.llamacpp.completions import Mender, needs_mending
 from gateway.upstreams.llamacpp.props import RoutedModels, capabilities_in, field
-from gateway.upstreams.llamacpp.requests import count_body, rephrase_chat
+from gateway.upstreams.llamacpp.requests import count_body, rephrase_chat, rephrase_infill
 from gateway.upstreams.openai import OpenAi
 
+_NATIVE_KINDS = ("infill", "tokenization", "detokenization")  # their routes are not under /v1
 _OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repeat_penalty"}
 # Another upstream may be able to do these.
 _UNSUPPORTED = re.compile(
@@ -33,7 +34,7 @@ class LlamaCpp(OpenAi):
     is_self_hosted = True
     routes_start_at_root = True
     prefix = "/v1"
-    kinds = ("chat", "completion", "embedding", "token_count")
+    kinds = ("chat", "completion", "embedding", "token_count", "rerank", "transcription", *_NATIVE_KINDS)
     _routed: RoutedModels | None = None  # where the server is a router
     _is_asleep = False
 
@@ -56,6 +57,12 @@ class LlamaCpp(OpenAi):
         if exchange.call.reports_stop and self._can_match_stops(exchange.body):
             return OpenAi.answer(_Stopping(self, stops_of(exchange.body)), exchange)
         return super().answer(exchange)
+
+    async def relay(self, exchange: Exchange, path: str) -> None:
+        call = exchange.call
+        if call.kind == "infill":
+            rephrase_infill(exchange)
+        await super().relay(exchange, call.operation.path if call.kind in _NATIVE_KINDS else path)
 
     def _can_match_stops(self, body: Json) -> bool:
         """The operator's settings can rule out one stream of plain text with running counts."""

@@ -8,6 +8,8 @@ from gateway.upstreams.llamacpp.patterns import with_readable_patterns
 from gateway.upstreams.llamacpp.props import field
 from gateway.upstreams.text import take_prefill_flags, unsupported
 
+_RECORDED_FIELDS = ("content", "stop_type", "tokens_evaluated", "tokens_predicted", "timings/cache_n")
+
 
 def rephrase_chat(exchange: Exchange) -> None:
     take_prefill_flags(exchange)
@@ -26,6 +28,15 @@ def rephrase_chat(exchange: Exchange) -> None:
         body["stream"] = True
     elif exchange.is_prefill and not body.get("stream"):  # it refuses to stream logprobs beside tools
         exchange.expect_echo()
+
+
+def rephrase_infill(exchange: Exchange) -> None:
+    body = exchange.body
+    for name in ("max_tokens", "max_completion_tokens"):
+        if name in body:
+            body["n_predict"] = body.pop(name)
+    if body.get("response_fields"):  # the client still gets only those that it named
+        body["response_fields"] = [*body["response_fields"], *_RECORDED_FIELDS]
 
 
 def count_body(exchange: Exchange) -> Json:

@@ -1,0 +1,129 @@
+"""Makes the calls whose reply is passed on in the upstream's own format: reranking, audio, images and infill."""
+
+import asyncio
+import re
+from typing import Any
+
+from gateway.core.errors import Fault, UpstreamError
+from gateway.core.forms import FormPart, write_form
+from gateway.core.json_size import count_marks
+from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.media import UNKNOWN_TYPE, MediaBytes, Tally, media_type_in
+from gateway.core.normalise import MALFORMED
+from gateway.operations.relayed import Relayed
+from gateway.upstreams.connections import Response
+from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.http import parse_json, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.openai import OpenAi
+from gateway.upstreams.providers.faults import discount_quotation
+
+_LARGE_BYTES = 2**18
+_MAX_ERROR_BYTES = 2**16
+_MAX_VALUES = 2_000_000
+_NO_ROUTE_STATUSES = (404, 405, 501)
+# LM Studio says the first with status 200, and vLLM the second with 400.
+_NO_ROUTE = re.compile(r"unexpected endpoint|the model does not support", re.IGNORECASE)
+_UNREADABLE_AUDIO = ("failed to read audio", "failed to read WAV", "FFmpeg conversion failed")  # whisper-server's words
+_SAFE_HEADER = re.compile(r"[ -~]{1,200}")
+
+
+async def relay(adapter: OpenAi, exchange: Exchange, path: str) -> None:
+    operation = exchange.call.operation
+    assert isinstance(operation, Relayed)
+    async with await _post(adapter, exchange, path) as response:
+        if _SAFE_HEADER.fullmatch(request_id := response.headers.get("x-request-id", "")):
+            exchange.upstream_request_id = request_id
+        try:
+            if not 200 <= response.status < 300:
+                raise await _refusal(adapter, response, exchange)
+            read = _pass_on_bytes if operation.streams_bytes else _read_whole
+            exchange.set_reply(await read(adapter, response, exchange, operation))
+        except UpstreamError as error:
+            if _lacks_route(error):
+                error.fault, error.message = Fault.UNSUPPORTED, f"does not offer {operation.plural} ({error.message})"
+            elif (error.detail or "").startswith(_UNREADABLE_AUDIO):  # another upstream may know its format
+                error.fault, error.message = Fault.UNSUPPORTED, "could not read the audio"
+            raise
+
+
+async def _post(adapter: OpenAi, exchange: Exchange, path: str) -> Response:
+    upload = exchange.call.upload
+    if not upload:
+        return await adapter.http.post(path, exchange.body, exchange)
+    fields = exchange.body.copy()
+    del fields["file"]
+    about = exchange.call.body["file"]
+    data, content_type = write_form(
+        fields, FormPart("file", about["filename"], about["media_type"], memoryview(upload))
+    )
+    return await adapter.http.post(path, data, exchange, {"Content-Type": content_type})
+
+
+async def _refusal(adapter: OpenAi, response: Response, exchange: Exchange) -> UpstreamError:
+    body = await read_error(response)
+    error = adapter.error(response.status, body, retry_after_of(response))
+    discount_quotation(error, body, exchange.body)
+    return error
+
+
+def _lacks_route(error: UpstreamError) -> bool:
+    words = error.detail or ""
+    if error.fault is Fault.NOT_FOUND and "model" in f"{error.code} {words}".lower():
+        return False
+    return error.status in _NO_ROUTE_STATUSES or bool(_NO_ROUTE.match(words))
+
+
+async def _read_whole(adapter: OpenAi, response: Response, exchange: Exchange, operation: Relayed) -> Json:
+    data = await read_body(response, exchange.max_bytes)
+    arguments = data, exchange, operation
+    if len(data) <= _MAX_ERROR_BYTES and type(reported := parse_json(data)) is dict:
+        adapter.raise_any_error(reported)  # whisper-server gives every error the status 200
+    return await asyncio.to_thread(_reply_in, *arguments) if len(data) > _LARGE_BYTES else _reply_in(*arguments)
+
+
+def _reply_in(data: bytes, exchange: Exchange, operation: Relayed) -> Json:
+    try:
+        answer = _text_in(data) if operation.wants_text(exchange.body) else _json_in(data)
+        return operation.read_reply(answer, exchange.public_name, exchange.body, exchange.call.body)
+    except MALFORMED:
+        raise UpstreamError(Fault.BAD_REPLY, f"sent a reply that is not one for {operation.plural}") from None
+
+
+def _json_in(data: bytes) -> Any:
+    if count_marks(data) > _MAX_VALUES:
+        raise UpstreamError(Fault.BAD_REPLY, f"sent a reply with more than {_MAX_VALUES:,} values")
+    return parse_json(data)
+
+
+def _text_in(data: bytes) -> str:
+    if data.startswith(b'{"text"') and loads_or_none(data):
+        raise UpstreamError(Fault.UNSUPPORTED, "answered in JSON, and not in this `response_format`")
+    return data.decode(errors="replace")
+
+
+async def _pass_on_bytes(adapter: OpenAi, response: Response, exchange: Exchange, operation: Relayed) -> Json:
+    content_type = response.headers.get("Content-Type", UNKNOWN_TYPE)
+    if not _is_audio(content_type):
+        if type(reported := await read_error(response)) is dict:
+            adapter.raise_any_error(reported)
+        raise UpstreamError(Fault.BAD_REPLY, "sent something that is not audio")
+    if "Content-Length" not in response.headers and "chunked" not in response.headers.get("Transfer-Encoding", ""):
+        raise UpstreamError(Fault.BAD_REPLY, "sent audio with neither a length nor chunks, so a cut would go unseen")
+    tally = Tally(content_type)
+
+    def so_far() -> Json:
+        return operation.read_reply(tally.description(), exchange.public_name, exchange.body, exchange.call.body)
+
+    while data := await read_some(response):
+        tally.add(data)
+        exchange.passed_on = so_far
+        await exchange.pass_on(MediaBytes(data, content_type))
+    if not tally.size:
+        raise UpstreamError(Fault.BAD_REPLY, "sent no audio")
+    return so_far()
+
+
+def _is_audio(content_type: str) -> bool:
+    media_type = media_type_in(content_type)
+    is_known = media_type.startswith("audio/") or media_type in (UNKNOWN_TYPE, "application/ogg")
+    return is_known and content_type.lower().startswith(media_type) and bool(_SAFE_HEADER.fullmatch(content_type))
