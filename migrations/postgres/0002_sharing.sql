@@ -134,61 +134,76 @@ BEGIN
     );
 END $$;
 
--- An account's counts, without the cost of the request that asks. It is STABLE, so that it reads holdings, requests and
--- `spend` in one snapshot: a cost is in exactly one of them.
-CREATE FUNCTION standing_of(asked demand, asker text, moment timestamptz) RETURNS standing LANGUAGE plpgsql STABLE AS $$
+-- The part of a standing that takes a look at each of the account's running requests.
+CREATE TYPE tally AS (
+    active bigint, reserved_tokens numeric, ended_tokens numeric,
+    reserved_cost double precision, spent_today double precision, spent_this_month double precision
+);
+
+-- Without the cost of the request that asks. It is STABLE, so that it reads holdings, requests and `spend` in one
+-- snapshot: a cost is in exactly one of them.
+CREATE FUNCTION tally_of(asked demand, asker text) RETURNS tally LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    today CONSTANT date := (moment AT TIME ZONE 'UTC')::date;
+    today CONSTANT date := (clock_timestamp() AT TIME ZONE 'UTC')::date;
     first_day CONSTANT date := today - (extract(day FROM today)::integer - 1);
-    counts standing := (0, (0, 0, 0), (0, 0, 0), 0, 0, 0, 0);
-    minute minute_count;
-    ended_tokens numeric;
-    unwritten_today double precision;
-    unwritten_this_month double precision;
+    counts tally;
 BEGIN
     SELECT
-        count(*) FILTER (WHERE is_active AND NOT has_ended),
-        coalesce(sum(tokens) FILTER (WHERE NOT has_ended), 0),
-        coalesce(sum(used_tokens) FILTER (WHERE has_ended AND tokens IS NOT NULL), 0),
-        coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for IS NULL AND request_id <> asker), 0),
-        coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for = today), 0),
-        coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for >= first_day), 0)
-    INTO counts.active, counts.reserved_tokens, ended_tokens, counts.reserved_cost, unwritten_today, unwritten_this_month
+        active, reserved_tokens, ended_tokens, reserved_cost,
+        written_today + unwritten_today, written_this_month + unwritten_this_month
+    INTO counts
     FROM (
         SELECT
-            request_id, is_active, tokens, settled_for,
-            -- A frozen gateway's `interrupted` request may still be running.
-            coalesce(logged.outcome NOT IN ('running', 'interrupted'), settled_for IS NOT NULL) AS has_ended,
-            coalesce(logged.prompt_tokens, 0)::numeric + coalesce(logged.completion_tokens, 0) AS used_tokens,
-            greatest(holding.cost - coalesce(logged.cost, 0), 0) AS uncharged
-        FROM holding LEFT JOIN LATERAL (SELECT * FROM request WHERE id = request_id LIMIT 1) AS logged ON true
-        WHERE (owner, name, user_digest) = (asked.owner, asked.name, asked.user_digest)
-    ) AS held;
+            count(*) FILTER (WHERE is_active AND NOT has_ended) AS active,
+            coalesce(sum(tokens) FILTER (WHERE NOT has_ended), 0) AS reserved_tokens,
+            coalesce(sum(used_tokens) FILTER (WHERE has_ended AND tokens IS NOT NULL), 0) AS ended_tokens,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for IS NULL AND request_id <> asker), 0)
+                AS reserved_cost,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for = today), 0) AS unwritten_today,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for >= first_day), 0) AS unwritten_this_month
+        FROM (
+            SELECT
+                request_id, is_active, tokens, settled_for,
+                -- A frozen gateway's `interrupted` request may still be running.
+                coalesce(logged.outcome NOT IN ('running', 'interrupted'), settled_for IS NOT NULL) AS has_ended,
+                coalesce(logged.prompt_tokens, 0)::numeric + coalesce(logged.completion_tokens, 0) AS used_tokens,
+                greatest(holding.cost - coalesce(logged.cost, 0), 0) AS uncharged
+            FROM holding LEFT JOIN LATERAL (SELECT * FROM request WHERE id = request_id LIMIT 1) AS logged ON true
+            WHERE (owner, name, user_digest) = (asked.owner, asked.name, asked.user_digest)
+        ) AS holdings
+    ) AS held, (
+        SELECT
+            greatest(coalesce(sum(cost) FILTER (WHERE day = today), 0), 0) AS written_today,
+            greatest(coalesce(sum(cost) FILTER (WHERE day >= first_day), 0), 0) AS written_this_month
+        FROM (
+            SELECT day, cost FROM spend
+            WHERE (owner, name, user_digest) = (asked.owner, asked.name, asked.user_digest) AND day >= first_day
+            UNION ALL  -- its earlier attempts, which the demand has as `billed`
+            SELECT (started_at AT TIME ZONE 'UTC')::date, -cost FROM request WHERE id = asker AND asked.billed > 0
+        ) AS charges
+    ) AS spent;
+    RETURN counts;
+END $$;
 
-    SELECT
-        greatest(coalesce(sum(cost) FILTER (WHERE day = today), 0), 0) + unwritten_today,
-        greatest(coalesce(sum(cost) FILTER (WHERE day >= first_day), 0), 0) + unwritten_this_month
-    INTO counts.spent_today, counts.spent_this_month
-    FROM (
-        SELECT day, cost FROM spend
-        WHERE (owner, name, user_digest) = (asked.owner, asked.name, asked.user_digest) AND day >= first_day
-        UNION ALL  -- its earlier attempts, which the demand has as `billed`
-        SELECT (started_at AT TIME ZONE 'UTC')::date, -cost FROM request WHERE id = asker AND asked.billed > 0
-    ) AS charges;
-
+CREATE FUNCTION standing_of(asked demand, held tally, moment timestamptz) RETURNS standing LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    requests minute_count := (0, 0, 0);
+    tokens minute_count := (0, 0, 0);
+BEGIN
     IF asked.requests_per_minute IS NOT NULL THEN
-        counts.requests := count_minute(asked, 'requests', asked.requests_per_minute, moment);
+        requests := count_minute(asked, 'requests', asked.requests_per_minute, moment);
     END IF;
     IF asked.tokens_per_minute IS NOT NULL THEN
-        minute := count_minute(asked, 'tokens', asked.tokens_per_minute - ended_tokens, moment);
-        IF ended_tokens > 0 THEN  -- their minute begins when they are settled, in a moment
-            minute.used := minute.used + ended_tokens;
-            minute.empties_in := 60;
-            minute.frees_in := CASE WHEN ended_tokens >= asked.tokens_per_minute THEN 60 ELSE minute.frees_in END;
+        tokens := count_minute(asked, 'tokens', asked.tokens_per_minute - held.ended_tokens, moment);
+        IF held.ended_tokens > 0 THEN  -- their minute begins when they are settled, in a moment
+            tokens.used := tokens.used + held.ended_tokens;
+            tokens.empties_in := 60;
+            tokens.frees_in := CASE WHEN held.ended_tokens >= asked.tokens_per_minute THEN 60 ELSE tokens.frees_in END;
         END IF;
-        counts.tokens := minute;
     END IF;
-    RETURN counts;
+    RETURN (
+        held.active, requests, tokens, held.reserved_tokens, held.spent_today, held.spent_this_month, held.reserved_cost
+    )::standing;
 END $$;
 
 -- `exceeded` in gateway/access/ledger.py, with the sums in the same order, so that both round alike.
@@ -202,33 +217,72 @@ RETURN (
     )
 ) IS TRUE;
 
--- Grants all the demands or none, and returns the standing that each was shown.
-CREATE FUNCTION take_demands(run_id bigint, asker text, demands jsonb) RETURNS standing[] LANGUAGE plpgsql AS $$
+-- Returns the account's tally with the demand in it, provided that the request had reserved no cost before.
+CREATE FUNCTION grant_demand(run_id bigint, asker text, asked demand, held tally) RETURNS tally LANGUAGE plpgsql AS $$
 DECLARE
-    all_asked CONSTANT demand[] := ARRAY(SELECT jsonb_populate_recordset(NULL::demand, demands));
-    asked demand;
-    counts standing;
-    shown standing[] := '{}';
-    is_refused boolean := false;
+    counted_tokens CONSTANT numeric := CASE WHEN asked.tokens_per_minute IS NOT NULL THEN asked.tokens END;
 BEGIN
-    FOREACH asked IN ARRAY all_asked LOOP
-        counts := standing_of(asked, asker, clock_timestamp());
-        shown := shown || counts;
-        is_refused := is_refused OR is_exceeded(asked, counts);
-    END LOOP;
-    FOREACH asked IN ARRAY all_asked LOOP
-        CONTINUE WHEN is_refused OR NOT (asked.is_start OR asked.tokens IS NOT NULL OR asked.cost IS NOT NULL);
-        INSERT INTO holding VALUES (
-            asker, asked.owner, asked.name, asked.user_digest, run_id, asked.is_start,
-            CASE WHEN asked.tokens_per_minute IS NOT NULL THEN asked.tokens END, coalesce(asked.cost, 0)
-        )
-        ON CONFLICT (request_id, owner, name, user_digest) DO UPDATE SET
-            is_active = holding.is_active OR excluded.is_active,
-            tokens = coalesce(excluded.tokens, holding.tokens),
-            cost = coalesce(asked.cost, holding.cost);
-        IF asked.is_start AND asked.requests_per_minute IS NOT NULL THEN
-            PERFORM add_to_minute(asked.owner, asked.name, asked.user_digest, 'requests', 1);
-        END IF;
+    IF NOT asked.is_start AND asked.tokens IS NULL AND asked.cost IS NULL THEN
+        RETURN held;
+    END IF;
+    INSERT INTO holding VALUES (
+        asker, asked.owner, asked.name, asked.user_digest, run_id, asked.is_start, counted_tokens, coalesce(asked.cost, 0)
+    )
+    ON CONFLICT (request_id, owner, name, user_digest) DO UPDATE SET
+        is_active = holding.is_active OR excluded.is_active,
+        tokens = coalesce(excluded.tokens, holding.tokens),
+        cost = coalesce(asked.cost, holding.cost);
+    IF asked.is_start AND asked.requests_per_minute IS NOT NULL THEN
+        PERFORM add_to_minute(asked.owner, asked.name, asked.user_digest, 'requests', 1);
+    END IF;
+    held.active := held.active + asked.is_start::integer;
+    held.reserved_tokens := held.reserved_tokens + coalesce(counted_tokens, 0);
+    held.reserved_cost := held.reserved_cost + coalesce(asked.cost, 0);
+    RETURN held;
+END $$;
+
+-- Grants each take all its demands or none, and returns the standings that each was shown.
+-- An account is tallied once for all the takes. Otherwise a burst would cost the square of its size.
+CREATE FUNCTION decide_takes(run_id bigint, takes jsonb) RETURNS json[] LANGUAGE plpgsql AS $$
+DECLARE
+    take record;
+    asked demand;
+    account text;
+    accounts text[] := '{}';
+    tallies tally[] := '{}';  -- in the places of `accounts`
+    place integer;
+    places integer[];         -- of this take's accounts
+    counts standing;
+    standings standing[];
+    is_refused boolean;
+    shown json[] := '{}';
+BEGIN
+    FOR take IN SELECT * FROM jsonb_to_recordset(takes) AS (request_id text, has_cost boolean, demands demand[]) LOOP
+        places := '{}';
+        standings := '{}';
+        is_refused := false;
+        FOREACH asked IN ARRAY take.demands LOOP
+            account := asked.owner || ' ' || asked.user_digest || ' ' || asked.name;
+            place := coalesce(array_position(accounts, account), cardinality(accounts) + 1);
+            accounts[place] := account;
+            places := places || place;
+            IF take.has_cost OR tallies[place] IS NULL THEN
+                tallies[place] := tally_of(asked, take.request_id);
+            END IF;
+            counts := standing_of(asked, tallies[place], clock_timestamp());
+            standings := standings || counts;
+            is_refused := is_refused OR is_exceeded(asked, counts);
+        END LOOP;
+        FOR number IN 1..cardinality(places) LOOP
+            place := places[number];
+            IF NOT is_refused THEN
+                tallies[place] := grant_demand(run_id, take.request_id, take.demands[number], tallies[place]);
+            END IF;
+            IF take.has_cost THEN  -- which its tallies leave out, so they are no use to the next take
+                tallies[place] := NULL;
+            END IF;
+        END LOOP;
+        shown := shown || to_json(standings);
     END LOOP;
     RETURN shown;
 END $$;
@@ -266,20 +320,26 @@ BEGIN
     RETURN '{}';
 END $$;
 
--- The shares of its budgets that this request is the first to find reached.
-CREATE FUNCTION reach_thresholds(ended settlement, percents integer[]) RETURNS threshold[] LANGUAGE plpgsql AS $$
+-- The shares of budgets that these settlements are the first to find reached.
+CREATE FUNCTION reach_thresholds(settlements settlement[], percents integer[]) RETURNS threshold[]
+LANGUAGE plpgsql AS $$
 DECLARE
     today CONSTANT date := (clock_timestamp() AT TIME ZONE 'UTC')::date;
+    charged record;
     asked demand;
-    counts standing;
+    counts tally;
     share threshold;
     reached threshold[] := '{}';
 BEGIN
-    FOR asked IN SELECT * FROM jsonb_populate_recordset(NULL::demand, ended.accounts) LOOP
+    FOR charged IN
+        SELECT (array_agg(request_id ORDER BY ordinality))[1] AS request_id, account
+        FROM unnest(settlements) WITH ORDINALITY, jsonb_array_elements(accounts) AS account GROUP BY account
+    LOOP
+        asked := jsonb_populate_record(NULL::demand, charged.account);
         CONTINUE WHEN asked.day_budget IS NULL AND asked.month_budget IS NULL;
-        counts := standing_of(asked, '', clock_timestamp());
+        counts := tally_of(asked, '');
         FOR share IN
-            SELECT asked.owner, asked.name, asked.user_digest, period, first_day, percent, budget, ended.request_id
+            SELECT asked.owner, asked.name, asked.user_digest, period, first_day, percent, budget, charged.request_id
             FROM unnest(percents) AS percent, (VALUES
                 ('day', today, asked.day_budget, counts.spent_today),
                 ('month', today - (extract(day FROM today)::integer - 1), asked.month_budget, counts.spent_this_month)
@@ -307,10 +367,8 @@ SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     settlements CONSTANT settlement[] := ARRAY(SELECT jsonb_populate_recordset(NULL::settlement, sent -> 'settlements'));
     ended settlement;
-    take jsonb;
     charges spend[] := '{}';
     reached threshold[] := '{}';
-    shown json[] := '{}';
 BEGIN
     PERFORM enter_channel(run_id, 'ledger', own_epoch, is_reclaim);
     -- One lock for a key or a team, with all its users.
@@ -329,15 +387,10 @@ BEGIN
     IF cardinality(charges) > 0 THEN
         PERFORM add_spend(charges);
     END IF;
-    FOREACH ended IN ARRAY settlements LOOP
-        IF ended.cost > 0 THEN
-            reached := reached || reach_thresholds(ended, translate(sent ->> 'percents', '[]', '{}')::integer[]);
-        END IF;
-    END LOOP;
-    FOR take IN SELECT jsonb_array_elements(sent -> 'takes') LOOP
-        shown := shown || to_json(take_demands(run_id, take ->> 'request_id', take -> 'demands'));
-    END LOOP;
-    RETURN json_build_object('standings', shown, 'thresholds', reached);
+    IF cardinality(settlements) > 0 THEN
+        reached := reach_thresholds(settlements, translate(sent ->> 'percents', '[]', '{}')::integer[]);
+    END IF;
+    RETURN json_build_object('standings', decide_takes(run_id, sent -> 'takes'), 'thresholds', reached);
 END $$;
 
 -- Slots

@@ -38,6 +38,9 @@ class Books:
         ledger.settle(f"req_{taken.number}", accounts, Charge(day or timestamp()[:10], tokens, cost))
         return await ledger.standing(accounts[0][0])
 
+    def use_one_ledger(self):
+        self._ledgers = self._ledgers[:1]
+
     def _ledger_of(self, number):
         return self._ledgers[number % len(self._ledgers)]
 
@@ -127,6 +130,19 @@ async def test_a_reservation_replaces_the_requests_own_and_ends_as_spend(books):
     assert (standing.spent_today, standing.spent_this_month, standing.reserved_cost) == (1, 1, 0.5)
     assert (await books.take(Demand(USER, quota, cost=0))).limit == "spent"
     assert (await books.take(Demand(KEY, quota, cost=0))).limit is None
+
+
+async def test_takes_that_arrive_together_each_see_all_before_them(books):
+    quota = Quota(max_concurrency=100, tokens_per_minute=10_000, budget=Budget(day=100))
+    new = [Demand(account, quota, is_start=True, tokens=10, cost=1) for account in (KEY, TEAM)]
+    first = await books.take(*new)
+    again = Demand(KEY, quota, cost=5)
+    refused = [new[0], Demand(TEAM, Quota(max_concurrency=1), is_start=True)]
+    takes = [(new, None), (refused, None), ([again], first), (new, None), (new, None)]
+    books.use_one_ledger()
+    taken = await asyncio.gather(*(books.take(*demands, after=after) for demands, after in takes))
+    seen = [(each.standing.active, each.standing.reserved_tokens, each.standing.reserved_cost) for each in taken]
+    assert seen == [(1, 10, 1), (2, 20, 2), (2, 20, 1), (2, 20, 6), (3, 30, 7)]
 
 
 async def test_only_the_current_period_counts(books):

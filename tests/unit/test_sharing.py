@@ -32,6 +32,10 @@ CHARGE_ROW = """
     after AS (UPDATE request SET cost = $2, outcome = $3, prompt_tokens = 7 WHERE id = $1 RETURNING request AS whole)
     SELECT add_spend(charges_of(whole, $2 - before.cost)) FROM before, after
 """
+COUNT_LOOKS = """
+    CREATE FUNCTION tally_of(demand, text) RETURNS tally LANGUAGE sql
+    AS $$ SELECT nextval('looks'); SELECT true_tally_of($1, $2) $$
+"""
 
 
 @pytest.fixture
@@ -100,6 +104,18 @@ async def test_a_take_is_one_round_and_a_request_without_limits_none(nodes):
     assert ledger.rounds == nodes[0].peers._slots.rounds == 0
     await ledger.take("req_1", [DEMAND, DEMAND._replace(account=Account("team", "t"))])
     assert ledger.rounds == 1
+
+
+async def test_a_round_looks_at_a_keys_running_requests_once(nodes, postgres_url):
+    query(postgres_url, "CREATE SEQUENCE looks")
+    query(postgres_url, "ALTER FUNCTION tally_of RENAME TO true_tally_of")
+    query(postgres_url, COUNT_LOOKS)
+    one, demand = nodes[0], DEMAND._replace(quota=Quota(budget=Budget(day=1000)))
+    await asyncio.gather(*(one.ledger.take(f"req_{number}", [demand]) for number in range(50)))
+    for number in range(50):
+        settle(one, f"req_{number}", cost=1)
+    await one.quiet()
+    assert query(postgres_url, "SELECT last_value FROM looks") == [{"last_value": 2}]
 
 
 @pytest.mark.parametrize("turns", range(4))

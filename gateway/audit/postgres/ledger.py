@@ -106,10 +106,7 @@ class SharedLedger(Channel):
             "held": self._holdings() if is_reclaim else [],
             "settlements": [_encode_settlement(settlement) for settlement in self._sent_settlements],
             "percents": THRESHOLDS,
-            "takes": [
-                {"request_id": take.request_id, "demands": [_encode_demand(demand) for demand in take.demands]}
-                for take in self._sent_takes
-            ],
+            "takes": [self._encode_take(take) for take in self._sent_takes],
         }
 
     def receive(self, answer: Any) -> None:
@@ -143,6 +140,14 @@ class SharedLedger(Channel):
         self._takes.append(_Take(request_id, demands, self._loop.create_future()))
         self.send_soon()
         return self._takes[-1].standings
+
+    def _encode_take(self, take: _Take) -> Json:
+        has_reserved = any(holding["cost"] for holding in self._held.get(take.request_id, {}).values())
+        return {
+            "request_id": take.request_id,
+            "has_cost": has_reserved or any(demand.billed for demand in take.demands),
+            "demands": [_encode_demand(demand) for demand in take.demands],
+        }
 
     def _note_decision(self, request_id: str, demands: Sequence[Demand], standings: list[Standing]) -> None:
         held = self._held.get(request_id)
