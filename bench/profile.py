@@ -61,9 +61,10 @@ def sample(shape):
         if not stacks.exists():
             sys.exit("py-spy took no samples. It needs the right to read another process's memory.")
         counts = Counter()
-        for line in stacks.read_text().splitlines():
+        for line in stacks.read_text(errors="replace").splitlines():
             stack, _, count = line.rpartition(" ")
-            counts[part_of(stack.split(";"))] += int(count)
+            if count.isdecimal():  # reading a running process now and then gives a torn name, with line breaks in it
+                counts[part_of(stack.split(";"))] += int(count)
     return counts
 
 
