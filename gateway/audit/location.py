@@ -14,10 +14,14 @@ else:
         """Stands for the union, which msgspec does not allow in the configuration's structs."""
 
 
+# Any URL, also inside quotes; USER:PASSWORD@HOST; and libpq's `host=... password=...`.
+_NOT_A_PATH = re.compile(r"://|^\W*postgres(ql)?:|^[^/\\:]+:[^/\\]*@|(^|\s)(host|dbname|password)\s*=")
+
+
 def parse_database(text: str) -> Database:
     """Raises a ValueError that quotes nothing. A mistyped URL must not become a file that is named after a password."""
     if PostgresUrl.is_one(text):
         return PostgresUrl(text)
-    if not text or re.match(r"\s*[\w+:.-]+://", text):
+    if not text or _NOT_A_PATH.search(text):
         raise ValueError("must be a path, or a URL that starts with postgresql://")
     return Path(text)
