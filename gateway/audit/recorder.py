@@ -27,7 +27,6 @@ class Recorder:
         self.record = Record(endpoint)
         self._writer = writer
         self._is_required = is_required
-        writer.open_records += 1
 
     @property
     def client(self) -> str:
@@ -149,7 +148,6 @@ class Recorder:
         """End the record, or correct its end. There is nothing to await, so a cancellation cannot skip it."""
         record = self.record
         outcome = error.outcome if error else "ok"
-        self._writer.open_records -= record.outcome == "running"
         record.status, record.duration_ms = status, milliseconds_since(record.clock)
         if error:
             record.error, record.error_detail = error.message[:_MAX_ERROR_LENGTH], error.detail

@@ -22,10 +22,10 @@ class Writer:
     def __init__(self, committer: Committer) -> None:
         self.committer = committer
         self.failure: str | None = None
-        self.open_records = 0  # of requests that have not ended
         self.failed_commits = 0
         self.unrecorded_total = 0
         self._loop = asyncio.get_running_loop()
+        self._running: set[Record] = set()
         self._dirty: dict[Record, None] = {}
         self._updates: dict[Record, None] = {}  # to rows that exist, which are cheaper in a batch of their own
         self._events: list[Event] = []
@@ -52,6 +52,10 @@ class Writer:
 
     def save(self, record: Record) -> None:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
+        if record.outcome == "running":
+            self._running.add(record)
+        else:
+            self._running.discard(record)
         if record.is_lost:
             return
         if record.seq is None and record.outcome != "running":
@@ -67,7 +71,7 @@ class Writer:
         self._dirty[record] = None
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
-        if self._is_flush_due or self.open_records > (record.outcome == "running"):
+        if self._is_flush_due or len(self._running) > (record in self._running):
             self._flush_soon()
         else:
             self._flush()  # there is no other request to share the commit with
