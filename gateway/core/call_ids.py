@@ -16,7 +16,7 @@ from gateway.core.jsonio import Json, dumps
 
 # What Anthropic's API and its clients accept.
 PORTABLE = re.compile(r"[a-zA-Z0-9_-]+")
-_PACKED = "call_gw_"
+PACKED = "call_gw_"
 
 
 class CallId(NamedTuple):
@@ -28,14 +28,14 @@ def pack(call_id: str, signature: str | None = None) -> str:
     """A `PORTABLE` id from which `unpack` gets both back. One that needs no packing stays as it is."""
     if signature is None and PORTABLE.fullmatch(call_id):
         return call_id
-    return _PACKED + base64.urlsafe_b64encode(dumps((call_id, signature))).decode().rstrip("=")
+    return PACKED + base64.urlsafe_b64encode(dumps((call_id, signature))).decode().rstrip("=")
 
 
 def unpack(call_id: str) -> CallId:
-    if not call_id.startswith(_PACKED):
+    if not call_id.startswith(PACKED):
         return CallId(call_id)
     try:
-        return msgspec.json.decode(base64.urlsafe_b64decode(call_id.removeprefix(_PACKED) + "=="), type=CallId)
+        return msgspec.json.decode(base64.urlsafe_b64decode(call_id.removeprefix(PACKED) + "=="), type=CallId)
     except (ValueError, msgspec.DecodeError):
         return CallId(call_id)
 

@@ -93,6 +93,11 @@ class BlockDialect(Dialect):
         return self.take_events()
 
     def add_delta(self, delta: Json) -> None:
+        block = self.open_block
+        if len(delta) == 1 and block and block.kind == "text" and (text := delta.get("content")) and not self._waiting:
+            block.fragments.append(text)  # what nearly every token does
+            self.extend(block, text)
+            return
         for kind, text in _texts(delta):
             self._add_text(kind, text)
         for call in delta.get("tool_calls", ()):

@@ -1,6 +1,6 @@
 """Tool call ids that every client accepts. Upstreams write anything, such as `functions.weather:0`."""
 
-from gateway.core.call_ids import pack, unpack
+from gateway.core.call_ids import PACKED, pack, unpack
 
 
 class ClientCallIds:
@@ -19,5 +19,7 @@ class ClientCallIds:
 
 def upstream_call_id(client_id: str) -> str:
     """The id as the upstream wrote it, since some models read the function's name from it."""
+    if not client_id.startswith(PACKED):
+        return client_id
     original, signature = unpack(client_id)
     return client_id if signature or not original else original  # a signature is for the adapter to take out

@@ -55,6 +55,8 @@ def file_part(**file: object) -> Json:
 
 def _split(parts: list[Json]) -> tuple[str, list[Json]]:
     """The text, and the parts that are not text."""
+    if len(parts) == 1 and parts[0]["type"] == "text":
+        return parts[0]["text"], []
     text = "\n".join([part["text"] for part in parts if part["type"] == "text"])
     return text, [part for part in parts if part["type"] != "text"]
 
@@ -75,6 +77,7 @@ class ChatRequest:
         expect_fields(self.body, _CARRIED)
         self.tools: dict[str, Json] = {}
         self._messages: list[Json] = []
+        self._last = -1  # the latest message's position
         # By a message's position and field: texts to join at the end, since adding to a string each time is quadratic.
         self._texts: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         # By a message's position: the tool results that follow it, and the parts of a user message after those.
@@ -90,8 +93,8 @@ class ChatRequest:
         self._dropped[prefix + printable_name(name)] = None
 
     def drop_others(self, holder: Json, known: Collection[str], prefix: str = "") -> None:
-        for name, value in holder.items():
-            if name not in known and value is not None:
+        for name in holder:
+            if name not in known and holder[name] is not None:
                 self.drop(name, prefix)
 
     def drop_tool(self, kind: str) -> None:
@@ -109,13 +112,13 @@ class ChatRequest:
         if text:
             # Those at the start become one, as many chat templates take no more.
             if len(self._messages) != 1 or not self._can_extend("system"):
-                self._messages.append({"role": "system"})
+                self._add_message({"role": "system"})
             self._texts[self._last, "content"].append(text)
         self._attach(self._last, "the system message", attachments)
 
     def add_user(self, parts: list[Json]) -> None:
         parts = self._attachments.pop(self._last, []) + parts
-        self._messages.append({"role": "user", "content": _content(parts)})
+        self._add_message({"role": "user", "content": _content(parts)})
 
     def add_assistant(self, parts: list[Json]) -> None:
         text, attachments = _split(parts)
@@ -181,20 +184,20 @@ class ChatRequest:
             self.body["tools"] = list(self.tools.values())
         else:
             self.body.pop("parallel_tool_calls", None)
-        check_request("chat", self.body)
+        # The messages and tools were built here, from values that the dialect has checked.
+        check_request("chat", self.body | {"messages": self.body["messages"][:1], "tools": None})
         return Call("chat", self.body, list(self._dropped), is_translated=True)
 
-    @property
-    def _last(self) -> int:
-        """The latest message's position, which is -1 before the first."""
-        return len(self._messages) - 1
+    def _add_message(self, message: Json) -> None:
+        self._messages.append(message)
+        self._last += 1
 
     def _can_extend(self, role: str) -> bool:
         return bool(self._messages) and self._messages[-1]["role"] == role and self._last not in self._results
 
     def _assistant_turn(self) -> Json:
         if not self._can_extend("assistant"):
-            self._messages.append({"role": "assistant", "content": ""})
+            self._add_message({"role": "assistant", "content": ""})
         return self._messages[-1]
 
     def _attach(self, position: int, owner: str, attachments: list[Json]) -> None:

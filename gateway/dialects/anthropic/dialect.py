@@ -142,7 +142,8 @@ class Messages(BlockDialect):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _delta(self, block: Block, kind: str, field: str, text: str) -> None:
-        self._event("content_block_delta", index=block.index, delta={"type": kind, field: text})
+        event = {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
+        self.send(b"event: content_block_delta\ndata: %b\n\n" % dumps(event))
 
     def _event(self, kind: str, **fields: object) -> None:
         self.send(encode_event({"type": kind, **fields}, kind))

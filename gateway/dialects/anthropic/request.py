@@ -4,7 +4,6 @@ An upstream that speaks this API gets the request as it came. So only a malforme
 the inner form cannot carry is named.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from gateway.core.call import Call
@@ -26,9 +25,12 @@ _FIELDS = {
     "tools": ARRAY,
 }
 _TOOL = {"type": STRING, "name": STRING, "description": STRING, "input_schema": OBJECT, "strict": BOOLEAN}
+_CONTENT = STRING + ARRAY
+_NEVER_TRANSLATED = ("cache_control", "citations")
+_TYPE_ALONE = {"type"}
 # What is read of each block that is translated.
 _BLOCK_FIELDS = {
-    kind: {"type", "cache_control", "citations", *names}
+    kind: {"type", *names}
     for kind, names in {
         "text": ("text",),
         "image": ("source",),
@@ -100,15 +102,13 @@ def _set_output(request: ChatRequest, sent: Json) -> None:
 
 def _add_tools(request: ChatRequest, tools: list[Any], choice: Json | None) -> None:
     for position, tool in enumerate(tools):
-        where = f"tools[{position}]"
-        if (kind := optional_string(expect(tool, OBJECT, where), "type", where)) not in ("", "custom"):
-            request.drop_tool(kind)
-            continue
-        expect_fields(tool, _TOOL, f"{where}.")
-        name = required_string(tool, "name", where)
-        schema = expect(tool.get("input_schema"), OBJECT, f"{where}.input_schema")
-        request.add_tool(name, tool.get("description") or "", schema, tool.get("strict"))
-        request.drop_others(tool, _TOOL, "tools.")
+        # An agent sends dozens with each request, and nearly all have just these three fields.
+        if type(tool) is dict and len(tool) == 3:
+            name, description, schema = tool.get("name"), tool.get("description"), tool.get("input_schema")
+            if type(name) is str and type(description) is str and type(schema) is dict:
+                request.add_tool(name, description, schema)
+                continue
+        _add_tool(request, tool, f"tools[{position}]")
     if choice is None:
         return
     expect_fields(choice, {"disable_parallel_tool_use": BOOLEAN}, "tool_choice.")
@@ -124,20 +124,38 @@ def _add_tools(request: ChatRequest, tools: list[Any], choice: Json | None) -> N
         request.body["parallel_tool_calls"] = False
 
 
-def _blocks(request: ChatRequest, content: Any, param: str) -> Iterator[tuple[str, Json, str]]:
-    """Each block of `content`, after its type and before its place in the request."""
-    if type(expect(content, STRING + ARRAY, param)) is str:
-        yield "text", text_part(content), param
+def _add_tool(request: ChatRequest, tool: Any, where: str) -> None:
+    if (kind := optional_string(expect(tool, OBJECT, where), "type", where)) not in ("", "custom"):
+        request.drop_tool(kind)
         return
-    for position, block in enumerate(content):
+    expect_fields(tool, _TOOL, f"{where}.")
+    name = required_string(tool, "name", where)
+    schema = expect(tool.get("input_schema"), OBJECT, f"{where}.input_schema")
+    request.add_tool(name, tool.get("description") or "", schema, tool.get("strict"))
+    request.drop_others(tool, _TOOL, "tools.")
+
+
+def _blocks(request: ChatRequest, content: Any, param: str) -> list[tuple[str, Json, str]]:
+    """Each block of `content`, after its type and before its place in the request."""
+    if type(content) is str:
+        return [("text", text_part(content), param)]
+    blocks = []
+    for position, block in enumerate(expect(content, _CONTENT, param)):
         where = f"{param}[{position}]"
-        kind = required_string(expect(block, OBJECT, where), "type", where)
-        for name in ("cache_control", "citations"):
-            if block.get(name):
-                request.drop(name)
-        if kind in _BLOCK_FIELDS:
-            request.drop_others(block, _BLOCK_FIELDS[kind], "messages.")
-        yield kind, block, where
+        if type(block) is not dict or type(kind := block.get("type")) is not str:
+            kind = required_string(expect(block, OBJECT, where), "type", where)
+        if not block.keys() <= _BLOCK_FIELDS.get(kind, _TYPE_ALONE):
+            _drop_extras(request, kind, block)
+        blocks.append((kind, block, where))
+    return blocks
+
+
+def _drop_extras(request: ChatRequest, kind: str, block: Json) -> None:
+    for name in _NEVER_TRANSLATED:
+        if block.get(name):
+            request.drop(name)
+    if kind in _BLOCK_FIELDS:
+        request.drop_others(block, _BLOCK_FIELDS[kind].union(_NEVER_TRANSLATED), "messages.")
 
 
 def _add_message(request: ChatRequest, message: Any, param: str) -> None:
@@ -145,7 +163,8 @@ def _add_message(request: ChatRequest, message: Any, param: str) -> None:
     if role not in _ADD_TURN:
         raise invalid(f"{param}.role", "must be 'user', 'assistant' or 'system'")
     _ADD_TURN[role](request, message.get("content"), f"{param}.content")
-    request.drop_others(message, ("role", "content"), "messages.")
+    if len(message) > 2 or "content" not in message:
+        request.drop_others(message, ("role", "content"), "messages.")
 
 
 def _add_system(request: ChatRequest, content: Any, param: str) -> None:
@@ -166,7 +185,8 @@ def _add_user(request: ChatRequest, content: Any, param: str) -> None:
     for kind, block, where in _blocks(request, content, param):
         if kind == "tool_result":
             has_results = True
-            expect_fields(block, {"is_error": BOOLEAN}, f"{where}.")
+            if "is_error" in block:
+                expect_fields(block, {"is_error": BOOLEAN}, f"{where}.")
             result = [] if block.get("content") is None else _all_parts(request, block["content"], f"{where}.content")
             prefix = "Error: " if block.get("is_error") else ""
             request.add_tool_result(required_string(block, "tool_use_id", where), result, prefix)
@@ -195,6 +215,8 @@ _ADD_TURN = {"user": _add_user, "assistant": _add_assistant, "system": _add_syst
 
 
 def _all_parts(request: ChatRequest, content: Any, param: str) -> list[Json]:
+    if type(content) is str:
+        return [text_part(content)]
     return [part for block in _blocks(request, content, param) for part in _parts(request, *block)]
 
 
