@@ -69,8 +69,7 @@ def url_of(server):
 
 
 @contextmanager
-def _running(program, model, *arguments):
-    port = free_port()
+def _running(program, model, port, *arguments):
     command = [program, "-m", model, "--host", "127.0.0.1", "--port", str(port), "-t", "1", *arguments]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -85,12 +84,15 @@ def _running(program, model, *arguments):
 
 def running_llama_server(*arguments, model=None):
     """A real llama-server, by default with the small model. Yields its URL."""
-    return _running(llama_server(), model or small_model(), *arguments)
+    return _running(llama_server(), model or small_model(), free_port(), *arguments)
 
 
 def running_whisper_server(*arguments):
     """A real whisper-server with whisper-tiny. Yields its URL."""
-    return _running(whisper_server(), whisper_model(), *arguments)
+    program, model = whisper_server(), whisper_model()
+    with socket.create_server(("127.0.0.1", 0)) as listener:  # it cannot bind the kind of port that `free_port` gives
+        port = listener.getsockname()[1]
+    return _running(program, model, port, *arguments)
 
 
 def _answers(url):

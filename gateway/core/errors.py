@@ -141,4 +141,5 @@ class UpstreamError(Exception):
         self.repeatable = repeatable
         self.repair = repair
         self.verbatim: VerbatimError | None = None
+        self.lacks_route = False  # the upstream does not offer this kind of call
         self.is_verdict = False  # of a content filter, which no other attempt may get round

@@ -123,7 +123,8 @@ def error_when_none_is_left(model: str, history: History) -> ApiError | None:
     errors = _last_errors(history)
     if not errors:
         return None
-    # An upstream that lacks the model says nothing about the request, so the others' failures decide.
+    # An upstream that lacks the route or the model says nothing about the request, so the others' failures decide.
+    errors = {target: error for target, error in errors.items() if not error.lacks_route} or errors
     telling = {target: error for target, error in errors.items() if error.fault is not Fault.NOT_FOUND}
     target, last = next(reversed((telling or errors).items()))
     faults = {error.fault for error in telling.values()}

@@ -78,7 +78,9 @@ class Selection:
         """What the client is told once no upstream is left."""
         if self._waited_too_long:
             return ApiError(429, "No upstream had a free slot in time", "queue_timeout", retry_after=1)
-        if error := upstreams_error or self._spending.refusal:
+        # Where those that were asked are unable, it is the budget that stands in the way.
+        is_unable = upstreams_error is not None and upstreams_error.code == "unsupported_feature"
+        if error := (is_unable and self._spending.refusal) or upstreams_error or self._spending.refusal:
             return error
         if self._lacking == _UNNAMED:
             message = (

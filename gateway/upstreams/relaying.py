@@ -41,6 +41,7 @@ async def relay(adapter: OpenAi, exchange: Exchange, path: str) -> None:
         except UpstreamError as error:
             if _lacks_route(error):
                 error.fault, error.message = Fault.UNSUPPORTED, f"does not offer {operation.plural} ({error.message})"
+                error.lacks_route = True
             elif (error.detail or "").startswith(_UNREADABLE_AUDIO):  # another upstream may know its format
                 error.fault, error.message = Fault.UNSUPPORTED, "could not read the audio"
             raise

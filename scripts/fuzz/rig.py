@@ -20,7 +20,7 @@ from gateway.audit.refusals import RefusalQuota
 from gateway.audit.sqlite.writing import open_store
 from gateway.config.load import parse_config
 from gateway.core.errors import UpstreamError
-from gateway.dialects import ROUTES
+from gateway.dialects import dialect_at
 from gateway.server import state
 from gateway.server.api_request import ApiRequest
 from gateway.upstreams import TYPES
@@ -28,6 +28,7 @@ from gateway.upstreams.transport.base import Response
 from scripts.fuzz.clock import HurriedLoop
 
 MODEL = "m"
+JSON = "application/json"
 # The adapter for the gateway's own gpt4all child, as a type that starts no child.
 _UNLAUNCHED = {"gpt4all-child": "gateway.upstreams.gpt4all:Gpt4All"}
 _WRITES_PER_DATABASE = 5000
@@ -48,13 +49,14 @@ class Served(NamedTuple):
     body: bytes
 
 
-def serve(upstreams, route, body, answer) -> Served:
+def serve(upstreams, route, body, answer, content_type=JSON) -> Served:
     """What a client gets for one request. `answer(path, body)` gives the `Reply` to each call of an upstream.
 
     `upstreams` are as in the configuration file, without names or addresses.
     """
     with patch.dict(TYPES, _UNLAUNCHED), asyncio.Runner(loop_factory=HurriedLoop) as runner:
-        return runner.get_loop().run_until_complete(_serve(_config(json.dumps(upstreams)), route, body, answer))
+        serving = _serve(_config(json.dumps(upstreams)), route, body, answer, content_type)
+        return runner.get_loop().run_until_complete(serving)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,12 +67,12 @@ def _config(upstreams):
     return parse_config(json.dumps(settings).encode(), "fuzz", Path())
 
 
-async def _serve(config, route, body, answer):
+async def _serve(config, route, body, answer, content_type):
     async def send(target, data, connect, fresh):
         return _Response(answer(target.url.path, data))
 
     async def handle(request):
-        return await ApiRequest(gateway, request, ROUTES[route], route).serve(ApiRequest.call_model)
+        return await ApiRequest(gateway, request, dialect_at(route), route).serve(ApiRequest.call_model)
 
     gateway = _gateway_without_a_log(config)
     gateway.router.connections.send = send
@@ -81,7 +83,7 @@ async def _serve(config, route, body, answer):
                 await backend.adapter.list_models()
                 await backend.adapter.missing_models()
         client = _Client(web.Server(handle, access_log=None)())
-        return await client.post(route, body)
+        return await client.post(route, body, content_type)
     finally:
         await gateway.router.close()
         gateway.writer.flush()
@@ -164,11 +166,10 @@ class _Client(asyncio.Transport):
         self._received = bytearray()
         self._closed = asyncio.Event()
 
-    async def post(self, route, body):
+    async def post(self, route, body, content_type):
         self._server.connection_made(self)
-        self._server.data_received(
-            b"POST %b HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (route.encode(), len(body), body)
-        )
+        head = f"POST {route} HTTP/1.0\r\nContent-Type: {content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
+        self._server.data_received(head.encode("latin-1") + body)
         async with asyncio.timeout(600):
             await self._closed.wait()
         self._server.connection_lost(None)

@@ -3,7 +3,7 @@
 from functools import partial
 from random import Random
 
-from scripts.fuzz import files, traffic
+from scripts.fuzz import files, relayed, traffic
 from scripts.fuzz.replies import FAMILIES
 
 _DIALECTS = {
@@ -21,6 +21,7 @@ TARGETS = {
     "gguf": files.damaged_gguf,
     **{name: partial(traffic.damaged_request, route) for name, route in _DIALECTS.items()},
     **{name: partial(traffic.damaged_replies, name) for name in FAMILIES},
+    **{name: partial(relayed.damaged_traffic, name) for name in relayed.ROUTES},
     "joint": traffic.resumed_stream,
 }
 CASES = {case.__name__: case for case in (files.Events, files.ConfigFile, files.GgufFile, traffic.Traffic)}

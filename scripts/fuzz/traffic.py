@@ -10,7 +10,7 @@ from gateway.core.jsonio import dumps
 from scripts.fuzz.mutation import Mutator, cut_up, damage, words_in
 from scripts.fuzz.replies import FAMILIES, Family, Seed
 from scripts.fuzz.requests import REQUESTS
-from scripts.fuzz.rig import Reply, Served, serve
+from scripts.fuzz.rig import JSON, Reply, Served, serve
 
 SSE_TOKENS = (b"data:", b"data: ", b"event: error\n", b"id:", b":", b"\n", b"\r\n", b"[DONE]", b'"', b"\\", b"{", b"}")
 _NOT_FOUND = Seed({"error": "Not found"}, status=404)
@@ -31,6 +31,7 @@ class Traffic(Struct):
     route: str
     body: str  # as Latin-1
     replies: dict[str, list[Reply]] = {}  # by path, in order
+    content_type: str = JSON
 
     def run(self, invent=None) -> Served:
         """`invent(path, body)` gives the replies that are not here yet, and they are kept."""
@@ -43,7 +44,7 @@ class Traffic(Struct):
             asked[path] += 1
             return replies[asked[path] - 1]
 
-        return serve(self.upstreams, self.route, self.body.encode("latin-1"), answer)
+        return serve(self.upstreams, self.route, self.body.encode("latin-1"), answer, self.content_type)
 
 
 def reply_of(seed: Seed) -> Reply:

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from gateway.dialects.openai import ChatCompletions
+from scripts.fuzz import relayed
 from scripts.fuzz.__main__ import main
 from scripts.fuzz.replies import FAMILIES
 from scripts.fuzz.targets import TARGETS, draw
@@ -23,7 +24,7 @@ def test_seeded_inputs_cause_no_fault(target):
         assert fault is None, f"input {number}: {fault.trace}"
 
 
-@pytest.mark.parametrize("target", [*FAMILIES, "chat", "messages", "responses"])
+@pytest.mark.parametrize("target", [*FAMILIES, "chat", "messages", "responses", *relayed.ROUTES])
 def test_some_inputs_are_answered_and_some_are_not(target):
     """Otherwise the seeds have gone stale, and every input ends at the same early check."""
     statuses = Counter(draw(target, 1, number)[1]().status for number in range(RUNS))
