@@ -5,6 +5,7 @@ that the charts have a day to show.
 """
 
 import asyncio
+import json
 import math
 import random
 import sqlite3
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack, closing
+from itertools import product
 from pathlib import Path
 
 from gateway.audit.record import timestamp
@@ -27,13 +29,21 @@ QUESTIONS = {
     "ide": ["Why does this test fail only on Mondays?", "Rewrite this loop as a comprehension."],
 }
 MODELS = {"support": ["chat"] * 7 + ["large"], "batch": ["chat"], "ide": ["coder"] * 5 + ["large"]}
-CALL = {"id": "call_1", "type": "function", "function": {"name": "find_order", "arguments": '{"number": 4821}'}}
-CONVERSATION = [
-    {"role": "system", "content": "You answer questions about orders. Look an order up before you answer."},
-    {"role": "user", "content": "Is order 4821 still under warranty?"},
-    {"role": "assistant", "content": None, "tool_calls": [CALL]},
-    {"role": "tool", "tool_call_id": "call_1", "content": '{"months_since_delivery": 14, "warranty_months": 24}'},
+AGENT = [{"role": "system", "content": "You are a coding agent. Read before you edit, and run the tests afterwards."}]
+AGENT_STEPS = [
+    ("read_file", {"path": "billing/week.py"}, "def week_start(day):\n    return day - timedelta(day.weekday() or 7)"),
+    ("read_file", {"path": ".env"}, "TZ=Europe/Zürich\nALERTS_TO=oncall@example.com"),
+    (
+        "write_file",
+        {
+            "path": "billing/week.py",
+            "text": 'def week_start(day):\n    """Monday."""\n    return day - timedelta(day.weekday())',
+        },
+        "Wrote 3 lines.",
+    ),
+    ("shell", {"command": "pytest tests/test_week.py -q"}, "....\n4 passed in 0.21s"),
 ]
+VIEWS = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 844}}
 chance = random.Random(1)
 
 
@@ -61,6 +71,7 @@ def configuration(first, second, cloud):
     return {
         "node": "gateway-1",
         "routing": {"retries": 0, "cooldown": 0},
+        "guards": [{"name": "personal-data", "detect": ["email"], "action": "record"}],
         "keys": [{"name": name, "key": f"{name}-key"} for name in QUESTIONS]
         + [{"name": "ops", "key": "ops-key", "roles": ["admin"]}],
         "upstreams": [
@@ -101,6 +112,48 @@ async def send_traffic(gateway):
         connection.executemany("UPDATE request SET started_at = ? WHERE id = ?", sent)
 
 
+async def run_agent(gateway, servers):
+    """A tool loop with a failover and a compacted history. Returns the id of its longest request."""
+
+    async def turn(history, answer, fails_first=False):
+        script = [scripted.after(0.2, scripted.reply(scripted.completion(answer)))]
+        script[:0] = [scripted.after(0.1, scripted.failure(503, "Loading model"))] * fails_first
+        for server in servers:
+            server.script = script  # one list, whichever member of the pool is asked
+        named = {"x-conversation-id": "fix-week-start"}
+        return await gateway.chat("ide-key", named, model="coder", messages=history, user="dana", temperature=0.2)
+
+    history = [*AGENT, {"role": "user", "content": QUESTIONS["ide"][0]}]
+    for number, (name, arguments, result) in enumerate(AGENT_STEPS, 1):
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        call = {"role": "assistant", "tool_calls": [{"id": f"call_{number}", "type": "function", "function": function}]}
+        longest = await turn(history, call | {"content": None}, fails_first=number == len(AGENT_STEPS))
+        history += [call, {"role": "tool", "tool_call_id": f"call_{number}", "content": result}]
+    summary = {"role": "user", "content": "So far: week_start went back seven days on a Monday, and has been changed."}
+    await turn([*AGENT, summary, *history[-2:]], {"content": "Fixed. Monday's weekday is 0, which `or 7` made a week."})
+    return longest.id
+
+
+async def save_every_page(page, url, request_id, folder):
+    paths = {
+        "overview": "",
+        "requests": "/requests?since=2h",
+        "search": "/requests?text=weekday",
+        "mistake": "/requests?since=teatime&tried=gpu-1",
+        "request": f"/requests/{request_id}?text=weekday",
+        "conversations": "/conversations",
+        "conversation": "/conversation?id=fix-week-start",
+        "keys": "/keys",
+        "key": "/keys?name=ide",
+    }
+    for name, path in paths.items():
+        await page.goto(f"{url}/ui{path}")
+        for (view, size), scheme in product(VIEWS.items(), ("light", "dark")):
+            await page.set_viewport_size(size)
+            await page.emulate_media(color_scheme=scheme)
+            await page.screenshot(path=folder / f"{name}-{view}-{scheme}.png", full_page=True)
+
+
 async def main(folder):
     async with AsyncExitStack() as stack:
         servers = [model_server(0.12), model_server(0.15), model_server(0.3)]
@@ -112,25 +165,19 @@ async def main(folder):
         await gateway.start()
         await send_traffic(gateway)
         await gateway.chat("support-key", model="small")
-        servers[0].script = [scripted.after(0.1, scripted.failure(503, "Loading model"))]
-        while servers[0].script:
-            failover = await gateway.chat("support-key", messages=CONVERSATION, stream=True, temperature=0.2)
+        request_id = await run_agent(gateway, servers[:2])
         for number, model in enumerate(["chat"] * 13 + ["large"] * 2):
             fields = {"model": model, "user": "patient", "messages": [{"role": "user", "content": f"Ticket {number}"}]}
             stack.callback(asyncio.create_task(gateway.chat("batch-key", stream=True, **fields)).cancel)
         await until(lambda: sum(server.active for server in servers) == 15)
 
         browser = await stack.enter_async_context(chromium())
-        page = await browser.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=1.5)
+        page = await browser.new_page(viewport=VIEWS["desktop"], device_scale_factor=1 if folder else 1.5)
         await sign_in(page, f"{gateway.url}/ui", "ops-key")
         if folder is None:
             await page.screenshot(path=ROOT / "docs" / "dashboard.png", full_page=True)
-            return
-        for name, path in {"overview": "", "list": "/requests", "request": f"/requests/{failover.id}"}.items():
-            await page.goto(f"{gateway.url}/ui{path}")
-            for scheme in ("light", "dark"):
-                await page.emulate_media(color_scheme=scheme)
-                await page.screenshot(path=folder / f"{name}-{scheme}.png", full_page=True)
+        else:
+            await save_every_page(page, gateway.url, request_id, folder)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,29 @@ Refused requests are stored too, so any shape can arrive. What cannot be underst
 
 from typing import Any, Literal, NamedTuple
 
+from gateway.audit.outline import outline, readable_arguments
 from gateway.core.jsonio import Json, dumps, loads
+
+_ATTACHMENTS = ("image_url", "input_audio", "audio_url", "video_url", "file", "input_image", "input_file")
 
 
 class Part(NamedTuple):
-    kind: Literal["text", "reasoning", "refusal", "tool_call", "function_call", "attachment", "joint"]
+    kind: Literal[
+        "text", "reasoning", "refusal", "tool_call", "function_call", "tool_result", "attachment", "data", "joint"
+    ]
     text: str  # for a call, its arguments; for an attachment, its address, unless it was sent inline
-    name: str = ""  # of the function that is called, or of the attachment's type, or the upstream after a joint
+    name: str = (
+        ""  # of the function that is called, or the type of an attachment or of data, or the upstream after a joint
+    )
     call_id: str = ""
     # Of an attachment that was sent inline:
     media_type: str = ""
     size: int | None = None
+
+    @property
+    def readable(self) -> str:
+        """The text, with a call's arguments unescaped."""
+        return readable_arguments(self.text) if self.kind in ("tool_call", "function_call") else self.text
 
 
 class Message(NamedTuple):
@@ -77,9 +89,10 @@ def _parts(message: Json) -> list[Part]:
     parts = []
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         parts.append(Part("reasoning", as_text(reasoning)))
-    content = message.get("content")
-    items = content if isinstance(content, list) else [content]
-    parts += [_content(item) for item in items if item not in (None, "")]
+    for item in _items(message.get("content")):
+        parts += (
+            _tool_result(item) if isinstance(item, dict) and item.get("type") == "tool_result" else [_content(item)]
+        )
     if message.get("refusal"):
         parts.append(Part("refusal", as_text(message["refusal"])))
     if isinstance(calls := message.get("tool_calls"), list):
@@ -89,12 +102,39 @@ def _parts(message: Json) -> list[Part]:
     return parts
 
 
+def _items(content: Any) -> list[Any]:
+    return [item for item in (content if isinstance(content, list) else [content]) if item not in (None, "")]
+
+
 def _content(item: Any) -> Part:
-    if not isinstance(item, dict):
-        return Part("text", as_text(item))
-    if isinstance(item.get("text"), str):
-        return Part("text", item["text"])
-    kind = _label(item.get("type"))
+    """A refused Messages request is stored untranslated, so Anthropic's blocks are read too."""
+    match item:
+        case {"text": str(text)}:
+            return Part("text", text)
+        case {"type": "thinking", "thinking": str(text)}:
+            return Part("reasoning", text)
+        case {"type": "tool_use"}:
+            return _tool_call({"id": item.get("id"), "function": item})
+        case {"type": str(kind), "source": {"type": "base64", "data": str(data)} as source}:
+            return Part("attachment", "", kind, media_type=_label(source.get("media_type"))[:60], size=len(data))
+        case {"type": str(kind), "source": {"url": str(url)}}:
+            return Part("attachment", url, kind)
+        case {"type": str(kind)} if kind in _ATTACHMENTS:
+            return _attachment(kind, item)
+        case dict():
+            fields = {name: value for name, value in item.items() if name != "type"}
+            return Part("data", outline(fields), _label(item.get("type")))
+    return Part("text", as_text(item))
+
+
+def _tool_result(block: Json) -> list[Part]:
+    parts = [_content(item) for item in _items(block.get("content"))]
+    text = "\n".join(part.text for part in parts if part.kind == "text")
+    result = Part("tool_result", text, "error" if block.get("is_error") else "", _label(block.get("tool_use_id")))
+    return [result, *(part for part in parts if part.kind != "text")]
+
+
+def _attachment(kind: str, item: Json) -> Part:
     source = item.get(kind, item)
     url = source.get("url") if isinstance(source, dict) else source
     if isinstance(url, str) and not url.startswith("data:"):

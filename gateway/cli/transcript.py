@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+from gateway.audit.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
+from gateway.audit.outline import outline
 from gateway.audit.store import Detail
 from gateway.audit.transcript import Message, Part, changes_of, read_choices, read_message, with_joints
+from gateway.audit.untranslated import unlisted_system, untranslated
 from gateway.cli.output import counted, emit, money, one_line, outcome_colour, print_rows, styled, visible
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, loads_or_none
 
 _ROLE_COLOURS = {"user": "cyan", "assistant": "green", "tool": "magenta"}
 _TIMES = {
@@ -30,28 +33,47 @@ def print_transcript(detail: Detail) -> None:
     request = detail.request
     outcome = styled(request["outcome"], fg=outcome_colour(request["outcome"]), bold=True)
     emit(f"{styled(request['id'], bold=True)}  {outcome}  {request['status'] or ''}".rstrip() + "\n")
-    for label, text in _facts(request):
+    findings = [("guard", f"{each['guard']} {what_was_found(each)}, {where_found(each)}") for each in detail.findings]
+    for label, text in (*_facts(request), *findings):
         if text:
             emit(f"  {styled(label.ljust(10), dim=True)}{one_line(text)}\n")
+    _print_content(detail)
+    _print_attempts(detail.attempts)
+
+
+def _print_content(detail: Detail) -> None:
+    request, messages = detail.request, [stored["json"] for stored in detail.messages]
+    sent = loads_or_none(request["request_json"] or "null")
     if request["request_json"] is None:
-        emit("\nThe log holds no content for this request: it was not kept, or has been pruned or erased.\n")
-    elif not detail.messages:
-        _section("request", [request["request_json"]])
-    for stored in detail.messages:
-        message = read_message(stored["json"])
+        emit(f"\n{why_no_content(request)}\n")
+    elif not messages:
+        _section("request", [outline(sent)])
+    for message in unlisted_system(request["endpoint"], sent, messages):
         _section(message.role, _paragraphs(message))
+    flagged = {finding["position"] for finding in detail.findings}
+    for position, message in enumerate(map(read_message, messages)):
+        note = f" (message {position + 1}, with a guard's finding)" if position in flagged else ""
+        _section(message.role, _paragraphs(message), note)
     choices = read_choices(detail.reply) or []
     for choice in choices:
         _section("assistant", _paragraphs(with_joints(choice, detail.attempts)), " (reply)")
     if detail.reply and not choices:
         _section("reply", [request["response_json"][:2000]])
-    if detail.attempts:
-        emit(f"\n{styled('attempts', bold=True)}\n")
-        rows = [{**attempt, "private": "yes" if attempt["private"] else "no"} for attempt in detail.attempts]
-        print_rows("table", _ATTEMPT_COLUMNS, [[[row[name] for name in _ATTEMPT_COLUMNS] for row in rows]])
-        for attempt in detail.attempts:
-            for note in _notes(attempt):
-                emit(f"  {attempt['number']}: {one_line(note)}\n")
+    if messages and (others := untranslated(request["endpoint"], sent, messages)):
+        emit(f"\n{styled('also in the request', bold=True)}\n{UNTRANSLATED}\n")
+        for other in others:
+            _section(other.role, [part.text for part in other.parts], f" ({other.name})")
+
+
+def _print_attempts(attempts: list[Json]) -> None:
+    if not attempts:
+        return
+    emit(f"\n{styled('attempts', bold=True)}\n")
+    rows = [{**attempt, "private": "yes" if attempt["private"] else "no"} for attempt in attempts]
+    print_rows("table", _ATTEMPT_COLUMNS, [[[row[name] for name in _ATTEMPT_COLUMNS] for row in rows]])
+    for attempt in attempts:
+        for note in _notes(attempt):
+            emit(f"  {attempt['number']}: {one_line(note)}\n")
 
 
 def _notes(attempt: Json) -> Iterator[str]:
@@ -69,6 +91,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
 
     yield "started", f"{request['started_at']} UTC on {request['node']}"
     yield "from", joined(key_name="key {}", team="team {}", end_user="user {}", client_ip="{}", user_agent="{}")
+    yield "part of", joined(conversation_id="conversation {}")
     yield "their id", request["client_request_id"]
     yield "asked", joined(endpoint="{}", model="model {}") + (", streamed" if request["stream"] else "")
     yield "upstream", joined(upstream="{}", upstream_model="model {}", finish_reason="finish_reason {}")
@@ -76,6 +99,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
     yield "tokens", tokens + (" (estimated)" if request["usage_estimated"] else "")
     yield "cost", money(request["cost"])
     yield "time", joined(**_TIMES)
+    yield "waited", joined(waited_for="in the queue of {}")
     yield "error", request["error"]
 
 
@@ -103,8 +127,17 @@ def _paragraph(part: Part) -> str:
         case "joint":
             return f"[resumed by {part.name}]"
         case "tool_call":
-            return f"[tool call {part.call_id}] {part.name}({part.text})"
+            return f"[tool call {part.call_id}] {_call(part)}"
         case "function_call":
-            return f"[function call] {part.name}({part.text})"
+            return f"[function call] {_call(part)}"
+        case "tool_result":
+            return f"[{part.name or 'result'} of {part.call_id}]\n{part.text}"
+        case "data":
+            return f"[{part.name}]\n{part.text}" if part.name else part.text
         case "attachment":
             return f"[{part.name}] {part.text}" if part.size is None else f"[{part.name}, {counted(part.size, 'byte')}]"
+
+
+def _call(part: Part) -> str:
+    lines = part.readable.split("\n")
+    return f"{part.name}({lines[0]})" if len(lines) == 1 else "\n  ".join([part.name, *lines])

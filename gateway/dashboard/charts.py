@@ -5,8 +5,9 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
+from gateway.audit.store import ANY_FAILURE
 from gateway.core.jsonio import Json
-from gateway.dashboard.rendering import compact, duration, money, requests_url, whole
+from gateway.dashboard.rendering import brief_time, compact, duration, money, requests_url, whole
 
 Format = Callable[[float | None], str]
 
@@ -22,7 +23,7 @@ class Series(NamedTuple):
 class Column(NamedTuple):
     x: float
     marks: list[tuple[str, float, float]]  # colour, top and height
-    tooltip: str
+    label: str
     url: str
 
 
@@ -37,14 +38,16 @@ class Chart(NamedTuple):
 
 def charts(buckets: list[Json], seconds: int) -> dict[str, Chart]:
     tokens = [Series("prompt_tokens", "in", "main"), Series("completion_tokens", "out", "second")]
-    errors = [Series("failed", "failed", "bad"), Series("rejected", "rejected", "warn")]
     waits = [Series("p50", "median", "main"), Series("p95", "p95", "second")]
     times = _times(buckets, seconds)
     return {
         "requests": _chart(buckets, times, [Series("requests", "requests", "main")], whole, compact),
         "tokens": _chart(buckets, times, tokens, whole, compact),
         "cost": _chart(buckets, times, [Series("cost", "cost", "main")], money, money),
-        "errors": _chart(buckets, times, errors, whole, compact),
+        "errors": _chart(buckets, times, [Series("failed", "errors", "bad")], whole, compact, outcome=ANY_FAILURE),
+        "rejected": _chart(
+            buckets, times, [Series("rejected", "rejected", "warn")], whole, compact, outcome="rejected"
+        ),
         "first_token": _chart(buckets, times, waits, duration, duration, is_stacked=False),
     }
 
@@ -56,7 +59,9 @@ def _chart(
     exactly: Format,
     briefly: Format,
     is_stacked: bool = True,
+    outcome: str | None = None,
 ) -> Chart:
+    """`outcome` is that of the requests which the bars count."""
     heights = [[bucket[each.field] or 0 for each in series] for bucket in buckets]
     highest = max(sum(values) if is_stacked else max(values) for values in heights)
     top = _round_up(highest if exactly is money else max(highest, 2))
@@ -70,8 +75,8 @@ def _chart(
                 y -= height
                 marks.append((each.colour, round(y, 2), round(height, 2)))
         numbers = ", ".join(f"{each.label} {exactly(bucket[each.field])}" for each in series)
-        url = requests_url(since=bucket["since"].removesuffix(":00.000000"), until=bucket["until"][:16])
-        columns.append(Column(round(index * width, 2), marks, f"{bucket['since'][:16]} UTC\n{numbers}", url))
+        url = requests_url(since=brief_time(bucket["since"]), until=brief_time(bucket["until"]), outcome=outcome)
+        columns.append(Column(round(index * width, 2), marks, f"{bucket['since'][5:16]} UTC: {numbers}", url))
     lines = [] if is_stacked else [(each.colour, _path(buckets, each.field, top)) for each in series]
     return Chart(series, columns, width, lines, [briefly(top), briefly(top / 2), "0"] if highest else [], times)
 

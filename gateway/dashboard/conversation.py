@@ -1,68 +1,48 @@
-"""Cuts a transcript down to what a page can show. The stored JSON is a link away."""
+"""The page of one conversation."""
 
-from typing import Any, NamedTuple
+import asyncio
 
-from gateway.audit.transcript import Message, Part, as_text, read_choices, with_joints
+from gateway.audit.dialogue import Placed, Turn, read_turns
+from gateway.audit.store import ReadableStore, Turns
+from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
+from gateway.dashboard.excerpts import ShownMessage, shown
+from gateway.dashboard.request import whole_number
 
-_MAX_CHARACTERS = 20_000  # of one message
-_MAX_SETTING_CHARACTERS = 2000
-_MAX_PARTS = 100
-_MAX_REPLIES = 16
-_MAX_LABEL = 200
-_CONVERSATION_FIELDS = ("messages", "input", "prompt", "system", "instructions")
-_LABELS = {"reasoning": "Reasoning", "refusal": "Refusal"}
-_STYLES = {"tool_call": "call", "function_call": "call"}
+TURNS_PER_PAGE = 25
+_MESSAGES_PER_TURN = 12
+_MAX_CHARACTERS = 4000  # of one message; the request's own page has more
+_MAX_REPLIES = 4
 
 
-class Excerpt(NamedTuple):
-    style: str  # text, reasoning, refusal, call, attachment or joint
-    text: str
-    label: str
-    call_id: str
-    omitted: int  # characters
+async def page(reader: ReadableStore, query: dict[str, str]) -> Json:
+    """It shows the stretch that has the turn numbered `turn`."""
+    wanted = max(whole_number(query, "turn") or 1, 1)
+    first = wanted - (wanted - 1) % TURNS_PER_PAGE
+    turns = await reader.turns(query.get("id", ""), first, TURNS_PER_PAGE)
+    if turns is None or not turns.listed:
+        what = "conversation with that id" if turns is None else "such turn of that conversation"
+        raise ApiError(404, f"The log has no {what}. It may have been pruned or erased.")
+    paging = {"first": first, "last": first + len(turns.listed) - 1, "size": TURNS_PER_PAGE}
+    return {"conversation": turns.conversation, "paging": paging, "turns": await asyncio.to_thread(_read, turns)}
 
 
-class ShownMessage(NamedTuple):
-    role: str
-    note: str
-    excerpts: list[Excerpt]
-    omitted_parts: int
+def _read(turns: Turns) -> list[Json]:
+    return [_shown_turn(turn) for turn in read_turns(turns)]
 
 
-def shown(message: Message) -> ShownMessage:
-    """Long parts share the room, and each keeps at least its start."""
-    excerpts, room = [], _MAX_CHARACTERS
-    for part in message.parts[:_MAX_PARTS]:
-        excerpts.append(_excerpt(part, max(room, _MAX_LABEL)))
-        room -= len(excerpts[-1].text)
-    note = f"result of {message.result_of[:_MAX_LABEL]}" if message.result_of else message.name[:_MAX_LABEL]
-    return ShownMessage(message.role[:_MAX_LABEL], note, excerpts, len(message.parts) - len(excerpts))
+def _shown_turn(turn: Turn) -> Json:
+    new_positions = {placed.position for placed in (*turn.messages, *(turn.edit.inserted if turn.edit else ()))}
+    return {
+        "turn": turn,
+        "messages": _latest(turn.messages),
+        "removed": _latest(turn.edit.removed) if turn.edit else [],
+        "inserted": _latest(turn.edit.inserted) if turn.edit else [],
+        "replies": [shown(choice, _MAX_CHARACTERS) for choice in turn.reply[:_MAX_REPLIES]],
+        # A finding in the history comes again with every turn, so it is told where its message is new.
+        "findings": [each for each in turn.findings if each["position"] is None or each["position"] in new_positions],
+    }
 
 
-def replies(reply: Any, attempts: list[Json]) -> list[ShownMessage]:
-    """Each choice of a reply. One without choices is shown as it is stored."""
-    if reply is None:
-        return []
-    choices = read_choices(reply)
-    if choices is None:
-        choices = [Message("assistant", [Part("text", as_text(reply))])]
-    return [shown(with_joints(choice, attempts)) for choice in choices[:_MAX_REPLIES]]
-
-
-def settings(sent: Any, has_messages: bool) -> list[Excerpt]:
-    """The request's fields, apart from those that the conversation shows."""
-    if sent is None:
-        return []
-    fields: Json = sent if isinstance(sent, dict) else {"body": sent}
-    names = [name for name in fields if not (has_messages and name in _CONVERSATION_FIELDS)][:_MAX_PARTS]
-    return [_excerpt(Part("text", as_text(fields[name]), name), _MAX_SETTING_CHARACTERS) for name in names]
-
-
-def _excerpt(part: Part, room: int) -> Excerpt:
-    text = part.text
-    if part.size is not None:
-        text = f"{part.media_type}, " if part.media_type else ""
-        text += f"{part.size:,} bytes as sent"
-    style, label = _STYLES.get(part.kind, part.kind), _LABELS.get(part.kind, part.name)
-    return Excerpt(style, text[:room], label[:_MAX_LABEL], part.call_id[:_MAX_LABEL], max(len(text) - room, 0))
+def _latest(messages: list[Placed]) -> list[tuple[int, ShownMessage]]:
+    return [(position, shown(message, _MAX_CHARACTERS)) for position, message in messages[-_MESSAGES_PER_TURN:]]

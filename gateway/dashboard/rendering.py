@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from gateway.audit.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
 from gateway.core.jsonio import Json
 
 NOTHING = "\N{EN DASH}"
@@ -48,8 +49,22 @@ def duration(milliseconds: float | None) -> str:
     return f"{milliseconds / 1000:.3g} s" if milliseconds < 120_000 else f"{milliseconds / 60_000:,.1f} min"
 
 
+def brief_time(moment: str) -> str:
+    """A time of the log's, to the second, and without seconds where it has none."""
+    return moment[:19].removesuffix(":00")
+
+
+def url(path: str, /, **query: object) -> str:
+    return f"{path}?{urlencode({name: value for name, value in query.items() if value})}".removesuffix("?")
+
+
 def requests_url(**filters: object) -> str:
-    return f"/ui/requests?{urlencode({name: value for name, value in filters.items() if value})}".rstrip("?")
+    return url("/ui/requests", **filters)
+
+
+def message_url(request_url: str, position: int, text: str | None = None) -> str:
+    """The request's page, open at a message. Pages count messages from 1."""
+    return f"{url(request_url, message=position + 1, text=text)}#message-{position + 1}"
 
 
 _templates = Environment(
@@ -61,4 +76,8 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {"whole": whole, "compact": compact, "money": money, "duration": duration}
-_templates.globals |= {"requests_url": requests_url, "NOTHING": NOTHING}
+_templates.globals |= {"NOTHING": NOTHING, "UNTRANSLATED": UNTRANSLATED}
+_templates.globals |= {
+    function.__name__: function
+    for function in (url, requests_url, message_url, what_was_found, where_found, why_no_content)
+}

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from importlib import resources
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 from aiohttp import web
 
@@ -12,9 +12,10 @@ from gateway.audit.opening import open_reader
 from gateway.audit.store import ReadableStore, StoreError
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
-from gateway.dashboard import keys, pages
+from gateway.dashboard import conversation, keys, listing, live, overview
+from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
-from gateway.dashboard.sessions import COOKIE, SESSION_SECONDS, Sessions, refuse_other_sites
+from gateway.dashboard.sessions import SESSION_SECONDS, Sessions, cookie_name, refuse_other_sites
 from gateway.server.state import Gateway
 
 _HEADERS = {
@@ -28,7 +29,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-_STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_STATIC = {"style.css": "text/css", "dashboard.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _QUERY_SECONDS = 30  # a reader holds back checkpoints
 _READS_AT_ONCE = 2
 _MAX_FORM_BYTES = 64 * 1024
@@ -79,22 +80,32 @@ class Dashboard:
         query = {name: _valid(value) for name, value in request.query.items() if value}
         match path:
             case []:
-                frame["live"] = pages.live(gateway)
-                return await self._page("overview.html", frame, lambda reader: pages.summary(reader, query))
+                frame["live"] = live.panel(gateway)
+                return await self._page("overview.html", frame, lambda reader: overview.summary(reader, query))
             case ["live"]:
-                return _html(render("live.html", {"live": pages.live(gateway)}))
+                for backend in gateway.router.backends.values():
+                    backend.check_if_quiet()
+                return _html(render("live.html", {"live": live.panel(gateway)}))
             case ["keys"]:
                 frame["token"] = key and self._sessions.form_token(request, key)
                 return await self._keys_page(frame, query, {})
             case ["requests"]:
-                frame["known"] = pages.known_names(gateway)
-                return await self._page("requests.html", frame, lambda reader: pages.listing(reader, query))
+                frame["known"] = listing.known_names(gateway)
+                return await self._page("requests.html", frame, lambda reader: listing.requests(reader, query))
+            case ["conversations"]:
+                frame["known"] = listing.known_names(gateway)
+                return await self._page(
+                    "conversations.html", frame, lambda reader: listing.conversations(reader, query)
+                )
+            case ["conversation"]:  # its id is the client's own text, which a path could not always hold
+                return await self._page("conversation.html", frame, lambda reader: conversation.page(reader, query))
             case ["requests", id]:
-                return await self._page("request.html", frame, lambda reader: pages.one(reader, id, query))
+                return await self._page("request.html", frame, lambda reader: request_page.page(reader, id, query))
             case ["requests", id, "request.json" | "response.json" as file]:
                 async with self._reading() as reader:
-                    body = await pages.stored_json(reader, id, file)
-                return web.Response(body=body, content_type="application/json", charset="utf-8")
+                    body = await request_page.stored_json(reader, id, file)
+                download = {"Content-Disposition": f"attachment; filename={quote(id, safe='')}-{file}"}
+                return web.Response(body=body, content_type="application/json", charset="utf-8", headers=download)
         raise ApiError(404, "There is no such page.")
 
     async def _change_key(self, request: web.Request, frame: Json, form: dict[str, str]) -> web.Response:
@@ -134,13 +145,15 @@ class Dashboard:
     async def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
         """The form posts to the page that was asked for, so that a link to a request survives signing in."""
         response = web.Response(status=303, headers={"Location": "/ui"})
+        name = cookie_name(request)
         if "sign_out" in form:
-            response.del_cookie(COOKIE, path="/ui")
+            response.del_cookie(name, path="/ui")
         else:
             cookie = await self._sessions.open(form.get("key", "").strip())
             is_https = request.headers.get("Origin", "").startswith("https:")  # a proxy ends TLS, so ask the browser
+            # Lax, so that a link in a chat or a ticket opens its page. Such a link can only read.
             response.set_cookie(
-                COOKIE, cookie, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Strict", secure=is_https
+                name, cookie, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Lax", secure=is_https
             )
             if (target := request.rel_url.raw_path_qs).isascii() and target.isprintable():
                 response.headers["Location"] = target
@@ -150,7 +163,7 @@ class Dashboard:
     async def _page(self, template: str, frame: Json, read: Callable[[ReadableStore], Awaitable[Json]]) -> web.Response:
         async with self._reading() as reader:
             values = frame | await read(reader)
-            return _html(await asyncio.to_thread(render, template, values))
+            return _html(await asyncio.to_thread(render, template, values), values.get("status", 200))
 
     @asynccontextmanager
     async def _reading(self) -> AsyncIterator[ReadableStore]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 import secrets
 import time
 from contextlib import suppress
@@ -15,9 +16,10 @@ from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
 from gateway.server.access import Access
 
-COOKIE = "gateway_session"
 SESSION_SECONDS = 12 * 3600
 _MAX_SESSIONS = 1000
+_COOKIE_PREFIX = "gateway_session"
+_MAX_COOKIES = 8
 
 
 class Sessions:
@@ -43,20 +45,10 @@ class Sessions:
             return None
         if _shows_key(request):
             return _admin(self._access.key_of(request))
-        if self._shared and (cookie := request.cookies.get(COOKIE)):
-            await self._announce_ends()
-            found = await self._shared.find(cookie)
-            self._open.pop(key_digest(cookie), None)
-            if found:
-                self._remember(cookie, found)
-        digest, ends_at = self._open.get(_cookie_digest(request), ("", 0))
-        self._access.keyring.require_verifiable(digest)
-        key = self._access.keyring.by_digest(digest)
-        if key is None or "admin" not in key.roles or ends_at < time.time():
-            if digest:
-                await self.close(request)
-            raise ApiError(401, "")
-        return key
+        for cookie in _cookies(request):
+            if key := await self._holder_of(cookie):
+                return key
+        raise ApiError(401, "")
 
     async def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
@@ -86,8 +78,13 @@ class Sessions:
         It is keyed with the viewer's own secret, so that it holds at every gateway.
         """
         headers = request.headers
-        shown = [headers.get("Authorization"), headers.get("x-api-key")] if _shows_key(request) else []
-        secret = ascii([request.cookies.get(COOKIE), *shown]).encode()
+        if _shows_key(request):
+            shown = [headers.get("Authorization"), headers.get("x-api-key")]
+        else:
+            shown = [next((each for each in _cookies(request) if key_digest(each) in self._open), None)]
+            if shown == [None]:
+                raise ApiError(401, "")
+        secret = ascii(shown).encode()
         return hmac.new(secret, f"form {viewer.name}".encode(), "sha256").hexdigest()
 
     def require_token(self, request: web.Request, viewer: Key, token: str) -> None:
@@ -95,10 +92,30 @@ class Sessions:
             raise ApiError(403, "The form is not from this sign-in. Load the page again.")
 
     async def close(self, request: web.Request) -> None:
-        if COOKIE in request.cookies:
-            self._open.pop(_cookie_digest(request), None)
-            if self._shared:
-                await self._shared.remove([_cookie_digest(request)])
+        """Another gateway's cookie is unknown here, and so goes on working there."""
+        await self._forget([key_digest(cookie) for cookie in _cookies(request)])
+
+    async def _holder_of(self, cookie: str) -> Key | None:
+        if self._shared:
+            await self._announce_ends()
+            found = await self._shared.find(cookie)
+            self._open.pop(key_digest(cookie), None)
+            if found:
+                self._remember(cookie, found)
+        digest, ends_at = self._open.get(key_digest(cookie), ("", 0))
+        self._access.keyring.require_verifiable(digest)
+        key = self._access.keyring.by_digest(digest)
+        if key and "admin" in key.roles and ends_at >= time.time():
+            return key
+        if digest:
+            await self._forget([key_digest(cookie)])
+        return None
+
+    async def _forget(self, cookie_digests: list[str]) -> None:
+        for cookie_digest in cookie_digests:
+            self._open.pop(cookie_digest, None)
+        if self._shared and cookie_digests:
+            await self._shared.remove(cookie_digests)
 
     def _remember(self, cookie: str, digest: str) -> None:
         if len(self._open) >= _MAX_SESSIONS:
@@ -118,6 +135,12 @@ class Sessions:
     async def _try_to_announce_ends(self) -> None:
         with suppress(StoreError):  # it is tried again before anyone is admitted here
             await self._announce_ends()
+
+
+def cookie_name(request: web.Request) -> str:
+    """A browser shares a host's cookies among its ports, so each port has a name of its own."""
+    port = re.search(r":([0-9]{1,5})$", request.headers.get("Host", ""))
+    return f"{_COOKIE_PREFIX}_{port[1]}" if port else _COOKIE_PREFIX
 
 
 def refuse_other_sites(request: web.Request) -> None:
@@ -140,8 +163,11 @@ def _shows_key(request: web.Request) -> bool:
     return request.headers.get("Authorization", "").lower().startswith("bearer ") or "x-api-key" in request.headers
 
 
-def _cookie_digest(request: web.Request) -> str:
-    return key_digest(request.cookies.get(COOKIE, ""))
+def _cookies(request: web.Request) -> list[str]:
+    """This port's first. Another's may hold too, where the gateways share a database."""
+    own = cookie_name(request)
+    names = sorted((name for name in request.cookies if name.startswith(_COOKIE_PREFIX)), key=lambda name: name != own)
+    return [request.cookies[name] for name in names[:_MAX_COOKIES]]
 
 
 def _is_local(request: web.Request) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gateway.config.schema import Config, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
+from gateway.routing.evidence import Evidence
 from gateway.routing.health import Health
 from gateway.routing.policy import Candidate
 from gateway.routing.queue import Queue
@@ -24,6 +25,11 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 5
 _WATCH_SECONDS_WHILE_DOWN = 1
 _MODEL_LIST_SECONDS = 30
+_CHECK_SECONDS = 5
+_CHECK_SECONDS_AT_A_PROVIDER = 20
+# A proxy may hide the health route, or a key may not open it: requests will tell.
+_HIDDEN_ROUTE = (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST)
+_NO_ANSWER = "did not answer its health check in time"
 
 
 class Backend:
@@ -33,6 +39,7 @@ class Backend:
         """`slots` are used unless the adapter has its own, as one that launches its models on this machine does."""
         self.upstream = upstream
         self.health = Health()
+        self.evidence = Evidence()
         self._plain_slots = slots
         self.report = Report()
         self.credit = 0.0  # its claim to the next request of an evenly loaded pool
@@ -41,6 +48,7 @@ class Backend:
         self.queue = queue
         self._calls: Counter[Adapter] = Counter()
         self._watcher: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._listing: asyncio.Task[dict[str, int | None]] | None = None
         self._listing_expires = 0.0
         self._is_retired = False
@@ -51,13 +59,17 @@ class Backend:
     def slots(self) -> Slots:
         return self.adapter.own_slots or self._plain_slots
 
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.adapter.is_self_hosted and self.upstream.url)
+
     def configure(self, upstream: Upstream, config: Config) -> None:
         previous, self.upstream = self.upstream, upstream
         self.timeouts = replace(config.timeouts, **upstream.timeouts)
         self.cooldown = config.routing.cooldown
         if _without_routing(upstream) != _without_routing(previous):
             if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):
-                self.health, self.report = Health(), Report()
+                self.health, self.evidence, self.report = Health(), Evidence(), Report()
                 self.probed.clear()
             replaced = self.adapter
             self._stop()
@@ -100,6 +112,29 @@ class Backend:
             self._listing = self._connections.spawn(self._list_models())
         return await asyncio.shield(self._listing)
 
+    def check_if_quiet(self) -> None:
+        """For someone who is looking: probe an upstream that has no watcher. Routing does not act on the result."""
+        if self.is_watched or not self.upstream.enabled or (self._checking and not self._checking.done()):
+            return
+        pause = _CHECK_SECONDS if self.upstream.private else _CHECK_SECONDS_AT_A_PROVIDER
+        now = time.monotonic()
+        if now - self.evidence.answered_at > _CHECK_SECONDS and now - self.evidence.checked_at > pause:
+            self._checking = asyncio.create_task(self._check())
+
+    async def _check(self) -> None:
+        problem = None
+        try:
+            async with asyncio.timeout(self.timeouts.connect):
+                await self.adapter.probe()
+        except TimeoutError:
+            problem = _NO_ANSWER
+        except UpstreamError as error:
+            if error.fault not in (*_HIDDEN_ROUTE, Fault.RATE_LIMITED, Fault.BAD_REPLY, Fault.OVERLOADED):
+                problem = error.message
+        except Exception:
+            log.exception("The health check of upstream '%s' failed", self.upstream.name)
+        self.evidence.note_check(problem)
+
     async def _list_models(self) -> dict[str, int | None]:
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(self.timeouts.connect):
@@ -112,14 +147,14 @@ class Backend:
     def _start(self) -> None:
         self.adapter = adapter_class(self.upstream)(self.upstream, self._connections)
         self._listing = None
-        if self.adapter.is_self_hosted and self.upstream.url:
+        if self.is_watched:
             self._watcher = asyncio.create_task(self._watch())
         else:
             self.probed.set()
 
     def _stop(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+        for task in filter(None, (self._watcher, self._checking)):
+            task.cancel()
         self._close_if_unused(self.adapter)
 
     def _close_if_unused(self, adapter: Adapter) -> None:
@@ -139,12 +174,12 @@ class Backend:
                 fault = error.fault if isinstance(error, UpstreamError) else Fault.TIMEOUT
                 if fault is Fault.OVERLOADED:
                     pass  # the gateway's own trouble says nothing about the upstream
-                elif fault in (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST):
-                    self._note_up(self.report)  # a proxy may hide the health route: requests will tell
+                elif fault in _HIDDEN_ROUTE:
+                    self._note_up(self.report)
                 else:
                     doubts += 1
                     if fault in (Fault.CONNECT, Fault.UNAVAILABLE) or doubts > 1 or not self.probed.is_set():
-                        self._note_down(getattr(error, "message", "did not answer its health check in time"))
+                        self._note_down(getattr(error, "message", _NO_ANSWER))
             except Exception:
                 log.exception("The health check of upstream '%s' failed", self.upstream.name)
             self.probed.set()
@@ -152,6 +187,7 @@ class Backend:
             await asyncio.sleep(max(min(pause, self.cooldown), 0.1))
 
     def _note_up(self, report: Report) -> None:
+        self.evidence.note_check(None)
         has_changed = self.health.is_down or report != self.report
         if self.health.is_down:
             log.info("Upstream '%s' is up", self.upstream.name)
@@ -163,6 +199,7 @@ class Backend:
             self.queue.wake_all()
 
     def _note_down(self, reason: str) -> None:
+        self.evidence.note_check(reason)
         if not self.health.is_down:
             log.warning("Upstream '%s' is down: it %s", self.upstream.name, reason)
             self.health.is_down = True

@@ -33,6 +33,9 @@ class FailureStreak:
     rests_until: float = 0  # 0 while it is not resting
     is_probed: bool = False
 
+    def rests_at(self, now: float) -> bool:
+        return self.is_probed or self.rests_until > now
+
 
 class Health:
     def __init__(self) -> None:
@@ -45,14 +48,15 @@ class Health:
         """`up`, `down`, `resting`, or `degraded` where only some models rest."""
         if self.is_down:
             return "down"
-        resting = [len(scope) for scope, streak in self._streaks.items() if streak.rests_until]
+        now = time.monotonic()
+        resting = [len(scope) for scope, streak in self._streaks.items() if streak.rests_at(now)]
         return "resting" if 0 in resting else "degraded" if 1 in resting else "up"
 
     def is_resting(self, model: str, client: str) -> bool:
         if self.is_down or not self._streaks:
             return self.is_down
         now = time.monotonic()
-        return any(streak.is_probed or streak.rests_until > now for streak in self._around(model, client))
+        return any(streak.rests_at(now) for streak in self._around(model, client))
 
     def claim_probe(self, model: str, client: str) -> list[FailureStreak]:
         """Keep other requests away while this one finds out. The caller clears `is_probed` when it knows."""

@@ -1,14 +1,17 @@
 """What an attempt holds at an upstream, and what it tells that upstream's health."""
 
 import logging
+import time
 from typing import Self
 
-from gateway.core.errors import UpstreamError
+from gateway.core.errors import Fault, UpstreamError
 from gateway.routing.backend import Member
-from gateway.routing.failures import Decision
+from gateway.routing.failures import Decision, Step
 from gateway.upstreams.slots import Slot
 
 log = logging.getLogger(__name__)
+
+_NOT_THE_UPSTREAMS_FAULT = (Fault.BAD_REQUEST, Fault.CONTEXT, Fault.UNSUPPORTED, Fault.DIVERGED, Fault.OVERLOADED)
 
 
 class Lease:
@@ -35,11 +38,14 @@ class Lease:
         self.backend.give_back(self.adapter)
 
     def note_answer(self, is_whole: bool) -> None:
+        self.backend.evidence.answered_at = time.monotonic()
         if self.backend.health.answered(self.candidate.settings.name, self._client, is_whole):
             self.backend.queue.wake_all()
 
     def note_failure(self, error: UpstreamError, decision: Decision) -> None:
         health, model = self.backend.health, self.candidate.settings.name
+        if decision.step is not Step.REPAIR and self._is_to_blame(error):
+            self.backend.evidence.note_failure(error.message, is_unreachable=error.fault is Fault.CONNECT)
         if decision.rest:
             health.rest(model, decision.rest)
         elif not (
@@ -48,3 +54,8 @@ class Lease:
             return
         log.warning("Resting upstream '%s': it %s", self.candidate.upstream.name, error.message)
         self.backend.queue.wake_all()
+
+    def _is_to_blame(self, error: UpstreamError) -> bool:
+        if error.fault is Fault.NOT_FOUND:  # only the file's names are promised
+            return self.candidate.model in self.candidate.upstream.models
+        return not (error.is_verdict or error.fault in _NOT_THE_UPSTREAMS_FAULT)

@@ -26,7 +26,8 @@ async def text_of(gateway, path, status=200):
 async def sign_in(gateway, headers=None):
     reply = await gateway.post("/ui/requests?key=support", b"key=sk-ops", headers=headers)
     assert (reply.status, reply.headers["Location"]) == (303, "/ui/requests?key=support")
-    return SimpleCookie(reply.headers["Set-Cookie"])["gateway_session"]
+    [cookie] = SimpleCookie(reply.headers["Set-Cookie"]).values()
+    return cookie
 
 
 async def status_with(gateway, cookie, path="/ui"):
@@ -36,7 +37,8 @@ async def status_with(gateway, cookie, path="/ui"):
 async def test_every_page_needs_an_admin_key_and_has_the_strict_headers(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config("secret-gpu"), keys=KEYS, node="secret-node")
     one = f"/ui/requests/{(await gateway.row((await gateway.chat('sk-support')).id))['id']}"
-    for path in ("/ui", "/ui/", "/ui/live", "/ui/requests", one, f"{one}/request.json", f"{one}/response.json"):
+    lists = ("/ui/requests", "/ui/conversations", f"/ui/conversation?id={one.rpartition('/')[2]}")
+    for path in ("/ui", "/ui/", "/ui/live", *lists, one, f"{one}/request.json", f"{one}/response.json"):
         for key, status in {None: 401, "sk-wrong": 401, "sk-support": 403, "sk-scraper": 403, "sk-ops": 200}.items():
             reply = await gateway.get(path, key)
             assert reply.status == status, (path, key)
@@ -56,7 +58,7 @@ async def test_the_cookie_is_no_key_and_ends_with_the_key_or_its_role(start_gate
     config = {"upstreams": [(await scripted()).config()]}
     gateway = await start_gateway(*config["upstreams"], keys=KEYS)
     cookie = await sign_in(gateway)
-    assert (cookie["httponly"], cookie["samesite"], cookie["path"], cookie["secure"]) == (True, "Strict", "/ui", "")
+    assert (cookie["httponly"], cookie["samesite"], cookie["path"], cookie["secure"]) == (True, "Lax", "/ui", "")
     assert (await sign_in(gateway, {"Origin": "https://gateway.example"}))["secure"]
     assert await status_with(gateway, cookie.value) == 200
     assert await status_with(gateway, cookie.value, "/v1/models") == (await gateway.chat(cookie.value)).status == 401
@@ -117,6 +119,12 @@ async def test_the_list_filters_pages_and_explains_bad_input(start_gateway, scri
         ("/ui/requests?outcome=fine", 400, "must be one of running"),
         (f"/ui/requests?before={'9' * 30}", 400, "whole number"),
         (f"/ui/requests/{special}?upto=-1", 400, "whole number"),
+        ("/ui/requests?without=1%3D1", 400, "must be one of key"),
+        ("/ui/requests?since=now&until=1h", 400, "is not after"),
+        ("/ui/conversations?since=soon", 400, "'soon' is not a time"),
+        ("/ui/conversation?id=%ff%00", 404, "no conversation with that id"),
+        (f"/ui/conversation?id={special}&turn={'9' * 18}", 404, "no such turn"),
+        ("/ui?rank=luck", 400, "one of requests"),
         ("/ui?period=1y", 400, "must be one of 1h"),
         ("/ui/requests/%ff%00", 404, "no request with that id"),
         ("/ui/base.html", 404, "no such page"),
@@ -137,7 +145,7 @@ async def test_a_request_page_copes_with_any_content_or_none(start_gateway, scri
     assert (await gateway.get(f"/ui/requests/{reply.id}/request.json", "sk-ops")).json["messages"] == huge
 
     reply = await gateway.chat("sk-support", messages=[{"role": "user", "content": f"<{n}>"} for n in range(1, 501)])
-    for query, first, last in (("", 461, 500), ("?upto=460", 421, 460), ("?upto=9", 1, 9)):
+    for query, first, last in (("", 461, 500), ("?upto=460", 421, 460), ("?upto=9", 1, 9), ("?message=99", 80, 119)):
         page = await page_of(reply, query)
         assert re.findall(r"<(\d+)>", page) == [str(number) for number in range(first, last + 1)]
         assert ("Hello there!" in page) == (last == 500)
@@ -147,7 +155,7 @@ async def test_a_request_page_copes_with_any_content_or_none(start_gateway, scri
     assert "No upstream was contacted" in await page_of(await gateway.chat("sk-support", messages=odd))
     for path, body, shown in (
         ("/v1/chat/completions", [1, "a list"], "a list"),
-        ("/v1/chat/completions", b"{not json", "holds no content"),
+        ("/v1/chat/completions", b"{not json", "it was refused before its body was kept"),
         ("/v1/chat/completions", {"model": "chat", "messages": "a string"}, "a string"),
         ("/v1/chat/completions", {"model": "c", "messages": [{"role": "user", "content": "a\0\u202eb"}]}, r"\u202eb"),
         ("/v1/completions", {"model": "chat", "prompt": "Once upon"}, "Once upon"),
@@ -156,11 +164,11 @@ async def test_a_request_page_copes_with_any_content_or_none(start_gateway, scri
     ):
         assert shown in await page_of(await gateway.post(path, body, "sk-support")), body
 
-    assert "holds no content" in await page_of(await gateway.chat("sk-discreet"))
+    assert "`bodies: false` applied to it" in await page_of(await gateway.chat("sk-discreet"))
     reply = await gateway.chat("sk-support", messages=[{"role": "user", "content": "forget me"}])
     assert "forget me" in await page_of(reply)
     assert (await gateway.command("erase", "--request", reply.id, "--yes")).returncode == 0
-    assert "holds no content" in await page_of(reply)
+    assert "no content for this request: it was erased" in await page_of(reply)
     assert "does not hold" in await text_of(gateway, f"/ui/requests/{reply.id}/request.json", 404)
     assert "forget me" not in await text_of(gateway, "/ui/requests")
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from contextlib import closing
 
 import pytest
 from aiohttp import web
@@ -10,6 +11,7 @@ from playwright.async_api import expect
 
 from testbed.browser import PROGRAM, chromium, sign_in
 from testbed.scripted import after, completion, failure, reply
+from tests.support.audit_log import Log, record
 from tests.support.launching import SIMULATOR
 
 pytestmark = pytest.mark.skipif(not PROGRAM and not os.environ.get("CI"), reason="there is no `chromium` on the PATH")
@@ -82,15 +84,16 @@ async def test_markup_stays_text_and_no_url_in_a_prompt_is_loaded(start_gateway,
     assert row["outcome"] == "ok"
 
     await page.set_viewport_size({"width": 390, "height": 800})
-    for path in ("", "/requests", f"/requests?text={markup}", f"/requests/{row['id']}"):
+    lists = ("/requests", f"/requests?text={markup}", "/conversations")
+    for path in ("", *lists, f"/conversation?id={row['id']}", f"/requests/{row['id']}"):
         await page.goto(f"{gateway.url}/ui{path}")
         assert markup in await page.locator("main").text_content()
         assert await page.locator(".planted, main script").count() == 0
         assert await page.evaluate("document.documentElement.scrollWidth") == 390, path
     await expect(page.locator(".attachment")).to_contain_text(f"(not loaded) {url}/picture.png")
-    await page.get_by_role("link", name="request.json").click()
-    await page.wait_for_url("**/request.json")
-    assert await page.locator(".planted").count() == 0
+    async with page.expect_download() as download:
+        await page.get_by_role("link", name="request.json").click()
+    assert (await download.value).suggested_filename == f"{row['id']}-request.json"
     assert visits == []
 
 
@@ -113,3 +116,70 @@ async def test_the_panel_follows_slots_the_queue_and_local_models_without_a_relo
     await calls
     await gateway.stop()
     await expect(panel).to_contain_text("The gateway does not answer")
+
+
+async def test_on_a_phone_everything_is_in_reach_and_a_refresh_disturbs_nothing(start_gateway, scripted, page):
+    release = asyncio.Event()
+    gateway = await start_gateway((await scripted(default=after(release))).config("gpu", max_concurrency=1))
+    models = [f"meta-llama/Meta-Llama-3.1-70B-Instruct-Turbo-GGUF-{ending}" for ending in ("Q4_K_M", "Q8_0")]
+    with closing(Log(gateway.folder)) as log:
+        log.write(*(record("Hi", model=models[n % 2], outcome="failed" if n < 6 else "ok") for n in range(76)))
+    phone = await page.context.browser.new_page(viewport={"width": 390, "height": 700}, has_touch=True, is_mobile=True)
+
+    async def is_unclipped(locator):
+        box = await locator.bounding_box()
+        return box["x"] + box["width"] <= 390 and await locator.evaluate("e => e.scrollWidth <= e.clientWidth")
+
+    await phone.goto(f"{gateway.url}/ui?period=30d")
+    await expect(phone.get_by_text("times in UTC")).to_be_visible()
+    assert await is_unclipped(phone.get_by_role("cell", name=models[0]))
+    await phone.get_by_role("link", name="gpu").first.focus()
+    scroll = await phone.evaluate("scrollY")
+    calls = asyncio.gather(gateway.chat(), gateway.chat())
+    await expect(phone.locator("#live")).to_contain_text("2 in progress · 1 queued")
+    assert await phone.evaluate("[document.activeElement.textContent, scrollY]") == ["gpu", scroll] and scroll > 0
+    assert await is_unclipped(phone.locator(".slots")) and await is_unclipped(phone.locator(".queue"))
+    release.set()
+    await calls
+
+    await phone.get_by_label("Errors over time").locator("a:has(.bad)").tap()
+    await phone.get_by_label("Errors", exact=True).locator(".readout", has_text="errors 6").tap()
+    await expect(phone.locator("tbody tr")).to_have_count(6)
+    for cell in await phone.locator("tbody tr").first.locator(".name, .number").filter(visible=True).all():
+        assert await is_unclipped(cell)
+
+
+async def test_a_mistaken_time_keeps_the_form(start_gateway, scripted, page):
+    gateway = await start_gateway((await scripted()).config())
+    await gateway.chat(user="ann")
+    await page.goto(f"{gateway.url}/ui/requests")
+    user = page.get_by_role("combobox", name="User")
+    assert await user.evaluate("input => input.list.options[0].value") == "ann"
+    await user.fill("ann")
+    await page.get_by_label("Since").fill("a while")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("alert")).to_contain_text("Since: 'a while' is not a time")
+    await expect(user).to_have_value("ann")
+    await expect(page.get_by_label("Since")).to_be_focused()
+    await page.get_by_label("Since").fill("1 Hour")
+    await page.get_by_label("Until").fill("now")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("tbody tr")).to_have_count(1)
+
+
+async def test_a_sign_in_outlasts_another_gateways_and_a_link_from_another_site(start_gateway, scripted, serve, page):
+    upstream = (await scripted()).config()
+    one, other = [await start_gateway(upstream, keys=KEYS) for _ in range(2)]
+    await sign_in(page, f"{one.url}/ui", "sk-ops")
+    await sign_in(page, f"{other.url}/ui", "sk-ops")
+    await page.get_by_role("button", name="Sign out").click()
+    await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+    async def ticket(request):
+        return web.Response(text=f'<a href="{one.url}/ui/requests">Look</a>', content_type="text/html")
+
+    app = web.Application()
+    app.router.add_get("/", ticket)
+    await page.goto((await serve(app)).replace("127.0.0.1", "localhost"))  # to a browser, that is another site
+    await page.get_by_role("link").click()
+    await expect(page.get_by_role("heading", name="Requests")).to_be_visible()

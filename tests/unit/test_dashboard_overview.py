@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway.audit.opening import open_reader
 from gateway.audit.sqlite import overview as module
 from gateway.dashboard.charts import charts
-from gateway.dashboard.pages import summary
+from gateway.dashboard.overview import summary
 from gateway.dashboard.rendering import compact, duration, money, render
 from tests.support.audit_log import Log, record
 
@@ -35,27 +35,26 @@ async def test_each_request_counts_once_in_the_bucket_of_its_time(log):
     assert found.sample_size is None
 
 
-async def test_a_busy_period_keeps_exact_totals_and_says_what_is_estimated(log, monkeypatch):
+async def test_a_busy_period_samples_its_percentiles_but_never_its_money(log, monkeypatch):
     monkeypatch.setattr(module, "SAMPLE_ABOVE", 1000)
     monkeypatch.setattr(module, "_SAMPLE_SIZE", 999)
-    # Every fourth request is `batch`'s, which a fixed stride of four would see always or never.
     log.write(*(record("a", key_name="app" if n % 4 else "batch", first_token_ms=n) for n in range(4000)))
+    log.add("a", key_name="rare", cost=70)
     async with open_reader(log.path) as reader:
         sampled, exact = await summary(reader, {}), await summary(reader, {"exact": "1"})
-    assert sampled["total"]["requests"] == 4000
-    assert sampled["sample_size"] == 1000
+    assert sampled["total"]["requests"] == 4001
     assert sampled["total"]["p95"] == pytest.approx(3800, rel=0.01)
-    assert [row["requests"] for row in sampled["rankings"]["key"]] == pytest.approx([3000, 1000], rel=0.15)
-    assert [row["requests"] for row in exact["rankings"]["key"]] == [3000, 1000]
+    ranking = [(row["name"], row["requests"], row["cost"]) for row in sampled["leaders"]["key"]]
+    assert ranking == [("rare", 1, 70), ("app", 3000, 0), ("batch", 1000, 0)]
+    assert (exact["total"]["p95"], exact["sample_size"]) == (3799, None)
     frame = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}
-    assert "≈ Estimated from a sample of 1,000" in render("overview.html", frame | sampled).decode()
-    assert ">3,000<" in render("overview.html", frame | exact).decode()
+    assert "estimated from a sample of 1,001" in render("overview.html", frame | sampled).decode()
 
 
 @pytest.mark.parametrize("limit, shown", [(None, "no limit"), (0, "no model loaded"), (4, "0 of 4")])
 def test_the_live_panel_tells_no_limit_from_no_model(limit, shown):
     upstream = {"name": "gpu", "type": "llamacpp", "private": True, "state": "up", "local_models": {}, "models": []}
-    upstream |= {"active": 0, "waiting": 0, "limit": limit}
+    upstream |= {"active": 0, "waiting": 0, "limit": limit, "enabled": True, "reason": "", "last_error": None}
     live = {"upstreams": [upstream], "active": 0, "queued": 0, "audit_failure": None}
     page = render("live.html", {"live": live}).decode()
     assert [text for text in ("no limit", "no model loaded", "0 of 4") if text in page] == [shown]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.audit.sqlite import reading
+from gateway.audit.sqlite import rows
 from gateway.audit.store import Filters
 from gateway.config.schema import Audit
 from gateway.core.errors import ApiError
@@ -40,7 +40,7 @@ def no_read_is_open(log):
 
 
 async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch):
-    monkeypatch.setattr(reading, "_SUMMARIES", ENDLESS)
+    monkeypatch.setattr(rows, "_SUMMARIES", ENDLESS)
     monkeypatch.setattr(routes, "_QUERY_SECONDS", 0.2)
     with pytest.raises(ApiError) as raised:
         await list_requests(dashboard)
@@ -50,7 +50,7 @@ async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch)
 
 async def test_a_third_read_waits_until_a_browser_leaves(log, dashboard, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "_SUMMARIES", ENDLESS)
+        patch.setattr(rows, "_SUMMARIES", ENDLESS)
         first, second, third = (asyncio.create_task(list_requests(dashboard)) for _ in range(3))
         await asyncio.sleep(0.5)
     await asyncio.sleep(0.1)

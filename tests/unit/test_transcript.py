@@ -1,15 +1,23 @@
 """The one reading of a stored message that `gateway show` and the dashboard share."""
 
+import json
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.audit.outline import readable_arguments
 from gateway.audit.transcript import Message, Part, read_choices, read_message
+from gateway.audit.untranslated import untranslated
 from gateway.cli.transcript import _paragraphs
-from gateway.dashboard.conversation import shown
+from gateway.dashboard.excerpts import shown
+from gateway.dialects import ROUTES
 
 FIELDS = ["role", "content", "text", "type", "url", "image_url", "refusal", "tool_calls", "function", "function_call"]
+FIELDS += ["source", "input", "messages", "system", "tools"]
+WORDS = ["", "hi", "image_url", "data:,A", "tool_use", "tool_result"]
 ANY_JSON = st.recursive(
-    st.none() | st.integers() | st.sampled_from(["", "hi", "image_url", "data:,A"]),
+    st.none() | st.integers() | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=5),
 )
 
@@ -42,10 +50,46 @@ def test_a_completion_reads_as_a_message_and_embeddings_do_not():
     assert read_choices({"data": []}) is None
 
 
+def test_arguments_are_unescaped_and_indented():
+    arguments = {"path": "café.py", "edits": [{"old": 'say("hi")\nend', "lines": [1, 2]}, "b"], "none": "", "all": {}}
+    assert readable_arguments(json.dumps(arguments)).splitlines() == [
+        "path: café.py",
+        "edits:",
+        "  - old:",
+        '      say("hi")',
+        "      end",
+        "    lines: [1,2]",
+        "  - b",
+        'none: ""',
+        "all: {}",
+    ]
+    for left_alone in ('{"city":"Oslo"}', '{"cut": "a\\n', "[" * 5000):
+        assert readable_arguments(left_alone) == left_alone
+
+
+@pytest.mark.parametrize("endpoint", ["/v1/messages", "/v1/responses"])
+def test_what_a_dialect_drops_is_what_is_shown_apart(endpoint):
+    tools = [{"type": "web_search", "name": "w"}]
+    if endpoint == "/v1/messages":
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "hologram"}]}
+        blocks = [{"type": "server_tool_use"}, {"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+        turns = [{"role": "assistant", "content": blocks}, {"role": "user", "content": [result]}]
+        sent = {"model": "m", "max_tokens": 5, "messages": turns, "tools": tools}
+    else:
+        asked = {"role": "user", "content": [{"type": "input_text", "text": "Hi"}, {"type": "hologram"}]}
+        sent = {"model": "m", "input": [asked, {"type": "local_shell_call"}], "tools": tools}
+    call = ROUTES[endpoint]("req_1").parse(sent, list)
+    shown_apart = [other.role for other in untranslated(endpoint, sent, call.body["messages"])]
+    assert sorted(shown_apart) == sorted(name.partition(".")[2] for name in call.dropped)
+    assert len(shown_apart) == 3
+
+
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(ANY_JSON)
 def test_both_renderers_show_every_part_of_any_message(stored):
     message = read_message(stored)
     in_terminal = "\n".join(_paragraphs(message))
+    for endpoint in ("/v1/messages", "/v1/responses"):
+        assert all(other.name for other in untranslated(endpoint, stored, [stored]))
     for part, excerpt in zip(message.parts, shown(message).excerpts, strict=True):
         assert part.text in in_terminal and part.text in excerpt.text

@@ -38,8 +38,8 @@ _EMPTY: Json = dict.fromkeys(_SUMS, 0) | {"p50": None, "p95": None}
 
 
 async def overview(session: Session, seconds: int, step: int) -> Overview:
-    start = time.time() - seconds
-    first_edge = (int(start) // step + 1) * step
+    start = int(time.time()) - seconds
+    first_edge = (start // step + 1) * step
     edges = [timestamp(edge) for edge in (start, *range(first_edge, first_edge + seconds + 1, step))]
     moments = list(map(moment, edges))
     async with snapshot(session):

@@ -1,7 +1,7 @@
 """A period of the log in numbers, for the dashboard's charts.
 
-Totals are exact: each bucket is one pass over the time index, with no sort. Percentiles and rankings need a sort, which
-takes seconds for a million rows, so in a busy period they come from a sample. `exact` ranks every request.
+Sums are exact, and come from one pass over the time index. Each bucket is grouped by itself, so sorts are small.
+Percentiles need every value in order, so in a busy period they come from a sample, unless `exact` is asked for.
 """
 
 import math
@@ -9,6 +9,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -33,37 +34,34 @@ _SUMS = {
 }
 _SELECT_SUMS = ", ".join(f"{sql} AS {name}" for name, sql in _SUMS.items())
 _IN_PERIOD = "started_at >= :since AND started_at < :until"
+_NAMES = ", ".join(f'{GROUPED_BY[by]} AS "{by}"' for by in _RANKED_BY)
+_GROUPS = f"SELECT {_NAMES}, {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD} GROUP BY 1, 2, 3, 4"
 
 
 async def overview(connection: Connection, seconds: int, step: int, exact: bool) -> Overview:
-    start = time.time() - seconds
-    first_edge = (int(start) // step + 1) * step
+    start = int(time.time()) - seconds
+    first_edge = (start // step + 1) * step
     edges = [timestamp(edge) for edge in (start, *range(first_edge, first_edge + seconds + 1, step))]
     period: Json = {"since": edges[0], "until": edges[-1]}
+    buckets: list[Json] = [{"since": since, "until": until} for since, until in pairwise(edges)]
+    sums_by_name: dict[str, dict[str | None, Json]] = {by: {} for by in _RANKED_BY}
     async with snapshot(connection):
-        buckets = [{"since": since, "until": until} for since, until in pairwise(edges)]
         for bucket in buckets:
-            (sums,) = await fetch_objects(connection, f"SELECT {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD}", bucket)
-            bucket |= sums
+            groups = await fetch_objects(connection, _GROUPS, bucket)
+            await connection.compute(partial(_count, groups, bucket, sums_by_name))
         total = period | _added(buckets)
-        source = everything = f"request WHERE {_IN_PERIOD}"
-        sample = await _sample(connection, period) if total["requests"] > SAMPLE_ABOVE else None
+        source = f"request WHERE {_IN_PERIOD}"
+        sample = await _sample(connection, period) if total["requests"] > SAMPLE_ABOVE and not exact else None
         if sample:
             period["sample"] = dumps(sample).decode()
             source = f"request NOT INDEXED WHERE seq IN (SELECT value FROM json_each(:sample)) AND {_IN_PERIOD}"
-        names = ", ".join(f'{GROUPED_BY[by]} AS "{by}"' for by in _RANKED_BY)
-        ranked = everything if exact else source
-        groups = await fetch_objects(
-            connection, f"SELECT {names}, {_SELECT_SUMS} FROM {ranked} GROUP BY 1, 2, 3, 4", period
-        )
         waits = await connection.fetch(
             "SELECT (strftime('%s', substr(started_at, 1, 19)) - :origin) / :step, json_group_array(first_token_ms)"
             f" FROM {source} AND first_token_ms IS NOT NULL GROUP BY 1",
             period | {"origin": first_edge - step, "step": step},
         )
     await connection.compute(lambda: _add_percentiles(buckets, total, waits))
-    scale = total["requests"] / (sum(group["requests"] for group in groups) or 1)
-    rankings = await connection.compute(lambda: {by: _ranking(groups, by, scale) for by in _RANKED_BY})
+    rankings = await connection.compute(lambda: {by: _ranking(sums) for by, sums in sums_by_name.items()})
     if not any(row["name"] for row in rankings["team"]):
         del rankings["team"]
     return Overview(buckets, total, rankings, len(sample) if sample else None)
@@ -90,13 +88,20 @@ def _percentiles(ordered: list[float]) -> Json:
     return {f"p{rank}": ordered[math.ceil(len(ordered) * rank / 100) - 1] if ordered else None for rank in (50, 95)}
 
 
-def _ranking(groups: list[Json], by: str, scale: float) -> list[Json]:
-    members = defaultdict(list)
-    for group in groups:
-        members[group[by]].append(group)
-    rows = [{"name": name} | _added(own, scale) for name, own in members.items()]
-    return sorted(rows, key=lambda row: -row["requests"])
+def _count(groups: list[Json], bucket: Json, sums_by_name: dict[str, dict[str | None, Json]]) -> None:
+    """Add one bucket's groups to it, and to each ranking."""
+    bucket |= _added(groups)
+    for by, sums in sums_by_name.items():
+        members = defaultdict(list)
+        for group in groups:
+            members[group[by]].append(group)
+        for name, own in members.items():
+            sums[name] = _added([sums[name], *own] if name in sums else own)
 
 
-def _added(rows: list[Json], scale: float = 1) -> Json:
-    return {name: sum([row[name] for row in rows]) * scale for name in _SUMS}
+def _ranking(sums: dict[str | None, Json]) -> list[Json]:
+    return sorted(({"name": name} | own for name, own in sums.items()), key=lambda row: -row["requests"])
+
+
+def _added(rows: list[Json]) -> Json:
+    return {name: sum([row[name] for row in rows]) for name in _SUMS}

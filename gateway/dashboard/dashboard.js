@@ -1,0 +1,78 @@
+// Keeps the upstreams' panel current, and reads out the charts. The server renders and escapes every page.
+const PAUSE_MS = 1000;
+const panel = document.getElementById("live");
+const notice = document.getElementById("stale");
+
+// Changes only what differs, which keeps the focus, the scroll and a selection.
+function patch(shown, fresh) {
+  const wanted = [...fresh.childNodes];
+  wanted.forEach((node, index) => {
+    const old = shown.childNodes[index];
+    if (!old) return shown.append(node);
+    if (old.nodeName !== node.nodeName) return old.replaceWith(node);
+    if (old.isEqualNode(node)) return;
+    if (old.nodeType !== Node.ELEMENT_NODE) return (old.data = node.data);
+    for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of node.attributes) old.setAttribute(name, value);
+    patch(old, node);
+  });
+  while (shown.childNodes.length > wanted.length) shown.lastChild.remove();
+}
+
+async function refresh() {
+  const response = await fetch("/ui/live", { signal: AbortSignal.timeout(5000) });
+  if (response.status === 401) return "You are signed out. Reload the page to sign in.";
+  if (!response.ok) return `The gateway answered ${response.status}. This panel is out of date.`;
+  const fresh = document.createElement("template");
+  fresh.innerHTML = await response.text();
+  patch(panel, fresh.content);
+  return "";
+}
+
+async function keepCurrent() {
+  if (!document.hidden) {
+    notice.textContent = await refresh().catch(() => "The gateway does not answer. This panel is out of date.");
+    notice.hidden = !notice.textContent;
+  }
+  setTimeout(keepCurrent, PAUSE_MS);
+}
+
+// A mouse points at a bar and clicks it. A finger or the arrow keys choose one, and the readout is the link.
+function readOut(chart) {
+  const plot = chart.querySelector(".plot > svg");
+  const readout = chart.querySelector(".readout");
+  const bars = [...plot.querySelectorAll("a")];
+  let chosen = -1;
+  let isTouch = false;
+
+  function choose(index) {
+    bars[chosen]?.classList.remove("chosen");
+    chosen = index;
+    const bar = bars[chosen];
+    readout.hidden = !bar;
+    if (!bar) return;
+    bar.classList.add("chosen");
+    readout.textContent = `${bar.getAttribute("aria-label")} →`;
+    readout.href = bar.getAttribute("href");
+  }
+
+  function point(event) {
+    isTouch = event.pointerType !== "mouse";
+    const { left, width } = plot.getBoundingClientRect();
+    choose(within(Math.floor(((event.clientX - left) / width) * bars.length)));
+  }
+
+  const within = (index) => Math.min(Math.max(index, 0), bars.length - 1);
+  plot.addEventListener("pointerdown", point);
+  plot.addEventListener("pointermove", point);
+  plot.addEventListener("click", (event) => isTouch && event.preventDefault());
+  chart.addEventListener("pointerleave", () => isTouch || choose(-1));
+  plot.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (step) choose(chosen < 0 ? bars.length - 1 : within(chosen + step));
+    if (event.key === "Enter" && chosen >= 0) readout.click();
+  });
+}
+
+if (panel) keepCurrent();
+document.querySelectorAll(".chart:has(.plot)").forEach(readOut);

@@ -1,0 +1,81 @@
+"""The lists of requests and of conversations, and the filters that they share."""
+
+from collections.abc import Awaitable, Callable
+from itertools import islice
+
+from gateway.audit.store import ANY_FAILURE, OUTCOMES, Filters, InvalidCursor, Page, ReadableStore
+from gateway.audit.times import parse_time
+from gateway.core.errors import ApiError, UserError
+from gateway.core.jsonio import Json
+from gateway.dashboard.rendering import brief_time
+from gateway.routing.catalog import named_in
+from gateway.server.state import Gateway
+
+_ROWS_PER_PAGE = 50
+_SUGGESTED_MANAGED_KEYS = 500
+_SUGGESTED_USERS = 200
+_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": ("key", "team", "model", "upstream", "user")}
+
+
+def known_names(gateway: Gateway) -> dict[str, list[str]]:
+    """Suggestions for the filters."""
+    config = gateway.config
+    newest_managed = islice(reversed(gateway.access.keyring.managed.by_name), _SUGGESTED_MANAGED_KEYS)
+    return {
+        "key": [key.name for key in config.keys or ()] + sorted(newest_managed),
+        "team": [team.name for team in config.teams],
+        "model": list(named_in(config)),
+        "upstream": [upstream.name for upstream in config.upstreams],
+        "guard": [guard.name for guard in config.guards],
+    }
+
+
+async def requests(reader: ReadableStore, query: dict[str, str]) -> Json:
+    return await _listing(reader, reader.page, query)
+
+
+async def conversations(reader: ReadableStore, query: dict[str, str]) -> Json:
+    return await _listing(reader, reader.conversations, query)
+
+
+async def _listing(
+    reader: ReadableStore, read: Callable[[Filters, int, str | None], Awaitable[Page]], query: dict[str, str]
+) -> Json:
+    """After a mistake nothing is listed, and the form stays as it was typed."""
+    chosen = {name: query[name] for name in Filters._fields if name in query}
+    filters, mistakes = _filters(chosen)
+    before = query.get("before")
+    try:
+        page = Page([], None) if mistakes else await read(filters, _ROWS_PER_PAGE, before)
+    except InvalidCursor as error:
+        raise ApiError(400, f"'before' must be {error}.") from None
+    return page._asdict() | {
+        "status": 400 if mistakes else 200,
+        "chosen": chosen,
+        "mistakes": mistakes,
+        "since": filters.since and brief_time(filters.since),
+        "until": filters.until and brief_time(filters.until),
+        "before": before,
+        "choices": _CHOICES,
+        "users": await reader.recent_users(_SUGGESTED_USERS),
+    }
+
+
+def _filters(chosen: dict[str, str]) -> tuple[Filters, dict[str, str]]:
+    """With what is wrong, by the field's name."""
+    wanted: Json = {}
+    mistakes = {}
+    for name, text in chosen.items():
+        if name in _CHOICES and text not in _CHOICES[name]:
+            mistakes[name] = f"It must be one of {', '.join(_CHOICES[name])}."
+        elif name in ("since", "until"):
+            try:
+                wanted[name] = parse_time(text)
+            except UserError as error:
+                mistakes[name] = str(error)
+        else:
+            wanted[name] = (text,) if name == "without" else text
+    filters = Filters(**wanted)
+    if filters.since and filters.until and filters.until <= filters.since:
+        mistakes["until"] = f"{brief_time(filters.until)} is not after {brief_time(filters.since)}. Times are in UTC."
+    return filters, mistakes

@@ -1,0 +1,90 @@
+"""The page of one request."""
+
+import asyncio
+from datetime import datetime
+
+from gateway.audit.record import timestamp
+from gateway.audit.store import ContentColumn, Detail, ReadableStore
+from gateway.audit.transcript import changes_of, read_message
+from gateway.audit.untranslated import unlisted_system, untranslated
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json, loads_or_none
+from gateway.dashboard.excerpts import replies, settings, shown
+
+_MESSAGES_PER_PAGE = 40
+_MAX_UNTRANSLATED = 100
+_FILES: dict[str, ContentColumn] = {"request.json": "request_json", "response.json": "response_json"}
+_NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
+
+
+async def page(reader: ReadableStore, request_id: str, query: dict[str, str]) -> Json:
+    detail = await reader.detail(request_id)
+    if detail is None:
+        raise ApiError(404, _NO_SUCH_REQUEST)
+    end = _last_shown(len(detail.messages), whole_number(query, "upto"), whole_number(query, "message"))
+    return await asyncio.to_thread(_values, detail, end) | {"turn": await reader.turn_number(request_id)}
+
+
+async def stored_json(reader: ReadableStore, request_id: str, file: str) -> bytes:
+    content = await reader.content(request_id, _FILES[file])
+    if not content:
+        raise ApiError(404, _NO_SUCH_REQUEST if content is None else "The log does not hold this content.")
+    return content
+
+
+def _last_shown(count: int, upto: int | None, wanted: int | None) -> int:
+    """The end of a conversation is what is new in this request, so the page opens there unless a message is wanted."""
+    if wanted and wanted <= count - _MESSAGES_PER_PAGE:
+        return max(wanted + _MESSAGES_PER_PAGE // 2, _MESSAGES_PER_PAGE)
+    return min(upto or count, count)
+
+
+def _values(detail: Detail, end: int) -> Json:
+    request, messages = detail.request, [message["json"] for message in detail.messages]
+    count, start = len(messages), max(end - _MESSAGES_PER_PAGE, 0)
+    sent = loads_or_none(request["request_json"] or "null")
+    others = untranslated(request["endpoint"], sent, messages) if messages else []
+    return {
+        "request": request,
+        "findings": detail.findings,
+        "settings": settings(sent, has_messages=count > 0),
+        "system": [] if start else list(map(shown, unlisted_system(request["endpoint"], sent, messages))),
+        "messages": [shown(read_message(message)) for message in messages[start:end]],
+        "replies": replies(detail.reply, detail.attempts) if end == count else [],
+        "untranslated": list(map(shown, others[-_MAX_UNTRANSLATED:])),
+        "untranslated_count": len(others),
+        "paging": {"start": start, "end": end, "count": count, "size": _MESSAGES_PER_PAGE},
+        "attempts": _timeline(detail),
+    }
+
+
+def _timeline(detail: Detail) -> list[Json]:
+    """The attempts, each with its place on the request's time axis in percent."""
+    request = detail.request
+
+    def since_arrival(moment: str) -> float:
+        return max((datetime.fromisoformat(moment) - datetime.fromisoformat(request["started_at"])).total_seconds(), 0)
+
+    spans = []
+    for attempt in detail.attempts:
+        start = since_arrival(attempt["started_at"]) * 1000
+        end = since_arrival(timestamp()) * 1000 if attempt["outcome"] == "running" else start
+        spans.append((start, end if attempt["duration_ms"] is None else start + attempt["duration_ms"]))
+    whole = max(request["duration_ms"] or 0, *(end for _, end in spans), 0.001)
+    rows = [
+        attempt | {"offset_ms": start, "x": min(start / whole * 100, 99), "width": max((end - start) / whole * 100, 1)}
+        for attempt, (start, end) in zip(detail.attempts, spans, strict=True)
+    ]
+    for row in rows:
+        row["changes"] = changes_of(row)
+    if rows and request["first_token_ms"] is not None:
+        began_reply = next((row for row in rows if row["outcome"] == "truncated"), rows[-1])
+        began_reply["first_token_x"] = min(request["first_token_ms"] / whole * 100, 99.5)
+    return rows
+
+
+def whole_number(query: dict[str, str], name: str) -> int | None:
+    text = query.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ApiError(400, f"'{name}' must be a whole number.")
+    return None if text is None else int(text)

@@ -1,0 +1,75 @@
+"""What the upstreams' panel says of upstreams that are quiet, dead, broken or back."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+from gateway.dashboard.live import FRESH_SECONDS, _verdict
+from gateway.routing.evidence import Evidence
+from gateway.routing.health import Health
+from testbed.harness import free_port, serve_app
+from testbed.scripted import ScriptedUpstream, answer, failure
+from tests.support.faults import eventually, llamacpp
+from tests.support.pages import markup_of, words_of
+
+
+async def health_of(gateway, name, path="/ui/live"):
+    row = re.search(rf'>{name}</a>.*?<td class="health">(.*?)</td>', await markup_of(gateway, path), re.DOTALL)
+    return words_of(row[1])
+
+
+async def test_the_panel_says_what_is_known(start_gateway, scripted):
+    broken, box = await scripted(failure(400), default=failure(500, "the prompt: secret")), await scripted()
+    never_starts = {"command": [sys.executable, "-c", "raise SystemExit(3)"]}
+    gateway = await start_gateway(
+        broken.config("broken", allow=["chat"]),
+        llamacpp(box, allow=["other"]),
+        {"name": "local", "type": "tgi", "launch": never_starts, "models": {"small": {"model_id": "acme/small"}}},
+        routing={"retries": 0},
+    )
+    await gateway.chat()
+    assert await health_of(gateway, "broken") == "no recent traffic"  # a refusal is the request's fault
+    for model in ("chat", "chat", "small"):
+        await gateway.chat(model=model)
+    told = await health_of(gateway, "broken")
+    assert re.fullmatch(
+        r"failing for .*: 2 failures in a row 2 failures in 5 min. Last error .*: it answered 500", told
+    )
+    assert (await health_of(gateway, "local")).startswith("failing")
+    assert await health_of(gateway, "box") == "up passes its health check"
+    broken.default = answer
+    await gateway.chat()
+    assert (await health_of(gateway, "broken")).startswith("up answered")
+
+    box.health_status = 503
+    await gateway.reload(gateway.config | {"upstreams": [llamacpp(box, timeouts={"connect": 4}, api_key="k")]})
+    told = await eventually(lambda: health_of(gateway, "box"), lambda told: told.startswith("down for"))
+    assert told.endswith("it answered 503")
+
+
+async def test_a_dead_upstream_is_found_without_a_request_and_its_rest_ends(start_gateway, scripted):
+    port = free_port()
+    killed = ScriptedUpstream()
+    runner, killed.url = await serve_app(killed.app())
+    late = {"name": "late", "type": "openai", "url": f"http://127.0.0.1:{port}/v1", "allow": ["other"]}
+    gateway = await start_gateway(killed.config("killed", allow=["chat"]), late, routing={"cooldown": 0.2})
+    await runner.cleanup()
+    for _ in range(3):
+        await gateway.chat(model="other")
+    assert "Resting upstream 'late'" in gateway.log
+    back = await scripted(port=port)
+
+    await eventually(lambda: health_of(gateway, "killed"), lambda told: told.startswith("down for"))
+    told = await eventually(lambda: health_of(gateway, "late"), lambda told: "it can be reached again" in told)
+    assert told.startswith("no recent traffic") and "3 failures in 5 min" in told
+    assert b'gateway_upstream_state{state="resting",upstream="late"} 0.0' in (await gateway.get("/metrics")).body
+    assert back.requests == []
+
+
+def test_an_old_answer_says_nothing_about_the_present():
+    backend = SimpleNamespace(evidence=Evidence(), health=Health(), is_watched=False, slots=SimpleNamespace(active=0))
+    backend.evidence.answered_at = 1000
+    assert _verdict(backend, 1000 + FRESH_SECONDS - 1).state == "up"
+    assert _verdict(backend, 1045) == ("no recent traffic", "answered 45 s ago")
+    backend.slots.active = 1
+    assert _verdict(backend, 1045).state == "no answer yet"
