@@ -25,6 +25,7 @@ from gateway.server.reload import Reloader
 from gateway.server.routes import create_app
 from gateway.server.stalls import drop_stalled_clients
 from gateway.server.state import Gateway
+from gateway.tracing import start_tracing
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     gateway = Gateway(config, node, await open_committer(config.audit, node))
     await gateway.load_spend()
     gateway.observers.append(process_log.note_request)
+    if tracing := start_tracing(lambda: gateway.config, node):
+        gateway.observers.append(tracing.observe)
     reloader = Reloader(gateway, path, listen)
     stop_signals: asyncio.Queue[None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -101,6 +104,8 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         if gateway.peers:
             await gateway.peers.close()
         await gateway.writer.close(is_complete=not gateway.running)
+        if tracing:
+            await tracing.close()
         process_log.flush()
 
 
