@@ -16,6 +16,8 @@ Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "comp
 
 _BASES_TRIED = 50
 _FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
+_CALLS = ("tool_call", "function_call")
+_UNSPOKEN = (*_CALLS, "reasoning", "attachment")
 _INSTRUCTIONS = ("system", "developer")
 
 
@@ -120,8 +122,8 @@ class _Reader:
         return self._said(read_message(stored), _attached(stored))
 
     def _said(self, message: Message, attached: int = 0) -> _Said:
-        text = "".join(part.text for part in message.parts if part.kind in ("text", "refusal")).strip()
-        calls = tuple(_call(part) for part in message.parts if part.kind in ("tool_call", "function_call"))
+        text = "".join(part.text for part in message.parts if part.kind not in _UNSPOKEN).strip()
+        calls = tuple(_call(part) for part in message.parts if part.kind in _CALLS)
         meaning = (message.role, message.result_of, text, calls, attached)
         return _Said(message, self._meanings.setdefault(meaning, len(self._meanings)))
 

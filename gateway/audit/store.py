@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 OUTCOMES = get_args(Outcome)
 FAILURES = ("failed", "truncated", "interrupted")
 ANY_FAILURE = "error"  # as a filter's `outcome`
-GROUPS = ("key", "team", "model", "upstream", "user", "conversation", "month", "day", "hour")
+LACKABLE = ("key", "team", "model", "upstream", "user")
+PERIODS = ("month", "day", "hour")
+GROUPS = (*LACKABLE, "conversation", *PERIODS)
 TOTALS = (
     "requests", "ok", "rejected", "failed", "prompt_tokens", "completion_tokens", "cached_tokens", "cost",
     "without_cost",
@@ -126,7 +128,7 @@ class Filters(NamedTuple):
     conversation: str | None = None
     tried: str | None = None  # an upstream of any attempt, where `upstream` is the last
     guard: str | None = None  # one that found something
-    without: tuple[str, ...] = ()  # of "key", "team", "model", "upstream" and "user": those that the request lacks
+    without: tuple[str, ...] = ()  # of LACKABLE: those that the request lacks
 
 
 class Page(NamedTuple):
@@ -169,7 +171,7 @@ class Overview(NamedTuple):
     buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
     total: Json  # the same for the whole period
     rankings: dict[str, list[Json]]  # by key, team (if any), model and upstream: `name` and the sums, busiest first
-    sample_size: int | None  # how many requests the estimates rest on, where there are any
+    sample_size: int | None  # how many requests the percentiles rest on, where they are estimates
 
 
 class Destination(NamedTuple):
@@ -190,6 +192,7 @@ class Routed(NamedTuple):
     was_refused: bool
     requests: int
     latest_id: str
+    held_by: tuple[str, str] | None = None  # the action and name of the guard that blocked them or kept them private
 
 
 class KeyActivity(NamedTuple):
@@ -209,6 +212,9 @@ class ReadableStore(Protocol):
 
     def follow(self, filters: Filters, limit: int | None) -> AsyncIterator[list[Summary]]:
         """Starts as `tail` does, and never ends. Each request comes once, when it has ended."""
+
+    def export(self, filters: Filters, after: str | None, has_bodies: bool, follows: bool) -> AsyncIterator[list[Json]]:
+        """Finished requests as the lines of `gateway export`. May raise `InvalidCursor`, which says what is wrong."""
 
     async def detail(self, request_id: str) -> Detail | None:
         """None if there is no such request."""
@@ -231,20 +237,21 @@ class ReadableStore(Protocol):
     async def recent_users(self, limit: int) -> list[str]:
         """The end users of the newest requests, latest first."""
 
-    async def totals(self, filters: Filters, by: str) -> list[Json]:
-        """TOTALS for each value of `by`, one of GROUPS, under that name.
+    async def totals(self, filters: Filters, *by: str) -> list[Json]:
+        """TOTALS for each combination of values of `by`, which are among GROUPS, under those names.
 
-        `failed` counts FAILURES. Times come in order, the rest costliest first.
+        `failed` counts FAILURES. Rows are in the order of their values, but the last of `by` goes costliest first
+        unless it is a period.
         """
 
     async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
         """The last `seconds`, in buckets that end at multiples of `step`. The first and the last are partial.
 
-        In a busy period, percentiles and rankings may come from a sample. `exact` ranks every request.
+        In a busy period, percentiles may come from a sample, unless `exact`. Sums never do.
         """
 
-    async def routed(self) -> list[Routed]:
-        """Every request that came as far as the routing rules."""
+    async def routed(self, apart: Sequence[str] = ()) -> list[Routed]:
+        """Every request that came as far as the routing rules. Each id in `apart` is a group of its own."""
 
     async def spend_of(self, account: Account, since_day: str) -> list[tuple[str, float]]:
         """Each day on which the account spent anything, and how much, oldest first."""

@@ -18,6 +18,7 @@ _COMMANDS = {
     "logs": "log:logs",
     "show": "log:show",
     "usage": "log:usage",
+    "export": "export:export",
     "sql": "log:sql",
     "prune": "upkeep:prune",
     "erase": "upkeep:erase",

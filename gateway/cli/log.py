@@ -3,24 +3,22 @@
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gateway.audit.location import Database
-from gateway.audit.store import COLUMNS, GROUPS, OUTCOMES, TOTALS, Filters, Summary
-from gateway.audit.times import parse_time
+from gateway.audit.store import COLUMNS, GROUPS, PERIODS, TOTALS, Filters, Summary
+from gateway.cli.conversation import print_conversation
 from gateway.cli.database import database_option, locate, maintaining, reading, result, results
+from gateway.cli.filters import Command, filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, counted, emit, in_batches, json_line, money, one_line, print_rows
 from gateway.cli.spool import Spool
 from gateway.cli.transcript import print_transcript
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
-
-Command = Callable[..., None]
 
 _DEFAULT_LIMIT = 50
 _LOG_TABLE: dict[str, Callable[[Json], Any]] = {
@@ -44,40 +42,12 @@ def _log_options(command: Command) -> Command:
     return config_option(database_option(format_option(command)))
 
 
-def _filter_options(command: Command) -> Command:
-    def one_value(_context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
-        """Ignoring a value, or an unset shell variable, would give a wrong answer that looks right."""
-        if len(values) > 1:
-            raise UserError(f"Give --{option.name} only once. `gateway sql` can match several values.")
-        if not values:
-            return None
-        if not values[0]:
-            raise UserError(f"--{option.name} is empty.")
-        return parse_time(values[0]) if option.name in ("since", "until") else values[0]
-
-    option = partial(click.option, multiple=True, callback=one_value)
-    options = [
-        option("--key", metavar="NAME", help="Only this key's requests."),
-        option("--team", metavar="NAME", help="Only this team's requests."),
-        option("--model", metavar="NAME", help="Only requests for this model."),
-        option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
-        option("--outcome", type=click.Choice(OUTCOMES), help="Only requests that ended so."),
-        option("--user", metavar="ID", help="Only this end user's requests."),
-        option("--since", metavar="TIME", help="30m, 24h, 7d, today, or a UTC date and time."),
-        option("--until", metavar="TIME", help="Only requests that started before this."),
-        option("--text", "--grep", metavar="TEXT", help="Only where a message or the reply contains this."),
-    ]
-    for add_to in reversed(options):
-        command = add_to(command)
-    return command
-
-
 @click.command()
 @_log_options
 @click.option("-n", "--limit", type=click.IntRange(0), help="How many of the newest to list.  [default: 50]")
 @click.option("--all", "is_unlimited", is_flag=True, help="List every request that passes the filters.")
 @click.option("-f", "--follow", is_flag=True, help="Go on listing requests as they end.")
-@_filter_options
+@filter_options
 def logs(
     config_path: Path,
     database: Database | None,
@@ -106,48 +76,58 @@ def logs(
 
 
 @click.command()
-@click.argument("request_id", metavar="ID")
+@click.argument("request_id", metavar="[ID]", required=False)
+@click.option("--conversation", metavar="ID", multiple=True, callback=one_value, help="Show all its turns instead.")
 @_log_options
-def show(request_id: str, config_path: Path, database: Database | None, format: str) -> None:
-    """Show one request as a conversation, with its attempts.
+def show(
+    request_id: str | None, conversation: str | None, config_path: Path, database: Database | None, format: str
+) -> None:
+    """Show one request with its attempts, or a whole conversation.
 
     ID is a reply's x-request-id, or `last`.
     """
+    if (request_id is None) == (conversation is None):
+        raise click.UsageError("Give either a request's ID or --conversation ID.")
     with reading(locate(config_path, database)) as reader:
+        if conversation:
+            print_conversation(reader, conversation, format)
+            return
         if request_id == "last":
             request_id = next((row["id"] for row in result(reader.page(Filters(), 1)).rows), "")
-        detail = result(reader.detail(request_id))
+        detail = result(reader.detail(request_id or ""))
     if detail is None:
-        raise UserError(f"The log has no request {one_line(request_id)}".rstrip() + ". `gateway logs` lists them.")
+        named = f"The log has no request {one_line(request_id or '')}".rstrip()
+        raise UserError(f"{named}. `gateway logs` lists them.")
+    lists = {"attempts": detail.attempts, "findings": detail.findings}
     if format == "table":
         print_transcript(detail)
     elif format == "jsonl":
-        emit(json_line({**detail.request, "messages": detail.messages, "attempts": detail.attempts}))
+        emit(json_line({**detail.request, "messages": detail.messages, **lists}))
     else:
-        nested = {"attempts": dumps(detail.attempts).decode()}
+        nested = {name: dumps(rows).decode() for name, rows in lists.items()}
         print_rows(format, [*detail.request, *nested], [[[*detail.request.values(), *nested.values()]]])
 
 
 @click.command()
 @_log_options
-@click.option("--by", type=click.Choice(GROUPS), default="model", show_default=True)
-@_filter_options
-def usage(config_path: Path, database: Database | None, format: str, by: str, **wanted: Any) -> None:
+@click.option("--by", type=click.Choice(GROUPS), multiple=True, default=["model"], help="Repeatable.  [default: model]")
+@filter_options
+def usage(config_path: Path, database: Database | None, format: str, by: tuple[str, ...], **wanted: Any) -> None:
     """Total the requests, tokens and cost."""
+    by = tuple(dict.fromkeys(by))
     with reading(locate(config_path, database)) as reader:
-        groups = result(reader.totals(Filters(**wanted), by))
-    columns = [by, *TOTALS]
+        groups = result(reader.totals(Filters(**wanted), *by))
+    columns = [*by, *TOTALS]
     if format != "table":
         print_rows(format, columns, in_batches(list(group.values()) for group in groups))
         return
     total: Json = {name: sum(group[name] or 0 for group in groups) for name in TOTALS}
     if total["without_cost"] == total["requests"]:
         total["cost"] = None
-    rows = [
-        [group[by] or "(none)", *(money(group[name]) if name == "cost" else f"{group[name]:,}" for name in columns[1:])]
-        for group in [*groups, {by: "total", **total}]
-    ]
-    print_rows(format, columns, [rows], optional=("cached_tokens", "ok", "rejected", "without_cost"))
+    rows = [[*(group[name] or "(none)" for name in by), *_figures(group)] for group in groups]
+    rows.append(["total", *[""] * (len(by) - 1), *_figures(total)])
+    optional = ("cached_tokens", "ok", "rejected", "without_cost")
+    print_rows(format, columns, [rows], whole=("conversation", *PERIODS), optional=optional)
     if total["without_cost"]:
         emit(f"\nNo cost is known for {total['without_cost']:,} of {counted(total['requests'], 'request')}.\n")
 
@@ -158,7 +138,8 @@ def usage(config_path: Path, database: Database | None, format: str, by: str, **
 def sql(query: str, config_path: Path, database: Database | None, format: str) -> None:
     """Run a read-only SQL query.
 
-    The views are requests, attempts, messages and events. With - as QUERY, it is read from standard input.
+    The views are requests, attempts, messages, conversations, findings and events.
+    With - as QUERY, it is read from standard input.
     """
     if query == "-":
         query = sys.stdin.buffer.read().decode(errors="replace")
@@ -167,6 +148,10 @@ def sql(query: str, config_path: Path, database: Database | None, format: str) -
     with maintaining(path) as upkeep, upkeep.query(query) as (columns, rows):
         print_rows(format, columns, in_batches(rows), spool.write, whole=("id", "request_id"))
     spool.drain()
+
+
+def _figures(totals: Json) -> list[str | None]:
+    return [money(totals[name]) if name == "cost" else f"{totals[name]:,}" for name in TOTALS]
 
 
 def _print_requests(format: str, batches: AsyncIterator[list[Summary]]) -> None:

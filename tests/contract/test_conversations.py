@@ -132,3 +132,19 @@ async def test_a_long_history_is_loaded_once(log):
     stored = await log.read("turns", "work", 101, 50)
     assert len(stored.messages) == len(words) and stored.conversation["requests"] == 120
     assert [texts(each.messages) for each in read_turns(stored)] == words[200::2]
+
+
+async def test_the_commands_take_a_conversation(log):
+    failed = AttemptRecord("cloud", "big", False, outcome="failed", error="Down\x1b[2J")
+    first = turn("Q1", "A1", cost=0.25, attempts=[failed, AttemptRecord("gpu", "llama", True, outcome="ok")])
+    await log.write(first, turn("Q1 A1 Q2", "A2", cost=0.5), turn("Q1 A1 Q2b"), turn("Elsewhere", name="play"))
+    page = (await log.run("show", "--conversation", "work")).stdout
+    said = [line[2:] for line in page.splitlines() if line.startswith("│")]
+    assert said == ["Be brief.", "Q1", "A1", "Q2", "A2", "Q2b", "A9"]
+    for words in ("3 turns", "cost 0.750000", first.id, r"at cloud failed: Down\x1b[2J", "removed user: Q2"):
+        assert words in page
+    *_, last = await log.rows("show", "--conversation", "work")
+    assert (last["turn"], last["kind"], last["edit"]["kept"]) == (3, "edited", 3)
+    assert last["messages"] == [{"position": 3, "role": "user", "text": "Q2b"}]
+    assert len(await log.rows("logs", "--conversation", "work")) == 3
+    assert "no conversation idle" in (await log.run("show", "--conversation", "idle", succeeds=False)).stderr

@@ -1,8 +1,10 @@
 """What the commands and the dashboard ask of a PostgreSQL log."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
+from gateway.audit.export import exported
+from gateway.audit.postgres.ends import PostgresEnds
 from gateway.audit.postgres.filters import GROUPED_BY, Parameters, condition, matching
 from gateway.audit.postgres.following import ended_requests
 from gateway.audit.postgres.key_activity import key_activity
@@ -15,6 +17,7 @@ from gateway.audit.postgres.values import first_day, objects, storable
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.readers import parsed_detail, seq_of
 from gateway.audit.store import (
+    PERIODS,
     ContentColumn,
     Detail,
     Filters,
@@ -56,6 +59,9 @@ class PostgresReader:
             async for batch in self._batches(ended):
                 yield batch
 
+    def export(self, filters: Filters, after: str | None, has_bodies: bool, follows: bool) -> AsyncIterator[list[Json]]:
+        return exported(PostgresEnds(self._session), filters, after, has_bodies, follows)
+
     async def detail(self, request_id: str) -> Detail | None:
         async def rows(query: str) -> list[Json]:
             return objects(await self._session.fetch(query, storable(request_id)))
@@ -88,20 +94,24 @@ class PostgresReader:
     async def recent_users(self, limit: int) -> list[str]:
         return await recent_users(self._session, limit)
 
-    async def totals(self, filters: Filters, by: str) -> list[Json]:
-        order = "1" if by in ("month", "day", "hour") else "sum(cost) DESC NULLS LAST, requests DESC, 1 NULLS FIRST"
+    async def totals(self, filters: Filters, *by: str) -> list[Json]:
+        columns = ", ".join(f'{GROUPED_BY[name]} COLLATE "C" AS "{name}"' for name in by)
+        groups = [str(number) for number in range(1, len(by) + 1)]
+        order = [f"{number} NULLS FIRST" for number in groups]
+        if by[-1] not in PERIODS:
+            order.insert(-1, "sum(cost) DESC NULLS LAST, requests DESC")
+        grouping = f"GROUP BY {', '.join(groups)} ORDER BY {', '.join(order)}"
         async with snapshot(self._session):
             parameters = Parameters()
             where = await condition(self._session, filters, parameters)
-            group = f'{GROUPED_BY[by]} COLLATE "C" AS "{by}"'
-            query = f"SELECT {group}, {TOTALS} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}"
+            query = f"SELECT {columns}, {TOTALS} FROM request WHERE {where} {grouping}"
             return objects(await self._session.fetch(query, *parameters))
 
     async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
         return await overview(self._session, seconds, step)
 
-    async def routed(self) -> list[Routed]:
-        return await routed(self._session)
+    async def routed(self, apart: Sequence[str] = ()) -> list[Routed]:
+        return await routed(self._session, apart)
 
     async def spend_of(self, account: Account, since_day: str) -> list[tuple[str, float]]:
         rows = await self._session.fetch(_SPEND_OF, *map(storable, account), first_day(since_day))

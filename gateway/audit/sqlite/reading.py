@@ -3,10 +3,11 @@
 SQLite has one writer at a time, so here `seq` order is commit order. Cursors and `follow` rely on that.
 """
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from gateway.audit.export import exported
 from gateway.audit.readers import parsed_detail, seq_of
 from gateway.audit.sqlite.connection import (
     BlockingConnection,
@@ -16,6 +17,7 @@ from gateway.audit.sqlite.connection import (
     open_for_command,
     snapshot,
 )
+from gateway.audit.sqlite.ends import SqliteEnds
 from gateway.audit.sqlite.filters import GROUPED_BY, condition, matching
 from gateway.audit.sqlite.key_activity import key_activity
 from gateway.audit.sqlite.overview import overview
@@ -24,6 +26,7 @@ from gateway.audit.sqlite.rows import TOTALS, summaries
 from gateway.audit.sqlite.spend import spend_of
 from gateway.audit.sqlite.turns import conversations, recent_users, turn_number, turns
 from gateway.audit.store import (
+    PERIODS,
     ContentColumn,
     Detail,
     Filters,
@@ -72,6 +75,9 @@ class SqliteReader:
                 yield batch
             await connection.sleep(_POLL_SECONDS)
 
+    def export(self, filters: Filters, after: str | None, has_bodies: bool, follows: bool) -> AsyncIterator[list[Json]]:
+        return exported(SqliteEnds(self._connection), filters, after, has_bodies, follows)
+
     async def detail(self, request_id: str) -> Detail | None:
         async def rows(query: str) -> list[Json]:
             return await fetch_objects(self._connection, query, (request_id,))
@@ -104,20 +110,21 @@ class SqliteReader:
     async def recent_users(self, limit: int) -> list[str]:
         return await recent_users(self._connection, limit)
 
-    async def totals(self, filters: Filters, by: str) -> list[Json]:
-        order = "1" if by in ("month", "day", "hour") else "sum(cost) DESC, requests DESC, 1"
+    async def totals(self, filters: Filters, *by: str) -> list[Json]:
+        columns = ", ".join(f'{GROUPED_BY[name]} AS "{name}"' for name in by)
+        groups = [str(number) for number in range(1, len(by) + 1)]
+        order = groups if by[-1] in PERIODS else [*groups[:-1], "sum(cost) DESC, requests DESC", groups[-1]]
+        grouping = f"GROUP BY {', '.join(groups)} ORDER BY {', '.join(order)}"
         async with snapshot(self._connection):
             where, values = await condition(self._connection, filters)
-            query = (
-                f'SELECT {GROUPED_BY[by]} AS "{by}", {TOTALS} FROM request WHERE {where} GROUP BY 1 ORDER BY {order}'
-            )
+            query = f"SELECT {columns}, {TOTALS} FROM request WHERE {where} {grouping}"
             return await fetch_objects(self._connection, query, values)
 
     async def overview(self, seconds: int, step: int, exact: bool = False) -> Overview:
         return await overview(self._connection, seconds, step, exact)
 
-    async def routed(self) -> list[Routed]:
-        return await routed(self._connection)
+    async def routed(self, apart: Sequence[str] = ()) -> list[Routed]:
+        return await routed(self._connection, apart)
 
     async def spend_of(self, account: Account, since_day: str) -> list[tuple[str, float]]:
         return await spend_of(self._connection, account, since_day)

@@ -1,0 +1,38 @@
+"""`gateway export`: the log as JSON lines, for a collector that must get each request once."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.audit.location import Database
+from gateway.audit.store import Filters, InvalidCursor
+from gateway.cli.database import database_option, locate, reading, results
+from gateway.cli.filters import filter_options, one_value
+from gateway.cli.options import config_option
+from gateway.cli.output import emit, json_line
+from gateway.core.errors import UserError
+
+
+@click.command()
+@config_option
+@database_option
+@click.option("--after", metavar="CURSOR", multiple=True, callback=one_value, help="Go on after the line with this.")
+@click.option("-f", "--follow", is_flag=True, help="Go on writing requests as they end.")
+@click.option("--no-bodies", is_flag=True, help="Leave out prompts, replies and whatever can quote them.")
+@filter_options
+def export(
+    config_path: Path, database: Database | None, after: str | None, follow: bool, no_bodies: bool, **wanted: Any
+) -> None:
+    """Write each finished request as a line of JSON."""
+    if wanted["outcome"] == "running":
+        raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
+    with reading(locate(config_path, database)) as reader:
+        try:
+            for lines in results(reader.export(Filters(**wanted), after, not no_bodies, follow)):
+                emit("".join(map(json_line, lines)))
+        except InvalidCursor as error:
+            raise UserError(f"The cursor {error}. Without --after, the export starts from the beginning.") from None
+        except KeyboardInterrupt:
+            if not follow:  # then the export is unfinished, which the exit status must say
+                raise
