@@ -10,6 +10,7 @@ from gateway.audit.postgres import connection
 from gateway.audit.postgres.connection import Link
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import timestamp
+from gateway.audit.store import StoreError
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
 from gateway.core.errors import ApiError
@@ -168,6 +169,26 @@ async def test_a_ledger_tries_again_although_its_timer_ran_out_during_the_round_
     await one.ledger.take("req_2", [DEMAND])
     assert one.ledger.is_down
     await until(lambda: not one.ledger.is_down)
+
+
+async def test_nobody_waits_for_a_database_that_is_known_not_to_answer(nodes, monkeypatch):
+    one, tries = nodes[0], []
+
+    async def time_out(link, query, *values, seconds):
+        tries.append(query)
+        raise TimeoutError
+
+    monkeypatch.setattr(Link, "fetch_row", time_out)
+    with pytest.raises(StoreError):
+        await one.lease.renew()
+    for number in range(3):
+        for refused in (one.ledger.take(f"req_{number}", [DEMAND]), one.slots(1).ask("model")):
+            with pytest.raises(ApiError, match="cannot be reached"):
+                await refused
+    assert (tries.count(one.ledger.statement), tries.count(one.peers._slots.statement)) == (1, 1)
+    monkeypatch.undo()
+    await one.lease.renew()
+    assert await one.slots(1).ask("model")
 
 
 async def test_a_stopping_node_sends_all_its_settlements(nodes):

@@ -14,7 +14,7 @@ from typing import Any
 from gateway.audit.postgres.connection import DRIVER_ERRORS, Link, as_store_error
 from gateway.audit.postgres.lease import LEASE_LOST, Lease
 from gateway.audit.postgres_url import PostgresUrl
-from gateway.audit.store import StoreError
+from gateway.audit.store import StoreError, StoreUnavailable
 from gateway.core.alarm import Alarm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps, loads
@@ -107,6 +107,9 @@ class Channel(ABC):
             self._task = None
 
     async def _exchange(self, is_lease_in_doubt: bool = False) -> None:
+        if self.is_down and self._lease.failure:
+            # No request waits for a network that is known to be down. The heartbeat finds out when it is back.
+            raise StoreUnavailable(str(self._lease.failure))
         if is_lease_in_doubt or not self._lease.is_held:
             await self._lease.renew()
         is_reclaim = self._must_reclaim

@@ -45,7 +45,6 @@ class Lease:
         self._turn = asyncio.Lock()
         self._trusted_until = 0.0
         self._heartbeat: asyncio.Task[None] | None = None
-        self._may_have_been_lost = False
 
     @property
     def is_held(self) -> bool:
@@ -65,12 +64,10 @@ class Lease:
             had_row = await self._call("SELECT renew_run($1, $2)", self.id, self._node)
         except StoreError as error:
             self.failure = error
-            # The lost answer may have been the one that said so.
-            self._may_have_been_lost = self._may_have_been_lost or not self.is_held
             raise
-        self.failure = None
-        is_regained = self._heartbeat is not None and (not had_row or self._may_have_been_lost)
-        self._trusted_until, self._may_have_been_lost = sent_at + _TRUSTED_SECONDS, False
+        # After a failure, the database may have crashed, or the lost answer may have been the one that said so.
+        is_regained = self._heartbeat is not None and (not had_row or self.failure is not None)
+        self._trusted_until, self.failure = sent_at + _TRUSTED_SECONDS, None
         if is_regained:
             if not had_row:
                 log.warning("The other gateways had taken this one for dead. It holds its lease again")
