@@ -46,7 +46,7 @@ async def test_a_request_and_its_attempts_are_spans_of_the_callers_trace(serve, 
     unsampled = await gateway.chat(None, {"traceparent": f"00-{TRACE}-{PARENT}-00"}, model="chat")
     working.default = broken.default
     failed = await gateway.chat(None, {"traceparent": "nonsense"}, model="chat", messages=SECRET)
-    refused = await gateway.chat(model="chat", messages=[{"role": "SECRET"}])
+    refused = await gateway.chat(model="chat", messages="SECRET")
     assert [each.status for each in (moved, unsampled, refused)] == [200, 200, 400]
     assert await gateway.stop() == 0
 
