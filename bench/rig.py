@@ -42,7 +42,7 @@ class Round:
     def ratio_to(self, other):
         """A shared machine's speed drifts, so each round is compared only with its neighbour in time."""
         ratios = [own / theirs for own, theirs in zip(self.every_cpu_ms, other.every_cpu_ms, strict=True)]
-        return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        return f"{statistics.median(ratios):#.3g}x ({min(ratios):#.3g} to {max(ratios):#.3g})"
 
 
 @contextmanager
