@@ -51,6 +51,16 @@ keys:
     budget: {day: 5, month: 50}
     user_header: X-OpenWebUI-User-Id
 
+# Guards act on what a request contains: see docs/guards.md.
+# guards:
+#   - name: secrets
+#     detect: [secrets]     # also: email, card, iban
+#     action: keep_private  # answered only by a private upstream; or record, or block
+#   - name: projects
+#     pattern: 'PROJ-\d{4}'
+#     action: block
+#     keys: [support]       # by default, everyone
+
 upstreams:                  # tried in this order
   - name: gpu-1
     type: llamacpp

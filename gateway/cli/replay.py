@@ -1,5 +1,6 @@
 """`check --against-log`: how a configuration would treat the requests in the log. Nothing is sent."""
 
+import sys
 from collections import defaultdict
 from enum import Enum
 from pathlib import Path
@@ -8,8 +9,10 @@ from gateway.access.managed import ManagedKey
 from gateway.audit.rules import config_of
 from gateway.audit.store import Destination, Routed
 from gateway.cli.database import managed_keys_of, reading, result
+from gateway.cli.guard_trial import Trial, report_trial, try_guards
 from gateway.cli.output import counted, emit, print_rows, styled
 from gateway.config.schema import Config, Key, Rules
+from gateway.guards.verdict import guards_for, strictest
 from gateway.routing.policy import plan
 
 
@@ -22,15 +25,24 @@ class Change(Enum):
 
 
 Stages = list[list[Destination]]
+Hold = tuple[str, str] | None  # the action and name of the guard that decides a request's fate
 
 
-def report_against_log(config: Config) -> None:
+def report_against_log(config: Config, guard_requests: int = sys.maxsize) -> None:
+    """The file's guards are tried on the latest `guard_requests`."""
     path = config.audit.database
     if isinstance(path, Path) and not path.exists():
         emit(f"There is no log at {path} to compare with.\n")
         return
     with reading(path) as reader:
-        groups = result(reader.routed())
+        trial = try_guards(reader, config.guards, guard_requests) if config.guards else Trial(())
+        groups = result(reader.routed(list(trial.deciders)))
+    _report_routes(config, groups, trial)
+    if config.guards:
+        report_trial(trial)
+
+
+def _report_routes(config: Config, groups: list[Routed], trial: Trial) -> None:
     old_configs = {rules: config_of(rules) for rules in {group.rules for group in groups} if rules}
     # For each change, and within it each key, model, old and new route: the groups' sizes and latest ids.
     found: dict[Change, dict[tuple[str, ...], list[tuple[int, str]]]] = {change: defaultdict(list) for change in Change}
@@ -38,7 +50,7 @@ def report_against_log(config: Config) -> None:
     managed = managed_keys_of(config).by_name
     for logged in groups:
         old = old_configs[logged.rules] if logged.rules else None
-        changes = _changes(logged, old, config, managed.get(logged.key or ""))
+        changes = _changes(logged, old, config, managed.get(logged.key or ""), _hold(logged, trial))
         changed += logged.requests if changes else 0
         was = _fate(logged)
         for change, now in changes.items():
@@ -57,13 +69,25 @@ def report_against_log(config: Config) -> None:
             print_rows("table", columns, [rows], whole=("now", "latest"), optional=("latest",))
 
 
+def _hold(logged: Routed, trial: Trial) -> Hold:
+    """Under the new file. Where the content was not searched, a guard of the same name is taken to match again."""
+    if logged.latest_id in trial.deciders:
+        guard = trial.deciders[logged.latest_id]
+    else:
+        name = logged.held_by[1] if logged.held_by else None
+        guard = strictest([each for each in guards_for(trial.guards, logged.key, logged.team) if each.name == name])
+    return (guard.action, guard.name) if guard else None
+
+
 def _fate(logged: Routed) -> str:
     if logged.destination:
         return _named([logged.destination], logged)
     return "refused" if logged.was_refused else "answered"
 
 
-def _changes(logged: Routed, old: Config | None, new: Config, stored: ManagedKey | None) -> dict[Change, str]:
+def _changes(
+    logged: Routed, old: Config | None, new: Config, stored: ManagedKey | None, hold: Hold
+) -> dict[Change, str]:
     """How the request would fare differently, each with where it would go or why it would not."""
     destination = logged.destination
     if stored and stored.stored.revoked_at:
@@ -72,14 +96,14 @@ def _changes(logged: Routed, old: Config | None, new: Config, stored: ManagedKey
     managed = stored.key if stored else None
     if managed is None and logged.key and old and old.managed_keys and not _key_in(old, logged):
         managed = Key(name=logged.key, team=logged.team)
-    stages, reason = _stages(new, logged, managed)
+    stages, reason = _stages(new, logged, managed, hold)
     if not stages:
-        if stored and old and not _stages(old, logged, managed)[0]:
+        if stored and old and not _stages(old, logged, managed, logged.held_by)[0]:
             return {}  # the key has changed, not the file
         return {} if logged.was_refused and not destination else {Change.REFUSED: reason}
     if not destination and not logged.was_refused:
         return {}  # the gateway answered it by itself
-    before = _stages(old, logged, managed)[0] if old else []
+    before = _stages(old, logged, managed, logged.held_by)[0] if old else []
     if stages == before:
         return {}
     changes = {}
@@ -129,12 +153,15 @@ def _rules(config: Config, logged: Routed, managed: Key | None) -> list[Rules] |
     return [key, team] if team.enabled else "the key's team is disabled"
 
 
-def _stages(config: Config, logged: Routed, managed: Key | None) -> tuple[Stages, str]:
+def _stages(config: Config, logged: Routed, managed: Key | None, hold: Hold) -> tuple[Stages, str]:
     """Where the rules send the request, or else why they refuse it."""
     rules = _rules(config, logged, managed)
     if isinstance(rules, str):
         return [], f"401: {rules}"
-    found = plan(config, logged.model, rules, logged.also)
+    action, guard = hold or (None, None)
+    if action == "block":
+        return [], f"403: the guard '{guard}' blocks it"
+    found = plan(config, logged.model, rules, logged.also, guard)
     if not found.stages:
         refusal = found.refusal()
         if found.is_drained:

@@ -24,14 +24,16 @@ _RulesT = TypeVar("_RulesT", bound=Rules)
 @click.argument("model")
 @click.option("--key", "key_name", metavar="NAME", help="Apply this key's rules, and its team's.")
 @click.option("--team", "team_name", metavar="NAME", help="Apply this team's rules, in place of the key's team's.")
+@click.option("--guard", "guard_name", metavar="NAME", help="As for a request in which this guard finds something.")
 @config_option
-def route(model: str, key_name: str | None, team_name: str | None, config_path: Path) -> None:
+def route(model: str, key_name: str | None, team_name: str | None, guard_name: str | None, config_path: Path) -> None:
     """Explain where a request for MODEL would go, and why not elsewhere.
 
     This is what the file allows. Health, free slots, capabilities and budgets then narrow it for each request.
     """
     config, _ = load_config(config_path)
-    decided = plan(config, model, _rules(config, config_path, key_name, team_name))
+    rules = _rules(config, config_path, key_name, team_name)
+    decided = plan(config, model, rules, guard=_keeper(config, config_path, guard_name) if guard_name else None)
     if decided.stages:
         click.echo("Tried in this order:")
     for number, stage in enumerate(decided.stages, 1):
@@ -68,6 +70,16 @@ def _rules(config: Config, path: Path, key_name: str | None, team_name: str | No
     if team_name is not None:
         rules.append(find("team", team_name, config.teams))
     return rules
+
+
+def _keeper(config: Config, path: Path, name: str) -> str | None:
+    """The guard's name, if it keeps a request private."""
+    actions = {guard.name: guard.action for guard in config.guards}
+    if name not in actions:
+        raise UserError(f"{path} has no guard '{name}'{suggest(name, actions) if actions else '.'}")
+    if actions[name] == "block":
+        raise UserError(f"403 blocked_by_guard: The guard '{name}' blocks such a request")
+    return name if actions[name] == "keep_private" else None
 
 
 def _describe(candidate: Candidate, requested: str) -> str:

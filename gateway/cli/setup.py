@@ -56,7 +56,15 @@ def init(config_path: Path) -> None:
 @config_option
 @click.option("--probe", is_flag=True, help="Also ask each upstream whether it is up, and has its models.")
 @click.option("--against-log", is_flag=True, help="List the logged requests that this file would treat differently.")
-def check(config_path: Path, probe: bool, against_log: bool) -> None:
+@click.option(
+    "--guard-requests",
+    type=click.IntRange(min=1),
+    default=20_000,
+    show_default=True,
+    metavar="N",
+    help="With --against-log, try the guards on this many of the latest requests.",
+)
+def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int) -> None:
     """Validate the configuration file."""
     config, _ = load_config(config_path)
     managed = managed_keys_of(config)
@@ -71,7 +79,7 @@ def check(config_path: Path, probe: bool, against_log: bool) -> None:
     if against_log:
         from gateway.cli.replay import report_against_log
 
-        report_against_log(config)
+        report_against_log(config, guard_requests)
     if probe and (failures := asyncio.run(_probe_all(config))):
         raise UserError(f"{_count(failures, 'upstream')} failed the probe.")
 
@@ -85,6 +93,11 @@ def _warnings(config: Config, keys: list[Key]) -> Iterator[str]:
         for name, model in upstream.models.items():
             if model.template and not resolve_name(TYPES[upstream.type]).uses_templates:
                 yield f"the `template` of '{name}' is not used, since '{upstream.name}' applies its own"
+    for guard in config.guards:
+        for name in sorted(set(guard.keys or ()) - {key.name for key in keys}):
+            yield f"the guard '{guard.name}' names the key '{name}', which does not exist"
+        if guard.action == "keep_private" and not any(upstream.private for upstream in config.upstreams):
+            yield f"no upstream is private, so the guard '{guard.name}' refuses whatever it would keep private"
     teams = {team.name: team for team in config.teams}
     owners: list[tuple[str, Rules]] = [*(("team", team) for team in config.teams), *(("key", key) for key in keys)]
     for kind, owner in owners:

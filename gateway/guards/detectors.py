@@ -77,11 +77,15 @@ _IBAN_COUNTRIES = {
     25: "LY PT ST", 26: "IS TR", 27: "BI DJ FR GR IT MC MR SM", 28: "AL AZ BY CY DO GT HN HU LB NI PL SV",
     29: "BR EG PS QA UA", 30: "JO KW MU YE", 31: "MT SC", 32: "LC", 33: "RU",
 }  # fmt: skip
-_IBAN_SHAPES = (
-    rf"(?:{countries.replace(' ', '|')})\d\d(?: ?[A-Z0-9]){{{length - 4}}}"
-    for length, countries in _IBAN_COUNTRIES.items()
-)
 _LETTERS_AS_NUMBERS = {ord("A") + number: str(10 + number) for number in range(26)}
+
+
+def _iban_shapes() -> Iterator[str]:
+    """In one word, or in groups of four."""
+    for length, countries in _IBAN_COUNTRIES.items():
+        groups, left = divmod(length - 4, 4)
+        last_group = f" ?[A-Z0-9]{{{left}}}" if left else ""
+        yield rf"(?:{countries.replace(' ', '|')})\d\d(?: ?[A-Z0-9]{{4}}){{{groups}}}{last_group}"
 
 
 def _is_generated_value(assignment: bytes) -> bool:
@@ -127,10 +131,11 @@ BUILT_IN: dict[str, tuple[Format, ...]] = {
     "card": (
         Format(
             r"[2-6]\d{3}(?:\d{10,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5})",
-            before=r"(?<![A-Za-z0-9])(?<!\d\.)",
+            # Not within a word, a decimal number or a row of four-digit numbers.
+            before=r"(?<![A-Za-z0-9])(?<!\d\.)(?!(?<=\d{4} )(?:\d{4} ){4}\d{4})",
             after=rf"{_WORD_END}(?!\.\d)",
             is_real=_is_card,
         ),
     ),
-    "iban": (Format(f"(?i:{'|'.join(_IBAN_SHAPES)})", before=_WORD_START, after=_WORD_END, is_real=_is_iban),),
+    "iban": (Format(f"(?i:{'|'.join(_iban_shapes())})", before=_WORD_START, after=_WORD_END, is_real=_is_iban),),
 }

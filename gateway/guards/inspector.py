@@ -8,16 +8,15 @@ from gateway.audit.record import Finding
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Guard, Key
 from gateway.core.call import Call
+from gateway.core.encoded_messages import EncodedMessages
 from gateway.core.jsonio import Json
-from gateway.guards.scanner import NOTHING, Hit, Hits, Piece, Scanner
-from gateway.guards.verdict import guards_for, strictest
+from gateway.guards.fields import Piece, fields_of
+from gateway.guards.scanner import NOTHING, Hits, Scanner
+from gateway.guards.verdict import Hit, guards_for, strictest
 from gateway.routing.policy import blocked_by_guard
 from gateway.server.pacing import Pacer, beside_the_loop
 
 MAX_POSITIONS = 20  # for each guard and detector, so that no flood of one finding crowds out another
-# These only decide what is remembered as one piece. Every other field is searched too.
-_RESENT_LISTS = ("messages", "input", "prompt", "system")
-_RESENT_WHOLE = ("tools", "instructions", "system")
 
 
 class Inspector:
@@ -30,7 +29,7 @@ class Inspector:
         guards = guards_for(self.guards, key.name if key else None, key.team if key else None)
         if not guards:
             return
-        in_messages, elsewhere = await _Search(self._scanner, recorder.record.body).through(call)
+        in_messages, elsewhere = await _Search(self._scanner, recorder.record.body or _digests_of(call)).through(call)
         if not elsewhere and not any(in_messages):
             return
         findings = list(_findings(guards, in_messages, elsewhere))
@@ -42,12 +41,21 @@ class Inspector:
             call.kept_private_by = guard.name
 
 
-class _Search:
-    """One request's. Where the record has a body, its digests are used, so that nothing is hashed twice."""
+def _digests_of(call: Call) -> Body:
+    """For a record that keeps no content. As with one that does, the upstream's request reuses the encodings."""
+    body, conversation = Body(None, ()), call.operation.conversation(call.body)
+    body.set_conversation(conversation, {})
+    if len(conversation) > 1 and conversation is call.body.get("messages"):
+        call.encoded_messages = EncodedMessages(conversation, body.encoded_messages())
+    return body
 
-    def __init__(self, scanner: Scanner, logged: Body | None) -> None:
+
+class _Search:
+    """One request's. The digests in `logged` are used, so that nothing is hashed twice."""
+
+    def __init__(self, scanner: Scanner, logged: Body) -> None:
         self._scanner = scanner
-        self._logged = logged or Body(None, ())
+        self._logged = logged
         self._pacer = Pacer()
 
     async def through(self, call: Call) -> tuple[list[Hits], Hits]:
@@ -65,20 +73,11 @@ class _Search:
 
     async def _fields(self, body: Json, digests: dict[str, Digest | list[Digest]], searched: list[Any]) -> Hits:
         found = NOTHING
-        rest = dict.fromkeys(body)
-        for name, value in body.items():
-            known = digests.get(name)
-            if value is searched or (name == "seed" and type(value) is int):  # a seed can pass for a card's number
-                continue
-            if isinstance(known, bytes):
-                found |= await self._one(self._piece(value, known))
-            elif type(value) is list and value and type(value[0]) in (dict, str) and name in _RESENT_LISTS:
-                found = found.union(*await self._each(value, known or ()))
-            elif name in _RESENT_WHOLE:
-                found |= await self._one(Piece.of(value))
-            else:
-                rest[name] = value
-        return found | await self._one(Piece.of(rest))
+        for name, pieces in fields_of(body):
+            if pieces is not searched:
+                known = digests.get(name, []) if name else []
+                found = found.union(*await self._each(pieces, known if isinstance(known, list) else [known]))
+        return found
 
     async def _each(self, values: list[Any], digests: Sequence[Digest]) -> list[Hits]:
         if len(digests) != len(values):

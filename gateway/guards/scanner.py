@@ -1,15 +1,14 @@
 """Runs the detectors of a file's guards over a value, and remembers the result by the value's digest."""
 
 from collections.abc import Iterator, Sequence
-from hashlib import sha256
-from typing import NamedTuple
 
 from gateway.audit.body import Digest
 from gateway.config.schema import Guard
-from gateway.core.jsonio import dumps
 from gateway.guards.detectors import BUILT_IN
+from gateway.guards.fields import Piece
 from gateway.guards.patterns import compiled
 from gateway.guards.texts import readings_of, windows_of
+from gateway.guards.verdict import Hit
 
 PATTERN = "pattern"  # in a finding, the detector of any of a guard's own patterns
 
@@ -19,29 +18,8 @@ _QUICK_STEPS = 2**21  # at worst, RE2 takes a step for each byte and each instru
 _WIDE_SPACES = ("\N{NO-BREAK SPACE}".encode(), "\N{NARROW NO-BREAK SPACE}".encode())
 
 
-class Hit(NamedTuple):
-    guard: str
-    detector: str
-
-
 Hits = frozenset[Hit]
 NOTHING: Hits = frozenset()
-
-
-class Piece(NamedTuple):
-    """A part of a request that is likely to come again, such as a message."""
-
-    value: object
-    digest: Digest | None  # None, like the size, for a value that JSON cannot hold
-    size: int | None
-
-    @classmethod
-    def of(cls, value: object) -> "Piece":
-        try:
-            encoded = dumps(value)
-        except (TypeError, UnicodeEncodeError):
-            return cls(value, None, None)
-        return cls(value, sha256(encoded).digest(), len(encoded))
 
 
 class Scanner:

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-WINDOW = 2**17  # characters
-LONGEST_MATCH = 8000  # windows overlap by at least this much
+WINDOW = 2**16  # characters
+LONGEST_MATCH = 4000  # windows overlap by at least this much
 MAX_ESCAPE_LEVELS = 8
 
 _BETWEEN_TEXTS = "\n\0\n"  # so that each text has lines of its own, and `\s+` does not lead from one to the next

@@ -1,8 +1,14 @@
 """Which guards apply to a request, and which of them decides its fate."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gateway.config.schema import Guard
+
+
+class Hit(NamedTuple):
+    guard: str
+    detector: str
 
 
 def guards_for(guards: Iterable[Guard], key: str | None, team: str | None) -> list[Guard]:

@@ -64,7 +64,7 @@ class Plan:
 
 def blocked_by_guard(guard: str, deed: str) -> ApiError:
     """It quotes nothing of the request, since any part could be what the guard found."""
-    return ApiError(403, f"The guard '{guard}' {deed}", "blocked_by_guard", is_final=True)
+    return ApiError(403, f"The guard '{guard}' {deed}", "blocked_by_guard")
 
 
 def plan(

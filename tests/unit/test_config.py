@@ -258,3 +258,35 @@ def test_a_source_is_merged_once_however_many_paths_lead_to_it(load):
         others = f", {{<<: *n{level - 1}}}" * 8
         merged = f"&n{level} {{<<: [{merged}{others}, {{connect: 1}}]}}"
     assert load(f"{MINIMAL}timeouts: {merged}\n").timeouts.connect == 7
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("pattern: 'codename('", "guards[1].pattern[0]: is not a valid pattern: missing )"),
+        ("pattern: ['a', 'codename(?=b)']", "pattern[1]: is not a valid pattern: invalid perl operator; RE2 has no"),
+        ("pattern: '(codename)?'", "matches the empty string"),
+        (r"pattern: 'codename|\b'", "matches the empty string"),
+        (r'pattern: "\bcodename"', "'single quotes'"),
+        (r'pattern: "codename\d"', "'single quotes'"),
+        ("detect: [emails]", "must be one of secrets, email, card, iban"),
+        ("keys: [teem]", "is not the name of a key; did you mean 'team'?"),
+        ("teams: [lab]", "is not the name of a team; the file has no `teams`"),
+        ("keys: []", "must not be empty"),
+        ("teams:", "must not be empty"),
+    ],
+)
+def test_a_faulty_guard(problems, setting, words):
+    start = FULLER + "guards:\n  - {name: one, action: block, detect: card}\n  - name: two\n    action: record\n"
+    detect = "" if setting.startswith("detect") else "    detect: card\n"
+    [(line, problem)] = problems(f"{start}    {setting}\n{detect}")
+    assert line == start.count("\n") + 1 and words in problem and "codename" not in problem
+
+
+def test_guards_need_a_name_of_their_own_and_something_to_detect(problems, load):
+    guards = "guards:\n  - {name: one, action: block, detect: card, keys: later}\n"
+    assert load(f"{MINIMAL}managed_keys: true\n{guards}").guards[0].keys == ("later",)
+    assert problems(f"{MINIMAL}managed_keys: true\n{guards}  - {{name: one, action: block}}\n") == [
+        (8, "guards[1].name: is used twice"),
+        (8, "guards[1]: needs `detect` or `pattern`"),
+    ]

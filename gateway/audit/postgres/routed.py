@@ -19,11 +19,16 @@ _ALIKE = """
                 SELECT (without_nul(rest::json) -> 'models')::text FROM body
                 WHERE request = seq AND strpos(rest, '"models":[') > 0
             ),
-            outcome = 'rejected', CASE WHEN id IN (SELECT unnest($1::text[])) THEN id END, count(*), max(id)
+            outcome = 'rejected', CASE WHEN id IN (SELECT unnest($1::text[])) THEN id END,
+            (
+                SELECT action || ' ' || guard FROM finding WHERE request = seq AND action <> 'record'
+                ORDER BY action, number LIMIT 1
+            ),
+            count(*), max(id)
         FROM request LEFT JOIN period ON period.node = request.node AND started_at >= since AND started_at < until
         WHERE model IS NOT NULL
             AND (upstream IS NOT NULL OR status IN (200, 403, 404) AND outcome IN ('ok', 'rejected'))
-        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
     )
     SELECT (SELECT detail FROM event WHERE id = rules), alike.* FROM alike
 """
@@ -32,9 +37,10 @@ _ALIKE = """
 async def routed(session: Session, apart: Sequence[str] = ()) -> list[Routed]:
     groups = []
     rows = await session.fetch(_ALIKE, apart)
-    for rules, _, key, team, model, upstream, its_model, private, models, refused, _, count, latest in rows:
+    for rules, _, key, team, model, upstream, its_model, private, models, refused, _, held, count, latest in rows:
         also = loads(models or "[]")
         names = [name for name in also if isinstance(name, str)] if isinstance(also, list) else []
         destination = Destination(upstream, its_model, bool(private)) if upstream else None
-        groups.append(Routed(rules, key, team, model, names, destination, refused, count, latest))
+        held_by = tuple(held.split(" ", 1)) if held else None
+        groups.append(Routed(rules, key, team, model, names, destination, refused, count, latest, held_by))
     return groups

@@ -12,10 +12,15 @@ _ALIKE = """
     SELECT in_force(node, started_at), key_name, team, model, upstream, upstream_model,
         (SELECT private FROM attempt WHERE request = seq ORDER BY number DESC LIMIT 1),
         (SELECT json_extract(rest, '$.models') FROM body WHERE request = seq AND json_type(rest, '$.models') = 'array'),
-        outcome = 'rejected', iif(id IN (SELECT value FROM json_each(?)), id, NULL), count(*), max(id)
+        outcome = 'rejected', iif(id IN (SELECT value FROM json_each(?)), id, NULL),
+        (
+            SELECT action || ' ' || guard FROM finding WHERE request = seq AND action != 'record'
+            ORDER BY action, number LIMIT 1
+        ),
+        count(*), max(id)
     FROM request
     WHERE model IS NOT NULL AND (upstream IS NOT NULL OR status IN (200, 403, 404) AND outcome IN ('ok', 'rejected'))
-    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
 """
 
 
@@ -41,9 +46,10 @@ async def routed(connection: Connection, apart: Sequence[str] = ()) -> list[Rout
     await connection.define("in_force", 2, history.in_force)
     groups = []
     rows = await connection.fetch(_ALIKE, (dumps(apart).decode(),))
-    for index, key, team, model, upstream, its_model, private, also, refused, _, count, latest in rows:
+    for index, key, team, model, upstream, its_model, private, also, refused, _, held, count, latest in rows:
         rules = None if index is None else history.rules[index]
         names = [name for name in loads(also or "[]") if isinstance(name, str)]
         destination = Destination(upstream, its_model, bool(private)) if upstream else None
-        groups.append(Routed(rules, key, team, model, names, destination, bool(refused), count, latest))
+        held_by = tuple(held.split(" ", 1)) if held else None
+        groups.append(Routed(rules, key, team, model, names, destination, bool(refused), count, latest, held_by))
     return groups
