@@ -74,8 +74,7 @@ def running(**fields):
 
 async def test_a_batch_is_one_statement(networked):
     network, writer, log = networked
-    writer.open_records = 20  # a request that is alone commits at once
-    assert all(await asyncio.gather(*(writer.commit(record("Shared", str(n), cost=1.0)) for n in range(20))))
+    await writer.committer.commit([record("Shared", str(n), cost=1.0) for n in range(20)], [], is_failing=False)
     assert (network.round_trips, log.query("SELECT count(*) FROM messages")) == (1, [(40,)])
 
 
