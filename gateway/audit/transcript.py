@@ -8,7 +8,17 @@ from typing import Any, Literal, NamedTuple
 from gateway.audit.outline import outline, readable_arguments
 from gateway.core.jsonio import Json, dumps, loads
 
-_ATTACHMENTS = ("image_url", "input_audio", "audio_url", "video_url", "file", "input_image", "input_file")
+_ATTACHMENTS = (
+    "image_url",
+    "input_audio",
+    "audio_url",
+    "video_url",
+    "file",
+    "input_image",
+    "input_file",
+    "audio",
+    "image",
+)
 
 
 class Part(NamedTuple):
@@ -23,10 +33,14 @@ class Part(NamedTuple):
     # Of an attachment that was sent inline:
     media_type: str = ""
     size: int | None = None
+    sha256: str = ""  # where the log keeps this in place of the bytes
 
     @property
     def readable(self) -> str:
-        """The text, with a call's arguments unescaped."""
+        """The text, with a call's arguments unescaped, and what is known of audio or an image that is not kept."""
+        if self.sha256:
+            facts = filter(None, (self.text, self.media_type, f"{self.size:,} bytes"))
+            return f"{', '.join(facts)}\nSHA-256 {self.sha256}"
         return readable_arguments(self.text) if self.kind in ("tool_call", "function_call") else self.text
 
 
@@ -119,6 +133,8 @@ def _content(item: Any) -> Part:
             return Part("attachment", "", kind, media_type=_label(source.get("media_type"))[:60], size=len(data))
         case {"type": str(kind), "source": {"url": str(url)}}:
             return Part("attachment", url, kind)
+        case {"type": kind, "audio": {"sha256": _} as described} | {"type": kind, "image": {"sha256": _} as described}:
+            return _described(_label(kind), described)
         case {"type": str(kind)} if kind in _ATTACHMENTS:
             return _attachment(kind, item)
         case dict():
@@ -132,6 +148,12 @@ def _tool_result(block: Json) -> list[Part]:
     text = "\n".join(part.text for part in parts if part.kind == "text")
     result = Part("tool_result", text, "error" if block.get("is_error") else "", _label(block.get("tool_use_id")))
     return [result, *(part for part in parts if part.kind != "text")]
+
+
+def _described(kind: str, description: Json) -> Part:
+    filename, media_type, digest = (_label(description.get(name)) for name in ("filename", "media_type", "sha256"))
+    size = description["size"] if type(description.get("size")) is int else 0
+    return Part("attachment", filename, kind, media_type=media_type, size=size, sha256=digest)
 
 
 def _attachment(kind: str, item: Json) -> Part:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from gateway.audit.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
+from gateway.audit.kinds import read_messages, read_replies
 from gateway.audit.outline import outline
 from gateway.audit.store import Detail
-from gateway.audit.transcript import Message, Part, changes_of, read_choices, read_message, with_joints
+from gateway.audit.transcript import Message, Part, changes_of
 from gateway.audit.untranslated import unlisted_system, untranslated
 from gateway.cli.output import counted, emit, money, one_line, outcome_colour, print_rows, styled, visible
 from gateway.core.jsonio import Json, loads_or_none
@@ -51,14 +52,11 @@ def _print_content(detail: Detail) -> None:
     for message in unlisted_system(request["endpoint"], sent, messages):
         _section(message.role, _paragraphs(message))
     flagged = {finding["position"] for finding in detail.findings}
-    for position, message in enumerate(map(read_message, messages)):
+    for position, message in enumerate(read_messages(detail, sent)):
         note = f" (message {position + 1}, with a guard's finding)" if position in flagged else ""
         _section(message.role, _paragraphs(message), note)
-    choices = read_choices(detail.reply) or []
-    for choice in choices:
-        _section("assistant", _paragraphs(with_joints(choice, detail.attempts)), " (reply)")
-    if detail.reply and not choices:
-        _section("reply", [request["response_json"][:2000]])
+    for reply in read_replies(detail):
+        _section(reply.role, _paragraphs(reply), " (reply)")
     if messages and (others := untranslated(request["endpoint"], sent, messages)):
         emit(f"\n{styled('also in the request', bold=True)}\n{UNTRANSLATED}\n")
         for other in others:
@@ -134,6 +132,8 @@ def _paragraph(part: Part) -> str:
             return f"[{part.name or 'result'} of {part.call_id}]\n{part.text}"
         case "data":
             return f"[{part.name}]\n{part.text}" if part.name else part.text
+        case "attachment" if part.sha256:
+            return f"[{part.name}] {part.readable}"
         case "attachment":
             return f"[{part.name}] {part.text}" if part.size is None else f"[{part.name}, {counted(part.size, 'byte')}]"
 

@@ -71,7 +71,7 @@ def _verdict(backend: Backend, now: float) -> Verdict:
         return Verdict("degraded", "some of its models rest")
     if has_answered:
         is_shaky = len(_failures_after(backend, now - FRESH_SECONDS)) >= FAILURES_TO_REST
-        return Verdict("degraded" if is_shaky else "up", answered)
+        return Verdict("degraded", f"{answered}, between failures") if is_shaky else Verdict("up", answered)
     if backend.is_watched and is_checked and not check:
         return Verdict("up", "passes its health check")
     if backend.slots.active:

@@ -3,15 +3,17 @@
 import asyncio
 from datetime import datetime
 
+from gateway.audit.kinds import fields_in_messages, read_messages, read_replies
 from gateway.audit.record import timestamp
 from gateway.audit.store import ContentColumn, Detail, ReadableStore
-from gateway.audit.transcript import changes_of, read_message
+from gateway.audit.transcript import changes_of
 from gateway.audit.untranslated import unlisted_system, untranslated
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
-from gateway.dashboard.excerpts import replies, settings, shown
+from gateway.dashboard.excerpts import settings, shown
 
 _MESSAGES_PER_PAGE = 40
+_MAX_REPLIES = 16
 _MAX_UNTRANSLATED = 100
 _FILES: dict[str, ContentColumn] = {"request.json": "request_json", "response.json": "response_json"}
 _NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
@@ -47,10 +49,10 @@ def _values(detail: Detail, end: int) -> Json:
     return {
         "request": request,
         "findings": detail.findings,
-        "settings": settings(sent, has_messages=count > 0),
+        "settings": settings(sent, fields_in_messages(detail)),
         "system": [] if start else list(map(shown, unlisted_system(request["endpoint"], sent, messages))),
-        "messages": [shown(read_message(message)) for message in messages[start:end]],
-        "replies": replies(detail.reply, detail.attempts) if end == count else [],
+        "messages": list(map(shown, read_messages(detail, sent, start, end))),
+        "replies": list(map(shown, read_replies(detail)[:_MAX_REPLIES])) if end == count else [],
         "untranslated": list(map(shown, others[-_MAX_UNTRANSLATED:])),
         "untranslated_count": len(others),
         "paging": {"start": start, "end": end, "count": count, "size": _MESSAGES_PER_PAGE},

@@ -4,14 +4,17 @@ import asyncio
 import html
 import json
 import re
+from hashlib import sha256
 
 import pytest
+from aiohttp import web
 
 from gateway.audit.record import AttemptRecord
 from testbed.harness import until
 from testbed.scripted import ANSWER, after, completion, failure, reply
 from tests.support.audit_log import record
-from tests.support.faults import said
+from tests.support.faults import llamacpp, said
+from tests.support.media import form
 from tests.support.pages import link_in, markup_of, text_of, words_of
 from tests.support.stores import AnyLog
 
@@ -149,3 +152,38 @@ async def test_a_conversation_reads_from_top_to_bottom(log, start_gateway, scrip
     back = link_in(await markup_of(gateway, f"/ui/requests/{last.id}"), "Turn 27 of its conversation")
     assert back == link_in(page, "Last") and "Question 27." in await text_of(gateway, back)
     assert len(await listed(gateway, link_in(page, "27"))) == 27
+
+
+@pytest.mark.parametrize("log", ["sqlite"], indirect=True)  # both stores give the same messages and replies
+async def test_the_other_kinds_of_request(log, start_gateway, scripted):
+    upstream = await scripted()
+    models = {"m": {}}
+    gateway = await start_gateway(
+        upstream.config(models=models), llamacpp(upstream, models=models), audit={"database": str(log.location)}
+    )
+
+    async def expect(path, body, answer, phrase):
+        upstream.default = answer if callable(answer) else reply(answer)
+        answered = await gateway.post(path, {"model": "m"} | body if type(body) is dict else body)
+        assert answered.status == 200, answered.body
+        page = await text_of(gateway, f"/ui/requests/{answered.id}")
+        shown = (await log.run("show", answered.id)).stdout
+        for told in (page, " ".join(shown.replace("│", "").split())):
+            assert re.search(phrase, told), told
+
+    async def speak(request, body):
+        return web.Response(body=b"sound", content_type="audio/mpeg")
+
+    scores = {"results": [{"index": 0, "relevance_score": 0.125}, {"index": 1, "relevance_score": 0.9}]}
+    ranked = "query .*Pets.*document 0 .*Tax.*ranking .*0.9 document 1: Cats 0.125 document 0: Tax"
+    await expect("/v1/rerank", {"query": "Pets", "documents": ["Tax", "Cats"]}, scores, ranked)
+    heard = r"recording .*audio/wav, [\d,]+ bytes SHA-256 \w{64}.*transcript .*Good day"
+    await expect("/v1/audio/transcriptions", form(model="m"), {"text": "Good day"}, heard)
+    spoken = f"text to speak .*Morning.*speech .*audio/mpeg, 5 bytes SHA-256 {sha256(b'sound').hexdigest()}"
+    await expect("/v1/audio/speech", {"input": "Morning", "voice": "alloy"}, speak, spoken)
+    images = {"data": [{"b64_json": "iVBORw0KGgo="}]}
+    await expect("/v1/images/generations", {"prompt": "A fox"}, images, "prompt .*A fox.*image/png, 8 bytes SHA-256")
+    code = {"input_extra": [{"filename": "a.py", "text": "X = 1"}], "input_prefix": "def f(", "input_suffix": "pass"}
+    filled = "context from a.py .*X = 1.*before the cursor .*def f.*after the cursor .*pass.*filled in .*x, y"
+    await expect("/infill", code, {"content": "x, y"}, filled)
+    await expect("/tokenize", {"content": "Hi there"}, {"tokens": [5, 6]}, r"text .*Hi there.*tokens .*2\. The log")
