@@ -14,23 +14,27 @@ def configured_models(router: Router, key: Key | None) -> list[str]:
 
 
 async def models_able_to(kind: str, router: Router, key: Key | None) -> list[str]:
-    """The key's models that can make this kind of call: those in the file, and those that such upstreams report."""
+    """The key's models that can make this kind of call."""
     backends = {name: backend for name, backend in router.backends.items() if kind in backend.adapter.kinds}
-    names = named_in(router.config)
-    for backend in backends.values():
-        upstream = backend.upstream
-        patterns = upstream.allow or (() if upstream.models else ("*",))
-        if upstream.enabled and not backend.health.is_down and not names.keys() >= set(patterns):
-            names.update(dict.fromkeys(await backend.reported_models()))
-    return [
-        name
-        for name in names
-        if any(
+
+    def is_able(name: str) -> bool:
+        return any(
             upstream.name in backends and not backends[upstream.name].cannot(kind, set(), settings)
             for stage in router.plan(name, key).stages
             for _, upstream, settings in stage
         )
-    ]
+
+    own: list[str] = []
+    for backend in backends.values():
+        upstream = backend.upstream
+        patterns = upstream.allow or (() if upstream.models else ("*",))
+        exact = list(filter(_is_exact, patterns))
+        own += (*upstream.models, *exact)
+        if len(exact) < len(patterns) and upstream.enabled and not backend.health.is_down:
+            own += await backend.reported_models()
+    # A server that takes any name would also take other upstreams' names, so those count only where it has none.
+    others = (*named_in(router.config), *filter(_is_exact, (key and key.allow) or ()))
+    return list(filter(is_able, dict.fromkeys(own))) or list(filter(is_able, dict.fromkeys(others)))
 
 
 async def list_models(router: Router, key: Key | None, created: int) -> list[Json]:
@@ -70,5 +74,9 @@ def named_in(config: Config) -> dict[str, None]:
     names: list[str] = []
     for upstream in config.upstreams:
         names += upstream.models
-        names += (pattern for pattern in upstream.allow or () if "*" not in pattern and "?" not in pattern)
+        names += filter(_is_exact, upstream.allow or ())
     return dict.fromkeys((*names, *config.routing.fallbacks))
+
+
+def _is_exact(pattern: str) -> bool:
+    return "*" not in pattern and "?" not in pattern

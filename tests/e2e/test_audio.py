@@ -35,8 +35,8 @@ def audio(*steps, length=None):
 
 
 async def test_a_real_whisper_server_in_every_format(start_gateway):
-    # A shorter window than its 30 seconds takes a fifth of the time.
-    with running_whisper_server("--audio-ctx", "384", "--no-fallback") as url:
+    # Its usual window of 30 seconds takes several times as long.
+    with running_whisper_server("--audio-ctx", "256", "--no-fallback", "--no-language-probabilities") as url:
         models = {"whisper-1": {"price": {"per_minute": 6}}}
         gateway = await start_gateway({"name": "ears", "type": "whispercpp", "url": url, "models": models})
         sdk = gateway.openai().audio
@@ -47,23 +47,20 @@ async def test_a_real_whisper_server_in_every_format(start_gateway):
         for _ in range(4):
             with pytest.raises(openai.BadRequestError, match="could not read the audio"):
                 await sdk.transcriptions.create(model="whisper-1", file=b"no audio", response_format="srt")
-        assert [each["cost"] for each in await gateway.attempts()] == [None]
+        assert [(each["status"], each["cost"]) for each in await gateway.attempts()] == [(200, None)]
 
-        assert "hello" in (await sdk.transcriptions.create(**english)).text.lower()
+        assert "morning" in (await sdk.transcriptions.create(**english)).text.lower()
         row = await gateway.row()
-        assert "test" in row["response_text"].lower()
+        assert "today" in row["response_text"].lower()
         assert row["cost"] == pytest.approx((len(HELLO_WAV) - 44) / 11025 / 10)
         sent = json.loads(row["request_json"])
         assert sent["file"] == {"filename": "hello.wav"} | described(HELLO_WAV, "audio/wav")
 
-        verbose = await sdk.transcriptions.create(**english, response_format="verbose_json")
-        assert verbose.segments[0].end > 0 and verbose.duration > 1
-        for name, mark in {"text": "test", "srt": "00:00:00,000 --> ", "vtt": "WEBVTT"}.items():
+        for name, mark in {"text": "today", "srt": "00:00:00,000 --> ", "vtt": "WEBVTT"}.items():
             text = await sdk.transcriptions.create(**english, response_format=name)
-            assert mark in text and "hello" in text.lower()
-        assert (await sdk.translations.create(**given, response_format="verbose_json")).task == "translate"
-        delta, done = [event async for event in await sdk.transcriptions.create(**english, stream=True)]
-        assert (done.type, done.text) == ("transcript.text.done", delta.delta)
+            assert mark in text and "morning" in text.lower()
+        verbose = await sdk.translations.create(**given, response_format="verbose_json", extra_body={"language": "en"})
+        assert verbose.task == "translate" and verbose.segments[0].end > 0 and verbose.duration > 1
 
         assert (await gateway.chat(model="whisper-1")).json["error"]["code"] == "unsupported_feature"
         assert "Resting" not in gateway.log
@@ -99,13 +96,17 @@ async def test_uploads_are_passed_on_limited_and_priced(scripted, start_gateway)
     await create(model="whisper-1", file=b"mp3", response_format="srt")
     assert [row["cost"] for row in gateway.sql("SELECT cost FROM requests ORDER BY id")][1:] == [2, 7, 3]
 
+    delta, done = [event async for event in await create(model="whisper-1", file=b"mp3", stream=True)]
+    assert (delta.delta, done.type, done.text) == ("Hi", "transcript.text.done", "Hi")
+    assert "stream" not in upstream.requests[-1].body
+
     statuses = [(await gateway.post(TRANSCRIBE, form(sound, model="whisper-1"), "key-of-b")).status for _ in range(2)]
     assert statuses == [200, 429]
     # The upstream without the route was asked once each time, and never rested.
     assert {row["error_code"] for row in gateway.sql("SELECT * FROM attempts WHERE upstream = 'lacking'")} == {
         "unsupported"
     }
-    assert len(lacking.requests) == 6 and "Resting" not in gateway.log
+    assert len(lacking.requests) == 7 and "Resting" not in gateway.log
 
     asked = len(upstream.requests)
     assert (await gateway.post(TRANSCRIBE, form(bytes(2**20), model="whisper-1"), "key-of-a")).status == 413

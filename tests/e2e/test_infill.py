@@ -3,6 +3,7 @@
 import json
 
 from testbed.harness import running_llama_server
+from tests.support.media import form
 
 # The small model has no tokens for infill, so three others stand in. Its answers are then no good, but are real.
 MARKERS = ",".join(f"tokenizer.ggml.fim_{name}_token_id=int:{at}" for at, name in enumerate(("pre", "suf", "mid"), 5))
@@ -62,3 +63,5 @@ async def test_a_model_must_be_named_where_there_are_several(llama_url, start_ga
     assert (await gateway.row())["model"] == "two"
     lacking = await gateway.post("/infill", EDIT, "key-of-few")
     assert (lacking.status, lacking.json["error"]["code"]) == (400, "unsupported_feature")
+    deaf = await gateway.post("/v1/audio/transcriptions", form(model="two"), "key-of-few")
+    assert (deaf.status, deaf.json["error"]["code"]) == (400, "unsupported_feature")

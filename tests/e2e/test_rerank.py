@@ -1,9 +1,13 @@
 """Reranking, on a real llama-server that the gateway starts, and on servers with other habits."""
 
 import json
+import subprocess
 
+from gateway.config.load import parse_config
 from scripts.provision import llama_server, reranking_model
+from testbed.harness import ROOT
 from testbed.scripted import reply
+from tests.e2e.test_docs import blocks
 
 DOCUMENTS = ["Bananas are yellow.", "Paris is the capital of France.", "France is a country in Europe."]
 ASK = {"model": "ranker", "query": "What is the capital of France?", "documents": DOCUMENTS}
@@ -28,6 +32,15 @@ async def test_a_launched_cross_encoder_after_a_server_that_cannot_rank(llama_ur
     as_objects = {"documents": [{"text": text} for text in DOCUMENTS], "top_n": 1, "return_documents": True}
     (best,) = (await gateway.post("/v1/rerank", ASK | as_objects)).json["results"]
     assert best["document"] == {"text": DOCUMENTS[1]}
+
+    example = blocks("docs/routes.md", "sh")[0].replace("http://127.0.0.1:4000", gateway.url)
+    assert json.loads(subprocess.check_output(["bash", "-c", example]))["results"][0]["index"] == 1
+
+
+def test_the_manuals_file_is_valid(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret-of-openai")
+    config = parse_config(blocks("docs/routes.md", "yaml")[0].encode(), "routes.md", ROOT)
+    assert [upstream.private for upstream in config.upstreams] == [True, True, False]
 
 
 async def test_other_servers_replies_are_put_in_order_or_rejected(scripted, start_gateway):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aiohttp import FormData
 
-# "Hello world. This is a test.", spoken by espeak-ng.
+# "Good morning. How are you today?", spoken by espeak-ng.
 HELLO_WAV = Path(__file__).with_name("hello.wav").read_bytes()
 
 
