@@ -1,4 +1,4 @@
-"""Runs what docs/audit.md and docs/privacy.md show, and holds their lists to the code."""
+"""Runs what docs/audit.md, docs/export.md and docs/privacy.md show, and holds their lists to the code."""
 
 import json
 import re
@@ -6,14 +6,16 @@ import shlex
 import shutil
 import subprocess
 from contextlib import closing
+from typing import get_args
 
 import pytest
 
+from gateway.audit.dialogue import Kind
 from gateway.audit.opening import open_upkeep
-from gateway.audit.record import AttemptRecord
+from gateway.audit.record import AttemptRecord, Finding
 from gateway.audit.store import OUTCOMES, Event
 from gateway.core.errors import Fault
-from testbed.harness import ROOT
+from testbed.harness import COMMAND, ROOT
 from tests.support.audit_log import Log, run
 
 AUDIT, PRIVACY = ((ROOT / "docs" / name).read_text() for name in ("audit.md", "privacy.md"))
@@ -27,6 +29,8 @@ ANSWERS = {
     "Who was refused": [("support", 403, "Not allowed", 1)],
     "The heaviest end users": [("u-1042", 1, 110)],
     "Who asked": [("support", "u-1042", "A refund, please")],
+    "The costliest conversations": [("ticket-881", "support", 1, 0.25)],
+    "What the guards found": [("support", "pii", "email", 1)],
     "The tools": [("lookup", 1)],
     "The share of prompt tokens": [("cloud", 40.0)],
     "When the configuration changed": [("start", "2026-01-31 14:05:09.123456", "abc")],
@@ -45,6 +49,8 @@ def log(tmp_path):
             attempts=[timeout, timeout, AttemptRecord("cloud", "gpt", False, outcome="ok")],
             key_name="support",
             end_user="u-1042",
+            conversation_name="ticket-881",
+            findings=(Finding("pii", "email", "record", 0),),
             upstream="cloud",
             cost=0.25,
             prompt_tokens=100,
@@ -76,11 +82,12 @@ def test_query(log, title):
 
 def test_the_lists_match_the_code(log):
     assert len(QUERIES) == len(ANSWERS)
-    for view in ("requests", "attempts", "messages", "events"):
+    for view in ("requests", "attempts", "messages", "conversations", "findings", "events"):
         columns = [name for (name,) in log.query("SELECT name FROM pragma_table_info(?)", view)]
         assert first_column(AUDIT[AUDIT.index(f"### `{view}`") :], "Column") == columns
     assert first_column(AUDIT, "`error_code` | Cause") == list(Fault)
     assert first_column(AUDIT, "`outcome`, of") == list(OUTCOMES)
+    assert first_column(AUDIT, "`kind` of a turn") == list(get_args(Kind))
     source = "".join(file.read_text() for file in (ROOT / "gateway").rglob("*.py"))
     kinds = set(re.findall(r'(?:add_event|Event)\([\w., ]*"(\w+)"', source)) - {"rules"}
     assert set(first_column(AUDIT, "`kind` |")) == kinds
@@ -96,3 +103,26 @@ def test_commands(log, tmp_path, monkeypatch):
             assert program == "gateway" and run(*arguments, cwd=tmp_path).stdout
     assert log.query("SELECT DISTINCT text FROM messages") == [("Hello",)]
     assert (tmp_path / "copy.db").exists()
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+def test_the_export_pages_script_adds_only_what_is_new(log, tmp_path):
+    first, resuming = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+
+    def shell(script):
+        command = f'gateway() {{ {shlex.join(COMMAND)} "$@"; }}\n{script}'
+        return subprocess.check_output(["sh", "-c", command], cwd=tmp_path)
+
+    assert len(shell(first).splitlines()) == 22
+    shell(resuming)
+    log.add("One more")
+    shell(resuming)
+    exported = [json.loads(line)["id"] for line in (tmp_path / "requests.jsonl").read_text().splitlines()]
+    assert sorted(exported) == [id for (id,) in log.query("SELECT id FROM requests ORDER BY id")]
+
+
+def test_the_tracing_page_lists_every_attribute():
+    def names(file, quote):
+        return set(re.findall(rf"{quote}((?:gen_ai|gateway|http|error)\.[\w.]+){quote}", (ROOT / file).read_text()))
+
+    assert names("docs/tracing.md", "`") == names("gateway/tracing/spans.py", '"')
