@@ -19,6 +19,7 @@ _FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
 _CALLS = ("tool_call", "function_call")
 _UNSPOKEN = (*_CALLS, "reasoning", "attachment")
 _INSTRUCTIONS = ("system", "developer")
+_LEFT_OUT = Message("left out", [Part("text", "This message is too large to show here. The request itself has it.")])
 
 
 class Placed(NamedTuple):
@@ -111,9 +112,13 @@ class _Reader:
         self._messages = {id: self._from_json(json) for id, json in stored.items()}
 
     def sent(self, number: int, stored: StoredTurn) -> _Sent:
-        history = [self._messages[id] for id in stored.history or ()]
+        history = [self._messages.get(id) or self._left_out(id) for id in stored.history or ()]
         choices = [self._said(choice) for choice in read_choices(loads_or_none(stored.reply or "null")) or ()]
         return _Sent(number, stored, history, choices, frozenset(said.meaning for said in history + choices))
+
+    def _left_out(self, id: int) -> _Said:
+        self._messages[id] = self._said(_LEFT_OUT, attached=id)
+        return self._messages[id]
 
     def _from_json(self, json: str) -> _Said:
         stored = loads_or_none(json)

@@ -1,11 +1,15 @@
 """What the readers of every store share."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+from operator import itemgetter
 
 from gateway.audit.store import LATEST, Conversation, Detail, InvalidCursor, StoredTurn, Summary
 from gateway.core.jsonio import Json, loads_or_none
 
 RECENT_REQUESTS = 50_000  # in which `recent_users` looks
+_MESSAGE_BYTES = 64 * 2**20  # in one stretch of a conversation, which a serving gateway may be reading
 _EARLIER_TURNS = 50  # enough to reach back over a subagent's work, to the turn that started it
 
 
@@ -31,6 +35,13 @@ def stretch(seqs: list[int], first: int, limit: int) -> tuple[list[int], int]:
     start = min(max(first - 1, 0), len(seqs))
     earlier = min(start, _EARLIER_TURNS)
     return seqs[start - earlier : start + limit], earlier
+
+
+def affordable(sizes: Iterable[tuple[int, int]]) -> list[int]:
+    """Of messages' ids and sizes, the ids of those to load. The largest are left out first."""
+    by_size = sorted(sizes, key=itemgetter(1))
+    totals = accumulate(size for _, size in by_size)
+    return [id for (id, _), total in zip(by_size, totals, strict=True) if total <= _MESSAGE_BYTES]
 
 
 def stored_turns(

@@ -164,7 +164,7 @@ class Turns(NamedTuple):
     first: int  # the number of the first of `listed`, from 1
     listed: list[StoredTurn]
     earlier: list[StoredTurn]  # some that came just before, to compare with
-    messages: dict[int, str]  # the JSON of each distinct message
+    messages: dict[int, str]  # the JSON of each distinct message, but for the largest where they are too much
 
 
 class Overview(NamedTuple):

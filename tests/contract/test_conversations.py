@@ -2,6 +2,7 @@
 
 import pytest
 
+from gateway.audit import readers
 from gateway.audit.dialogue import read_turns
 from gateway.audit.record import AttemptRecord, Finding, Record
 from gateway.audit.store import Filters
@@ -148,3 +149,15 @@ async def test_the_commands_take_a_conversation(log):
     assert last["messages"] == [{"position": 3, "role": "user", "text": "Q2b"}]
     assert len(await log.rows("logs", "--conversation", "work")) == 3
     assert "no conversation idle" in (await log.run("show", "--conversation", "idle", succeeds=False)).stderr
+
+
+async def test_the_largest_messages_are_left_out_where_there_is_too_much(log, monkeypatch):
+    monkeypatch.setattr(readers, "_MESSAGE_BYTES", 1000)
+    large = "x" * 1000
+    await log.write(turn(large, "A1"), turn(f"{large} A1 Q2", "A2"), turn(f"{large}y A1 Q2 A2 Q3"))
+    turns = await read(log)
+    assert [(each.kind, [message.role for _, message in each.messages]) for each in turns] == [
+        ("opening", ["system", "left out"]),
+        ("continued", ["user"]),
+        ("edited", ["user"]),
+    ]

@@ -4,7 +4,7 @@ from gateway.audit.postgres import rows
 from gateway.audit.postgres.filters import Parameters, condition
 from gateway.audit.postgres.session import Session, snapshot
 from gateway.audit.postgres.values import objects, storable
-from gateway.audit.readers import RECENT_REQUESTS, conversation_of, stored_turns, stretch
+from gateway.audit.readers import RECENT_REQUESTS, affordable, conversation_of, stored_turns, stretch
 from gateway.audit.store import Conversation, Filters, Page, Turns
 
 _LARGEST = 2**63 - 1
@@ -65,7 +65,9 @@ async def turns(session: Session, conversation_id: str, first: int, limit: int) 
         seqs, earlier = stretch(sorted(every), first, limit)
         contents = [(ids, reply) for ids, reply in await session.fetch(_CONTENTS, seqs)]
         distinct = await session.compute(lambda: sorted({id for ids, _ in contents for id in ids or ()}))
-        pieces = await session.fetch("SELECT id, json FROM piece WHERE id = ANY ($1)", distinct)
+        sizes = await session.fetch("SELECT id, octet_length(json) FROM piece WHERE id = ANY ($1)", distinct)
+        loaded = await session.compute(lambda: affordable((id, size) for id, size in sizes))
+        pieces = await session.fetch("SELECT id, json FROM piece WHERE id = ANY ($1)", loaded)
         messages = {piece["id"]: piece["json"] for piece in pieces}
         read = stored_turns(
             await rows.summaries(session, seqs),

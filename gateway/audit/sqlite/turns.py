@@ -1,6 +1,6 @@
 """Reads conversations. The `conversations` view groups the whole log, so nothing here uses it."""
 
-from gateway.audit.readers import RECENT_REQUESTS, conversation_of, stored_turns, stretch
+from gateway.audit.readers import RECENT_REQUESTS, affordable, conversation_of, stored_turns, stretch
 from gateway.audit.sqlite import rows
 from gateway.audit.sqlite.connection import Connection, fetch_objects, snapshot
 from gateway.audit.sqlite.filters import condition, matching
@@ -24,7 +24,9 @@ _CONTENTS = f"""
     SELECT (SELECT messages FROM body WHERE body.request = seq), (SELECT json FROM reply WHERE reply.request = seq)
     FROM {rows.WANTED}
 """
-_MESSAGES = "SELECT piece.id, piece.json FROM json_each(?) AS wanted CROSS JOIN piece ON piece.id = wanted.value"
+_PIECES = "json_each(?) AS wanted CROSS JOIN piece ON piece.id = wanted.value"
+_SIZES = f"SELECT piece.id, length(CAST(piece.json AS BLOB)) FROM {_PIECES}"
+_MESSAGES = f"SELECT piece.id, piece.json FROM {_PIECES}"
 _RECENT_USERS = """
     SELECT end_user FROM (SELECT seq, end_user FROM request ORDER BY seq DESC LIMIT ?)
     WHERE end_user IS NOT NULL GROUP BY end_user ORDER BY max(seq) DESC LIMIT ?
@@ -49,7 +51,9 @@ async def turns(connection: Connection, conversation_id: str, first: int, limit:
         stored = await connection.fetch(_CONTENTS, rows.listed(seqs))
         contents = await connection.compute(lambda: [(ids and loads(ids), reply) for ids, reply in stored])
         distinct = await connection.compute(lambda: sorted({id for ids, _ in contents for id in ids or ()}))
-        pieces = await connection.fetch(_MESSAGES, rows.listed(distinct))
+        sizes = await connection.fetch(_SIZES, rows.listed(distinct))
+        loaded = await connection.compute(lambda: affordable((id, size) for id, size in sizes))
+        pieces = await connection.fetch(_MESSAGES, rows.listed(loaded))
         messages = {piece["id"]: piece["json"] for piece in pieces}
         read = stored_turns(
             await rows.summaries(connection, seqs),
