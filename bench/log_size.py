@@ -1,7 +1,8 @@
-"""How quickly a large audit log answers: `python -m bench.log_size`. It needs about 2 GB in the temporary folder.
+"""How quickly a large audit log answers: `python -m bench.log_size`. It needs about 3 GB in the temporary folder.
 
-The log is written by the gateway's own store: 30 days of conversations of one to five turns, from 20 keys. Times are
-those of the whole command or HTTP request, with the file in the system's cache and the gateway running.
+The log is written by the gateway's own store: 30 days of conversations of one to five turns, from 20 keys, and
+then indexed. Times are those of the whole command or HTTP request, with the file in the system's cache and the gateway
+running. `--postgres URL` also copies the larger log into that empty database, and times searches and erasure there.
 """
 
 import argparse
@@ -22,14 +23,18 @@ from itertools import islice
 from pathlib import Path
 
 from gateway.audit.body import Body
+from gateway.audit.location import Database
+from gateway.audit.opening import open_index, open_upkeep
+from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import AttemptRecord, Record, timestamp
+from gateway.audit.search.building import catch_up
 from gateway.audit.sqlite.database import open_for_reading
 from gateway.audit.sqlite.writing import open_store
 from gateway.core.jsonio import dumps
 
 COMMAND = [sys.executable, "-m", "gateway"]
 DAYS = 30
-RARE_WORD = "zeppelin"  # in the very first request only, so that a search reads everything
+RARE_WORD = "zeppelin"  # in the very first request only, so that a search must rule out all others
 COMMANDS = [
     "logs",
     "logs --key key-7 --model model-2 --since 7d",
@@ -38,9 +43,17 @@ COMMANDS = [
     "logs --text invoice",
     f"logs --text {RARE_WORD} --since 24h",
     f"logs --text {RARE_WORD}",
+    f"logs --text {RARE_WORD[:3]}",
+    f"logs --text {RARE_WORD[:2]} --since 24h",
+    "logs --text ID",
     "show ID",
     "usage --by key --since 24h",
     "usage --by key",
+]
+ONCE = [f"logs --text {RARE_WORD[:2]}", "sql QUERY"]
+ERASURES = ["erase --user u-7 --yes", "erase --key key-3 --yes"]
+SUBJECT_QUERY = re.findall(r"```sql\n(.*?)```", (Path(__file__).parents[1] / "docs/search.md").read_text(), re.DOTALL)[
+    0
 ]
 PAGES = {"Request list": "/ui/requests", "The day's overview": "/ui"}
 
@@ -119,21 +132,41 @@ def fetch(url: str) -> None:
         response.read()
 
 
-def measure(count: int, runs: int) -> dict[str, str]:
+def index(database: Database, count: int) -> dict[str, str]:
+    upkeep = open_upkeep(database)
+    before, began = upkeep.size(), time.process_time()
+    with open_index(database) as store:
+        catch_up(store)
+    return {
+        "Size without the index": f"{before / 1e6:,.0f} MB",
+        "Size of the index": f"{(upkeep.size() - before) / 1e6:,.0f} MB",
+        "The gateway's CPU time to index a request": f"{(time.process_time() - began) / count * 1e6:,.0f} µs",
+    }
+
+
+def measure(count: int, runs: int, postgres: str | None = None) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         request_id = fill(folder / "gateway.db", count)
-        results = {"File size": f"{(folder / 'gateway.db').stat().st_size / 1e6:,.0f} MB"}
+        words = {"ID": request_id, "QUERY": SUBJECT_QUERY.replace("refund", RARE_WORD)}
 
         def run(line: str) -> None:
-            arguments = line.replace("ID", request_id).split()
+            arguments = [words.get(word, word) for word in line.split()]
             subprocess.run([*COMMAND, *arguments], cwd=folder, check=True, capture_output=True)
 
+        def times(lines: list[str], once: list[str], options: str = "") -> dict[str, str]:
+            repeated = {f"`{line}`": seconds(partial(run, line + options), runs) for line in lines}
+            return repeated | {f"`{line}`, one run": seconds(partial(run, line + options), 1) for line in once}
+
+        results = index(folder / "gateway.db", count)
+        if postgres:
+            run(f"copy-log {postgres}")
+            there = index(PostgresUrl(postgres), count)
+            there |= times([line for line in COMMANDS if "--text" in line], ONCE + ERASURES, f" --database {postgres}")
+            results |= {f"PostgreSQL: {title}": figure for title, figure in there.items()}
         with serving(folder) as url:
-            results |= {f"`{line}`": seconds(partial(run, line), runs) for line in COMMANDS}
             results |= {f"{title}, over HTTP": seconds(partial(fetch, url + PAGES[title]), runs) for title in PAGES}
-            for line in ("check --against-log", "erase --key key-3 --yes"):
-                results[f"`{line}`, one run"] = seconds(partial(run, line), 1)
+            results |= times(COMMANDS, [*ONCE, "check --against-log", *ERASURES])
         with closing(open_for_reading(folder / "gateway.db")) as connection:
             results["`PRAGMA quick_check` afterwards"] = connection.execute("PRAGMA quick_check").fetchone()[0]
         return results
@@ -143,12 +176,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000, help="A tenth of this is measured too.")
     parser.add_argument("--runs", type=int, default=3, help="The median of this many is reported.")
+    parser.add_argument("--postgres", metavar="URL", help="An empty database, which is left filled.")
     options = parser.parse_args()
     counts = (options.requests // 10, options.requests)
-    small, large = (measure(count, options.runs) for count in counts)
+    small, large = measure(counts[0], options.runs), measure(counts[1], options.runs, options.postgres)
     print(f"| | {counts[0]:,} requests | {counts[1]:,} requests |\n|---|--:|--:|")
-    for name in small:
-        print(f"| {name} | {small[name]} | {large[name]} |")
+    for name in large:
+        print(f"| {name} | {small.get(name, '')} | {large[name]} |")
     print(f"\n{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f} at the end")
 
 

@@ -12,6 +12,7 @@ from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Committer, Copied, ReadableStore, Table, Upkeep
 
 if TYPE_CHECKING:
+    from gateway.audit.search.building import IndexStore
     from gateway.config.schema import Audit
 
 
@@ -69,6 +70,17 @@ def open_upkeep(database: Database, stop: threading.Event | None = None) -> Upke
     from gateway.audit.sqlite.upkeep import SqliteUpkeep
 
     return SqliteUpkeep(database, stop)
+
+
+def open_index(database: Database, stop: threading.Event | None = None) -> AbstractContextManager["IndexStore"]:
+    """For adding to the search index. `stop` is as for `open_upkeep`."""
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres import indexing as postgres
+
+        return postgres.open_index(database, stop)
+    from gateway.audit.sqlite import indexing as sqlite
+
+    return sqlite.open_index(database, stop)
 
 
 def read_tables(database: Path) -> AbstractContextManager[list[Table]]:

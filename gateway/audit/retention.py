@@ -1,4 +1,4 @@
-"""Applies `keep_days` and `keep_bodies_days` in the background, and closes the requests of dead gateways."""
+"""The log's background chores: `keep_days` and `keep_bodies_days`, the requests of dead gateways, and the index."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from gateway.audit.opening import open_upkeep
+from gateway.audit.search.chore import run_indexing
 from gateway.audit.store import Spend, StoreError, Upkeep
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
@@ -28,6 +29,24 @@ async def run_retention(
     stop = threading.Event()
     upkeep = open_upkeep(audit().database, stop)
     opened = upkeep.identity()
+
+    def is_same_log() -> bool:
+        """A file that has taken the log's place is not this gateway's to change."""
+        return upkeep.identity() == opened
+
+    async with asyncio.TaskGroup() as chores:
+        chores.create_task(run_indexing(audit().database, is_same_log))
+        chores.create_task(_keep_up(upkeep, is_same_log, stop, audit, node, on_spend))
+
+
+async def _keep_up(
+    upkeep: Upkeep,
+    is_same_log: Callable[[], bool],
+    stop: threading.Event,
+    audit: Callable[[], Audit],
+    node: str,
+    on_spend: Callable[[Spend], None],
+) -> None:
     applied = None
     next_prune, next_check = 0.0, time.monotonic() + _CHECK_SECONDS
     was_complete = False
@@ -38,8 +57,8 @@ async def run_retention(
         must_prune = interval is not None and (now >= next_prune or settings != applied)
         if not must_prune and now < next_check:
             continue
-        if upkeep.identity() != opened:
-            continue  # a file that has taken the log's place is not this gateway's to change
+        if not is_same_log():
+            continue
         spend: list[Spend] = []
         retention = settings if must_prune else None
         work = asyncio.create_task(asyncio.to_thread(_run_once, upkeep, retention, node, not was_complete, stop, spend))

@@ -5,8 +5,9 @@ import json
 import sqlite3
 from contextlib import closing
 
-from gateway.audit.opening import open_committer, open_reader, open_upkeep
+from gateway.audit.opening import open_committer, open_index, open_reader, open_upkeep
 from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.search.building import catch_up
 from gateway.config.schema import Audit
 from testbed.postgres import query
 from tests.support.audit_log import record, run
@@ -45,6 +46,20 @@ class AnyLog:
 
     async def maintain(self, method, *arguments):
         return await asyncio.to_thread(getattr(open_upkeep(self.database), method), *arguments)
+
+    async def index(self, is_eager=True, **options):
+        def work():
+            with open_index(self.database) as store:
+                catch_up(store, is_eager=is_eager, **options)
+
+        await asyncio.to_thread(work)
+
+    def change(self, sql):
+        if self.is_postgres:
+            query(self.location, sql)
+        else:
+            with closing(sqlite3.connect(self.location)) as connection, connection:
+                connection.execute(sql)
 
     def query(self, sql):
         if self.is_postgres:

@@ -12,6 +12,7 @@ from typing import Any
 
 from gateway.audit.postgres.session import BlockingSession
 from gateway.audit.record import ContentMissing
+from gateway.audit.search.source import Segment, gaps
 from gateway.core.jsonio import Json, dumps
 
 _BATCH_ROWS = 500
@@ -22,6 +23,13 @@ _BEGIN = """
     SET LOCAL lock_timeout = '2s';
     SET LOCAL idle_in_transaction_session_timeout = '2s';
     SELECT take_log_lock()
+"""
+# Gateways go on writing during this one. Only deleting waits.
+_BEGIN_INDEXING = """
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL lock_timeout = '10s';
+    SET LOCAL idle_in_transaction_session_timeout = '2s';
+    SELECT take_index_lock()
 """
 _CONTENT_BYTES = """
     coalesce((SELECT pg_column_size(rest) + pg_column_size(pieces) FROM body WHERE request = wanted), 0)
@@ -39,6 +47,12 @@ _DELETE_CONTENT = """
         DELETE FROM error_detail WHERE request = ANY ($1)
     )
     DELETE FROM body WHERE request = ANY ($1)
+"""
+_UNUSED = """
+    SELECT id FROM piece WHERE NOT EXISTS (SELECT FROM search_use WHERE search_use.piece = id)
+    EXCEPT SELECT unnest(pieces) FROM unnest($1::bigint[], $2::bigint[]) AS gap (first, last),
+        LATERAL (SELECT pieces FROM body WHERE request BETWEEN gap.first AND gap.last OFFSET 0) AS unindexed
+    ORDER BY 1
 """
 _USED_AFTER = "SELECT DISTINCT unnest(pieces) FROM body WHERE request > $1"
 
@@ -65,6 +79,13 @@ class Deleter:
         self.session.execute("COMMIT")
         self.session.pause(min(0.005 + time.monotonic() - began, 0.5))
 
+    @contextmanager
+    def index_transaction(self) -> Iterator[None]:
+        """Nobody else adds or deletes a segment of the search index during it."""
+        self.session.execute(_BEGIN_INDEXING)
+        yield
+        self.session.execute("COMMIT")
+
     def batches(self, ids: list[int], size_of_wanted: str = _CONTENT_BYTES) -> Iterator[list[int]]:
         """Each is few enough in rows and in bytes for one short transaction."""
         for start in range(0, len(ids), _BATCH_ROWS):
@@ -86,14 +107,21 @@ class Deleter:
         """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
         return self.delete(_DELETE_CONTENT, requests, reason)
 
+    def drop_stale_segments(self) -> None:
+        """Delete the parts of the search index that cover anything that was deleted."""
+        for id in self.ids("SELECT id FROM search_segment WHERE state = 'stale' ORDER BY first_request"):
+            with self.index_transaction():
+                self.delete("DELETE FROM search_segment WHERE id = $1", id)
+
     def sweep_pieces(self) -> None:
-        """Delete the pieces that no body names.
+        """Delete the pieces that no body names, after what the index knows of them.
 
         Counting references would cost every request. Instead, bodies never change, so it is enough to read each once,
         and to catch up under the lock before anything is deleted.
         """
+        self.drop_stale_segments()
         marked = self._newest_body()
-        unused = self.ids("SELECT id FROM piece EXCEPT SELECT unnest(pieces) FROM body ORDER BY 1")
+        unused = self._unused_pieces()
         used_since: set[int] = set()
         for batch in self.batches(unused, _PIECE_BYTES):
             newest = self._newest_body()
@@ -103,6 +131,14 @@ class Deleter:
                 used_since.update(self.ids(_USED_AFTER, marked))
                 self.delete("DELETE FROM piece WHERE id = ANY ($1)", [id for id in batch if id not in used_since])
                 self.session.execute("UPDATE uptime SET piece_generation = DEFAULT")
+
+    def _unused_pieces(self) -> list[int]:
+        """As of one moment. The index lists the pieces of the bodies that it covers."""
+        self.session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        rows = self.session.rows("SELECT id, first_request, last_request, state FROM search_segment ORDER BY 2")
+        unused = self.ids(_UNUSED, *zip(*gaps([Segment(*row) for row in rows]), strict=True))
+        self.session.execute("COMMIT")
+        return unused
 
     def _newest_body(self) -> int:
         """Under the lock no write is under way, so every body that commits later has a higher number."""

@@ -1,11 +1,14 @@
 """Finds the requests that pass a set of filters."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from gateway.audit.postgres.session import Session
+from gateway.audit.postgres.search import PostgresSource
+from gateway.audit.postgres.session import Session, snapshot
 from gateway.audit.postgres.values import moment, storable
 from gateway.audit.record import LABEL_LENGTH
-from gateway.audit.search_clue import clue_of, like_pattern
+from gateway.audit.search.finding import find
 from gateway.audit.store import ANY_FAILURE, FAILURES, Filters
 
 _NAMED = {
@@ -27,7 +30,7 @@ GROUPED_BY = _NAMED | {
     "hour": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:00')",
 }
 _LARGEST = 2**63 - 1
-_FEW_PIECES = 200
+_TRANSACTION = "SELECT transaction_timestamp()"
 
 
 class Parameters(list[Any]):
@@ -41,15 +44,29 @@ async def matching(
     session: Session, filters: Filters, limit: int | None = None, before: int | None = None
 ) -> list[int]:
     """The `seq` of the newest requests that pass the filters, oldest first."""
-    parameters = Parameters([_LARGEST if before is None else before, None if limit is None else min(limit, _LARGEST)])
-    where = await condition(session, filters, parameters)
-    query = f"SELECT ARRAY(SELECT seq FROM request WHERE seq < $1 AND {where} ORDER BY seq DESC LIMIT $2)"
-    ((found,),) = await session.fetch(query, *parameters)
-    return sorted(found)
+    parameters = Parameters([_LARGEST if before is None else before])
+    passing = _Passing(session, f"seq < $1 AND {_without_text(filters, parameters)}", parameters)
+    if filters.text:
+        return await _search(session, passing, filters.text, limit)
+    return (await passing.between(0, _LARGEST, _LARGEST if limit is None else min(limit, _LARGEST)))[::-1]
 
 
-async def condition(session: Session, filters: Filters, parameters: Parameters, is_for_few: bool = False) -> str:
-    """SQL that holds for a `request` that passes the filters. `is_for_few` spares a search reading every piece."""
+async def condition(
+    session: Session, filters: Filters, parameters: Parameters, is_for_few: bool = False, scope: str = "true"
+) -> str:
+    """SQL that holds for a `request` that passes the filters.
+
+    `scope` is SQL that uses all of `parameters` so far. Only requests for which it holds will be tested, which spares
+    searching the rest.
+    """
+    if not filters.text:
+        return _without_text(filters, parameters)
+    own = Parameters(parameters if scope != "true" else [])
+    passing = _Passing(session, f"{scope} AND {_without_text(filters, own)}", own)
+    return f"seq = ANY ({parameters.add(await _search(session, passing, filters.text, None))}::bigint[])"
+
+
+def _without_text(filters: Filters, parameters: Parameters) -> str:
     wanted = filters._replace(user=filters.user and filters.user[:LABEL_LENGTH])._asdict()
     conditions = [test.format(parameters.add(storable(wanted[name]))) for name, test in _TESTS.items() if wanted[name]]
     conditions += [f"{_NAMED[name]} IS NULL" for name in filters.without]
@@ -57,37 +74,30 @@ async def condition(session: Session, filters: Filters, parameters: Parameters, 
         conditions.append(f"started_at >= {parameters.add(moment(filters.since))}")
     if filters.until:
         conditions.append(f"started_at < {parameters.add(moment(filters.until))}")
-    if filters.text:
-        conditions.append(await _has_text(session, filters.text, parameters, is_for_few))
     return " AND ".join(conditions) or "true"
 
 
-async def _has_text(session: Session, text: str, parameters: Parameters, is_for_few: bool) -> str:
-    """Whether the messages or the reply contain `text` in any letter case."""
-    choices = "coalesce(without_nul(json::json) -> 'choices', without_nul(json::json))"
-    in_reply = f"(SELECT {_mentions(choices, text, parameters)} FROM reply WHERE request = seq)"
-    messages = "pieces[first_message:last_message]"
-    pieces = None if is_for_few else await _few_pieces_with(session, text)
-    if pieces is None:  # common text, which fills a page long before the log has been read
-        in_piece = _mentions("without_nul(json::json)", text, parameters)
-        in_messages = f"EXISTS (SELECT FROM piece WHERE piece.id = ANY ({messages}) AND {in_piece})"
-    else:
-        in_messages = f"{messages} && {parameters.add(pieces)}::bigint[]"
-    return f"((SELECT {in_messages} FROM body WHERE request = seq) OR {in_reply})"
+class _Passing:
+    """The requests for which a condition holds, newest first."""
+
+    def __init__(self, session: Session, where: str, parameters: Parameters) -> None:
+        self._session = session
+        self._where, self._parameters = where, parameters
+
+    async def between(self, first: int, last: int, limit: int) -> list[int]:
+        return await self._fetch("BETWEEN {} AND {} ORDER BY seq DESC LIMIT {}", first, last, limit)
+
+    async def among(self, requests: Sequence[int]) -> list[int]:
+        return await self._fetch("= ANY ({}) ORDER BY seq DESC", requests)
+
+    async def _fetch(self, ending: str, *values: Any) -> list[int]:
+        parameters = Parameters(self._parameters)
+        query = f"SELECT seq FROM request WHERE {self._where} AND seq {ending.format(*map(parameters.add, values))}"
+        ((found,),) = await self._session.fetch(f"SELECT ARRAY({query})", *parameters)
+        return list(found)
 
 
-async def _few_pieces_with(session: Session, text: str) -> list[int] | None:
-    """None where there are many."""
-    parameters = Parameters()
-    in_piece = _mentions("without_nul(json::json)", text, parameters)
-    rows = await session.fetch(f"SELECT id FROM piece WHERE {in_piece} LIMIT {_FEW_PIECES}", *parameters)
-    return [id for (id,) in rows] if len(rows) < _FEW_PIECES else None
-
-
-def _mentions(document: str, text: str, parameters: Parameters) -> str:
-    """ILIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest."""
-    clue = clue_of(text)
-    has_clue = f'json COLLATE "C" ILIKE {parameters.add(like_pattern(clue))}'
-    if not clue.isascii():
-        has_clue += r" OR strpos(json, E'\\u') > 0"  # a reply, or JSON inside a message, may spell it so
-    return f"CASE WHEN {has_clue} THEN mentions({document}, {parameters.add(storable(text).lower())}) END"
+async def _search(session: Session, passing: _Passing, text: str, limit: int | None) -> list[int]:
+    is_in_transaction = await session.fetch(_TRANSACTION) == await session.fetch(_TRANSACTION)
+    async with nullcontext() if is_in_transaction else snapshot(session):
+        return await find(PostgresSource(session), passing, text, limit)

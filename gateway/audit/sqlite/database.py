@@ -33,6 +33,12 @@ _STAND_IN_VIEWS = {
         CREATE TEMP VIEW finding (request, number, guard, detector, action, position) AS
             SELECT 0, 0, 0, 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW findings (request_id, guard, detector, action, position) AS SELECT 0, 0, 0, 0, 0 WHERE 0;
+        CREATE TEMP VIEW search_segment (id, first_request, last_request, state) AS SELECT 0, 0, 0, 0 WHERE 0;
+        CREATE TEMP VIEW request_messages AS
+            SELECT request.id AS request_id, item.key AS position, item.value AS message_id
+            FROM request JOIN body ON body.request = request.seq CROSS JOIN json_each(body.messages) AS item;
+        CREATE TEMP VIEW distinct_messages AS
+            SELECT message_id, role, text FROM request_messages JOIN messages USING (request_id, position) GROUP BY 1;
         CREATE TEMP VIEW team_spend (day, team, cost) AS SELECT 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW user_spend (day, owner, name, user, cost) AS SELECT 0, 0, 0, 0, 0 WHERE 0;
         CREATE TEMP VIEW key_use (key_name, at) AS SELECT 0, 0 WHERE 0;

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.audit.record import ContentMissing, without_content
+from gateway.audit.search.source import LAST_SEQ, Segment, gaps
 from gateway.audit.sqlite.database import checkpoint, is_migrated, open_for_deleting
 from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.store import StoreError
@@ -32,6 +33,9 @@ _CONTENT_BYTES = """
     coalesce((SELECT length(CAST(rest || messages AS BLOB)) FROM body WHERE request = value), 0)
     + coalesce((SELECT length(CAST(json AS BLOB)) FROM reply WHERE request = value), 0)
 """
+_FOLLOWING = """
+    SELECT max(request) FROM (SELECT request FROM body WHERE request > ? AND request <= ? ORDER BY request LIMIT ?)
+"""
 _PIECE_BYTES = "coalesce((SELECT length(CAST(json AS BLOB)) FROM piece WHERE piece.id = value), 0)"
 
 
@@ -48,6 +52,10 @@ class Deleter:
         self.connection.create_function("without_content", 1, without_content)
         if stop:
             self.connection.set_progress_handler(stop.is_set, 200_000)
+
+    @property
+    def has_ample_space(self) -> bool:
+        return self._reserve.free_bytes >= _AMPLE_BYTES
 
     def close(self) -> None:
         self.connection.close()
@@ -68,7 +76,7 @@ class Deleter:
     def transaction(self) -> Iterator[None]:
         """A write transaction, after which the gateway has the database for at least as long."""
         # After a checkpoint, the write-ahead log uses its space again instead of growing.
-        if self._reserve.free_bytes < _AMPLE_BYTES or time.monotonic() > self._checkpointed_at + _CHECKPOINT_SECONDS:
+        if not self.has_ample_space or time.monotonic() > self._checkpointed_at + _CHECKPOINT_SECONDS:
             checkpoint(self.database)
             self._checkpointed_at = time.monotonic()
         deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
@@ -120,26 +128,52 @@ class Deleter:
         self.connection.execute(f"DELETE FROM error_detail WHERE request {IN_BATCH}", (batch,))
         return self.connection.execute(f"DELETE FROM body WHERE request {IN_BATCH}", (batch,)).rowcount
 
-    def sweep_pieces(self) -> None:
-        """Delete the pieces that no body names. The table `used` then lists the rest.
+    def drop_stale_segments(self) -> None:
+        """Delete the parts of the search index that cover anything that was deleted."""
+        for segment in self._segments():
+            if segment.state == "stale":
+                with self.transaction():
+                    self.connection.execute("DELETE FROM search_segment WHERE id = ?", (segment.id,))
+
+    def sweep_pieces(self) -> set[int]:
+        """Delete the pieces that no body names, after what the index knows of them. Returns their ids.
 
         Counting references would cost every request. Instead, bodies never change and a new one always has a higher
         number, so it is enough to read each once, and to catch up under the lock before anything is deleted.
         """
+        self.drop_stale_segments()
         self.connection.execute("DELETE FROM used")
-        marked = self._mark(0)
-        unused = self.ids("SELECT id FROM piece WHERE id NOT IN used ORDER BY id")
+        unused, marked = self._unused_pieces()
+        deleted: set[int] = set()
         for batch in self.batches(unused, _PIECE_BYTES):
             marked = self._mark(marked)
             with self.transaction():
                 marked = self._mark(marked)
+                deleted.update(self.ids("SELECT value FROM json_each(?) WHERE value NOT IN used", batch))
                 self.connection.execute(f"DELETE FROM piece WHERE id {IN_BATCH} AND id NOT IN used", (batch,))
+        return deleted
 
-    def _mark(self, after: int) -> int:
-        """Note the pieces of the bodies after this one, up to the newest, whose number is returned."""
-        newest = self.value("SELECT coalesce(max(request), 0) FROM body")
-        following = "SELECT max(request) FROM (SELECT request FROM body WHERE request > ? ORDER BY request LIMIT ?)"
-        while after < newest and (last := self.value(following, after, _BODIES_PER_READ)):
+    def _segments(self) -> list[Segment]:
+        query = "SELECT id, first_request, last_request, state FROM search_segment ORDER BY first_request"
+        return [Segment(*row) for row in self.connection.execute(query)] if is_migrated(self.connection) else []
+
+    def _unused_pieces(self) -> tuple[list[int], int]:
+        """As of one moment, with the newest body then. The index lists the pieces of the bodies that it covers."""
+        self.connection.execute("BEGIN")
+        try:
+            segments = self._segments()
+            marked = max(self._mark(first - 1, last) for first, last in gaps(segments))
+            is_unlisted = "NOT EXISTS (SELECT 1 FROM search_use WHERE piece = id)" if segments else "1"
+            unused = self.ids(f"SELECT id FROM piece WHERE {is_unlisted} AND id NOT IN used ORDER BY id")
+            self.connection.commit()
+        finally:
+            self.connection.rollback()
+        return unused, marked
+
+    def _mark(self, after: int, up_to: int = LAST_SEQ) -> int:
+        """Note the pieces of the bodies after this one. Returns the number of the last."""
+        newest = min(up_to, self.value("SELECT coalesce(max(request), 0) FROM body"))
+        while after < newest and (last := self.value(_FOLLOWING, after, up_to, _BODIES_PER_READ)):
             self.connection.execute(
                 "INSERT OR IGNORE INTO used SELECT atom FROM body, json_tree('[' || fields || ',' || messages || ']')"
                 " WHERE request > ? AND request <= ? AND type = 'integer'",

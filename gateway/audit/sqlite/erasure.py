@@ -68,7 +68,7 @@ def _delete(deleter: Deleter, requests: list[int]) -> tuple[int, int]:
             connection.execute(f"UPDATE request SET end_user = NULL, client_ip = NULL WHERE seq {IN_BATCH}", (batch,))
             if is_migrated(connection):
                 connection.execute(f"UPDATE request SET conversation_id = NULL WHERE seq {IN_BATCH}", (batch,))
-    deleter.sweep_pieces()
+    deleted = deleter.sweep_pieces()
     deleter.release_space()
-    kept = deleter.value("SELECT count(*) FROM theirs WHERE piece IN used")
-    return deleter.value("SELECT count(*) FROM theirs") - kept, kept
+    theirs = set(deleter.ids("SELECT piece FROM theirs"))
+    return len(theirs & deleted), len(theirs - deleted)

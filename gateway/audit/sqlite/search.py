@@ -1,65 +1,135 @@
-"""Finds text in prompts and replies. A full-text index would cost every request, and outlive `erase`."""
+"""What search reads from SQLite. Lists cross as one JSON value, since every row fetched contends for the GIL."""
 
-import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from gateway.audit.search_clue import clue_of, like_pattern
-from gateway.audit.sqlite.connection import Connection
-from gateway.core.jsonio import loads_or_none
+from gateway.audit.search.matches import Match, find_matches
+from gateway.audit.search.signature import SHELF_ROWS
+from gateway.audit.search.source import Layout, Segment, SlotId
+from gateway.audit.search.texts import Kind
+from gateway.audit.sqlite.connection import Connection, fetch_numbers
+from gateway.core.jsonio import dumps, loads
 
-# What JSON says about a message, as opposed to what the message says.
-_LABELS = frozenset(("role", "type", "id", "tool_call_id", "finish_reason", "native_finish_reason"))
-_FEW_PIECES = 200
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+T = TypeVar("T")
+
+_WANTED = "(SELECT value FROM json_each(:ids))"
+_WITH_DETAIL = """
+    {0}.error || coalesce(
+        (SELECT ': ' || text FROM error_detail AS detail WHERE detail.request = seq AND detail.attempt = {1}), ''
+    )
+"""
+_DOCUMENTS: dict[Kind, str] = {
+    "piece": f"SELECT id, json FROM piece WHERE id IN {_WANTED}",
+    "reply": f"SELECT request, json FROM reply WHERE request IN {_WANTED}",
+    "rest": f"SELECT request, rest FROM body WHERE request IN {_WANTED}",
+    "error": f"""
+        SELECT seq, json_array({_WITH_DETAIL.format("request", 0)}, (
+            SELECT json_group_array({_WITH_DETAIL.format("attempt", "number")}) FROM attempt WHERE request = seq
+        ))
+        FROM request WHERE seq IN {_WANTED}
+            AND (error IS NOT NULL OR EXISTS (SELECT 1 FROM attempt WHERE request = seq AND error IS NOT NULL))
+    """,
+    "id": f"""
+        SELECT seq, json_array(
+            id, client_request_id, (SELECT json_group_array(upstream_request_id) FROM attempt WHERE request = seq)
+        )
+        FROM request WHERE seq IN {_WANTED}
+    """,
+}
+_FILTERED = r"""
+    WITH document (id, json) AS ({})
+    SELECT json_group_array(json_array(id, iif(length(CAST(json AS BLOB)) <= :most_bytes, json || '', NULL)))
+    FROM document WHERE json LIKE :clue OR length(json) != length(CAST(json AS BLOB)) OR json GLOB '*\u*'
+"""
+_LAYOUTS = f"""
+    SELECT '[' || coalesce(group_concat('[' || request || ',' || messages || ',' || fields || ']'), '') || ']'
+    FROM body WHERE request IN {_WANTED}
+"""
+_ROWS = f"""
+    SELECT json_group_array(
+        json_array(segment, hex(substr(bits, :row * (length(bits) / {SHELF_ROWS}) + 1, length(bits) / {SHELF_ROWS})))
+    )
+    FROM search_shelf WHERE segment IN {_WANTED} AND number = :shelf
+"""
+_IN_SLOTS = """
+    FROM json_each(:ids) AS wanted
+    CROSS JOIN {0} ON segment = json_extract(wanted.value, '$[0]') AND {1} = json_extract(wanted.value, '$[1]')
+"""
+_WANTED_SLOTS = _IN_SLOTS.format("search_slot", "number")
+_HOLDERS = f"""
+    SELECT first_request + holder.value
+    FROM search_use CROSS JOIN search_segment ON search_segment.id = segment CROSS JOIN json_each(requests) AS holder
+    WHERE piece IN {_WANTED} AND state = 'whole'
+"""
 
 
-async def text_condition(connection: Connection, text: str, scope: str | None) -> tuple[str, dict[str, Any]]:
-    """SQL that holds for a `request` whose messages or reply contain `text` in any letter case, and its values.
-
-    `scope`, such as "BETWEEN 1 AND 9", says that only these requests will be tested, which spares reading every piece.
-    """
-    await connection.define("mentions", 3, _mentions)
-    # LIKE on the stored JSON is quick and rules out nearly everything; `mentions` decides about the rest.
-    clue = clue_of(text)
-    values = {"clue": like_pattern(clue), "needle": text.lower()}
-    has_clue = r"json LIKE :clue ESCAPE '\'"
-    if not clue.isascii():
-        has_clue = rf"({has_clue} OR instr(json, '\u'))"  # a reply, or JSON inside a message, may spell it so
-    in_piece = f"{has_clue} AND mentions(json, '', :needle)"
-    in_reply = f"EXISTS (SELECT 1 FROM reply WHERE request = seq AND {has_clue} AND mentions(json, 'choices', :needle))"
-
-    among = f"id IN (SELECT value FROM body, json_each(messages) WHERE request {scope})" if scope else "1"
-    query = f"SELECT id FROM piece WHERE {among} AND {in_piece} LIMIT {_FEW_PIECES}"
-    pieces = [str(id) for (id,) in await connection.fetch(query, values)]
-    if not pieces:
-        return in_reply, values
-    if len(pieces) < _FEW_PIECES:
-        matches = f"item.value IN ({', '.join(pieces)})"
-    else:  # common text, which fills a page long before the log has been read
-        matches = f"EXISTS (SELECT 1 FROM piece WHERE piece.id = item.value AND {in_piece})"
-    in_body = f"EXISTS (SELECT 1 FROM json_each(body.messages) AS item WHERE {matches})"
-    if len(pieces) <= 5:
-        in_body = "(" + " OR ".join(f"instr(body.messages, '{id}')" for id in pieces) + f") AND {in_body}"
-    return f"(EXISTS (SELECT 1 FROM body WHERE request = seq AND {in_body}) OR {in_reply})", values
+async def matches(connection: Connection, request_ids: Sequence[str], text: str) -> dict[str, Match]:
+    return await find_matches(SqliteSource(connection), request_ids, text)
 
 
-def _mentions(stored: str, field: str, needle: str) -> bool:
-    """Looks only in `field`, where one is named and the JSON has it."""
-    parsed = loads_or_none(stored)
-    pending = [parsed.get(field, parsed) if field and type(parsed) is dict else parsed]
-    while pending:
-        value = pending.pop()
-        if type(value) is dict:
-            pending.extend(item for name, item in value.items() if name not in _LABELS)
-        elif type(value) is list:
-            pending.extend(value)
-        elif type(value) is str and (
-            needle in value.lower() or ("\\" in value and needle in _unescaped(value).lower())
-        ):
-            return True
-    return False
+class SqliteSource:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        return await self._connection.compute(work)
+
+    async def seqs_of(self, request_ids: Sequence[str]) -> dict[int, str]:
+        query = f"SELECT json_group_array(json_array(seq, id)) FROM request WHERE id IN {_WANTED}"
+        return dict(await self._json(query, request_ids))
+
+    async def layouts(self, requests: Sequence[int]) -> dict[int, Layout]:
+        ((stored,),) = await self._connection.fetch(_LAYOUTS, _listed(requests))
+        return await self.compute(lambda: {request: _layout(*parts) for request, *parts in loads(stored)})
+
+    async def documents(
+        self, kind: Kind, ids: Sequence[int], clue: str | None, most_bytes: int
+    ) -> list[tuple[int, str | None]]:
+        pattern = None if clue is None else f"%{clue}%"
+        found = await self._json(_FILTERED.format(_DOCUMENTS[kind]), ids, clue=pattern, most_bytes=most_bytes)
+        return [(id, stored) for id, stored in found]
+
+    async def segments(self) -> list[Segment]:
+        query = "SELECT json_group_array(json_array(id, first_request, last_request, state)) FROM search_segment"
+        return sorted((Segment(*row) for row in await self._json(query, [])), key=lambda each: each.first_request)
+
+    async def rows(self, segments: Sequence[int], row: int) -> list[tuple[int, bytes]]:
+        found = await self._json(_ROWS, segments, shelf=row // SHELF_ROWS, row=row % SHELF_ROWS)
+        return [(segment, bytes.fromhex(bits)) for segment, bits in found]
+
+    async def reaches(self, slots: Sequence[SlotId]) -> list[tuple[int, int, int]]:
+        query = f"SELECT json_group_array(json_array(reach, segment, number)) {_WANTED_SLOTS}"
+        return [(reach, segment, number) for reach, segment, number in await self._json(query, slots)]
+
+    async def slot_contents(self, slots: Sequence[SlotId]) -> tuple[list[int], list[int]]:
+        pieces = f"SELECT piece {_IN_SLOTS.format('search_piece', 'slot')}"
+        requests = f"SELECT request.value {_WANTED_SLOTS} CROSS JOIN json_each(requests) AS request"
+        return await self._numbers(pieces, slots), await self._numbers(requests, slots)
+
+    async def homeless_pieces(self) -> list[int]:
+        return await fetch_numbers(self._connection, "SELECT piece FROM search_piece WHERE segment = 0")
+
+    async def unsettled_requests(self) -> list[int]:
+        return await fetch_numbers(self._connection, "SELECT request FROM search_unsettled")
+
+    async def holders(self, pieces: Sequence[int]) -> list[int]:
+        return await self._numbers(_HOLDERS, pieces)
+
+    async def _numbers(self, query: str, ids: Sequence[Any]) -> list[int]:
+        return await fetch_numbers(self._connection, query, _listed(ids))
+
+    async def _json(self, query: str, ids: Sequence[Any], **values: Any) -> Any:
+        ((found,),) = await self._connection.fetch(query, _listed(ids) | values)
+        return loads(found)
 
 
-def _unescaped(text: str) -> str:
-    """A tool's arguments, and often its result, are JSON inside a string, with escapes of their own."""
-    return _ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
+def _listed(ids: Sequence[Any]) -> dict[str, Any]:
+    return {"ids": dumps(ids).decode()}
+
+
+def _layout(messages: list[int], fields: dict[str, int | list[int]]) -> Layout:
+    pieces = messages.copy()
+    for value in fields.values():
+        if value != messages:
+            pieces += value if isinstance(value, list) else [value]
+    return Layout(messages, pieces)

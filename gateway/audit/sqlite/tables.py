@@ -13,6 +13,7 @@ from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
 
 _BOOKKEEPING = ("run", "pruned", "key_use_noted", "ending")  # of this store alone
+_INDEX = "search_"  # a gateway makes it again
 _NAMES = r"SELECT name FROM main.sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"
 _BATCH_ROWS = 2000
 _BATCH_CHARACTERS = 8 * 2**20
@@ -31,6 +32,7 @@ def read_tables(database: Path) -> Iterator[list[Table]]:
                 f"A gateway is using {database}, and its next requests would be left behind. Stop it first."
             )
         names = [name for (name,) in connection.execute(_NAMES).fetchall() if name not in _BOOKKEEPING]
+        names = [name for name in names if not name.startswith(_INDEX)]
         yield [_table(connection, name) for name in names]
 
 

@@ -1,0 +1,70 @@
+"""Says where in a request a search's text is, and in which words."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+from gateway.audit.search.folding import fold, spans
+from gateway.audit.search.source import Source, read_documents
+from gateway.audit.search.texts import Kind, clue_of, texts_of
+
+Where = Literal["message", "reply", "error", "id", "request"]
+
+_CONTEXT_CHARACTERS = 60
+_OWN_PLACES: dict[Kind, Where] = {"reply": "reply", "error": "error", "id": "id", "rest": "request"}
+
+
+class Match(NamedTuple):
+    where: Where  # "request" is anywhere else in what the client sent, such as a part that translation dropped
+    position: int | None  # of the message
+    # In the original spelling, with each run of white space as one space, and an ellipsis where the text goes on.
+    before: str
+    words: str
+    after: str
+
+
+_Snippet = tuple[str, str, str]
+
+
+async def find_matches(source: Source, request_ids: Sequence[str], text: str) -> dict[str, Match]:
+    """One for each request that contains `text`: its last such message, or else the first other place."""
+    ids = await source.seqs_of(request_ids)
+    layouts = await source.layouts(list(ids))
+    pieces = sorted(set().union(*(layout.pieces for layout in layouts.values())))
+    in_piece = await _snippets(source, "piece", pieces, text)
+    found: dict[int, Match] = {}
+    for request, layout in layouts.items():
+        if positions := [position for position, piece in enumerate(layout.messages) if piece in in_piece]:
+            found[request] = Match("message", positions[-1], *in_piece[layout.messages[positions[-1]]])
+    for kind, where in _OWN_PLACES.items():
+        snippets = await _snippets(source, kind, [request for request in ids if request not in found], text)
+        found |= {request: Match(where, None, *snippet) for request, snippet in snippets.items()}
+    for request, layout in layouts.items():
+        if request not in found and (others := [piece for piece in layout.pieces if piece in in_piece]):
+            found[request] = Match("request", None, *in_piece[others[0]])
+    return {ids[request]: match for request, match in found.items()}
+
+
+async def _snippets(source: Source, kind: Kind, ids: list[int], wanted: str) -> dict[int, _Snippet]:
+    def cut(documents: list[tuple[int, str]]) -> dict[int, _Snippet]:
+        return {id: snippet for id, stored in documents if (snippet := _snippet(kind, stored, wanted))}
+
+    found: dict[int, _Snippet] = {}
+    async for documents in read_documents(source, kind, ids, clue_of(fold(wanted))):
+        found |= await source.compute(partial(cut, documents))
+    return found
+
+
+def _snippet(kind: Kind, stored: str, wanted: str) -> _Snippet | None:
+    for text in texts_of(kind, stored):
+        for start, end in spans(text, wanted):
+            first, last = max(0, start - _CONTEXT_CHARACTERS), end + _CONTEXT_CHARACTERS
+            before = ("…" if first else "") + text[first:start]
+            after = text[end:last] + ("…" if last < len(text) else "")
+            return _on_one_line(before), _on_one_line(text[start:end]), _on_one_line(after)
+    return None
+
+
+def _on_one_line(text: str) -> str:
+    return re.sub(r"\s+", " ", text)
