@@ -53,7 +53,8 @@ def test_from_empty(tmp_path, exists):
     open_for_writing(path).close()
     with closing(open_for_reading(path)) as connection:
         views = connection.execute("SELECT name FROM sqlite_master WHERE type = 'view' ORDER BY 1").fetchall()
-    assert [name for (name,) in views] == ["attempts", "conversations", "events", "findings", "messages", "requests"]
+    names = "attempts conversations distinct_messages events findings messages request_messages requests"
+    assert [name for (name,) in views] == names.split()
     assert query(path, "PRAGMA user_version") == [(len(migration_files()),)]
     assert not list(tmp_path.glob("*.backup"))
 

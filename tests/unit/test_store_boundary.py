@@ -12,7 +12,9 @@ SQLITE = sorted((ROOT / "gateway/audit/sqlite").rglob("*.py"))
 POSTGRES = sorted((ROOT / "gateway/audit/postgres").rglob("*.py"))
 INSIDE = SQLITE + POSTGRES
 OUTSIDE = sorted(set((ROOT / "gateway").rglob("*.py")) - set(INSIDE))
-SQL = re.compile(r"\b(SELECT|INSERT|UPDATE|DELETE FROM|WHERE|GROUP BY|ORDER BY|PRAGMA|BEGIN|CREATE TABLE|VACUUM)\b")
+SQL = re.compile(
+    r"\b(SELECT|INSERT|UPDATE|DELETE FROM|WHERE|GROUP BY|ORDER BY|PRAGMA|(?<!-)BEGIN|CREATE TABLE|VACUUM)\b"
+)
 
 
 def nodes(file):
