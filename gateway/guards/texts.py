@@ -17,7 +17,7 @@ MAX_ESCAPE_LEVELS = 8
 _BETWEEN_TEXTS = "\n\0\n"  # so that each text has lines of its own, and `\s+` does not lead from one to the next
 _CUT_RANGE = 1000
 _SMALLEST_CARD = 10**12  # smaller numbers are settings and token ids
-_BINARY = (bytes, bytearray, memoryview)
+_BINARY = (bytes, bytearray, memoryview, msgspec.Raw)
 _DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
 _SLICE = 2**20
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\ufffd]")
@@ -100,7 +100,7 @@ def _texts(root: object) -> Iterator[str]:
             if abs(value) >= _SMALLEST_CARD:
                 yield str(value)
         elif isinstance(value, _BINARY):
-            yield from _file_texts(value, "")
+            yield from _file_texts(memoryview(value), "")
         elif value is not None and not isinstance(value, float):
             pending.append(msgspec.to_builtins(value, builtin_types=_BINARY, enc_hook=_attributes))
 
@@ -144,7 +144,7 @@ def _leniently_decoded(parts: Iterable[str]) -> Iterator[bytes]:
         yield base64.urlsafe_b64decode(left + "==")
 
 
-def _file_texts(data: bytes | bytearray | memoryview, media_type: str) -> Iterator[str]:
+def _file_texts(data: bytes | memoryview, media_type: str) -> Iterator[str]:
     """A file counts as text if it says so, or starts like text: clients label `.env` and `.json` in many ways."""
     start = bytes(data[:512])
     decoder = codecs.getincrementaldecoder(json.detect_encoding(start))
@@ -152,6 +152,6 @@ def _file_texts(data: bytes | bytearray | memoryview, media_type: str) -> Iterat
         yield _decoded(decoder("replace"), data)
 
 
-def _decoded(decoder: codecs.IncrementalDecoder, data: bytes | bytearray | memoryview) -> str:
+def _decoded(decoder: codecs.IncrementalDecoder, data: bytes | memoryview) -> str:
     starts = range(0, len(data), _SLICE)
     return "".join([decoder.decode(data[start : start + _SLICE]) for start in starts])

@@ -11,6 +11,7 @@ from gateway.audit.recorder import Recorder
 from gateway.config.schema import Guard, Key
 from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
+from gateway.core.jsonio import verbatim
 from gateway.dialects import ROUTES
 from gateway.guards import scanner
 from gateway.guards.fields import Piece
@@ -120,6 +121,7 @@ def test_files_are_searched_if_they_are_text():
         {"type": "base64", "media_type": "text/plain", "data": encoded(text)},
         {"file_data": encoded(text)},
         text.encode(),
+        verbatim(json.dumps(text)),
     ):
         assert detectors(value) == ["secrets"], value
     image = f"iVBORw0KGgoAAAA/{AWS_KEY}/AAA"
