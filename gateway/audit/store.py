@@ -15,6 +15,7 @@ from gateway.core.errors import Outcome
 from gateway.core.jsonio import Json
 
 if TYPE_CHECKING:
+    from gateway.audit.search.matches import Match
     from gateway.config.schema import Audit
 
 OUTCOMES = get_args(Outcome)
@@ -218,6 +219,9 @@ class ReadableStore(Protocol):
 
     async def detail(self, request_id: str) -> Detail | None:
         """None if there is no such request."""
+
+    async def matches(self, request_ids: Sequence[str], text: str) -> dict[str, "Match"]:
+        """Where each of these requests has the text that a filter found in it, by the request's id."""
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         """The JSON as it is stored. Empty if it was not kept, and None if there is no such request."""

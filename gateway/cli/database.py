@@ -1,6 +1,6 @@
 """How the commands find and open the audit log."""
 
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from gateway.audit import location
+from gateway.audit.blocking import result as result
 from gateway.audit.key_store import KeyStore
 from gateway.audit.location import Database
 from gateway.audit.opening import open_blocking_reader, open_key_store, open_upkeep
@@ -99,16 +100,6 @@ def managed_keys_of(config: "Config") -> "ManagedKeys":
         return ManagedKeys()
     with explained(database), closing(open_key_store(database, is_writable=False)) as store:
         return ManagedKeys(decoded(store.changed_since(0)))
-
-
-def result(read: Awaitable[T]) -> T:
-    """A blocking reader never suspends, so its first step is its last. Importing asyncio would slow every command."""
-    try:
-        next(read.__await__())
-    except StopIteration as finished:
-        value: T = finished.value
-        return value
-    raise RuntimeError("A blocking reader suspended")
 
 
 def results(reads: AsyncIterator[T]) -> Iterator[T]:

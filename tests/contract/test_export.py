@@ -108,6 +108,7 @@ async def test_requests_that_end_in_any_order_come_once_and_corrections_again(lo
     assert sorted((line["id"], line["outcome"]) for line in whole) == sorted(dict(changes).items())
     some = await lines(log, key="a")
     assert ids(some) == [line["id"] for line in whole if line["key_name"] == "a"]
+    assert ids(await lines(log, key="a", text="HI")) == ids(some) and await lines(log, text="absent") == []
     await resumes_from_every_line(log, some, key="a")
 
 

@@ -28,7 +28,6 @@ ANSWERS = {
     "Each upstream's failure rate": [("gpu", 22, 9.1), ("cloud", 2, 0.0)],
     "Who was refused": [("support", 403, "Not allowed", 1)],
     "The heaviest end users": [("u-1042", 1, 110)],
-    "Who asked": [("support", "u-1042", "A refund, please")],
     "The costliest conversations": [("ticket-881", "support", 1, 0.25)],
     "What the guards found": [("support", "pii", "email", 1)],
     "The tools": [("lookup", 1)],

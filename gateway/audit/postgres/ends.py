@@ -77,7 +77,7 @@ class PostgresEnds:
 
     async def passing(self, seqs: list[int], filters: Filters) -> set[int]:
         parameters = Parameters([seqs])
-        where = await condition(self._session, filters, parameters, is_for_few=True)
+        where = await condition(self._session, filters, parameters, scope="seq = ANY ($1)")
         few = "WITH request AS MATERIALIZED (SELECT * FROM request WHERE seq = ANY ($1))"
         found = await self._session.fetch(f"{few} SELECT seq FROM request WHERE {where}", *parameters)
         return {seq for (seq,) in found}

@@ -34,7 +34,7 @@ async def ended_requests(session: Session, filters: Filters, limit: int | None) 
         await session.sleep(_POLL_SECONDS)
         async with snapshot(session):
             parameters = Parameters([seen, last_restored])
-            where = await condition(session, filters, parameters, is_for_few=True)
+            where = await condition(session, filters, parameters, scope=_ENDED_SINCE)
             # Materialized, so that no plan reads the table in the order of `seq`, or searches text in all of it.
             query = f"WITH request AS MATERIALIZED (SELECT * FROM request WHERE {_ENDED_SINCE})"
             rows = await session.fetch(f"{query} SELECT seq FROM request WHERE {where} ORDER BY seq", *parameters)

@@ -11,11 +11,13 @@ from gateway.audit.postgres.key_activity import key_activity
 from gateway.audit.postgres.overview import overview
 from gateway.audit.postgres.routed import routed
 from gateway.audit.postgres.rows import TOTALS, summaries
+from gateway.audit.postgres.search import matches
 from gateway.audit.postgres.session import Session, open_blocking_session, open_session, snapshot
 from gateway.audit.postgres.turns import conversations, recent_users, turn_number, turns
 from gateway.audit.postgres.values import first_day, objects, storable
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.readers import parsed_detail, seq_of
+from gateway.audit.search.matches import Match
 from gateway.audit.store import (
     PERIODS,
     ContentColumn,
@@ -76,6 +78,9 @@ class PostgresReader:
             attempts = await rows("SELECT * FROM attempts WHERE request_id = $1 ORDER BY number")
             findings = await rows("SELECT * FROM findings WHERE request_id = $1")
         return await self._session.compute(lambda: parsed_detail(found[0], messages, attempts, findings))
+
+    async def matches(self, request_ids: Sequence[str], text: str) -> dict[str, Match]:
+        return await matches(self._session, request_ids, text)
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         query = f"SELECT convert_to({column}::text, 'UTF8') FROM requests WHERE id = $1"

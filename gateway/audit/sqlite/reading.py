@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gateway.audit.export import exported
 from gateway.audit.readers import parsed_detail, seq_of
+from gateway.audit.search.matches import Match
 from gateway.audit.sqlite.connection import (
     BlockingConnection,
     Connection,
@@ -23,6 +24,7 @@ from gateway.audit.sqlite.key_activity import key_activity
 from gateway.audit.sqlite.overview import overview
 from gateway.audit.sqlite.routed import routed
 from gateway.audit.sqlite.rows import TOTALS, summaries
+from gateway.audit.sqlite.search import matches
 from gateway.audit.sqlite.spend import spend_of
 from gateway.audit.sqlite.turns import conversations, recent_users, turn_number, turns
 from gateway.audit.store import (
@@ -92,6 +94,9 @@ class SqliteReader:
             attempts = await rows("SELECT * FROM attempts WHERE request_id = ? ORDER BY number")
             findings = await rows("SELECT * FROM findings WHERE request_id = ?")
         return await self._connection.compute(lambda: parsed_detail(found[0], messages, attempts, findings))
+
+    async def matches(self, request_ids: Sequence[str], text: str) -> dict[str, Match]:
+        return await matches(self._connection, request_ids, text)
 
     async def content(self, request_id: str, column: ContentColumn) -> bytes | None:
         query = f"SELECT CAST({column} AS BLOB) FROM requests WHERE id = ?"
