@@ -116,7 +116,8 @@ async def run_agent(gateway, servers):
     """A tool loop with a failover and a compacted history. Returns the id of its longest request."""
 
     async def turn(history, answer, fails_first=False):
-        script = [scripted.after(0.2, scripted.reply(scripted.completion(answer)))]
+        usage = {"prompt_tokens": 1800 + 420 * len(history), "completion_tokens": chance.randint(30, 200)}
+        script = [scripted.after(0.2, scripted.reply(scripted.completion(answer, usage=usage)))]
         script[:0] = [scripted.after(0.1, scripted.failure(503, "Loading model"))] * fails_first
         for server in servers:
             server.script = script  # one list, whichever member of the pool is asked

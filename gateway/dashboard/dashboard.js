@@ -1,4 +1,4 @@
-// Keeps the upstreams' panel current, and reads out the charts. The server renders and escapes every page.
+// Keeps the upstreams' panel current, reads out the charts, and shows a search's match. The server renders every page.
 const PAUSE_MS = 1000;
 const panel = document.getElementById("live");
 const notice = document.getElementById("stale");
@@ -76,3 +76,8 @@ function readOut(chart) {
 
 if (panel) keepCurrent();
 document.querySelectorAll(".chart:has(.plot)").forEach(readOut);
+// A match may be far down in a message that scrolls by itself.
+addEventListener("load", () => {
+  const match = document.querySelector(location.hash ? ":target mark" : ".columns mark");
+  match?.scrollIntoView({ block: "center" });
+});

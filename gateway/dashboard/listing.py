@@ -31,7 +31,9 @@ def known_names(gateway: Gateway) -> dict[str, list[str]]:
 
 
 async def requests(reader: ReadableStore, query: dict[str, str]) -> Json:
-    return await _listing(reader, reader.page, query)
+    values = await _listing(reader, reader.page, query)
+    ids = [row["id"] for row in values["rows"]]
+    return values | {"matches": await reader.matches(ids, query["text"]) if ids and "text" in query else {}}
 
 
 async def conversations(reader: ReadableStore, query: dict[str, str]) -> Json:

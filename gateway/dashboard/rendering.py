@@ -7,7 +7,9 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gateway.audit.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
+from gateway.audit.search.matches import Match
 from gateway.core.jsonio import Json
+from gateway.dashboard.excerpts import marked
 
 NOTHING = "\N{EN DASH}"
 # Control characters, and those that reorder the text around them.
@@ -67,6 +69,13 @@ def message_url(request_url: str, position: int, text: str | None = None) -> str
     return f"{url(request_url, message=position + 1, text=text)}#message-{position + 1}"
 
 
+def match_url(request_url: str, match: Match, text: str) -> str:
+    """The request's page, open where a search found its text."""
+    if match.position is not None:
+        return message_url(request_url, match.position, text)
+    return url(request_url, text=text) + ("#reply" if match.where == "reply" else "")
+
+
 _templates = Environment(
     loader=PackageLoader("gateway.dashboard", ""),
     autoescape=True,
@@ -79,5 +88,5 @@ _templates.filters |= {"whole": whole, "compact": compact, "money": money, "dura
 _templates.globals |= {"NOTHING": NOTHING, "UNTRANSLATED": UNTRANSLATED}
 _templates.globals |= {
     function.__name__: function
-    for function in (url, requests_url, message_url, what_was_found, where_found, why_no_content)
+    for function in (url, requests_url, message_url, match_url, marked, what_was_found, where_found, why_no_content)
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import datetime
+from functools import partial
 
 from gateway.audit.kinds import fields_in_messages, read_messages, read_replies
 from gateway.audit.record import timestamp
@@ -24,7 +25,8 @@ async def page(reader: ReadableStore, request_id: str, query: dict[str, str]) ->
     if detail is None:
         raise ApiError(404, _NO_SUCH_REQUEST)
     end = _last_shown(len(detail.messages), whole_number(query, "upto"), whole_number(query, "message"))
-    return await asyncio.to_thread(_values, detail, end) | {"turn": await reader.turn_number(request_id)}
+    values = await asyncio.to_thread(_values, detail, end, query.get("text", ""))
+    return values | {"turn": await reader.turn_number(request_id)}
 
 
 async def stored_json(reader: ReadableStore, request_id: str, file: str) -> bytes:
@@ -41,19 +43,22 @@ def _last_shown(count: int, upto: int | None, wanted: int | None) -> int:
     return min(upto or count, count)
 
 
-def _values(detail: Detail, end: int) -> Json:
+def _values(detail: Detail, end: int, wanted: str) -> Json:
+    """`wanted` is the text of the search that led here."""
     request, messages = detail.request, [message["json"] for message in detail.messages]
     count, start = len(messages), max(end - _MESSAGES_PER_PAGE, 0)
     sent = loads_or_none(request["request_json"] or "null")
     others = untranslated(request["endpoint"], sent, messages) if messages else []
+    show = partial(shown, wanted=wanted)
     return {
         "request": request,
+        "wanted": wanted,
         "findings": detail.findings,
-        "settings": settings(sent, fields_in_messages(detail)),
-        "system": [] if start else list(map(shown, unlisted_system(request["endpoint"], sent, messages))),
-        "messages": list(map(shown, read_messages(detail, sent, start, end))),
-        "replies": list(map(shown, read_replies(detail)[:_MAX_REPLIES])) if end == count else [],
-        "untranslated": list(map(shown, others[-_MAX_UNTRANSLATED:])),
+        "settings": settings(sent, fields_in_messages(detail), wanted),
+        "system": [] if start else list(map(show, unlisted_system(request["endpoint"], sent, messages))),
+        "messages": list(map(show, read_messages(detail, sent, start, end))),
+        "replies": list(map(show, read_replies(detail)[:_MAX_REPLIES])) if end == count else [],
+        "untranslated": list(map(show, others[-_MAX_UNTRANSLATED:])),
         "untranslated_count": len(others),
         "paging": {"start": start, "end": end, "count": count, "size": _MESSAGES_PER_PAGE},
         "attempts": _timeline(detail),

@@ -51,6 +51,7 @@ async def test_an_admin_signs_in_and_follows_a_request_from_the_chart_to_its_att
     await page.wait_for_url("**/requests?text=*")
     await page.locator("tbody tr").click()
 
+    await expect(page.locator(":target mark")).to_have_text("order 7")
     await expect(page.locator(".message")).to_contain_text(["Where is order 7?", "Look it up."])
     await expect(page.locator(".call")).to_contain_text('Tool call find_order call_1 {"number": 7}')
     await expect(page.locator(".attempt")).to_contain_text(["not_found answered 404: no such model", "2. second"])

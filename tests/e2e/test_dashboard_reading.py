@@ -187,3 +187,28 @@ async def test_the_other_kinds_of_request(log, start_gateway, scripted):
     filled = "context from a.py .*X = 1.*before the cursor .*def f.*after the cursor .*pass.*filled in .*x, y"
     await expect("/infill", code, {"content": "x, y"}, filled)
     await expect("/tokenize", {"content": "Hi there"}, {"tokens": [5, 6]}, r"text .*Hi there.*tokens .*2\. The log")
+
+
+async def test_a_search_shows_its_words_and_leads_to_them(log, start_gateway, scripted):
+    history = [f"Line {n}" for n in range(100)]
+    history[4] = "filler " * 5000 + "on the <Straße> at noon"
+    await log.open()
+    await log.write(
+        record(*history),
+        record("Where?", reply="In the Strasse."),
+        record("Hi", outcome="failed", error="No such straße"),
+        record("Hi", extra={"metadata": {"place": "STRASSE 7"}}),
+        record("Nothing of the kind"),
+    )
+    await log.close()
+    gateway = await start_gateway((await scripted()).config(), audit={"database": str(log.location)})
+
+    page = await markup_of(gateway, "/ui/requests?text=STRASSE")
+    rows = re.findall(r'class="row" href="([^"]*)".*?<b>(.*?)</b>.*?<mark>(.*?)</mark>', page, re.DOTALL)
+    found = [("request", "STRASSE"), ("error", "straße"), ("reply", "Strasse"), ("message 5", "Straße")]
+    assert [(where, words) for _, where, words in rows] == found
+    assert "on the &lt;<mark>Straße</mark>&gt; at noon" in page
+    for target, _, words in rows:
+        opened, anchor = await markup_of(gateway, html.unescape(target)), target.partition("#")[2]
+        place = re.search(rf'id="{anchor}">(.*?)</article>', opened, re.DOTALL)[1] if anchor else opened
+        assert f"<mark>{words}</mark>" in place
