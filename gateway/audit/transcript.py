@@ -133,8 +133,8 @@ def _content(item: Any) -> Part:
             return Part("attachment", "", kind, media_type=_label(source.get("media_type"))[:60], size=len(data))
         case {"type": str(kind), "source": {"url": str(url)}}:
             return Part("attachment", url, kind)
-        case {"type": kind, "audio": {"sha256": _} as described} | {"type": kind, "image": {"sha256": _} as described}:
-            return _described(_label(kind), described)
+        case {"type": "audio", "audio": {"sha256": _}} | {"type": "image", "image": {"sha256": _}}:
+            return _described(item["type"], item[item["type"]])
         case {"type": str(kind)} if kind in _ATTACHMENTS:
             return _attachment(kind, item)
         case dict():

@@ -105,7 +105,7 @@ async def test_the_list_filters_pages_and_explains_bad_input(start_gateway, scri
     async def listed(query):
         page = (await gateway.get(f"/ui/requests?{query}", "sk-ops")).body.decode()
         older = re.search(r'\?([^"]*)">Older', page)
-        return re.findall(r'/ui/requests/(req_\w+)', page) + (await listed(html.unescape(older[1])) if older else [])
+        return re.findall(r"/ui/requests/(req_\w+)", page) + (await listed(html.unescape(older[1])) if older else [])
 
     assert await listed("key=support&model=") == plain
     assert await listed("text=50%25+%26") == await listed("user=u+1") == [special]
