@@ -9,6 +9,8 @@ import json
 import os
 import socket
 import ssl
+import zlib
+from contextlib import suppress
 
 import aiohttp
 import pytest
@@ -19,7 +21,7 @@ from yarl import URL
 from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections, Target
-from gateway.upstreams.http import Endpoint
+from gateway.upstreams.http import Endpoint, read_body, read_some
 from gateway.upstreams.transport import TESTED_AIOHTTP
 from testbed.harness import until
 from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
@@ -85,7 +87,7 @@ async def copy(reader, writer):
 async def get(connections, port, fresh=False):
     target = Target("GET", URL(f"http://localhost:{port}/"), {}, None)
     async with await connections.send(target, b"", 5, fresh) as response:
-        await response.content.read()
+        await read_body(response, 1000)
         return response.status
 
 
@@ -233,6 +235,59 @@ async def test_http_goes_to_the_proxy_with_its_whole_address(start_gateway, scri
 async def test_a_compressed_reply_is_read(start_gateway, scripted):
     upstream = await scripted(reply(gzip.compress(WHOLE), headers={"Content-Encoding": "gzip"}))
     assert (await (await start_gateway(upstream.config())).chat()).text == ANSWER
+
+
+@pytest.mark.parametrize("transport", ["direct"], indirect=True)  # the other is aiohttp's own work
+async def test_a_compressed_body_comes_in_bounded_pieces_and_a_cut_one_is_an_error(connections, raw_server):
+    text = b"0123456789" * 500_000
+    bodies = [gzip.compress(text[:7]) + gzip.compress(text[7:]), zlib.compress(text)[:-9]]
+
+    async def say(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        body = bodies.pop(0)
+        encoding = b"gzip" if bodies else b"deflate"
+        writer.write(b"HTTP/1.0 200 OK\r\ncontent-ENCODING: %b\r\nContent-Length: %d\r\n\r\n" % (encoding, len(body)))
+        writer.write(body)
+        writer.close()
+
+    target = Target("GET", URL(f"http://127.0.0.1:{await raw_server(say)}/"), {}, None)
+    async with await connections.send(target, b"", 5, False) as response:
+        pieces = []
+        while piece := await read_some(response):
+            pieces.append(piece)
+    assert b"".join(pieces) == text and max(map(len, pieces)) <= 2**20
+    with pytest.raises(UpstreamError):
+        async with await connections.send(target, b"", 5, False) as response:
+            await read_body(response, len(text))
+
+
+@pytest.mark.parametrize("start", [b"", b"Transfer-Encoding: chunked\r\n\r\n0\r\n"], ids=["headers", "trailers"])
+async def test_endless_headers_are_given_up(connections, raw_server, start):
+    async def flood(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\n" + start + b"".join(b"x-%d: y\r\n" % number for number in range(200_000)))
+        with suppress(ConnectionError):
+            await reader.read()
+        writer.close()
+
+    with pytest.raises(UpstreamError):
+        await get(connections, await raw_server(flood))
+
+
+async def test_a_body_that_nobody_reads_stays_with_the_upstream(connections, raw_server):
+    writers, size = [], 64 * 2**20
+
+    async def flood(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writers.append(writer)
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % size + bytes(size))
+
+    target = Target("GET", URL(f"http://127.0.0.1:{await raw_server(flood)}/"), {}, None)
+    async with await connections.send(target, b"", 5, False) as response:
+        await asyncio.sleep(0.3)
+        assert writers[0].transport.get_write_buffer_size() > size / 2
+        assert len(await read_body(response, size)) == size
+    writers[0].close()
 
 
 async def test_replies_of_unusual_form(start_gateway, raw_server):

@@ -5,8 +5,8 @@ import functools
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Protocol, Self
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -16,7 +16,7 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.shortage import shortage_behind
 
 # llama.cpp and uvicorn close a connection that has been idle for 5 s.
-_POOL_IDLE_SECONDS = 4
+POOL_IDLE_SECONDS = 4
 READ_BUFFER_BYTES = 2**16
 _STALE_SECONDS = 1
 
@@ -38,14 +38,31 @@ class Target:
             raise unusable_address() from None
 
 
+class Content(Protocol):
+    """A reply's body, as aiohttp's `StreamReader` gives it."""
+
+    async def readany(self) -> bytes:
+        """Whatever has arrived, or b"" at the end. Raises one of `BROKEN` where the body was cut."""
+
+    def is_eof(self) -> bool:
+        """Whether all of it has arrived."""
+
+    def at_eof(self) -> bool:
+        """Whether all of it has been read."""
+
+
 class Response(ABC):
     """A reply whose headers have arrived. Release it, or use it with `async with`."""
 
-    __slots__ = ("content", "headers", "status")
-
     status: int
     headers: Mapping[str, str]
-    content: aiohttp.StreamReader
+    content: Content
+
+    async def push_to(self, take: Callable[[bytes], bool]) -> None:  # noqa: B027
+        """Give `take` each read as it arrives, without waking the caller, for as long as it returns True.
+
+        This may return at any point, and leaves the rest in `content`. It raises only what `take` raises.
+        """
 
     @abstractmethod
     def release(self) -> None:
@@ -59,10 +76,6 @@ class Response(ABC):
 
 
 class Transport(ABC):
-    def __init__(self) -> None:
-        self._pooled = aiohttp.TCPConnector(limit=0, keepalive_timeout=_POOL_IDLE_SECONDS)
-        self._fresh = aiohttp.TCPConnector(limit=0, force_close=True)
-
     @abstractmethod
     async def send(self, target: Target, body: bytes, connect: float | None, fresh: bool) -> Response:
         """Send once, and return the reply whatever its status. Raises `UpstreamError`.
@@ -70,9 +83,9 @@ class Transport(ABC):
         `connect` is the seconds that connecting may take. With `fresh`, no pooled connection is used.
         """
 
+    @abstractmethod
     async def close(self) -> None:
-        await self._pooled.close()
-        await self._fresh.close()
+        """Close every connection."""
 
 
 @functools.lru_cache(maxsize=64)

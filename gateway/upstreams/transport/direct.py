@@ -1,20 +1,21 @@
-"""Sends requests on aiohttp's connections, below its `ClientSession` and its documented API.
+"""Sends requests on connections that aiohttp opens, below its `ClientSession` and its documented API.
 
-A session builds each request's URL and headers anew, and starts a task to write its body. What else it adds (cookies,
-redirects, its own deadlines) a gateway has to switch off. Connecting, TLS, proxies, pooling and parsing are aiohttp's.
+A session builds each request's URL and headers anew, starts a task to write its body, and wakes one for each chunk of
+the reply. What else it adds (cookies, redirects, its own deadlines) a gateway has to switch off. Resolving, connecting,
+TLS and proxies are aiohttp's.
 """
 
 import asyncio
-from weakref import WeakKeyDictionary, WeakSet
+from collections import deque
+from time import monotonic
+from weakref import WeakKeyDictionary
 
 import aiohttp
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, RawResponseMessage
+from yarl import URL
 
 from gateway.upstreams.transport.base import (
     BROKEN,
-    READ_BUFFER_BYTES,
+    POOL_IDLE_SECONDS,
     Response,
     Target,
     Transport,
@@ -24,89 +25,104 @@ from gateway.upstreams.transport.base import (
     unreachable,
     unusable_address,
 )
+from gateway.upstreams.transport.link import Link, NotHttp
 
 
 class DirectTransport(Transport):
     def __init__(self) -> None:
-        super().__init__()
         self._loop = asyncio.get_running_loop()
+        self._connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._prepared: WeakKeyDictionary[Target, _PreparedRequest] = WeakKeyDictionary()
-        self._used: WeakSet[ResponseHandler] = WeakSet()
+        self._pools: dict[tuple[URL, URL | None], _Pool] = {}
 
     async def send(self, target: Target, body: bytes, connect: float | None, fresh: bool) -> Response:
-        prepared = self._prepared.get(target)
-        if prepared is None:
-            prepared = self._prepared[target] = _PreparedRequest(target)
-        connector = self._fresh if fresh else self._pooled
+        prepared = self._prepared.get(target) or self._prepare(target)
+        link = None if fresh else prepared.pool.take()
+        reused_at = self._loop.time() if link else None
+        link = link or await self._connect(prepared, connect, fresh)
+        reply = link.send(prepared.head % len(body) if prepared.has_body else prepared.head, body)
         try:
-            connection = await connector.connect(prepared.request, [], connect_timeout(connect))
-        except (*BROKEN, ValueError) as error:
-            raise unreachable(error) from None
-        protocol = connection.protocol
-        assert protocol is not None
-        reused_at = self._loop.time() if protocol in self._used else None
-        if reused_at is None:
-            self._used.add(protocol)
-        try:
-            protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
-            if protocol.transport is None or protocol.transport.is_closing():
-                raise ConnectionResetError
-            protocol.transport.writelines((prepared.head(body), body))
-            message, content = await protocol.read()
-            while 100 <= message.code < 200:
-                message, content = await protocol.read()
+            while not reply.status:
+                await reply.news()
         except BaseException as error:
-            _drop(connection)
-            if isinstance(error, HttpProcessingError):
+            reply.release()
+            if isinstance(error, NotHttp):
                 raise not_http() from None
-            if isinstance(error, (*BROKEN, aiohttp.EofStream)):
+            if isinstance(error, BROKEN):
                 raise disconnected(error, reused_at) from None
             raise
-        return _DirectResponse(connection, message, content)
+        return reply
+
+    async def close(self) -> None:
+        await self._connector.close()
+
+    def _prepare(self, target: Target) -> "_PreparedRequest":
+        try:
+            pool = self._pools.setdefault((target.url.origin(), target.proxy), _Pool())
+            prepared = self._prepared[target] = _PreparedRequest(target, pool)
+        except ValueError:
+            raise unusable_address() from None
+        return prepared
+
+    async def _connect(self, prepared: "_PreparedRequest", seconds: float | None, fresh: bool) -> Link:
+        try:
+            connection = await self._connector.connect(prepared.request, [], connect_timeout(seconds))
+        except (*BROKEN, ValueError) as error:
+            raise unreachable(error) from None
+        if connection.transport is None or connection.transport.is_closing():
+            connection.close()
+            raise disconnected(ConnectionResetError(), None)
+        return Link(connection, None if fresh else prepared.pool.put)
+
+
+class _Pool:
+    """The idle connections to one origin, the longest idle first."""
+
+    def __init__(self) -> None:
+        self._idle: deque[Link] = deque()
+        self._is_sweep_due = False
+
+    def take(self) -> Link | None:
+        while self._idle:
+            link = self._idle.pop()
+            if monotonic() - link.idle_since < POOL_IDLE_SECONDS and not link.transport.is_closing():
+                return link
+            link.close()
+        return None
+
+    def put(self, link: Link) -> None:
+        link.idle_since = monotonic()
+        self._idle.append(link)
+        if not self._is_sweep_due:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        while self._idle and monotonic() - self._idle[0].idle_since >= POOL_IDLE_SECONDS:
+            self._idle.popleft().close()
+        self._is_sweep_due = bool(self._idle)
+        if self._idle:
+            asyncio.get_running_loop().call_later(POOL_IDLE_SECONDS, self._sweep)
 
 
 class _PreparedRequest:
-    """A target's request line and headers, built once."""
+    """A target's request line and headers, built once. With a body, `head` is a format that takes its length."""
 
-    def __init__(self, target: Target) -> None:
-        try:
-            self.request = aiohttp.ClientRequest(
-                target.method, target.url, headers=target.headers, proxy=target.proxy, loop=asyncio.get_running_loop()
-            )
-        except ValueError:
-            raise unusable_address() from None
-        self._head = b""
-
-    def head(self, body: bytes) -> bytes:
-        if not self._head:  # built late, since connecting adds a proxy's credentials
-            request = self.request
-            path = str(request.url) if request.proxy and not request.is_ssl() else request.url.raw_path_qs
-            lines = [f"{name}: {value}" for name, value in request.headers.items() if name.lower() != "content-length"]
-            self._head = "\r\n".join((f"{request.method} {path} HTTP/1.1", *lines)).encode()
-        if self.request.method == "GET":
-            return self._head + b"\r\n\r\n"
-        return b"%b\r\nContent-Length: %d\r\n\r\n" % (self._head, len(body))
-
-
-class _DirectResponse(Response):
-    __slots__ = ("_connection",)
-
-    def __init__(self, connection: Connection, message: RawResponseMessage, content: aiohttp.StreamReader) -> None:
-        self._connection = connection
-        self.status = message.code
-        self.headers = message.headers
-        self.content = content
-
-    def release(self) -> None:
-        transport = self._connection.transport
-        if transport and self.content.is_eof() and not transport.get_write_buffer_size():
-            self._connection.release()
-        else:
-            _drop(self._connection)
-
-
-def _drop(connection: Connection) -> None:
-    # Closing would wait, perhaps for ever, for the upstream to take the rest of the body.
-    if (transport := connection.transport) and transport.get_write_buffer_size():
-        transport.abort()
-    connection.close()
+    def __init__(self, target: Target, pool: _Pool) -> None:
+        self.pool = pool
+        self.request = request = aiohttp.ClientRequest(
+            target.method, target.url, headers=target.headers, proxy=target.proxy, loop=asyncio.get_running_loop()
+        )
+        headers, path = request.headers.copy(), request.url.raw_path_qs
+        headers.popall("Content-Length", None)
+        headers["Accept-Encoding"] = "gzip, deflate"
+        if target.proxy and not request.is_ssl():
+            path = str(request.url)
+            if target.proxy.user or target.proxy.password:
+                credentials = aiohttp.encode_basic_auth(target.proxy.user or "", target.proxy.password or "")
+                headers["Proxy-Authorization"] = credentials
+        lines = [f"{request.method} {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+        head = "\r\n".join(lines).encode()
+        self.has_body = request.method != "GET"
+        self.head = (
+            head.replace(b"%", b"%%") + b"\r\nContent-Length: %d\r\n\r\n" if self.has_body else head + b"\r\n\r\n"
+        )

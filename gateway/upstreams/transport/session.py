@@ -8,6 +8,7 @@ import aiohttp
 
 from gateway.upstreams.transport.base import (
     BROKEN,
+    POOL_IDLE_SECONDS,
     READ_BUFFER_BYTES,
     Response,
     Target,
@@ -22,9 +23,8 @@ from gateway.upstreams.transport.base import (
 
 class SessionTransport(Transport):
     def __init__(self) -> None:
-        super().__init__()
-        self._pooled_session = _session_on(self._pooled)
-        self._fresh_session = _session_on(self._fresh)
+        self._pooled_session = _session_on(aiohttp.TCPConnector(limit=0, keepalive_timeout=POOL_IDLE_SECONDS))
+        self._fresh_session = _session_on(aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def send(self, target: Target, body: bytes, connect: float | None, fresh: bool) -> Response:
         sending = _Sending()
@@ -70,8 +70,6 @@ class _Sending:
 
 
 class _SessionResponse(Response):
-    __slots__ = ("_response",)
-
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
         self.status = response.status

@@ -1,0 +1,207 @@
+"""One open connection to an upstream, and the reply that is arriving on it. httptools does the parsing."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from aiohttp.connector import Connection
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+from multidict import CIMultiDict
+
+from gateway.upstreams.transport.base import READ_BUFFER_BYTES, Response
+from gateway.upstreams.transport.inflating import Inflating
+
+_MAX_BYTES_WITHOUT_CONTENT = 2**18  # of headers, trailers or chunk extensions in a row
+
+
+class NotHttp(ConnectionError):
+    pass
+
+
+class Link(asyncio.Protocol):
+    """Takes over a connection that aiohttp has opened. `on_idle` is given it whenever it can serve another request."""
+
+    def __init__(self, connection: Connection, on_idle: Callable[["Link"], None] | None) -> None:
+        assert connection.transport is not None and connection.protocol is not None
+        self.transport = connection.transport
+        self.idle_since = 0.0
+        self.parts: list[bytes] = []  # of the body, not yet read
+        self._connection, self._opener = connection, connection.protocol
+        self._on_idle = on_idle
+        self._loop = asyncio.get_running_loop()
+        self._reply: Reply | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._can_be_reused = False
+        self._unread_bytes = self._bytes_without_content = 0
+        self._is_paused = False
+        # The parser calls these two directly, so a header or a chunk costs no Python.
+        self.on_header, self.on_body = self._headers.__setitem__, self.parts.append
+        self._parser = HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(  # as aiohttp reads replies
+            lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+        self.transport.set_protocol(self)
+
+    def send(self, head: bytes, body: bytes) -> "Reply":
+        self._reply = reply = Reply(self, self._loop)
+        self._can_be_reused = False
+        self.transport.writelines((head, body))
+        return reply
+
+    def take_parts(self) -> bytes:
+        data = b"".join(self.parts)
+        self.parts.clear()
+        self._unread_bytes = 0
+        if self._is_paused:
+            self._is_paused = False
+            self.transport.resume_reading()
+        return data
+
+    def release(self, is_complete: bool) -> None:
+        self._reply = None
+        if is_complete and self._can_be_reused and self._on_idle and not self.transport.get_write_buffer_size():
+            if self.parts:
+                self.take_parts()
+            self._on_idle(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._can_be_reused = self._is_paused = False
+        # Closing would wait, perhaps for ever, for the upstream to take the rest of the body.
+        if not self.transport.is_closing() and self.transport.get_write_buffer_size():
+            self.transport.abort()
+        self._connection.close()
+
+    # What the event loop and the parser call
+
+    def data_received(self, data: bytes) -> None:
+        reply, parts = self._reply, self.parts
+        if reply is None or reply.has_ended:
+            self.close()  # nothing was asked
+            return
+        parts_before = len(parts)
+        try:
+            self._parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):
+            self._give_up(reply)
+            return
+        if len(parts) > parts_before or reply.has_ended:
+            self._bytes_without_content = 0
+        else:
+            self._bytes_without_content += len(data)
+            if self._bytes_without_content > _MAX_BYTES_WITHOUT_CONTENT:
+                self._give_up(reply)
+        reply.notice()
+        if parts and not reply.has_ended:
+            self._unread_bytes += len(data)
+            if self._unread_bytes > 2 * READ_BUFFER_BYTES and not self._is_paused:
+                self._is_paused = True
+                self.transport.pause_reading()
+
+    def on_headers_complete(self) -> None:
+        reply, status = self._reply, self._parser.get_status_code()
+        if reply is None or reply.status:
+            raise NotHttp  # a second reply to one request
+        if status >= 200:
+            reply.begin(status, dict(zip(map(bytes.lower, self._headers), self._headers.values(), strict=True)))
+        self._headers.clear()
+
+    def on_message_complete(self) -> None:
+        self._headers.clear()  # of trailers
+        if self._reply and self._reply.status:
+            self._reply.has_ended = True
+            self._can_be_reused = self._parser.should_keep_alive()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._can_be_reused = self._is_paused = False
+        self._opener.connection_lost(error)
+        self._connection.close()
+        if reply := self._reply:
+            reply.has_ended |= error is None and reply.ends_with_connection
+            reply.fail(error or ConnectionResetError())
+        del self._parser  # which refers to this
+
+    def _give_up(self, reply: "Reply") -> None:
+        reply.fail(NotHttp())
+        self.close()
+
+
+class Reply(Response):
+    """`status` is 0 until the headers have arrived."""
+
+    def __init__(self, link: Link, loop: asyncio.AbstractEventLoop) -> None:
+        self.status = 0
+        self.has_ended = False
+        self._link: Link | None = link
+        self._parts = link.parts
+        self._loop = loop
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes], bool] | None = None
+
+    def begin(self, status: int, fields: dict[bytes, bytes]) -> None:
+        self.status, self._fields = status, fields
+        is_compressed = fields.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate")
+        self.content = Inflating(self) if is_compressed else self
+
+    @cached_property
+    def headers(self) -> Mapping[str, str]:  # type: ignore[override]
+        return CIMultiDict({name.decode("latin-1"): value.decode("latin-1") for name, value in self._fields.items()})
+
+    @property
+    def ends_with_connection(self) -> bool:
+        return bool(self.status) and self._fields.keys().isdisjoint((b"content-length", b"transfer-encoding"))
+
+    def fail(self, error: Exception) -> None:
+        if not self.has_ended:
+            self._error = self._error or error
+        self.notice()
+
+    def notice(self) -> None:
+        """Something has arrived. While `_take` deals with it here, the waiting task sleeps on."""
+        waiter = self._waiter
+        if waiter is None or waiter.done():
+            return
+        if self._take and self._link and not (self.has_ended or self._error):
+            try:
+                if not self._parts or self._take(self._link.take_parts()):
+                    return
+            except Exception as error:
+                waiter.set_exception(error)
+                return
+        waiter.set_result(None)
+
+    def news(self) -> asyncio.Future[None]:
+        """Raises once there can be no more."""
+        if self._error:
+            raise self._error
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    async def readany(self) -> bytes:
+        while not (self._parts or self.has_ended):
+            await self.news()
+        return self._link.take_parts() if self._link else b""
+
+    def is_eof(self) -> bool:
+        return self.has_ended
+
+    def at_eof(self) -> bool:
+        return self.has_ended and not self._parts
+
+    async def push_to(self, take: Callable[[bytes], bool]) -> None:
+        if self.content is self and not (self._parts or self.has_ended or self._error):
+            self._take = take
+            try:
+                await self.news()
+            finally:
+                self._take = self._waiter = None
+
+    def release(self) -> None:
+        if link := self._link:
+            link.release(self.has_ended)
+            self._link, self._parts, self._waiter, self.has_ended = None, [], None, True
+            self._error = None  # its traceback leads back here
+            if self.status:
+                del self.content  # and so does this
