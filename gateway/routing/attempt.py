@@ -29,7 +29,7 @@ class Attempt:
         max_bytes: int,
     ) -> None:
         candidate, timeouts = lease.candidate, lease.backend.timeouts
-        upstream, model = candidate.upstream, candidate.settings
+        upstream, model, is_stream = candidate.upstream, candidate.settings, call.stream
         body, dropped = apply_settings(call, candidate)
         if joint:
             joint.prepare(body)
@@ -52,10 +52,11 @@ class Attempt:
             public_name=candidate.model,
             slot=lease.slot,
             timeouts=timeouts,
-            deadline=Deadline(timeouts, call.stream),
+            deadline=Deadline(timeouts, is_stream),
             max_bytes=max_bytes,
             recorder=recorder.begin_attempt(upstream.name, model.name, bool(upstream.private)),
-            deliver=self._delivery.send if call.stream else None,
+            deliver=self._delivery.send if is_stream else None,
+            deliver_at_once=self._delivery.send_at_once if is_stream else None,
             is_prefill=is_prefill,
             is_resumed=joint is not None,
         )

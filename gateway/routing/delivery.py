@@ -17,6 +17,8 @@ class Client(Protocol):
 
     async def send(self, chunks: list[Chunk]) -> None: ...
 
+    def send_at_once(self, chunks: list[Chunk]) -> bool: ...
+
     def forget_unshown(self, said: Json) -> Json | None: ...
 
 
@@ -39,6 +41,9 @@ class Delivery:
         if chunks and not self.is_committed:
             self.commit()
         return self._client.send(chunks)
+
+    def send_at_once(self, chunks: list[Chunk]) -> bool:
+        return self.is_committed and self._joint is None and self._client.send_at_once(chunks)
 
     def commit(self) -> None:
         if self.is_committed:

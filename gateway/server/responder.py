@@ -12,6 +12,7 @@ from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.dialects.base import Dialect
+from gateway.server.shortcuts import send_directly
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _MAX_RETRY_SECONDS = 60
@@ -42,6 +43,7 @@ class Responder:
         self._request = request
         self._dialect = dialect
         self._origin: dict[str, str] = {}
+        self._wire: asyncio.Transport | None = None  # once HTTP chunks are flowing on it
         self._alarm: Alarm | None = None
         self._keepalive: asyncio.Task[None] | None = None
 
@@ -76,6 +78,19 @@ class Responder:
             if self._alarm:
                 self._alarm.due = self._loop.time() + self._keepalive_seconds
             await stream.write(data)
+            if self._wire is None and stream.headers.get("Transfer-Encoding") == "chunked":
+                self._wire = self._request.transport
+
+    def send_at_once(self, chunks: list[Chunk]) -> bool:
+        """`send`, unless the client is behind or there is more to do than write."""
+        wire = self._wire
+        if wire is None or self._origin or wire.is_closing() or wire.get_write_buffer_size():
+            return False
+        if data := self._dialect.chunks(chunks):
+            if self._alarm:
+                self._alarm.due = self._loop.time() + self._keepalive_seconds
+            wire.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     async def end_stream(self, data: bytes) -> web.StreamResponse:
         self.close()
@@ -91,8 +106,10 @@ class Responder:
         """Sent here, not left to aiohttp, so that the record can tell whether the client took it."""
         data, headers = body if isinstance(body, bytes) else dumps(body), self.headers | self._origin
         headers["Content-Type"] = self._dialect.reply_type
-        response = web.Response(body=data, headers=headers)
         self.has_ended = True
+        if (sent := send_directly(self._request, headers, data)) is not None:
+            return sent
+        response = web.Response(body=data, headers=headers)
         await response.prepare(self._request)
         await response.write_eof()
         return response

@@ -57,9 +57,6 @@ class Deadline:
 
     def expect_next_chunk(self) -> None:
         self._is_paused = False
-        self._postpone()
-
-    def _postpone(self) -> None:
         due = self._loop.time() + self._timeouts.idle
         self._alarm.set(due if due < self._ends_at else self._ends_at)
 
@@ -67,7 +64,7 @@ class Deadline:
         if self._alarm.due >= self._ends_at:
             self._missed = "did not finish in time (timeouts.total)"
         elif self._is_paused:
-            self._postpone()
+            self._alarm.set(min(self._loop.time() + self._timeouts.idle, self._ends_at))
             return
         elif self._has_content:
             self._missed = "stalled (timeouts.idle)"

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from gateway.audit.recorder import AttemptRecorder
 from gateway.config.schema import Model, Timeouts
@@ -33,8 +34,7 @@ class Answer(NamedTuple):
     is_verbatim: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
+class Exchange(Struct, eq=False):
     """An adapter gives its answer in one of two ways, whichever the client asked for:
 
     - `set_reply(reply)` with a whole reply in OpenAI's format;
@@ -63,12 +63,13 @@ class Exchange:
     # Whether the upstream is known to continue the last message, and is to be asked to in its own way.
     is_prefill: bool
     is_resumed: bool = False
+    deliver_at_once: Callable[[list[Chunk]], bool] | None = None  # does nothing where `deliver` would have to wait
 
     was_sent: bool = False  # the upstream may have the prompt
     status: int | None = None
     upstream_request_id: str | None = None
     # Tasks from `Connections.spawn` that undo an abandoned call. The next attempt waits for them.
-    cleanups: list[asyncio.Task[Any]] = field(default_factory=list)
+    cleanups: list[asyncio.Task[Any]] = []
     # What a client that speaks the upstream's own API gets, in place of a translation of the inner form.
     verbatim_reply: Json | None = None
     verbatim_ending: list[Chunk] | None = None
@@ -157,6 +158,18 @@ class Exchange:
             # Only chunks renew this wait. Comments would keep it open for ever, even past `timeouts.total`.
             self._waits_for_usage = True
             self.deadline.allow(min(self.timeouts.idle, _USAGE_WAIT_SECONDS))
+
+    def flush_at_once(self) -> bool:
+        """`flush`, in the middle of an answer whose client keeps up. Otherwise it does nothing, and returns False."""
+        stream = self._stream
+        if stream is None or stream.is_finishing or self.deliver_at_once is None:
+            return False
+        if stream.ready:
+            if not self.deliver_at_once(stream.ready):
+                return False
+            stream.ready = []
+            self.deadline.expect_next_chunk()
+        return True
 
     async def pass_on(self, piece: Chunk) -> None:
         assert self.deliver is not None

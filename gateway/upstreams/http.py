@@ -1,9 +1,11 @@
 """HTTP towards one upstream: its addresses and credentials, its errors, and bounded reads."""
 
 import asyncio
+import functools
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -23,6 +25,8 @@ _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
 _MAX_DETAIL_CHARACTERS = 2000
 _MAX_DEPTH = 128
+_MAX_PREPARED_CALLS = 32  # clients can invent headers
+_BODY_END_SECONDS = 0.05
 
 
 def bearer(api_key: str) -> dict[str, str]:
@@ -43,7 +47,7 @@ class Endpoint:
         self._base = URL(config.url or "")
         path = self._base.raw_path.rstrip("/")
         self._prefix = path.removesuffix("/v1") if strip_v1 else path
-        self._calls: dict[str, Target] = {}
+        self._call_to = functools.lru_cache(_MAX_PREPARED_CALLS)(self._prepare_call)
         self._is_private = bool(config.private)
         self._proxy = self._proxy_for(self._base)
         self._anonymous = CIMultiDict({"User-Agent": f"llm-audit-gateway/{__version__}"})
@@ -107,14 +111,7 @@ class Endpoint:
 
         `headers` are for this call alone, and replace the upstream's own of the same names.
         """
-        if headers:
-            merged = self._headers.copy()
-            merged.update(headers)
-            target = Target("POST", self.url(path), merged, self._proxy)
-        elif path in self._calls:
-            target = self._calls[path]
-        else:
-            target = self._calls[path] = Target("POST", self.url(path), self._headers, self._proxy)
+        target = self._call_to(path, *headers.items()) if headers else self._call_to(path)
         data = body if type(body) is bytes else exchange.call.encode(body)
         exchange.was_sent = True
         try:
@@ -155,6 +152,11 @@ class Endpoint:
             param=self.redact(param) if isinstance(param, str) else None,
             retry_after=retry_after,
         )
+
+    def _prepare_call(self, path: str, *own_headers: tuple[str, str]) -> Target:
+        headers = self._headers.copy()
+        headers.update(own_headers)
+        return Target("POST", self.url(path), headers, self._proxy)
 
     def _proxy_for(self, url: URL) -> str | None:
         # A private upstream's prompts stay in the building, and a proxy may not.
@@ -198,10 +200,43 @@ async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[
         yield decoder.feed(data)
 
 
+async def relay_frames(
+    response: Response, exchange: Exchange, take: Callable[[list[bytes]], bool], start: bytes = b""
+) -> bytes | None:
+    """Give `take` the SSE frames of each network read, and flush the exchange after each.
+
+    Returns None once `take` says that the stream has ended. If the body ends first, returns what its end cut off.
+    """
+    decoder, content, has_ended = SseDecoder(exchange.max_bytes), response.content, False
+
+    def take_at_once(data: bytes) -> bool:
+        nonlocal has_ended
+        has_ended = take(decoder.feed(data))
+        return not has_ended and exchange.flush_at_once()
+
+    data = start or await read_some(response)
+    while data and not (has_ended := take(decoder.feed(data))) and not content.at_eof():
+        await exchange.flush()
+        await response.push_to(take_at_once)
+        if has_ended:
+            break
+        await exchange.flush()
+        data = await read_some(response)
+    if not has_ended:
+        return decoder.flush()
+    if not content.is_eof():
+        await exchange.flush()
+        # The body's end is a moment behind, and only a connection that was read to its end is reused.
+        with suppress(TimeoutError, UpstreamError):
+            async with asyncio.timeout(_BODY_END_SECONDS):
+                await read_some(response)
+    return None
+
+
 def parse_json(data: bytes) -> Any:
     """None unless it is JSON, and shallow enough for whatever goes through it by recursion."""
     value = loads_or_none(data)
-    may_be_deep = data.count(b"[") + data.count(b"{") > _MAX_DEPTH
+    may_be_deep = len(data) > 2 * _MAX_DEPTH and data.count(b"[") + data.count(b"{") > _MAX_DEPTH
     return None if may_be_deep and is_deeper_than(value, _MAX_DEPTH) else value
 
 

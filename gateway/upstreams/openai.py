@@ -1,10 +1,9 @@
 """Any server that speaks OpenAI's format. Everything passes, but for what its provider is known to refuse."""
 
-import asyncio
 import re
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote
 
@@ -16,12 +15,20 @@ from gateway.core.call import text_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
-from gateway.core.sse import SseDecoder, parse_event
+from gateway.core.sse import parse_event
 from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.http import (
+    Endpoint,
+    parse_object,
+    read_body,
+    read_error,
+    read_some,
+    relay_frames,
+    retry_after_of,
+)
 from gateway.upstreams.providers.faults import discount_quotation, reclassify
 from gateway.upstreams.providers.listing import listed_models, loaded_models
 from gateway.upstreams.providers.repairs import Repairs
@@ -170,7 +177,9 @@ class OpenAi(Adapter):
         stream = exchange.stream
         if exchange.call.is_translated:
             stream.tagged_reasoning = _tagged_reasoning(exchange)
-        await self._relay_events(response, start, exchange)
+        rest = await relay_frames(response, exchange, partial(self._take, exchange), start)
+        if rest and (event := parse_event(rest)) and (event.data.strip() == b"[DONE]" or loads_or_none(event.data)):
+            self._take(exchange, [rest])
         if self.provider.overflows_silently and not stream.has_content and not stream.usage:
             raise _silent_overflow()
 
@@ -183,27 +192,7 @@ class OpenAi(Adapter):
             error.message = "reported an error"
             raise error
 
-    async def _relay_events(self, response: Response, data: bytes, exchange: Exchange) -> None:
-        decoder = SseDecoder(exchange.max_bytes)
-        content = response.content
-        while data:
-            if self._take(decoder.feed(data), exchange):
-                if not content.is_eof():
-                    await exchange.flush()
-                    # The body's end is a moment behind, and only a connection that was read to its end is reused.
-                    with suppress(TimeoutError, UpstreamError):
-                        async with asyncio.timeout(0.05):
-                            await read_some(response)
-                return
-            if content.at_eof():
-                break
-            await exchange.flush()
-            data = await read_some(response)
-        rest = decoder.flush()
-        if (event := parse_event(rest)) and (event.data.strip() == b"[DONE]" or loads_or_none(event.data)):
-            self._take([rest], exchange)
-
-    def _take(self, frames: list[bytes], exchange: Exchange) -> bool:
+    def _take(self, exchange: Exchange, frames: list[bytes]) -> bool:
         """Add the chunks in `frames`, and say whether the stream has ended."""
         stream = exchange.stream
         position = 0

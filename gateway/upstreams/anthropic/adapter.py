@@ -19,7 +19,7 @@ from gateway.upstreams.anthropic.request import translate
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections, Response
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_body, read_error, read_frames, retry_after_of
+from gateway.upstreams.http import parse_object, read_body, read_error, relay_frames, retry_after_of
 from gateway.upstreams.service import Service
 
 _SERVICE = Service("https://api.anthropic.com", "ANTHROPIC_API_KEY")
@@ -140,17 +140,21 @@ class Anthropic(Adapter):
 
     async def _read_events(self, response: Response, exchange: Exchange, is_verbatim: bool) -> None:
         reader = EventReader(exchange, is_verbatim)
+
+        def take(frames: list[bytes]) -> bool:
+            position = 0
+            while not reader.has_ended and (position := position + reader.take_run(frames, position)) < len(frames):
+                frame = frames[position]
+                position += 1
+                if (event := parse_event(frame)) and event.data.strip():
+                    data = parse_object(event.data)
+                    if data.get("type") == "error":
+                        raise self._reported_error(data, is_verbatim)
+                    reader.take(data, frame)
+            return reader.has_ended
+
         try:
-            async for frames in read_frames(response, exchange.max_bytes):
-                for frame in frames:
-                    if (event := parse_event(frame)) and event.data.strip():
-                        data = parse_object(event.data)
-                        if data.get("type") == "error":
-                            raise self._reported_error(data, is_verbatim)
-                        reader.take(data, frame)
-                    if reader.has_ended:
-                        return
-                await exchange.flush()
+            await relay_frames(response, exchange, take)
         finally:
             reader.close()
 

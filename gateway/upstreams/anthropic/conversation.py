@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from gateway.core.call_ids import fit, unpack
+from gateway.core.call_ids import PACKED, fit, unpack
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS
 from gateway.core.tool_calls import arguments_object
@@ -60,7 +60,7 @@ def with_usable_call_ids(turns: list[Json], dropped: list[str]) -> list[Json]:
         if field is None:
             return block
         given = str(block.get(field))
-        short = fit(given) if unpack(given).signature else given
+        short = fit(given) if given.startswith(PACKED) and unpack(given).signature else given
         uses[short] += field == "id"
         usable = f"{short}_{uses[short]}" if uses[short] > 1 else short
         return block if usable == given else block | {field: usable}

@@ -4,6 +4,7 @@ from gateway.core.chunks import VerbatimEvent
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.sse import encode_event
+from gateway.upstreams.anthropic.delta_runs import DeltaRun
 from gateway.upstreams.anthropic.reply import EventTranslator, refuse_discarded, usage_of
 from gateway.upstreams.exchange import Exchange
 
@@ -44,6 +45,14 @@ class EventReader:
             self._hold(verbatim)
         else:
             self._exchange.add_verbatim(verbatim, is_content=kind in ("content_block_delta", "content_block_stop"))
+
+    def take_run(self, frames: list[bytes], start: int) -> int:
+        """Take the frames from `start` that only add to one text, as one event, and return how many they are."""
+        if not (self._is_verbatim and (run := DeltaRun.at(frames, start))) or self._ending:
+            return 0
+        self.take(run.event, b"\n\n".join(frames[start : start + run.length]))
+        self._exchange.stream.accumulator.pieces += run.length - 1
+        return run.length
 
     def close(self) -> None:
         """Called however the stream ends."""

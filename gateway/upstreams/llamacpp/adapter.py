@@ -203,6 +203,6 @@ class _Stopping(LlamaCpp):
         if text or said.get("content"):
             said["content"] = text
 
-    def _take(self, frames: list[bytes], exchange: Exchange) -> bool:
+    def _take(self, exchange: Exchange, frames: list[bytes]) -> bool:
         take = super()._take
-        return any(take([frame], exchange) or self._is_over for frame in frames)
+        return any(take(exchange, [frame]) or self._is_over for frame in frames)
