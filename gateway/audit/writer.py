@@ -25,7 +25,7 @@ class Writer:
         self.failed_commits = 0
         self.unrecorded_total = 0
         self._loop = asyncio.get_running_loop()
-        self._running: set[Record] = set()
+        self._running: set[Record] = set()  # that may commit again at any moment
         self._dirty: dict[Record, None] = {}
         self._updates: dict[Record, None] = {}  # to rows that exist, which are cheaper in a batch of their own
         self._events: list[Event] = []
@@ -52,9 +52,7 @@ class Writer:
 
     def save(self, record: Record) -> None:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
-        if record.outcome == "running":
-            self._running.add(record)
-        else:
+        if record.outcome != "running":
             self._running.discard(record)
         if record.is_lost:
             return
@@ -71,7 +69,10 @@ class Writer:
         self._dirty[record] = None
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
-        if self._is_flush_due or len(self._running) > (record in self._running):
+        has_company = len(self._running) > (record in self._running)
+        if record.outcome == "running":
+            self._running.add(record)
+        if has_company or self._is_flush_due:
             self._flush_soon()
         else:
             self._flush()  # there is no other request to share the commit with

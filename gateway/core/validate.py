@@ -38,6 +38,7 @@ COMMON_FIELDS = {
     "user": STRING,
 }
 _ITEMS = {"functions": OBJECT, "modalities": STRING, "models": STRING, "stop": STRING, "tools": OBJECT}
+_CHECKED_FURTHER = frozenset((*_ITEMS, "n", "dimensions", "stream_options", "response_format"))
 _MESSAGE = {"content": STRING + ARRAY, "name": STRING, "tool_call_id": STRING, "tool_calls": ARRAY}
 _FUNCTION = {"name": STRING, "arguments": STRING + OBJECT, "parameters": OBJECT}
 
@@ -53,6 +54,15 @@ def check_request(kind: str, body: Json) -> None:
 def check_parameters(kind: str, body: Json) -> None:
     """Check whichever fields are present."""
     expect_fields(body, operation_for(kind).fields)
+    if not _CHECKED_FURTHER.isdisjoint(body):
+        _check_values(body)
+    for position, message in enumerate(body.get("messages") or ()):
+        is_plain = type(message) is dict and len(message) == 2 and type(message.get("content")) is str
+        if not (is_plain and type(message.get("role")) is str):
+            _check_message(message, f"messages[{position}]")
+
+
+def _check_values(body: Json) -> None:
     for name, value in body.items():
         if type(value) is list and name in _ITEMS:
             expect_items(value, _ITEMS[name], name)
@@ -69,10 +79,6 @@ def check_parameters(kind: str, body: Json) -> None:
         expect_fields(response_format, {"json_schema": OBJECT}, "response_format.")
     for position, tool in enumerate(body.get("tools") or ()):
         _check_function(tool, f"tools[{position}]")
-    for position, message in enumerate(body.get("messages") or ()):
-        is_plain = type(message) is dict and len(message) == 2 and type(message.get("content")) is str
-        if not (is_plain and type(message.get("role")) is str):
-            _check_message(message, f"messages[{position}]")
 
 
 def _check_lengths(texts: list[str], param: str) -> None:

@@ -38,7 +38,9 @@ class RelayedDialect(Dialect):
 
     def _described(self, value: Any, is_text: bool) -> Any:
         if type(value) is dict:
-            return {name: self._described(each, name in self.text_fields or name in _NAMES) for name, each in value.items()}
+            return {
+                name: self._described(each, name in self.text_fields or name in _NAMES) for name, each in value.items()
+            }
         if type(value) is list:
             return [self._described(each, is_text) for each in value]
         is_media = type(value) is str and not is_text and _INLINE_MEDIA.match(value)

@@ -43,6 +43,7 @@ class Selection:
         while members := self._next_stage():
             model = members[0].candidate.model
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
+                self._recorder.save()
                 await unprobed[0].probed.wait()
             elif self._spending.must_reserve_for(members):
                 await self._spending.reserve_for(members)
@@ -144,6 +145,7 @@ class Selection:
 
     async def _wait(self, members: list[Member], waited: float, since: float) -> tuple[Waiter, Slot | None]:
         """Stand in the queue, for what is left of the longest `timeouts.queue` among the members."""
+        self._recorder.save()  # so that a request in the queue is in the log
         router, backends = self._router, [backend for _, backend in members]
         queue_seconds = max(backend.timeouts.queue for backend in backends)
         total_seconds = max(queue_seconds, *(backend.timeouts.total for backend in backends))

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from gateway.access.batching_meter import BatchingMeter
 from gateway.access.keys import KeyRefused
 from gateway.access.ledger import Charge
 from gateway.access.meter import Meter
@@ -43,6 +44,8 @@ class ApiRequest:
         responder = ByteResponder if dialect.streams_bytes else Responder
         self.responder = responder(request, self._dialect, gateway.access.cors_headers(request))
         self.responder.headers["x-request-id"] = recorder.record.id
+        if gateway.is_handing_over:
+            self.responder.headers["Connection"] = "close"
 
     async def serve(self, work: Callable[["ApiRequest"], Awaitable[web.StreamResponse]]) -> web.StreamResponse:
         """Do `work` for an authenticated client, and finish the record however that ends."""
@@ -85,10 +88,11 @@ class ApiRequest:
         """The work of every dialect's route."""
         gateway, record = self.gateway, self._recorder.record
         intake = Intake(gateway, self.request, self.key, self._dialect, self._recorder)
-        meter = Meter(gateway.ledger, gateway.access.keyring, self.key, record.id, self.responder.headers)
+        meter_type = BatchingMeter if gateway.peers else Meter
+        meter = meter_type(gateway.ledger, gateway.access.keyring, self.key, record.id, self.responder.headers)
         try:
             try:
-                await meter.admit()  # before any memory is spent on the body
+                await meter.admit(intake.is_body_here)  # before any memory is spent on the body
             except ApiError:
                 await intake.note_refused_call()
                 raise
@@ -98,10 +102,12 @@ class ApiRequest:
             await meter.admit_call(call, record.end_user)
             self._recorder.note_user_budgets(meter.user_budgets)
             if gateway.guards:
+                await meter.catch_up()  # a guard's work is not for a request that is over a limit
                 await gateway.guards.apply(call, self.key, self._recorder)
             return await self._answer(call, meter)
         except ApiError as error:
             if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
+                await meter.catch_up()
                 with suppress(ApiError):
                     await meter.take_deferred()
             raise
@@ -126,23 +132,22 @@ class ApiRequest:
         self.key = key = running.credential.key
         team = gateway.access.keyring.team_of(key)
         header = key.user_header or (team.user_header if team else None)
-        choices = [rules.bodies for rules in (key, team) if rules and rules.bodies is not None]
+        choices = {key.bodies, team.bodies if team else None} - {None}
         keeps_content = all(choices) if choices else gateway.config.audit.bodies
         recorder.note_key(key.name, key.team)
         recorder.note_sender(self.request.headers, header, keeps_content)
 
     async def _answer(self, call: Call, meter: Meter) -> web.StreamResponse:
-        gateway, recorder, responder = self.gateway, self._recorder, self.responder
-        if call.stream:
+        gateway, recorder, responder, is_stream = self.gateway, self._recorder, self.responder, call.stream
+        if is_stream:
             responder.start_keepalives(gateway.config.timeouts.keepalive)
-        recorder.save()  # so that a request in the queue is in the log
         ask = relay_or_estimate if call.operation.can_estimate_reply else relay
         answer = await ask(call, meter, gateway.router, recorder, responder)
         last_bytes = self._encode(call, answer)
         # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
         recorder.finish(200)
         await recorder.commit_end()
-        return await (responder.end_stream(last_bytes) if call.stream else responder.send_whole(last_bytes))
+        return await (responder.end_stream(last_bytes) if is_stream else responder.send_whole(last_bytes))
 
     def _encode(self, call: Call, answer: Answer) -> bytes:
         """The body, or the end of the stream."""

@@ -1,7 +1,11 @@
 """Every metric, in prometheus_client's own types."""
 
 import functools
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -19,6 +23,11 @@ from gateway.server.state import Gateway
 
 _BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _HEALTH_STATES = ("up", "degraded", "resting", "down")
+_TOKEN_KINDS = ("prompt", "completion", "cached")
+_labels_of_request = attrgetter("key_name", "team", "upstream", "endpoint", "outcome", "status")
+_labels_of_attempt = attrgetter("upstream", "outcome", "error_code", "resumed_at")
+
+T = TypeVar("T")
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -75,44 +84,50 @@ class Traffic:
         self._team_cost = functools.cache(team_cost.labels)
         self._route = functools.cache(self._route_series)
 
-    def add(self, record: Record, model: str) -> None:
-        key = record.key_name or ""
-        self._requests(key, model, record.upstream or "", record.endpoint, record.outcome, record.status).inc()
-        if record.team:
-            self._add_to_team(record)
-        for finding in record.findings:
-            self._findings.labels(key, finding.guard, finding.detector, finding.action).inc()
-        if record.upstream is None:
-            return
-        series = self._route(key, model, record.upstream)
-        series.prompt_tokens.inc(record.prompt_tokens or 0)
-        series.completion_tokens.inc(record.completion_tokens or 0)
-        series.cached_tokens.inc(record.cached_tokens or 0)
-        for histogram, milliseconds in (
-            (series.duration, record.duration_ms),
-            (series.first_token, record.first_token_ms),
-            (series.queue_wait, record.queue_ms),
-        ):
-            if milliseconds is not None:
-                histogram.observe(milliseconds / 1000)
-        for attempt in record.attempts:
-            self._attempts(attempt.upstream, attempt.outcome, attempt.error_code or "").inc()
-            if attempt.cost:
-                self._cost_of(key, model, attempt.upstream).inc(attempt.cost)
-            if attempt.resumed_at is not None:
-                self._resumed.labels(attempt.upstream, attempt.outcome).inc()
+    def add(self, records: list[Record], model: str) -> None:
+        """Adding to a series costs far more than a sum, so requests with the same labels are added together."""
+        for (key_name, team, upstream, endpoint, outcome, status), alike in _grouped(records, _labels_of_request):
+            key = key_name or ""
+            self._requests(key, model, upstream or "", endpoint, outcome, status).inc(len(alike))
+            if team:
+                self._add_to_team(team, outcome, alike)
+            for finding in chain.from_iterable(map(attrgetter("findings"), alike)):
+                self._findings.labels(key, finding.guard, finding.detector, finding.action).inc()
+            if upstream is not None:
+                self._add_to_route(self._route(key, model, upstream), alike)
+                self._add_attempts(key, model, alike)
 
     def add_threshold(self, threshold: Threshold) -> None:
         owner, name, user = threshold.account
         self._thresholds.labels(owner, name, "user" if user else "all", threshold.period, threshold.percent).inc()
 
-    def _add_to_team(self, record: Record) -> None:
-        team = record.team
-        self._team_requests(team, record.outcome).inc()
-        self._team_tokens(team, "prompt").inc(record.prompt_tokens or 0)
-        self._team_tokens(team, "completion").inc(record.completion_tokens or 0)
-        self._team_tokens(team, "cached").inc(record.cached_tokens or 0)
-        self._team_cost(team).inc(record.cost or 0)
+    def _add_to_team(self, team: str, outcome: str, records: list[Record]) -> None:
+        self._team_requests(team, outcome).inc(len(records))
+        for kind in _TOKEN_KINDS:
+            self._team_tokens(team, kind).inc(_total(records, f"{kind}_tokens"))
+        self._team_cost(team).inc(_total(records, "cost"))
+
+    def _add_to_route(self, series: _RouteSeries, records: list[Record]) -> None:
+        series.prompt_tokens.inc(_total(records, "prompt_tokens"))
+        series.completion_tokens.inc(_total(records, "completion_tokens"))
+        series.cached_tokens.inc(_total(records, "cached_tokens"))
+        for histogram, name in (
+            (series.duration, "duration_ms"),
+            (series.first_token, "first_token_ms"),
+            (series.queue_wait, "queue_ms"),
+        ):
+            for milliseconds in map(attrgetter(name), records):
+                if milliseconds is not None:
+                    histogram.observe(milliseconds / 1000)
+
+    def _add_attempts(self, key: str, model: str, records: list[Record]) -> None:
+        attempts = chain.from_iterable(map(attrgetter("attempts"), records))
+        for (upstream, outcome, error_code, resumed_at), alike in _grouped(attempts, _labels_of_attempt):
+            self._attempts(upstream, outcome, error_code or "").inc(len(alike))
+            if cost := _total(alike, "cost"):
+                self._cost_of(key, model, upstream).inc(cost)
+            if resumed_at is not None:
+                self._resumed.labels(upstream, outcome).inc(len(alike))
 
     def _route_series(self, key: str, model: str, upstream: str) -> _RouteSeries:
         self._cost_of(key, model, upstream)  # so that the series starts at 0
@@ -124,6 +139,18 @@ class Traffic:
             self._first_token.labels(model, upstream),
             self._queue_wait.labels(model, upstream),
         )
+
+
+def _grouped(items: Iterable[T], labels_of: Callable[[T], Any]) -> Iterable[tuple[Any, list[T]]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[labels_of(item)].append(item)
+    return groups.items()
+
+
+def _total(items: Iterable[object], name: str) -> float:
+    total: float = sum(filter(None, map(attrgetter(name), items)))
+    return total
 
 
 def present_state(gateway: Gateway) -> CollectorRegistry:

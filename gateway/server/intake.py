@@ -35,6 +35,11 @@ class Intake:
         self._recorder = recorder
         self._claim = Claim(size_to_expect(request, gateway.config.limits))
 
+    @property
+    def is_body_here(self) -> bool:
+        """Whether it is small and came with the headers, so that reading it costs next to nothing."""
+        return self._request.content.is_eof() and self._gateway.buffers.is_small(self._claim)
+
     async def read_call(self) -> Call:
         gateway = self._gateway
         if not gateway.buffers.take_if_small(self._claim):

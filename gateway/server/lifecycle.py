@@ -22,7 +22,8 @@ from gateway.server.handover import Handover
 from gateway.server.listener import Listener
 from gateway.server.logs import ProcessLog
 from gateway.server.reload import Reloader
-from gateway.server.routes import create_app
+from gateway.server.routes import create_app, model_routes
+from gateway.server.shortcuts import route_directly
 from gateway.server.stalls import drop_stalled_clients
 from gateway.server.state import Gateway
 from gateway.tracing import start_tracing
@@ -69,6 +70,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     )
     await runner.setup()
     assert runner.server is not None
+    route_directly(runner.server, model_routes(gateway))
     retention = run_retention(lambda: gateway.config.audit, gateway.node, gateway.add_spend)
     chores = [drop_stalled_clients(gateway, runner.server), retention]
     tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
@@ -88,6 +90,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await stop_signals.get()
         loop.add_signal_handler(signal.SIGHUP, lambda: None)
         if handover:
+            gateway.is_handing_over = True
             await handover.begin(listening, runner.server)
         else:
             gateway.is_stopping = True

@@ -6,6 +6,7 @@ they end, so that neither the start nor the first answer waits for the import.
 
 import asyncio
 import functools
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -29,7 +30,7 @@ class Metrics:
         self._gateway = gateway
         self._config: Config | None = None
         self._models: dict[str, None] = {}
-        self._batch: list[tuple[Record, str]] = []
+        self._batch: defaultdict[str, list[Record]] = defaultdict(list)  # by model
         gateway.budget_thresholds.append(self._note_threshold)
 
     def observe(self, record: Record) -> None:
@@ -39,7 +40,7 @@ class Metrics:
         if not self._batch:
             asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._count_batch)
         # The model is the one label that a client chooses.
-        self._batch.append((record, record.model if record.model in self._models else "other"))
+        self._batch[record.model if record.model in self._models else "other"].append(record)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -69,6 +70,6 @@ class Metrics:
         self._traffic.add_threshold(threshold)
 
     def _count_batch(self) -> None:
-        batch, self._batch = self._batch, []
-        for record, model in batch:
-            self._traffic.add(record, model)
+        batch, self._batch = self._batch, defaultdict(list)
+        for model, records in batch.items():
+            self._traffic.add(records, model)

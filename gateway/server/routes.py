@@ -27,13 +27,12 @@ _CANCEL = "/v1/requests/{id}/cancel"
 def create_app(gateway: Gateway) -> web.Application:
     app = web.Application()
     app[GATEWAY] = gateway
+    for path, handler in model_routes(gateway).items():
+        app.router.add_post(path, handler)
     for path, dialect in ROUTES.items():
-        app.router.add_post(path, _recorded(gateway, path, dialect, ApiRequest.call_model))
         if dialect.abort_route:
             abort = _with_key(functools.partial(_abort, path), dialect)
             app.router.add_get(dialect.abort_route, abort, allow_head=False)
-    for path in LAZY_ROUTES:
-        app.router.add_post(path, _on_first_use(gateway, path))
     app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
     app.router.add_get("/v1/models", _with_key(_models))
     app.router.add_get("/v1/models/{id:.+}", _with_key(_models))
@@ -47,6 +46,12 @@ def create_app(gateway: Gateway) -> web.Application:
     app.router.add_route("*", "/ui{page:(?s:/.*)?}", _dashboard(gateway))
     app.router.add_route("*", "/{path:(?s:.*)}", _anything_else)
     return app
+
+
+def model_routes(gateway: Gateway) -> dict[str, Handler]:
+    """The handler of each POST that calls a model."""
+    handlers = {path: _recorded(gateway, path, dialect, ApiRequest.call_model) for path, dialect in ROUTES.items()}
+    return handlers | {path: _on_first_use(gateway, path) for path in LAZY_ROUTES}
 
 
 def _recorded(

@@ -68,6 +68,7 @@ class Gateway:
         self.buffers = Buffers(config.limits.max_buffered_bytes)
         self.running: dict[str, RunningRequest] = {}
         self.is_stopping = False
+        self.is_handing_over = False  # to another gateway on its port, so that clients should not keep connections
         # Each is called with every finished record.
         self.observers: list[Callable[[Record], None]] = []
         self.before_keys_change: list[Callable[[], None]] = []
