@@ -4,10 +4,13 @@ ALTER TABLE request ADD COLUMN content_missing TEXT;
 ALTER TABLE request ADD COLUMN conversation_id TEXT;
 -- The last message of a conversation's turn, by which the next turn finds this one.
 ALTER TABLE request ADD COLUMN last_piece INTEGER;
+-- Of the secret in a response's id.
+ALTER TABLE request ADD COLUMN response_digest BLOB;
 
 -- The request that opens an unnamed conversation lends it its id, and is found by that.
 CREATE INDEX request_conversation ON request (conversation_id) WHERE conversation_id != id;
 CREATE INDEX request_last_piece ON request (last_piece, key_name) WHERE last_piece IS NOT NULL;
+CREATE INDEX request_response ON request (response_digest) WHERE response_digest IS NOT NULL;
 
 CREATE TABLE finding (
     request INTEGER NOT NULL,

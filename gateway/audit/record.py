@@ -3,8 +3,9 @@
 import functools
 import random
 import time
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from gateway.audit.body import Body
 from gateway.core.account import Account
@@ -52,8 +53,7 @@ class Finding(NamedTuple):
     position: int | None  # the message's; None elsewhere in the request
 
 
-@dataclass(slots=True, eq=False)
-class AttemptRecord:
+class AttemptRecord(Struct, eq=False):
     upstream: str
     upstream_model: str
     private: bool
@@ -73,8 +73,7 @@ class AttemptRecord:
     cost: float | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Record:
+class Record(Struct, eq=False):
     endpoint: str
     id: str = field(default_factory=new_request_id)
     started_at: str = field(default_factory=timestamp)
@@ -88,6 +87,7 @@ class Record:
     client_request_id: str | None = None
     conversation_name: str | None = None  # from the client's header; the store works out `conversation_id`
     trace_context: tuple[str, str | None] | None = None  # the headers `traceparent` and `tracestate`; not stored
+    response_digest: bytes | None = None  # of the secret by which a client can refer to this request's answer
     model: str | None = None
     stream: bool = False
     status: int | None = None

@@ -84,6 +84,10 @@ class Recorder:
             if len(conversation) > 1 and conversation is call.body.get("messages"):
                 call.encoded_messages = EncodedMessages(conversation, record.body.encoded_messages())
 
+    def note_response_digest(self, digest: bytes) -> None:
+        """Before the record is first saved."""
+        self.record.response_digest = digest
+
     def note_findings(self, findings: Iterable[Finding]) -> None:
         """Before the record is first saved."""
         self.record.findings = tuple(findings)

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -26,7 +27,7 @@ class Section(Struct, frozen=True, kw_only=True):
     pass
 
 
-class Limits(Section, frozen=True):
+class Limits(Section, frozen=True, dict=True):
     max_body_mb: Annotated[float, Meta(gt=0, le=900)] = 32
     max_queue: Count = 1000
     max_messages: Positive = 20_000
@@ -34,7 +35,7 @@ class Limits(Section, frozen=True):
     max_buffered_mb: Annotated[float, Meta(gt=0, le=1e6)] = 256
     max_connections: Positive | None = None  # by default, from the process's limit on open files
 
-    @property
+    @cached_property
     def max_body_bytes(self) -> int:
         return int(self.max_body_mb * 2**20)
 
@@ -67,6 +68,7 @@ class Audit(Section, frozen=True):
     on_failure: Literal["refuse", "serve"] = "refuse"
     keep_days: Days | None = None
     keep_bodies_days: Days | None = None
+    seal_key: Text | None = None
 
 
 class Budget(Section, frozen=True):
@@ -179,6 +181,10 @@ class Upstream(Section, frozen=True):
     models: dict[str, Model] = {}
 
 
+class Responses(Section, frozen=True):
+    store: bool = True  # whether clients can refer to earlier responses
+
+
 class Guard(Section, frozen=True):
     name: Text
     action: Literal["record", "keep_private", "block"]
@@ -202,6 +208,7 @@ class Config(Section, frozen=True):
     timeouts: Timeouts = Timeouts()
     routing: Routing = Routing()
     audit: Audit = Audit()
+    responses: Responses = Responses()
     keys: tuple[Key, ...] | None = None
     managed_keys: bool = False
     teams: tuple[Team, ...] = ()

@@ -57,6 +57,7 @@ CREATE TABLE request (
     waited_for text,
     content_missing text,
     conversation_id text COLLATE "C",
+    response_digest bytea,  -- of the secret in a response's id
     last_piece bigint  -- the last message of a conversation's turn, by which the next turn finds this one
 );
 CREATE INDEX request_started_at ON request (started_at);
@@ -65,6 +66,7 @@ CREATE INDEX request_ended_in ON request (ended_in) WHERE ended_in IS NOT NULL;
 CREATE INDEX request_corrected_in ON request (corrected_in) WHERE corrected_in IS NOT NULL;
 CREATE INDEX request_conversation ON request (conversation_id, seq) WHERE conversation_id IS NOT NULL;
 CREATE INDEX request_last_piece ON request (last_piece, seq) WHERE last_piece IS NOT NULL;
+CREATE INDEX request_response ON request (response_digest) WHERE response_digest IS NOT NULL;
 CREATE INDEX request_key_use ON request (key_name, started_at) WHERE status IS DISTINCT FROM 401;
 
 CREATE TABLE attempt (

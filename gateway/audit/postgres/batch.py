@@ -109,6 +109,8 @@ class Batch:
             item["user_budgets"] = list(map(list, record.user_budgets))
         if name := record.conversation_name:
             item["conversation"] = [name, qualified(name, record.key_name, record.end_user)]
+        if record.response_digest:
+            item["response_digest"] = rf"\x{record.response_digest.hex()}"
         if record.findings:
             item["findings"] = [finding._asdict() for finding in record.findings]
         return item

@@ -60,6 +60,7 @@ _INSERT_REQUEST = (
 )
 _SET_ACCOUNTS = "UPDATE request SET team = ?, user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
+_SET_RESPONSE_DIGEST = "UPDATE request SET response_digest = ? WHERE seq = ?"
 _INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
 _FINISH_REQUEST = f"UPDATE request SET ({_KNOWN_AT_END}) = ({_marks(_KNOWN_AT_END)}) WHERE seq = ?"
 _PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempt (request, number, {_OF_ATTEMPT}) VALUES (?, ?, {_marks(_OF_ATTEMPT)})"
@@ -70,8 +71,9 @@ _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
 # In the order in which they run.
 _STATEMENTS = (
-    _INSERT_REQUEST, _SET_ACCOUNTS, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT, _FINISH_REQUEST,
-    _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
+    _INSERT_REQUEST, _SET_ACCOUNTS, _SET_CONTENT_MISSING, _SET_RESPONSE_DIGEST, _INSERT_BODY, _INSERT_FINDING,
+    _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND,
+    FORGET_USER_BUDGETS,
 )  # fmt: skip
 _place_of = {statement: place for place, statement in enumerate(_STATEMENTS)}.__getitem__
 _seq_of = attrgetter("seq")
@@ -279,6 +281,8 @@ class SqliteStore:
         if record.team or record.user_budgets:
             user_budgets = dumps(list(map(list, record.user_budgets))) if record.user_budgets else None
             rows[_SET_ACCOUNTS].append((record.team, user_budgets, seq))
+        if record.response_digest:
+            rows[_SET_RESPONSE_DIGEST].append((record.response_digest, seq))
         for number, finding in enumerate(record.findings, 1):
             rows[_INSERT_FINDING].append((seq, number, *finding))
 
