@@ -9,6 +9,7 @@ from gateway.audit.store import Conversation, Filters, Page, Turns
 
 _LARGEST = 2**63 - 1
 # The planner has no statistics of `conversation_id`. Told that it is equal, it would look for a later turn by `seq`.
+# IS TRUE keeps the filters from becoming joins or index conditions, which would be run whole for each candidate.
 _LATEST_OF_EACH = """
     SELECT seq, conversation_id FROM (
         SELECT seq, conversation_id FROM request WHERE seq < $1 AND conversation_id >= '' AND {where}
@@ -16,7 +17,7 @@ _LATEST_OF_EACH = """
     WHERE (
         SELECT seq FROM request
         WHERE (conversation_id, seq) > (candidate.conversation_id, candidate.seq)
-            AND conversation_id <= candidate.conversation_id AND {where}
+            AND conversation_id <= candidate.conversation_id AND ({where}) IS TRUE
         ORDER BY conversation_id, seq LIMIT 1
     ) IS NULL
     ORDER BY seq DESC LIMIT $2
