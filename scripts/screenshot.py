@@ -165,6 +165,8 @@ async def main(folder):
         stack.push_async_callback(gateway.close)
         await gateway.start()
         await send_traffic(gateway)
+        await gateway.stop()  # or the live panel would take the whole day's failures for recent ones
+        await gateway.start()
         await gateway.chat("support-key", model="small")
         request_id = await run_agent(gateway, servers[:2])
         for number, model in enumerate(["chat"] * 13 + ["large"] * 2):

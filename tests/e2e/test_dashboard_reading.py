@@ -114,7 +114,7 @@ async def test_a_request_reads_the_same_on_its_page_and_in_show(log, start_gatew
     await expect(answer, r"local_shell_call \(?input\[1\].*- rm - -r - build")
 
     await expect(await gateway.post("/v1/chat/completions", b"{"), "refused before its body was kept")
-    await log.maintain("prune", Audit(body_retention_days=1e-9), "test")
+    await log.maintain("prune", Audit(keep_bodies_days=1e-9), "test")
     await expect(waited, "no content for this request: it was pruned")
 
 
