@@ -256,38 +256,6 @@ FROM finding JOIN request ON request.seq = finding.request;
 
 CREATE VIEW events AS SELECT at, node, kind, detail::json FROM event WHERE kind <> 'rules';
 
--- A tool's arguments, and often its result, are JSON inside a string, with escapes of their own.
-CREATE FUNCTION unescaped(words text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN (
-    SELECT string_agg(coalesce(without_nul(('"' || found[1] || '"')::json) #>> '{}', found[2]), '')
-    FROM regexp_matches(
-        words,
-        '(\\u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|\\u(?![dD][89a-fA-F])[[:xdigit:]]{4}'
-        '|\\["\\/bfnrt])|([^\\]+|\\)',
-        'g'
-    ) AS found
-);
-
--- Whether a document says this in any letter case. What JSON says about a message, such as its role, does not count.
-CREATE FUNCTION mentions(document json, needle text) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE COST 10000
-RETURN EXISTS (
-    WITH RECURSIVE part (value) AS (
-        SELECT document
-        UNION ALL
-        SELECT child.value FROM part, LATERAL (
-            SELECT value FROM json_each(CASE json_typeof(part.value) WHEN 'object' THEN part.value END)
-            WHERE key NOT IN ('role', 'type', 'id', 'tool_call_id', 'finish_reason', 'native_finish_reason')
-            UNION ALL
-            SELECT value FROM json_array_elements(CASE json_typeof(part.value) WHEN 'array' THEN part.value END)
-        ) AS child
-    )
-    SELECT FROM part, LATERAL (SELECT value #>> '{}' AS words) AS said
-    WHERE json_typeof(value) = 'string' AND (
-        strpos(lower(words COLLATE "und-x-icu"), needle) > 0
-        OR strpos(words, '\') > 0 AND strpos(lower(unescaped(words) COLLATE "und-x-icu"), needle) > 0
-    )
-);
-
 -- Writing. Each of a gateway's writes is one statement, so a gateway that freezes holds no lock.
 --
 -- Locks are taken in this order: the log's, a run's, pieces by digest, and `spend` by its key.

@@ -21,6 +21,9 @@ _STOP_CHECK_SECONDS = 0.1
 
 
 class Session(Protocol):
+    @property
+    def in_transaction(self) -> bool: ...
+
     async def fetch(self, query: str, *values: Any) -> list[asyncpg.Record]: ...
 
     async def compute(self, work: Callable[[], T]) -> T:
@@ -34,6 +37,10 @@ class AsyncSession:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._connection.is_in_transaction()
 
     async def fetch(self, query: str, *values: Any) -> list[asyncpg.Record]:
         with store_errors():
@@ -53,6 +60,10 @@ class BlockingSession:
         self._runner = runner
         self._stop = stop or threading.Event()
         self.connection = self.wait(connect(url))
+
+    @property
+    def in_transaction(self) -> bool:
+        return self.connection.is_in_transaction()
 
     def wait(self, work: Awaitable[T]) -> T:
         """Ctrl-C and `stop` end the work, and the query with it."""
