@@ -22,8 +22,9 @@ CREATE TABLE search_shelf (
 CREATE TABLE search_slot (
     segment INTEGER NOT NULL,
     number INTEGER NOT NULL,
-    reach INTEGER NOT NULL,  -- no later request in any segment has text that is in this slot
-    requests TEXT NOT NULL,  -- those whose reply, errors, ids or other fields have text in it: [1, 2]
+    reach INTEGER NOT NULL,       -- no later request in any segment has text that is in this slot
+    requests TEXT NOT NULL,       -- those whose reply, errors, ids or other fields have text in it: [1, 2]
+    reach_back INTEGER NOT NULL,  -- as `reach`, for earlier requests
     PRIMARY KEY (segment, number)
 );
 

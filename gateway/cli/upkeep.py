@@ -54,7 +54,7 @@ def erase(
     yes: bool,
     wait: float,
 ) -> None:
-    """Remove requests' content, end_user and client_ip for good.
+    """Remove requests' content, end_user, client_ip and conversation_id for good.
 
     Their rows, tokens and cost stay. --user and --key also delete what was counted for users' budgets. The gateway
     can go on serving.

@@ -22,6 +22,7 @@ CREATE TABLE search_slot (
     number integer NOT NULL,
     reach bigint NOT NULL,
     requests bigint[] NOT NULL,
+    reach_back bigint NOT NULL,
     PRIMARY KEY (segment, number)
 );
 

@@ -124,10 +124,11 @@ async def test_a_match_says_where_and_keeps_the_spelling(log):
 async def test_random_conversations_are_found_exactly_through_erasure_and_retention(log, monkeypatch):
     monkeypatch.setattr(building, "_MOST_REQUESTS", 25)
     monkeypatch.setattr(building, "SLOT_BYTES", 150)
+    monkeypatch.setattr(building, "_BYTES_PER_READ", 2000)
     chance = random.Random(1)
     words = ["".join(chance.choices("abcdeßİ合", k=5)) for _ in range(300)]
     histories = {f"u{n}": ["Shared rules"] for n in range(6)}
-    said = {}
+    said, times = {}, {}
 
     async def talk(count, **fields):
         records = []
@@ -137,13 +138,16 @@ async def test_random_conversations_are_found_exactly_through_erasure_and_retent
             texts = histories[user] = [*histories[user][: chance.choice([1, 9, 9, 9])], question]
             records.append(record(*texts, reply=answer, end_user=user, **fields))
             said[records[-1].id] = (user, [*texts, answer], fields)
+            times[records[-1].id] = records[-1].started_at
         await log.write(*records)
 
     async def check():
-        phrases = [chance.choice(each[1])[3:90] for each in chance.sample(list(said.values()), 3)]
-        for text in ["shared rules", *chance.sample(words, 4), *phrases]:
+        phrases = [chance.choice(each[1])[3:90] for each in chance.sample(list(said.values()), 2)]
+        middle = chance.choice(list(said))
+        for text in ["shared rules", *chance.sample(words, 2), *phrases]:
             expected = [id for id, (_, texts, _) in said.items() if any(fold(text) in fold(each) for each in texts)]
             assert await found(log, text) == expected
+            assert await found(log, text, until=times[middle]) == [id for id in expected if times[id] < times[middle]]
             assert await found(log, text, 3, user="u1") == [id for id in expected if said[id][0] == "u1"][-3:]
 
     await talk(40, days_ago=9)

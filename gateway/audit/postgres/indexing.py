@@ -40,8 +40,8 @@ _ADD_SHELVES = (
     "INSERT INTO search_shelf SELECT $1, place - 1, bits FROM unnest($2::bytea[]) WITH ORDINALITY s (bits, place)"
 )
 _ADD_SLOTS = """
-    INSERT INTO search_slot SELECT $1, place - 1, reach, requests::bigint[]
-    FROM unnest($2::bigint[], $3::text[]) WITH ORDINALITY slot (reach, requests, place)
+    INSERT INTO search_slot SELECT $1, place - 1, reach, requests::bigint[], reach_back
+    FROM unnest($2::bigint[], $3::text[], $4::bigint[]) WITH ORDINALITY slot (reach, requests, reach_back, place)
 """
 _ADD_PIECES = """
     INSERT INTO search_piece SELECT unnest(pieces::bigint[]), $1, place - 1
@@ -52,7 +52,7 @@ _ADD_USES = """
     FROM unnest($2::bigint[], $3::text[]) used (piece, requests)
 """
 _EXTEND_REACH = """
-    UPDATE search_slot SET reach = $1 WHERE reach < $1 AND (segment, number) IN (
+    UPDATE search_slot SET reach = greatest(reach, $1), reach_back = least(reach_back, $3) WHERE (segment, number) IN (
         SELECT home.* FROM unnest($2::bigint[]) AS wanted,
             LATERAL (SELECT segment, slot FROM search_piece WHERE piece = wanted OFFSET 0) AS home
     )
@@ -77,6 +77,10 @@ class PostgresIndex:
     def unindexed_bytes(self, last_piece: int, enough: int) -> int:
         return int(self._session.value(_UNINDEXED_BYTES, last_piece))
 
+    def size_of(self, pieces: Sequence[int]) -> int:
+        query = "SELECT coalesce(sum(octet_length(json)), 0) FROM piece WHERE id = ANY ($1)"
+        return int(self._session.value(query, pieces))
+
     def indexed(self, pieces: Sequence[int]) -> list[int]:
         return self._deleter.ids(_INDEXED, pieces)
 
@@ -93,15 +97,16 @@ class PostgresIndex:
         requests, pieces = [as_array(list(s.requests)) for s in slots], [as_array(list(s.pieces)) for s in slots]
         holders = list(map(as_array, segment.holders.values()))
         with self._deleter.index_transaction():
-            if self._session.value(_COMPLETE, id, segment.last_request) is None:
-                return
             execute(_ADD_SHELVES, id, segment.shelves)
-            execute(_ADD_SLOTS, id, [slot.reach for slot in slots], requests)
+            execute(_ADD_SLOTS, id, [slot.reach for slot in slots], requests, [slot.reach_back for slot in slots])
             execute(_ADD_PIECES, id, pieces)
             execute(_ADD_USES, id, list(segment.holders), holders)
-            execute(_EXTEND_REACH, segment.last_request, list(segment.borrowed))
+            execute(_EXTEND_REACH, segment.last_request, list(segment.borrowed), segment.first_request)
             execute("DELETE FROM search_piece WHERE segment = 0 AND piece = ANY ($1)", list(segment.rehomed))
             execute("INSERT INTO search_unsettled SELECT unnest($1::bigint[]) ON CONFLICT DO NOTHING", segment.running)
+            # Last, since whoever deletes would wait for this row while every gateway waits for them.
+            if self._session.value(_COMPLETE, id, segment.last_request) is None:
+                execute("ROLLBACK")
 
     def release(self, segment_id: int) -> None:
         with suppress(StoreError):

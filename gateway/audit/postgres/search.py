@@ -48,19 +48,24 @@ _LAYOUTS = """
     ) AS found
 """
 _ROWS = f"""
-    SELECT wanted, substring(bits FROM $3 * (length(bits) / {SHELF_ROWS}) + 1 FOR length(bits) / {SHELF_ROWS})
-    FROM unnest($1::bigint[]) AS wanted,
-        LATERAL (SELECT bits FROM search_shelf WHERE segment = wanted AND number = $2 OFFSET 0) AS shelf
+    SELECT id, substring(bits FROM place % {SHELF_ROWS} * width + 1 FOR width)
+    FROM unnest($1::bigint[], $2::integer[]) AS wanted (id, place), LATERAL (
+        SELECT bits, length(bits) / {SHELF_ROWS} AS width FROM search_shelf
+        WHERE segment = id AND number = place / {SHELF_ROWS} OFFSET 0
+    ) AS shelf
 """
 _IN_SLOTS = """
     FROM unnest($1::bigint[], $2::integer[]) AS wanted (id, place),
         LATERAL (SELECT * FROM {0} WHERE segment = wanted.id AND {1} = wanted.place OFFSET 0) AS found
 """
 _WANTED_SLOTS = _IN_SLOTS.format("search_slot", "number")
+_USES = """
+    SELECT wanted, segment FROM unnest($1::bigint[]) AS wanted,
+        LATERAL (SELECT segment FROM search_use WHERE piece = wanted OFFSET 0) AS used
+"""
 _HOLDERS = """
-    SELECT first_request + unnest(requests) FROM unnest($1::bigint[]) AS wanted,
-        LATERAL (SELECT * FROM search_use WHERE piece = wanted OFFSET 0) AS used,
-        LATERAL (SELECT * FROM search_segment WHERE id = segment AND state = 'whole' OFFSET 0) AS whole
+    SELECT DISTINCT (SELECT first_request FROM search_segment WHERE id = $1) + unnest(requests)
+    FROM search_use WHERE segment = $1 AND piece = ANY ($2)
 """
 
 
@@ -94,12 +99,13 @@ class PostgresSource:
         query = "SELECT id, first_request, last_request, state FROM search_segment ORDER BY first_request"
         return [Segment(*row) for row in await self._session.fetch(query)]
 
-    async def rows(self, segments: Sequence[int], row: int) -> list[tuple[int, bytes]]:
-        found = await self._session.fetch(_ROWS, segments, *divmod(row, SHELF_ROWS))
+    async def rows(self, wanted: Sequence[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        found = await self._session.fetch(_ROWS, *zip(*wanted, strict=True))
         return [(segment, bits) for segment, bits in found]
 
-    async def reaches(self, slots: Sequence[SlotId]) -> list[tuple[int, int, int]]:
-        rows = await self._session.fetch(f"SELECT reach, segment, number {_WANTED_SLOTS}", *zip(*slots, strict=True))
+    async def reaches(self, slots: Sequence[SlotId], last: int) -> list[tuple[int, int, int]]:
+        query = f"SELECT reach, segment, number {_WANTED_SLOTS} WHERE reach_back <= $3"
+        rows = await self._session.fetch(query, *zip(*slots, strict=True), last)
         return [(reach, segment, number) for reach, segment, number in rows]
 
     async def slot_contents(self, slots: Sequence[SlotId]) -> tuple[list[int], list[int]]:
@@ -113,8 +119,11 @@ class PostgresSource:
     async def unsettled_requests(self) -> list[int]:
         return await self._numbers("SELECT request FROM search_unsettled")
 
-    async def holders(self, pieces: Sequence[int]) -> list[int]:
-        return await self._numbers(_HOLDERS, pieces)
+    async def uses(self, pieces: Sequence[int]) -> list[tuple[int, int]]:
+        return [(piece, segment) for piece, segment in await self._session.fetch(_USES, pieces)]
+
+    async def holders(self, segment: int, pieces: Sequence[int]) -> list[int]:
+        return await self._numbers(_HOLDERS, segment, pieces)
 
     async def _numbers(self, query: str, *values: Any) -> list[int]:
         ((found,),) = await self._session.fetch(f"SELECT ARRAY({query})", *values)

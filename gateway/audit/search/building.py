@@ -15,7 +15,7 @@ from gateway.audit.blocking import result
 from gateway.audit.record import timestamp
 from gateway.audit.search.folding import fold
 from gateway.audit.search.signature import LONGEST_BYTES, SHORTEST_BYTES, SLOT_BYTES, Filters, as_bytes
-from gateway.audit.search.source import LAST_SEQ, Source, batches, gaps, read_documents
+from gateway.audit.search.source import LAST_SEQ, Source, gaps, read_documents
 from gateway.audit.search.texts import OWN_KINDS, Kind, texts_of
 
 CLAIM_SECONDS = 60  # after which a gateway that has not stored its segment is taken for dead
@@ -26,6 +26,7 @@ _MOST_REQUESTS = 4000
 _DUE_REQUESTS = 2500
 _DUE_BYTES = 2_000_000
 _REQUESTS_PER_READ = 32
+_BYTES_PER_READ = 1_000_000  # of new pieces, unless they are a single request's
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Slot:
     pieces: set[int] = field(default_factory=set)
     requests: set[int] = field(default_factory=set)
     reach: int = 0
+    reach_back: int = 0
 
 
 @dataclass
@@ -62,6 +64,9 @@ class IndexStore(Protocol):
 
     def unindexed_bytes(self, last_piece: int, enough: int) -> int:
         """Of the pieces after the newest indexed one, up to this one. It may stop counting at `enough`."""
+
+    def size_of(self, pieces: Sequence[int]) -> int:
+        """In bytes."""
 
     def indexed(self, pieces: Sequence[int]) -> list[int]:
         """Those whose text is in some segment."""
@@ -125,7 +130,7 @@ class _Builder:
         self._segment = segment
         self._newest = newest
         self._breathe = breathe
-        self._filters = Filters()
+        self._filters = Filters(segment.id)
         self._open_text = bytearray()  # of the last slot
         self._places: dict[bytes, range] = {}  # by a text's digest, since a reply comes again as a message
         segment.slots.append(Slot())
@@ -133,31 +138,36 @@ class _Builder:
     async def build(self, last: int) -> NewSegment:
         segment = self._segment
         # Read again: under the claim, no row is still to come and every change is noted.
-        for requests in batches(self._store.requests(segment.first_request, last, _MOST_REQUESTS), _REQUESTS_PER_READ):
-            await self._add_requests([seq for seq, _ in requests])
-            segment.running += [seq for seq, running_since in requests if running_since]
-            segment.last_request = requests[-1][0]
-            if len(segment.slots) >= _FULL_SLOTS:
-                break
+        pending = self._store.requests(segment.first_request, last, _MOST_REQUESTS)
+        while pending and len(segment.slots) < _FULL_SLOTS:
+            count = await self._add_requests([seq for seq, _ in pending[:_REQUESTS_PER_READ]])
+            segment.running += [seq for seq, running_since in pending[:count] if running_since]
+            segment.last_request = pending[count - 1][0]
+            del pending[:count]
         self._filters.add(bytes(self._open_text))
         segment.shelves = self._filters.shelves()
         segment.rehomed = segment.holders.keys() & await self._store.source.homeless_pieces()
         for slot in segment.slots:
             held_by = (segment.first_request + segment.holders[piece][-1] for piece in slot.pieces)
-            slot.reach = max(
-                0 if slot.pieces.isdisjoint(segment.rehomed) else self._newest, 0, *slot.requests, *held_by
-            )
+            slot.reach, slot.reach_back = max([0, *slot.requests, *held_by]), segment.first_request
+            if not slot.pieces.isdisjoint(segment.rehomed):  # any other segment may hold them
+                slot.reach, slot.reach_back = max(slot.reach, self._newest), 0
         return segment
 
-    async def _add_requests(self, requests: list[int]) -> None:
+    async def _add_requests(self, requests: list[int]) -> int:
+        """Returns how many it took, which is fewer where they are large."""
         segment, source = self._segment, self._store.source
-        unseen: set[int] = set()
-        for request, layout in sorted((await source.layouts(requests)).items()):
-            unseen.update(piece for piece in layout.pieces if piece not in segment.holders)
+        layouts = await source.layouts(requests)
+        unseen = {piece for layout in layouts.values() for piece in layout.pieces if piece not in segment.holders}
+        borrowed = self._store.indexed(sorted(unseen))
+        new = sorted(unseen.difference(borrowed))
+        if len(requests) > 1 and self._store.size_of(new) > _BYTES_PER_READ:
+            return await self._add_requests(requests[: len(requests) // 2])
+        segment.borrowed.update(borrowed)
+        for request, layout in sorted(layouts.items()):
             for piece in set(layout.pieces):
                 segment.holders[piece].append(request - segment.first_request)
-        segment.borrowed.update(self._store.indexed(sorted(unseen)))
-        async for documents in read_documents(source, "piece", sorted(unseen - segment.borrowed)):
+        async for documents in read_documents(source, "piece", new):
             for piece, stored in documents:
                 for slot in self._add_document("piece", stored):
                     slot.pieces.add(piece)
@@ -166,6 +176,8 @@ class _Builder:
                 for request, stored in documents:
                     for slot in self._add_document(kind, stored):
                         slot.requests.add(request)
+        self._breathe()
+        return len(requests)
 
     def _add_document(self, kind: Kind, stored: str) -> list[Slot]:
         """Returns the slots that hold its text. There is always one, by which a piece is known to be indexed."""

@@ -4,18 +4,21 @@ The index only says where to look. Every result is checked against the log itsel
 cover is read. A search must see one state of the database throughout.
 """
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Protocol
 
 from gateway.audit.search.folding import fold
-from gateway.audit.search.signature import rows_for
-from gateway.audit.search.source import LAST_SEQ, Segment, SlotId, Source, batches, gaps, read_documents
+from gateway.audit.search.signature import SCRAMBLES, SHORTEST_BYTES, as_bytes, rows_for
+from gateway.audit.search.source import LAST_SEQ, Segment, Source, batches, read_documents
 from gateway.audit.search.texts import OWN_KINDS, Kind, clue_of, says
 
 _FEW_REQUESTS = 2000  # reading these costs no more than asking the index
 _MOST_ROWS = 24
-_FIRST_STEP, _LONGEST_STEP = 64, 2048  # in requests or slots; a search for common text ends after a short one
+_FIRST_STEP, _LONGEST_STEP = 64, 2048  # of a scan, in requests. One for common text ends after a short step
+_SLOTS_PER_READ = 128
 
 
 class Scope(Protocol):
@@ -46,20 +49,23 @@ class _Search:
         self._matching_pieces: set[int] = set()
 
     async def results(self) -> AsyncIterator[list[int]]:
-        segments, rows = await self._source.segments(), rows_for(self._needle)
+        segments = await self._source.segments()
         newest = await self._scope.between(0, LAST_SEQ, _FEW_REQUESTS + 1)
-        if not segments or not rows or len(newest) <= _FEW_REQUESTS:
+        if not segments or len(as_bytes(self._needle)) < SHORTEST_BYTES or len(newest) <= _FEW_REQUESTS:
             async for found in self._scan(0, LAST_SEQ):
                 yield found
             return
-        lookup = _Lookup(self, self._source, segments, rows)
-        covered_to = newest[0]
-        for first, last in [*reversed(gaps(segments)), (-1, -1)]:
-            async for candidates in lookup.down_to(last + 1, covered_to):
-                yield await self._scope.among(candidates)
-            async for found in self._scan(first, min(last, covered_to)):
-                yield found
-            covered_to = min(covered_to, first - 1)
+        lookup = _Lookup(self, self._source, segments, self._needle)
+        last = newest[0]
+        for segment in reversed(segments):
+            if segment.state == "whole" and segment.first_request <= last:
+                async for found in self._scan(segment.last_request + 1, last):
+                    yield found
+                if candidates := await lookup.requests_in(segment):
+                    yield await self._scope.among(candidates)
+                last = segment.first_request - 1
+        async for found in self._scan(0, last):
+            yield found
 
     async def pieces_with_text(self, pieces: set[int]) -> set[int]:
         unread = pieces - self._read_pieces
@@ -96,59 +102,61 @@ class _Search:
 
 
 class _Lookup:
-    """Goes through the slots that may hold the text, in the order of the newest request that each reaches."""
+    """Reads the slots that may hold the text, as far as the search has come."""
 
-    def __init__(self, search: _Search, source: Source, segments: list[Segment], rows: list[int]) -> None:
+    def __init__(self, search: _Search, source: Source, segments: list[Segment], needle: str) -> None:
         self._search = search
         self._source = source
         self._segments = segments
-        self._rows = rows
-        self._slots: list[tuple[int, int, int]] | None = None  # still to be read, the furthest reach last
-        self._step = _FIRST_STEP // 8
-        self._followed: set[int] = set()  # pieces whose holders are known
-        self._found: set[int] = set()
+        self._needle = needle
+        self._slots: list[tuple[int, int, int]] | None = None  # still to be read, in the order of their reach
+        self._followed: set[int] = set()
+        self._pieces: dict[int, list[int]] = defaultdict(list)  # that have the text, by the segments that hold them
         self._suspects: set[int] = set()  # requests whose own text is still to be read
 
-    async def down_to(self, first: int, last: int) -> AsyncIterator[list[int]]:
-        """The requests in this indexed stretch that contain the text. Each call takes an older stretch."""
-        while first <= last:
-            slots = self._slots = await self._start() if self._slots is None else self._slots
-            if slots and slots[-1][0] >= last:
-                await self._read([(segment, number) for _, segment, number in slots[-self._step :]])
-                del slots[-self._step :]
-                self._step = min(2 * self._step, _LONGEST_STEP // 8)
-                continue
-            known_from = max(first, slots[-1][0] + 1 if slots else 0)
-            suspects = sorted(request for request in self._suspects - self._found if known_from <= request <= last)
-            self._found |= await self._search.requests_with_own_text(suspects)
-            found = sorted((request for request in self._found if known_from <= request <= last), reverse=True)
-            for some in batches(found, _LONGEST_STEP):
-                yield list(some)
-            last = known_from - 1
-            self._found = {request for request in self._found if request <= last}
-            self._suspects = {request for request in self._suspects if request <= last}
+    async def requests_in(self, segment: Segment) -> list[int]:
+        """Those that contain the text. Each call takes an older segment."""
+        if self._slots is None:
+            self._slots = await self._start(segment.last_request)
+        reaching = bisect_left(self._slots, (segment.first_request,))
+        for some in batches(self._slots[reaching:], _SLOTS_PER_READ):
+            pieces, requests = await self._source.slot_contents([(id, number) for _, id, number in some])
+            self._suspects.update(requests)
+            await self._follow(pieces)
+        del self._slots[reaching:]
+        pieces = self._pieces.pop(segment.id, [])
+        found = set(await self._source.holders(segment.id, pieces) if pieces else ())
+        passed = {request for request in self._suspects if request >= segment.first_request}
+        self._suspects -= passed
+        suspects = sorted(request for request in passed - found if request <= segment.last_request)
+        return list(found | await self._search.requests_with_own_text(suspects))
 
-    async def _start(self) -> list[tuple[int, int, int]]:
+    async def _start(self, last: int) -> list[tuple[int, int, int]]:
         self._suspects.update(await self._source.unsettled_requests())
         await self._follow(await self._source.homeless_pieces())
-        masks = {segment.id: -1 for segment in self._segments}
-        for row in self._rows[:_MOST_ROWS]:
-            rows = await self._source.rows(list(masks), row)
-            masks = {id: mask for id, bits in rows if (mask := masks[id] & int.from_bytes(bits, "little"))}
+        masks = await self._masks()
         slots = await self._source.compute(
             lambda: [(id, bit) for id, mask in masks.items() for bit in range(mask.bit_length()) if mask >> bit & 1]
         )
         reaches = []
         for some in batches(slots, 10_000):
-            reaches += await self._source.reaches(some)
-        return sorted(reaches)
+            reaches += await self._source.reaches(some, last)
+        return await self._source.compute(lambda: sorted(reaches))
 
-    async def _read(self, slots: list[SlotId]) -> None:
-        pieces, requests = await self._source.slot_contents(slots)
-        self._suspects.update(requests)
-        await self._follow(pieces)
+    async def _masks(self) -> dict[int, int]:
+        """By segment, a bit for each slot that may hold the text."""
+        masks = {segment.id: -1 for segment in self._segments}
+        scrambles = {id % SCRAMBLES for id in masks}
+        wanted = await self._source.compute(lambda: {each: rows_for(self._needle, each) for each in scrambles})
+        for turn in range(min(_MOST_ROWS, *map(len, wanted.values()))):
+            rows = await self._source.rows([(id, wanted[id % SCRAMBLES][turn]) for id in masks])
+            masks = {id: mask for id, bits in rows if (mask := masks[id] & int.from_bytes(bits, "little"))}
+            if not masks:
+                break
+        return masks
 
     async def _follow(self, pieces: list[int]) -> None:
         if matching := await self._search.pieces_with_text(set(pieces) - self._followed):
             self._followed |= matching
-            self._found.update(await self._source.holders(sorted(matching)))
+            for piece, segment in await self._source.uses(sorted(matching)):
+                self._pieces[segment].append(piece)

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
-from unicodedata import normalize
+from unicodedata import combining, normalize
 
 _APOSTROPHES = "\u00b4\u02bc\u2018\u2019\u201a\u201b\u2032\u2039\u203a"
 _QUOTES = "\u00ab\u00bb\u201c\u201d\u201e\u201f\u2033"
@@ -12,12 +12,23 @@ _INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0e\ufe0f\ufeff"
 _PLAIN = dict.fromkeys(_APOSTROPHES, "'") | dict.fromkeys(_QUOTES, '"') | dict.fromkeys(_INVISIBLE, "")
 _TYPOGRAPHY = re.compile(f"[{''.join(_PLAIN)}]")
 # A block ends before a letter that folding cannot join to what precedes it, so each block can be folded alone.
-_BLOCK = re.compile(r".{1,64}[\W\u037a\u1160-\u11ff\u3130-\u318f\ufc5e-\ufc63\ufe70-\ufe7f\uff9e-\uffdc]*", re.DOTALL)
+_JOINING = r"[\W\u037a\u1160-\u11ff\u3130-\u318f\ufc5e-\ufc63\ufe70-\ufe7f\uff9e-\uffdc]{0,200}"
+_SHORT_BLOCK = re.compile(".{1,64}" + _JOINING, re.DOTALL)
+# Normalizing holds up every thread, and takes quadratic time on a run of accents.
+_LONGEST_AT_ONCE = 2000
+_LONG_BLOCK = re.compile(f".{{1,{_LONGEST_AT_ONCE}}}" + _JOINING, re.DOTALL)
 
 
 def fold(text: str) -> str:
     """Without differences of Unicode form, letter case, quotation marks and white space."""
-    return " ".join(_fold_letters(text).split())
+    if len(text) <= _LONGEST_AT_ONCE:
+        return " ".join(_fold_letters(text).split())
+    parts = [" "]
+    for block in _LONG_BLOCK.finditer(text):
+        part = _fold_part(block[0])
+        if part := part.lstrip() if parts[-1].endswith(" ") else part:
+            parts.append(part)
+    return "".join(parts).strip()
 
 
 def spans(text: str, wanted: str) -> Iterator[tuple[int, int]]:
@@ -25,7 +36,7 @@ def spans(text: str, wanted: str) -> Iterator[tuple[int, int]]:
     needle = fold(wanted)
     if not needle or needle not in fold(text):
         return
-    blocks = _BLOCK.findall(text)
+    blocks = [block[0] for block in _SHORT_BLOCK.finditer(text)]
     folded_blocks = list(map(_fold_part, blocks))
     starts = [0, *accumulate(map(len, blocks))]
     folded_starts = [0, *accumulate(map(len, folded_blocks))]
@@ -41,10 +52,13 @@ def spans(text: str, wanted: str) -> Iterator[tuple[int, int]]:
 
         if is_end:
             within = folded_length(bisect_left(cuts, within, key=folded_length))
-        return starts[number] + bisect_right(cuts, within, key=folded_length) - 1
+        cut = max(0, bisect_right(cuts, within, key=folded_length) - 1)
+        while is_end and cut < len(block) and combining(normalize("NFKD", block[cut])[0]):
+            cut += 1
+        return starts[number] + cut
 
     end = 0
-    for found in re.finditer(re.escape(needle), "".join(folded_blocks)):
+    for found in re.finditer(" +".join(map(re.escape, needle.split())), "".join(folded_blocks)):
         start, end = max(end, original(found.start(), is_end=False)), original(found.end(), is_end=True)
         if start < end:
             yield start, end

@@ -1,6 +1,6 @@
 """Bloom filters of short runs of bytes, which say where a text cannot be.
 
-Each filter stands for a slot: about 12 kB of folded text. A segment stores its filters turned on their side, as one
+Each filter stands for a slot: about 10 kB of folded text. A segment stores its filters turned on their side, as one
 row for each bit, so a search reads a few short rows however many slots there are. Stored indexes depend on every
 number here: a migration that changes one must empty `search_segment`.
 """
@@ -10,12 +10,12 @@ import struct
 from hashlib import sha256
 from zlib import crc32
 
-SLOT_BYTES = 12_000
+SLOT_BYTES = 10_000
 SHORTEST_BYTES = 3
 LONGEST_BYTES = 64  # of a search, only so much is looked up. The parts of a long text overlap by as much
 SHELF_ROWS = 512  # stored together
+SCRAMBLES = 256
 _BITS = 2**16
-# Letters have neighbouring codes, whose remainders would crowd together.
 _SCRAMBLE = bytes(sorted(range(256), key=lambda byte: sha256(bytes([byte])).digest()))
 _AROUND_SPACE = re.compile(rb" (?<=(...) )(?=(...))", re.DOTALL)
 
@@ -24,10 +24,15 @@ def as_bytes(folded: str) -> bytes:
     return folded.encode(errors="surrogatepass")
 
 
-def filter_of(text: bytes) -> bytearray:
-    """A byte for each bit. It has every bit that the filter of any part of `text` has."""
+def filter_of(text: bytes, segment: int) -> bytearray:
+    """A byte for each bit. It has every bit that the filter of any part of `text` has.
+
+    Each segment scrambles the bytes in its own way. Otherwise, a rare word that shared its bits with common ones would
+    seem to be everywhere.
+    """
     bits = bytearray(_BITS)
-    scrambled = text.translate(_SCRAMBLE)
+    turn = segment % SCRAMBLES
+    scrambled = text.translate(_SCRAMBLE[turn:] + _SCRAMBLE[:turn])
     fours: set[int] = set()
     for start in range(min(4, len(text))):
         fours.update(struct.unpack_from(f"<{(len(text) - start) // 4}I", scrambled, start))
@@ -36,31 +41,34 @@ def filter_of(text: bytes) -> bytearray:
         threes.add(int.from_bytes(scrambled[-3:], "little"))
     # Remainders by different primes serve as independent hashes.
     for run in threes:
-        bits[run % 65521] = bits[run % 65479] = bits[run % 65393] = bits[run % 65267] = 1
+        bits[run % 65521] = bits[run % 65479] = bits[run % 65393] = 1
+        bits[run % 65353] = bits[run % 65267] = bits[run % 65171] = 1
     for run in fours:
         bits[run % 65497] = bits[run % 65423] = bits[run % 65309] = 1
     # These tell a phrase from its words.
-    for run in map(crc32, map(b"".join, _AROUND_SPACE.findall(text))):
+    for before, after in _AROUND_SPACE.findall(text):
+        run = crc32(before + after, turn)
         bits[run % _BITS] = bits[run // _BITS] = 1
     return bits
 
 
-def rows_for(needle: str) -> list[int]:
-    """The bits that a slot has if it holds this folded text. None for one that is too short."""
-    return [found.start() for found in re.finditer(b"\x01", filter_of(as_bytes(needle)[:LONGEST_BYTES]))]
+def rows_for(needle: str, segment: int) -> list[int]:
+    """The bits that a slot has if it holds this folded text."""
+    return [found.start() for found in re.finditer(b"\x01", filter_of(as_bytes(needle)[:LONGEST_BYTES], segment))]
 
 
 class Filters:
     """Those of one segment."""
 
-    def __init__(self) -> None:
+    def __init__(self, segment: int) -> None:
+        self._segment = segment
         self._count = 0
         self._planes: list[int] = []  # each holds eight filters, one in each bit of its bytes
 
     def add(self, text: bytes) -> None:
         if self._count % 8 == 0:
             self._planes.append(0)
-        self._planes[-1] |= int.from_bytes(filter_of(text), "little") << self._count % 8
+        self._planes[-1] |= int.from_bytes(filter_of(text, self._segment), "little") << self._count % 8
         self._count += 1
 
     def shelves(self) -> list[bytes]:

@@ -47,11 +47,11 @@ class Source(Protocol):
     async def segments(self) -> list[Segment]:
         """In the order of their requests."""
 
-    async def rows(self, segments: Sequence[int], row: int) -> list[tuple[int, bytes]]:
-        """One row of each segment's filters."""
+    async def rows(self, wanted: Sequence[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        """For each segment and number, the segment and that row of its filters."""
 
-    async def reaches(self, slots: Sequence[SlotId]) -> list[tuple[int, int, int]]:
-        """Each slot's reach, segment and number."""
+    async def reaches(self, slots: Sequence[SlotId], last: int) -> list[tuple[int, int, int]]:
+        """The reach, segment and number of each slot that reaches back to request `last` or further."""
 
     async def slot_contents(self, slots: Sequence[SlotId]) -> tuple[list[int], list[int]]:
         """The pieces, and the requests, that have text in these slots."""
@@ -62,8 +62,11 @@ class Source(Protocol):
     async def unsettled_requests(self) -> list[int]:
         """Those that may have gained a reply or an error since they were indexed."""
 
-    async def holders(self, pieces: Sequence[int]) -> list[int]:
-        """The requests in whole segments that hold any of these pieces."""
+    async def uses(self, pieces: Sequence[int]) -> list[tuple[int, int]]:
+        """Each of these pieces with each segment whose requests hold it."""
+
+    async def holders(self, segment: int, pieces: Sequence[int]) -> list[int]:
+        """The segment's requests that hold any of these pieces."""
 
 
 async def read_documents(

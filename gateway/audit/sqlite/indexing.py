@@ -30,14 +30,15 @@ _IS_IN_THE_WAY = """
 """
 _COMPLETE = "UPDATE search_segment SET state = 'whole', last_request = ? WHERE id = ? AND state = 'building'"
 _ADD_SLOTS = """
-    INSERT INTO search_slot SELECT ?, key, json_extract(value, '$[0]'), json_extract(value, '$[1]') FROM json_each(?)
+    INSERT INTO search_slot
+    SELECT ?, key, json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
 """
 _ADD_PIECES = """
     INSERT INTO search_piece SELECT piece.value, ?, slot.key FROM json_each(?) AS slot, json_each(slot.value) AS piece
 """
 _ADD_USES = "INSERT INTO search_use SELECT CAST(key AS INTEGER), ?, value FROM json_each(?)"
 _EXTEND_REACH = f"""
-    UPDATE search_slot SET reach = max(reach, ?)
+    UPDATE search_slot SET reach = max(reach, ?), reach_back = min(reach_back, ?)
     WHERE (segment, number) IN (SELECT segment, slot FROM search_piece WHERE piece {IN_BATCH})
 """
 
@@ -65,6 +66,10 @@ class SqliteIndex:
                 total += sum(size for (size,) in some)
         return total
 
+    def size_of(self, pieces: Sequence[int]) -> int:
+        query = f"SELECT total(length(CAST(json AS BLOB))) FROM piece WHERE id {IN_BATCH}"
+        return int(self._deleter.value(query, _json(pieces)))
+
     def indexed(self, pieces: Sequence[int]) -> list[int]:
         return self._deleter.ids(f"SELECT piece FROM search_piece WHERE piece {IN_BATCH} AND segment", _json(pieces))
 
@@ -79,7 +84,7 @@ class SqliteIndex:
 
     def store(self, segment: NewSegment) -> None:
         id, execute = segment.id, self._connection.execute
-        slots = _json([(slot.reach, sorted(slot.requests)) for slot in segment.slots])
+        slots = _json([(slot.reach, sorted(slot.requests), slot.reach_back) for slot in segment.slots])
         pieces, holders = _json([sorted(slot.pieces) for slot in segment.slots]), _json(segment.holders)
         # One statement, since between two this thread would wait for the GIL while it holds the write lock.
         add_shelves = f"INSERT INTO search_shelf VALUES {', '.join(['(?, ?, ?)'] * len(segment.shelves))}"
@@ -91,7 +96,7 @@ class SqliteIndex:
             execute(_ADD_SLOTS, (id, slots))
             execute(_ADD_PIECES, (id, pieces))
             execute(_ADD_USES, (id, holders))
-            execute(_EXTEND_REACH, (segment.last_request, _json(segment.borrowed)))
+            execute(_EXTEND_REACH, (segment.last_request, segment.first_request, _json(segment.borrowed)))
             execute(f"DELETE FROM search_piece WHERE segment = 0 AND piece {IN_BATCH}", (_json(segment.rehomed),))
             execute("INSERT OR IGNORE INTO search_unsettled SELECT value FROM json_each(?)", (_json(segment.running),))
 

@@ -7,13 +7,17 @@ bytes, so neither a reader nor a crash can see a difference. The layout is that 
 """
 
 import os
+import struct
 import time
+from collections.abc import Sequence
 
 from gateway.audit.sqlite.database import checkpoint, touch
 from gateway.audit.sqlite.deletion import Deleter
 from gateway.audit.sqlite.wal import catch_up, lengthening_waits
 
 _LOCK_SECONDS = 0.1
+_PAGES_PER_READ = 64
+_HEADER = struct.Struct(">B2xHH")
 _HEADER_BYTES = {2: 12, 5: 12, 10: 8, 13: 8}  # by the first byte of a b-tree page
 _BTREE_ENTRIES = (b"\x01", b"\x05")  # in the pointer map: a root page, any other b-tree page
 _LOCK_BYTE_OFFSET = 2**30
@@ -30,28 +34,56 @@ def scrub(deleter: Deleter, file: int, timeout: float) -> bool:
 
 
 def _one_pass(deleter: Deleter, file: int, timeout: float) -> int:
-    """Returns how many transactions it took, or 0. It goes backwards, the way that releasing space moves pages."""
+    """Returns how many transactions it took, or 0. It goes backwards, the way that releasing space moves pages.
+
+    What the first transaction does not get to is read without the lock, to find the pages that need it.
+    """
     page_size = deleter.value("PRAGMA page_size")
     usable = page_size - os.pread(file, 1, 20)[0]
-    page, transactions = 2**32, 0
-    while page > 2:
+    pages: Sequence[int] = ()
+    transactions = 0
+    while pages or not transactions:
         checkpoint(deleter.database)  # the bulk, before the lock is taken
         for seconds in lengthening_waits(deleter, timeout):
             with deleter.transaction():
                 if catch_up(deleter, seconds):
-                    page = min(page, deleter.value("PRAGMA page_count"))
-                    end = time.monotonic() + _LOCK_SECONDS
-                    while page > 2 and time.monotonic() < end:
-                        _zero_gap(file, page, page_size, usable)
-                        page -= 1
+                    count = deleter.value("PRAGMA page_count")
+                    pages = pages or range(count, 2, -1)
+                    done, end = 0, time.monotonic() + _LOCK_SECONDS
+                    while done < len(pages) and time.monotonic() < end:
+                        if pages[done] <= count:
+                            _zero_gap(file, pages[done], page_size, usable)
+                        done += 1
                     # Any commit makes other connections forget their cached pages, which they might write back.
                     touch(deleter.connection)
                     break
         else:
             return 0
         transactions += 1
+        pages = pages[done:]
+        if pages and transactions == 1:  # one page is left, so that this never counts as a single transaction
+            pages = [pages[0], *_pages_with_scraps(file, pages[0] - 1, page_size)]
     os.fsync(file)
     return transactions
+
+
+def _pages_with_scraps(file: int, last: int, page_size: int) -> list[int]:
+    """Backwards. Some may be other kinds of page, which only look like a b-tree's."""
+    found = []
+    zeroes = bytes(page_size)
+    for first in range(3, last + 1, _PAGES_PER_READ):
+        data = os.pread(file, min(_PAGES_PER_READ, last + 1 - first) * page_size, (first - 1) * page_size)
+        for offset in range(0, len(data) - page_size + 1, page_size):
+            start, end = _gap(data, offset)
+            if start < end and not data.startswith(zeroes[: end - start], offset + start):
+                found.append(first + offset // page_size)
+    return found[::-1]
+
+
+def _gap(data: bytes, offset: int) -> tuple[int, int]:
+    """Within the page at this offset: from past the cell pointers to where the cells begin."""
+    kind, cells, content = _HEADER.unpack_from(data, offset)
+    return (_HEADER_BYTES[kind] + 2 * cells, content or 65536) if kind in _HEADER_BYTES else (0, 0)
 
 
 def _zero_gap(file: int, page: int, page_size: int, usable: int) -> None:
@@ -64,8 +96,6 @@ def _zero_gap(file: int, page: int, page_size: int, usable: int) -> None:
         return
     offset = (page - 1) * page_size
     data = os.pread(file, page_size, offset)
-    if len(data) == page_size and data[0] in _HEADER_BYTES:
-        start = _HEADER_BYTES[data[0]] + 2 * int.from_bytes(data[3:5])  # past the cell pointers
-        end = int.from_bytes(data[5:7]) or 65536  # where the cells begin
-        if start < end <= usable and data[start:end] != bytes(end - start):
-            os.pwrite(file, bytes(end - start), offset + start)
+    start, end = _gap(data, 0) if len(data) == page_size else (0, 0)
+    if start < end <= usable and data[start:end] != bytes(end - start):
+        os.pwrite(file, bytes(end - start), offset + start)

@@ -45,21 +45,21 @@ _LAYOUTS = f"""
     SELECT '[' || coalesce(group_concat('[' || request || ',' || messages || ',' || fields || ']'), '') || ']'
     FROM body WHERE request IN {_WANTED}
 """
-_ROWS = f"""
-    SELECT json_group_array(
-        json_array(segment, hex(substr(bits, :row * (length(bits) / {SHELF_ROWS}) + 1, length(bits) / {SHELF_ROWS})))
-    )
-    FROM search_shelf WHERE segment IN {_WANTED} AND number = :shelf
-"""
-_IN_SLOTS = """
+_IN_SEGMENTS = """
     FROM json_each(:ids) AS wanted
     CROSS JOIN {0} ON segment = json_extract(wanted.value, '$[0]') AND {1} = json_extract(wanted.value, '$[1]')
 """
-_WANTED_SLOTS = _IN_SLOTS.format("search_slot", "number")
+_WANTED_SLOTS = _IN_SEGMENTS.format("search_slot", "number")
+_ROWS = f"""
+    SELECT json_group_array(json_array(segment, hex(substr(
+        bits, json_extract(wanted.value, '$[2]') * (length(bits) / {SHELF_ROWS}) + 1, length(bits) / {SHELF_ROWS}
+    ))))
+    {_IN_SEGMENTS.format("search_shelf", "number")}
+"""
 _HOLDERS = f"""
-    SELECT first_request + holder.value
-    FROM search_use CROSS JOIN search_segment ON search_segment.id = segment CROSS JOIN json_each(requests) AS holder
-    WHERE piece IN {_WANTED} AND state = 'whole'
+    SELECT DISTINCT first_request + holder.value
+    FROM search_segment CROSS JOIN search_use ON segment = search_segment.id CROSS JOIN json_each(requests) AS holder
+    WHERE search_segment.id = :segment AND piece IN {_WANTED}
 """
 
 
@@ -93,16 +93,16 @@ class SqliteSource:
         query = "SELECT json_group_array(json_array(id, first_request, last_request, state)) FROM search_segment"
         return sorted((Segment(*row) for row in await self._json(query, [])), key=lambda each: each.first_request)
 
-    async def rows(self, segments: Sequence[int], row: int) -> list[tuple[int, bytes]]:
-        found = await self._json(_ROWS, segments, shelf=row // SHELF_ROWS, row=row % SHELF_ROWS)
+    async def rows(self, wanted: Sequence[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        found = await self._json(_ROWS, [(segment, *divmod(row, SHELF_ROWS)) for segment, row in wanted])
         return [(segment, bytes.fromhex(bits)) for segment, bits in found]
 
-    async def reaches(self, slots: Sequence[SlotId]) -> list[tuple[int, int, int]]:
-        query = f"SELECT json_group_array(json_array(reach, segment, number)) {_WANTED_SLOTS}"
-        return [(reach, segment, number) for reach, segment, number in await self._json(query, slots)]
+    async def reaches(self, slots: Sequence[SlotId], last: int) -> list[tuple[int, int, int]]:
+        query = f"SELECT json_group_array(json_array(reach, segment, number)) {_WANTED_SLOTS} WHERE reach_back <= :last"
+        return [(reach, segment, number) for reach, segment, number in await self._json(query, slots, last=last)]
 
     async def slot_contents(self, slots: Sequence[SlotId]) -> tuple[list[int], list[int]]:
-        pieces = f"SELECT piece {_IN_SLOTS.format('search_piece', 'slot')}"
+        pieces = f"SELECT piece {_IN_SEGMENTS.format('search_piece', 'slot')}"
         requests = f"SELECT request.value {_WANTED_SLOTS} CROSS JOIN json_each(requests) AS request"
         return await self._numbers(pieces, slots), await self._numbers(requests, slots)
 
@@ -112,8 +112,12 @@ class SqliteSource:
     async def unsettled_requests(self) -> list[int]:
         return await fetch_numbers(self._connection, "SELECT request FROM search_unsettled")
 
-    async def holders(self, pieces: Sequence[int]) -> list[int]:
-        return await self._numbers(_HOLDERS, pieces)
+    async def uses(self, pieces: Sequence[int]) -> list[tuple[int, int]]:
+        query = f"SELECT json_group_array(json_array(piece, segment)) FROM search_use WHERE piece IN {_WANTED}"
+        return [(piece, segment) for piece, segment in await self._json(query, pieces)]
+
+    async def holders(self, segment: int, pieces: Sequence[int]) -> list[int]:
+        return await fetch_numbers(self._connection, _HOLDERS, _listed(pieces) | {"segment": segment})
 
     async def _numbers(self, query: str, ids: Sequence[Any]) -> list[int]:
         return await fetch_numbers(self._connection, query, _listed(ids))
