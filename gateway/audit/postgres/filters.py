@@ -30,7 +30,6 @@ GROUPED_BY = _NAMED | {
     "hour": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:00')",
 }
 _LARGEST = 2**63 - 1
-_TRANSACTION = "SELECT transaction_timestamp()"
 
 
 class Parameters(list[Any]):
@@ -51,9 +50,7 @@ async def matching(
     return (await passing.between(0, _LARGEST, _LARGEST if limit is None else min(limit, _LARGEST)))[::-1]
 
 
-async def condition(
-    session: Session, filters: Filters, parameters: Parameters, is_for_few: bool = False, scope: str = "true"
-) -> str:
+async def condition(session: Session, filters: Filters, parameters: Parameters, scope: str | None = None) -> str:
     """SQL that holds for a `request` that passes the filters.
 
     `scope` is SQL that uses all of `parameters` so far. Only requests for which it holds will be tested, which spares
@@ -61,8 +58,12 @@ async def condition(
     """
     if not filters.text:
         return _without_text(filters, parameters)
-    own = Parameters(parameters if scope != "true" else [])
-    passing = _Passing(session, f"{scope} AND {_without_text(filters, own)}", own)
+    own = Parameters()
+    where = _without_text(filters, own)
+    if scope:  # listed first, so that no plan reads the table in the order of `seq`
+        ((few,),) = await session.fetch(f"SELECT ARRAY(SELECT seq FROM request WHERE {scope})", *parameters)
+        where += f" AND seq = ANY ({own.add(few)})"
+    passing = _Passing(session, where, own)
     return f"seq = ANY ({parameters.add(await _search(session, passing, filters.text, None))}::bigint[])"
 
 
@@ -98,6 +99,5 @@ class _Passing:
 
 
 async def _search(session: Session, passing: _Passing, text: str, limit: int | None) -> list[int]:
-    is_in_transaction = await session.fetch(_TRANSACTION) == await session.fetch(_TRANSACTION)
-    async with nullcontext() if is_in_transaction else snapshot(session):
+    async with nullcontext() if session.in_transaction else snapshot(session):
         return await find(PostgresSource(session), passing, text, limit)

@@ -31,7 +31,8 @@ _IS_IN_THE_WAY = """
 _COMPLETE = "UPDATE search_segment SET state = 'whole', last_request = ? WHERE id = ? AND state = 'building'"
 _ADD_SLOTS = """
     INSERT INTO search_slot
-    SELECT ?, key, json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
+    SELECT ?, key, json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]')
+    FROM json_each(?)
 """
 _ADD_PIECES = """
     INSERT INTO search_piece SELECT piece.value, ?, slot.key FROM json_each(?) AS slot, json_each(slot.value) AS piece
