@@ -30,7 +30,7 @@ from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.search.building import catch_up
 from gateway.audit.sqlite.database import open_for_reading
 from gateway.audit.sqlite.writing import open_store
-from gateway.core.jsonio import dumps
+from gateway.core.jsonio import Json, dumps
 
 COMMAND = [sys.executable, "-m", "gateway"]
 DAYS = 30
@@ -89,11 +89,31 @@ def requests(count: int) -> Iterator[Record]:
         messages = [*messages, answer]
 
 
-def fill(database: Path, count: int) -> str:
+def agent_requests(count: int) -> Iterator[Record]:
+    """Fifty agents at once, for up to 60 turns each. Their tools return a few kB of Python's own source code."""
+    chance = random.Random(0)
+    source = "".join(file.read_text(errors="replace") for file in sorted(Path(os.__file__).parent.glob("*.py")))
+    histories: list[list[Json]] = [[] for _ in range(50)]
+    for number in range(count):
+        messages = chance.choice(histories)
+        if not 0 < len(messages) < 120:
+            messages[:] = [{"role": "system", "content": source[:8000]}, {"role": "user", "content": f"Task {number}"}]
+        sent = {"model": "coder", "messages": messages}
+        body = Body(sent, ("messages",))
+        body.set_conversation(messages, sent)
+        start, call_id = chance.randrange(len(source) - 8000), f"call_{number}"
+        function = {"name": "edit", "arguments": dumps({"text": source[start : start + 300]}).decode()}
+        answer = {"role": "assistant", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+        reply = dumps({"choices": [{"index": 0, "message": answer}]})
+        yield Record("/v1/chat/completions", outcome="ok", body=body, keeps_content=True, reply_json=reply)
+        output = source[start : start + chance.randrange(500, 8000)]
+        messages += [answer, {"role": "tool", "tool_call_id": call_id, "content": output}]
+
+
+def fill(database: Path, records: Iterator[Record]) -> str:
     """Returns the id of a request near the middle."""
     store, ids = open_store(database, "normal", "bench"), []
-    records = requests(count)
-    while batch := list(islice(records, 20_000)):
+    while batch := list(islice(records, 2000)):
         store.write(batch, [], lock_timeout=10)
         store.checkpoint()
         ids.append(batch[-1].id)
@@ -147,7 +167,7 @@ def index(database: Database, count: int) -> dict[str, str]:
 def measure(count: int, runs: int, postgres: str | None = None) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        request_id = fill(folder / "gateway.db", count)
+        request_id = fill(folder / "gateway.db", requests(count))
         words = {"ID": request_id, "QUERY": SUBJECT_QUERY.replace("refund", RARE_WORD)}
 
         def run(line: str) -> None:
@@ -159,6 +179,8 @@ def measure(count: int, runs: int, postgres: str | None = None) -> dict[str, str
             return repeated | {f"`{line}`, one run": seconds(partial(run, line + options), 1) for line in once}
 
         results = index(folder / "gateway.db", count)
+        fill(folder / "agents.db", agent_requests(agents := max(1, count // 100)))
+        results |= {f"Agents, a hundredth as many: {k}": v for k, v in index(folder / "agents.db", agents).items()}
         if postgres:
             run(f"copy-log {postgres}")
             there = index(PostgresUrl(postgres), count)

@@ -177,8 +177,8 @@ async def test_a_rare_word_is_found_without_reading_the_rest(log, monkeypatch):
     await log.index()
     read, says = [], finding.says
     monkeypatch.setattr(finding, "says", lambda *arguments: read.append(1) or says(*arguments))
-    assert await found(log, "Zeppelin") == [first.id, again.id]
-    assert len(read) < 100
+    assert await found(log, "Zeppelin") == await found(log, "zep") == [first.id, again.id]
+    assert len(read) < 200
 
 
 async def test_what_a_request_gains_after_it_was_indexed_is_found(log):

@@ -148,11 +148,11 @@ class _Lookup:
         masks = {segment.id: -1 for segment in self._segments}
         scrambles = {id % SCRAMBLES for id in masks}
         wanted = await self._source.compute(lambda: {each: rows_for(self._needle, each) for each in scrambles})
-        for turn in range(min(_MOST_ROWS, *map(len, wanted.values()))):
-            rows = await self._source.rows([(id, wanted[id % SCRAMBLES][turn]) for id in masks])
-            masks = {id: mask for id, bits in rows if (mask := masks[id] & int.from_bytes(bits, "little"))}
-            if not masks:
-                break
+        for turn in range(_MOST_ROWS):
+            asked = [(id, rows[turn]) for id in masks if turn < len(rows := wanted[id % SCRAMBLES])]
+            for id, bits in await self._source.rows(asked) if asked else ():
+                masks[id] &= int.from_bytes(bits, "little")
+            masks = {id: mask for id, mask in masks.items() if mask}
         return masks
 
     async def _follow(self, pieces: list[int]) -> None:
