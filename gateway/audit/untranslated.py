@@ -35,7 +35,7 @@ def untranslated(endpoint: str, sent: Any, messages: list[Any]) -> list[Message]
     else:
         return []
     return [
-        Message(str(part.get("type")), [Part("data", outline(_without_type(part), _OPAQUE))], name=where)
+        Message(str(part.get("type")), [Part("data", outline(part, _OPAQUE))], name=where)
         for where, part in (*_others(sent.get("tools"), _TOOLS, "tools"), *found)
     ]
 
@@ -77,7 +77,3 @@ def _objects(items: Any, where: str) -> Iterator[tuple[str, Json]]:
     for position, item in enumerate(items if isinstance(items, list) else ()):
         if isinstance(item, dict):
             yield f"{where}[{position}]", item
-
-
-def _without_type(part: Json) -> Json:
-    return {name: value for name, value in part.items() if name != "type"}
