@@ -1,3 +1,3 @@
 """An OpenAI-compatible LLM gateway that records every request in SQLite."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
