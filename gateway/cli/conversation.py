@@ -8,7 +8,7 @@ from gateway.audit.store import COLUMNS, Conversation, ReadableStore, Turns
 from gateway.audit.transcript import Message
 from gateway.cli.database import result
 from gateway.cli.output import counted, emit, json_line, money, one_line, outcome_colour, print_rows, styled
-from gateway.cli.transcript import _paragraphs, _section
+from gateway.cli.transcript import paragraphs_of, print_section
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 
@@ -65,11 +65,11 @@ def _print_turn(turn: Turn) -> None:
     for line in (facts, *_notes(turn)):
         emit(f"  {styled(one_line(line), dim=True)}\n")
     for _, message in turn.edit.inserted if turn.edit else ():
-        _section(message.role, _paragraphs(message), " (put into the history)")
+        print_section(message.role, paragraphs_of(message), " (put into the history)")
     for _, message in turn.messages:
-        _section(message.role, _paragraphs(message))
+        print_section(message.role, paragraphs_of(message))
     for message in turn.reply:
-        _section("assistant", _paragraphs(message), " (reply)")
+        print_section("assistant", paragraphs_of(message), " (reply)")
 
 
 def _notes(turn: Turn) -> Iterator[str]:
@@ -86,7 +86,7 @@ def _notes(turn: Turn) -> Iterator[str]:
         yield turn.note
     removed = turn.edit.removed if turn.edit else []
     for _, message in removed[:_REMOVED_SHOWN]:
-        words = " ".join(" ".join(_paragraphs(message))[: 10 * _REMOVED_CHARACTERS].split())
+        words = " ".join(" ".join(paragraphs_of(message))[: 10 * _REMOVED_CHARACTERS].split())
         yield f"removed {message.role}: {words[:_REMOVED_CHARACTERS]}{'…' if len(words) > _REMOVED_CHARACTERS else ''}"
     if len(removed) > _REMOVED_SHOWN:
         yield f"removed {len(removed) - _REMOVED_SHOWN:,} more"
@@ -120,7 +120,7 @@ def _placed(messages: list[Placed]) -> list[Json]:
 
 
 def _message(message: Message) -> Json:
-    return {"role": message.role, "text": "\n".join(_paragraphs(message))}
+    return {"role": message.role, "text": "\n".join(paragraphs_of(message))}
 
 
 def _cells(row: Json) -> list[object]:

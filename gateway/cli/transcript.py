@@ -48,19 +48,19 @@ def _print_content(detail: Detail) -> None:
     if request["request_json"] is None:
         emit(f"\n{why_no_content(request)}\n")
     elif not messages:
-        _section("request", [outline(sent)])
+        print_section("request", [outline(sent)])
     for message in unlisted_system(request["endpoint"], sent, messages):
-        _section(message.role, _paragraphs(message))
+        print_section(message.role, paragraphs_of(message))
     flagged = {finding["position"] for finding in detail.findings}
     for position, message in enumerate(read_messages(detail, sent)):
         note = f" (message {position + 1}, with a guard's finding)" if position in flagged else ""
-        _section(message.role, _paragraphs(message), note)
+        print_section(message.role, paragraphs_of(message), note)
     for reply in read_replies(detail):
-        _section(reply.role, _paragraphs(reply), " (reply)")
+        print_section(reply.role, paragraphs_of(reply), " (reply)")
     if messages and (others := untranslated(request["endpoint"], sent, messages)):
         emit(f"\n{styled('also in the request', bold=True)}\n{UNTRANSLATED}\n")
         for other in others:
-            _section(other.role, [part.text for part in other.parts], f" ({other.name})")
+            print_section(other.role, [part.text for part in other.parts], f" ({other.name})")
 
 
 def _print_attempts(attempts: list[Json]) -> None:
@@ -101,7 +101,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
     yield "error", request["error"]
 
 
-def _section(role: str, paragraphs: list[str], note: str = "") -> None:
+def print_section(role: str, paragraphs: list[str], note: str = "") -> None:
     """The bar keeps a message's text from passing for a heading."""
     bar = styled("│", dim=True)
     lines = [line for text in paragraphs for line in visible(text).replace("\r\n", "\n").split("\n")]
@@ -109,7 +109,7 @@ def _section(role: str, paragraphs: list[str], note: str = "") -> None:
     emit(f"\n{heading}\n" + "".join(f"{bar} {line}\n" for line in lines))
 
 
-def _paragraphs(message: Message) -> list[str]:
+def paragraphs_of(message: Message) -> list[str]:
     notes = [f"[result of {message.result_of}]"] if message.result_of else []
     if message.name:
         notes.append(f"[name] {message.name}")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway.audit.outline import readable_arguments
 from gateway.audit.transcript import Message, Part, read_choices, read_message
 from gateway.audit.untranslated import untranslated
-from gateway.cli.transcript import _paragraphs
+from gateway.cli.transcript import paragraphs_of
 from gateway.dashboard.excerpts import shown
 from gateway.dialects import ROUTES
 
@@ -88,7 +88,7 @@ def test_what_a_dialect_drops_is_what_is_shown_apart(endpoint):
 @given(ANY_JSON)
 def test_both_renderers_show_every_part_of_any_message(stored):
     message = read_message(stored)
-    in_terminal = "\n".join(_paragraphs(message))
+    in_terminal = "\n".join(paragraphs_of(message))
     for endpoint in ("/v1/messages", "/v1/responses"):
         assert all(other.name for other in untranslated(endpoint, stored, [stored]))
     for part, excerpt in zip(message.parts, shown(message).excerpts, strict=True):
