@@ -55,9 +55,7 @@ async def test_a_database_that_is_not_ours_to_use_is_refused(postgres):
     await migrated(newer)
     query(newer, "INSERT INTO gateway_migration VALUES (999)")
     latin = postgres.create_database("ENCODING 'LATIN1' TEMPLATE template0")
-    plain = postgres.create_database()
-    query(plain, 'ALTER COLLATION "und-x-icu" RENAME TO absent')
-    for url, words in ((foreign, "another program's"), (newer, "newer version"), (latin, "UTF8"), (plain, "ICU")):
+    for url, words in ((foreign, "another program's"), (newer, "newer version"), (latin, "UTF8")):
         with pytest.raises(UserError, match=words) as caught:
             await migrated(url)
         assert postgres.password not in str(caught.value)

@@ -32,8 +32,6 @@ async def migrate(connection: Connection, url: PostgresUrl) -> None:
         raise UserError(f"{url} needs PostgreSQL {_MIN_SERVER_VERSION} or later.")
     if await connection.fetchval("SHOW server_encoding") != "UTF8":
         raise UserError(f"{url} cannot hold all text. Create the database with ENCODING 'UTF8'.")
-    if not await connection.fetchval("SELECT to_regcollation($1) IS NOT NULL", '"und-x-icu"'):
-        raise UserError(f"{url} needs a PostgreSQL that was built with ICU, by which searches ignore letter case.")
     async with connection.transaction(isolation="read_committed"):
         await connection.execute(_LOCK)
         version = await _version(connection, url)
