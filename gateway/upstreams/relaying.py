@@ -79,6 +79,8 @@ async def _read_whole(adapter: OpenAi, response: Response, exchange: Exchange, o
     arguments = data, exchange, operation
     if len(data) <= _MAX_ERROR_BYTES and type(reported := parse_json(data)) is dict:
         adapter.raise_any_error(reported)  # whisper-server gives every error the status 200
+    if operation.wants_text(exchange.body):
+        _require_visible_end(response, "text")
     return await asyncio.to_thread(_reply_in, *arguments) if len(data) > _LARGE_BYTES else _reply_in(*arguments)
 
 
@@ -108,8 +110,7 @@ async def _pass_on_bytes(adapter: OpenAi, response: Response, exchange: Exchange
         if type(reported := await read_error(response)) is dict:
             adapter.raise_any_error(reported)
         raise UpstreamError(Fault.BAD_REPLY, "sent something that is not audio")
-    if "Content-Length" not in response.headers and "chunked" not in response.headers.get("Transfer-Encoding", ""):
-        raise UpstreamError(Fault.BAD_REPLY, "sent audio with neither a length nor chunks, so a cut would go unseen")
+    _require_visible_end(response, "audio")
     tally = Tally(content_type)
 
     def so_far() -> Json:
@@ -122,6 +123,12 @@ async def _pass_on_bytes(adapter: OpenAi, response: Response, exchange: Exchange
     if not tally.size:
         raise UpstreamError(Fault.BAD_REPLY, "sent no audio")
     return so_far()
+
+
+def _require_visible_end(response: Response, what: str) -> None:
+    """Only JSON shows by itself that it is whole."""
+    if response.ends_with_connection:
+        raise UpstreamError(Fault.BAD_REPLY, f"sent {what} with neither a length nor chunks, so a cut would go unseen")
 
 
 def _is_audio(content_type: str) -> bool:

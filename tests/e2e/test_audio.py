@@ -34,6 +34,15 @@ def audio(*steps, length=None):
     return behave
 
 
+def ending_by_closing(content_type):
+    async def behave(request, body):
+        request.transport.write(f"HTTP/1.0 200 OK\r\nContent-Type: {content_type}\r\n\r\none".encode())
+        request.transport.close()
+        return web.Response()
+
+    return behave
+
+
 async def test_a_real_whisper_server_in_every_format(start_gateway):
     # Its usual window of 30 seconds takes several times as long.
     with running_whisper_server("--audio-ctx", "256", "--no-fallback", "--no-language-probabilities") as url:
@@ -108,6 +117,10 @@ async def test_uploads_are_passed_on_limited_and_priced(scripted, start_gateway)
     }
     assert len(lacking.requests) == 7 and "Resting" not in gateway.log
 
+    upstream.script = [ending_by_closing("text/plain")]
+    unsure = await gateway.post(TRANSCRIBE, form(model="whisper-1", response_format="text"), "key-of-a")
+    assert "a cut would go unseen" in (await gateway.attempts(unsure.id))[1]["error"]
+
     asked = len(upstream.requests)
     assert (await gateway.post(TRANSCRIBE, form(bytes(2**20), model="whisper-1"), "key-of-a")).status == 413
     inline = base64.b64encode(HELLO_WAV).decode()
@@ -150,13 +163,8 @@ async def test_speech_is_streamed_and_a_cut_is_never_whole(scripted, start_gatew
         assert (row["outcome"], logged_parts(row)[0][0]["audio"]["size"]) == ("truncated", 3)
     assert not second.requests
 
-    async def ends_by_closing(request, body):
-        request.transport.write(b"HTTP/1.0 200 OK\r\nContent-Type: audio/mpeg\r\n\r\none")
-        request.transport.close()
-        return web.Response()
-
     json_error = reply({"error": "no such voice"}, headers={"Content-Type": "application/json"})
-    for behaviour in (audio(None), audio(), json_error, failure(404), ends_by_closing):
+    for behaviour in (audio(None), audio(), json_error, failure(404), ending_by_closing("audio/mpeg")):
         first.script = [behaviour]
         assert (await gateway.post(SPEAK, SAY)).body == b"other"
 

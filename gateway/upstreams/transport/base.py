@@ -58,6 +58,12 @@ class Response(ABC):
     headers: Mapping[str, str]
     content: Content
 
+    @property
+    def ends_with_connection(self) -> bool:
+        """Whether it has neither a length nor chunks, so that a cut looks like its end."""
+        is_chunked = "chunked" in self.headers.get("Transfer-Encoding", "").lower()
+        return not is_chunked and "Content-Length" not in self.headers
+
     async def push_to(self, take: Callable[[bytes], bool]) -> None:  # noqa: B027
         """Give `take` each read as it arrives, without waking the caller, for as long as it returns True.
 

@@ -114,7 +114,7 @@ class _PreparedRequest:
         )
         headers, path = request.headers.copy(), request.url.raw_path_qs
         headers.popall("Content-Length", None)
-        headers["Accept-Encoding"] = "gzip, deflate"
+        headers["Accept-Encoding"] = "gzip"  # servers disagree about what "deflate" means
         if target.proxy and not request.is_ssl():
             path = str(request.url)
             if target.proxy.user or target.proxy.password:

@@ -12,6 +12,7 @@ from gateway.upstreams.transport.base import READ_BUFFER_BYTES, Response
 from gateway.upstreams.transport.inflating import Inflating
 
 _MAX_BYTES_WITHOUT_CONTENT = 2**18  # of headers, trailers or chunk extensions in a row
+_COMPRESSIONS = (b"gzip", b"deflate")
 
 
 class NotHttp(ConnectionError):
@@ -96,14 +97,15 @@ class Link(asyncio.Protocol):
         if parts and not reply.has_ended:
             self._unread_bytes += len(data)
             if self._unread_bytes > 2 * READ_BUFFER_BYTES and not self._is_paused:
-                self._is_paused = True
-                self.transport.pause_reading()
+                self._pause()
+
+    def on_message_begin(self) -> None:
+        if self._reply is None or self._reply.status:
+            raise NotHttp  # a second reply to one request, which the next request must not get
 
     def on_headers_complete(self) -> None:
         reply, status = self._reply, self._parser.get_status_code()
-        if reply is None or reply.status:
-            raise NotHttp  # a second reply to one request
-        if status >= 200:
+        if reply and status >= 200:
             reply.begin(status, dict(zip(map(bytes.lower, self._headers), self._headers.values(), strict=True)))
         self._headers.clear()
 
@@ -118,9 +120,15 @@ class Link(asyncio.Protocol):
         self._opener.connection_lost(error)
         self._connection.close()
         if reply := self._reply:
-            reply.has_ended |= error is None and reply.ends_with_connection
-            reply.fail(error or ConnectionResetError())
+            reply.note_disconnection(error)
         del self._parser  # which refers to this
+
+    def _pause(self) -> None:
+        self._is_paused = True
+        self.transport.pause_reading()
+        # TLS would read ahead, and throw away what it holds if the upstream then closed without saying so.
+        if set_limits := getattr(self.transport, "set_read_buffer_limits", None):
+            set_limits(high=1, low=0)
 
     def _give_up(self, reply: "Reply") -> None:
         reply.fail(NotHttp())
@@ -142,16 +150,18 @@ class Reply(Response):
 
     def begin(self, status: int, fields: dict[bytes, bytes]) -> None:
         self.status, self._fields = status, fields
-        is_compressed = fields.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate")
+        is_compressed = b"content-encoding" in fields and fields[b"content-encoding"].strip().lower() in _COMPRESSIONS
         self.content = Inflating(self) if is_compressed else self
 
     @cached_property
     def headers(self) -> Mapping[str, str]:  # type: ignore[override]
-        return CIMultiDict({name.decode("latin-1"): value.decode("latin-1") for name, value in self._fields.items()})
+        fields = self._fields.items()
+        return CIMultiDict({name.strip().decode("latin-1"): value.strip().decode("latin-1") for name, value in fields})
 
-    @property
-    def ends_with_connection(self) -> bool:
-        return bool(self.status) and self._fields.keys().isdisjoint((b"content-length", b"transfer-encoding"))
+    def note_disconnection(self, error: Exception | None) -> None:
+        if self.status and not (error or self._error) and self.ends_with_connection:
+            self.has_ended = True
+        self.fail(error or ConnectionResetError())
 
     def fail(self, error: Exception) -> None:
         if not self.has_ended:
