@@ -69,6 +69,8 @@ class _Search:
             elsewhere |= await self._fields(translated, {}, conversation)
         if headers:
             elsewhere |= await self._one(Piece.of(dict(headers)))
+        if call.upload:
+            elsewhere |= await self._one(Piece(call.upload, None, None))
         return in_messages, elsewhere
 
     async def _fields(self, body: Json, digests: dict[str, Digest | list[Digest]], searched: list[Any]) -> Hits:

@@ -20,6 +20,7 @@ _SMALLEST_CARD = 10**12  # smaller numbers are settings and token ids
 _BINARY = (bytes, bytearray, memoryview, msgspec.Raw)
 _DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
 _SLICE = 2**20
+_LONGEST_KEY = 200  # base64 of up to this length could as well be a key or a number
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\ufffd]")
 _SHORT_ESCAPES = [(rf"\{letter}".encode(), json.loads(rf'"\{letter}"').encode()) for letter in 'nrtbf"/']
 _UNICODE_ESCAPES = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
@@ -91,9 +92,8 @@ def _texts(root: object) -> Iterator[str]:
             if name := _base64_field(value):
                 yield from _base64_texts(value[name], str(value.get("media_type")))
                 value = value | {name: None}
-            pending += chain.from_iterable(
-                zip(value.values(), value, strict=True)
-            )  # so a key comes just before its value
+            # A key then comes off the stack just before its value.
+            pending += chain.from_iterable(zip(value.values(), value, strict=True))
         elif isinstance(value, list | tuple):
             pending += value
         elif isinstance(value, int):
@@ -121,6 +121,8 @@ def _base64_field(holder: dict[str, Any]) -> str | None:
 def _base64_texts(encoded: str, media_type: str) -> Iterator[str]:
     try:
         data = b"".join([base64.b64decode(part, validate=True) for part in _slices(encoded)])
+        if len(encoded) <= _LONGEST_KEY:
+            yield encoded
     except ValueError:
         yield encoded  # it may be ordinary text after all
         data = b"".join(_leniently_decoded(_slices(encoded)))

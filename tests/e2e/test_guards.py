@@ -12,6 +12,7 @@ from gateway.cli.replay import report_against_log
 from gateway.config.load import parse_config
 from testbed.harness import HELLO, ROOT, until
 from testbed.scripted import CUT, ROLE, after, failure, sse, text
+from tests.support import media
 from tests.support.guard_samples import AWS_KEY, CARD, EMAIL
 
 PRIVATE = {"name": "secrets", "detect": "secrets", "action": "keep_private"}
@@ -75,6 +76,7 @@ async def test_every_kind_of_request(start_gateway, scripted):
     )
     form, form_type = f"{''.join(parts)}--cut--\r\n".encode(), {"Content-Type": "multipart/form-data; boundary=cut"}
     replies = [await gateway.post("/v1/audio/transcriptions", form, headers=form_type)]
+    replies.append(await gateway.post("/v1/audio/translations", media.form(f"KEY={AWS_KEY}".encode(), model="chat")))
     for path, body in {
         "/v1/responses": {"input": AWS_KEY},
         "/v1/embeddings": {"input": ["One", AWS_KEY]},
@@ -85,7 +87,7 @@ async def test_every_kind_of_request(start_gateway, scripted):
         "/tokenize": {"content": AWS_KEY},
     }.items():
         replies.append(await gateway.post(path, {"model": "chat"} | body))
-    assert [reply.json["error"]["code"] for reply in replies] == ["blocked_by_guard"] * 8
+    assert [reply.json["error"]["code"] for reply in replies] == ["blocked_by_guard"] * 9
     assert upstream.requests == []
 
 

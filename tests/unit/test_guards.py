@@ -120,11 +120,12 @@ def test_files_are_searched_if_they_are_text():
         f"data:image/png;base64,AAAA fails with {AWS_KEY}",
         {"type": "base64", "media_type": "text/plain", "data": encoded(text)},
         {"file_data": encoded(text)},
+        {"data": AWS_KEY, "format": "text"},
         text.encode(),
         verbatim(json.dumps(text)),
     ):
         assert detectors(value) == ["secrets"], value
-    image = f"iVBORw0KGgoAAAA/{AWS_KEY}/AAA"
+    image = f"iVBORw0KGgoAAAA/{AWS_KEY}/AAA" + "A" * 200
     assert detectors(image) == ["secrets"]
     assert detectors([f"data:image/png;base64,{image}", {"data": image, "format": "wav"}]) == []
 
