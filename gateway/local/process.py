@@ -17,6 +17,7 @@ _KEPT_BYTES = 16384
 _SHOWN_CHARACTERS = 1500
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|_PROXY", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 6
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)[^\s/@]+@")  # such as the database's
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ADDRESS = re.compile(r"(\w+://)?127\.0\.0\.1(:\d+)?")
 
@@ -87,4 +88,5 @@ class Process(asyncio.SubprocessProtocol):
         for secret in sorted(secrets, key=len, reverse=True):
             if len(secret) >= _MIN_SECRET_LENGTH:
                 text = text.replace(secret, "[redacted]")
+        text = _URL_PASSWORD.sub(r"\1[redacted]@", text)
         return _ADDRESS.sub("[upstream]", text).strip()[-_SHOWN_CHARACTERS:] or None
