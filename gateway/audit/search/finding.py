@@ -19,6 +19,8 @@ _FEW_REQUESTS = 2000  # reading these costs no more than asking the index
 _MOST_ROWS = 24
 _FIRST_STEP, _LONGEST_STEP = 64, 2048  # of a scan, in requests. One for common text ends after a short step
 _SLOTS_PER_READ = 128
+_MOST_REMEMBERED = 200_000
+_LAYOUTS_PER_READ = 64  # each can list 20,000 pieces
 
 
 class Scope(Protocol):
@@ -63,11 +65,14 @@ class _Search:
                     yield found
                 if candidates := await lookup.requests_in(segment):
                     yield await self._scope.among(candidates)
-                last = segment.first_request - 1
+                older = await self._scope.between(0, segment.first_request - 1, 1)
+                last = older[0] if older else -1
         async for found in self._scan(0, last):
             yield found
 
     async def pieces_with_text(self, pieces: set[int]) -> set[int]:
+        if len(self._read_pieces) > _MOST_REMEMBERED:
+            self._read_pieces, self._matching_pieces = set(), set()
         unread = pieces - self._read_pieces
         self._matching_pieces |= await self._with_text("piece", sorted(unread))
         self._read_pieces |= unread
@@ -83,7 +88,7 @@ class _Search:
         step = _FIRST_STEP
         while first <= last and (requests := await self._scope.between(first, last, step)):
             found: set[int] = set()
-            for some in batches(requests, 256):
+            for some in batches(requests, _LAYOUTS_PER_READ):
                 layouts = await self._source.layouts(some)
                 pieces = await self.pieces_with_text(set().union(*(layout.pieces for layout in layouts.values())))
                 found.update(request for request, layout in layouts.items() if not pieces.isdisjoint(layout.pieces))
