@@ -1,14 +1,23 @@
 """Splits a request's fields into those that later requests are likely to repeat, and the rest."""
 
-from collections.abc import Iterator
-from hashlib import sha256
+import secrets
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_digest
 
 from gateway.audit.body import Digest
 from gateway.core.jsonio import Json, dumps
 
 # These only decide what is remembered as one piece. Every other field is searched too.
 _RESENT = frozenset(("messages", "input", "prompt", "system", "instructions", "tools", "documents", "input_extra"))
+_SEED = secrets.randbits(64)
+
+
+def quick_digests(encodings: Iterable[bytes]) -> list[Digest]:
+    """For what the log has not hashed. They stay in this process, and SHA-256 would be most of a guard's cost."""
+    return list(map(xxh3_128_digest, encodings, repeat(_SEED)))
 
 
 class Piece(NamedTuple):
@@ -24,7 +33,7 @@ class Piece(NamedTuple):
             encoded = dumps(value)
         except (TypeError, UnicodeEncodeError):
             return cls(value, None, None)
-        return cls(value, sha256(encoded).digest(), len(encoded))
+        return cls(value, quick_digests([encoded])[0], len(encoded))
 
 
 class Field(NamedTuple):

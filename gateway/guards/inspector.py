@@ -9,8 +9,8 @@ from gateway.audit.recorder import Recorder
 from gateway.config.schema import Guard, Key
 from gateway.core.call import Call
 from gateway.core.encoded_messages import EncodedMessages
-from gateway.core.jsonio import Json
-from gateway.guards.fields import Piece, fields_of
+from gateway.core.jsonio import Json, dumps
+from gateway.guards.fields import Piece, fields_of, quick_digests
 from gateway.guards.scanner import NOTHING, Hits, Scanner
 from gateway.guards.verdict import Hit, guards_for, strictest
 from gateway.routing.policy import blocked_by_guard
@@ -44,9 +44,11 @@ class Inspector:
 def _digests_of(call: Call) -> Body:
     """For a record that keeps no content. As with one that does, the upstream's request reuses the encodings."""
     body, conversation = Body(None, ()), call.operation.conversation(call.body)
-    body.set_conversation(conversation, {})
+    encodings = list(map(dumps, conversation))
+    body.messages = quick_digests(encodings)
+    body.pieces = dict(zip(body.messages, encodings, strict=True))
     if len(conversation) > 1 and conversation is call.body.get("messages"):
-        call.encoded_messages = EncodedMessages(conversation, body.encoded_messages())
+        call.encoded_messages = EncodedMessages(conversation, encodings)
     return body
 
 
