@@ -51,6 +51,13 @@ def check_request(kind: str, body: Json) -> None:
     operation_for(kind).check_input(body)
 
 
+def check_settings(values: Json) -> None:
+    """Check a model's settings in the file, which does not say what kind of model it is."""
+    wanted = values.get("response_format")
+    is_for_media = type(wanted) is str and wanted not in ("json_object", "json_schema")
+    check_parameters("chat", values | {"response_format": None} if is_for_media else values.copy())
+
+
 def check_parameters(kind: str, body: Json) -> None:
     """Check whichever fields are present."""
     expect_fields(body, operation_for(kind).fields)

@@ -4,6 +4,7 @@ import time
 from typing import Any, ClassVar
 
 from gateway.core.choices import ChoiceForm
+from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_envelope, normalise_usage
 from gateway.core.operation import Operation
@@ -28,8 +29,12 @@ class Generation(Operation):
         features = set()
         if (body.get("tools") or body.get("functions")) and body.get("tool_choice") != "none":
             features.add("tools")
-        if body.get("response_format") and body["response_format"].get("type") != "text":
-            features.add("response_format")
+        if (wanted := body.get("response_format")) is not None:
+            if type(wanted) is str:  # a client's has been checked, so this one is from the file
+                message = f"The model's `response_format` setting is for audio or images, not for {self.plural}"
+                raise ApiError(400, message, "unsupported_feature", param="model")
+            if wanted and wanted.get("type") != "text":
+                features.add("response_format")
         if (body.get("n") or 1) > 1:
             features.add("n")
         if "audio" in (body.get("modalities") or ()):
