@@ -76,8 +76,8 @@ def _readings(text: str) -> Iterator[str]:
     """A tool's arguments, and often its result, are JSON inside a string, with escapes of their own."""
     if ";base64," in text:
         text = _DATA_URL.sub(" ", text)
-    yield text
     if "\\" in text:
         unescaped = _ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
         if unescaped != text:
-            yield unescaped
+            yield unescaped  # first, since a match is quoted from the first reading that has it
+    yield text
