@@ -36,7 +36,9 @@ COLUMNS = (
     "team", "conversation_id", "waited_for", "content_missing",
 )  # fmt: skip
 
-Summary = Json  # a request's COLUMNS, and `preview`, which is how its last message starts
+# A request's COLUMNS, and `preview`, which is how its last message starts. Claude Code puts reminders in front of what
+# was typed and a system message after it, and those are passed over.
+Summary = Json
 # Its `id`, TOTALS, `started_at` and `last_at`; the `preview` of its first request; and LATEST of its latest.
 Conversation = Json
 LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")

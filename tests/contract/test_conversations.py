@@ -161,3 +161,10 @@ async def test_the_largest_messages_are_left_out_where_there_is_too_much(log, mo
         ("continued", ["user"]),
         ("edited", ["user"]),
     ]
+
+
+async def test_the_preview_is_what_was_typed_and_not_an_agents_notes(log):
+    typed = {"role": "user", "content": '<system-reminder>"a"\\</system-reminder>' * 2 + "Read note.txt"}
+    await log.write(record(SYSTEM, typed, SYSTEM), record(SYSTEM, "Earlier", typed), record(SYSTEM))
+    rows, _ = await log.read("page", Filters(), 5)
+    assert [row["preview"] for row in rows] == ["Be brief.", "Read note.txt", "Read note.txt"]

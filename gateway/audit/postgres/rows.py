@@ -19,9 +19,17 @@ _TOTALS = {
 TOTALS = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
 _SUMMARIES = f"""
     SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
-        SELECT left(message_text(without_nul(piece.json::json)), 200)
-        FROM body JOIN piece ON piece.id = pieces[last_message]
-        WHERE body.request = seq AND last_message >= first_message
+        SELECT left(CASE
+            WHEN said ^@ '<system-reminder>' THEN split_part(said, '</system-reminder>', -1) ELSE said
+        END, 200)
+        FROM body
+        CROSS JOIN generate_series(greatest(first_message, last_message - 1), last_message) AS at
+        JOIN piece ON piece.id = pieces[at]
+        CROSS JOIN without_nul(piece.json::json) AS message
+        CROSS JOIN message_text(message) AS said
+        WHERE body.request = seq
+        ORDER BY at = last_message AND message ->> 'role' IS DISTINCT FROM 'system' DESC, at
+        LIMIT 1
     ) AS preview
     FROM unnest($1::bigint[]) WITH ORDINALITY wanted (seq, place)
     JOIN request USING (seq)

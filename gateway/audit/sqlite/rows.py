@@ -23,12 +23,21 @@ _SUMMARIES = rf"""
             WHEN json_type(json, '$.content') = 'array' THEN (
                 SELECT part.atom FROM json_tree(piece.json, '$.content') AS part WHERE part.key = 'text'
             )
+            WHEN json_extract(json, '$.content') GLOB '<system-reminder>*' THEN json_extract(
+                -- SQLite cannot split a string, but it can read one as a JSON list.
+                '[' || replace(json_quote(json_extract(json, '$.content')), '</system-reminder>', '","') || ']',
+                '$[#-1]'
+            )
             ELSE json_extract(json, '$.content')
         END, 1, 200)
         FROM (
             -- As in the views: SQLite's JSON functions would end the text at a NUL. GLOB spares copying an image.
             SELECT iif(json GLOB '*\u0000*', replace(replace(json, '\\', '\u005c'), '\u0000', '\u2400'), json) json
-            FROM body JOIN piece ON piece.id = json_extract(body.messages, '$[#-1]') WHERE body.request = seq
+            FROM body JOIN piece ON piece.id = coalesce((
+                SELECT json_extract(body.messages, '$[#-2]') FROM piece AS final
+                WHERE final.id = json_extract(body.messages, '$[#-1]') AND json_extract(final.json, '$.role') = 'system'
+            ), json_extract(body.messages, '$[#-1]'))
+            WHERE body.request = seq
         ) AS piece
     ) AS preview
     FROM json_each(?) AS wanted
