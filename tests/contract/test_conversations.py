@@ -168,3 +168,9 @@ async def test_the_preview_is_what_was_typed_and_not_an_agents_notes(log):
     await log.write(record(SYSTEM, typed, SYSTEM), record(SYSTEM, "Earlier", typed), record(SYSTEM))
     rows, _ = await log.read("page", Filters(), 5)
     assert [row["preview"] for row in rows] == ["Be brief.", "Read note.txt", "Read note.txt"]
+
+
+async def test_a_request_for_a_title_does_not_name_the_conversation(log):
+    await log.write(turn("Title"), turn("Q1", stream=True), turn("Q1 A1 Q2", stream=True))
+    (row,), _ = await log.read("conversations", Filters(), 5)
+    assert row["preview"] == "Q1"

@@ -25,7 +25,8 @@ _LATEST_OF_EACH = """
 _TOTALS = f"""
     SELECT totals.* FROM unnest($1::text[]) WITH ORDINALITY wanted (name, place), LATERAL (
         SELECT
-            min(started_at) AS started_at, max(started_at) AS last_at, min(seq) AS first, max(seq) AS latest,
+            min(started_at) AS started_at, max(started_at) AS last_at,
+            coalesce(min(seq) FILTER (WHERE stream), min(seq)) AS first, max(seq) AS latest,
             {rows.TOTALS}
         FROM request WHERE conversation_id = name
     ) AS totals

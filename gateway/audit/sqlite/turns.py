@@ -78,7 +78,10 @@ async def recent_users(connection: Connection, limit: int) -> list[str]:
 
 async def _conversation(connection: Connection, conversation_id: str) -> Conversation:
     where, values = await condition(connection, Filters(conversation=conversation_id))
-    span = "min(started_at) AS started_at, max(started_at) AS last_at, min(seq) AS first, max(seq) AS latest"
+    span = """
+        min(started_at) AS started_at, max(started_at) AS last_at,
+        coalesce(min(seq) FILTER (WHERE stream), min(seq)) AS first, max(seq) AS latest
+    """
     (totals,) = await fetch_objects(connection, f"SELECT {span}, {rows.TOTALS} FROM request WHERE {where}", values)
     first, latest = await rows.summaries(connection, [totals.pop("first"), totals.pop("latest")])
     return conversation_of(totals, first, latest)
