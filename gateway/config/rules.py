@@ -13,7 +13,7 @@ from gateway.config.expiry import expiry_of
 from gateway.config.reader import Where, suggest
 from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Guard, Key, Model, Rules, Upstream, is_loopback
 from gateway.core.errors import ApiError
-from gateway.core.validate import check_parameters
+from gateway.core.validate import check_settings
 from gateway.prompts.templates import reload_template
 from gateway.upstreams import TYPES, adapter_class
 
@@ -190,6 +190,6 @@ def _model(model: Model) -> Problems:
             yield (section, name), "cannot be set here"
     for section, values in (*sections.items(), ("initial_messages", {"messages": list(model.initial_messages)})):
         try:
-            check_parameters("chat", dict(values))
+            check_settings(values)
         except ApiError as error:
             yield (section,), error.message

@@ -8,7 +8,8 @@ import random
 import openai
 import pytest
 
-from testbed.harness import until
+from gateway.config.load import ConfigError, parse_config
+from testbed.harness import HELLO, until
 from testbed.scripted import after, reply
 from tests.support.media import all_stored, described, form, logged_parts, logged_prompt
 
@@ -66,3 +67,20 @@ async def test_an_outside_upstream_gets_audio_and_images_only_for_names_in_the_f
     refused = await gateway.post("/v1/audio/speech", {"model": "any", "input": "Hi"})
     assert "only for names in its `models` or `prices`" in refused.json["error"]["message"]
     assert "any" not in {seen.body["model"] for seen in upstream.requests}
+
+
+async def test_a_default_format_is_sent_and_a_chat_with_that_model_is_refused(scripted, start_gateway):
+    upstream = await scripted(default=reply(IMAGES))
+    gateway = await start_gateway(upstream.config(models={"draw": {"defaults": {"response_format": "b64_json"}}}))
+    assert (await gateway.post(DRAW, {"model": "draw", "prompt": "A fox"})).status == 200
+    for refused in (
+        await gateway.chat(model="draw"),
+        await gateway.post("/v1/completions", {"model": "draw", "prompt": "A fox"}),
+        await gateway.post("/v1/messages", {"model": "draw", "messages": HELLO, "max_tokens": 9, "stream": True}),
+    ):
+        assert refused.status == 400 and "is for audio or images" in refused.json["error"]["message"]
+    assert [seen.body["response_format"] for seen in upstream.requests] == ["b64_json"]
+
+    models = {"chat": {"defaults": {"response_format": "json_object"}}}
+    with pytest.raises(ConfigError, match="must be an object"):
+        parse_config(json.dumps({"upstreams": [upstream.config(models=models)]}).encode(), "file", gateway.folder)
