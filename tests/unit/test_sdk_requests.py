@@ -42,9 +42,9 @@ def test_responses():
     least = {"model": "chat", "instructions": "Be brief.", "tools": [{"type": "function", "name": WORD}]}
     bodies = [least | {name: value for name, value in body.items() if value} for body in samples(ResponseCreateParams)]
     assert len(bodies) > 500
-    stateful = {"previous_response_id", "conversation", "prompt", "background", "input[0]"}
+    stateful = {"previous_response_id", "conversation", "prompt", "background", "input", "input[0]"}
     # The types let an image or a file have neither data nor an id.
     empty = {f"input[0].{holder}[0].{name}" for holder in ("content", "output") for name in ("image_url", "file_data")}
     assert refusals("/v1/responses", bodies) == stateful | empty
-    items = [body["input"][0] for body in bodies if "input[0]" in refusals("/v1/responses", [body])]
+    items = [body["input"][0] for body in bodies if {"input", "input[0]"} & refusals("/v1/responses", [body])]
     assert {item.get("type") for item in items} == {"item_reference", None, "compaction"}
