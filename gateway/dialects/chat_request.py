@@ -26,6 +26,7 @@ _CARRIED = {
     "repetition_penalty": NUMBER,
     "chat_template_kwargs": OBJECT,
 }
+SYSTEM_SEPARATOR = "\n\n"
 _IDENTIFIER = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _ONLY_ATTACHMENTS = "The result is attached to the next message."
 
@@ -149,6 +150,20 @@ class ChatRequest:
             text = text or _ONLY_ATTACHMENTS
         self._results[position].append({"role": "tool", "tool_call_id": call_id, "content": prefix + text})
 
+    def add_earlier(self, message: Json) -> None:
+        """A message that this class built for an earlier request. It stays as it is, so that the log keeps it once."""
+        if message["role"] == "system":
+            self.add_system([text_part(message["content"])])
+        elif message["role"] == "tool":
+            self._results[self._last].append(message)
+        else:
+            self._add_message(message)
+        if message["role"] == "assistant":
+            self._position_of_call.update((call["id"], self._last) for call in message.get("tool_calls", ()))
+            for field in ("content", "reasoning_content"):
+                if message.get(field):
+                    self._texts[self._last, field].append(message[field])
+
     def add_tool(self, name: str, description: str, parameters: Json | None, strict: bool | None = None) -> None:
         function: Json = {"name": name, "description": description} if description else {"name": name}
         function["parameters"] = parameters or {"type": "object", "properties": {}}
@@ -174,7 +189,7 @@ class ChatRequest:
     def call(self, conversation_param: str) -> Call:
         for (position, field), texts in self._texts.items():
             message = self._messages[position]
-            message[field] = ("\n\n" if message["role"] == "system" else "\n").join(texts)
+            message[field] = (SYSTEM_SEPARATOR if message["role"] == "system" else "\n").join(texts)
         self.body["messages"] = self._conversation()
         if not self.body["messages"]:
             raise invalid(conversation_param, "must not be empty")

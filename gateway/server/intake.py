@@ -12,6 +12,9 @@ from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dialects.base import Dialect
+from gateway.dialects.responses.dialect import Responses
+from gateway.dialects.responses.ids import digest_of
+from gateway.dialects.responses.references import References, references_in
 from gateway.routing.catalog import configured_models, models_able_to
 from gateway.server.body import parse_json, read_body, size_to_expect
 from gateway.server.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values
@@ -24,6 +27,7 @@ class Intake:
     """Holds the body's share of `max_buffered_bytes` until `release`."""
 
     _able_models: list[str] | None = None
+    _history_claim: Claim | None = None
 
     def __init__(
         self, gateway: Gateway, request: web.Request, key: Key | None, dialect: Dialect, recorder: Recorder
@@ -50,12 +54,14 @@ class Intake:
         """A small body that came with the headers is here anyway, and lets the row say what was refused."""
         if self._request.content.is_eof() and self._gateway.buffers.take_if_small(self._claim):
             with suppress(ApiError):
-                await self._read()
+                await self._read(is_refused=True)
 
     def release(self) -> None:
         self._gateway.buffers.release(self._claim)
+        if self._history_claim:
+            self._gateway.buffers.release(self._history_claim)
 
-    async def _read(self) -> Call:
+    async def _read(self, is_refused: bool = False) -> Call:
         config, recorder, dialect = self._gateway.config, self._recorder, self._dialect
         data = await read_body(self._request, config.limits, config.timeouts.idle)
         self._gateway.buffers.note_arrived(self._claim, len(data))
@@ -83,6 +89,12 @@ class Intake:
             self._able_models = await models_able_to(dialect.infers_model_for, self._gateway.router, self._key)
         await pacer.give_way()
         try:
+            if type(dialect) is Responses:
+                dialect.can_store = config.responses.store and recorder.record.keeps_content
+                if not is_refused and (references := references_in(sent)):
+                    is_large |= await self._restore(dialect, references, sent)
+                    pacer = Pacer()  # the wait for the log was no work
+                    pacer.is_slow = is_large
             call = await beside_the_loop(self._translate, sent) if pacer.is_slow else self._translate(sent)
         except ApiError:
             if is_large:
@@ -92,8 +104,21 @@ class Intake:
             raise
         await pacer.give_way()
         recorder.note_call(call, sent)
+        if type(dialect) is Responses and dialect.is_stored:
+            recorder.note_response_digest(digest_of(dialect.token))
         await pacer.give_way()
         return call
+
+    async def _restore(self, dialect: Responses, references: References, sent: Json) -> bool:
+        """Give the dialect the earlier responses that the request refers to. Returns whether they are large."""
+        gateway, buffers, recorder = self._gateway, self._gateway.buffers, self._recorder
+        located = await gateway.stored_responses.locate(references, recorder.record.key_name)
+        claim = self._history_claim = Claim(located.size)
+        if not buffers.take_if_small(claim):
+            await buffers.wait_for_room(claim, recorder.client, gateway.config.timeouts.queue)
+        dialect.restored, is_large = await gateway.stored_responses.restore(located, sent)
+        buffers.note_arrived(claim, located.size)
+        return is_large
 
     def _callable_models(self) -> list[str]:
         return configured_models(self._gateway.router, self._key) if self._able_models is None else self._able_models

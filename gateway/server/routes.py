@@ -7,7 +7,7 @@ from aiohttp import web
 
 from gateway.audit.store import StoreError
 from gateway.config.schema import Key
-from gateway.core.errors import ApiError
+from gateway.core.errors import ApiError, invalid
 from gateway.core.jsonio import Json
 from gateway.dialects import LAZY_ROUTES, ROUTES, dialect_at
 from gateway.dialects.base import Dialect
@@ -36,6 +36,8 @@ def create_app(gateway: Gateway) -> web.Application:
     app.router.add_post(_CANCEL, _recorded(gateway, _CANCEL, Dialect, _cancel))
     app.router.add_get("/v1/models", _with_key(_models))
     app.router.add_get("/v1/models/{id:.+}", _with_key(_models))
+    app.router.add_get("/v1/responses/{id}", _with_key(_response))
+    app.on_cleanup.append(gateway.close_stored_responses)
     app.router.add_get("/v1/usage", _with_key(_usage))
     app.router.add_get("/health", _health)
     metrics = Metrics(gateway)
@@ -151,6 +153,13 @@ async def _models(request: web.Request, key: Key | None, headers: dict[str, str]
         if model["id"] == wanted:
             return json_response(model, headers)
     raise ApiError(404, "This key has no model of that name", "model_not_found", param="model")
+
+
+async def _response(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:
+    if request.query.get("stream", "false").lower() != "false":
+        raise invalid("stream", "is not supported: a stored response is given whole")
+    body = await request.app[GATEWAY].stored_responses.retrieve(request.match_info["id"], key.name if key else None)
+    return json_response(body, headers | {"Cache-Control": "no-store"})
 
 
 async def _usage(request: web.Request, key: Key | None, headers: dict[str, str]) -> web.StreamResponse:

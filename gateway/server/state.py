@@ -28,6 +28,7 @@ from gateway.server.buffers import Buffers
 if TYPE_CHECKING:
     from gateway.guards.inspector import Inspector
     from gateway.server.key_service import KeyService
+    from gateway.server.stored_responses import StoredResponses
 
 _CANCELLED = 499  # nginx's status for a client that left
 
@@ -66,6 +67,7 @@ class Gateway:
             self.router = Router(config, self.access.keyring)
             self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
         self.buffers = Buffers(config.limits.max_buffered_bytes)
+        self._stored_responses: StoredResponses | None = None
         self.running: dict[str, RunningRequest] = {}
         self.is_stopping = False
         self.is_handing_over = False  # to another gateway on its port, so that clients should not keep connections
@@ -82,6 +84,18 @@ class Gateway:
     @property
     def refuses_everything(self) -> bool:
         return self.is_stopping or (self.writer.failure is not None and self.config.audit.on_failure == "refuse")
+
+    @property
+    def stored_responses(self) -> "StoredResponses":
+        if self._stored_responses is None:
+            from gateway.server.stored_responses import StoredResponses
+
+            self._stored_responses = StoredResponses(self)
+        return self._stored_responses
+
+    async def close_stored_responses(self, _: web.Application) -> None:
+        if self._stored_responses:
+            self._stored_responses.close()
 
     async def prepare(self, config: Config) -> None:
         """What has to precede `configure`, or the first request. Raises `UserError` if `config` cannot be used."""

@@ -135,7 +135,10 @@ _PARTS = [
     {"type": "input_file", "filename": "a.pdf", "file_data": "AAAA"},
     {"type": "input_audio", "audio_url": "data:audio/mpeg;base64,AAAA"},
 ]
+_TOKEN = "0" * 40
 _RESPONSES = [
+    {"input": "Hello", "previous_response_id": f"resp_{_TOKEN}"},
+    {"input": [{"type": "item_reference", "id": f"msg_{_TOKEN}t0"}, {"id": f"fc_{_TOKEN}c1"}, _HELLO]},
     {"input": "Hello"},
     {"input": "Hello", "instructions": "Be brief", "max_output_tokens": 50, "metadata": {"a": "b"}} | _SAMPLING,
     {"input": [{"role": "user", "content": _PARTS}], "include": ["a"], "store": True, "truncation": "auto"},

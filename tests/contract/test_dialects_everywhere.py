@@ -66,7 +66,10 @@ async def test_simulated_tgi_and_replicate(start_gateway, serve):
     for stream in (False, True):
         for model in ("tgi", "replicate"):
             assert (await message(gateway, stream, model=model))["content"][0]["text"] == common.ANSWER
-            assert (await response(gateway, stream, model=model))["output"][0]["content"][0]["text"] == common.ANSWER
+            first = await response(gateway, stream, model=model)
+            second = await response(gateway, stream, model=model, previous_response_id=first["id"])
+            assert [each["output"][0]["content"][0]["text"] for each in (first, second)] == [common.ANSWER] * 2
+            assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
             assert (await goinfer(gateway, stream, model={"name": model}))["text"] == common.ANSWER
             stopped = await message(gateway, stream, model=model, stop_sequences=["Rome", " is"])
             assert stopped["content"][0]["text"] == "The capital of France"

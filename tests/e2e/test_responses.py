@@ -3,7 +3,6 @@
 import json
 
 import agents
-import openai
 import pytest
 from pydantic import BaseModel
 
@@ -110,7 +109,7 @@ def test_long_names_in_namespaces_stay_short_and_distinct():
         ({"input": []}, "input"),
         ({"conversation": "c"}, "conversation"),
         ({"background": True}, "background"),
-        ({"input": [{"type": "item_reference", "id": "m"}]}, "input[0]"),
+        ({"input": [{"type": "item_reference", "id": 5}]}, "input[0].id"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"metadata": {"a": 1}}, "metadata"),
@@ -189,7 +188,7 @@ async def test_every_event_and_reply_fits_the_schema(gateway, upstream):
     assert completed["usage"]["input_tokens_details"]["cached_tokens"] == 4
     assert completed["usage"]["output_tokens_details"]["reasoning_tokens"] == 1
     assert (cut_short["status"], cut_short["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
-    assert dropped_by(buffered) == {"store", "tools.web_search", "tools.format"}
+    assert dropped_by(buffered) == {"tools.web_search", "tools.format"}
     assert json.loads((await gateway.row(buffered.id))["request_json"]) == sent
     schemas.validate("Response", buffered.json)
     for event in (*streams[0], *streams[1]):
@@ -209,11 +208,3 @@ async def test_a_broken_stream_ends_with_response_failed(start_gateway, upstream
         assert [event["sequence_number"] for event in events] == list(range(len(events)))
     for event in cut + refused:
         schemas.validate("ResponseStreamEvent", event)
-
-
-async def test_previous_response_id_says_to_resend(gateway, upstream):
-    with pytest.raises(openai.BadRequestError, match="resend the whole conversation") as refusal:
-        await gateway.openai().responses.create(**ASK, previous_response_id="resp_1")
-    assert refusal.value.param == "previous_response_id"
-    assert (await gateway.row())["outcome"] == "rejected"
-    assert not upstream.requests

@@ -1,7 +1,8 @@
-"""OpenAI's Responses API, without stored state: its replies and events."""
+"""OpenAI's Responses API: its replies and events."""
 
 import time
 from collections.abc import Callable
+from typing import Self
 
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
@@ -9,7 +10,10 @@ from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.sse import DONE, encode_event
 from gateway.core.usage import Usage
 from gateway.dialects.blocks import Block, BlockDialect, blocks_of
-from gateway.dialects.responses.request import translate
+from gateway.dialects.call_ids import ClientCallIds
+from gateway.dialects.responses.ids import ItemPlace, created_at, item_id, new_token
+from gateway.dialects.responses.references import Restored
+from gateway.dialects.responses.request import translate, translate_settings
 from gateway.dialects.responses.tools import Tool
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -28,24 +32,55 @@ _ID_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "tool": "fc"
 
 class Responses(BlockDialect):
     repeated_fields = ("input", "instructions", "tools")
+    # The server sets these two before `parse`.
+    can_store = False
+    restored: Restored | None = None
 
     def __init__(self, request_id: str) -> None:
         super().__init__(request_id)
-        self._created_at = int(time.time())
+        self.token = new_token()
+        self._lengths: dict[str, int] = {}  # of the items so far, by the kind of block: see `ItemPlace.start`
         self._output: list[Json] = []
         self._sequence_number = 0
         self._is_cut_short = False
 
+    @classmethod
+    def as_before(cls, token: str, sent: Json, model: str) -> Self:
+        """The dialect of an earlier request, ready to give its reply again."""
+        dialect = cls("")
+        dialect.token, dialect.model = token, model
+        _, dialect._tools, dialect._settings = translate_settings(sent)
+        return dialect
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self._settings["store"])
+
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
-        call, self._tools, self._settings = translate(body, self.max_bytes)
+        call, self._tools, self._settings = translate(body, self.max_bytes, self.can_store, self.restored)
         self.model = call.model
         return call
 
     def reply(self, reply: Json) -> Json:
         blocks = blocks_of(reply)
         self._note_ending(reply)
-        self._output = [self._item(block, self._final_status(block, block is blocks[-1])) for block in blocks]
+        for block in blocks:
+            self._add_item(block, self._final_status(block, block is blocks[-1]))
         return self._finished(reply)
+
+    def unfinished(self, reply: Json | None, outcome: str, error: str | None) -> Json:
+        """A response that is running or broke off. As in its stream, it has no tool call but the first."""
+        if outcome == "running":
+            return self._response("in_progress")
+        if reply:
+            self.model = reply["model"]
+            blocks = blocks_of(reply)
+            shown = blocks[: 1 + sum(block.kind != "tool" for block in blocks)]
+            for block in shown:
+                self._add_item(block, "incomplete" if block is shown[-1] else "completed")
+        if outcome == "cancelled":
+            return self._response("cancelled")
+        return self._response("failed") | {"error": {"code": "server_error", "message": error or outcome}}
 
     def start(self) -> None:
         response = self._response("in_progress")
@@ -73,7 +108,7 @@ class Responses(BlockDialect):
 
     def close(self, block: Block) -> None:
         kind = self._kind(block)
-        item = self._item(block, self._final_status(block, is_last=True))
+        item = self._add_item(block, self._final_status(block, is_last=True))
         stem, field = _EVENTS[kind]
         done: Json = {field: item[field] if block.kind == "tool" else block.text}
         if kind == "text":
@@ -86,7 +121,14 @@ class Responses(BlockDialect):
         if block.kind != "tool":
             self._event("response.content_part.done", **self._place, part=item["content"][0])
         self._event("response.output_item.done", output_index=block.index, item=item)
-        self._output.append(item)
+
+    def forget_unshown(self, said: Json) -> Json | None:
+        # The calls that are dropped give up their ids, so that the stream has the same ids as the logged reply.
+        shown = super().forget_unshown(said)
+        self._call_ids = ClientCallIds()
+        for call in (shown or {}).get("tool_calls", ()):
+            self._call_ids.give(call["id"])
+        return shown
 
     def keepalive(self) -> bytes:
         """An event that adds nothing, since Codex times a stream's silence by its events and not by its comments."""
@@ -108,7 +150,7 @@ class Responses(BlockDialect):
     def stream_error(self, error: ApiError) -> bytes:
         self.ensure_started()
         if self.open_block is not None:
-            self._output.append(self._item(self.open_block, "incomplete"))
+            self._add_item(self.open_block, "incomplete")
         # OpenAI sends this code though its schema lacks it, and clients compact the conversation when they see it.
         is_overflow = error.code == "context_length_exceeded"
         code = error.code if is_overflow else _FAILURE_CODES.get(error.status, "server_error")
@@ -126,9 +168,9 @@ class Responses(BlockDialect):
 
     def _response(self, status: str) -> Json:
         return {
-            "id": f"resp_{self.request_id}",
+            "id": f"resp_{self.token}",
             "object": "response",
-            "created_at": self._created_at,
+            "created_at": created_at(self.token),
             "completed_at": None,
             "status": status,
             "error": None,
@@ -152,9 +194,17 @@ class Responses(BlockDialect):
     def _tool(self, block: Block) -> Tool:
         return self._tools.get(block.name) or Tool(block.name)
 
+    def _add_item(self, block: Block, status: str) -> Json:
+        item = self._item(block, status)
+        self._output.append(item)
+        length = 1 if block.kind == "tool" else len(block.text)
+        self._lengths[block.kind] = self._lengths.get(block.kind, 0) + length
+        return item
+
     def _item(self, block: Block, status: str) -> Json:
-        kind = self._kind(block)
-        item: Json = {"id": f"{_ID_PREFIXES[kind]}_{self.request_id}_{block.index}", "status": status}
+        """The next item of the output."""
+        kind, place = self._kind(block), ItemPlace(self.token, block.kind, self._lengths.get(block.kind, 0))
+        item: Json = {"id": item_id(_ID_PREFIXES[kind], place), "status": status}
         if kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind != "tool":

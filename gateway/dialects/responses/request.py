@@ -1,6 +1,7 @@
 """An OpenAI Responses request, in the inner form."""
 
-from typing import Any, NamedTuple
+import sys
+from typing import NamedTuple
 
 from gateway.core.call import Call
 from gateway.core.errors import invalid
@@ -9,6 +10,7 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
 from gateway.dialects.responses.parts import parts_of
+from gateway.dialects.responses.references import Restored, is_reference, item_not_found, previous_not_found
 from gateway.dialects.responses.tools import Tool, Toolbox, function_name
 
 _FIELDS = {
@@ -19,6 +21,7 @@ _FIELDS = {
     "max_output_tokens": INTEGER,
     "metadata": OBJECT,
     "parallel_tool_calls": BOOLEAN,
+    "previous_response_id": STRING,
     "reasoning": OBJECT,
     "store": BOOLEAN,
     "text": OBJECT,
@@ -27,9 +30,13 @@ _FIELDS = {
     "truncation": STRING,
     "user": STRING,
 }
-_STATELESS = (
-    "is not supported, as the gateway keeps no state between requests: resend the whole conversation in 'input'"
-)
+_RESEND = "is not supported: use 'previous_response_id', or resend the whole conversation in 'input'"
+_UNSUPPORTED = {
+    "conversation": _RESEND,
+    "prompt": "is not supported: send the prompt's text in 'instructions' or 'input'",
+    "background": "is not supported: wait for the reply",
+}
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _CALL_FIELDS = ("type", "id", "status", "call_id", "name", "namespace", "arguments", "parsed_arguments", "input")
 # A response repeats these, though no upstream is given them.
 _ONLY_REPEATED = {"max_tool_calls": INTEGER, "prompt_cache_key": STRING, "safety_identifier": STRING}
@@ -43,39 +50,60 @@ class Translation(NamedTuple):
     settings: Json  # what a response repeats of its request
 
 
-def translate(sent: Json, max_bytes: int) -> Translation:
+def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | None) -> Translation:
     sent = {name: value for name, value in sent.items() if value is not None}
     expect_fields(sent, _FIELDS | _ONLY_REPEATED)
-    for name in ("previous_response_id", "conversation", "prompt", "background"):
+    for name, problem in _UNSUPPORTED.items():
         if sent.get(name):
-            raise invalid(name, _STATELESS if name != "background" else "is not supported: wait for the reply")
+            raise invalid(name, problem)
     if any(type(value) is not str for value in sent.get("metadata", {}).values()):
         raise invalid("metadata", "must hold only strings")
     request = ChatRequest(sent, _FIELDS)
     _set_options(request, sent)
+    if sent.get("store") and not can_store:
+        request.drop("store")
     toolbox = Toolbox(request, max_bytes)
     tools = toolbox.add(sent.get("tools", []), "tools")
     request.add_system([text_part(sent.get("instructions", ""))])
+    if previous_id := sent.get("previous_response_id"):
+        if restored is None:
+            raise previous_not_found(previous_id)
+        for message in restored.messages:
+            request.add_earlier(message)
+        for item in restored.output:
+            _add_item(request, toolbox, item, "previous_response_id")
     given = sent.get("input", [])
     for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
-        _add_item(request, toolbox, item, f"input[{position}]")
+        where = f"input[{position}]"
+        is_referred_to = is_reference(expect(item, OBJECT, where))
+        _add_item(request, toolbox, _referred_to(item, where, restored) if is_referred_to else item, where)
     if "tool_choice" in sent:
         toolbox.choose(sent["tool_choice"])
     call = request.call("input")
-    return Translation(call, toolbox.by_function_name, _settings(sent, call, tools))
+    return Translation(call, toolbox.by_function_name, _settings(sent, call, tools, can_store))
 
 
-def _settings(sent: Json, call: Call, tools: list[Json]) -> Json:
+def translate_settings(sent: Json) -> Translation:
+    """For a request that was accepted earlier, whose conversation is not needed now."""
+    items = sent["input"] if type(sent.get("input")) is list else []
+    with_tools = [item for item in items if item.get("type") in _ITEMS_WITH_TOOLS]
+    no_conversation = {"input": [*with_tools, {"role": "user", "content": ""}], "previous_response_id": None}
+    translation = translate(sent | no_conversation, sys.maxsize, can_store=True, restored=None)
+    translation.settings["previous_response_id"] = sent.get("previous_response_id") or None
+    return translation
+
+
+def _settings(sent: Json, call: Call, tools: list[Json], can_store: bool) -> Json:
     return {
         **{name: sent.get(name) for name in ("instructions", "max_output_tokens", *_ONLY_REPEATED)},
         **{name: sent.get(name, default) for name, default in _SAMPLING.items()},
         "background": False,
         "metadata": sent.get("metadata", {}),
         "parallel_tool_calls": sent.get("parallel_tool_calls", True),
-        "previous_response_id": None,
+        "previous_response_id": sent.get("previous_response_id") or None,
         "reasoning": {"effort": call.body.get("reasoning_effort"), "summary": None},
         "service_tier": "default",
-        "store": False,
+        "store": can_store and sent.get("store", True),
         "text": {"format": sent.get("text", {}).get("format") or {"type": "text"}},
         "tool_choice": "auto" if "tool_choice" in call.dropped else sent.get("tool_choice", "auto"),
         "tools": tools,
@@ -88,7 +116,7 @@ def _set_options(request: ChatRequest, sent: Json) -> None:
     request.body.update({name: sent[name] for name in ("parallel_tool_calls", "user") if name in sent})
     if "max_output_tokens" in sent:
         request.limit_tokens(sent["max_output_tokens"], "max_output_tokens")
-    for name in ("store", "include", "truncation"):
+    for name in ("include", "truncation"):
         if sent.get(name) and sent[name] != "disabled":
             request.drop(name)
     reasoning, text = sent.get("reasoning", {}), sent.get("text", {})
@@ -111,10 +139,17 @@ def _set_options(request: ChatRequest, sent: Json) -> None:
         raise invalid("text.format.type", "must be 'text', 'json_object' or 'json_schema'")
 
 
-def _add_item(request: ChatRequest, toolbox: Toolbox, item: Any, where: str) -> None:
-    kind = optional_string(expect(item, OBJECT, where), "type", where)
-    if kind in ("item_reference", "compaction") or (not kind and "id" in item and "role" not in item):
-        raise invalid(where, _STATELESS)
+def _referred_to(reference: Json, where: str, restored: Restored | None) -> Json:
+    item_id = required_string(reference, "id", where)
+    if restored is None:
+        raise item_not_found(item_id)
+    return restored.items[item_id]
+
+
+def _add_item(request: ChatRequest, toolbox: Toolbox, item: Json, where: str) -> None:
+    kind = optional_string(item, "type", where)
+    if kind == "compaction":
+        raise invalid(where, _RESEND)
     if kind in ("", "message"):
         _add_message(request, item, where)
     elif kind in ("function_call", "custom_tool_call"):
@@ -131,7 +166,7 @@ def _add_item(request: ChatRequest, toolbox: Toolbox, item: Any, where: str) -> 
             request.add_assistant_text(part["text"], "reasoning_content")
         if item.get("encrypted_content"):
             request.drop("input.encrypted_content")
-    elif kind in ("additional_tools", "tool_search_output"):
+    elif kind in _ITEMS_WITH_TOOLS:
         toolbox.add(item.get("tools"), f"{where}.tools")
     else:
         request.drop(kind, "input.")  # the trace of a tool that a provider ran

@@ -1,0 +1,177 @@
+"""Stateful Responses. There is no state but the log: a response is rebuilt from its request's record."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse, open_response_log
+from gateway.audit.store import StoreError
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json, dumps, loads
+from gateway.dialects.responses.dialect import Responses
+from gateway.dialects.responses.ids import ItemPlace, digest_of, place_of, token_in
+from gateway.dialects.responses.references import (
+    References,
+    Restored,
+    item_not_found,
+    previous_not_found,
+    response_not_found,
+)
+from gateway.dialects.responses.restoring import as_input, items_at, usable_blocks, without_instructions
+from gateway.server.bounds import LARGE_BYTES, check_contents, too_large
+from gateway.server.pacing import Pacer, beside_the_loop
+
+if TYPE_CHECKING:
+    from gateway.server.state import Gateway
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_WITH_HISTORY = "The request, with the earlier responses that it refers to,"
+
+
+class Located(NamedTuple):
+    """What a request refers to, before any of its content has been read."""
+
+    references: References
+    previous: LoggedResponse | None
+    places: dict[str, ItemPlace]  # by item id
+    responses: dict[str, LoggedResponse]  # by token, the previous one included
+    size: int
+
+
+class StoredResponses:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway = gateway
+        self._log = open_response_log(gateway.config.audit.database)
+        self._retrievals = asyncio.Semaphore(MAX_READS)  # each holds a whole request and its reply
+        self._is_failing = False
+
+    def close(self) -> None:
+        self._log.close()
+
+    async def locate(self, references: References, key_name: str | None) -> Located:
+        """Raises `ApiError` unless all of it is there, and small enough to be read."""
+        previous_id, item_ids = references
+        is_many = len(item_ids) > 1000
+        places = await _do(is_many, lambda: {id: place for id in item_ids if (place := place_of(id))})
+        previous_token = token_in(previous_id or "")
+        found = await self._find(key_name, {place.token for place in places.values()}, previous_token)
+        ended = {token: response for token, response in found.items() if response.outcome != "running"}
+        previous = ended.get(previous_token or "")
+        if previous_id and previous is None:
+            raise self._unless_unwritten(previous_not_found(previous_id))
+        for id in item_ids:
+            if id not in places or places[id].token not in ended:
+                raise self._unless_unwritten(item_not_found(id))
+        size = sum(response.reply_bytes + response.history_bytes for response in ended.values())
+        limits = self._gateway.config.limits
+        if size > limits.max_body_bytes:
+            raise too_large(limits, _WITH_HISTORY)
+        return Located(references, previous, places, ended, size)
+
+    async def restore(self, located: Located, sent: Json) -> tuple[Restored, bool]:
+        """Also says whether it is large. It has been held to the limits, together with what was `sent`."""
+        limits, previous = self._gateway.config.limits, located.previous
+        history = await self._read(self._log.history(previous.seq)) if previous else History(None, [])
+        replies = await self._read(self._log.replies([response.seq for response in located.responses.values()]))
+        restored, size = await _do(located.size > LARGE_BYTES, lambda: _rebuild(located, history, replies))
+        if size > limits.max_body_bytes:
+            raise too_large(limits, _WITH_HISTORY)
+        given = sent["input"] if type(sent.get("input")) is list else [sent.get("input")]
+        if len(restored.messages) + len(restored.output) + len(given) > limits.max_messages:
+            message = f"{_WITH_HISTORY} has more than {limits.max_messages:,} messages and items (limits.max_messages)"
+            raise ApiError(400, message, "too_many_messages", param="previous_response_id")
+        is_large = size > LARGE_BYTES
+        if is_large:
+            referred = [restored.items[id] for id in located.references.item_ids]
+            whole = {"messages": restored.messages, "input": restored.output + referred + given}
+            await check_contents(whole, limits, Pacer())
+        return restored, is_large
+
+    async def retrieve(self, response_id: str, key_name: str | None) -> bytes:
+        return await self._read(self._retrieve(response_id, key_name))
+
+    async def _retrieve(self, response_id: str, key_name: str | None) -> bytes:
+        token = token_in(response_id)
+        async with self._retrievals:
+            found = (await self._find(key_name, {token}, None)).get(token) if token else None
+            if token is None or found is None:
+                raise self._unless_unwritten(response_not_found(response_id))
+            # In this order, since the two are deleted together.
+            reply = (await self._log.replies([found.seq])).get(found.seq) if found.reply_bytes else None
+            sent = await self._log.request_json(found.seq)
+            if sent is None:
+                raise response_not_found(response_id)
+            is_large = len(sent) + found.reply_bytes > LARGE_BYTES
+            return await _do(is_large, lambda: dumps(_response(token, found, sent, reply)))
+
+    async def _find(self, key_name: str | None, tokens: set[str], measured: str | None) -> dict[str, LoggedResponse]:
+        by_digest = {digest_of(token): token for token in (*tokens, measured) if token}
+        if not (by_digest and self._gateway.config.responses.store):
+            return {}
+        found = await self._read(self._log.find(key_name, list(by_digest), digest_of(measured) if measured else None))
+        return {by_digest[response.digest]: response for response in found}
+
+    async def _read(self, reading: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                result = await reading
+        except (StoreError, TimeoutError) as error:
+            if not self._is_failing:
+                log.warning("Earlier responses cannot be read: %s", str(error) or "the log did not answer in time")
+            self._is_failing = True
+            raise _unavailable() from None
+        self._is_failing = False
+        return result
+
+    def _unless_unwritten(self, not_found: ApiError) -> ApiError:
+        """While the log cannot be written, a response may be missing only for now."""
+        is_behind = self._gateway.writer.failure is not None and self._gateway.config.responses.store
+        return _unavailable() if is_behind else not_found
+
+
+def _rebuild(located: Located, history: History, replies: dict[int, str]) -> tuple[Restored, int]:
+    """Also gives the size, with an item counted as often as it is referred to. Anything may have been deleted since."""
+    (previous_id, item_ids), previous = located.references, located.previous
+    messages: list[Json] = []
+    output: list[Json] = []
+    if previous_id and previous:
+        if not history.messages or (previous.reply_bytes and previous.seq not in replies):
+            raise previous_not_found(previous_id)
+        messages = without_instructions(list(map(loads, history.messages)), loads(history.instructions or '""'))
+        output = list(map(as_input, usable_blocks(loads(replies.get(previous.seq, "null")), previous.is_whole)))
+    places_of = defaultdict(set)
+    for place in located.places.values():
+        places_of[place.token].add(place)
+    at_place: dict[ItemPlace, Json] = {}
+    for token, places in places_of.items():
+        response = located.responses[token]
+        at_place.update(items_at(places, usable_blocks(loads(replies.get(response.seq, "null")), response.is_whole)))
+    for id, place in located.places.items():
+        if place not in at_place:
+            raise item_not_found(id)
+    sizes = {place: len(dumps(item)) for place, item in at_place.items()}
+    size = sum(sizes[located.places[id]] for id in item_ids)
+    size += previous.history_bytes + previous.reply_bytes if previous else 0
+    return Restored(messages, output, {id: at_place[place] for id, place in located.places.items()}), size
+
+
+def _response(token: str, found: LoggedResponse, sent: str, reply: str | None) -> Json:
+    dialect = Responses.as_before(token, loads(sent), found.model)
+    if reply and found.is_whole:
+        response = dialect.reply(loads(reply))
+        return response | {"completed_at": response["completed_at"] and int(found.ended_at or 0)}
+    return dialect.unfinished(loads(reply or "null"), found.outcome, found.error)
+
+
+def _unavailable() -> ApiError:
+    message = "The log is unavailable, so earlier responses cannot be read"
+    return ApiError(503, message, "audit_unavailable", retry_after=1)
+
+
+async def _do(is_long: bool, step: Callable[[], T]) -> T:
+    return await beside_the_loop(step) if is_long else step()

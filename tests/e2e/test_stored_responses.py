@@ -1,0 +1,302 @@
+"""`previous_response_id`, `item_reference` and `GET /v1/responses/{id}`, on both stores."""
+
+import asyncio
+import json
+import re
+import signal
+
+import agents
+import openai
+import pytest
+
+from gateway.audit.store import Subject
+from testbed.harness import ROOT, until
+from testbed.postgres import running_postgres
+from testbed.scripted import ANSWER, CUT, ENDING, ROLE, chunk, completion, reply, sse, text
+from tests.support import schemas
+from tests.support.dialect_checks import WEATHER, call, dropped_by, events_of, response_of, streamed
+from tests.support.stores import AnyLog
+
+KEYS = [{"name": name, "key": f"sk-{name}"} for name in ("app", "other")]
+KEYS.append({"name": "quiet", "key": "sk-quiet", "bodies": False})
+TOOLS = [
+    {"type": "custom", "name": "patch"},
+    {"type": "namespace", "name": "sky", "tools": [{"type": "function", "name": "weather", "parameters": WEATHER}]},
+]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def log(request, tmp_path):
+    return AnyLog(request.getfixturevalue("postgres_url") if request.param == "postgres" else tmp_path / "log.db")
+
+
+@pytest.fixture
+def start(start_gateway, log):
+    async def start(*upstreams, **settings):
+        return await start_gateway(*upstreams, keys=KEYS, audit={"database": str(log.location)}, **settings)
+
+    return start
+
+
+async def ask(gateway, input="Hello", key="sk-app", **fields):
+    return await gateway.post("/v1/responses", {"model": "chat", "input": input} | fields, key)
+
+
+async def made(gateway, input="Hello", **fields):
+    answer = await ask(gateway, input, **fields)
+    assert answer.status == 200, answer.body
+    return events_of(answer.body)[-1]["response"] if fields.get("stream") else answer.json
+
+
+async def retrieved(gateway, response, key="sk-app"):
+    return await gateway.get(f"/v1/responses/{response['id']}", key)
+
+
+def references(response):
+    return [{"type": "item_reference", "id": item["id"]} for item in response["output"]]
+
+
+def last_sent(upstream):
+    return upstream.requests[-1].body["messages"]
+
+
+def said(upstream):
+    return [message["content"] for message in last_sent(upstream)]
+
+
+async def assert_not_found(gateway, response, key="sk-app"):
+    id, item_id = response["id"], response["output"][0]["id"]
+    answers = [
+        await ask(gateway, key=key, previous_response_id=id),
+        await ask(gateway, references(response), key),
+        await retrieved(gateway, response, key),
+    ]
+    errors = [answer.json["error"] for answer in answers]
+    assert [answer.status for answer in answers] == [400, 404, 404]
+    assert {error["type"] for error in errors} == {"invalid_request_error"}
+    assert [(error["code"], error["param"], error["message"].partition(" not found.")[0]) for error in errors] == [
+        ("previous_response_not_found", "previous_response_id", f"Previous response with id '{id}'"),
+        (None, "input", f"Item with id '{item_id}'"),
+        (None, None, f"Response with id '{id}'"),
+    ]
+
+
+async def test_a_conversation_is_the_same_however_it_is_continued(start, scripted, log):
+    upstream = await scripted()
+    gateway = await start(upstream.config())
+    calls = [call(0, '{"city":"Oslo"}', "sky__weather"), call(1, '{"input":"+x"}', "patch")]
+    for each in calls:
+        each["tool_calls"][0]["id"] = "functions.tool:0"
+    words = {"reasoning_content": "Hm.", "content": "Nul\0 é", "refusal": "No"}
+    whole = completion(words | {"tool_calls": [each["tool_calls"][0] for each in calls]})
+    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+    opening = [{"role": "developer", "content": "Kept.\n\nAll of it."}, {"role": "user", "content": [image]}]
+
+    for is_stream, behaviour in ((False, reply(whole)), (True, streamed(words, *calls))):
+        upstream.script = [behaviour]
+        first = await made(gateway, opening, instructions="Once.", tools=TOOLS, stream=is_stream, metadata={"a": "b"})
+        again = (await retrieved(gateway, first)).json
+        schemas.validate("Response", again)
+        assert again | {"completed_at": 0} == first | {"completed_at": 0}
+        assert abs(again["completed_at"] - first["completed_at"]) <= 1 and first["store"] is True
+
+        results = [
+            {"type": "function_call_output", "call_id": item["call_id"], "output": [image]}
+            for item in first["output"][3:]
+        ]
+        second = await made(gateway, results, previous_response_id=first["id"], instructions="Twice.")
+        continued = last_sent(upstream)
+        assert continued[0]["content"] == "Twice.\n\nKept.\n\nAll of it."
+        assert continued[3]["tool_call_id"] == continued[2]["tool_calls"][0]["id"] == "functions.tool:0"
+        for earlier in (references(first), first["output"]):
+            await made(gateway, opening + earlier + results, instructions="Twice.")
+            assert last_sent(upstream) == continued
+
+        third = await ask(gateway, "More", previous_response_id=second["id"])
+        assert last_sent(upstream)[1:-2] == continued[1:]
+        assert said(upstream)[:1] + said(upstream)[-2:] == ["Kept.\n\nAll of it.", ANSWER, "More"]
+        assert (await retrieved(gateway, third.json)).json["previous_response_id"] == second["id"]
+        detail = await log.read("detail", third.id)
+        assert [message["json"] for message in detail.messages] == last_sent(upstream)
+        sent = {"model": "chat", "input": "More", "previous_response_id": second["id"]}
+        assert json.loads(detail.request["request_json"]) == sent
+
+    pieces = [json.dumps(json.loads(piece), sort_keys=True) for (piece,) in log.query("SELECT json FROM piece")]
+    assert len(pieces) == len(set(pieces))
+
+    # Another node, and then the same one after a crash.
+    other = await start(upstream.config(), node="other")
+    await gateway.stop(signal.SIGKILL)
+    for node in (other, await gateway.start()):
+        await made(node, "Last", previous_response_id=third.json["id"])
+        assert said(upstream)[-3:] == ["More", ANSWER, "Last"]
+
+
+async def test_what_is_not_found(start, scripted, log):
+    upstream = await scripted()
+    gateway = await start(upstream.config())
+    kept = await ask(gateway)
+    await assert_not_found(gateway, kept.json, "sk-other")
+    assert (await retrieved(gateway, kept.json, None)).status == 401
+    assert (await gateway.get(f"/v1/responses/{kept.json['id']}?stream=true", "sk-app")).status == 400
+    await assert_not_found(gateway, {"id": f"resp_{kept.id}", "output": [{"id": f"msg_{kept.id}_0"}]})  # the release's
+    assert (await ask(gateway, [{"id": kept.json["output"][0]["id"][:-1] + "99"}])).status == 404
+    assert (await gateway.get("/v1/responses/%ff%00", "sk-app")).status == 404
+
+    unstored = await ask(gateway, "Still logged", store=False, previous_response_id=kept.json["id"])
+    await assert_not_found(gateway, unstored.json)
+    detail = await log.read("detail", unstored.id)
+    assert (len(detail.messages), detail.request["response_text"], unstored.json["store"]) == (3, ANSWER, False)
+
+    quiet = await ask(gateway, key="sk-quiet", store=True)
+    assert (quiet.json["store"], dropped_by(quiet)) == (False, {"store"})
+    await assert_not_found(gateway, quiet.json, "sk-quiet")
+
+    # As with a resent history, a later request's record has the earlier turns until it is erased too.
+    later = await made(gateway, "Later", previous_response_id=kept.json["id"])
+    await log.maintain("erase", Subject("request", kept.id), "test", 10)
+    await assert_not_found(gateway, kept.json)
+    await made(gateway, "Last", previous_response_id=later["id"])
+    assert said(upstream) == ["Hello", ANSWER, "Later", ANSWER, "Last"]
+
+    config = gateway.config
+    await gateway.reload(config | {"responses": {"store": False}})
+    await assert_not_found(gateway, later)
+    made_while_off = await made(gateway)
+    await gateway.reload(config)
+    await assert_not_found(gateway, made_while_off)
+    assert (await retrieved(gateway, later)).status == 200
+
+    metrics = (await gateway.get("/metrics", "sk-app")).body.decode()
+    await gateway.stop()
+    told = gateway.log + metrics + str(log.query("SELECT error, response_digest FROM request"))
+    assert "The previous response was not found" in gateway.log
+    assert not any(response["id"][-32:] in told for response in (kept.json, later, quiet.json))
+
+    log.change("UPDATE request SET started_at = '2020-01-01 00:00:00.000000'")
+    gateway.write_config(config | {"audit": config["audit"] | {"keep_bodies_days": 1}})
+    await gateway.start()
+    await until(lambda: not log.query("SELECT 1 FROM body"))
+    await assert_not_found(gateway, later)
+
+
+async def test_guards_and_limits_see_the_history(start, scripted, log):
+    cloud, home = await scripted(), await scripted()
+    guard = {"name": "project", "pattern": r"PROJ-\d{4}", "action": "keep_private"}
+    gateway = await start(
+        cloud.config("cloud", private=False),
+        home.config("home", private=True),
+        guards=[guard],
+        limits={"max_body_mb": 1, "max_messages": 300},
+    )
+    home.script = [reply(completion({"content": "Noted"})), reply(completion({"content": "It is PROJ-1234"}))]
+    first = await made(gateway, "PROJ-1234")
+    second = await made(gateway, "Which?", previous_response_id=first["id"])
+    await made(gateway, references(second))
+    assert (len(home.requests), cloud.requests) == (3, [])
+
+    cloud.script = [reply(completion({"content": "x" * 400_000}))]
+    long = await made(gateway)
+    await made(gateway, references(long) * 2)
+    longer = await made(gateway, "y" * 400_000, previous_response_id=long["id"])
+    for answer in (
+        await ask(gateway, references(long) * 3),
+        await ask(gateway, "z" * 400_000, previous_response_id=longer["id"]),
+    ):
+        assert (answer.status, answer.json["error"]["code"]) == (413, "request_too_large")
+
+    many = await made(gateway, [{"role": "user", "content": str(number)} for number in range(298)])
+    full = await made(gateway, previous_response_id=many["id"])
+    assert said(cloud) == [*map(str, range(298)), ANSWER, "Hello"]
+    assert (await ask(gateway, previous_response_id=full["id"])).json["error"]["code"] == "too_many_messages"
+
+
+async def test_streams_that_are_divided_cut_resumed_or_running(start, scripted):
+    upstream = await scripted()
+    gateway = await start(upstream.config(capabilities={"prefill": True}), routing={"cooldown": 0})
+    upstream.script = [streamed({"content": "One"}, {"reasoning": "Hm."}, {"content": "Two"})]
+    divided = await made(gateway, stream=True)
+    for wanted, expected in ((slice(None), "One\nTwo"), (slice(2, 3), "Two")):
+        await made(gateway, [*references(divided)[wanted], {"role": "user", "content": "On"}])
+        assert said(upstream) == [expected, "On"]
+    joined = (await retrieved(gateway, divided)).json["output"]
+    assert [item["id"] for item in joined] == [item["id"] for item in divided["output"][1::-1]]
+
+    upstream.script = [sse(ROLE, text("Hel"), 0.05, CUT), streamed({"content": "lo"})]
+    resumed = response_of(events_of((await ask(gateway, stream=True)).body))
+    assert resumed["output"][0]["content"][0]["text"] == "Hello"
+    assert (await retrieved(gateway, resumed)).json["output"] == resumed["output"]
+
+    gate = asyncio.Event()
+    upstream.script = [sse(ROLE, text("Hel"), gate, *ENDING)]
+    async with gateway.open("/v1/responses", {"model": "chat", "input": "Hi", "stream": True}, "sk-app") as stream:
+        running = json.loads((await stream.content.readuntil(b"\n\n")).partition(b"data: ")[2])["response"]
+        assert (await retrieved(gateway, running)).json == running
+        assert (await ask(gateway, previous_response_id=running["id"])).status == 400
+        await gateway.post(f"/v1/requests/{stream.headers['x-request-id']}/cancel", key="sk-app")
+        await stream.read()
+    assert (await retrieved(gateway, running)).json["status"] == "cancelled"
+
+    await gateway.reload(gateway.config | {"routing": {"resume": "never", "cooldown": 0}})
+    upstream.script = [sse(ROLE, text("Hel"), chunk(call(0, "{", "weather")), chunk(call(1, "{}", "time")), 0.05, CUT)]
+    cut = await made(gateway, stream=True)
+    again = (await retrieved(gateway, cut)).json
+    schemas.validate("Response", again)
+    assert (again["status"], again["output"]) == ("failed", cut["output"])
+    await made(gateway, "Go on", previous_response_id=cut["id"])
+    assert last_sent(upstream)[1] == {"role": "assistant", "content": "Hel"}
+
+
+async def test_the_sdks_without_any_key(start_gateway, scripted):
+    @agents.function_tool
+    def weather(city: str) -> str:
+        return f"Rain in {city}"
+
+    upstream = await scripted(reply(completion(call(0, '{"city":"Oslo"}', "weather"))))
+    gateway = await start_gateway(upstream.config())
+    client = gateway.openai()
+    agents.set_tracing_disabled(True)
+    model = agents.OpenAIResponsesModel("chat", client)
+    agent = agents.Agent(name="Forecaster", instructions="Be brief.", tools=[weather], model=model)
+    first = await agents.Runner.run(agent, "Oslo?", auto_previous_response_id=True)
+    second = agents.Runner.run_streamed(agent, "Thanks", previous_response_id=first.last_response_id)
+    assert [event async for event in second.stream_events()]
+    assert said(upstream) == ["Be brief.", "Oslo?", None, "Rain in Oslo", ANSWER, "Thanks"]
+
+    async with client.responses.stream(model="chat", input="Bye", previous_response_id=second.last_response_id) as run:
+        last = await run.get_final_response()
+    assert said(upstream) == ["Oslo?", None, "Rain in Oslo", ANSWER, "Thanks", ANSWER, "Bye"]
+    assert (await client.responses.retrieve(last.id)).output_text == ANSWER
+    assert len(gateway.sql("SELECT * FROM conversations")) == 1
+    with pytest.raises(openai.NotFoundError):
+        await client.responses.retrieve("resp_1")
+
+
+async def test_the_example_in_the_docs(start_gateway, scripted, monkeypatch, capsys):
+    upstream = await scripted()
+    gateway = await start_gateway(upstream.config(), keys=KEYS)
+    monkeypatch.setenv("GATEWAY_KEY", "sk-app")
+    example = re.search(r"## Earlier responses.*?```python\n(.*?)```", (ROOT / "docs/dialects.md").read_text(), re.S)[1]
+    names = {}
+    await asyncio.to_thread(exec, example.replace("http://127.0.0.1:4000", gateway.url), names)
+    names["client"].close()
+    assert (capsys.readouterr().out, said(upstream)) == (f"{ANSWER}\n", ["Name a city.", ANSWER, "And another?"])
+
+
+async def test_reads_share_few_connections_and_an_outage_is_no_not_found(start_gateway, scripted):
+    with running_postgres() as server:
+        log = AnyLog(server.create_database())
+        gateway = await start_gateway((await scripted()).config(), keys=KEYS, audit={"database": log.location})
+        first = await made(gateway)
+        answers = await asyncio.gather(*(retrieved(gateway, first) for _ in range(40)))
+        assert {answer.status for answer in answers} == {200}
+        readers = (
+            "SELECT count(*) FROM pg_stat_activity WHERE query ~ 'response_dig[e]st|R[O]W.request|whole_r[e]quest'"
+        )
+        assert 1 <= log.query(readers)[0][0] <= 4
+
+        server.kill()
+        for answer in (await retrieved(gateway, first), await ask(gateway, previous_response_id=first["id"])):
+            assert (answer.status, answer.json["error"]["code"]) == (503, "audit_unavailable")
+        server.start()
+        assert (await retrieved(gateway, first)).status == 200
