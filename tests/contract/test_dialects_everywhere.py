@@ -121,6 +121,8 @@ async def test_plain_turns_on_llama_server(start_gateway, llama_url):
     async with gateway.openai().responses.stream(model="chat", input="Say hello.", **options) as stream:
         last = [event async for event in stream][-1].response
     assert last.output_text == (await gateway.row())["response_text"] != ""
+    following = await response(gateway, False, previous_response_id=last.id, max_output_tokens=1)
+    assert following["usage"]["input_tokens"] > last.usage.total_tokens
 
     again = await message(gateway, False, max_tokens=2, temperature=0)
     assert (again["stop_reason"], again["usage"]["output_tokens"]) == ("max_tokens", 2)

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from gateway.audit.store import Subject
+from gateway.dialects.responses.dialect import Responses
 from testbed.harness import ROOT, until
 from testbed.postgres import running_postgres
 from testbed.scripted import ANSWER, CUT, ENDING, ROLE, chunk, completion, reply, sse, text
@@ -245,6 +246,17 @@ async def test_streams_that_are_divided_cut_resumed_or_running(start, scripted):
     assert (again["status"], again["output"]) == ("failed", cut["output"])
     await made(gateway, "Go on", previous_response_id=cut["id"])
     assert last_sent(upstream)[1] == {"role": "assistant", "content": "Hel"}
+
+
+def test_a_call_that_is_made_again_after_a_break_has_its_logged_id():
+    dialect = Responses("id")
+    dialect.parse({"model": "chat", "input": "Hello"}, list)
+    calls = call(0, "{}", "weather")["tool_calls"] + call(1, "{}", "time")["tool_calls"]
+    dialect.add_delta({"tool_calls": calls})
+    dialect.forget_unshown({"tool_calls": calls})
+    dialect.add_delta({"tool_calls": calls[1:]})
+    output = events_of(dialect.stream_end(completion({"tool_calls": calls})))[-1]["response"]["output"]
+    assert [item["call_id"] for item in output] == ["call_0", "call_1"]
 
 
 async def test_the_sdks_without_any_key(start_gateway, scripted):
