@@ -40,7 +40,7 @@ COLUMNS = (
 # was typed and a system message after it, and those are passed over.
 Summary = Json
 # Its `id`, TOTALS, `started_at` and `last_at`; the `preview` of its first request; and LATEST of its latest.
-# A streamed request counts as first where there is one: chat programs ask for a title, unstreamed, ahead of the answer.
+# Clients ask for a title before the answer, so the second request counts as first if only it is streamed or has tools.
 Conversation = Json
 LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")
 ContentColumn = Literal["request_json", "response_json"]

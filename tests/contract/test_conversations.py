@@ -172,5 +172,7 @@ async def test_the_preview_is_what_was_typed_and_not_an_agents_notes(log):
 
 async def test_a_request_for_a_title_does_not_name_the_conversation(log):
     await log.write(turn("Title"), turn("Q1", stream=True), turn("Q1 A1 Q2", stream=True))
-    (row,), _ = await log.read("conversations", Filters(), 5)
-    assert row["preview"] == "Q1"
+    with_tools = {"name": "agent", "stream": True, "extra": {"tools": [{"type": "function"}]}}
+    await log.write(turn("Title", name="agent", stream=True), turn("Task", **with_tools), turn("Later", **with_tools))
+    rows, _ = await log.read("conversations", Filters(), 5)
+    assert [row["preview"] for row in rows] == ["Task", "Q1"]

@@ -22,11 +22,15 @@ _LATEST_OF_EACH = """
     ) IS NULL
     ORDER BY seq DESC LIMIT $2
 """
+_OPENING = """
+    SELECT seq FROM (SELECT seq, stream FROM request WHERE conversation_id = name ORDER BY seq LIMIT 2) AS early
+    LEFT JOIN body ON body.request = early.seq
+    ORDER BY stream DESC, (body.fields @> '[["tools"]]') IS NOT TRUE, seq LIMIT 1
+"""
 _TOTALS = f"""
     SELECT totals.* FROM unnest($1::text[]) WITH ORDINALITY wanted (name, place), LATERAL (
         SELECT
-            min(started_at) AS started_at, max(started_at) AS last_at,
-            coalesce(min(seq) FILTER (WHERE stream), min(seq)) AS first, max(seq) AS latest,
+            min(started_at) AS started_at, max(started_at) AS last_at, ({_OPENING}) AS first, max(seq) AS latest,
             {rows.TOTALS}
         FROM request WHERE conversation_id = name
     ) AS totals

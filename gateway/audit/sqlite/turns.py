@@ -20,6 +20,11 @@ _LATEST_OF_EACH = """
     )
     ORDER BY seq DESC LIMIT :limit
 """
+_OPENING = """
+    SELECT seq FROM (SELECT seq, stream FROM request WHERE {where} ORDER BY seq LIMIT 2) AS early
+    LEFT JOIN body ON body.request = early.seq
+    ORDER BY stream DESC, json_type(body.fields, '$.tools') IS NULL, seq LIMIT 1
+"""
 _CONTENTS = f"""
     SELECT (SELECT messages FROM body WHERE body.request = seq), (SELECT json FROM reply WHERE reply.request = seq)
     FROM {rows.WANTED}
@@ -78,10 +83,8 @@ async def recent_users(connection: Connection, limit: int) -> list[str]:
 
 async def _conversation(connection: Connection, conversation_id: str) -> Conversation:
     where, values = await condition(connection, Filters(conversation=conversation_id))
-    span = """
-        min(started_at) AS started_at, max(started_at) AS last_at,
-        coalesce(min(seq) FILTER (WHERE stream), min(seq)) AS first, max(seq) AS latest
-    """
+    opening = _OPENING.format(where=where)
+    span = f"min(started_at) AS started_at, max(started_at) AS last_at, ({opening}) AS first, max(seq) AS latest"
     (totals,) = await fetch_objects(connection, f"SELECT {span}, {rows.TOTALS} FROM request WHERE {where}", values)
     first, latest = await rows.summaries(connection, [totals.pop("first"), totals.pop("latest")])
     return conversation_of(totals, first, latest)
