@@ -27,6 +27,8 @@ class Dialect:
     has_media: ClassVar[bool] = False
     # Where `model` may be left out: the kind of call. `callable_models` then names only the models that can make it.
     infers_model_for: ClassVar[str | None] = None
+    # Whether requests can refer to earlier responses, which are then read from the log.
+    has_stored_responses: ClassVar[bool] = False
     # Whether the answer is a stream of bytes, with no way to say that it broke.
     streams_bytes: ClassVar[bool] = False
     # The Content-Type of a whole reply, or of a stream of bytes.

@@ -20,7 +20,7 @@ from gateway.core.shortage import shortage_behind
 from gateway.dialects.base import Dialect
 from gateway.routing.estimates import relay_or_estimate
 from gateway.routing.relay import relay
-from gateway.server.intake import Intake
+from gateway.server.intake import intake_for
 from gateway.server.responder import ByteResponder, Responder
 from gateway.server.state import Gateway, RunningRequest
 from gateway.upstreams.exchange import Answer
@@ -87,7 +87,7 @@ class ApiRequest:
     async def call_model(self) -> web.StreamResponse:
         """The work of every dialect's route."""
         gateway, record = self.gateway, self._recorder.record
-        intake = Intake(gateway, self.request, self.key, self._dialect, self._recorder)
+        intake = intake_for(self._dialect)(gateway, self.request, self.key, self._dialect, self._recorder)
         meter_type = BatchingMeter if gateway.peers else Meter
         meter = meter_type(gateway.ledger, gateway.access.keyring, self.key, record.id, self.responder.headers)
         try:

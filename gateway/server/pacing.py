@@ -33,3 +33,7 @@ class Pacer:
 async def beside_the_loop(step: Callable[..., T], *arguments: object) -> T:
     """For a long step that cannot pause. It must change nothing that the loop uses."""
     return await asyncio.get_running_loop().run_in_executor(_LONG_STEPS, step, *arguments)
+
+
+async def beside_the_loop_if(is_long: bool, step: Callable[..., T], *arguments: object) -> T:
+    return await beside_the_loop(step, *arguments) if is_long else step(*arguments)

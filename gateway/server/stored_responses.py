@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse, open_response_log
@@ -21,7 +21,7 @@ from gateway.dialects.responses.references import (
 )
 from gateway.dialects.responses.restoring import as_input, items_at, usable_blocks, without_instructions
 from gateway.server.bounds import LARGE_BYTES, check_contents, too_large
-from gateway.server.pacing import Pacer, beside_the_loop
+from gateway.server.pacing import Pacer, beside_the_loop_if
 
 if TYPE_CHECKING:
     from gateway.server.state import Gateway
@@ -57,7 +57,7 @@ class StoredResponses:
         """Raises `ApiError` unless all of it is there, and small enough to be read."""
         previous_id, item_ids = references
         is_many = len(item_ids) > 1000
-        places = await _do(is_many, lambda: {id: place for id in item_ids if (place := place_of(id))})
+        places = await beside_the_loop_if(is_many, lambda: {id: place for id in item_ids if (place := place_of(id))})
         previous_token = token_in(previous_id or "")
         found = await self._find(key_name, {place.token for place in places.values()}, previous_token)
         ended = {token: response for token, response in found.items() if response.outcome != "running"}
@@ -78,7 +78,9 @@ class StoredResponses:
         limits, previous = self._gateway.config.limits, located.previous
         history = await self._read(self._log.history(previous.seq)) if previous else History(None, [])
         replies = await self._read(self._log.replies([response.seq for response in located.responses.values()]))
-        restored, size = await _do(located.size > LARGE_BYTES, lambda: _rebuild(located, history, replies))
+        restored, size = await beside_the_loop_if(
+            located.size > LARGE_BYTES, lambda: _rebuild(located, history, replies)
+        )
         if size > limits.max_body_bytes:
             raise too_large(limits, _WITH_HISTORY)
         given = sent["input"] if type(sent.get("input")) is list else [sent.get("input")]
@@ -107,7 +109,7 @@ class StoredResponses:
             if sent is None:
                 raise response_not_found(response_id)
             is_large = len(sent) + found.reply_bytes > LARGE_BYTES
-            return await _do(is_large, lambda: dumps(_response(token, found, sent, reply)))
+            return await beside_the_loop_if(is_large, lambda: dumps(_response(token, found, sent, reply)))
 
     async def _find(self, key_name: str | None, tokens: set[str], measured: str | None) -> dict[str, LoggedResponse]:
         by_digest = {digest_of(token): token for token in (*tokens, measured) if token}
@@ -171,7 +173,3 @@ def _response(token: str, found: LoggedResponse, sent: str, reply: str | None) -
 def _unavailable() -> ApiError:
     message = "The log is unavailable, so earlier responses cannot be read"
     return ApiError(503, message, "audit_unavailable", retry_after=1)
-
-
-async def _do(is_long: bool, step: Callable[[], T]) -> T:
-    return await beside_the_loop(step) if is_long else step()

@@ -31,6 +31,7 @@ _ID_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "tool": "fc"
 
 
 class Responses(BlockDialect):
+    has_stored_responses = True
     repeated_fields = ("input", "instructions", "tools")
     # The server sets these two before `parse`.
     can_store = False
