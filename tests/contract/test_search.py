@@ -69,6 +69,7 @@ async def test_what_is_found(log):
         {"type": "document", "source": {"type": "base64", "data": IMAGE}, "title": "Floor plan"},
     ]
     tool_use = {"type": "server_tool_use", "input": {"id": "cust-88", "data": "hunter2"}}
+    names = "\n".join(f"patient_{number}" for number in range(40))
     logged = {
         "accents": record("My re\u0301sume\u0301"),
         "german": record("Die Straße", reply="\uff26\uff55ll \ufb01le"),
@@ -83,8 +84,14 @@ async def test_what_is_found(log):
         "dropped": with_dropped_part(),
         "tool": record({"role": "assistant", "content": [tool_use]}),
         "escaped": record({"role": "tool", "content": json.dumps({"city": "Zürich"})}),
+        "nested": record({"role": "tool", "content": json.dumps({"body": json.dumps({"town": "Malmö"})})}),
+        "schema": record("x", extra={"tools": [{"properties": {"id": {"description": "A passport number"}}}]}),
+        "list": record({"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": names}}]}),
+        "variables": record("x", extra={"chat_template_kwargs": {"role": "surgeon"}}),
+        "cited": record("x"),
         "large": record("lorem " * 9000 + "sentinel\0end"),
     }
+    logged["cited"].reply_json = b'{"choices": [], "citations": ["https://wiki.example/leave"]}'
     await log.write(*logged.values())
     expected = {
         "RÉSUMÉ": "accents", "STRASSE": "german", "full FILE": "german", "don't": "quotes", '"never"': "quotes",
@@ -94,6 +101,7 @@ async def test_what_is_found(log):
         "no key": "bodiless", "trace-5150": "bodiless", logged["greek"].id: "greek", "/srv/ledger": "dropped",
         "be terse": "dropped", "cust-88": "tool", "hunter2": "tool", "zürich": "escaped", "m sentinel\0e": "large",
         "zü": "escaped", "content": None, "assistant": None, "%": None, "policy refund": None, "\ud800x": None,
+        "malmö": "nested", "passport": "schema", "patient_7": "list", "surgeon": "variables", "wiki.example": "cited",
     }  # fmt: skip
     for _ in ("read", "indexed"):
         actual = {text: await found(log, text) for text in expected}
@@ -109,6 +117,8 @@ async def test_a_match_says_where_and_keeps_the_spelling(log):
         record("x", outcome="failed", error="Refused", error_detail="strasse"),
         record("x", client_request_id="strasse-1"),
         record("x", extra={"tools": [{"description": "A Strasse"}]}),
+        record(r"C:\new\strasse"),
+        record(json.dumps({"to": "A\nStraße"})),
         record("Nothing"),
     ]
     await log.write(*logged)
@@ -118,6 +128,8 @@ async def test_a_match_says_where_and_keeps_the_spelling(log):
         logged[2].id: Match("error", None, "Refused: ", "strasse", ""),
         logged[3].id: Match("id", None, "", "strasse", "-1"),
         logged[4].id: Match("request", None, "A ", "Strasse", ""),
+        logged[5].id: Match("message", 0, "C:\\new\\", "strasse", ""),
+        logged[6].id: Match("message", 0, '{"to": "A ', "Straße", '"}'),
     }
 
 

@@ -182,7 +182,7 @@ class _Builder:
     def _add_document(self, kind: Kind, stored: str) -> list[Slot]:
         """Returns the slots that hold its text. There is always one, by which a piece is known to be indexed."""
         numbers: set[int] = set()
-        for text in texts_of(kind, stored):
+        for text in texts_of(stored):
             if len(folded := as_bytes(fold(text))) >= SHORTEST_BYTES:
                 digest = sha256(folded).digest()
                 if digest not in self._places:

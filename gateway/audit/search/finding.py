@@ -98,7 +98,7 @@ class _Search:
 
     async def _with_text(self, kind: Kind, ids: Sequence[int]) -> set[int]:
         def check(documents: list[tuple[int, str]]) -> list[int]:
-            return [id for id, stored in documents if says(kind, stored, self._needle)]
+            return [id for id, stored in documents if says(stored, self._needle)]
 
         found: set[int] = set()
         async for documents in read_documents(self._source, kind, ids, self._clue):

@@ -48,7 +48,7 @@ async def find_matches(source: Source, request_ids: Sequence[str], text: str) ->
 
 async def _snippets(source: Source, kind: Kind, ids: list[int], wanted: str) -> dict[int, _Snippet]:
     def cut(documents: list[tuple[int, str]]) -> dict[int, _Snippet]:
-        return {id: snippet for id, stored in documents if (snippet := _snippet(kind, stored, wanted))}
+        return {id: snippet for id, stored in documents if (snippet := _snippet(stored, wanted))}
 
     found: dict[int, _Snippet] = {}
     async for documents in read_documents(source, kind, ids, clue_of(fold(wanted))):
@@ -56,8 +56,8 @@ async def _snippets(source: Source, kind: Kind, ids: list[int], wanted: str) -> 
     return found
 
 
-def _snippet(kind: Kind, stored: str, wanted: str) -> _Snippet | None:
-    for text in texts_of(kind, stored):
+def _snippet(stored: str, wanted: str) -> _Snippet | None:
+    for text in texts_of(stored):
         for start, end in spans(text, wanted):
             first, last = max(0, start - _CONTEXT_CHARACTERS), end + _CONTEXT_CHARACTERS
             before = ("…" if first else "") + text[first:start]

@@ -13,26 +13,25 @@ OWN_KINDS: tuple[Kind, ...] = ("reply", "error", "id", "rest")
 
 # What JSON says about a message. Inside the objects of `_FREE_FORM`, these names are the sender's own.
 _LABELS = frozenset(
-    ("role", "type", "id", "tool_call_id", "finish_reason", "native_finish_reason", "model", "object", "logprobs")
-)
-_FREE_FORM = frozenset(("input", "arguments", "metadata"))
+    ("role", "type", "id", "tool_call_id", "finish_reason", "native_finish_reason", "model", "object")
+)  # unless they hold more than a string, as a tool's parameter of such a name does
+_FREE_FORM = frozenset(("input", "arguments", "metadata", "variables", "chat_template_kwargs"))
 _BINARY_FIELDS = frozenset(
     ("data", "file_data", "b64_json", "result", "images", "embedding", "signature", "encrypted_content")
 )
 _SURELY_BINARY_LENGTH = 200
-_BASE64 = re.compile(r"[\w+/=\r\n-]*", re.ASCII)
+_BASE64 = re.compile(r"(?:[\w+/=-]{60,}+\r?\n)*+[\w+/=-]*+\s*", re.ASCII)  # shorter lines are a list of words
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,200};base64,[A-Za-z0-9+/=]*", re.ASCII)
+_MOST_NESTED = 3  # JSON in a string, in JSON in a string
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
-def texts_of(kind: Kind, stored: str) -> Iterator[str]:
+def texts_of(stored: str) -> Iterator[str]:
     """In their original spelling and order."""
     try:
         document = loads(stored)
     except UNREADABLE:
         document = stored
-    if kind == "reply" and type(document) is dict:
-        document = document.get("choices", document)
     pending = [document]
     while pending:
         value = pending.pop()
@@ -44,9 +43,9 @@ def texts_of(kind: Kind, stored: str) -> Iterator[str]:
             yield from _readings(value)
 
 
-def says(kind: Kind, stored: str, needle: str) -> bool:
+def says(stored: str, needle: str) -> bool:
     """`needle` has been folded."""
-    return any(needle in fold(text) for text in texts_of(kind, stored))
+    return any(needle in fold(text) for text in texts_of(stored))
 
 
 def clue_of(needle: str) -> str | None:
@@ -60,8 +59,16 @@ def _contents(fields: Json) -> list[Any]:
     return [
         dumps(value).decode() if name in _FREE_FORM and type(value) is dict else value
         for name, value in fields.items()
-        if name not in _LABELS and not (name in _BINARY_FIELDS and _is_binary(value, fields))
+        if not _is_wordless(name, value, fields)
     ]
+
+
+def _is_wordless(name: str, value: Any, fields: Json) -> bool:
+    if name in _LABELS:
+        return type(value) is str
+    if name == "logprobs":  # the reply once more, in tokens
+        return "index" in fields
+    return name in _BINARY_FIELDS and _is_binary(value, fields)
 
 
 def _is_binary(value: Any, fields: Json) -> bool:
@@ -72,12 +79,15 @@ def _is_binary(value: Any, fields: Json) -> bool:
     )
 
 
-def _readings(text: str) -> Iterator[str]:
+def _readings(text: str) -> list[str]:
     """A tool's arguments, and often its result, are JSON inside a string, with escapes of their own."""
     if ";base64," in text:
         text = _DATA_URL.sub(" ", text)
-    if "\\" in text:
-        unescaped = _ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
-        if unescaped != text:
-            yield unescaped  # first, since a match is quoted from the first reading that has it
-    yield text
+    readings = [text]
+    while "\\" in text and len(readings) <= _MOST_NESTED:
+        text = _ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
+        if text == readings[-1]:
+            break
+        readings.append(text)
+    # A match is quoted from the first reading that has it, and outside JSON a backslash may be part of a path.
+    return readings[::-1] if text.startswith(("{", "[")) else readings
