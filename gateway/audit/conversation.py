@@ -3,6 +3,7 @@
 A client may name the conversation in a header. Otherwise the request joins that of the earlier request which it
 continues: one of the same key and end user that sent the same last message, and either the same history before it or
 got the answer that is now quoted. The second test allows for clients that trim the history or rewrite the system text.
+A client that marks its last message for a prompt cache sent that earlier message with the mark, too.
 """
 
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ class EarlierTurn(NamedTuple):
 
     length: int  # it sent this many of the messages
     quote: str  # what its reply's JSON holds; empty where nothing is known
+    marked_digest: str | None  # of its last message with a cache mark, in hexadecimal, if this request's has one
 
 
 def named_conversation(headers: Mapping[str, str]) -> str | None:
@@ -44,7 +46,10 @@ def earlier_turns(messages: list[Any]) -> list[EarlierTurn]:
     """Likeliest first: the last two turns, and the first, which is all that is left where the middle was edited."""
     latest = _answers(messages, range(len(messages) - 1, 0, -1), count=2)
     first = _answers(messages, range(1, latest[-1]), count=1) if latest else []
-    return [EarlierTurn(position, _quote(messages[position])) for position in latest + first]
+    return [
+        EarlierTurn(position, _quote(messages[position]), _marked_digest(messages[position - 1], like=messages[-1]))
+        for position in latest + first
+    ]
 
 
 def _answers(messages: list[Any], positions: range, count: int) -> list[int]:
@@ -60,6 +65,20 @@ def _answers(messages: list[Any], positions: range, count: int) -> list[int]:
 
 def _is_assistant(message: Any) -> bool:
     return type(message) is dict and message.get("role") == "assistant"
+
+
+def _marked_digest(message: Any, like: Any) -> str | None:
+    if type(message) is not dict or type(like) is not dict:
+        return None
+    if "cache_control" in like:
+        return sha256(dumps(message | {"cache_control": like["cache_control"]})).hexdigest()
+    if type(like.get("content")) is not list:
+        return None
+    content = message.get("content")
+    match like["content"], [{"type": "text", "text": content}] if type(content) is str else content:
+        case [*_, {"cache_control": mark}], [*parts, dict(last)]:
+            return sha256(dumps(message | {"content": [*parts, last | {"cache_control": mark}]})).hexdigest()
+    return None
 
 
 def _quote(answer: dict[str, Any]) -> str:

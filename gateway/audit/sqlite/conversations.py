@@ -17,7 +17,8 @@ _CONTINUED = """
             seq, conversation_id, messages = CAST(?4 AS TEXT) AS has_same_history,
             (SELECT ?5 != '' AND instr(json, ?5) FROM reply WHERE reply.request = seq) IS TRUE AS is_quoted
         FROM request JOIN body ON body.request = seq
-        WHERE last_piece = ?1 AND key_name IS ?2 AND end_user IS ?3
+        WHERE last_piece = coalesce((SELECT id FROM piece WHERE sha256 = ?6), ?1)
+            AND key_name IS ?2 AND end_user IS ?3
         ORDER BY seq DESC LIMIT 20
     )
     WHERE has_same_history OR is_quoted
@@ -40,8 +41,9 @@ class Conversations:
             return name if self._owners[name] == sender else qualified(name, *sender)
         if record.body is None or record.body.earlier_turns is None:
             return None
-        for length, quote in record.body.earlier_turns:
-            values = (message_ids[length - 1], *sender, dumps(message_ids[:length]), quote)
+        for length, quote, marked_digest in record.body.earlier_turns:
+            marked = marked_digest and bytes.fromhex(marked_digest)
+            values = (message_ids[length - 1], *sender, dumps(message_ids[:length]), quote, marked)
             if found := self._cursor.execute(_CONTINUED, values).fetchall():
                 return str(found[0][0])
         return record.id
