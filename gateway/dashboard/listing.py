@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from itertools import islice
 
-from gateway.audit.store import ANY_FAILURE, OUTCOMES, Filters, InvalidCursor, Page, ReadableStore
+from gateway.audit.store import ANY_FAILURE, LACKABLE, OUTCOMES, Filters, InvalidCursor, Page, ReadableStore
 from gateway.audit.times import parse_time
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
@@ -14,7 +14,7 @@ from gateway.server.state import Gateway
 _ROWS_PER_PAGE = 50
 _SUGGESTED_MANAGED_KEYS = 500
 _SUGGESTED_USERS = 200
-_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": ("key", "team", "model", "upstream", "user")}
+_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": LACKABLE}
 
 
 def known_names(gateway: Gateway) -> dict[str, list[str]]:
@@ -31,17 +31,18 @@ def known_names(gateway: Gateway) -> dict[str, list[str]]:
 
 
 async def requests(reader: ReadableStore, query: dict[str, str]) -> Json:
-    values = await _listing(reader, reader.page, query)
-    ids = [row["id"] for row in values["rows"]]
-    return values | {"matches": await reader.matches(ids, query["text"]) if ids and "text" in query else {}}
+    return await _listing(reader, reader.page, query, request_column="id")
 
 
 async def conversations(reader: ReadableStore, query: dict[str, str]) -> Json:
-    return await _listing(reader, reader.conversations, query)
+    return await _listing(reader, reader.conversations, query, request_column="request_id")
 
 
 async def _listing(
-    reader: ReadableStore, read: Callable[[Filters, int, str | None], Awaitable[Page]], query: dict[str, str]
+    reader: ReadableStore,
+    read: Callable[[Filters, int, str | None], Awaitable[Page]],
+    query: dict[str, str],
+    request_column: str,
 ) -> Json:
     """After a mistake nothing is listed, and the form stays as it was typed."""
     chosen = {name: query[name] for name in Filters._fields if name in query}
@@ -51,7 +52,9 @@ async def _listing(
         page = Page([], None) if mistakes else await read(filters, _ROWS_PER_PAGE, before)
     except InvalidCursor as error:
         raise ApiError(400, f"'before' must be {error}.") from None
+    request_ids = [row[request_column] for row in page.rows]
     return page._asdict() | {
+        "matches": await reader.matches(request_ids, filters.text) if request_ids and filters.text else {},
         "status": 400 if mistakes else 200,
         "chosen": chosen,
         "mistakes": mistakes,

@@ -12,7 +12,7 @@ from aiohttp import web
 from gateway.audit.record import AttemptRecord
 from gateway.config.schema import Audit
 from testbed.harness import until
-from testbed.scripted import ANSWER, after, completion, failure, reply
+from testbed.scripted import ANSWER, FOREVER, after, completion, failure, reply
 from tests.support.audit_log import record
 from tests.support.faults import llamacpp, said
 from tests.support.media import form
@@ -60,6 +60,29 @@ async def test_every_number_leads_to_its_rows(log, start_gateway, scripted):
     assert await listed(gateway, "/ui/requests?tried=first") == [spender.id]
     assert await listed(gateway, "/ui/requests?upstream=first") == []
     assert (await markup_of(gateway, "/ui/requests")).count("Older →") == 2
+
+
+async def test_a_running_request_counts_at_its_upstream_and_an_empty_model_as_none(log, start_gateway, scripted):
+    upstream = await scripted(failure(500), after(FOREVER, reply(completion())))
+    both = [upstream.config(name, pool="gpus") for name in ("one", "two")]
+    gateway = await start_gateway(*both, audit={"database": str(log.location)})
+    nameless = await gateway.chat(model="")
+    running = asyncio.create_task(gateway.chat())
+    await until(lambda: len(upstream.requests) == 2)
+    first, last = [name for (name,) in log.query("SELECT upstream FROM attempts ORDER BY number")]
+
+    page = await markup_of(gateway, "/ui")
+    assert await listed(gateway, link_in(page, "no upstream")) == [nameless.id]
+    assert await listed(gateway, link_in(page, "no model")) == [nameless.id]
+    assert f"{last} 1 0" in words_of(page).partition("By upstream")[2]
+    (row,) = await log.rows("logs", "--upstream", last)
+    assert (row["outcome"], row["upstream"]) == ("running", last)
+    assert await listed(gateway, f"/ui/requests?upstream={first}") == []
+    assert {row["upstream"]: row["requests"] for row in await log.rows("usage", "--by", "upstream")} == {
+        None: 1,
+        last: 1,
+    }
+    running.cancel()
 
 
 async def test_a_request_reads_the_same_on_its_page_and_in_show(log, start_gateway, scripted):
@@ -197,7 +220,8 @@ async def test_a_search_shows_its_words_and_leads_to_them(log, start_gateway, sc
     history[4] = "filler " * 5000 + "on the <Straße> at noon"
     await log.open()
     await log.write(
-        record(*history),
+        record(*history, conversation_name="walk"),
+        record("Summed up", conversation_name="walk"),
         record("Where?", reply="In the Strasse."),
         record("Hi", outcome="failed", error="No such straße"),
         record("Hi", extra={"metadata": {"place": "STRASSE 7"}}),
@@ -215,3 +239,8 @@ async def test_a_search_shows_its_words_and_leads_to_them(log, start_gateway, sc
         opened, anchor = await markup_of(gateway, html.unescape(target)), target.partition("#")[2]
         place = re.search(rf'id="{anchor}">(.*?)</article>', opened, re.DOTALL)[1] if anchor else opened
         assert f"<mark>{words}</mark>" in place
+
+    conversations = await markup_of(gateway, "/ui/conversations?text=STRASSE")
+    assert "<mark>Straße</mark>" in conversations and link_in(conversations, "message 5") == link_in(page, "message 5")
+    nothing = await markup_of(gateway, "/ui/conversations?text=no+such")
+    assert len(await listed(gateway, link_in(nothing, "Look among all requests"))) == 1

@@ -11,11 +11,15 @@ from gateway.audit.record import LABEL_LENGTH
 from gateway.audit.search.finding import find
 from gateway.audit.store import ANY_FAILURE, FAILURES, Filters
 
+# A row is given its upstream only when the request ends.
+LAST_UPSTREAM = """coalesce(request.upstream, (
+    SELECT attempt.upstream FROM attempt WHERE attempt.request = seq ORDER BY number DESC LIMIT 1
+))"""
 _NAMED = {
     "key": "key_name",
     "team": "team",
     "model": "model",
-    "upstream": "upstream",
+    "upstream": LAST_UPSTREAM,
     "user": "end_user",
     "conversation": "conversation_id",
 }
@@ -25,6 +29,7 @@ _TESTS = {name: f"{column} = {{0}}" for name, column in _NAMED.items()} | {
     "guard": "seq IN (SELECT request FROM finding WHERE guard = {0})",
 }
 GROUPED_BY = _NAMED | {
+    "model": "nullif(model, '')",
     "month": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM')",
     "day": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD')",
     "hour": "to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:00')",
@@ -70,7 +75,7 @@ async def condition(session: Session, filters: Filters, parameters: Parameters, 
 def _without_text(filters: Filters, parameters: Parameters) -> str:
     wanted = filters._replace(user=filters.user and filters.user[:LABEL_LENGTH])._asdict()
     conditions = [test.format(parameters.add(storable(wanted[name]))) for name, test in _TESTS.items() if wanted[name]]
-    conditions += [f"{_NAMED[name]} IS NULL" for name in filters.without]
+    conditions += [f"{GROUPED_BY[name]} IS NULL" for name in filters.without]
     if filters.since:
         conditions.append(f"started_at >= {parameters.add(moment(filters.since))}")
     if filters.until:

@@ -28,11 +28,12 @@ _BUCKETS = f"""
         percentile_disc(0.95) WITHIN GROUP (ORDER BY first_token_ms) AS p95
     {_IN_PERIOD} GROUP BY ROLLUP (1)
 """
-_COLUMNS = [GROUPED_BY[by] for by in _RANKED_BY]
+_NAMES = ", ".join(f"by_{by}" for by in _RANKED_BY)
 _RANKINGS = f"""
-    SELECT CASE {" ".join(f"WHEN grouping({GROUPED_BY[by]}) = 0 THEN '{by}'" for by in _RANKED_BY)} END AS ranking,
-        coalesce({", ".join(_COLUMNS)}) AS name, {_SELECT_SUMS}
-    {_IN_PERIOD} GROUP BY GROUPING SETS ({", ".join(_COLUMNS)}) ORDER BY requests DESC, name NULLS FIRST
+    SELECT CASE {" ".join(f"WHEN grouping(by_{by}) = 0 THEN '{by}'" for by in _RANKED_BY)} END AS ranking,
+        coalesce({_NAMES}) AS name, {_SELECT_SUMS}
+    FROM (SELECT *, {", ".join(f"{GROUPED_BY[by]} AS by_{by}" for by in _RANKED_BY)} {_IN_PERIOD}) AS named
+    GROUP BY GROUPING SETS ({_NAMES}) ORDER BY requests DESC, name NULLS FIRST
 """
 _EMPTY: Json = dict.fromkeys(_SUMS, 0) | {"p50": None, "p95": None}
 

@@ -1,5 +1,6 @@
 """What several reads fetch about a list of requests. Summaries come in the order given."""
 
+from gateway.audit.postgres.filters import LAST_UPSTREAM
 from gateway.audit.postgres.session import Session
 from gateway.audit.postgres.values import objects
 from gateway.audit.store import COLUMNS, Summary
@@ -17,8 +18,9 @@ _TOTALS = {
     "without_cost": "count(*) - count(cost)",
 }
 TOTALS = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
+_COLUMNS = ", ".join(f"{LAST_UPSTREAM} AS upstream" if name == "upstream" else f"requests.{name}" for name in COLUMNS)
 _SUMMARIES = f"""
-    SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
+    SELECT {_COLUMNS}, (
         SELECT left(CASE
             WHEN said ^@ '<system-reminder>' THEN split_part(said, '</system-reminder>', -1) ELSE said
         END, 200)

@@ -11,8 +11,8 @@ _LARGEST = 2**63 - 1
 # The planner has no statistics of `conversation_id`. Told that it is equal, it would look for a later turn by `seq`.
 # IS TRUE keeps the filters from becoming joins or index conditions, which would be run whole for each candidate.
 _LATEST_OF_EACH = """
-    SELECT seq, conversation_id FROM (
-        SELECT seq, conversation_id FROM request WHERE seq < $1 AND conversation_id >= '' AND {where}
+    SELECT seq, id, conversation_id FROM (
+        SELECT seq, id, conversation_id FROM request WHERE seq < $1 AND conversation_id >= '' AND {where}
     ) AS candidate
     WHERE (
         SELECT seq FROM request
@@ -58,7 +58,8 @@ async def conversations(session: Session, filters: Filters, limit: int, before: 
         parameters = Parameters([_LARGEST if before is None else before, limit + 1])
         where = await condition(session, filters, parameters)
         found = await session.fetch(_LATEST_OF_EACH.format(where=where), *parameters)
-        listed = await _conversations(session, [conversation_id for _, conversation_id in found[:limit]])
+        totals = await _conversations(session, [row["conversation_id"] for row in found[:limit]])
+    listed = [each | {"request_id": row["id"]} for each, row in zip(totals, found[:limit], strict=True)]
     return Page(listed, str(found[limit - 1]["seq"]) if len(found) > limit else None)
 
 

@@ -11,11 +11,15 @@ from gateway.audit.sqlite.search import SqliteSource
 from gateway.audit.store import ANY_FAILURE, FAILURES, Filters
 from gateway.core.jsonio import dumps
 
+# A row is given its upstream only when the request ends.
+LAST_UPSTREAM = """coalesce(request.upstream, (
+    SELECT attempt.upstream FROM attempt WHERE attempt.request = seq ORDER BY number DESC LIMIT 1
+))"""
 GROUPED_BY = {
     "key": "key_name",
     "team": "team",
-    "model": "model",
-    "upstream": "upstream",
+    "model": "nullif(model, '')",
+    "upstream": LAST_UPSTREAM,
     "user": "end_user",
     "conversation": "conversation_id",
     "month": "substr(started_at, 1, 7)",
@@ -26,7 +30,7 @@ _TESTS = {
     "key": "key_name = :key",
     "team": "team = :team",
     "model": "model = :model",
-    "upstream": "upstream = :upstream",
+    "upstream": f"{LAST_UPSTREAM} = :upstream",
     "outcome": f"(outcome = :outcome OR :outcome = '{ANY_FAILURE}' AND outcome IN {FAILURES})",
     "user": "end_user = :user",
     "since": "started_at >= :since",

@@ -1,6 +1,7 @@
 """What several reads fetch about a list of requests. Summaries come in the order given."""
 
 from gateway.audit.sqlite.connection import Connection, fetch_objects
+from gateway.audit.sqlite.filters import LAST_UPSTREAM
 from gateway.audit.store import COLUMNS, Summary
 from gateway.core.jsonio import Json, dumps
 
@@ -16,8 +17,9 @@ _TOTALS = {
     "without_cost": "count(*) - count(cost)",
 }
 TOTALS = ", ".join(f"{sql} AS {name}" for name, sql in _TOTALS.items())
+_COLUMNS = ", ".join(f"{LAST_UPSTREAM} AS upstream" if name == "upstream" else f"requests.{name}" for name in COLUMNS)
 _SUMMARIES = rf"""
-    SELECT {", ".join(f"requests.{name}" for name in COLUMNS)}, (
+    SELECT {_COLUMNS}, (
         SELECT substr(CASE
             WHEN json_type(json) = 'text' THEN json_extract(json, '$')
             WHEN json_type(json, '$.content') = 'array' THEN (

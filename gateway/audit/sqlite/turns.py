@@ -10,8 +10,8 @@ from gateway.core.jsonio import loads
 _LARGEST = 2**63 - 1
 # The index leaves out the request that opens a conversation, which is never the later of two.
 _LATEST_OF_EACH = """
-    SELECT seq, conversation_id FROM (
-        SELECT seq, conversation_id FROM request NOT INDEXED
+    SELECT seq, id, conversation_id FROM (
+        SELECT seq, id, conversation_id FROM request NOT INDEXED
         WHERE seq < :before AND conversation_id IS NOT NULL AND {where}
     ) AS candidate
     WHERE NOT EXISTS (
@@ -43,7 +43,7 @@ async def conversations(connection: Connection, filters: Filters, limit: int, be
         where, values = await condition(connection, filters)
         bounds = {"before": _LARGEST if before is None else before, "limit": limit + 1}
         found = await connection.fetch(_LATEST_OF_EACH.format(where=where), values | bounds)
-        listed = [await _conversation(connection, conversation_id) for _, conversation_id in found[:limit]]
+        listed = [await _conversation(connection, name) | {"request_id": id} for _, id, name in found[:limit]]
     return Page(listed, str(found[limit - 1]["seq"]) if len(found) > limit else None)
 
 
