@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from gateway.audit.dialogue import Placed, Turn, read_turns
+from gateway.audit.explanations import why_no_content
 from gateway.audit.store import COLUMNS, Conversation, ReadableStore, Turns
 from gateway.audit.transcript import Message
 from gateway.cli.database import result
@@ -81,7 +82,7 @@ def _notes(turn: Turn) -> Iterator[str]:
     for guard, detector in dict.fromkeys((finding["guard"], finding["detector"]) for finding in turn.findings):
         yield f"guard {guard} found: {detector}"
     if turn.kind == "missing":
-        yield f"The log holds no content for this turn ({turn.request['content_missing'] or 'not kept'})."
+        yield why_no_content(turn.request)
     if turn.note:
         yield turn.note
     removed = turn.edit.removed if turn.edit else []

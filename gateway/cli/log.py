@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from gateway.audit.location import Database
-from gateway.audit.store import COLUMNS, GROUPS, PERIODS, TOTALS, Filters, Summary
+from gateway.audit.store import COLUMNS, GROUPS, PERIODS, TOTALS, Filters, ReadableStore, Summary
 from gateway.cli.conversation import print_conversation
 from gateway.cli.database import database_option, locate, maintaining, reading, result, results
 from gateway.cli.filters import Command, filter_options, one_value
@@ -21,6 +21,8 @@ from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 
 _DEFAULT_LIMIT = 50
+_EXCERPT_CHARACTERS = 100
+_LEAD_CHARACTERS = 15  # before a match, so that a terminal's edge does not cut it off
 _LOG_TABLE: dict[str, Callable[[Json], Any]] = {
     "time (UTC)": lambda row: row["started_at"][5:19],
     "id": lambda row: row["id"],
@@ -33,7 +35,6 @@ _LOG_TABLE: dict[str, Callable[[Json], Any]] = {
     "out": lambda row: row["completion_tokens"],
     "cost": lambda row: money(row["cost"]),
     "ms": lambda row: row["duration_ms"] and round(row["duration_ms"]),
-    "prompt": lambda row: " ".join(str(row["preview"] or "").split())[:100],
 }
 
 
@@ -67,10 +68,10 @@ def logs(
     with reading(locate(config_path, database)) as reader:
         if follow:
             with suppress(KeyboardInterrupt):
-                _print_requests(format, reader.follow(filters, count))
+                _print_requests(format, reader, filters.text, reader.follow(filters, count))
             return
         tail = result(reader.tail(filters, count))
-        _print_requests(format, tail.batches)
+        _print_requests(format, reader, filters.text, tail.batches)
         if tail.has_older and limit is None:
             click.echo(f"These are the newest {count}. --limit or --all lists more.", err=True)
 
@@ -154,12 +155,31 @@ def _figures(totals: Json) -> list[str | None]:
     return [money(totals[name]) if name == "cost" else f"{totals[name]:,}" for name in TOTALS]
 
 
-def _print_requests(format: str, batches: AsyncIterator[list[Summary]]) -> None:
+def _print_requests(
+    format: str, reader: ReadableStore, text: str | None, batches: AsyncIterator[list[Summary]]
+) -> None:
     pages = results(batches)
     if format == "table":
-        rows = ([[cell(row) for cell in _LOG_TABLE.values()] for row in page] for page in pages)
-        optional = ("status", "in", "out", "cost", "prompt", "ms", "upstream")
-        print_rows(format, list(_LOG_TABLE), rows, whole=("time (UTC)", "id", "outcome"), optional=optional)
+        rows = (_table_rows(reader, text, page) for page in pages)
+        optional: tuple[str, ...]
+        if text:
+            last, optional = "found in", ("status", "in", "out", "cost", "ms", "upstream", "model", "found in")
+        else:
+            last, optional = "prompt", ("status", "in", "out", "cost", "prompt", "ms", "upstream")
+        print_rows(format, [*_LOG_TABLE, last], rows, whole=("time (UTC)", "id", "outcome"), optional=optional)
     else:
         columns = (*COLUMNS, "preview")
         print_rows(format, columns, ([[row[name] for name in columns] for row in page] for page in pages))
+
+
+def _table_rows(reader: ReadableStore, text: str | None, page: list[Summary]) -> list[list[Any]]:
+    """Each ends with the words that a search found, or else with how its last message starts."""
+    matches = result(reader.matches([row["id"] for row in page], text)) if text else {}
+    rows = []
+    for row in page:
+        excerpt = str(row["preview"] or "")
+        if match := matches.get(row["id"]):
+            before = match.before if len(match.before) <= _LEAD_CHARACTERS else f"…{match.before[-_LEAD_CHARACTERS:]}"
+            excerpt = f"{match.place}: {before}{match.words}{match.after}"
+        rows.append([*(cell(row) for cell in _LOG_TABLE.values()), " ".join(excerpt.split())[:_EXCERPT_CHARACTERS]])
+    return rows

@@ -239,8 +239,10 @@ async def test_a_search_shows_its_words_and_leads_to_them(log, start_gateway, sc
         opened, anchor = await markup_of(gateway, html.unescape(target)), target.partition("#")[2]
         place = re.search(rf'id="{anchor}">(.*?)</article>', opened, re.DOTALL)[1] if anchor else opened
         assert f"<mark>{words}</mark>" in place
+    table = (await log.run("logs", "--text", "STRASSE")).stdout
+    assert "message 5: …filler on the <Straße> at noon" in table and "reply: In the Strasse." in table
 
     conversations = await markup_of(gateway, "/ui/conversations?text=STRASSE")
-    assert "<mark>Straße</mark>" in conversations and link_in(conversations, "message 5") == link_in(page, "message 5")
+    assert "<mark>Straße</mark>" in conversations and link_in(conversations, "message 5") == html.unescape(rows[-1][0])
     nothing = await markup_of(gateway, "/ui/conversations?text=no+such")
     assert len(await listed(gateway, link_in(nothing, "Look among all requests"))) == 1

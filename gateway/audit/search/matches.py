@@ -23,6 +23,11 @@ class Match(NamedTuple):
     words: str
     after: str
 
+    @property
+    def place(self) -> str:
+        """For people, who count messages from 1."""
+        return self.where if self.position is None else f"message {self.position + 1}"
+
 
 _Snippet = tuple[str, str, str]
 
