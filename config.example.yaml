@@ -33,6 +33,7 @@ audit:
   on_failure: refuse        # or serve: answer even when the record cannot be written
   keep_days: null
   keep_bodies_days: null
+  # seal_key: ${SEAL_KEY}   # 32 characters or more: `gateway verify` then finds any change to the log
 
 managed_keys: false         # true: keys can also be made while it runs, with `gateway key add NAME`
 

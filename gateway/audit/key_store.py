@@ -27,6 +27,13 @@ class KeyChange(NamedTuple):
     event: Json  # the detail of its `key` event
 
 
+def tag_of_event(seal_key: str, at: str, node: str, detail: Json) -> bytes:
+    """By which a `key` event joins a sealed log's chain."""
+    from gateway.audit.seal.proving import Prover
+
+    return Prover(seal_key, node).tag_event(at, "key", detail)
+
+
 class KeyStore(Protocol):
     """Its methods block, take one caller at a time from any thread, and raise `StoreError`."""
 

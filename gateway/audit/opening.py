@@ -12,6 +12,7 @@ from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Committer, Copied, ReadableStore, Table, Upkeep
 
 if TYPE_CHECKING:
+    from gateway.audit.seal.store import SealStore
     from gateway.audit.search.building import IndexStore
     from gateway.config.schema import Audit
 
@@ -21,11 +22,11 @@ async def open_committer(audit: "Audit", node: str) -> Committer:
     if isinstance(audit.database, PostgresUrl):
         from gateway.audit.postgres import committing
 
-        return await committing.open_committer(audit.database, audit.sync, node)
+        return await committing.open_committer(audit.database, audit.sync, node, audit.seal_key)
     from gateway.audit.sqlite.committing import SqliteCommitter
     from gateway.audit.sqlite.writing import open_store
 
-    return SqliteCommitter(open_store(audit.database, audit.sync, node), audit.sync)
+    return SqliteCommitter(open_store(audit.database, audit.sync, node, audit.seal_key), audit.sync)
 
 
 def open_reader(database: Database) -> AbstractAsyncContextManager[ReadableStore]:
@@ -50,26 +51,26 @@ def open_blocking_reader(database: Database) -> AbstractContextManager[ReadableS
     return sqlite.open_blocking_reader(database)
 
 
-def open_key_store(database: Database, is_writable: bool) -> KeyStore:
+def open_key_store(database: Database, is_writable: bool, seal_key: str | None = None) -> KeyStore:
     """A writable one creates or migrates the log if need be."""
     if isinstance(database, PostgresUrl):
         from gateway.audit.postgres.keys import PostgresKeyStore
 
-        return PostgresKeyStore(database, is_writable)
+        return PostgresKeyStore(database, is_writable, seal_key)
     from gateway.audit.sqlite.keys import SqliteKeyStore
 
-    return SqliteKeyStore(database, is_writable)
+    return SqliteKeyStore(database, is_writable, seal_key)
 
 
-def open_upkeep(database: Database, stop: threading.Event | None = None) -> Upkeep:
+def open_upkeep(database: Database, stop: threading.Event | None = None, seal_key: str | None = None) -> Upkeep:
     """Setting `stop` ends the work in progress with a `StoreError`. What was committed stands."""
     if isinstance(database, PostgresUrl):
         from gateway.audit.postgres.upkeep import PostgresUpkeep
 
-        return PostgresUpkeep(database, stop)
+        return PostgresUpkeep(database, stop, seal_key)
     from gateway.audit.sqlite.upkeep import SqliteUpkeep
 
-    return SqliteUpkeep(database, stop)
+    return SqliteUpkeep(database, stop, seal_key)
 
 
 def open_index(database: Database, stop: threading.Event | None = None) -> AbstractContextManager["IndexStore"]:
@@ -83,6 +84,16 @@ def open_index(database: Database, stop: threading.Event | None = None) -> Abstr
     return sqlite.open_index(database, stop)
 
 
+def open_seal_store(database: Database, is_writable: bool = True) -> AbstractContextManager["SealStore"]:
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres import seal as postgres
+
+        return postgres.open_seal_store(database)
+    from gateway.audit.sqlite import seal as sqlite
+
+    return sqlite.open_seal_store(database, is_writable)
+
+
 def read_tables(database: Path) -> AbstractContextManager[list[Table]]:
     """The whole of a log that no gateway is using."""
     from gateway.audit.sqlite.tables import read_tables
@@ -90,8 +101,10 @@ def read_tables(database: Path) -> AbstractContextManager[list[Table]]:
     return read_tables(database)
 
 
-def copy_log(tables: list[Table], url: PostgresUrl, node: str, on_progress: Callable[[int], None]) -> Copied:
+def copy_log(
+    tables: list[Table], url: PostgresUrl, node: str, on_progress: Callable[[int], None], seal_key: str | None = None
+) -> Copied:
     """All or nothing, into an empty database. `on_progress` is told how many more rows have been sent."""
     from gateway.audit.postgres.copying import copy_into
 
-    return copy_into(url, tables, node, on_progress)
+    return copy_into(url, tables, node, on_progress, seal_key)

@@ -3,7 +3,7 @@
 import functools
 import random
 import time
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -12,6 +12,10 @@ from gateway.core.account import Account
 from gateway.core.errors import Outcome
 from gateway.core.jsonio import dumps, loads
 
+if TYPE_CHECKING:
+    from gateway.audit.seal.proving import Notes
+
+INTERRUPTION = "The gateway stopped before the request ended"  # the `error` that a dead gateway's requests are given
 LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
 
 # Why a request has no content: `bodies: false`; refused before it was kept; `erase`; retention.
@@ -118,3 +122,4 @@ class Record(Struct, eq=False):
     is_settled: bool = False
     is_in_doubt: bool = False  # a commit's answer was lost, so the row may exist although `seq` is None
     is_lost: bool = False
+    seal_notes: "Notes | None" = None

@@ -27,7 +27,7 @@ async def run_retention(
     `on_spend` is told what the requests of a dead gateway were charged.
     """
     stop = threading.Event()
-    upkeep = open_upkeep(audit().database, stop)
+    upkeep = open_upkeep(audit().database, stop, audit().seal_key)
     opened = upkeep.identity()
 
     def is_same_log() -> bool:

@@ -322,6 +322,9 @@ class Upkeep(Protocol):
     def check_files(self) -> None:
         """Refuse a restored copy that writing would corrupt. Not for a process that has the log open."""
 
+    def check_key(self) -> bool:
+        """Returns whether the log is sealed. Raises `UserError` if it is, and this was not opened with its key."""
+
     def make_room(self) -> None:
         """On a full disk, give up the space that was set aside for deleting."""
 

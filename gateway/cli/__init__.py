@@ -23,6 +23,8 @@ _COMMANDS = {
     "prune": "upkeep:prune",
     "erase": "upkeep:erase",
     "backup": "upkeep:backup",
+    "verify": "seal:verify",
+    "reseal": "seal:reseal",
     "copy-log": "copy_log:copy",
 }
 

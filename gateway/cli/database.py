@@ -1,5 +1,6 @@
 """How the commands find and open the audit log."""
 
+import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,8 @@ from gateway.audit import location
 from gateway.audit.blocking import result as result
 from gateway.audit.key_store import KeyStore
 from gateway.audit.location import Database
-from gateway.audit.opening import open_blocking_reader, open_key_store, open_upkeep
+from gateway.audit.opening import open_blocking_reader, open_key_store, open_seal_store, open_upkeep
+from gateway.audit.seal import KEY_VARIABLE, MIN_KEY_LENGTH, SHORT_KEY
 from gateway.audit.store import ReadableStore, StoreError, Upkeep
 from gateway.core.errors import UserError
 
@@ -49,6 +51,31 @@ def locate(config_path: Path, database: Database | None) -> Database:
     return load_audit(config_path).database
 
 
+def seal_key_of(config_path: Path, database: Database | None = None) -> str | None:
+    """For commands that write or verify. Beside --database, only a file that --config names is read."""
+    if key := key_from_variable(KEY_VARIABLE):
+        return key
+    if config_path == Path("config.yaml") and (database or not config_path.exists()) and not _is_config_given():
+        return None
+    from gateway.config.load import load_seal_key
+
+    return _long_enough(load_seal_key(config_path), "audit.seal_key")
+
+
+def key_from_variable(name: str) -> str | None:
+    return _long_enough(os.environ.get(name) or None, name)
+
+
+def _long_enough(key: str | None, source: str) -> str | None:
+    if key and len(key) < MIN_KEY_LENGTH:
+        raise UserError(f"{source} {SHORT_KEY}.")
+    return key
+
+
+def _is_config_given() -> bool:
+    return click.get_current_context().get_parameter_source("config_path") is not click.core.ParameterSource.DEFAULT
+
+
 @contextmanager
 def explained(database: Database) -> Iterator[None]:
     try:
@@ -79,12 +106,35 @@ def maintaining(database: Database) -> Iterator[Upkeep]:
 
 
 @contextmanager
-def changing_keys(database: Database) -> Iterator[KeyStore]:
+def changing(database: Database, seal_key: str | None) -> Iterator[Upkeep]:
+    """As `maintaining`, but a sealed log needs its key."""
     with explained(database):
+        upkeep = open_upkeep(database, seal_key=seal_key)
+        upkeep.check_files()
+        upkeep.check_key()
+        yield upkeep
+
+
+@contextmanager
+def changing_keys(database: Database, seal_key: str | None) -> Iterator[KeyStore]:
+    with explained(database):
+        upkeep = open_upkeep(database, seal_key=seal_key)
         if not is_yet_to_be_made(database):
-            open_upkeep(database).check_files()
-        with closing(open_key_store(database, is_writable=True)) as store:
+            upkeep.check_files()
+        with closing(open_key_store(database, True, seal_key)) as store:
+            is_sealed = upkeep.check_key()
             yield store
+        if is_sealed and seal_key:
+            _seal_now(database, seal_key)
+
+
+def _seal_now(database: Database, seal_key: str) -> None:
+    """No gateway may be running to do it."""
+    from gateway.audit.seal.format import SealKey
+    from gateway.audit.seal.sealing import Sealer
+
+    with suppress(StoreError), open_seal_store(database) as store:
+        Sealer(store, SealKey(seal_key)).catch_up(seconds=1)
 
 
 def is_yet_to_be_made(database: Database) -> bool:

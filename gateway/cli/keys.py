@@ -1,4 +1,4 @@
-"""`gateway key`. Its commands need no running gateway, and none of the file's secrets."""
+"""`gateway key`. Its commands need no running gateway, and of the file's secrets only the seal's key."""
 
 import getpass
 import os
@@ -13,7 +13,7 @@ import yaml
 from gateway.access.key_editor import Author, KeyEditor, new_secret
 from gateway.access.key_listing import all_keys, describe
 from gateway.access.key_rules import Nodes, node_of_yaml, nodes_of_json
-from gateway.cli.database import changing_keys, is_yet_to_be_made, managed_keys_of, reading, result
+from gateway.cli.database import changing_keys, is_yet_to_be_made, managed_keys_of, reading, result, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
 from gateway.config.load import load_outline
@@ -123,7 +123,7 @@ def _editing(config_path: Path) -> Iterator[KeyEditor]:
     if not config.managed_keys:
         raise UserError(f"{config_path} needs `managed_keys: true`. For a key in the file, use `gateway key new`.")
     try:
-        with changing_keys(config.audit.database) as store:
+        with changing_keys(config.audit.database, seal_key_of(config_path)) as store:
             yield KeyEditor(store, config, socket.gethostname(), Author(_user(), "command"))
     except ApiError as error:
         raise UserError(visible(error.message)) from None

@@ -8,7 +8,7 @@ import click
 
 from gateway.audit.location import Database
 from gateway.audit.store import Subject
-from gateway.cli.database import database_option, locate, maintaining
+from gateway.cli.database import changing, database_option, locate, maintaining, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
 from gateway.config.load import load_audit
@@ -23,7 +23,7 @@ def prune(config_path: Path) -> None:
     if audit.keep_days is None and audit.keep_bodies_days is None:
         click.echo(f"Nothing to prune: {config_path} sets neither audit.keep_days nor audit.keep_bodies_days.")
         return
-    with maintaining(audit.database) as upkeep:
+    with changing(audit.database, seal_key_of(config_path)) as upkeep:
         upkeep.make_room()
         before = upkeep.size()
         upkeep.close_dead_runs()
@@ -69,8 +69,8 @@ def erase(
     (subject,) = subjects
     if not subject.name:
         raise UserError(f"Nothing was erased: --{subject.kind} is empty.")
-    path = locate(config_path, database)
-    with maintaining(path) as upkeep:
+    path, seal_key = locate(config_path, database), seal_key_of(config_path, database)
+    with changing(path, seal_key) as upkeep:
         upkeep.make_room()
         count = upkeep.count(subject)
     whose = f"{subject.kind} {one_line(subject.name)}"
@@ -81,7 +81,7 @@ def erase(
         click.echo(f"No request in the log matches {whose}. Clearing what earlier deletions left on disk.")
     elif not yes:
         _confirm(f"Erase the content of {counted(count, 'request')} ({whose})? This cannot be undone.")
-    with maintaining(path) as upkeep:
+    with changing(path, seal_key) as upkeep:
         erased = upkeep.erase(subject, socket.gethostname(), wait)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")

@@ -54,9 +54,17 @@ def parse_config(data: bytes, source: str, folder: Path, listen: str | None = No
 
 
 def load_audit(path: Path) -> Audit:
-    """The `audit` section alone, so that reading the log needs none of the file's secrets."""
+    """The `audit` section alone, and without `seal_key`, so that reading the log needs none of the file's secrets."""
+    return _load_audit(path, skipped={"seal_key"})
+
+
+def load_seal_key(path: Path) -> str | None:
+    return _load_audit(path, skipped=set(Audit.__struct_fields__) - {"seal_key"}).seal_key
+
+
+def _load_audit(path: Path, skipped: set[str]) -> Audit:
     folder = path.absolute().parent
-    reader = Reader(folder)
+    reader = Reader(folder, skipped={Audit: skipped})
     node = (reader.entries(_compose(_read(path), str(path)), ()) or {}).get("audit")
     audit = reader.read(node, Audit | None, ("audit",)) if node else None
     if reader.problems:
@@ -71,6 +79,7 @@ def load_outline(path: Path) -> Config:
         Config: set(Config.__struct_fields__) - {"node", "audit", "upstreams", "keys", "managed_keys", "teams"},
         Upstream: set(Upstream.__struct_fields__) - {"name", "type"},
         Key: {"key", "key_sha256"},
+        Audit: {"seal_key"},
     }
     reader = Reader(folder, skipped=skipped)
     config: Config = reader.read(_compose(_read(path), str(path)), Config, ())

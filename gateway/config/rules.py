@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from yarl import URL
 
+from gateway.audit.seal import MIN_KEY_LENGTH, SHORT_KEY
 from gateway.config.expiry import expiry_of
 from gateway.config.reader import Where, suggest
 from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Guard, Key, Model, Rules, Upstream, is_loopback
@@ -28,6 +29,8 @@ _RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "strea
 
 def problems_of(config: Config) -> Problems:
     yield from _exposure(config)
+    if config.audit.seal_key and len(config.audit.seal_key) < MIN_KEY_LENGTH:
+        yield ("audit", "seal_key"), SHORT_KEY
     yield from _within(("upstreams",), _names([upstream.name for upstream in config.upstreams]))
     yield from _within(("keys",), _names([key.name for key in config.keys or ()]))
     yield from _within(("teams",), _names([team.name for team in config.teams]))

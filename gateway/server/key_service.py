@@ -28,7 +28,7 @@ class _StoreThread:
     """A connection, and the one thread that uses it."""
 
     def __init__(self, config: Config) -> None:
-        self._database = config.audit.database
+        self._audit = config.audit
         self._thread = ThreadPoolExecutor(1, "keys")
         self._store: KeyStore | None = None
 
@@ -44,7 +44,7 @@ class _StoreThread:
             self._store.close()
 
     def _opened(self) -> KeyStore:
-        self._store = self._store or open_key_store(self._database, is_writable=True)
+        self._store = self._store or open_key_store(self._audit.database, True, self._audit.seal_key)
         return self._store
 
 

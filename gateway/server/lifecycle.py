@@ -8,11 +8,12 @@ import socket
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
 from gateway import __version__
-from gateway.audit.opening import open_committer
+from gateway.audit.opening import open_committer, open_upkeep
 from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
 from gateway.config.schema import Config
@@ -27,6 +28,9 @@ from gateway.server.shortcuts import route_directly
 from gateway.server.stalls import drop_stalled_clients
 from gateway.server.state import Gateway
 from gateway.tracing import start_tracing
+
+if TYPE_CHECKING:
+    from gateway.audit.seal.chore import SealChore
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +78,11 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     retention = run_retention(lambda: gateway.config.audit, gateway.node, gateway.add_spend)
     chores = [drop_stalled_clients(gateway, runner.server), retention]
     tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
+    seal = _seal_chore(gateway)
     try:
+        if seal:
+            await seal.seal()  # so that all but a large log's earlier rows are sealed before anyone is served
+            tasks.append(asyncio.create_task(seal.run()))
         await gateway.prepare(config)
         gateway.follow_managed_keys()
         tasks.append(asyncio.create_task(reloader.run()))
@@ -107,9 +115,27 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         if gateway.peers:
             await gateway.peers.close()
         await gateway.writer.close(is_complete=not gateway.running)
+        if seal:
+            await seal.finish()
         if tracing:
             await tracing.close()
         process_log.flush()
+
+
+def _seal_chore(gateway: Gateway) -> "SealChore | None":
+    audit = gateway.config.audit
+    if audit.seal_key is None:
+        return None
+    from gateway.audit.seal.chore import SealChore
+
+    upkeep = open_upkeep(audit.database)
+    opened = upkeep.identity()
+
+    def is_writable() -> bool:
+        """A file that has taken the log's place is not this gateway's to change."""
+        return gateway.writer.failure is None and upkeep.identity() == opened
+
+    return SealChore(audit.database, audit.seal_key, is_writable)
 
 
 async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None], handover: Handover | None) -> int:

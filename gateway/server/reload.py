@@ -97,7 +97,7 @@ def _changes(old: Config, new: Config) -> Json:
 
 def _without_restart_settings(new: Config, old: Config) -> tuple[Config, list[str]]:
     """`new` with the running values of what only a restart can change, and the names of those that differ."""
-    top, audit = ("listen", "reuse_port", "node", "log_format"), ("database", "sync")
+    top, audit = ("listen", "reuse_port", "node", "log_format"), ("database", "sync", "seal_key")
     waiting = [name for name in top if getattr(new, name) != getattr(old, name)]
     waiting += [f"audit.{name}" for name in audit if getattr(new.audit, name) != getattr(old.audit, name)]
     kept_audit = replace(new.audit, **{name: getattr(old.audit, name) for name in audit})

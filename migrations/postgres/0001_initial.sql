@@ -334,7 +334,8 @@ END $$;
 CREATE FUNCTION write_batch(
     run_id bigint, batch_number bigint, commit_level text, known_generation uuid, digests bytea[], contents bytea[],
     records jsonb, new_events jsonb,
-    OUT seqs bigint[], OUT piece_ids bigint[], OUT generation text
+    OUT seqs bigint[], OUT piece_ids bigint[], OUT generation text,
+    OUT conversations text[]  -- only in a sealed log, whose gateways authenticate them with their next write
 ) LANGUAGE plpgsql SET timezone = 'UTC' SET lock_timeout = '3s' SET plan_cache_mode = force_generic_plan
 -- A plan that was made while a table was empty would otherwise go on reading all of it.
 SET enable_seqscan = off SET jit = off AS $$
@@ -386,6 +387,7 @@ BEGIN
             sent.last_piece := CASE WHEN item ? 'earlier_turns' THEN message_ids[cardinality(message_ids)] END;
             sent.conversation_id := conversation_of(sent, item, message_ids);
             INSERT INTO request SELECT (sent).*;
+            kept.conversation_id := sent.conversation_id;
             IF item ? 'findings' THEN
                 INSERT INTO finding SELECT kept.seq, ordinality, guard, detector, action, position
                 FROM jsonb_populate_recordset(NULL::finding, item -> 'findings') WITH ORDINALITY;
@@ -402,6 +404,7 @@ BEGIN
             END IF;
         ELSIF kept.batch > batch_number THEN  -- this batch was given up on, and has arrived after its successor
             seqs := seqs || kept.seq;
+            conversations := array_append(conversations, kept.conversation_id);
             CONTINUE;
         ELSE
             UPDATE request SET
@@ -439,17 +442,28 @@ BEGIN
             INSERT INTO error_detail SELECT kept.seq, key::integer, value FROM jsonb_each_text(item -> 'error_details')
             ON CONFLICT DO NOTHING;
         END IF;
+        IF item ? 'proof' THEN  -- the salts are written once, so that an erasure's deletion of them holds
+            INSERT INTO request_proof SELECT kept.seq, sender_salt, content_salt, sender, content, version, tag
+            FROM jsonb_populate_record(NULL::request_proof, item -> 'proof')
+            ON CONFLICT (request) DO UPDATE SET
+                sender = excluded.sender, content = excluded.content, version = excluded.version, tag = excluded.tag;
+            conversations := array_append(conversations, kept.conversation_id);
+        END IF;
         IF coalesce(sent.cost, 0) <> coalesce(kept.cost, 0) THEN
             charges := charges || charges_of(kept, coalesce(sent.cost, 0) - coalesce(kept.cost, 0));
         END IF;
     END LOOP;
 
     IF new_events <> '[]' THEN
-        INSERT INTO event (at, node, kind, detail, fingerprint)
-        SELECT
-            (new ->> 0)::timestamptz, node_name, new ->> 1, new ->> 2, sha256(convert_to(run_id || new::text, 'UTF8'))
-        FROM jsonb_array_elements(new_events) AS new
-        ON CONFLICT DO NOTHING;
+        FOR item IN SELECT jsonb_array_elements(new_events) LOOP
+            INSERT INTO event (at, node, kind, detail, fingerprint) VALUES (
+                (item ->> 0)::timestamptz, node_name, item ->> 1, item ->> 2,
+                sha256(convert_to(run_id || item::text, 'UTF8'))
+            ) ON CONFLICT DO NOTHING;
+            IF FOUND AND item ->> 3 IS NOT NULL THEN
+                INSERT INTO event_tag VALUES (currval('event_id_seq'), (item ->> 3)::bytea);
+            END IF;
+        END LOOP;
     END IF;
     IF cardinality(charges) > 0 THEN
         PERFORM add_spend(charges);
@@ -461,6 +475,7 @@ END $$;
 CREATE FUNCTION end_run(run_id bigint, unless_renewed_after timestamptz DEFAULT 'infinity') RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '3s' AS $$
 DECLARE
+    -- gateway/audit/seal/judging.py accepts exactly this change to a row, and no other, without the writer's tag.
     reason CONSTANT text := 'The gateway stopped before the request ended';
     ended request;
     charges spend[] := '{}';

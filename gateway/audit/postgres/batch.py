@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from gateway.audit.body import Body, Digest
 from gateway.audit.conversation import qualified
@@ -10,6 +10,9 @@ from gateway.audit.postgres.values import storable_json
 from gateway.audit.record import Record
 from gateway.audit.store import Event
 from gateway.core.jsonio import Json, dumps
+
+if TYPE_CHECKING:
+    from gateway.audit.seal.proving import Proven, Prover
 
 Piece = TypeVar("Piece", Digest, int)
 
@@ -63,7 +66,13 @@ def lay_out(fields: Mapping[str, Piece | list[Piece]], messages: list[Piece]) ->
 class Batch:
     """The records as they are now. `known` has the ids of pieces that need not be sent again."""
 
-    def __init__(self, records: Sequence[Record], events: Sequence[Event], known: Mapping[Digest, int]) -> None:
+    def __init__(
+        self,
+        records: Sequence[Record],
+        events: Sequence[Event],
+        known: Mapping[Digest, int],
+        prover: "Prover | None" = None,
+    ) -> None:
         self.digests: list[Digest] = []
         self.contents: list[bytes] = []  # the pieces in the order of their digests, and then the other content
         self.has_ended = [record.outcome != "running" for record in records]
@@ -73,8 +82,16 @@ class Batch:
         for record in records:
             if record.body is not None:
                 self._add_pieces(record.body)
-        self.records = storable_json([self._describe(record) for record in records])
-        self.events = storable_json([(at, kind, dumps(detail).decode()) for at, kind, detail in events])
+        items = [self._describe(record) for record in records]
+        described = [[at, kind, dumps(detail).decode()] for at, kind, detail in events]
+        self.proven: list[Proven] = []
+        if prover:
+            self.proven = list(map(prover.prove, records))
+            for item, proven in zip(items, self.proven, strict=True):
+                item["proof"] = {name: _bytes_as_text(value) for name, value in proven.proof._asdict().items()}
+            for columns, event in zip(described, events, strict=True):
+                columns.append(_bytes_as_text(prover.tag_event(*event)))
+        self.records, self.events = storable_json(items), storable_json(described)
 
     def _add_pieces(self, body: Body) -> None:
         unknown = [digest for digest in body.pieces if digest not in self._known]
@@ -110,7 +127,7 @@ class Batch:
         if name := record.conversation_name:
             item["conversation"] = [name, qualified(name, record.key_name, record.end_user)]
         if record.response_digest:
-            item["response_digest"] = rf"\x{record.response_digest.hex()}"
+            item["response_digest"] = _bytes_as_text(record.response_digest)
         if record.findings:
             item["findings"] = [finding._asdict() for finding in record.findings]
         return item
@@ -122,6 +139,10 @@ class Batch:
         if body.earlier_turns is not None:
             item["earlier_turns"] = list(map(list, body.earlier_turns))
         return item
+
+
+def _bytes_as_text(value: Any) -> Any:
+    return rf"\x{value.hex()}" if type(value) is bytes else value
 
 
 def as_array(numbers: Sequence[int | None]) -> str:

@@ -1,6 +1,8 @@
 """Commits batches of records to PostgreSQL, each in one round trip, without holding up the event loop."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from gateway.audit.body import Digest
 from gateway.audit.postgres.batch import Batch
@@ -10,9 +12,13 @@ from gateway.audit.postgres.schema import migrate
 from gateway.audit.postgres.values import first_day
 from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import Record
+from gateway.audit.seal import KeyNeeded
 from gateway.audit.store import CommitInDoubt, Condition, Event, Spend, StoreError, StoreUnavailable
 from gateway.core.account import Account
 from gateway.core.errors import UserError
+
+if TYPE_CHECKING:
+    from gateway.audit.seal.proving import Prover
 
 _WRITE = "SELECT * FROM write_batch($1, $2, $3, $4::text::uuid, $5, $6, $7, $8)"
 _SPEND = "SELECT day::text, cost, owner, name, user_digest FROM spend WHERE day >= $1 ORDER BY user_digest <> '', day"
@@ -28,10 +34,13 @@ _SLOWEST_BYTES_PER_SECOND = 2 * 2**20
 class PostgresCommitter:
     condition: Condition | None = None  # its disk is not this machine's to watch
 
-    def __init__(self, url: PostgresUrl, sync: str, node: str) -> None:
+    def __init__(self, url: PostgresUrl, sync: str, node: str, seal_key: str | None = None) -> None:
         self.lease = Lease(url, node)
         self.interrupted_at_start = 0
         self._url = url
+        self._node = node
+        self._seal_key = seal_key
+        self._prover: Prover | None = None
         self._link = Link(url)
         self._commit_level = _COMMIT_LEVELS[sync]
         self._batches = 0
@@ -47,6 +56,10 @@ class PostgresCommitter:
         try:
             with store_errors():
                 await migrate(await self._link.connected(), self._url)
+                if self._seal_key:
+                    self._prover = await asyncio.to_thread(_prover, self._url, self._node, self._seal_key)
+                elif await (await self._link.connected()).fetch("SELECT FROM seal"):
+                    raise KeyNeeded
             self.interrupted_at_start = await self.lease.begin()
         except BaseException:
             self._link.close()
@@ -94,9 +107,9 @@ class PostgresCommitter:
         await self.lease.end()
 
     async def _write(self, records: Sequence[Record], events: Sequence[Event]) -> None:
-        batch = Batch(records, events, self._piece_ids)
+        batch = Batch(records, events, self._piece_ids, self._prover)
         self._batches += 1
-        seqs, piece_ids, generation = await self._link.fetch_row(
+        seqs, piece_ids, generation, conversations = await self._link.fetch_row(
             _WRITE,
             self.lease.id,
             self._batches,
@@ -108,6 +121,9 @@ class PostgresCommitter:
             batch.events,
             seconds=_ANSWER_SECONDS + sum(map(len, batch.contents)) / _SLOWEST_BYTES_PER_SECOND,
         )
+        if batch.proven:
+            for proven, conversation_id in zip(batch.proven, conversations, strict=True):
+                proven.note_conversation(conversation_id)
         for record, seq, has_ended in zip(records, seqs or (), batch.has_ended, strict=True):
             record.seq, record.is_settled, record.body = seq, has_ended, None
         if generation != self._piece_generation or len(self._piece_ids) > _MAX_KNOWN_PIECES:
@@ -126,8 +142,18 @@ class PostgresCommitter:
             raise as_store_error(error)
 
 
-async def open_committer(url: PostgresUrl, sync: str, node: str) -> PostgresCommitter:
-    committer = PostgresCommitter(url, sync, node)
+def _prover(url: PostgresUrl, node: str, seal_key: str) -> "Prover":
+    from gateway.audit.postgres.seal import open_seal_store
+    from gateway.audit.seal.adoption import begin_if_unsealed
+    from gateway.audit.seal.proving import Prover
+
+    with open_seal_store(url) as store:
+        begin_if_unsealed(store, seal_key)
+    return Prover(seal_key, node)
+
+
+async def open_committer(url: PostgresUrl, sync: str, node: str, seal_key: str | None = None) -> PostgresCommitter:
+    committer = PostgresCommitter(url, sync, node, seal_key)
     try:
         await committer.start()
     except StoreError as error:

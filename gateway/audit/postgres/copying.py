@@ -30,7 +30,9 @@ _BEGIN = """
 """
 
 
-def copy_into(url: PostgresUrl, tables: list[Table], node: str, on_progress: Callable[[int], None]) -> Copied:
+def copy_into(
+    url: PostgresUrl, tables: list[Table], node: str, on_progress: Callable[[int], None], seal_key: str | None = None
+) -> Copied:
     """`on_progress` is told how many more rows have been sent."""
     tables = [table for table in tables if table.size]
     expected: Counter[str] = Counter()
@@ -52,7 +54,9 @@ def copy_into(url: PostgresUrl, tables: list[Table], node: str, on_progress: Cal
                 raise UserError(f"Nothing was copied: {size:,} rows of `{name}` were read, but {found:,} arrived.")
             _advance_sequences(session, name)
             session.execute(f"ANALYZE {_quoted(name)}")
-        Deleter(session).add_event(node, "copy", {"rows": dict(expected)})
+        deleter = Deleter(session)
+        deleter.unlock(seal_key)
+        deleter.add_event(node, "copy", {"rows": dict(expected)})
         session.execute("COMMIT")
     return Copied(dict(expected), is_new=True)
 
@@ -60,7 +64,8 @@ def copy_into(url: PostgresUrl, tables: list[Table], node: str, on_progress: Cal
 def _require_empty(session: BlockingSession, url: PostgresUrl, names: list[str]) -> None:
     if session.value("SELECT EXISTS (SELECT FROM run WHERE renewed_at > now() - lease_length())"):
         raise UserError(f"Nothing was copied: a gateway is using {url}. Stop it first.")
-    for name in sorted({"request", *names} - {"event"}):
+    may_have_rows = set() if "seal" in names else {"event"}  # a seal would take them for added
+    for name in sorted({"request", "event", "seal", *names} - may_have_rows):
         if not session.rows(_COLUMNS, name):
             raise UserError(f"Nothing was copied: the log has a table `{name}`, for which PostgreSQL's has no place.")
         if session.value(f"SELECT EXISTS (SELECT FROM {_quoted(name)})"):

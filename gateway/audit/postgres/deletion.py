@@ -8,12 +8,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.audit.postgres.session import BlockingSession
-from gateway.audit.record import ContentMissing
+from gateway.audit.postgres.values import as_timestamp
+from gateway.audit.seal import KeyNeeded, Removal
 from gateway.audit.search.source import Segment, gaps
 from gateway.core.jsonio import Json, dumps
+
+if TYPE_CHECKING:
+    from gateway.audit.seal.removals import Notary
 
 _BATCH_ROWS = 500
 _BATCH_BYTES = 8 * 2**20
@@ -48,6 +52,11 @@ _DELETE_CONTENT = """
     )
     DELETE FROM body WHERE request = ANY ($1)
 """
+_DELETE_SALTS = {
+    "erased": "UPDATE request_proof SET content_salt = NULL, sender_salt = NULL WHERE request = ANY ($1)",
+    "pruned": "UPDATE request_proof SET content_salt = NULL WHERE request = ANY ($1)",
+    "deleted": "DELETE FROM request_proof WHERE request = ANY ($1)",
+}
 _UNUSED = """
     SELECT id FROM piece WHERE NOT EXISTS (SELECT FROM search_use WHERE search_use.piece = id)
     EXCEPT SELECT unnest(pieces) FROM unnest($1::bigint[], $2::bigint[]) AS gap (first, last),
@@ -60,6 +69,19 @@ _USED_AFTER = "SELECT DISTINCT unnest(pieces) FROM body WHERE request > $1"
 class Deleter:
     def __init__(self, session: BlockingSession) -> None:
         self.session = session
+        self.notary: Notary | None = None  # of a sealed log, after `unlock`
+        self._events: dict[int, tuple[str, str, str]] = {}  # the time, node and kind of those that it has added
+
+    def unlock(self, seal_key: str | None) -> None:
+        """Before deleting. Raises `UserError` where the log is sealed and this is not its key."""
+        if not self.session.rows("SELECT FROM seal"):
+            return
+        if seal_key is None:
+            raise KeyNeeded
+        from gateway.audit.postgres.seal import PostgresSealStore
+        from gateway.audit.seal.removals import Notary
+
+        self.notary = Notary(PostgresSealStore(self.session), seal_key)
 
     def ids(self, query: str, *values: Any) -> list[int]:
         """The first and only column of a query."""
@@ -75,6 +97,8 @@ class Deleter:
         """No gateway writes during it, and afterwards they have the log for at least as long."""
         self.session.execute(_BEGIN)
         began = time.monotonic()
+        if self.notary:
+            self.session.execute("SELECT take_seal_lock()")
         yield
         self.session.execute("COMMIT")
         self.session.pause(min(0.005 + time.monotonic() - began, 0.5))
@@ -97,15 +121,27 @@ class Deleter:
             yield from groups.values()
 
     def add_event(self, node: str, kind: str, detail: Json) -> int:
-        query = "INSERT INTO event (at, node, kind, detail) VALUES (now(), $1, $2, $3) RETURNING id"
-        return int(self.session.value(query, node, kind, dumps(detail).decode()))
+        """Within a transaction, as is `update_event`."""
+        query = "INSERT INTO event (at, node, kind, detail) VALUES (now(), $1, $2, $3) RETURNING id, at"
+        ((id, at),) = self.session.rows(query, node, kind, dumps(detail).decode())
+        self._events[id] = as_timestamp(at), node, kind
+        self._seal_event(id, detail)
+        return int(id)
 
     def update_event(self, id: int, detail: Json) -> None:
         self.session.execute("UPDATE event SET detail = $1 WHERE id = $2", dumps(detail).decode(), id)
+        self._seal_event(id, detail)
 
-    def delete_content(self, requests: list[int], reason: ContentMissing) -> int:
-        """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
-        return self.delete(_DELETE_CONTENT, requests, reason)
+    def _seal_event(self, id: int, detail: Json) -> None:
+        if self.notary:
+            self.notary.note_event(id, (*self._events[id], dumps(detail).decode()))
+
+    def delete_content(self, requests: list[int], removal: Removal) -> int:
+        """First in its transaction. Returns how many of the requests had any. Pieces are left to `sweep_pieces`."""
+        if self.notary:
+            self.notary.note_removal(requests, removal)
+        self.session.execute(_DELETE_SALTS[removal], requests)
+        return self.delete(_DELETE_CONTENT, requests, "erased" if removal == "erased" else "pruned")
 
     def drop_stale_segments(self) -> None:
         """Delete the parts of the search index that cover anything that was deleted."""

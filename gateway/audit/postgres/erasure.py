@@ -35,7 +35,8 @@ def erase(deleter: Deleter, subject: Subject, node: str) -> Erased:
     requests = deleter.ids(f"SELECT seq FROM request WHERE {_COLUMNS[subject.kind]} = $1", storable(subject.as_logged))
     # A user's id is itself among what is erased.
     detail: Json = {"by": subject.kind} | ({} if subject.kind == "user" else {subject.kind: subject.name})
-    event = deleter.add_event(node, "erase", {**detail, "requests": len(requests), "complete": False})
+    with deleter.transaction():
+        event = deleter.add_event(node, "erase", {**detail, "requests": len(requests), "complete": False})
     if subject.kind != "request":
         _erase_user_spend(deleter, subject)
     theirs: set[int] = set()
@@ -48,7 +49,8 @@ def erase(deleter: Deleter, subject: Subject, node: str) -> Erased:
     kept = session.value("SELECT count(*) FROM piece WHERE id = ANY ($1)", list(theirs))
     erased = len(theirs) - kept
     detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=True)
-    deleter.update_event(event, detail)
+    with deleter.transaction():
+        deleter.update_event(event, detail)
     return Erased(len(requests), erased, kept, True, [_BYTES_REMAIN])
 
 

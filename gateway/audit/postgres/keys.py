@@ -6,18 +6,20 @@ from typing import Any
 
 import asyncpg
 
-from gateway.audit.key_store import KeyChange, Secret, StoredKey
+from gateway.audit.key_store import KeyChange, Secret, StoredKey, tag_of_event
 from gateway.audit.postgres.connection import Connection
 from gateway.audit.postgres.schema import migrate, require_current
 from gateway.audit.postgres.session import BlockingSession, open_blocking_session
-from gateway.audit.postgres.values import storable
+from gateway.audit.postgres.values import moment, storable
 from gateway.audit.postgres_url import PostgresUrl
+from gateway.audit.record import timestamp
 from gateway.audit.store import StoreError
 from gateway.core.jsonio import dumps, loads
 
 _ANSWER_SECONDS = 5
 _SELECT = "SELECT name, rules, secrets, created_at, revoked_at, revision FROM managed_key"
 _PUT = "SELECT put_managed_key(($1, $2, $3, $4, $5, $6)::managed_key, $7, $8)"
+_PUT_WITH_TAG = "SELECT put_managed_key(($1, $2, $3, $4, $5, $6)::managed_key, $7, $8, $9, $10)"
 _HAS_HISTORY = """
     SELECT FROM key_use WHERE key_name = $1
     UNION ALL SELECT FROM spend WHERE owner = 'key' AND name = $1
@@ -27,7 +29,8 @@ _HAS_HISTORY = """
 
 
 class PostgresKeyStore:
-    def __init__(self, url: PostgresUrl, is_writable: bool) -> None:
+    def __init__(self, url: PostgresUrl, is_writable: bool, seal_key: str | None = None) -> None:
+        self._seal_key = seal_key
         self._url = url
         self._closing = ExitStack()
         self._session: BlockingSession | None = None
@@ -46,7 +49,9 @@ class PostgresKeyStore:
             key, event = decide(present)
             rules, secrets = dumps(key.rules).decode(), dumps([list(secret) for secret in key.secrets]).decode()
             row = name, rules, secrets, key.created_at, key.revoked_at, present.revision if present else 0
-            ((revision,),) = self._rows(_PUT, *row, node, dumps(event).decode())
+            at = timestamp()
+            tagged = (moment(at), tag_of_event(self._seal_key, at, node, event)) if self._seal_key else ()
+            ((revision,),) = self._rows(_PUT_WITH_TAG if tagged else _PUT, *row, node, dumps(event).decode(), *tagged)
             if revision is not None:
                 return key._replace(revision=revision)
 

@@ -52,10 +52,12 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool) -> Pru
         for batch in deleter.batches(deleter.ids(_ENDED_BEFORE, _cutoff(audit.keep_days))):
             with deleter.transaction():
                 deleter.session.execute(_NOTE_KEY_USE, batch)
-                deleter.delete_content(batch, "pruned")
+                deleter.delete_content(batch, "deleted")
                 deleter.delete("DELETE FROM attempt WHERE request = ANY ($1)", batch)
                 deleter.delete("DELETE FROM finding WHERE request = ANY ($1)", batch)
                 record("requests", deleter.delete("DELETE FROM request WHERE seq = ANY ($1)", batch))
+        if counts["requests"] and deleter.notary:
+            deleter.notary.trim()
     if audit.keep_bodies_days is not None:
         with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT FROM body WHERE request = seq)"
         for batch in deleter.batches(deleter.ids(with_body, _cutoff(audit.keep_bodies_days))):

@@ -24,15 +24,20 @@ _SIZE = """
 
 
 class PostgresUpkeep:
-    def __init__(self, url: PostgresUrl, stop: threading.Event | None) -> None:
+    def __init__(self, url: PostgresUrl, stop: threading.Event | None, seal_key: str | None = None) -> None:
         self._url = url
         self._stop = stop
+        self._seal_key = seal_key
 
     def identity(self) -> Hashable:
         return self._url
 
     def check_files(self) -> None:
         """They are the server's."""
+
+    def check_key(self) -> bool:
+        with self._session() as session:
+            return self._unlocked(session).notary is not None
 
     def make_room(self) -> None:
         """None is set aside."""
@@ -54,7 +59,7 @@ class PostgresUpkeep:
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         with self._session() as session:
-            return pruning.prune(Deleter(session), audit, node, is_thorough)
+            return pruning.prune(self._unlocked(session), audit, node, is_thorough)
 
     def count(self, subject: Subject) -> int:
         with self._session() as session:
@@ -62,7 +67,7 @@ class PostgresUpkeep:
 
     def erase(self, subject: Subject, node: str, timeout: float) -> Erased:
         with self._session() as session:
-            return erasure.erase(Deleter(session), subject, node)
+            return erasure.erase(self._unlocked(session), subject, node)
 
     def backup(self, target: Path) -> None:
         raise UserError(
@@ -74,6 +79,11 @@ class PostgresUpkeep:
     def query(self, sql: str) -> Iterator[QueryResult]:
         with self._session() as session:
             yield run_read_only(session, sql)
+
+    def _unlocked(self, session: BlockingSession) -> Deleter:
+        deleter = Deleter(session)
+        deleter.unlock(self._seal_key)
+        return deleter
 
     def _session(self) -> AbstractContextManager[BlockingSession]:
         return open_blocking_session(self._url, self._stop)

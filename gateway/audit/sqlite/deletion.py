@@ -11,14 +11,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gateway.audit.record import ContentMissing, without_content
+from gateway.audit.record import timestamp, without_content
+from gateway.audit.seal import KeyNeeded, Removal
 from gateway.audit.search.source import LAST_SEQ, Segment, gaps
-from gateway.audit.sqlite.database import checkpoint, is_migrated, open_for_deleting
+from gateway.audit.sqlite.database import add_event, checkpoint, is_migrated, open_for_deleting
 from gateway.audit.sqlite.reserve import Reserve
+from gateway.audit.sqlite.tags import is_sealed
 from gateway.audit.store import StoreError
-from gateway.core.jsonio import dumps, loads
+from gateway.core.jsonio import Json, dumps, loads
+
+if TYPE_CHECKING:
+    from gateway.audit.seal.removals import Notary
 
 IN_BATCH = "IN (SELECT value FROM json_each(?))"
 
@@ -36,6 +41,11 @@ _CONTENT_BYTES = """
 _FOLLOWING = """
     SELECT max(request) FROM (SELECT request FROM body WHERE request > ? AND request <= ? ORDER BY request LIMIT ?)
 """
+_DELETE_SALTS = {
+    "erased": f"UPDATE request_proof SET content_salt = NULL, sender_salt = NULL WHERE request {IN_BATCH}",
+    "pruned": f"UPDATE request_proof SET content_salt = NULL WHERE request {IN_BATCH}",
+    "deleted": f"DELETE FROM request_proof WHERE request {IN_BATCH}",
+}
 _PIECE_BYTES = "coalesce((SELECT length(CAST(json AS BLOB)) FROM piece WHERE piece.id = value), 0)"
 
 
@@ -43,6 +53,8 @@ class Deleter:
     def __init__(self, database: Path, stop: threading.Event | None = None) -> None:
         self.database = database
         self.connection = open_for_deleting(database)
+        self.notary: Notary | None = None  # of a sealed log, after `unlock`
+        self._events: dict[int, tuple[str, str, str]] = {}  # the time, node and kind of those that it has added
         self._stop = stop or threading.Event()
         self._reserve = Reserve(database)
         self._checkpointed_at = 0.0
@@ -59,6 +71,17 @@ class Deleter:
 
     def close(self) -> None:
         self.connection.close()
+
+    def unlock(self, seal_key: str | None) -> None:
+        """Before deleting. Raises `UserError` where the log is sealed and this is not its key."""
+        if not is_sealed(self.connection):
+            return
+        if seal_key is None:
+            raise KeyNeeded
+        from gateway.audit.seal.removals import Notary
+        from gateway.audit.sqlite.seal import SqliteSealStore
+
+        self.notary = Notary(SqliteSealStore.of(self), seal_key)
 
     def value(self, query: str, *values: Any) -> Any:
         return self.connection.execute(query, values).fetchall()[0][0]
@@ -111,9 +134,29 @@ class Deleter:
         """What a transaction deletes is first written to the write-ahead log as zeroes, so it must fit on the disk."""
         return max(_BYTES_PER_ROW, min(_BATCH_BYTES, self._reserve.free_bytes // 8))
 
-    def delete_content(self, batch: str, reason: ContentMissing) -> int:
-        """Within a transaction. Returns how many of the requests had any. Their pieces are left to `sweep_pieces`."""
+    def add_event(self, node: str, kind: str, detail: Json) -> int:
+        """Within a transaction, as is `update_event`."""
+        at = timestamp()
+        add_event(self.connection, node, kind, detail, at)
+        id: int = self.value("SELECT last_insert_rowid()")
+        self._events[id] = at, node, kind
+        self._seal_event(id, detail)
+        return id
+
+    def update_event(self, id: int, detail: Json) -> None:
+        self.connection.execute("UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), id))
+        self._seal_event(id, detail)
+
+    def _seal_event(self, id: int, detail: Json) -> None:
+        if self.notary:
+            self.notary.note_event(id, (*self._events[id], dumps(detail).decode()))
+
+    def delete_content(self, batch: str, removal: Removal) -> int:
+        """First in its transaction. Returns how many of the requests had any. Pieces are left to `sweep_pieces`."""
+        if self.notary:
+            self.notary.note_removal(loads(batch), removal)
         if is_migrated(self.connection):
+            self.connection.execute(_DELETE_SALTS[removal], (batch,))
             self.connection.execute(
                 "UPDATE attempt SET changes = without_content(changes)"
                 f" WHERE request {IN_BATCH} AND instr(changes, '.')",
@@ -122,7 +165,7 @@ class Deleter:
             self.connection.execute(
                 "UPDATE request SET content_missing = coalesce(content_missing, ?), last_piece = NULL"
                 f" WHERE seq {IN_BATCH}",
-                (reason, batch),
+                ("erased" if removal == "erased" else "pruned", batch),
             )
         self.connection.execute(f"DELETE FROM reply WHERE request {IN_BATCH}", (batch,))
         self.connection.execute(f"DELETE FROM error_detail WHERE request {IN_BATCH}", (batch,))

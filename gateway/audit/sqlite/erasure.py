@@ -5,14 +5,14 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from gateway.audit.sqlite.database import add_event, copies_from_upgrades, is_migrated
+from gateway.audit.sqlite.database import copies_from_upgrades, is_migrated
 from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
 from gateway.audit.sqlite.scrub import scrub
 from gateway.audit.sqlite.user_spend import erase_user_spend
 from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import Erased, Subject
 from gateway.core.errors import UserError
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import Json
 
 _COLUMNS = {"key": "key_name", "user": "end_user", "request": "id"}
 
@@ -22,11 +22,12 @@ def count_requests(connection: sqlite3.Connection, subject: Subject) -> int:
     return int(connection.execute(query, (subject.as_logged,)).fetchall()[0][0])
 
 
-def erase(database: Path, subject: Subject, node: str, timeout: float) -> Erased:
+def erase(database: Path, subject: Subject, node: str, timeout: float, seal_key: str | None = None) -> Erased:
     """Waits up to `timeout` seconds for readers. Not for a process that has the database open: see `scrub`."""
     file = os.open(database, os.O_RDWR)
     try:
         with closing(Deleter(database)) as deleter:
+            deleter.unlock(seal_key)
             if not deleter.value("PRAGMA auto_vacuum"):
                 raise UserError(
                     f"{database} has had auto_vacuum turned off, which `erase` needs. Stop the gateway and run"
@@ -36,17 +37,14 @@ def erase(database: Path, subject: Subject, node: str, timeout: float) -> Erased
             # A user's id is itself among what is erased.
             detail: Json = {"by": subject.kind} | ({} if subject.kind == "user" else {subject.kind: subject.name})
             with deleter.transaction():
-                add_event(deleter.connection, node, "erase", {**detail, "requests": len(requests), "complete": False})
-                event = deleter.value("SELECT last_insert_rowid()")
+                event = deleter.add_event(node, "erase", {**detail, "requests": len(requests), "complete": False})
             if is_migrated(deleter.connection):
                 erase_user_spend(deleter, subject)
             erased, kept = _delete(deleter, requests)
             is_complete = scrub(deleter, file, timeout) and empty_wal(deleter, timeout)
             detail.update(requests=len(requests), messages_erased=erased, messages_kept=kept, complete=is_complete)
             with deleter.transaction():
-                deleter.connection.execute(
-                    "UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event)
-                )
+                deleter.update_event(event, detail)
             copies = [f"{copy}, a copy made before an upgrade" for copy in copies_from_upgrades(database)]
             return Erased(len(requests), erased, kept, is_complete, copies)
     finally:

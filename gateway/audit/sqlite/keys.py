@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.key_store import KeyChange, Secret, StoredKey
+from gateway.audit.key_store import KeyChange, Secret, StoredKey, tag_of_event
+from gateway.audit.record import timestamp
 from gateway.audit.sqlite.database import add_event, open_for_reading, open_for_writing, store_errors, transaction
+from gateway.audit.sqlite.tags import tag_last_event
 from gateway.core.jsonio import dumps, loads
 
 _SELECT = "SELECT name, rules, secrets, created_at, revoked_at, revision FROM managed_key"
@@ -19,7 +21,8 @@ _HAS_HISTORY = """
 
 
 class SqliteKeyStore:
-    def __init__(self, database: Path, is_writable: bool) -> None:
+    def __init__(self, database: Path, is_writable: bool, seal_key: str | None = None) -> None:
+        self._seal_key = seal_key
         self._connection = open_for_writing(database) if is_writable else open_for_reading(database)
 
     def changed_since(self, revision: int) -> list[StoredKey]:
@@ -36,7 +39,10 @@ class SqliteKeyStore:
             ((revision,),) = connection.execute("SELECT coalesce(max(revision), 0) + 1 FROM managed_key").fetchall()
             secrets = dumps([list(secret) for secret in key.secrets])
             connection.execute(_PUT, (name, dumps(key.rules), secrets, key.created_at, key.revoked_at, revision))
-            add_event(connection, node, "key", event)
+            at = timestamp()
+            add_event(connection, node, "key", event, at)
+            if self._seal_key:
+                tag_last_event(connection, tag_of_event(self._seal_key, at, node, event))
         return key._replace(revision=revision)
 
     def close(self) -> None:

@@ -4,13 +4,12 @@ import time
 from typing import TYPE_CHECKING
 
 from gateway.audit.record import timestamp
-from gateway.audit.sqlite.database import add_event, is_migrated
+from gateway.audit.sqlite.database import is_migrated
 from gateway.audit.sqlite.deletion import IN_BATCH, Deleter
 from gateway.audit.sqlite.key_activity import note_key_use
 from gateway.audit.sqlite.user_spend import delete_past_months
 from gateway.audit.sqlite.wal import empty_wal
 from gateway.audit.store import Pruned
-from gateway.core.jsonio import dumps
 
 if TYPE_CHECKING:
     from gateway.config.schema import Audit
@@ -41,10 +40,9 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True)
         counts[kind] += count
         detail = {**counts, "keep_days": audit.keep_days, "keep_bodies_days": audit.keep_bodies_days}
         if event is None:
-            add_event(connection, node, "prune", detail)
-            event = deleter.value("SELECT last_insert_rowid()")
+            event = deleter.add_event(node, "prune", detail)
         else:
-            connection.execute("UPDATE event SET detail = ? WHERE rowid = ?", (dumps(detail).decode(), event))
+            deleter.update_event(event, detail)
 
     if audit.keep_days is not None:
         expired = deleter.ids(_ENDED_BEFORE, _cutoff(audit.keep_days))
@@ -53,13 +51,15 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True)
         for batch in deleter.batches(expired):
             with deleter.transaction():
                 connection.execute("UPDATE pruned SET seq = max(seq, coalesce((SELECT max(seq) FROM request), 0))")
-                deleter.delete_content(batch, "pruned")
+                deleter.delete_content(batch, "deleted")
                 connection.execute(f"DELETE FROM attempt WHERE request {IN_BATCH}", (batch,))
                 if is_migrated(connection):
                     connection.execute(f"DELETE FROM finding WHERE request {IN_BATCH}", (batch,))
                 record("requests", connection.execute(f"DELETE FROM request WHERE seq {IN_BATCH}", (batch,)).rowcount)
         if expired and is_migrated(connection):
             _delete_endings(deleter)
+        if expired and deleter.notary:
+            deleter.notary.trim()
     if audit.keep_bodies_days is not None:
         with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT 1 FROM body WHERE request = seq)"
         for batch in deleter.batches(deleter.ids(with_body, _cutoff(audit.keep_bodies_days))):

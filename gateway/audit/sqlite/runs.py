@@ -9,7 +9,7 @@ import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.audit.record import timestamp
+from gateway.audit.record import INTERRUPTION, timestamp
 from gateway.audit.sqlite.database import is_migrated, transaction
 from gateway.audit.sqlite.files import beside
 from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS
@@ -17,7 +17,7 @@ from gateway.audit.store import Spend
 from gateway.core.account import Account
 from gateway.core.jsonio import loads
 
-_REASON = "The gateway stopped before the request ended"
+# gateway/audit/seal/judging.py accepts exactly these changes to a row, and no other, without the writer's tag.
 _NAME_LAST_UPSTREAM = """
     UPDATE request SET (upstream, upstream_model) = (
         SELECT attempt.upstream, attempt.upstream_model FROM attempt WHERE request = seq ORDER BY number DESC
@@ -66,7 +66,7 @@ def close_dead_runs(connection: sqlite3.Connection, database: Path) -> Interrupt
         unfinished = connection.execute(
             "SELECT :reason, seq FROM request"
             " WHERE started_at >= datetime(:since, '-1 day') AND run = :run AND outcome = 'running'",
-            {"reason": _REASON, "since": started_at, "run": run},
+            {"reason": INTERRUPTION, "since": started_at, "run": run},
         ).fetchall()
         with transaction(connection):
             spend += _charge(connection, [seq for _, seq in unfinished])
@@ -78,6 +78,11 @@ def close_dead_runs(connection: sqlite3.Connection, database: Path) -> Interrupt
         path.unlink(missing_ok=True)
         interrupted += len(unfinished)
     return Interrupted(interrupted, spend)
+
+
+def living_runs(connection: sqlite3.Connection, database: Path) -> list[int]:
+    runs = connection.execute("SELECT id FROM run").fetchall()
+    return [run for (run,) in runs if _is_locked(_lock_path(database, run))]
 
 
 def _charge(connection: sqlite3.Connection, requests: list[int]) -> list[Spend]:

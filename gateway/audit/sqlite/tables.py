@@ -8,6 +8,7 @@ from pathlib import Path
 from gateway.audit.sqlite.connection import open_for_command
 from gateway.audit.sqlite.database import open_for_deleting, store_errors
 from gateway.audit.sqlite.runs import close_dead_runs
+from gateway.audit.sqlite.tags import is_sealed
 from gateway.audit.store import Table
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
@@ -39,11 +40,12 @@ def read_tables(database: Path) -> Iterator[list[Table]]:
 def _table(connection: sqlite3.Connection, name: str) -> Table:
     source = 'main."' + name.replace('"', '""') + '"'
     ((size,),) = connection.execute(f"SELECT count(*) FROM {source}").fetchall()
-    return Table(name, size, _batches(connection, source))
+    columns = "rowid AS id, *" if name == "event" and is_sealed(connection) else "*"  # links name events by number
+    return Table(name, size, _batches(connection, f"SELECT {columns} FROM {source}"))
 
 
-def _batches(connection: sqlite3.Connection, source: str) -> Iterator[list[Json]]:
-    cursor = connection.execute(f"SELECT * FROM {source}")
+def _batches(connection: sqlite3.Connection, query: str) -> Iterator[list[Json]]:
+    cursor = connection.execute(query)
     columns = [column[0] for column in cursor.description]
     batch: list[Json] = []
     characters = 0

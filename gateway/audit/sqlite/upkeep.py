@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 
 class SqliteUpkeep:
-    def __init__(self, database: Path, stop: threading.Event | None) -> None:
+    def __init__(self, database: Path, stop: threading.Event | None, seal_key: str | None = None) -> None:
         self._database = database
         self._stop = stop
+        self._seal_key = seal_key
 
     def identity(self) -> Hashable:
         try:
@@ -33,6 +34,11 @@ class SqliteUpkeep:
 
     def check_files(self) -> None:
         refuse_foreign_wal(self._database)
+
+    def check_key(self) -> bool:
+        with self._deleter() as deleter:
+            deleter.unlock(self._seal_key)
+            return deleter.notary is not None
 
     def make_room(self) -> None:
         Reserve(self._database).release_if_needed()
@@ -52,6 +58,7 @@ class SqliteUpkeep:
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         with self._deleter() as deleter:
+            deleter.unlock(self._seal_key)
             return pruning.prune(deleter, audit, node, is_thorough)
 
     def count(self, subject: Subject) -> int:
@@ -60,7 +67,7 @@ class SqliteUpkeep:
 
     def erase(self, subject: Subject, node: str, timeout: float) -> Erased:
         with store_errors():
-            return erasure.erase(self._database, subject, node, timeout)
+            return erasure.erase(self._database, subject, node, timeout, self._seal_key)
 
     def backup(self, target: Path) -> None:
         open_for_reading(self._database, may_be_older=True).close()

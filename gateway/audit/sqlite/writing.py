@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import filterfalse
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.audit.body import Body, Digest
 from gateway.audit.record import Record, without_content
@@ -29,9 +29,13 @@ from gateway.audit.sqlite.files import OpenFiles, refuse_foreign_wal
 from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.sqlite.runs import Run, close_dead_runs
 from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS, spend_since
+from gateway.audit.sqlite.tags import PUT_PROOF, refuse_if_sealed, tag_last_event
 from gateway.audit.store import Condition, Event, Spend, StoreUnavailable
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
+
+if TYPE_CHECKING:
+    from gateway.audit.seal.proving import Proven, Prover
 
 # Columns, which are also the names of the records' attributes.
 _KNOWN_AT_START = (
@@ -58,6 +62,7 @@ _INSERT_REQUEST = (
     f"INSERT INTO request (seq, run, node, conversation_id, last_piece, outcome, {_KNOWN_AT_START})"
     f" VALUES (?, ?, ?, ?, ?, 'running', {_marks(_KNOWN_AT_START)})"
 )
+_CONVERSATION_ID = 3  # its place among those values
 _SET_ACCOUNTS = "UPDATE request SET team = ?, user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
 _SET_RESPONSE_DIGEST = "UPDATE request SET response_digest = ? WHERE seq = ?"
@@ -73,7 +78,7 @@ _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq
 _STATEMENTS = (
     _INSERT_REQUEST, _SET_ACCOUNTS, _SET_CONTENT_MISSING, _SET_RESPONSE_DIGEST, _INSERT_BODY, _INSERT_FINDING,
     _PUT_ATTEMPT, _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND,
-    FORGET_USER_BUDGETS,
+    FORGET_USER_BUDGETS, PUT_PROOF,
 )  # fmt: skip
 _place_of = {statement: place for place, statement in enumerate(_STATEMENTS)}.__getitem__
 _seq_of = attrgetter("seq")
@@ -96,7 +101,7 @@ sqlite3.register_adapter(bytes, bytes)
 class SqliteStore:
     """One gateway's hold on the file. Its methods block, and take one caller at a time, from any thread."""
 
-    def __init__(self, database: Path, sync: str, node: str) -> None:
+    def __init__(self, database: Path, sync: str, node: str, seal_key: str | None = None) -> None:
         self._node = node
         self._database = database
         self._reserve = Reserve(database)
@@ -106,6 +111,12 @@ class SqliteStore:
         self._cursor = connection.cursor()
         connection.execute(f"PRAGMA synchronous = {sync}")
         connection.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")
+        try:
+            self._prover = _prover(connection, database, node, seal_key)
+        except BaseException:
+            connection.close()
+            raise
+        self._proven: list[Proven] = []  # in the transaction under way
         self._run = Run(connection, database)
         self.interrupted_at_start = close_dead_runs(connection, database).requests
         self._files = OpenFiles(database)
@@ -162,18 +173,24 @@ class SqliteStore:
                 if has_new_rows:
                     self._notice_other_writers()
                 conversations = Conversations(cursor)
-                written = [(record, *self._collect(record, rows, conversations)) for record in records]
+                collect = self._collect_with_proof if self._prover else self._collect
+                written = [(record, *collect(record, rows, conversations)) for record in records]
                 for statement in sorted(rows, key=_place_of):
                     cursor.executemany(statement, rows[statement])
                 for event in events:
                     add_event(self._connection, self._node, event.kind, event.detail, event.at)
+                    if self._prover:
+                        tag_last_event(self._connection, self._prover.tag_event(*event))
         except BaseException as error:
             self._piece_ids.clear()  # some were rolled back
+            self._proven.clear()
             if isinstance(error, sqlite3.Error):
                 raise as_store_error(error) from error
             raise
         for record, seq, is_settled in written:
             record.seq, record.is_settled, record.body = seq, is_settled, None
+        while self._proven:
+            self._proven.pop().note_committed()
 
     def checkpoint(self) -> None:
         """Copy the WAL into the file. It may run beside `write`."""
@@ -264,6 +281,18 @@ class SqliteStore:
                 rows[FORGET_USER_BUDGETS].append((seq,))
         return seq, has_ended
 
+    def _collect_with_proof(
+        self, record: Record, rows: dict[str, list[Any]], conversations: Conversations
+    ) -> tuple[int, bool]:
+        assert self._prover
+        record = self._prover.hold_still(record)
+        seq, has_ended = self._collect(record, rows, conversations)
+        conversation_id = rows[_INSERT_REQUEST][-1][_CONVERSATION_ID] if record.seq is None else None
+        proven = self._prover.prove(record, conversation_id)
+        rows[PUT_PROOF].append((seq, *proven.proof))
+        self._proven.append(proven)
+        return seq, has_ended
+
     def _collect_start(
         self, record: Record, seq: int, rows: dict[str, list[Any]], conversations: Conversations
     ) -> None:
@@ -308,8 +337,20 @@ class SqliteStore:
         return fields, list(map(id_of, body.messages))
 
 
-def open_store(database: Path, sync: str, node: str) -> SqliteStore:
+def _prover(connection: sqlite3.Connection, database: Path, node: str, seal_key: str | None) -> "Prover | None":
+    if seal_key is None:
+        refuse_if_sealed(connection)
+        return None
+    from gateway.audit.seal.adoption import begin_if_unsealed
+    from gateway.audit.seal.proving import Prover
+    from gateway.audit.sqlite.seal import SqliteSealStore
+
+    begin_if_unsealed(SqliteSealStore.on(connection, database), seal_key)
+    return Prover(seal_key, node)
+
+
+def open_store(database: Path, sync: str, node: str, seal_key: str | None = None) -> SqliteStore:
     try:
-        return SqliteStore(database, sync, node)
+        return SqliteStore(database, sync, node, seal_key)
     except (sqlite3.Error, OSError) as error:
         raise UserError(f"{database} cannot be written: {error}") from None

@@ -1,0 +1,155 @@
+"""What is hashed, and how. A change here that alters the digest of an existing row breaks every sealed log."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
+
+from gateway.audit.record import without_content
+from gateway.core.jsonio import Json, loads
+
+# In alphabetical order. A null is left out, so a column can be added without changing the digests of older rows.
+REQUEST_COLUMNS = (
+    "cached_tokens", "client_request_id", "completion_tokens", "cost", "duration_ms", "endpoint", "error",
+    "finish_reason", "first_token_ms", "id", "key_name", "model", "node", "outcome", "prompt_tokens", "queue_ms",
+    "response_digest", "started_at", "status", "stream", "team", "upstream", "upstream_model", "usage_estimated",
+    "user_agent", "waited_for",
+)  # fmt: skip
+ATTEMPT_COLUMNS = (
+    "changes", "cost", "duration_ms", "error", "error_code", "number", "outcome", "private", "prompt_tokens",
+    "resumed_at", "started_at", "status", "upstream", "upstream_model", "upstream_request_id",
+)  # fmt: skip
+FINDING_COLUMNS = ("action", "detector", "guard", "number", "position")
+SENDER_COLUMNS = ("end_user", "client_ip", "conversation_id")
+# Those of REQUEST_COLUMNS that are null while a request runs.
+END_COLUMNS = frozenset((
+    "cached_tokens", "completion_tokens", "cost", "duration_ms", "error", "finish_reason", "first_token_ms",
+    "prompt_tokens", "queue_ms", "status", "upstream", "upstream_model", "usage_estimated", "waited_for",
+))  # fmt: skip
+SALT_BYTES = 16
+# In place of `conversation_id` in a request's first write to PostgreSQL, which only then works it out.
+UNKNOWN_CONVERSATION = 0
+
+encode = msgpack.encode
+
+
+def sha256(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def digest_of(*values: Any) -> bytes:
+    return sha256(encode(values))
+
+
+class SealKey:
+    """Its `repr` does not show the secret."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode(errors="surrogateescape")
+
+    def sign(self, *values: Any) -> bytes:
+        return hmac.digest(self._secret, encode(values), "sha256")
+
+    def has_signed(self, mac: object, *values: Any) -> bool:
+        return type(mac) is bytes and hmac.compare_digest(mac, self.sign(*values))
+
+
+def plain(value: Any) -> Any:
+    """A value as it is in either store."""
+    kind = type(value)
+    if kind is str:
+        return value.replace("\0", "\u2400")
+    if kind is bool or (kind is float and value.is_integer() and abs(value) < 2**63):
+        return int(value)
+    return value
+
+
+def named(names: Sequence[str], values: Iterable[Any]) -> Json:
+    return {name: plain(value) for name, value in zip(names, values, strict=True) if value is not None}
+
+
+class Facts(NamedTuple):
+    """What erasure leaves of a request."""
+
+    request: Json
+    attempts: list[Json]
+    findings: list[Json]
+
+    def digest(self, sender: bytes, content: bytes) -> bytes:
+        return digest_of(*self, sender, content)
+
+
+def facts_of(request: Json, attempts: Iterable[Sequence[Any]], findings: Iterable[Sequence[Any]]) -> Facts:
+    described = [named(ATTEMPT_COLUMNS, attempt) for attempt in attempts]
+    for attempt in described:
+        if changes := attempt.get("changes"):
+            attempt["changes"] = _names(without_content(changes) if "." in changes else changes)
+    return Facts(request, described, [named(FINDING_COLUMNS, finding) for finding in findings])
+
+
+def changes_of(attempts: Iterable[Sequence[Any]]) -> list[list[str] | None]:
+    return [None if changes is None else _names(changes) for changes, *_ in attempts]
+
+
+def _names(changes: str) -> list[str]:
+    if changes == "[]":
+        return []
+    names = loads(changes)
+    if type(names) is not list:
+        raise ValueError("`changes` is not a list")
+    return list(map(plain, names))
+
+
+class Content(NamedTuple):
+    body: list[Any] | None  # from `outline_of`
+    reply: bytes | None  # its digest
+    details: dict[int, str]  # by the attempt's number
+
+
+NO_CONTENT = Content(None, None, {})
+
+
+def outline_of(fields: Iterable[tuple[str, bytes | list[bytes]]], messages: list[bytes], rest: bytes) -> list[Any]:
+    """A body, given the digests of its pieces and of its other fields."""
+    described = [[name, [sha256(b"".join(value))] if isinstance(value, list) else value] for name, value in fields]
+    return [described, sha256(b"".join(messages)), rest]
+
+
+def commit_to_sender(salt: bytes, sender: Iterable[Any]) -> bytes:
+    return hmac.digest(salt, encode(list(map(plain, sender))), "sha256")
+
+
+def commit_to_content(salt: bytes, missing: str | None, content: Content, attempts: Iterable[Sequence[Any]]) -> bytes:
+    details = [(number, plain(text)) for number, text in sorted(content.details.items())]
+    return hmac.digest(salt, encode((missing, content.body, content.reply, details, changes_of(attempts))), "sha256")
+
+
+class Proof(NamedTuple):
+    """A row of `request_proof`."""
+
+    sender_salt: bytes | None
+    content_salt: bytes | None
+    sender: bytes
+    content: bytes
+    version: int  # rises with each write; 0 for a request from before the seal
+    tag: bytes | None  # until it has joined the chain
+
+
+class EventRow(NamedTuple):
+    at: str
+    node: str
+    kind: str
+    detail: str
+
+    @property
+    def digest(self) -> bytes:
+        return digest_of(*map(plain, self))
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} at {self.at}"
+
+    def tag(self, key: SealKey) -> bytes:
+        return key.sign("event", self.digest)

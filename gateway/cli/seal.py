@@ -1,0 +1,96 @@
+"""`gateway verify` and `gateway reseal`."""
+
+import socket
+import sys
+from pathlib import Path
+
+import click
+
+from gateway.audit.location import Database
+from gateway.audit.opening import open_seal_store
+from gateway.audit.seal import KEY_VARIABLE, resealing
+from gateway.audit.seal.chain import Head
+from gateway.audit.seal.format import SealKey
+from gateway.audit.seal.store import SealStore
+from gateway.audit.seal.verifying import Verification
+from gateway.cli.database import changing, database_option, explained, key_from_variable, locate, seal_key_of
+from gateway.cli.options import config_option
+from gateway.cli.output import counted, one_line
+from gateway.core.errors import UserError
+
+_NEW_KEY_VARIABLE = "GATEWAY_NEW_SEAL_KEY"
+
+
+@click.command()
+@click.option("--head", metavar="HEAD", help="A head noted earlier, which must be part of the chain.")
+@config_option
+@database_option
+def verify(head: str | None, config_path: Path, database: Database | None) -> None:
+    """Check that the sealed audit log is as it was written.
+
+    Prints the chain's head last. Otherwise it names what was changed, removed or added, and exits with 1. The key is
+    GATEWAY_SEAL_KEY, or else audit.seal_key. The gateway can go on serving.
+    """
+    noted = None if head is None else Head.parse(head)
+    path, key = locate(config_path, database), SealKey(_required_key(config_path, database))
+    with explained(path), open_seal_store(path, is_writable=False) as store:
+        verification, problems = _check(store, key, noted)
+    tally = verification.tally
+    click.echo(f"The seal began at {verification.chain.state.began_at[:19]} UTC.")
+    click.echo(f"Sealed and intact: {counted(tally.requests, 'request')} and {counted(tally.events, 'event')}.")
+    for count, wording in (
+        (tally.earlier, "From before the seal, and taken as found"),
+        (tally.corrected, "With an end that was corrected after it was sealed"),
+        (tally.erased, "Erased"),
+        (tally.pruned, "Without their content, by retention"),
+        (tally.deleted, "Lately deleted by retention"),
+    ):
+        if count:
+            click.echo(f"{wording}: {counted(count, 'request')}.")
+    click.echo(f"Not yet sealed: {counted(tally.unsealed, 'recent row')}.")
+    if problems:
+        raise UserError(f"The log is NOT intact: {counted(problems, 'problem')}.")
+    click.echo(f"The log is intact. Its head is\n{verification.chain.head}")
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Go on although the log is not intact, and take it as it is.")
+@click.option("--off", is_flag=True, help="Remove the seal, and begin no new one.")
+@config_option
+@database_option
+def reseal(force: bool, off: bool, config_path: Path, database: Database | None) -> None:
+    """Verify the audit log, and seal it anew, with the key in GATEWAY_NEW_SEAL_KEY if that is set.
+
+    Stop every gateway first. Heads noted earlier are not part of the new chain.
+    """
+    path, secret = locate(config_path, database), _required_key(config_path, database)
+    key, new_key = SealKey(secret), SealKey(key_from_variable(_NEW_KEY_VARIABLE) or secret)
+    with changing(path, secret), open_seal_store(path) as store:
+        resealing.require_no_gateway(store)
+        verification, problems = _check(store, key, None)
+        if problems and not force:
+            raise UserError("Nothing was changed: the log is NOT intact. --force takes it as it is.")
+        click.echo(f"The old chain's last head is {verification.chain.head}")
+        head = resealing.reseal(store, key, None if off else new_key, socket.gethostname(), problems)
+    if head:
+        click.echo(f"The log is sealed anew. Its head is\n{head}")
+    else:
+        click.echo("The seal is removed. Take audit.seal_key out of the file, or the next start begins a new one.")
+
+
+def _required_key(config_path: Path, database: Database | None) -> str:
+    if key := seal_key_of(config_path, database):
+        return key
+    raise UserError(f"This needs the seal's key: `audit.seal_key` in the configuration file, or {KEY_VARIABLE}.")
+
+
+def _check(store: SealStore, key: SealKey, noted: Head | None) -> tuple[Verification, int]:
+    """Prints each problem, and returns how many there were."""
+    problems = 0
+    with store.snapshot():
+        verification = Verification(store, key)
+        with click.progressbar(length=verification.size(), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+            for problem in verification.problems(noted, bar.update):
+                problems += 1
+                click.echo(one_line(problem))
+    return verification, problems

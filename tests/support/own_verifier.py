@@ -1,0 +1,125 @@
+"""A verifier written from "The format" in docs/seal.md, for a log with nothing unsealed. It imports no gateway code."""
+
+import hashlib
+import hmac
+import json
+import re
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+
+from msgspec.msgpack import encode
+
+from testbed.harness import ROOT
+from testbed.postgres import query
+
+
+def listed_on_the_page(table):
+    page = (ROOT / "docs/seal.md").read_text()
+    return sorted(re.findall(r"`(\w+)`", re.search(rf"^\| `{table}` \|(.*)", page, re.MULTILINE)[1]))
+
+
+def plain(value):
+    if isinstance(value, datetime):
+        return value.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+    if isinstance(value, str):
+        return value.replace("\0", "\u2400")
+    return int(value) if isinstance(value, bool | float) and value == int(value) else value
+
+
+def rows(log, sql):
+    if log.is_postgres:
+        found = query(log.location, sql)
+    else:
+        with closing(sqlite3.connect(log.location)) as connection:
+            connection.row_factory = sqlite3.Row
+            found = connection.execute(sql).fetchall()
+    return [{name: plain(value) for name, value in dict(row).items()} for row in found]
+
+
+def sha256(data):
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data).digest()
+
+
+def mac(key, *values):
+    return hmac.digest(key, encode(values), "sha256")
+
+
+def as_map(table, row):
+    return {name: row[name] for name in listed_on_the_page(table) if row[name] is not None}
+
+
+def verified_head(log, secret):
+    key = secret.encode()
+    (seal,) = rows(log, "SELECT * FROM seal")
+    assert seal["mac"] == mac(key, "state", seal["state"])
+    state = json.loads(seal["state"])
+    number, previous = state["base"].split(":")
+    number, previous = int(number), bytes.fromhex(previous)
+    requests, events = {}, {}
+    for link in rows(log, "SELECT * FROM seal_link ORDER BY number"):
+        number += 1
+        fields = [link[name] for name in ("kind", "target", "name", "version", "digest")]
+        previous = mac(key, "link", previous, number, *fields)
+        assert (link["number"], link["mac"]) == (number, previous)
+        (events if link["kind"] == "event" else requests).setdefault(link["target"], []).append(link)
+    assert state["head"] == f"{number}:{previous.hex()}" and state["adoption"] is None
+
+    stored = rows(log, f"SELECT {'id' if log.is_postgres else 'rowid AS id'}, at, node, kind, detail FROM event")
+    digests = {row.pop("id"): sha256(encode(list(row.values()))) for row in stored}
+    assert digests == {id: links[-1]["digest"] for id, links in events.items()}
+
+    stored = {row["seq"]: row for row in rows(log, "SELECT * FROM request")}
+    assert set(stored) == {seq for seq, links in requests.items() if all(each["kind"] != "deleted" for each in links)}
+    for seq, request in stored.items():
+        check_request(log, request, requests[seq])
+    return state["head"]
+
+
+def check_request(log, request, links):
+    def of(table, order="request"):
+        return rows(log, f"SELECT * FROM {table} WHERE request = {request['seq']} ORDER BY {order}")
+
+    (proof,) = of("request_proof")
+    attempts = [as_map("attempt", row) for row in of("attempt", "number")]
+    changes = [json.loads(each["changes"]) if "changes" in each else None for each in attempts]
+    for attempt, names in zip(attempts, changes, strict=True):
+        if names is not None:
+            attempt["changes"] = list(dict.fromkeys(re.sub(r"(?s)\..*", ".*", name) for name in names))
+    findings = [as_map("finding", row) for row in of("finding", "number")]
+    digest = sha256(encode([as_map("request", request), attempts, findings, proof["sender"], proof["content"]]))
+    assert digest == [link for link in links if link["kind"] == "request"][-1]["digest"]
+
+    sender = [request[name] for name in ("end_user", "client_ip", "conversation_id")]
+    if any(link["kind"] == "erased" for link in links):
+        assert sender == [None] * 3 and proof["sender_salt"] is None
+    else:
+        assert proof["sender"] == mac(proof["sender_salt"], *sender)
+
+    body = next((outline(log, row) for row in of("body")), None)
+    reply = next((sha256(row["json"]) for row in of("reply")), None)
+    details = [[row["attempt"], row["text"]] for row in of("error_detail", "attempt")]
+    if removals := [link for link in links if link["kind"] in ("erased", "pruned")]:
+        assert (body, reply, details, proof["content_salt"]) == (None, None, [], None)
+        assert changes == [attempt.get("changes") for attempt in attempts]
+        assert removals[-1]["digest"] == sha256(encode([request["content_missing"]]))
+    else:
+        assert proof["content_salt"]
+        assert proof["content"] == mac(proof["content_salt"], request["content_missing"], body, reply, details, changes)
+
+
+def outline(log, body):
+    digests = {row["id"]: sha256(row["json"]) for row in rows(log, "SELECT * FROM piece")}
+
+    def of_all(ids):
+        return sha256(b"".join(digests[id] for id in ids))
+
+    if log.is_postgres:
+        pieces = body["pieces"]
+        listed = json.loads(body["fields"]) if isinstance(body["fields"], str) else body["fields"]
+        fields = {name: pieces[first - 1 : last[0]] if last else pieces[first - 1] for name, first, *last in listed}
+        messages = pieces[body["first_message"] - 1 : body["last_message"]]
+    else:
+        fields, messages = json.loads(body["fields"]), json.loads(body["messages"])
+    described = [[name, [of_all(ids)] if isinstance(ids, list) else digests[ids]] for name, ids in fields.items()]
+    return [described, of_all(messages), sha256(body["rest"])]
