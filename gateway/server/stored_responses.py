@@ -78,9 +78,7 @@ class StoredResponses:
         limits, previous = self._gateway.config.limits, located.previous
         history = await self._read(self._log.history(previous.seq)) if previous else History(None, [])
         replies = await self._read(self._log.replies([response.seq for response in located.responses.values()]))
-        restored, size = await beside_the_loop_if(
-            located.size > LARGE_BYTES, lambda: _rebuild(located, history, replies)
-        )
+        restored, size = await beside_the_loop_if(located.size > LARGE_BYTES, _rebuild, located, history, replies)
         if size > limits.max_body_bytes:
             raise too_large(limits, _WITH_HISTORY)
         given = sent["input"] if type(sent.get("input")) is list else [sent.get("input")]

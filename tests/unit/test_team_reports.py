@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from gateway.audit.opening import open_reader
-from gateway.dashboard import pages
+from gateway.dashboard import listing, overview
+from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
 from gateway.server.instruments import Traffic
 from gateway.server.logs import ProcessLog
@@ -43,19 +44,19 @@ def test_the_commands(log):
 async def test_the_dashboard_shows_teams_only_where_there_are_some(log):
     async def shown(teams, **query):
         async with open_reader(log.path) as reader:
-            listing = await pages.listing(reader, query)
+            listed = await listing.requests(reader, query)
             contexts = {
-                "overview.html": await pages.summary(reader, {}) | LIVE,
-                "requests.html": listing | {"known": {"team": teams}},
-                "request.html": await pages.one(reader, listing["rows"][0]["id"], {}),
+                "overview.html": await overview.summary(reader, {}) | LIVE,
+                "requests.html": listed | {"known": {"team": teams, "guard": []}},
+                "request.html": await request_page.page(reader, listed["rows"][0]["id"], {}),
             }
         return [render(name, context).decode() for name, context in contexts.items()]
 
     log.add("Hello")
     assert not any("team" in page.lower() for page in await shown([]))
     log.write(*traffic())
-    overview, requests, request = await shown(["r&d", "sales"], team="r&d")
-    assert "By team" in overview and 'team=r%26d">r&amp;d</a>' in overview
+    summary, requests, request = await shown(["r&d", "sales"], team="r&d")
+    assert "By team" in summary and 'team=r%26d">r&amp;d</a>' in summary
     assert 'name="team" value="r&amp;d"' in requests and '<option value="sales">' in requests
     assert [key for key in ("ann", "bob", "cat", "app") if f">{key}<" in requests] == ["ann", "bob"]
     assert 'team=r%26d">r&amp;d</a>' in request
@@ -63,8 +64,7 @@ async def test_the_dashboard_shows_teams_only_where_there_are_some(log):
 
 def test_the_metrics():
     counted = Traffic()
-    for each in traffic():
-        counted.add(each, "chat")
+    counted.add(traffic(), "chat")
 
     def metric(name, **labels):
         return counted.registry.get_sample_value(f"gateway_team_{name}_total", labels)
