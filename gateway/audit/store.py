@@ -232,7 +232,7 @@ class ReadableStore(Protocol):
     async def conversations(self, filters: Filters, limit: int, before: str | None = None) -> Page:
         """Each `Conversation` that has a request which passes the filters, by the latest such request.
 
-        Its totals are those of all its requests. May raise `InvalidCursor`.
+        Its totals are those of all its requests, and `request_id` is that latest one's. May raise `InvalidCursor`.
         """
 
     async def turns(self, conversation_id: str, first: int, limit: int) -> Turns | None:

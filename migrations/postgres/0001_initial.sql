@@ -316,7 +316,9 @@ BEGIN
                 (SELECT turn ->> 1 <> '' AND strpos(json, turn ->> 1) > 0 FROM reply WHERE reply.request = seq)
                     IS TRUE AS is_quoted
             FROM request JOIN body ON body.request = seq
-            WHERE last_piece = history[cardinality(history)]
+            WHERE last_piece = coalesce(
+                    (SELECT id FROM piece WHERE sha256 = decode(turn ->> 2, 'hex')), history[cardinality(history)]
+                )
                 AND (key_name, end_user) IS NOT DISTINCT FROM (sent.key_name, sent.end_user)
             ORDER BY seq DESC LIMIT 20
         ) AS candidates

@@ -43,6 +43,17 @@ async def test_a_history_joins_the_request_that_it_continues(talk):
     assert talk.log.query(f"SELECT key_name, requests FROM conversations WHERE id = '{first}'") == [("ann", 4)]
 
 
+async def test_a_cache_mark_may_move_to_each_new_message(talk):
+    def marked(text):
+        return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
+
+    first = await talk(marked("Hi"), says="One")
+    assert await talk("Hi", "One", marked("More"), says="Two") == first
+    assert await talk([{"type": "text", "text": "More"}], "Two", marked("Trimmed"), says="Three") == first
+    assert await talk(marked("Trimmed"), "Three", marked("Two marks")) == first
+    assert await talk("Hi", "Never said", marked("More")) != first
+
+
 async def test_a_conversation_never_spans_keys_or_users(talk):
     own = await talk("Hi")
     assert await talk("Hi", "Hello", "More", key="sk-bob") != own
