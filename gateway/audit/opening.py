@@ -84,14 +84,17 @@ def open_index(database: Database, stop: threading.Event | None = None) -> Abstr
     return sqlite.open_index(database, stop)
 
 
-def open_seal_store(database: Database, is_writable: bool = True) -> AbstractContextManager["SealStore"]:
+def open_seal_store(
+    database: Database, is_writable: bool = True, stop: threading.Event | None = None
+) -> AbstractContextManager["SealStore"]:
+    """`stop` is as for `open_upkeep`."""
     if isinstance(database, PostgresUrl):
         from gateway.audit.postgres import seal as postgres
 
-        return postgres.open_seal_store(database)
+        return postgres.open_seal_store(database, stop)
     from gateway.audit.sqlite import seal as sqlite
 
-    return sqlite.open_seal_store(database, is_writable)
+    return sqlite.open_seal_store(database, is_writable, stop)
 
 
 def read_tables(database: Path) -> AbstractContextManager[list[Table]]:

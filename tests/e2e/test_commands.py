@@ -70,7 +70,10 @@ def test_check_warns_where_a_budget_can_be_escaped(tmp_path):
 
 def test_help_lists_every_command():
     listed = re.findall(r"^  (\w+) ", run_command("--help").stdout.partition("Commands:")[2], re.MULTILINE)
-    assert " ".join(listed) == "init check key serve route pull logs show usage sql prune erase backup"
+    assert (
+        " ".join(listed)
+        == "init check key serve route pull logs show usage export sql prune erase backup verify reseal"
+    )
 
 
 async def test_a_new_key_opens_the_gateway(start_gateway, scripted):

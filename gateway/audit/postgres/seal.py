@@ -1,5 +1,6 @@
 """The seal's tables in PostgreSQL, for gateway/audit/seal/."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -201,6 +202,6 @@ def _body(pieces: list[int], messages: list[int], places: str, first_place: int 
 
 
 @contextmanager
-def open_seal_store(url: PostgresUrl) -> Iterator[PostgresSealStore]:
-    with open_blocking_session(url) as session:
+def open_seal_store(url: PostgresUrl, stop: threading.Event | None = None) -> Iterator[PostgresSealStore]:
+    with open_blocking_session(url, stop) as session:
         yield PostgresSealStore(session)

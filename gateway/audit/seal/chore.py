@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 1
 _ROUND_SECONDS = 1  # at most, so that a stop does not wait for a long backlog
 _LAST_ROUND_SECONDS = 5
+_PATIENCE_SECONDS = 10  # past a round's time, for a database that is locked or does not answer
 _HEAD_SECONDS = 60
 
 
@@ -34,17 +36,24 @@ class SealChore:
         self._is_writable = is_writable
         self._thread = ThreadPoolExecutor(1, "seal")
         self._closing = ExitStack()
+        self._stop = threading.Event()
         self._store: SealStore | None = None
         self._chain: Chain | None = None  # as last seen
         self._logged: Head | None = None
         self._logged_at = -math.inf
         self._failure: str | None = None
+        self._is_cancelled = False
 
     async def seal(self, seconds: float = _ROUND_SECONDS) -> bool:
         """False where more is waiting."""
         if not self._is_writable():
             return True
-        return await asyncio.wrap_future(self._thread.submit(self._try_round, seconds))
+        self._stop.clear()
+        timer = asyncio.get_running_loop().call_later(seconds + _PATIENCE_SECONDS, self._stop.set)
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._try_round, seconds))
+        finally:
+            timer.cancel()
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -53,7 +62,10 @@ class SealChore:
                 if await self.seal():
                     await asyncio.sleep(_TICK_SECONDS)
         finally:
+            self._is_cancelled = True
+            self._stop.set()
             await self._disconnect()
+            self._is_cancelled = False
 
     async def finish(self) -> None:
         """Once the gateway has written its last row."""
@@ -71,19 +83,24 @@ class SealChore:
 
     def _try_round(self, seconds: float) -> bool:
         try:
-            is_done = self._round(seconds)
+            with ExitStack() as after_failure:
+                after_failure.push(self._closing)
+                is_done = self._round(seconds)
+                after_failure.pop_all()
         except Exception as error:
-            if self._failure != str(error):
+            if self._failure != str(error) and not self._is_cancelled:
                 is_expected = isinstance(error, StoreError | UserError | OSError)
                 log.error("Sealing the audit log failed, and will be tried again: %s", error, exc_info=not is_expected)
             self._failure = str(error)
-            self._close_store()
+            self._store = None
             return True
         self._failure = None
         return is_done
 
     def _round(self, seconds: float) -> bool:
-        store = self._store = self._store or self._closing.enter_context(open_seal_store(self._database))
+        if self._store is None:
+            self._store = self._closing.enter_context(open_seal_store(self._database, stop=self._stop))
+        store = self._store
         self._follow(Chain.require(store, self._key))
         is_done = Sealer(store, self._key).catch_up(seconds)
         self._chain = chain = Chain.require(store, self._key)

@@ -67,7 +67,11 @@ def plain(value: Any) -> Any:
 
 
 def named(names: Sequence[str], values: Iterable[Any]) -> Json:
-    return {name: plain(value) for name, value in zip(names, values, strict=True) if value is not None}
+    return {
+        name: value if type(value) is int or (type(value) is str and "\0" not in value) else plain(value)  # for speed
+        for name, value in zip(names, values, strict=True)
+        if value is not None
+    }
 
 
 class Facts(NamedTuple):

@@ -1,6 +1,7 @@
 """The seal's tables in SQLite, for gateway/audit/seal/."""
 
 import sqlite3
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
@@ -189,10 +190,10 @@ def _body(fields: str, messages: str, rest: bytes | None) -> StoredBody:
 
 
 @contextmanager
-def open_seal_store(database: Path, is_writable: bool) -> Iterator[SqliteSealStore]:
+def open_seal_store(database: Path, is_writable: bool, stop: threading.Event | None) -> Iterator[SqliteSealStore]:
     with store_errors():
         if is_writable:
-            with closing(Deleter(database)) as deleter:
+            with closing(Deleter(database, stop)) as deleter:
                 yield SqliteSealStore.of(deleter)
         else:
             with closing(open_for_reading(database)) as connection:

@@ -29,13 +29,13 @@ from gateway.audit.sqlite.files import OpenFiles, refuse_foreign_wal
 from gateway.audit.sqlite.reserve import Reserve
 from gateway.audit.sqlite.runs import Run, close_dead_runs
 from gateway.audit.sqlite.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS, spend_since
-from gateway.audit.sqlite.tags import PUT_PROOF, refuse_if_sealed, tag_last_event
+from gateway.audit.sqlite.tags import PUT_PROOF, prover_for, tag_last_event
 from gateway.audit.store import Condition, Event, Spend, StoreUnavailable
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 
 if TYPE_CHECKING:
-    from gateway.audit.seal.proving import Proven, Prover
+    from gateway.audit.seal.proving import Proven
 
 # Columns, which are also the names of the records' attributes.
 _KNOWN_AT_START = (
@@ -112,7 +112,7 @@ class SqliteStore:
         connection.execute(f"PRAGMA synchronous = {sync}")
         connection.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")
         try:
-            self._prover = _prover(connection, database, node, seal_key)
+            self._prover = prover_for(connection, database, node, seal_key)
         except BaseException:
             connection.close()
             raise
@@ -335,18 +335,6 @@ class SqliteStore:
             for name, value in body.fields.items()
         }
         return fields, list(map(id_of, body.messages))
-
-
-def _prover(connection: sqlite3.Connection, database: Path, node: str, seal_key: str | None) -> "Prover | None":
-    if seal_key is None:
-        refuse_if_sealed(connection)
-        return None
-    from gateway.audit.seal.adoption import begin_if_unsealed
-    from gateway.audit.seal.proving import Prover
-    from gateway.audit.sqlite.seal import SqliteSealStore
-
-    begin_if_unsealed(SqliteSealStore.on(connection, database), seal_key)
-    return Prover(seal_key, node)
 
 
 def open_store(database: Path, sync: str, node: str, seal_key: str | None = None) -> SqliteStore:
