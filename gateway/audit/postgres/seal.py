@@ -74,6 +74,9 @@ _DROP_TAGS = {
     "request": "UPDATE request_proof SET tag = NULL WHERE request = ANY ($1)",
     "event": "DELETE FROM event_tag WHERE event = ANY ($1)",
 }
+_REPLACE_SENDERS = """
+    UPDATE request_proof SET sender = ($2::bytea[])[array_position($1::bigint[], request)] WHERE request = ANY ($1)
+"""
 _LINK_TYPES = ("bigint", "text", "bigint", "text", "bigint", "bytea", "bytea")
 _PROOF_TYPES = ("bigint", "bytea", "bytea", "bytea", "bytea", "bigint", "bytea")
 
@@ -157,8 +160,9 @@ class PostgresSealStore:
     def add_proofs(self, proofs: dict[int, Proof]) -> None:
         self._insert("request_proof", _PROOF_TYPES, [(seq, *proof) for seq, proof in proofs.items()])
 
-    def replace_sender(self, seq: int, sender: bytes) -> None:
-        self._session.execute("UPDATE request_proof SET sender = $1 WHERE request = $2", sender, seq)
+    def replace_senders(self, senders: dict[int, bytes]) -> None:
+        if senders:
+            self._session.execute(_REPLACE_SENDERS, list(senders), list(senders.values()))
 
     def add_event(self, node: str, kind: str, detail: Json) -> None:
         Deleter(self._session).add_event(node, kind, detail)

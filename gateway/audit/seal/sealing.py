@@ -55,7 +55,7 @@ class Sealer:
 
     def _request_entries(self, seqs: list[int]) -> list[Entry]:
         """Content is not read: the link has the writer's commitment to it, against which `verify` finds any change."""
-        entries = []
+        entries, senders = [], {}
         history = history_of(self._store, "request", seqs)
         for request in self._store.requests(seqs):
             verdict, proof = judge(self._key, request, history[request.seq]), request.proof
@@ -63,9 +63,10 @@ class Sealer:
                 log.error("NOT SEALED: the request %r %s", request.id, verdict.problem)
             elif verdict.is_waiting and verdict.facts and proof:
                 if verdict.sender:
-                    self._store.replace_sender(request.seq, verdict.sender)
+                    senders[request.seq] = verdict.sender
                 digest = verdict.facts.digest(verdict.sender or proof.sender, proof.content)
                 entries.append(Entry("request", request.seq, request.id, proof.version, digest))
+        self._store.replace_senders(senders)
         return entries
 
     def _event_entries(self, ids: list[int]) -> list[Entry]:

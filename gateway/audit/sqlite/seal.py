@@ -154,8 +154,8 @@ class SqliteSealStore:
         rows = [(seq, *proof) for seq, proof in proofs.items()]
         self._connection.executemany("INSERT OR REPLACE INTO request_proof VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def replace_sender(self, seq: int, sender: bytes) -> None:
-        self._rows("UPDATE request_proof SET sender = ? WHERE request = ?", sender, seq)
+    def replace_senders(self, senders: dict[int, bytes]) -> None:
+        self._connection.executemany("UPDATE request_proof SET sender = ?2 WHERE request = ?1", senders.items())
 
     def add_event(self, node: str, kind: str, detail: Json) -> None:
         add_event(self._connection, node, kind, detail)
