@@ -9,7 +9,6 @@ from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Finding, Record, m
 from gateway.audit.writer import Writer
 from gateway.core.account import Account
 from gateway.core.call import Call
-from gateway.core.encoded_messages import EncodedMessages
 from gateway.core.errors import ApiError, Outcome, UpstreamError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
@@ -78,11 +77,11 @@ class Recorder:
         record.model, record.stream = label(call.model), call.stream
         if record.body:
             conversation = call.operation.conversation(call.body)
-            record.body.set_conversation(conversation, sent)
+            encoded = record.body.set_conversation(conversation, sent)
             if call.operation.is_turn:
                 record.body.earlier_turns = earlier_turns(conversation) if len(conversation) > 1 else []
-            if len(conversation) > 1 and conversation is call.body.get("messages"):
-                call.encoded_messages = EncodedMessages(conversation, record.body.encoded_messages())
+            if encoded and conversation is call.body.get("messages"):
+                call.encoded_messages = encoded
 
     def note_response_digest(self, digest: bytes) -> None:
         """Before the record is first saved."""

@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from gateway.core.encoded_messages import EncodedMessages
 from gateway.core.jsonio import Json, dumps
 from gateway.core.operation import Operation, operation_for
+
+_LONG_CONVERSATION = 8
+_content_of, _role_of = itemgetter("content"), itemgetter("role")
 
 
 class Original(NamedTuple):
@@ -66,6 +71,18 @@ def text_of(message: Json | str) -> str:
     if isinstance(content, list):
         return "\n".join(part["text"] for part in content if isinstance(part.get("text"), str))
     return content if isinstance(content, str) else ""
+
+
+def plain_texts(messages: list[Any]) -> list[str] | None:
+    """The texts of a long conversation in which each message is only a role and a text. No Python runs for any."""
+    if len(messages) < _LONG_CONVERSATION:
+        return None
+    try:
+        texts, roles = list(map(_content_of, messages)), map(_role_of, messages)
+        are_strings = {str}.issuperset(map(type, chain(texts, roles)))
+    except (KeyError, TypeError):
+        return None
+    return texts if are_strings and sum(map(len, messages)) == 2 * len(messages) else None
 
 
 def stops_of(body: Json) -> list[str]:

@@ -3,28 +3,43 @@
 from itertools import chain
 from typing import Any
 
-from gateway.core.jsonio import Json, verbatim
+from gateway.core.jsonio import verbatim
 
 _IMMUTABLE = frozenset((str, type(None)))
+_UNEQUAL = object()
+
+
+def snapshots_of(messages: list[Any]) -> list[Any]:
+    """For each message, a value that it equals only for as long as its JSON stays the same.
+
+    A shallow copy can vouch only for a message that holds no list or object, nor a number, since 1 equals true.
+    """
+    if {dict}.issuperset(map(type, messages)):
+        values = chain.from_iterable(map(dict.values, messages))
+        if _IMMUTABLE.issuperset(map(type, values)):
+            return list(map(dict.copy, messages))
+    return [
+        message.copy() if type(message) is dict and _IMMUTABLE.issuperset(map(type, message.values())) else _UNEQUAL
+        for message in messages
+    ]
 
 
 class EncodedMessages:
     """An encoding is reused only for a message that still equals what was encoded, so no edit can get lost."""
 
-    __slots__ = ("_copies", "_encodings")
+    __slots__ = ("_encodings", "_snapshots")
 
-    def __init__(self, messages: list[Json], encodings: list[bytes]) -> None:
-        self._copies = list(map(dict.copy, messages))
+    def __init__(self, snapshots: list[Any], encodings: list[bytes]) -> None:
+        self._snapshots = snapshots
         self._encodings = encodings
 
     def reuse_in(self, messages: list[Any]) -> list[Any]:
         """A list that encodes to the same JSON as `messages`."""
-        if messages != self._copies:
-            return messages
-        # The copies are shallow, so they vouch only for messages that hold no list or object.
-        if _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, messages)))):
+        if messages == self._snapshots:
             return list(map(verbatim, self._encodings))
+        if len(messages) != len(self._snapshots):
+            return messages
         return [
-            verbatim(encoding) if _IMMUTABLE.issuperset(map(type, message.values())) else message
-            for message, encoding in zip(messages, self._encodings, strict=True)
+            verbatim(encoding) if message == snapshot else message
+            for message, snapshot, encoding in zip(messages, self._snapshots, self._encodings, strict=True)
         ]

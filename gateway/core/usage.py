@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gateway.core.call import text_of
+from gateway.core.call import plain_texts, text_of
 from gateway.core.jsonio import Json, dumps
 from gateway.core.normalise import is_count
 
@@ -57,8 +57,8 @@ def estimate_json_tokens(value: object) -> int:
 
 def estimate_conversation_tokens(messages: list[Json], tokens_per_attachment: int = 0) -> int:
     """Every priced request needs this, and nearly every message is a role and a text."""
-    texts, others = [], 0
-    for message in messages:
+    texts, others = plain_texts(messages) or [], 0
+    for message in () if texts else messages:
         if len(message) == 2 and type(content := message.get("content")) is str:
             texts.append(content)
         else:

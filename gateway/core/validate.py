@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.core.call import plain_texts
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields, expect_items
 from gateway.core.jsonio import Json
@@ -63,7 +64,8 @@ def check_parameters(kind: str, body: Json) -> None:
     expect_fields(body, operation_for(kind).fields)
     if not _CHECKED_FURTHER.isdisjoint(body):
         _check_values(body)
-    for position, message in enumerate(body.get("messages") or ()):
+    messages = body.get("messages") or []
+    for position, message in enumerate(() if plain_texts(messages) else messages):
         is_plain = type(message) is dict and len(message) == 2 and type(message.get("content")) is str
         if not (is_plain and type(message.get("role")) is str):
             _check_message(message, f"messages[{position}]")

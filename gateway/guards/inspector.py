@@ -8,7 +8,7 @@ from gateway.audit.record import Finding
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Guard, Key
 from gateway.core.call import Call
-from gateway.core.encoded_messages import EncodedMessages
+from gateway.core.encoded_messages import EncodedMessages, snapshots_of
 from gateway.core.jsonio import Json, dumps
 from gateway.guards.fields import Piece, fields_of, quick_digests
 from gateway.guards.scanner import NOTHING, Hits, Scanner
@@ -48,7 +48,7 @@ def _digests_of(call: Call) -> Body:
     body.messages = quick_digests(encodings)
     body.pieces = dict(zip(body.messages, encodings, strict=True))
     if len(conversation) > 1 and conversation is call.body.get("messages"):
-        call.encoded_messages = EncodedMessages(conversation, encodings)
+        call.encoded_messages = EncodedMessages(snapshots_of(conversation), encodings)
     return body
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gateway.core.call import Call
-from gateway.core.encoded_messages import EncodedMessages
+from gateway.core.encoded_messages import EncodedMessages, snapshots_of
 from gateway.core.jsonio import dumps
 
 EDITS = {
@@ -23,6 +23,6 @@ def test_messages_are_sent_as_they_are_after_an_edit_in_place(edit):
         {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
     ]
     call = Call("chat", {"model": "m", "messages": messages})
-    call.encoded_messages = EncodedMessages(messages, list(map(dumps, messages)))
+    call.encoded_messages = EncodedMessages(snapshots_of(messages), list(map(dumps, messages)))
     edit(messages)
     assert json.loads(call.encode(call.body)) == call.body
