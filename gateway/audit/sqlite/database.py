@@ -171,6 +171,7 @@ def advance_change_counter(path: Path) -> None:
     uri = f"{path.absolute().as_uri()}?mode=rw"
     with closing(sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None)) as connection:
         connection.execute("PRAGMA wal_autocheckpoint = 0")
+        connection.execute("PRAGMA synchronous = NORMAL")  # or it would hold every commit up until the disk has the WAL
         with transaction(connection):
             touch(connection)
 
