@@ -12,6 +12,7 @@ from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Committer, Copied, ReadableStore, Table, Upkeep
 
 if TYPE_CHECKING:
+    from gateway.audit.responses import ResponseLog
     from gateway.audit.seal.store import SealStore
     from gateway.audit.search.building import IndexStore
     from gateway.config.schema import Audit
@@ -49,6 +50,16 @@ def open_blocking_reader(database: Database) -> AbstractContextManager[ReadableS
     from gateway.audit.sqlite import reading as sqlite
 
     return sqlite.open_blocking_reader(database)
+
+
+def open_response_log(database: Database) -> "ResponseLog":
+    if isinstance(database, PostgresUrl):
+        from gateway.audit.postgres.responses import PostgresResponseLog
+
+        return PostgresResponseLog(database)
+    from gateway.audit.sqlite.responses import SqliteResponseLog
+
+    return SqliteResponseLog(database)
 
 
 def open_key_store(database: Database, is_writable: bool, seal_key: str | None = None) -> KeyStore:

@@ -2,9 +2,6 @@
 
 from typing import NamedTuple, Protocol
 
-from gateway.audit.location import Database
-from gateway.audit.postgres_url import PostgresUrl
-
 MAX_READS = 4  # at once; others wait their turn
 READ_SECONDS = 10
 
@@ -48,13 +45,3 @@ class ResponseLog(Protocol):
     async def request_json(self, seq: int) -> str | None: ...
 
     def close(self) -> None: ...
-
-
-def open_response_log(database: Database) -> ResponseLog:
-    if isinstance(database, PostgresUrl):
-        from gateway.audit.postgres.responses import PostgresResponseLog
-
-        return PostgresResponseLog(database)
-    from gateway.audit.sqlite.responses import SqliteResponseLog
-
-    return SqliteResponseLog(database)

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse, open_response_log
+from gateway.audit.opening import open_response_log
+from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse
 from gateway.audit.store import StoreError
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
