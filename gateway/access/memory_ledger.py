@@ -74,9 +74,10 @@ class _Spend:
 
     def add(self, day: str, cost: float) -> None:
         for period in day, day[:7]:
-            is_new = period not in self._by_period
-            self._by_period[period] = self._by_period.get(period, 0) + cost
-            if is_new:
+            if period in self._by_period:
+                self._by_period[period] += cost
+            else:
+                self._by_period[period] = cost
                 alike = sorted(other for other in self._by_period if len(other) == len(period))
                 for outdated in alike[:-_KEPT_PERIODS]:
                     del self._by_period[outdated]

@@ -10,7 +10,8 @@ from gateway.core.encoded_messages import snapshots_of
 from gateway.core.jsonio import dumps
 
 _MIN_MESSAGES = 4
-_MAX_BYTES = 12 * 2**20  # of all histories together
+_MAX_OPENINGS = 10_000
+_MAX_BYTES = 10 * 2**20  # of all histories together
 _MAX_BYTES_OF_ONE = _MAX_BYTES // 4
 _BYTES_PER_MESSAGE = 400  # that Python spends beside its text
 _digest_of = methodcaller("digest")
@@ -33,27 +34,36 @@ class RecentHistories:
     def __init__(self) -> None:
         self._by_opening: OrderedDict[int, tuple[Encoded, int]] = OrderedDict()  # the least recently sent first
         self._bytes = 0
+        self._openings: set[int] = set()  # a history that is sent only once is not worth its memory
 
     def encode(self, items: list[Any]) -> Encoded:
         if len(items) < _MIN_MESSAGES or type(items[0]) is not dict:
             return encode_each(items)
-        opening = hash(tuple(map(_end_of_text, items[:_MIN_MESSAGES])))
+        opening = hash(tuple(map(_ends_of_text, items[:_MIN_MESSAGES])))
         last, size = self._by_opening.pop(opening, (None, 0))
         self._bytes -= size
         encoded = _updated(last, items) if last else encode_each(items)._replace(snapshots=snapshots_of(items))
-        size = 2 * sum(map(len, encoded.encodings)) + _BYTES_PER_MESSAGE * len(items)
+        if opening in self._openings:
+            self._remember(opening, encoded)
+        elif len(self._openings) < _MAX_OPENINGS:
+            self._openings.add(opening)
+        else:
+            self._openings = {opening}
+        return encoded
+
+    def _remember(self, opening: int, encoded: Encoded) -> None:
+        size = 2 * sum(map(len, encoded.encodings)) + _BYTES_PER_MESSAGE * len(encoded.encodings)
         if size <= _MAX_BYTES_OF_ONE:
             self._by_opening[opening] = encoded, size
             self._bytes += size
             while self._bytes > _MAX_BYTES:
                 self._bytes -= self._by_opening.popitem(last=False)[1][1]
-        return encoded
 
 
-def _end_of_text(message: Any) -> str:
+def _ends_of_text(message: Any) -> str:
     """It only chooses the history to compare with, so conversations may share it."""
     content = message.get("content") if type(message) is dict else None
-    return content[-64:] if type(content) is str else ""
+    return content[:32] + content[-32:] if type(content) is str else ""
 
 
 def _updated(last: Encoded, items: list[Any]) -> Encoded:

@@ -66,16 +66,15 @@ class Writer:
         if record.is_lost:
             return False
         self._updates.pop(record, None)
-        self._dirty[record] = None
-        waiter = self._loop.create_future()
-        self._waiters.append(waiter)
         has_company = len(self._running) > (record in self._running)
         if record.outcome == "running":
             self._running.add(record)
-        if has_company or self._is_flush_due:
-            self._flush_soon()
-        else:
-            self._flush()  # there is no other request to share the commit with
+        if not has_company and self._commit_alone(record):
+            return True
+        self._dirty[record] = None
+        waiter = self._loop.create_future()
+        self._waiters.append(waiter)
+        self._flush_soon()
         try:
             await waiter
         except StoreError:
@@ -109,6 +108,14 @@ class Writer:
         if not self._is_failure_expected:
             self._is_failure_expected = True
             self._flush()
+
+    def _commit_alone(self, record: Record) -> bool:
+        """With no other request to share a commit with, there is no reason to wait."""
+        if self._slow_commit or self._is_closed or self._has_work() or not self.committer.commit_at_once((record,), ()):
+            return False
+        if not self._updates:
+            self._oldest = None
+        return True
 
     def _flush_soon(self) -> None:
         if not self._is_flush_due:

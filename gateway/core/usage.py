@@ -25,6 +25,8 @@ class Usage(NamedTuple):
     def of(cls, usage: Json) -> "Usage":
         """From a reply's `usage`, once it is normalised."""
         prompt, completion = usage["prompt_tokens"], usage.get("completion_tokens")
+        if len(usage) == 3 and "total_tokens" in usage and is_count(completion):
+            return cls(prompt, completion, None, None, None, False)
         details = usage.get("prompt_tokens_details", {})
         cached, written = details.get("cached_tokens"), details.get("cache_write_tokens")
         cached = min(cached, prompt) if is_count(cached) else None

@@ -179,12 +179,13 @@ class Selection:
 
     def _lease(self, member: Member, slot: Slot) -> Lease:
         candidate = member.candidate
-        self._tried.add(candidate.target)
+        target = candidate.target
+        self._tried.add(target)
         self._spending.begin_attempt()
         self._waited_too_long = False
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._client, candidate.upstream.name)
-        return Lease(member, slot, self._client, is_last_resort=candidate.target == self._last_resort)
+        return Lease(member, slot, self._client, is_last_resort=target == self._last_resort)
 
 
 def _is_private_or_named(candidate: Candidate) -> bool:

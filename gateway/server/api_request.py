@@ -88,11 +88,12 @@ class ApiRequest:
         """The work of every dialect's route."""
         gateway, record = self.gateway, self._recorder.record
         intake = intake_for(self._dialect)(gateway, self.request, self.key, self._dialect, self._recorder)
-        meter_type = BatchingMeter if gateway.peers else Meter
+        is_shared = gateway.peers is not None
+        meter_type = BatchingMeter if is_shared else Meter
         meter = meter_type(gateway.ledger, gateway.access.keyring, self.key, record.id, self.responder.headers)
         try:
             try:
-                await meter.admit(intake.is_body_here)  # before any memory is spent on the body
+                await meter.admit(is_shared and intake.is_body_here)  # before any memory is spent on the body
             except ApiError:
                 await intake.note_refused_call()
                 raise

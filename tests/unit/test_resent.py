@@ -36,8 +36,9 @@ def test_each_message_gets_its_own_encoding_and_digest():
 def test_only_what_is_new_is_encoded_and_the_oldest_histories_are_forgotten(monkeypatch):
     monkeypatch.setattr(resent, "_MAX_BYTES", 10_000)
     histories = RecentHistories()
-    first = histories.encode(copy.deepcopy(OPENING))
+    once, first = (histories.encode(copy.deepcopy(OPENING)) for _ in range(2))
+    assert first.encodings[3] is not once.encodings[3]
     assert histories.encode(copy.deepcopy(OPENING + TURNS[:1])).encodings[3] is first.encodings[3]
-    for number in range(10):
+    for number in [*range(10)] * 2:
         histories.encode([{"role": "user", "content": str(number)}] * 4)
     assert histories.encode(copy.deepcopy(OPENING)).encodings[3] is not first.encodings[3]

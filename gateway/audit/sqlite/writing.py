@@ -23,7 +23,6 @@ from gateway.audit.sqlite.database import (
     checkpoint,
     open_for_writing,
     store_errors,
-    transaction,
 )
 from gateway.audit.sqlite.files import OpenFiles, refuse_foreign_wal
 from gateway.audit.sqlite.reserve import Reserve
@@ -169,21 +168,24 @@ class SqliteStore:
         has_new_rows = None in map(_seq_of, records)
         self._bytes_since_checkpoint += _BYTES_PER_START if has_new_rows else _BYTES_PER_END
         try:
-            with transaction(self._connection):
-                if has_new_rows:
-                    self._notice_other_writers()
-                conversations = Conversations(cursor)
-                collect = self._collect_with_proof if self._prover else self._collect
-                written = [(record, *collect(record, rows, conversations)) for record in records]
-                for statement in sorted(rows, key=_place_of):
-                    cursor.executemany(statement, rows[statement])
-                for event in events:
-                    add_event(self._connection, self._node, event.kind, event.detail, event.at)
-                    if self._prover:
-                        tag_last_event(self._connection, self._prover.tag_event(*event))
+            cursor.execute("BEGIN IMMEDIATE")
+            if has_new_rows:
+                self._notice_other_writers()
+            conversations = Conversations(cursor)
+            collect = self._collect_with_proof if self._prover else self._collect
+            written = [(record, *collect(record, rows, conversations)) for record in records]
+            for statement in sorted(rows, key=_place_of):
+                cursor.executemany(statement, rows[statement])
+            for event in events:
+                add_event(self._connection, self._node, event.kind, event.detail, event.at)
+                if self._prover:
+                    tag_last_event(self._connection, self._prover.tag_event(*event))
+            cursor.execute("COMMIT")
         except BaseException as error:
             self._piece_ids.clear()  # some were rolled back
             self._proven.clear()
+            with store_errors():
+                self._connection.rollback()
             if isinstance(error, sqlite3.Error):
                 raise as_store_error(error) from error
             raise
