@@ -1,5 +1,6 @@
 """Finds earlier responses in the log, for the clients that refer to them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 MAX_READS = 4  # at once; others wait their turn
@@ -30,6 +31,7 @@ class History(NamedTuple):
 
     instructions: str | None
     messages: list[str]  # none, if they have been deleted
+    item_types: list[str]  # those that were asked for, and that its `input` had
 
 
 class ResponseLog(Protocol):
@@ -40,7 +42,7 @@ class ResponseLog(Protocol):
 
     async def replies(self, seqs: list[int]) -> dict[int, str]: ...
 
-    async def history(self, seq: int) -> History: ...
+    async def history(self, seq: int, item_types: Sequence[str]) -> History: ...
 
     async def request_json(self, seq: int) -> str | None: ...
 

@@ -14,6 +14,7 @@ from gateway.core.jsonio import Json, dumps, loads
 from gateway.dialects.responses.dialect import Responses
 from gateway.dialects.responses.ids import ItemPlace, digest_of, place_of, token_in
 from gateway.dialects.responses.references import (
+    ITEMS_WITH_TOOLS,
     References,
     Restored,
     item_not_found,
@@ -32,6 +33,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _WITH_HISTORY = "The request, with the earlier responses that it refers to,"
+_NO_HISTORY = History(None, [], [])
 
 
 class Located(NamedTuple):
@@ -77,7 +79,7 @@ class StoredResponses:
     async def restore(self, located: Located, sent: Json) -> tuple[Restored, bool]:
         """Also says whether it is large. It has been held to the limits, together with what was `sent`."""
         limits, previous = self._gateway.config.limits, located.previous
-        history = await self._read(self._log.history(previous.seq)) if previous else History(None, [])
+        history = await self._read(self._log.history(previous.seq, ITEMS_WITH_TOOLS)) if previous else _NO_HISTORY
         replies = await self._read(self._log.replies([response.seq for response in located.responses.values()]))
         restored, size = await beside_the_loop_if(located.size > LARGE_BYTES, _rebuild, located, history, replies)
         if size > limits.max_body_bytes:
@@ -158,7 +160,8 @@ def _rebuild(located: Located, history: History, replies: dict[int, str]) -> tup
     sizes = {place: len(dumps(item)) for place, item in at_place.items()}
     size = sum(sizes[located.places[id]] for id in item_ids)
     size += previous.history_bytes + previous.reply_bytes if previous else 0
-    return Restored(messages, output, {id: at_place[place] for id, place in located.places.items()}), size
+    items = {id: at_place[place] for id, place in located.places.items()}
+    return Restored(messages, output, items, history.item_types), size
 
 
 def _response(token: str, found: LoggedResponse, sent: str, reply: str | None) -> Json:

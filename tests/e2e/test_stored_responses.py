@@ -122,6 +122,12 @@ async def test_a_conversation_is_the_same_however_it_is_continued(start, scripte
         sent = {"model": "chat", "input": "More", "previous_response_id": second["id"]}
         assert json.loads(detail.request["request_json"]) == sent
 
+    assert not dropped_by(third)
+    for kind in ("additional_tools", "tool_search_output"):
+        words = {"role": "user", "content": '\0 {"type":"additional_tools"}'}
+        declaring = await made(gateway, [words, {"tools": TOOLS, "type": kind}])
+        assert dropped_by(await ask(gateway, previous_response_id=declaring["id"])) == {f"previous_response_id.{kind}"}
+
     pieces = [json.dumps(json.loads(piece), sort_keys=True) for (piece,) in log.query("SELECT json FROM piece")]
     assert len(pieces) == len(set(pieces))
 

@@ -1,6 +1,7 @@
 """Earlier responses in a PostgreSQL log."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import asyncpg
@@ -35,6 +36,14 @@ _HISTORY = f"""
         ARRAY(
             SELECT (SELECT json FROM piece WHERE piece.id = item.id)
             FROM body, {_MESSAGES} WHERE request = $1 ORDER BY place
+        ),
+        ARRAY(
+            SELECT wanted FROM unnest($2::text[]) AS wanted WHERE EXISTS (
+                SELECT FROM body, jsonb_array_elements(fields) AS field,
+                    unnest(pieces[(field ->> 1)::integer:(field ->> 2)::integer]) AS item (id)
+                WHERE request = $1 AND field ->> 0 = 'input'
+                    AND strpos((SELECT json FROM piece WHERE piece.id = item.id), '"type":"' || wanted || '"') > 0
+            )
         )
 """
 _REQUEST_JSON = "SELECT (SELECT whole_request(body)::text FROM body WHERE request = $1)"
@@ -57,8 +66,8 @@ class PostgresResponseLog:
         (rows,) = await self._fetch(_REPLIES, seqs)
         return dict(rows)
 
-    async def history(self, seq: int) -> History:
-        return History(*await self._fetch(_HISTORY, seq))
+    async def history(self, seq: int, item_types: Sequence[str]) -> History:
+        return History(*await self._fetch(_HISTORY, seq, item_types))
 
     async def request_json(self, seq: int) -> str | None:
         text: str | None = (await self._fetch(_REQUEST_JSON, seq))[0]

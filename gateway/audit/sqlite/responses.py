@@ -1,6 +1,7 @@
 """Earlier responses in a SQLite log."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ from gateway.audit.sqlite.database import open_for_reading, store_errors
 from gateway.audit.sqlite.rows import listed
 from gateway.audit.store import StoreUnavailable
 from gateway.core.errors import UserError
+from gateway.core.jsonio import dumps, loads
 
 _MESSAGES = "json_each(body.messages) AS item CROSS JOIN piece ON piece.id = item.value"
 # JSON cannot hold the digests, and a statement takes only so many values. So they come joined, as one blob.
@@ -33,6 +35,11 @@ _HISTORY = f"""
     SELECT -1, piece.json FROM body CROSS JOIN piece ON piece.id = json_extract(fields, '$.instructions')
     WHERE request = :seq
     UNION ALL
+    SELECT -2, json_group_array(wanted.value) FROM json_each(:item_types) AS wanted WHERE EXISTS (
+        SELECT 1 FROM body CROSS JOIN json_each(fields, '$.input') AS item CROSS JOIN piece ON piece.id = item.value
+        WHERE request = :seq AND instr(piece.json, '"type":"' || wanted.value || '"')
+    )
+    UNION ALL
     SELECT item.key, piece.json FROM body CROSS JOIN {_MESSAGES} WHERE request = :seq
 """
 _REQUEST_JSON = "SELECT request_json FROM requests WHERE id = (SELECT id FROM request WHERE seq = ?)"
@@ -52,10 +59,10 @@ class SqliteResponseLog:
     async def replies(self, seqs: list[int]) -> dict[int, str]:
         return dict(await self._fetch(_REPLIES, listed(seqs)))
 
-    async def history(self, seq: int) -> History:
-        by_position = dict(await self._fetch(_HISTORY, {"seq": seq}))
-        instructions = by_position.pop(-1, None)
-        return History(instructions, [by_position[position] for position in sorted(by_position)])
+    async def history(self, seq: int, item_types: Sequence[str]) -> History:
+        by_position = dict(await self._fetch(_HISTORY, {"seq": seq, "item_types": dumps(item_types).decode()}))
+        instructions, found_types = by_position.pop(-1, None), loads(by_position.pop(-2))
+        return History(instructions, [by_position[position] for position in sorted(by_position)], found_types)
 
     async def request_json(self, seq: int) -> str | None:
         rows = await self._fetch(_REQUEST_JSON, (seq,))

@@ -6,6 +6,7 @@ from gateway.core.errors import ApiError, VerbatimError
 from gateway.core.jsonio import Json
 from gateway.dialects.base import Dialect
 
+ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _QUOTED_CHARACTERS = 100
 
 
@@ -20,6 +21,7 @@ class Restored(NamedTuple):
     messages: list[Json]  # of the previous request, in the inner form and without its instructions
     output: list[Json]  # of the previous response, as input items
     items: dict[str, Json]  # by id
+    left_out: list[str]  # the types of the previous request's items that its messages do not hold
 
 
 def is_reference(item: Json) -> bool:

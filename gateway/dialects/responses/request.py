@@ -10,7 +10,13 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, optional_string, required_string, text_part
 from gateway.dialects.responses.parts import parts_of
-from gateway.dialects.responses.references import Restored, is_reference, item_not_found, previous_not_found
+from gateway.dialects.responses.references import (
+    ITEMS_WITH_TOOLS,
+    Restored,
+    is_reference,
+    item_not_found,
+    previous_not_found,
+)
 from gateway.dialects.responses.tools import Tool, Toolbox, function_name
 
 _FIELDS = {
@@ -36,7 +42,6 @@ _UNSUPPORTED = {
     "prompt": "is not supported: send the prompt's text in 'instructions' or 'input'",
     "background": "is not supported: wait for the reply",
 }
-_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _CALL_FIELDS = ("type", "id", "status", "call_id", "name", "namespace", "arguments", "parsed_arguments", "input")
 # A response repeats these, though no upstream is given them.
 _ONLY_REPEATED = {"max_tool_calls": INTEGER, "prompt_cache_key": STRING, "safety_identifier": STRING}
@@ -72,6 +77,8 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
             request.add_earlier(message)
         for item in restored.output:
             _add_item(request, toolbox, item, "previous_response_id")
+        for kind in restored.left_out:
+            request.drop(kind, "previous_response_id.")
     given = sent.get("input", [])
     for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
         where = f"input[{position}]"
@@ -86,7 +93,7 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
 def translate_settings(sent: Json) -> Translation:
     """For a request that was accepted earlier, whose conversation is not needed now."""
     items = sent["input"] if type(sent.get("input")) is list else []
-    with_tools = [item for item in items if item.get("type") in _ITEMS_WITH_TOOLS]
+    with_tools = [item for item in items if item.get("type") in ITEMS_WITH_TOOLS]
     no_conversation = {"input": [*with_tools, {"role": "user", "content": ""}], "previous_response_id": None}
     translation = translate(sent | no_conversation, sys.maxsize, can_store=True, restored=None)
     translation.settings["previous_response_id"] = sent.get("previous_response_id") or None
@@ -166,7 +173,7 @@ def _add_item(request: ChatRequest, toolbox: Toolbox, item: Json, where: str) ->
             request.add_assistant_text(part["text"], "reasoning_content")
         if item.get("encrypted_content"):
             request.drop("input.encrypted_content")
-    elif kind in _ITEMS_WITH_TOOLS:
+    elif kind in ITEMS_WITH_TOOLS:
         toolbox.add(item.get("tools"), f"{where}.tools")
     else:
         request.drop(kind, "input.")  # the trace of a tool that a provider ran
