@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+from contextlib import nullcontext
 
 import pytest
 
+from gateway.audit.opening import open_upkeep
+from gateway.audit.postgres import deletion as postgres_deletion
 from gateway.audit.record import AttemptRecord, Finding, timestamp
 from gateway.audit.seal import format, removals
+from gateway.audit.sqlite import deletion as sqlite_deletion
 from gateway.audit.store import Event, Subject
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
@@ -335,3 +339,41 @@ async def test_copies_and_added_columns_keep_the_head(tmp_path, postgres_url):
     await copied.seal()
     assert "5 requests" in await copied.intact("--head", head)
     await copied.close()
+
+
+async def test_a_copy_gives_no_new_request_the_number_of_a_deleted_one(tmp_path, postgres_url):
+    log = await SealedLog(tmp_path / "gateway.db").open()
+    await log.write(rich(days_ago=40), rich(days_ago=40))
+    await log.seal()
+    await log.close()
+    assert await log.maintain("prune", Audit(keep_days=30), "test") == (2, 0)
+    assert (await log.command("copy-log", postgres_url))[0] == 0
+    copied = await SealedLog(postgres_url).open()
+    await copied.write(rich())
+    await copied.seal()
+    await copied.close()
+    assert "1 request and" in await copied.intact()
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+async def test_an_erasure_notices_a_seal_that_began_after_it(empty, key, monkeypatch):
+    await empty.open(key=None)
+    await empty.write(rich())
+    await empty.close()
+    deleter = postgres_deletion.Deleter if empty.is_postgres else sqlite_deletion.Deleter
+    batches, loop = deleter.batches, asyncio.get_running_loop()
+
+    async def switch_on():
+        await empty.open()
+        await empty.seal()
+
+    def batches_once_sealed(*arguments, **options):
+        monkeypatch.setattr(deleter, "batches", batches)
+        asyncio.run_coroutine_threadsafe(switch_on(), loop).result()
+        return batches(*arguments, **options)
+
+    monkeypatch.setattr(deleter, "batches", batches_once_sealed)
+    erase = open_upkeep(empty.database, seal_key=key).erase
+    with nullcontext() if key else pytest.raises(UserError, match="needs its key"):
+        await asyncio.to_thread(erase, Subject("user", "ann"), "test", 1)
+    assert ("Erased: 1 request" in await empty.intact()) == bool(key)

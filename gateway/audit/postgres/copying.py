@@ -28,6 +28,11 @@ _BEGIN = """
     SET LOCAL timezone = 'UTC';
     SELECT pg_advisory_xact_lock(1280068935, 0)
 """
+# The chain still names requests that retention has deleted, so no new one may get the number of one.
+_SKIP_DELETED_REQUESTS = """
+    SELECT setval('request_seq_seq', max(target)) FROM seal_link WHERE kind <> 'event'
+    HAVING max(target) > (SELECT coalesce(max(seq), 0) FROM request)
+"""
 
 
 def copy_into(
@@ -54,9 +59,8 @@ def copy_into(
                 raise UserError(f"Nothing was copied: {size:,} rows of `{name}` were read, but {found:,} arrived.")
             _advance_sequences(session, name)
             session.execute(f"ANALYZE {_quoted(name)}")
-        deleter = Deleter(session)
-        deleter.unlock(seal_key)
-        deleter.add_event(node, "copy", {"rows": dict(expected)})
+        session.execute(_SKIP_DELETED_REQUESTS)
+        Deleter(session, seal_key).add_event(node, "copy", {"rows": dict(expected)})
         session.execute("COMMIT")
     return Copied(dict(expected), is_new=True)
 

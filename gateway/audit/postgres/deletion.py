@@ -26,7 +26,8 @@ _BEGIN = """
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL lock_timeout = '2s';
     SET LOCAL idle_in_transaction_session_timeout = '2s';
-    SELECT take_log_lock()
+    SELECT take_log_lock();
+    SELECT take_seal_lock()
 """
 # Gateways go on writing during this one. Only deleting waits.
 _BEGIN_INDEXING = """
@@ -67,21 +68,21 @@ _USED_AFTER = "SELECT DISTINCT unnest(pieces) FROM body WHERE request > $1"
 
 
 class Deleter:
-    def __init__(self, session: BlockingSession) -> None:
+    def __init__(self, session: BlockingSession, seal_key: str | None = None) -> None:
         self.session = session
-        self.notary: Notary | None = None  # of a sealed log, after `unlock`
+        self._seal_key = seal_key
         self._events: dict[int, tuple[str, str, str]] = {}  # the time, node and kind of those that it has added
 
-    def unlock(self, seal_key: str | None) -> None:
-        """Before deleting. Raises `UserError` where the log is sealed and this is not its key."""
+    def notary(self) -> "Notary | None":
+        """None unless the log is sealed, which can begin at any time. Raises `UserError` without the log's key."""
         if not self.session.rows("SELECT FROM seal"):
-            return
-        if seal_key is None:
+            return None
+        if self._seal_key is None:
             raise KeyNeeded
         from gateway.audit.postgres.seal import PostgresSealStore
         from gateway.audit.seal.removals import Notary
 
-        self.notary = Notary(PostgresSealStore(self.session), seal_key)
+        return Notary(PostgresSealStore(self.session), self._seal_key)
 
     def ids(self, query: str, *values: Any) -> list[int]:
         """The first and only column of a query."""
@@ -97,8 +98,6 @@ class Deleter:
         """No gateway writes during it, and afterwards they have the log for at least as long."""
         self.session.execute(_BEGIN)
         began = time.monotonic()
-        if self.notary:
-            self.session.execute("SELECT take_seal_lock()")
         yield
         self.session.execute("COMMIT")
         self.session.pause(min(0.005 + time.monotonic() - began, 0.5))
@@ -133,13 +132,13 @@ class Deleter:
         self._seal_event(id, detail)
 
     def _seal_event(self, id: int, detail: Json) -> None:
-        if self.notary:
-            self.notary.note_event(id, (*self._events[id], dumps(detail).decode()))
+        if notary := self.notary():
+            notary.note_event(id, (*self._events[id], dumps(detail).decode()))
 
     def delete_content(self, requests: list[int], removal: Removal) -> int:
         """First in its transaction. Returns how many of the requests had any. Pieces are left to `sweep_pieces`."""
-        if self.notary:
-            self.notary.note_removal(requests, removal)
+        if notary := self.notary():
+            notary.note_removal(requests, removal)
         self.session.execute(_DELETE_SALTS[removal], requests)
         return self.delete(_DELETE_CONTENT, requests, "erased" if removal == "erased" else "pruned")
 

@@ -35,6 +35,7 @@ def tidy(deleter: Deleter) -> None:
 
 def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool) -> Pruned:
     """`is_thorough` also finishes what an interrupted run left, which takes a pass over all bodies."""
+    deleter.notary()  # without the key, nothing may change
     counts = {"requests": 0, "bodies": 0}
     event = None
 
@@ -56,8 +57,8 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool) -> Pru
                 deleter.delete("DELETE FROM attempt WHERE request = ANY ($1)", batch)
                 deleter.delete("DELETE FROM finding WHERE request = ANY ($1)", batch)
                 record("requests", deleter.delete("DELETE FROM request WHERE seq = ANY ($1)", batch))
-        if counts["requests"] and deleter.notary:
-            deleter.notary.trim()
+        if counts["requests"] and (notary := deleter.notary()):
+            notary.trim()
     if audit.keep_bodies_days is not None:
         with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT FROM body WHERE request = seq)"
         for batch in deleter.batches(deleter.ids(with_body, _cutoff(audit.keep_bodies_days))):

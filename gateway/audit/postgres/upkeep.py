@@ -37,7 +37,7 @@ class PostgresUpkeep:
 
     def check_key(self) -> bool:
         with self._session() as session:
-            return self._unlocked(session).notary is not None
+            return Deleter(session, self._seal_key).notary() is not None
 
     def make_room(self) -> None:
         """None is set aside."""
@@ -59,7 +59,7 @@ class PostgresUpkeep:
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         with self._session() as session:
-            return pruning.prune(self._unlocked(session), audit, node, is_thorough)
+            return pruning.prune(Deleter(session, self._seal_key), audit, node, is_thorough)
 
     def count(self, subject: Subject) -> int:
         with self._session() as session:
@@ -67,7 +67,7 @@ class PostgresUpkeep:
 
     def erase(self, subject: Subject, node: str, timeout: float) -> Erased:
         with self._session() as session:
-            return erasure.erase(self._unlocked(session), subject, node)
+            return erasure.erase(Deleter(session, self._seal_key), subject, node)
 
     def backup(self, target: Path) -> None:
         raise UserError(
@@ -79,11 +79,6 @@ class PostgresUpkeep:
     def query(self, sql: str) -> Iterator[QueryResult]:
         with self._session() as session:
             yield run_read_only(session, sql)
-
-    def _unlocked(self, session: BlockingSession) -> Deleter:
-        deleter = Deleter(session)
-        deleter.unlock(self._seal_key)
-        return deleter
 
     def _session(self) -> AbstractContextManager[BlockingSession]:
         return open_blocking_session(self._url, self._stop)

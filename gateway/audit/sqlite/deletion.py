@@ -50,10 +50,10 @@ _PIECE_BYTES = "coalesce((SELECT length(CAST(json AS BLOB)) FROM piece WHERE pie
 
 
 class Deleter:
-    def __init__(self, database: Path, stop: threading.Event | None = None) -> None:
+    def __init__(self, database: Path, stop: threading.Event | None = None, seal_key: str | None = None) -> None:
         self.database = database
         self.connection = open_for_deleting(database)
-        self.notary: Notary | None = None  # of a sealed log, after `unlock`
+        self._seal_key = seal_key
         self._events: dict[int, tuple[str, str, str]] = {}  # the time, node and kind of those that it has added
         self._stop = stop or threading.Event()
         self._reserve = Reserve(database)
@@ -72,16 +72,16 @@ class Deleter:
     def close(self) -> None:
         self.connection.close()
 
-    def unlock(self, seal_key: str | None) -> None:
-        """Before deleting. Raises `UserError` where the log is sealed and this is not its key."""
+    def notary(self) -> "Notary | None":
+        """None unless the log is sealed, which can begin at any time. Raises `UserError` without the log's key."""
         if not is_sealed(self.connection):
-            return
-        if seal_key is None:
+            return None
+        if self._seal_key is None:
             raise KeyNeeded
         from gateway.audit.seal.removals import Notary
         from gateway.audit.sqlite.seal import SqliteSealStore
 
-        self.notary = Notary(SqliteSealStore.of(self), seal_key)
+        return Notary(SqliteSealStore.of(self), self._seal_key)
 
     def value(self, query: str, *values: Any) -> Any:
         return self.connection.execute(query, values).fetchall()[0][0]
@@ -148,13 +148,13 @@ class Deleter:
         self._seal_event(id, detail)
 
     def _seal_event(self, id: int, detail: Json) -> None:
-        if self.notary:
-            self.notary.note_event(id, (*self._events[id], dumps(detail).decode()))
+        if notary := self.notary():
+            notary.note_event(id, (*self._events[id], dumps(detail).decode()))
 
     def delete_content(self, batch: str, removal: Removal) -> int:
         """First in its transaction. Returns how many of the requests had any. Pieces are left to `sweep_pieces`."""
-        if self.notary:
-            self.notary.note_removal(loads(batch), removal)
+        if notary := self.notary():
+            notary.note_removal(loads(batch), removal)
         if is_migrated(self.connection):
             self.connection.execute(_DELETE_SALTS[removal], (batch,))
             self.connection.execute(

@@ -26,8 +26,7 @@ def erase(database: Path, subject: Subject, node: str, timeout: float, seal_key:
     """Waits up to `timeout` seconds for readers. Not for a process that has the database open: see `scrub`."""
     file = os.open(database, os.O_RDWR)
     try:
-        with closing(Deleter(database)) as deleter:
-            deleter.unlock(seal_key)
+        with closing(Deleter(database, seal_key=seal_key)) as deleter:
             if not deleter.value("PRAGMA auto_vacuum"):
                 raise UserError(
                     f"{database} has had auto_vacuum turned off, which `erase` needs. Stop the gateway and run"

@@ -30,6 +30,7 @@ def tidy(deleter: Deleter) -> None:
 
 def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
     """`is_thorough` also finishes what an interrupted run left, which takes a pass over all bodies."""
+    deleter.notary()  # without the key, nothing may change
     connection = deleter.connection
     counts = {"requests": 0, "bodies": 0}
     event = None
@@ -58,8 +59,8 @@ def prune(deleter: Deleter, audit: "Audit", node: str, is_thorough: bool = True)
                 record("requests", connection.execute(f"DELETE FROM request WHERE seq {IN_BATCH}", (batch,)).rowcount)
         if expired and is_migrated(connection):
             _delete_endings(deleter)
-        if expired and deleter.notary:
-            deleter.notary.trim()
+        if expired and (notary := deleter.notary()):
+            notary.trim()
     if audit.keep_bodies_days is not None:
         with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT 1 FROM body WHERE request = seq)"
         for batch in deleter.batches(deleter.ids(with_body, _cutoff(audit.keep_bodies_days))):

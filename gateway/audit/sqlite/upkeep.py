@@ -37,8 +37,7 @@ class SqliteUpkeep:
 
     def check_key(self) -> bool:
         with self._deleter() as deleter:
-            deleter.unlock(self._seal_key)
-            return deleter.notary is not None
+            return deleter.notary() is not None
 
     def make_room(self) -> None:
         Reserve(self._database).release_if_needed()
@@ -58,7 +57,6 @@ class SqliteUpkeep:
 
     def prune(self, audit: "Audit", node: str, is_thorough: bool = True) -> Pruned:
         with self._deleter() as deleter:
-            deleter.unlock(self._seal_key)
             return pruning.prune(deleter, audit, node, is_thorough)
 
     def count(self, subject: Subject) -> int:
@@ -81,5 +79,5 @@ class SqliteUpkeep:
 
     @contextmanager
     def _deleter(self) -> Iterator[Deleter]:
-        with store_errors(), closing(Deleter(self._database, self._stop)) as deleter:
+        with store_errors(), closing(Deleter(self._database, self._stop, self._seal_key)) as deleter:
             yield deleter
