@@ -23,6 +23,7 @@ PARTS = {
         *(f"server/{name}.py" for name in ("body", "bounds", "buffers", "intake")),
         *(f"core/{name}.py" for name in ("call", "call_ids", "encoded_messages", "json_size", "validate")),
         "audit/body.py",
+        "audit/resent.py",
         "dialects/anthropic/request.py",
         "dialects/chat_request.py",
         "dialects/call_ids.py",
@@ -32,7 +33,7 @@ PARTS = {
     ),
     "Guards": ("guards/",),
     "Writing and sealing the record": ("audit/",),
-    NETWORK: ("upstreams/transport/", "upstreams/connections.py", "server/listener.py"),
+    NETWORK: ("upstreams/transport/", "upstreams/connections.py", "server/listener.py", "server/shortcuts.py"),
     "Adapters and dialects: parsing, assembling and encoding the reply": (
         *(f"core/{name}.py" for name in ("accumulate", "choices", "chunks", "normalise", "sse", "stream", "usage")),
         *(f"upstreams/{name}" for name in ("anthropic/", "exchange.py", "llamacpp/", "openai.py", "providers/")),

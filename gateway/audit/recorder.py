@@ -1,5 +1,6 @@
 """Fills in a request's record as the request goes its way. Nothing else sets what the log says."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from gateway.core.usage import Usage
 
 _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
+_LARGE_BYTES = 4 * 2**20
+_GIVE_WAY_SECONDS = 0.02
 _USER_FIELDS = frozenset(("user", "metadata", "safety_identifier"))
 
 
@@ -125,10 +128,13 @@ class Recorder:
 
     async def commit(self) -> None:
         """Return once the record is safely in the log."""
+        is_large = self.record.body is not None and self.record.body.size > _LARGE_BYTES
         if not await self._writer.commit(self.record) and self._is_required:
             raise ApiError(
                 503, "The request cannot be recorded, so it was not sent", "audit_unavailable", retry_after=1
             )
+        if is_large:
+            await asyncio.sleep(_GIVE_WAY_SECONDS)  # to those that waited behind this commit, before more long work
 
     def ration_unsent_body(self) -> None:
         """For a request that will reach no upstream, and so costs its sender nothing."""
