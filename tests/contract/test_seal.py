@@ -8,6 +8,7 @@ import pytest
 
 from gateway.audit.opening import open_upkeep
 from gateway.audit.postgres import deletion as postgres_deletion
+from gateway.audit.postgres.connection import Link
 from gateway.audit.record import AttemptRecord, Finding, timestamp
 from gateway.audit.seal import format, removals
 from gateway.audit.sqlite import deletion as sqlite_deletion
@@ -377,3 +378,23 @@ async def test_an_erasure_notices_a_seal_that_began_after_it(empty, key, monkeyp
     with nullcontext() if key else pytest.raises(UserError, match="needs its key"):
         await asyncio.to_thread(erase, Subject("user", "ann"), "test", 1)
     assert ("Erased: 1 request" in await empty.intact()) == bool(key)
+
+
+async def test_a_first_write_whose_answer_was_lost_is_repeated_with_its_body(postgres_url, monkeypatch):
+    log, request = await SealedLog(postgres_url).open(), rich(outcome="running", attempts=[])
+    await log.seal()
+    fetch_row = Link.fetch_row
+
+    async def lose_the_answer(link, query, *values, **options):
+        row = await fetch_row(link, query, *values, **options)
+        if "write_batch" in query and request.outcome == "running":
+            request.outcome, request.body = "cancelled", None  # as past the quota for refused requests
+            raise ConnectionResetError
+        return row
+
+    monkeypatch.setattr(Link, "fetch_row", lose_the_answer)
+    await log.write(request)
+    await log.seal()
+    await log.close()
+    assert log.query("SELECT outcome FROM request JOIN body ON body.request = seq") == [("cancelled",)]
+    await log.intact()

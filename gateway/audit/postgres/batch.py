@@ -80,6 +80,8 @@ class Batch:
         self._known = known
         self._new: dict[Digest, int] = {}  # a negative id stands for a place in `digests`
         for record in records:
+            if prover:
+                prover.hold_body(record)
             if record.body is not None:
                 self._add_pieces(record.body)
         items = [self._describe(record) for record in records]

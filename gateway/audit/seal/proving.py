@@ -6,6 +6,7 @@ from copy import copy
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from gateway.audit.body import Body
 from gateway.audit.record import Record
 from gateway.audit.seal.format import (
     ATTEMPT_COLUMNS,
@@ -47,11 +48,12 @@ class Written(NamedTuple):
 class Notes:
     """What a gateway remembers of a request between its writes."""
 
-    __slots__ = ("salts", "version", "written")
+    __slots__ = ("body", "salts", "version", "written")
 
     def __init__(self) -> None:
         self.salts = os.urandom(2 * SALT_BYTES)
         self.version = 0
+        self.body: Body | None = None  # until a write is known to have committed
         self.written: Written | None = None
 
 
@@ -67,7 +69,7 @@ class Proven(NamedTuple):
         """As `note_committed`, where the database has worked out the conversation. Only its first answer counts."""
         *sender, known = self.written.sender
         sender.append(conversation_id if known == UNKNOWN_CONVERSATION else known)
-        self.notes.written = self.written._replace(sender=tuple(sender))
+        self.notes.written, self.notes.body = self.written._replace(sender=tuple(sender)), None
 
 
 class Prover:
@@ -81,6 +83,11 @@ class Prover:
         still = copy(record)
         still.attempts = list(map(copy, record.attempts))
         return still
+
+    def hold_body(self, record: Record) -> None:
+        """A first write whose answer was lost may have stored the body, although the record has since let it go."""
+        notes = record.seal_notes = record.seal_notes or Notes()
+        record.body = notes.body = record.body or notes.body
 
     def prove(self, record: Record, conversation_id: str | int | None = UNKNOWN_CONVERSATION) -> Proven:
         """`conversation_id` counts only in the record's first write."""
