@@ -1,6 +1,8 @@
 """Applies the file's guards to a request."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress, count, repeat
+from operator import is_
 from typing import Any
 
 from gateway.audit.body import Body, Digest
@@ -86,10 +88,10 @@ class _Search:
     async def _each(self, values: list[Any], digests: Sequence[Digest]) -> list[Hits]:
         if len(digests) != len(values):
             return [await self._one(Piece.of(value)) for value in values]
-        return [
-            await self._one(self._piece(values[place], digests[place])) if hits is None else hits
-            for place, hits in enumerate(self._scanner.recall_recent(digests))
-        ]
+        found: list[Any] = self._scanner.recall_recent(digests)
+        for place in list(compress(count(), map(is_, found, repeat(None)))):  # those that are not remembered
+            found[place] = await self._one(self._piece(values[place], digests[place]))
+        return found
 
     def _piece(self, value: object, digest: Digest) -> Piece:
         return Piece(value, digest, len(self._logged.pieces[digest]))
