@@ -1,5 +1,6 @@
 """`gateway serve`."""
 
+import gc
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ def serve(
     config_path: Path, listen: str | None, watch: bool, named: tuple[str, ...], replicate: bool, **urls: tuple[str, ...]
 ) -> None:
     """Run the gateway."""
+    gc.disable()  # until it listens: starting makes many objects and little garbage
     from gateway.server.lifecycle import run
 
     flagged = [_named(value) for value in named]

@@ -163,6 +163,7 @@ def _tune_memory() -> None:
     # What exists now lives for good, and a request's objects are freed by their reference counts.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
+    gc.enable()
     # glibc keeps twice the largest block it has freed for reuse: see M_MMAP_THRESHOLD in mallopt(3). Otherwise a long
     # conversation's memory goes back to the system, and the next request faults it in again page by page.
     bytes(_REUSED_BYTES // 2)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from gateway.audit.location import Database
 from gateway.audit.opening import open_index
-from gateway.audit.search.building import catch_up
 from gateway.audit.store import StoreError
 from gateway.core.errors import UserError
 
@@ -51,6 +50,8 @@ async def _until_quiet() -> None:
 
 def _catch_up(database: Database, is_same_log: Callable[[], bool], stop: threading.Event) -> bool:
     try:
+        from gateway.audit.search.building import catch_up  # here, so that the start does not wait for it
+
         with open_index(database, stop) as store:
             catch_up(store, _Pace(stop, is_same_log).breathe)
     except _PutOff:

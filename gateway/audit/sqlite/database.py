@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from importlib import resources
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ _STAND_IN_VIEWS = {
 
 
 def migration_files() -> list[Path]:
-    return sorted(Path(str(resources.files("gateway.migrations"))).glob("[0-9]*.sql"))
+    return sorted(Path(import_module("gateway.migrations").__path__[0]).glob("[0-9]*.sql"))
 
 
 def open_for_reading(path: Path, may_be_older: bool = False) -> sqlite3.Connection:
@@ -84,6 +84,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
             version = _version(connection, path)
             if version == 0:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+                connection.execute("PRAGMA synchronous = NORMAL")  # an empty log need not wait for the disk
             _prepare_for_writing(connection)
             _migrate(connection, path, version)
         except BaseException:

@@ -1,7 +1,8 @@
 """Changes to a request's fields that make an upstream accept it."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
@@ -29,7 +30,7 @@ _MEANINGFUL_IN_MESSAGES = frozenset(
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 
 
-class Change:
+class Change(Struct, frozen=True):
     @property
     def subject(self) -> str:
         """A later change with the same subject replaces this one."""
@@ -51,8 +52,7 @@ def cannot_take(name: str) -> UpstreamError:
     return UpstreamError(Fault.UNSUPPORTED, f"does not take '{name}'")
 
 
-@dataclass(frozen=True)
-class Drop(Change):
+class Drop(Change, frozen=True):
     field: str
 
     @property
@@ -72,8 +72,7 @@ class Drop(Change):
         return [self.field]
 
 
-@dataclass(frozen=True)
-class Rename(Change):
+class Rename(Change, frozen=True):
     """Where a request has both names, the value under the new one is kept."""
 
     old: str
@@ -93,8 +92,7 @@ class Rename(Change):
         return [self.old]
 
 
-@dataclass(frozen=True)
-class LowerLimit(Change):
+class LowerLimit(Change, frozen=True):
     """Asks for no more tokens than the model can give. An answer that reaches them ends with `length`."""
 
     highest: int
@@ -105,8 +103,7 @@ class LowerLimit(Change):
         return names
 
 
-@dataclass(frozen=True)
-class DisablePlugin(Change):
+class DisablePlugin(Change, frozen=True):
     """Turns off a plugin that is on by default, unless the request has a say in it."""
 
     plugin: str
@@ -120,8 +117,7 @@ class DisablePlugin(Change):
         return []  # this keeps the request as the client sent it
 
 
-@dataclass(frozen=True)
-class DropFromMessages(Change):
+class DropFromMessages(Change, frozen=True):
     """Drops a field from every message, and from the messages' parts and tool calls."""
 
     field: str
@@ -147,8 +143,7 @@ class DropFromMessages(Change):
         return without(holder, self.field)
 
 
-@dataclass(frozen=True)
-class AssistantFields(Change):
+class AssistantFields(Change, frozen=True):
     """Keeps only these fields of assistant messages. A refusal is what the assistant said, so it becomes content."""
 
     fields: tuple[str, ...]

@@ -1,7 +1,6 @@
 """Changes to a conversation's earlier turns, which another provider may have written."""
 
 import re
-from dataclasses import dataclass
 
 from gateway.core import call_ids
 from gateway.core.jsonio import Json
@@ -25,8 +24,7 @@ def _calls(body: Json) -> list[Json]:
     return [call for message in body["messages"] for call in message.get("tool_calls") or ()]
 
 
-@dataclass(frozen=True)
-class Signatures(Change):
+class Signatures(Change, frozen=True):
     """Takes thought signatures out of call ids, and puts them where their provider reads them."""
 
     are_read: bool = True
@@ -60,8 +58,7 @@ def _signature(call: Json) -> str | None:
     return signature_of(call) or call_ids.unpack(str(call.get("id"))).signature
 
 
-@dataclass(frozen=True)
-class CallIds(Change):
+class CallIds(Change, frozen=True):
     """Gives each call the id that its upstream made, or another where this upstream would refuse that."""
 
     accepted: re.Pattern[str] = _ANY_ID
@@ -76,8 +73,7 @@ class CallIds(Change):
         return [] if is_restored else ["messages.tool_call_id"]
 
 
-@dataclass(frozen=True)
-class Reasoning(Change):
+class Reasoning(Change, frozen=True):
     """Sends earlier reasoning back in `field`: as thinking parts if that is `content`, and not at all if None."""
 
     field: str | None
@@ -113,16 +109,14 @@ class Reasoning(Change):
         return moved
 
 
-@dataclass(frozen=True)
-class DeveloperAsSystem(Change):
+class DeveloperAsSystem(Change, frozen=True):
     def apply(self, body: Json) -> list[str]:
         given = body.get("messages") or ()
         messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in given]
         return replace_messages(body, messages, "messages.role")
 
 
-@dataclass(frozen=True)
-class FinalAssistantAsUser(Change):
+class FinalAssistantAsUser(Change, frozen=True):
     """Only names a change, which the server makes by itself to a final message that it is not asked to continue."""
 
     def apply(self, body: Json) -> list[str]:
@@ -131,8 +125,7 @@ class FinalAssistantAsUser(Change):
         return ["messages.role"] if last["role"] == "assistant" and not is_kept else []
 
 
-@dataclass(frozen=True)
-class StrictOrder(Change):
+class StrictOrder(Change, frozen=True):
     """Each call is followed by its result, and the results by the assistant. No system message follows either."""
 
     def apply(self, body: Json) -> list[str]:
