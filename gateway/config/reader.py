@@ -17,12 +17,10 @@ import msgspec
 import yaml
 
 from gateway.audit.location import Database, parse_database
-from gateway.config.schema import Guard, Launch, Model, Upstream
+from gateway.config.schema import Guard, Launch, Model, Upstream, Where
 from gateway.config.secret_files import read_value
 from gateway.core.jsonio import dumps
 from gateway.upstreams import TYPES, is_launched
-
-Where = tuple[str | int, ...]
 
 INVALID: Any = object()
 _NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str", "timestamp"))

@@ -11,8 +11,8 @@ from yarl import URL
 
 from gateway.audit.seal import MIN_KEY_LENGTH, SHORT_KEY
 from gateway.config.expiry import expiry_of
-from gateway.config.reader import Where, suggest
-from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Guard, Key, Model, Rules, Upstream, is_loopback
+from gateway.config.reader import suggest
+from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Guard, Key, Model, Rules, Upstream, Where, is_loopback
 from gateway.core.errors import ApiError
 from gateway.core.validate import check_settings
 from gateway.prompts.templates import reload_template

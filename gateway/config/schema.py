@@ -19,6 +19,7 @@ Days = Annotated[float, Meta(ge=0, le=100_000)]
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
+Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
 
 BUILT_IN_TEMPLATES = ("llama2", "llama3", "mistral", "chatml", "plain")
 

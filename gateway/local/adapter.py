@@ -8,8 +8,7 @@ from pkgutil import resolve_name
 
 from msgspec.structs import replace
 
-from gateway.config.reader import Where
-from gateway.config.schema import Capabilities, Launch, Model, Upstream
+from gateway.config.schema import Capabilities, Launch, Model, Upstream, Where
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import ENGINES, launch_problems
 from gateway.local.files import Files, files_of

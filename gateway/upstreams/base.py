@@ -5,8 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.config.reader import Where
-from gateway.config.schema import Capabilities, Model, Upstream, is_loopback_url
+from gateway.config.schema import Capabilities, Model, Upstream, Where, is_loopback_url
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange

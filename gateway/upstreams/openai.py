@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from gateway.config.reader import Where
-from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream, Where
 from gateway.core.call import text_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none

@@ -3,15 +3,12 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from yarl import URL
 
-from gateway.config.schema import Upstream, is_loopback_url
-
-if TYPE_CHECKING:
-    from gateway.config.reader import Where
+from gateway.config.schema import Upstream, Where, is_loopback_url
 
 _CREDENTIAL_HEADERS = frozenset(("authorization", "api-key", "x-api-key"))
 
@@ -23,7 +20,7 @@ class Service(NamedTuple):
     key_variable: str | None = None
     hosts: str | None = None  # a pattern for the provider's HTTPS hosts, where there are several
 
-    def problems(self, config: Upstream) -> "Iterator[tuple[Where, str]]":
+    def problems(self, config: Upstream) -> Iterator[tuple[Where, str]]:
         url = config.url or self.url
         if url is None:
             yield (), "needs `url`"

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from gateway.config.reader import Where
-from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream, Where
 from gateway.core.errors import Fault, UpstreamError, VerbatimError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED

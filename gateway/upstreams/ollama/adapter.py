@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.config.reader import Where
-from gateway.config.schema import Capabilities, Model, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream, Where
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, is_count
