@@ -2,6 +2,7 @@
 # docs/configuration.md explains each setting. `gateway check` validates a file.
 
 listen: 127.0.0.1:4000
+reuse_port: false           # true lets several gateways listen on one port
 node: null                  # this gateway's name in the log; by default the host name
 allow_anonymous: false      # true lets a gateway without keys listen beyond loopback, or sit behind a proxy
 cors_origins: []            # web pages that may call the gateway, such as https://chat.example.com
@@ -11,6 +12,10 @@ log_format: text            # or json
 limits:
   max_body_mb: 32
   max_queue: 1000
+  max_messages: 20000
+  max_tools: 2000
+  max_buffered_mb: 256      # all request bodies at once
+  max_connections: null     # by default, from the limit on open files
 
 timeouts:                   # seconds
   connect: 5
@@ -24,10 +29,14 @@ timeouts:                   # seconds
 routing:
   retries: 1
   cooldown: 10
+  resume: same_model        # which upstreams may finish a broken stream; or never, or any
   fallbacks: {}             # such as {chat: [big]}
 
+responses:
+  store: true               # clients of the Responses API can refer to earlier responses
+
 audit:
-  database: gateway.db
+  database: gateway.db      # or a postgresql:// URL
   bodies: true              # false keeps no prompt or reply text
   sync: normal              # survives a crash of the gateway; full also survives a power cut
   on_failure: refuse        # or serve: answer even when the record cannot be written
@@ -51,6 +60,11 @@ keys:
     requests_per_minute: 120
     budget: {day: 5, month: 50}
     user_header: X-OpenWebUI-User-Id
+
+# A key with `team: research` is also held to that team's rules: see docs/teams.md.
+# teams:
+#   - name: research
+#     budget: {month: 500}
 
 # Guards act on what a request contains: see docs/guards.md.
 # guards:

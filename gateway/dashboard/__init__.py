@@ -1,1 +1,1 @@
-"""The read-only web pages under /ui. They are imported on first use."""
+"""The web pages under /ui. They are imported on first use."""

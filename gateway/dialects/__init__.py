@@ -1,4 +1,4 @@
-"""What clients speak. Each API is one file, and one line here for each of its routes."""
+"""What clients speak. Each API is one file or folder, and one line here for each of its routes."""
 
 from pkgutil import resolve_name
 

@@ -1,1 +1,1 @@
-"""The audit log in SQLite. No other folder imports the driver or holds SQL."""
+"""The audit log in SQLite. No other folder imports the driver or holds SQLite's queries."""
