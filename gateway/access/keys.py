@@ -86,7 +86,7 @@ class Keyring:
 
     def _lapse_of(self, key: Key) -> str | None:
         if key.team is None:
-            return _lapse(key, "The API key")
+            return None if key.enabled and not key.expires else _lapse(key, "The API key")
         if key.team not in self._teams:
             return "The API key's team no longer exists"
         return _lapse(key, "The API key") or _lapse(self._teams[key.team], "The API key's team")

@@ -77,7 +77,9 @@ class Recorder:
 
     def note_call(self, call: Call, sent: Json) -> None:
         record = self.record
-        record.model, record.stream = label(call.model), call.stream
+        record.stream = call.stream
+        if (model := call.model) is not record.model:
+            record.model = label(model)
         if record.body:
             conversation = call.operation.conversation(call.body)
             encoded = record.body.set_conversation(conversation, sent)

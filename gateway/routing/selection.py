@@ -110,15 +110,16 @@ class Selection:
         for is_in_rank, stage in product(self._ranks, self._plan().stages):
             members = []
             for candidate in stage:
-                target = candidate.target
-                member = Member(candidate, self._router.backends[target.upstream])
-                if target in self._excluded or (is_in_rank and not is_in_rank(member)) or not self._suits(member):
+                member = Member(candidate, self._router.backends[candidate.upstream.name])
+                if self._excluded and candidate.target in self._excluded:
                     continue
-                is_retry = target in self._tried or target == self._last_resort
-                if is_retry or not member.backend.health.is_resting(candidate.settings.name, self._client):
-                    members.append(member)
-                else:
+                if (is_in_rank and not is_in_rank(member)) or not self._suits(member):
+                    continue
+                is_resting = member.backend.health.is_resting(candidate.settings.name, self._client)
+                if is_resting and candidate.target not in self._tried and candidate.target != self._last_resort:
                     resting.append(member)
+                else:
+                    members.append(member)
             if members:
                 return members
         if resting and self._last_resort not in self._tried and not self._waited_too_long:

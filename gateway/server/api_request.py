@@ -144,19 +144,19 @@ class ApiRequest:
             responder.start_keepalives(gateway.config.timeouts.keepalive)
         ask = relay_or_estimate if call.operation.can_estimate_reply else relay
         answer = await ask(call, meter, gateway.router, recorder, responder)
-        last_bytes = self._encode(call, answer)
+        last_bytes = self._encode_ending(answer) if is_stream else self._encode_body(call, answer)
         # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
         recorder.finish(200)
         await recorder.commit_end()
         return await (responder.end_stream(last_bytes) if is_stream else responder.send_whole(last_bytes))
 
-    def _encode(self, call: Call, answer: Answer) -> bytes:
-        """The body, or the end of the stream."""
+    def _encode_ending(self, answer: Answer) -> bytes:
+        self.responder.close()  # no keep-alive may follow the last event
+        ending = self._dialect.chunks(answer.ending)
+        return ending if answer.is_verbatim else ending + self._dialect.stream_end(answer.reply)
+
+    def _encode_body(self, call: Call, answer: Answer) -> bytes:
         dialect, reply = self._dialect, answer.reply
-        if call.stream:
-            self.responder.close()  # no keep-alive may follow the last event
-            ending = dialect.chunks(answer.ending)
-            return ending if answer.is_verbatim else ending + dialect.stream_end(reply)
         body = answer.verbatim or dialect.reply(reply)
         # Where the log keeps the very reply that the client gets, it is encoded already.
         encoded = self._recorder.record.reply_json if body is call.operation.logged_reply(reply) else None
