@@ -76,6 +76,7 @@ async def test_bodies_false_leaves_no_text_anywhere(start_gateway, scripted, sco
 async def test_erase_and_retention_while_the_gateway_is_busy(start_gateway, scripted):
     upstream = await scripted(default=echo)
     gateway = await start_gateway(upstream.config())
+    [empty] = gateway.sql("SELECT page_count * page_size AS size FROM pragma_page_count, pragma_page_size")
     replies = {}
 
     async def talk(user, numbers):
@@ -106,7 +107,7 @@ async def test_erase_and_retention_while_the_gateway_is_busy(start_gateway, scri
 
     await gateway.reload(gateway.config | {"audit": {"keep_days": 0}})
     await until(lambda: not gateway.sql("SELECT 1 FROM piece UNION SELECT 1 FROM requests"))
-    await until(lambda: gateway.database.stat().st_size < 200_000)
+    await until(lambda: gateway.database.stat().st_size < empty["size"] + 20_000)
     assert (await gateway.chat()).status == 200
     assert not re.search("could not be tidied|CANNOT BE WRITTEN", gateway.log)
 
