@@ -1,5 +1,6 @@
 """What the server needs from a client's API."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -33,6 +34,8 @@ class Dialect:
     streams_bytes: ClassVar[bool] = False
     # The Content-Type of a whole reply, or of a stream of bytes.
     reply_type = "application/json"
+    # How many times its size a request can have once translated. One that cannot pass the limit is not measured.
+    max_growth: ClassVar[float] = math.inf
     # The most that a request may grow to in translation. The server sets it from `limits.max_body_mb`.
     max_bytes: int = 32 * 2**20
 

@@ -80,14 +80,14 @@ async def check_contents(sent: Json, limits: Limits, pacer: Pacer) -> None:
     await check_values(census.arguments, limits, pacer, "the arguments of the tool calls")
 
 
-def check_call(call: Call, limits: Limits) -> None:
-    """For the inner form."""
+def check_call(call: Call, limits: Limits, max_size: float) -> None:
+    """For the inner form, which is known to be no larger than `max_size`."""
     body = call.body
     if len(body.get("tools") or ()) + len(body.get("functions") or ()) > limits.max_tools:
         raise _too_many_tools(limits)
     if len(call.dropped) > MAX_FIELDS:
         raise ApiError(400, f"The body has more than {MAX_FIELDS:,} unknown fields", "too_many_fields")
-    if call.is_translated and len(dumps(body)) > limits.max_body_bytes:
+    if call.is_translated and max_size > limits.max_body_bytes and len(dumps(body)) > limits.max_body_bytes:
         raise too_large(limits, "The request, once translated,")
 
 

@@ -47,7 +47,7 @@ class Intake:
             await gateway.buffers.wait_for_room(self._claim, self._recorder.client, gateway.config.timeouts.queue)
         data = await read_body(self._request, gateway.config.limits, gateway.config.timeouts.idle)
         gateway.buffers.note_arrived(self._claim, len(data))
-        self._pacer, self._is_large = Pacer(), len(data) > LARGE_BYTES
+        self._pacer, self._size, self._is_large = Pacer(), len(data), len(data) > LARGE_BYTES
         sent, logged = await self._decode(data)
         del data  # it would be one more copy for as long as the steps below take
         await self._check_size(sent, logged)
@@ -103,7 +103,7 @@ class Intake:
 
     def _parse(self, sent: Json) -> Call:
         call = self._dialect.parse(sent, self._callable_models)
-        check_call(call, self._gateway.config.limits)
+        check_call(call, self._gateway.config.limits, self._size * self._dialect.max_growth)
         own_headers = {}
         if prefix := self._dialect.header_prefix:
             headers = self._request.headers

@@ -30,6 +30,7 @@ _CONTINUABLE_BLOCKS = frozenset(("text", "thinking", "redacted_thinking"))
 class Messages(BlockDialect):
     repeated_fields = ("messages", "system", "tools")
     header_prefix = "anthropic-"
+    max_growth = 32  # nothing is copied more than twice; the rest is escapes and the names of fields
     _verbatim_kinds: frozenset[str] = frozenset()  # of the blocks that have passed through
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
