@@ -170,7 +170,7 @@ class Proxy:
         attempts = self._rows(f"SELECT count(*) FROM attempts WHERE request_id IN (SELECT id {recent})", since)
         whole = self._rows(f"SELECT count(*) {recent} AND outcome = 'ok' AND response_json IS NOT NULL", since)
         if attempts < calls or whole < replies:
-            sys.exit(f"Rows are missing: {attempts} attempts for {calls} calls, {whole} answers for {replies} replies")
+            sys.exit(f"{self.name} lacks rows: {attempts} attempts for {calls} calls, {whole} of {replies} answers")
 
     def _rows(self, query, *parameters):
         if not self.launch.keeps_record:
