@@ -1,7 +1,7 @@
 """The ledger of one gateway. Counts go by names, so a reload or a rotation resets nothing."""
 
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -18,12 +18,13 @@ DailySpend = Iterable[tuple[str, float]]  # each UTC day, and its cost
 
 
 class _Window:
-    """Amounts that count for a minute each."""
+    """Amounts that count for a minute each. Most hold only a few, and a deque would take 600 bytes for those."""
 
-    __slots__ = ("_entries", "_used")
+    __slots__ = ("_entries", "_first", "_used")
 
     def __init__(self) -> None:
-        self._entries: deque[tuple[float, int]] = deque()  # when each ends, and its amount
+        self._entries: list[tuple[float, int]] = []  # when each ends, and its amount
+        self._first = 0  # the place of the oldest that still counts
         self._used = 0
 
     def add(self, amount: int, now: float) -> None:
@@ -32,13 +33,16 @@ class _Window:
 
     def read(self, limit: int | None, now: float) -> Minute:
         entries = self._entries
-        while entries and entries[0][0] <= now:
-            self._used -= entries.popleft()[1]
-        left, frees_at = self._used, now
-        for ends_at, amount in entries:
-            if limit is None or left < limit:
-                break
-            left, frees_at = left - amount, ends_at
+        while self._first < len(entries) and entries[self._first][0] <= now:
+            self._used -= entries[self._first][1]
+            self._first += 1
+        if 2 * self._first >= len(entries):
+            del entries[: self._first]
+            self._first = 0
+        left, frees_at, place = self._used, now, self._first
+        while limit is not None and left >= limit and place < len(entries):
+            frees_at, amount = entries[place]
+            left, place = left - amount, place + 1
         return Minute(self._used, frees_at - now, entries[-1][0] - now if entries else 0)
 
 

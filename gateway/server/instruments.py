@@ -2,10 +2,9 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from itertools import chain
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -23,24 +22,26 @@ from gateway.server.state import Gateway
 
 _BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _HEALTH_STATES = ("up", "degraded", "resting", "down")
-_TOKEN_KINDS = ("prompt", "completion", "cached")
-_labels_of_request = attrgetter("key_name", "team", "upstream", "endpoint", "outcome", "status")
-_labels_of_attempt = attrgetter("upstream", "outcome", "error_code", "resumed_at")
-
-T = TypeVar("T")
+_labels_of = attrgetter("key_name", "team", "upstream", "endpoint", "outcome", "status")
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-class _RouteSeries(NamedTuple):
-    """The series of one key, model and upstream."""
+@dataclass(slots=True)
+class _Sum:
+    count: int = 0
+    cost: float = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
 
-    prompt_tokens: Counter
-    completion_tokens: Counter
-    cached_tokens: Counter
-    duration: Histogram
-    first_token: Histogram
-    queue_wait: Histogram
+
+class Sums:
+    """Of requests and of attempts, by their labels. A counter costs far more than a sum, so it waits for a scrape."""
+
+    def __init__(self) -> None:
+        self.requests: defaultdict[tuple[str, Any], _Sum] = defaultdict(_Sum)
+        self.attempts: defaultdict[tuple[Any, ...], _Sum] = defaultdict(_Sum)
 
 
 class Traffic:
@@ -58,99 +59,89 @@ class Traffic:
             registry=self.registry,
         )
         route = ("key", "model", "upstream")
-        requests = counter("requests", "Requests that have ended.", (*route, "endpoint", "outcome", "status"))
+        self._requests = counter("requests", "Requests that have ended.", (*route, "endpoint", "outcome", "status"))
         self._tokens = counter("tokens", "Tokens. The cached ones are a part of the prompt's.", (*route, "kind"))
-        cost = counter("cost", "Cost, in the currency of the models' prices.", route)
-        attempts = counter("attempts", "Calls to upstreams.", ("upstream", "outcome", "error_code"))
+        self._cost = counter("cost", "Cost, in the currency of the models' prices.", route)
+        self._attempts = counter("attempts", "Calls to upstreams.", ("upstream", "outcome", "error_code"))
         self._resumed = counter("resumed_streams", "Attempts to continue a broken stream.", ("upstream", "outcome"))
-        team_requests = counter("team_requests", "A team's requests that have ended.", ("team", "outcome"))
-        team_tokens = counter("team_tokens", "A team's tokens.", ("team", "kind"))
-        team_cost = counter("team_cost", "A team's cost.", ("team",))
+        self._team_requests = counter("team_requests", "A team's requests that have ended.", ("team", "outcome"))
+        self._team_tokens = counter("team_tokens", "A team's tokens.", ("team", "kind"))
+        self._team_cost = counter("team_cost", "A team's cost.", ("team",))
         self._thresholds = counter(
             "budget_thresholds",
             "Times that spend reached a share of a budget.",
             ("owner", "name", "scope", "period", "percent"),
         )
         self._findings = counter("guard_findings", "What guards found.", ("key", "guard", "detector", "action"))
-        self._duration = histogram("request_duration", "From a request's arrival to its end.")
-        self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
-        self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
-        # Finding a series by its labels costs more than adding to it.
-        self._requests = functools.cache(requests.labels)
-        self._attempts = functools.cache(attempts.labels)
-        self._cost_of = functools.cache(cost.labels)
-        self._team_requests = functools.cache(team_requests.labels)
-        self._team_tokens = functools.cache(team_tokens.labels)
-        self._team_cost = functools.cache(team_cost.labels)
-        self._route = functools.cache(self._route_series)
+        duration = histogram("request_duration", "From a request's arrival to its end.")
+        first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
+        queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
+        self._histograms = functools.cache(
+            lambda *labels: [each.labels(*labels) for each in (duration, first_token, queue_wait)]
+        )
+        self._sums = Sums()
 
     def add(self, records: list[Record], model: str) -> None:
-        """Adding to a series costs far more than a sum, so requests with the same labels are added together."""
-        for (key_name, team, upstream, endpoint, outcome, status), alike in _grouped(records, _labels_of_request):
-            key = key_name or ""
-            self._requests(key, model, upstream or "", endpoint, outcome, status).inc(len(alike))
-            if team:
-                self._add_to_team(team, outcome, alike)
-            for finding in chain.from_iterable(map(attrgetter("findings"), alike)):
-                self._findings.labels(key, finding.guard, finding.detector, finding.action).inc()
+        sums = self._sums
+        for record in records:
+            total = sums.requests[model, _labels_of(record)]
+            total.count += 1
+            total.cost += record.cost or 0
+            total.prompt_tokens += record.prompt_tokens or 0
+            total.completion_tokens += record.completion_tokens or 0
+            total.cached_tokens += record.cached_tokens or 0
+            for each in record.attempts:
+                is_resumed = each.resumed_at is not None
+                total = sums.attempts[record.key_name, model, each.upstream, each.outcome, each.error_code, is_resumed]
+                total.count += 1
+                total.cost += each.cost or 0
+            for finding in record.findings:
+                self._findings.labels(record.key_name or "", finding.guard, finding.detector, finding.action).inc()
+            if record.upstream is not None:
+                self._observe(record, model)
+
+    def take_sums(self) -> Sums:
+        sums, self._sums = self._sums, Sums()
+        return sums
+
+    def count(self, sums: Sums) -> None:
+        """Any thread may do this."""
+        for (model, (key_name, team, upstream, endpoint, outcome, status)), total in sums.requests.items():
+            route = key_name or "", model, upstream or ""
+            tokens = {
+                "prompt": total.prompt_tokens,
+                "completion": total.completion_tokens,
+                "cached": total.cached_tokens,
+            }
+            self._requests.labels(*route, endpoint, outcome, status).inc(total.count)
             if upstream is not None:
-                self._add_to_route(self._route(key, model, upstream), alike)
-                self._add_attempts(key, model, alike)
+                self._cost.labels(*route)  # so that the series starts at 0
+                for kind, count in tokens.items():
+                    self._tokens.labels(*route, kind).inc(count)
+            if team:
+                self._team_requests.labels(team, outcome).inc(total.count)
+                self._team_cost.labels(team).inc(total.cost)
+                for kind, count in tokens.items():
+                    self._team_tokens.labels(team, kind).inc(count)
+        for (key_name, model, upstream, outcome, error_code, is_resumed), total in sums.attempts.items():
+            self._attempts.labels(upstream, outcome, error_code or "").inc(total.count)
+            if total.cost:
+                self._cost.labels(key_name or "", model, upstream).inc(total.cost)
+            if is_resumed:
+                self._resumed.labels(upstream, outcome).inc(total.count)
 
     def add_threshold(self, threshold: Threshold) -> None:
         owner, name, user = threshold.account
         self._thresholds.labels(owner, name, "user" if user else "all", threshold.period, threshold.percent).inc()
 
-    def _add_to_team(self, team: str, outcome: str, records: list[Record]) -> None:
-        self._team_requests(team, outcome).inc(len(records))
-        for kind in _TOKEN_KINDS:
-            self._team_tokens(team, kind).inc(_total(records, f"{kind}_tokens"))
-        self._team_cost(team).inc(_total(records, "cost"))
-
-    def _add_to_route(self, series: _RouteSeries, records: list[Record]) -> None:
-        series.prompt_tokens.inc(_total(records, "prompt_tokens"))
-        series.completion_tokens.inc(_total(records, "completion_tokens"))
-        series.cached_tokens.inc(_total(records, "cached_tokens"))
-        for histogram, name in (
-            (series.duration, "duration_ms"),
-            (series.first_token, "first_token_ms"),
-            (series.queue_wait, "queue_ms"),
-        ):
-            for milliseconds in map(attrgetter(name), records):
-                if milliseconds is not None:
-                    histogram.observe(milliseconds / 1000)
-
-    def _add_attempts(self, key: str, model: str, records: list[Record]) -> None:
-        attempts = chain.from_iterable(map(attrgetter("attempts"), records))
-        for (upstream, outcome, error_code, resumed_at), alike in _grouped(attempts, _labels_of_attempt):
-            self._attempts(upstream, outcome, error_code or "").inc(len(alike))
-            if cost := _total(alike, "cost"):
-                self._cost_of(key, model, upstream).inc(cost)
-            if resumed_at is not None:
-                self._resumed.labels(upstream, outcome).inc(len(alike))
-
-    def _route_series(self, key: str, model: str, upstream: str) -> _RouteSeries:
-        self._cost_of(key, model, upstream)  # so that the series starts at 0
-        return _RouteSeries(
-            self._tokens.labels(key, model, upstream, "prompt"),
-            self._tokens.labels(key, model, upstream, "completion"),
-            self._tokens.labels(key, model, upstream, "cached"),
-            self._duration.labels(model, upstream),
-            self._first_token.labels(model, upstream),
-            self._queue_wait.labels(model, upstream),
-        )
-
-
-def _grouped(items: Iterable[T], labels_of: Callable[[T], Any]) -> Iterable[tuple[Any, list[T]]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[labels_of(item)].append(item)
-    return groups.items()
-
-
-def _total(items: Iterable[object], name: str) -> float:
-    total: float = sum(filter(None, map(attrgetter(name), items)))
-    return total
+    def _observe(self, record: Record, model: str) -> None:
+        duration, first_token, queue_wait = self._histograms(model, record.upstream)
+        if record.duration_ms is not None:
+            duration.observe(record.duration_ms / 1000)
+        if record.first_token_ms is not None:
+            first_token.observe(record.first_token_ms / 1000)
+        if record.queue_ms is not None:
+            queue_wait.observe(record.queue_ms / 1000)
 
 
 def present_state(gateway: Gateway) -> CollectorRegistry:

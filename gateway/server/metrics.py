@@ -6,6 +6,7 @@ they end, so that neither the start nor the first answer waits for the import.
 
 import asyncio
 import functools
+import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ class Metrics:
         self._config: Config | None = None
         self._models: dict[str, None] = {}
         self._batch: defaultdict[str, list[Record]] = defaultdict(list)  # by model
+        self._writing_out = threading.Lock()
         gateway.budget_thresholds.append(self._note_threshold)
 
     def observe(self, record: Record) -> None:
@@ -54,9 +56,14 @@ class Metrics:
         from gateway.server.instruments import present_state
 
         self._count_batch()
-        registries = self._traffic.registry, present_state(self._gateway)
-        # Writing the numbers out is the slow part.
-        body = await asyncio.to_thread(lambda: b"".join(map(generate_latest, registries)))
+        traffic, sums, state = self._traffic, self._traffic.take_sums(), present_state(self._gateway)
+
+        def write_out() -> bytes:
+            with self._writing_out:  # so that this scrape has the sums that an earlier one took
+                traffic.count(sums)
+                return generate_latest(traffic.registry) + generate_latest(state)
+
+        body = await asyncio.shield(asyncio.to_thread(write_out))  # the sums must be counted even if the client leaves
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Cache-Control": "no-store"}
         return web.Response(body=body, headers=headers)
 

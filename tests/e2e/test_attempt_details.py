@@ -40,6 +40,7 @@ async def test_the_request_page(start_gateway, scripted):
 def test_the_metrics():
     traffic = Traffic()
     traffic.add([resumed()], "chat")
+    traffic.count(traffic.take_sums())
     value = traffic.registry.get_sample_value
     route = {"key": "app", "model": "chat"}
     assert [value("gateway_cost_total", route | {"upstream": name}) for name in ("gpu", "cloud")] == [0.25, 0.5]

@@ -65,6 +65,7 @@ async def test_the_dashboard_shows_teams_only_where_there_are_some(log):
 def test_the_metrics():
     counted = Traffic()
     counted.add(traffic(), "chat")
+    counted.count(counted.take_sums())
 
     def metric(name, **labels):
         return counted.registry.get_sample_value(f"gateway_team_{name}_total", labels)
