@@ -2,16 +2,15 @@
 
 from collections import OrderedDict
 from hashlib import sha256
-from itertools import compress, count
-from operator import methodcaller, ne
+from operator import methodcaller
 from typing import Any, NamedTuple
 
-from gateway.core.encoded_messages import snapshots_of
+from gateway.core.encoded_messages import changed_places, snapshots_of
 from gateway.core.jsonio import dumps
 
 _MIN_MESSAGES = 4
 _MAX_OPENINGS = 10_000
-_MAX_BYTES = 10 * 2**20  # of all histories together
+_MAX_BYTES = 10 * 2**20  # of all histories together, if they are plain ASCII; others can take several times as much
 _MAX_BYTES_OF_ONE = _MAX_BYTES // 4
 _BYTES_PER_MESSAGE = 400  # that Python spends beside its text
 _digest_of = methodcaller("digest")
@@ -69,7 +68,7 @@ def _ends_of_text(message: Any) -> str:
 def _updated(last: Encoded, items: list[Any]) -> Encoded:
     """`last`, with each place encoded anew where `items` differs or goes on."""
     assert last.snapshots is not None
-    places = [*compress(count(), map(ne, items, last.snapshots)), *range(len(last.snapshots), len(items))]
+    places = [*changed_places(items, last.snapshots), *range(len(last.snapshots), len(items))]
     changed = [items[place] for place in places]
     new = encode_each(changed)
 

@@ -10,7 +10,7 @@ _UNEQUAL = object()
 
 
 def snapshots_of(messages: list[Any]) -> list[Any]:
-    """For each message, a value that it equals only for as long as its JSON stays the same.
+    """For each message, a value by which `changed_places` tells whether its JSON is still the same.
 
     A shallow copy can vouch only for a message that holds no list or object, nor a number, since 1 equals true.
     """
@@ -24,6 +24,12 @@ def snapshots_of(messages: list[Any]) -> list[Any]:
     ]
 
 
+def changed_places(messages: list[Any], snapshots: list[Any]) -> list[int]:
+    """Where the JSON may differ, as far as both lists go. Equal dicts can have their keys in another order."""
+    pairs = enumerate(zip(messages, snapshots, strict=False))
+    return [place for place, (message, snapshot) in pairs if message != snapshot or [*message] != [*snapshot]]
+
+
 class EncodedMessages:
     """An encoding is reused only for a message that still equals what was encoded, so no edit can get lost."""
 
@@ -35,11 +41,9 @@ class EncodedMessages:
 
     def reuse_in(self, messages: list[Any]) -> list[Any]:
         """A list that encodes to the same JSON as `messages`."""
-        if messages == self._snapshots:
-            return list(map(verbatim, self._encodings))
         if len(messages) != len(self._snapshots):
             return messages
-        return [
-            verbatim(encoding) if message == snapshot else message
-            for message, snapshot, encoding in zip(messages, self._snapshots, self._encodings, strict=True)
-        ]
+        reused: list[Any] = list(map(verbatim, self._encodings))
+        for place in changed_places(messages, self._snapshots):
+            reused[place] = messages[place]
+        return reused

@@ -1,7 +1,6 @@
 """Remembering a history never changes what is stored or sent."""
 
 import copy
-import json
 import random
 from hashlib import sha256
 
@@ -14,6 +13,7 @@ OPENING = [{"role": "user", "content": f"Opening {number}"} for number in range(
 TURNS = [
     *({"role": "user", "content": value} for value in ("a", "b", None, 1, 1.0, True, [{"text": "a"}], [{"text": "b"}])),
     {"role": "assistant", "content": "a"},
+    {"content": "a", "role": "assistant"},
     {"role": "user", "content": "a", "name": "ann"},
     None,
     "a",
@@ -29,8 +29,10 @@ def test_each_message_gets_its_own_encoding_and_digest():
         assert encoded.digests == [sha256(each).digest() for each in encoded.encodings]
         if type(edited := chance.choice(messages)) is dict:
             edited["content"] = "b"
+        if type(reordered := chance.choice(messages)) is dict:
+            reordered["role"] = reordered.pop("role")
         sent = EncodedMessages(encoded.snapshots, encoded.encodings).reuse_in(messages)
-        assert json.loads(dumps(sent)) == messages
+        assert dumps(sent) == dumps(messages)
 
 
 def test_only_what_is_new_is_encoded_and_the_oldest_histories_are_forgotten(monkeypatch):
