@@ -1,6 +1,7 @@
 """Group commits: every request that is waiting for its row shares one transaction."""
 
 import asyncio
+import json
 import logging
 import time
 
@@ -82,6 +83,8 @@ class Writer:
         return not record.is_lost
 
     def add_event(self, kind: str, detail: Json) -> None:
+        # A path or an environment variable can hold bytes that are not UTF-8, which no store takes.
+        detail = json.loads(json.dumps(detail, ensure_ascii=False).encode(errors="replace"))
         self._events.append(Event(timestamp(), kind, detail))
         self._flush_soon()
 
@@ -189,7 +192,7 @@ class Writer:
             self._flush_later(_RETRY_SECONDS if self.failure else _LAZY_SECONDS)
 
     async def _write(self, records: list[Record], events: list[Event], is_failing: bool) -> list[Record]:
-        """Returns the records that hold a value which the store will not take."""
+        """Returns the records that hold a value which the store will not take. Raises only `StoreError`."""
         try:
             await self.committer.commit(records, events, is_failing)
         except CommitInDoubt:
@@ -199,9 +202,9 @@ class Writer:
             raise
         except StoreUnavailable:
             raise
-        except Exception:
+        except Exception as error:
             if not records:
-                raise
+                raise StoreUnavailable(str(error)) from error  # no value of a request is to blame
             if len(records) == 1 and not events:
                 log.exception("AUDIT RECORD LOST: %s could not be written", records[0].id)
                 return records

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
+from unittest.mock import Mock
 
 from gateway.audit.opening import open_committer
 from gateway.audit.record import Record
@@ -132,12 +134,22 @@ async def test_a_header_that_is_not_utf8_costs_no_row(start_gateway, scripted):
     assert (await gateway.row())["user_agent"] == "caf?"
 
 
-async def test_one_bad_value_does_not_lose_its_batch(tmp_path):
-    audit = Audit(database=tmp_path / "gateway.db")
-    writer = Writer(await open_committer(audit, "node"))
-    records = [Record("/a"), Record("/b", model="\ud800"), Record("/c")]
-    assert await asyncio.gather(*map(writer.commit, records)) == [True, False, True]
-    assert (writer.failure, writer.unrecorded_total) == (None, 1)
+async def test_a_setting_that_is_not_utf8_does_not_stop_the_log(start_gateway, scripted):
+    upstream = (await scripted()).config() | {"deny": ["${DENIED}"]}
+    gateway = await start_gateway(upstream, env={"DENIED": os.fsdecode(b"caf\xe9")})
+    assert (await asyncio.wait_for(gateway.chat(), 10)).status == 200
+    assert "start" in [row["kind"] for row in gateway.sql("SELECT kind FROM events")]
+
+
+async def test_an_unforeseen_fault_in_a_commit_is_reported_and_passes(tmp_path, monkeypatch):
+    writer = Writer(await open_committer(Audit(database=tmp_path / "gateway.db"), "node"))
+    with monkeypatch.context() as patch:
+        patch.setattr("gateway.audit.sqlite.writing.add_event", Mock(side_effect=RuntimeError("unforeseen")))
+        writer.add_event("start", {})
+        assert not await asyncio.wait_for(writer.commit(Record("/a")), 10)
+        assert (writer.failure, writer.troubles[0]) == ("unforeseen", "unwritable")
+    assert await writer.commit(Record("/b"))
+    assert writer.failure is None
     await writer.close(is_complete=False)
 
 
