@@ -93,6 +93,13 @@ async def everything_read(log):
     }
 
 
+async def test_a_tie_in_a_ranking_goes_by_name_whoever_came_first(log):
+    names = ["busy", "b", "a", "busy", "Z", None]
+    await log.write(*(record("Hello", key_name=name, days_ago=5 - day) for day, name in enumerate(names)))
+    overview = await log.read("overview", 7 * 86400, 86400)
+    assert [row["name"] for row in overview.rankings["key"]] == ["busy", None, "Z", "a", "b"]
+
+
 async def test_every_read_gives_the_same_in_both(both):
     rules = Event("2020-01-01 00:00:00.000000", "rules", {"upstreams": []})
     for log in both:

@@ -31,7 +31,7 @@ _BUCKETS = f"""
 _NAMES = ", ".join(f"by_{by}" for by in _RANKED_BY)
 _RANKINGS = f"""
     SELECT CASE {" ".join(f"WHEN grouping(by_{by}) = 0 THEN '{by}'" for by in _RANKED_BY)} END AS ranking,
-        coalesce({_NAMES}) AS name, {_SELECT_SUMS}
+        coalesce({_NAMES}) COLLATE "C" AS name, {_SELECT_SUMS}
     FROM (SELECT *, {", ".join(f"{GROUPED_BY[by]} AS by_{by}" for by in _RANKED_BY)} {_IN_PERIOD}) AS named
     GROUP BY GROUPING SETS ({_NAMES}) ORDER BY requests DESC, name NULLS FIRST
 """

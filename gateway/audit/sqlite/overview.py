@@ -100,7 +100,8 @@ def _count(groups: list[Json], bucket: Json, sums_by_name: dict[str, dict[str | 
 
 
 def _ranking(sums: dict[str | None, Json]) -> list[Json]:
-    return sorted(({"name": name} | own for name, own in sums.items()), key=lambda row: -row["requests"])
+    rows = [{"name": name} | own for name, own in sums.items()]
+    return sorted(rows, key=lambda row: (-row["requests"], row["name"] is not None, row["name"]))
 
 
 def _added(rows: list[Json]) -> Json:
