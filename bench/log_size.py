@@ -23,13 +23,13 @@ from itertools import islice
 from pathlib import Path
 
 from gateway.audit.body import Body
-from gateway.audit.location import Database
 from gateway.audit.opening import open_index, open_upkeep
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.search.building import catch_up
 from gateway.audit.sqlite.database import open_for_reading
 from gateway.audit.sqlite.writing import open_store
+from gateway.config.database import Database
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import Json, dumps
 
 COMMAND = [sys.executable, "-m", "gateway"]

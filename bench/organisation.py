@@ -7,10 +7,10 @@ from functools import partial
 
 from bench.rig import alternate, running_proxy, running_upstream
 from bench.shapes import SHAPES
-from gateway.audit.key_store import KeyChange, Secret, StoredKey
 from gateway.audit.opening import open_key_store
 from gateway.audit.record import timestamp
 from gateway.config.schema import key_digest
+from gateway.keys.store import KeyChange, Secret, StoredKey
 
 KEYS, TEAMS, USERS = 10_000, 100, 100_000
 # Every limit is counted, and none is reached.

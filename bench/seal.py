@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 from gateway.audit.body import Body
-from gateway.audit.location import Database, parse_database
 from gateway.audit.opening import open_committer, open_seal_store
 from gateway.audit.record import AttemptRecord, Record
 from gateway.audit.seal import KEY_VARIABLE
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.sealing import Sealer
+from gateway.config.database import Database, parse_database
 from gateway.config.schema import Audit
 from gateway.core.jsonio import dumps
 from testbed.harness import COMMAND

@@ -6,10 +6,10 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gateway.audit.key_store import KeyStore
-from gateway.audit.location import Database
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Committer, Copied, ReadableStore, Table, Upkeep
+from gateway.config.database import Database
+from gateway.config.postgres_url import PostgresUrl
+from gateway.keys.store import KeyStore
 
 if TYPE_CHECKING:
     from gateway.audit.responses import ResponseLog

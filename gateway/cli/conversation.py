@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from gateway.audit.dialogue import Placed, Turn, read_turns
-from gateway.audit.explanations import why_no_content
 from gateway.audit.store import COLUMNS, Conversation, ReadableStore, Turns
-from gateway.audit.transcript import Message
 from gateway.cli.database import result
 from gateway.cli.output import counted, emit, json_line, money, one_line, outcome_colour, print_rows, styled
 from gateway.cli.transcript import paragraphs_of, print_section
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
+from gateway.transcripts.conversation import Placed, Turn, read_turns
+from gateway.transcripts.explanations import why_no_content
+from gateway.transcripts.messages import Message
 
 _TURNS_AT_ONCE = 200
 _REMOVED_SHOWN = 3

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.location import Database
 from gateway.audit.opening import copy_log, open_upkeep, read_tables
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.cli.database import database_option, explained, locate, parse_database, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted
+from gateway.config.database import Database
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
 
 

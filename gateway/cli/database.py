@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from gateway.audit import location
 from gateway.audit.blocking import result as result
-from gateway.audit.key_store import KeyStore
-from gateway.audit.location import Database
 from gateway.audit.opening import open_blocking_reader, open_key_store, open_seal_store, open_upkeep
 from gateway.audit.seal import KEY_VARIABLE, MIN_KEY_LENGTH, SHORT_KEY
 from gateway.audit.store import ReadableStore, StoreError, Upkeep
+from gateway.config import database as location
+from gateway.config.database import Database
 from gateway.core.errors import UserError
+from gateway.keys.store import KeyStore
 
 if TYPE_CHECKING:
-    from gateway.access.managed import ManagedKeys
     from gateway.config.schema import Config
+    from gateway.keys.managed import ManagedKeys
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ def is_yet_to_be_made(database: Database) -> bool:
 
 def managed_keys_of(config: "Config") -> "ManagedKeys":
     """Neither creates nor migrates the log."""
-    from gateway.access.managed import ManagedKeys, decoded
+    from gateway.keys.managed import ManagedKeys, decoded
 
     database = config.audit.database
     if not config.managed_keys or is_yet_to_be_made(database):

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from gateway.audit.location import Database
 from gateway.audit.store import Filters, InvalidCursor
 from gateway.cli.database import database_option, locate, reading, results
 from gateway.cli.filters import filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import emit, json_line
+from gateway.config.database import Database
 from gateway.core.errors import UserError
 
 

@@ -10,9 +10,6 @@ from pathlib import Path
 import click
 import yaml
 
-from gateway.access.key_editor import Author, KeyEditor, new_secret
-from gateway.access.key_listing import all_keys, describe
-from gateway.access.key_rules import Nodes, node_of_yaml, nodes_of_json
 from gateway.cli.database import changing_keys, is_yet_to_be_made, managed_keys_of, reading, result, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
@@ -20,6 +17,9 @@ from gateway.config.load import load_outline
 from gateway.config.schema import key_digest
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps
+from gateway.keys.editor import Author, KeyEditor, new_secret
+from gateway.keys.listing import all_keys, describe
+from gateway.keys.rules import Nodes, node_of_yaml, nodes_of_json
 
 _COLUMNS = ("name", "source", "state", "team", "last_used", "spent_today", "spent_this_month", "rules")
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from enum import Enum
 from pathlib import Path
 
-from gateway.access.managed import ManagedKey
 from gateway.audit.rules import config_of
 from gateway.audit.store import Destination, Routed
 from gateway.cli.database import managed_keys_of, reading, result
@@ -13,6 +12,7 @@ from gateway.cli.guard_trial import Trial, report_trial, try_guards
 from gateway.cli.output import counted, emit, print_rows, styled
 from gateway.config.schema import Config, Key, Rules
 from gateway.guards.verdict import guards_for, strictest
+from gateway.keys.managed import ManagedKey
 from gateway.routing.policy import plan
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.location import Database
 from gateway.audit.opening import open_seal_store
 from gateway.audit.seal import KEY_VARIABLE, resealing
 from gateway.audit.seal.chain import Head
@@ -16,6 +15,7 @@ from gateway.audit.seal.verifying import Verification
 from gateway.cli.database import changing, database_option, explained, key_from_variable, locate, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
+from gateway.config.database import Database
 from gateway.core.errors import UserError
 
 _NEW_KEY_VARIABLE = "GATEWAY_NEW_SEAL_KEY"

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from gateway.audit.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
-from gateway.audit.kinds import read_messages, read_replies
-from gateway.audit.outline import outline
 from gateway.audit.store import Detail
-from gateway.audit.transcript import Message, Part, changes_of
-from gateway.audit.untranslated import unlisted_system, untranslated
 from gateway.cli.output import counted, emit, money, one_line, outcome_colour, print_rows, styled, visible
 from gateway.core.jsonio import Json, loads_or_none
+from gateway.transcripts.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
+from gateway.transcripts.messages import Message, Part, changes_of
+from gateway.transcripts.outline import outline
+from gateway.transcripts.request import read_messages, read_replies
+from gateway.transcripts.untranslated import unlisted_system, untranslated
 
 _ROLE_COLOURS = {"user": "cyan", "assistant": "green", "tool": "magenta"}
 _TIMES = {

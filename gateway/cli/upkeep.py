@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.location import Database
 from gateway.audit.store import Subject
 from gateway.cli.database import changing, database_option, locate, maintaining, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
+from gateway.config.database import Database
 from gateway.config.load import load_audit
 from gateway.core.errors import UserError
 

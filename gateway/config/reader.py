@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 import yaml
 
-from gateway.audit.location import Database, parse_database
+from gateway.config.database import Database, parse_database
 from gateway.config.schema import Guard, Launch, Model, Upstream, Where
 from gateway.config.secret_files import read_value
 from gateway.core.jsonio import dumps

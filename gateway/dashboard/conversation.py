@@ -2,12 +2,12 @@
 
 import asyncio
 
-from gateway.audit.dialogue import Placed, Turn, read_turns
 from gateway.audit.store import ReadableStore, Turns
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard.excerpts import ShownMessage, shown
 from gateway.dashboard.request import whole_number
+from gateway.transcripts.conversation import Placed, Turn, read_turns
 
 TURNS_PER_PAGE = 25
 _MESSAGES_PER_TURN = 12

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import yaml
 
-from gateway.access.key_editor import COMMAND_ONLY_RULES, Author, Edited, KeyEditor
-from gateway.access.key_listing import describe
-from gateway.access.key_rules import nodes_of_json, nodes_of_yaml, refusal
 from gateway.config.schema import Rules
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
+from gateway.keys.editor import COMMAND_ONLY_RULES, Author, Edited, KeyEditor
+from gateway.keys.listing import describe
+from gateway.keys.rules import nodes_of_json, nodes_of_yaml, refusal
 from gateway.server.admin import read_keys, service_of
 from gateway.server.state import Gateway
 

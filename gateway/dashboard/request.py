@@ -4,14 +4,14 @@ import asyncio
 from datetime import datetime
 from functools import partial
 
-from gateway.audit.kinds import fields_in_messages, read_messages, read_replies
 from gateway.audit.record import timestamp
 from gateway.audit.store import ContentColumn, Detail, ReadableStore
-from gateway.audit.transcript import changes_of
-from gateway.audit.untranslated import unlisted_system, untranslated
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.excerpts import settings, shown
+from gateway.transcripts.messages import changes_of
+from gateway.transcripts.request import fields_in_messages, read_messages, read_replies
+from gateway.transcripts.untranslated import unlisted_system, untranslated
 
 _MESSAGES_PER_PAGE = 40
 _MAX_REPLIES = 16

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from gateway.audit.peers import SignIns
 from gateway.audit.store import StoreError
+from gateway.cluster.interface import SignIns
 from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
 from gateway.server.access import Access

@@ -1,9 +1,9 @@
 """Requests that the gateway can answer roughly by itself, such as a count of tokens."""
 
-from gateway.access.meter import BudgetRefusal, Meter
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.limits.meter import BudgetRefusal, Meter
 from gateway.routing.delivery import Client
 from gateway.routing.relay import relay
 from gateway.routing.router import Router

@@ -3,10 +3,10 @@
 import asyncio
 import random
 
-from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.limits.meter import Meter
 from gateway.routing.attempt import Attempt
 from gateway.routing.delivery import Client
 from gateway.routing.failures import (

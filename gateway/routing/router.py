@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
-from gateway.access.keys import Keyring
 from gateway.config.schema import Config, Key
+from gateway.keys.keyring import Keyring
 from gateway.routing.backend import Backend
 from gateway.routing.policy import Plan, plan
 from gateway.routing.pools import Pools

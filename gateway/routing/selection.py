@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from itertools import product
 
-from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.limits.meter import Meter
 from gateway.routing.backend import Member
 from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings, changes_requests

@@ -1,10 +1,10 @@
 """Holds one request's choice of upstreams to its budgets."""
 
-from gateway.access.meter import BudgetRefusal, Meter
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Price
 from gateway.core.call import Call
 from gateway.core.usage import Usage
+from gateway.limits.meter import BudgetRefusal, Meter
 from gateway.routing.backend import Member
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.policy import Candidate, Target, serves

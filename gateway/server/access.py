@@ -5,9 +5,9 @@ import time
 
 from aiohttp import web
 
-from gateway.access.keys import Credential, Keyring
 from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError
+from gateway.keys.keyring import Credential, Keyring
 
 STRANGERS_RECORDED_PER_MINUTE = 60
 _MAX_PROXY_HOPS = 32

@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from gateway.access.key_editor import Author, Edited, KeyEditor
-from gateway.access.key_listing import Listed, all_keys, describe
-from gateway.access.key_rules import nodes_of_json, refusal
-from gateway.access.managed import decoded
 from gateway.audit.opening import open_reader
 from gateway.audit.store import KeyActivity, StoreError
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps, is_deeper_than
+from gateway.keys.editor import Author, Edited, KeyEditor
+from gateway.keys.listing import Listed, all_keys, describe
+from gateway.keys.managed import decoded
+from gateway.keys.rules import nodes_of_json, refusal
 from gateway.server.body import parse_json, read_body
 from gateway.server.key_service import KeyService
 from gateway.server.responder import error_response, json_response

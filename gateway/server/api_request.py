@@ -7,10 +7,6 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from gateway.access.batching_meter import BatchingMeter
-from gateway.access.keys import KeyRefused
-from gateway.access.ledger import Charge
-from gateway.access.meter import Meter
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Key
 from gateway.core.call import Call
@@ -18,6 +14,10 @@ from gateway.core.errors import ApiError, forget_frames
 from gateway.core.jsonio import dumps
 from gateway.core.shortage import shortage_behind
 from gateway.dialects.base import Dialect
+from gateway.keys.keyring import KeyRefused
+from gateway.limits.batching_meter import BatchingMeter
+from gateway.limits.ledger import Charge
+from gateway.limits.meter import Meter
 from gateway.routing.estimates import relay_or_estimate
 from gateway.routing.relay import relay
 from gateway.server.intake import intake_for

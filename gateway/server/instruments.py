@@ -16,8 +16,8 @@ from prometheus_client import (
 )
 
 from gateway import __version__
-from gateway.access.ledger import Threshold
 from gateway.audit.record import Record
+from gateway.limits.ledger import Threshold
 from gateway.server.state import Gateway
 
 _BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from gateway.access.key_editor import Author, Edited, KeyEditor
-from gateway.access.managed import ManagedKeys, decoded
-from gateway.audit.key_store import KeyStore
 from gateway.audit.opening import open_key_store
 from gateway.audit.store import StoreError
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
+from gateway.keys.editor import Author, Edited, KeyEditor
+from gateway.keys.managed import ManagedKeys, decoded
+from gateway.keys.store import KeyStore
 
 if TYPE_CHECKING:
     from gateway.server.state import Gateway

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from gateway.access.ledger import Threshold
 from gateway.audit.record import Record
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
+from gateway.limits.ledger import Threshold
 from gateway.routing.catalog import named_in
 from gateway.server.responder import error_response
 from gateway.server.state import Gateway

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from gateway.access.keys import Credential
-from gateway.access.ledger import Ledger, Threshold
-from gateway.access.managed import ManagedKeys
-from gateway.access.memory_ledger import DailySpend, MemoryLedger
 from gateway.audit.opening import open_reader
-from gateway.audit.peers import open_peers
 from gateway.audit.record import Record, timestamp
 from gateway.audit.store import Committer, Spend
 from gateway.audit.writer import Writer
+from gateway.cluster.interface import open_peers
 from gateway.config.schema import Config
 from gateway.core.account import Account
 from gateway.core.errors import ApiError
+from gateway.keys.keyring import Credential
+from gateway.keys.managed import ManagedKeys
+from gateway.limits.ledger import Ledger, Threshold
+from gateway.limits.memory_ledger import DailySpend, MemoryLedger
 from gateway.routing.router import Router
 from gateway.server.access import Access
 from gateway.server.buffers import Buffers

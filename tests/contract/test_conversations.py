@@ -3,9 +3,9 @@
 import pytest
 
 from gateway.audit import readers
-from gateway.audit.dialogue import read_turns
 from gateway.audit.record import AttemptRecord, Finding, Record
 from gateway.audit.store import Filters
+from gateway.transcripts.conversation import read_turns
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog
 

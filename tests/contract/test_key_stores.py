@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.key_store import KeyChange, Secret, StoredKey
 from gateway.audit.postgres.keys import PostgresKeyStore
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.sqlite.keys import SqliteKeyStore
+from gateway.config.postgres_url import PostgresUrl
+from gateway.keys.store import KeyChange, Secret, StoredKey
 from testbed.postgres import query
 
 KEY = StoredKey(

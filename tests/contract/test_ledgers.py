@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.access import memory_ledger
-from gateway.access.ledger import Charge, Demand, exceeded
-from gateway.access.memory_ledger import MemoryLedger
 from gateway.audit.record import timestamp
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
+from gateway.limits import memory_ledger
+from gateway.limits.ledger import Charge, Demand, exceeded
+from gateway.limits.memory_ledger import MemoryLedger
 from testbed.postgres import query
 from tests.support.nodes import running_nodes
 

@@ -10,11 +10,11 @@ from typing import get_args
 
 import pytest
 
-from gateway.audit.dialogue import Kind
 from gateway.audit.opening import open_upkeep
 from gateway.audit.record import AttemptRecord, Finding
 from gateway.audit.store import OUTCOMES, Event
 from gateway.core.errors import Fault
+from gateway.transcripts.conversation import Kind
 from testbed.harness import COMMAND, ROOT
 from tests.support.audit_log import Log, run
 

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 
 from gateway.audit.postgres.connection import connect
 from gateway.audit.postgres.lease import Lease
-from gateway.audit.postgres.peers import PostgresPeers
 from gateway.audit.postgres.schema import migrate
-from gateway.audit.postgres_url import PostgresUrl
+from gateway.cluster.peers import PostgresPeers
+from gateway.config.postgres_url import PostgresUrl
 
 
 class Node:

@@ -6,8 +6,8 @@ import sqlite3
 from contextlib import closing
 
 from gateway.audit.opening import open_committer, open_index, open_reader, open_upkeep
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.search.building import catch_up
+from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
 from testbed.postgres import query
 from tests.support.audit_log import record, run

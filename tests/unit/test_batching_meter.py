@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.access import memory_ledger
-from gateway.access.batching_meter import BatchingMeter
-from gateway.access.keys import Keyring
-from gateway.access.ledger import Charge
-from gateway.access.memory_ledger import MemoryLedger
-from gateway.access.meter import BudgetRefusal, Meter
 from gateway.audit.record import timestamp
 from gateway.config.schema import Budget, Config, Key, Quota, Team
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.keys.keyring import Keyring
+from gateway.limits import memory_ledger
+from gateway.limits.batching_meter import BatchingMeter
+from gateway.limits.ledger import Charge
+from gateway.limits.memory_ledger import MemoryLedger
+from gateway.limits.meter import BudgetRefusal, Meter
 
 CALL = Call("chat", {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 94})
 LIMITS = {"requests_per_minute": 6, "max_concurrency": 3, "tokens_per_minute": 450, "budget": Budget(day=4)}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.audit.location import parse_database
+from gateway.config.database import parse_database
 
 
 @pytest.mark.parametrize(

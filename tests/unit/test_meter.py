@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.access import memory_ledger
-from gateway.access.keys import Keyring
-from gateway.access.ledger import Charge
-from gateway.access.memory_ledger import MemoryLedger
-from gateway.access.meter import Meter
 from gateway.config.schema import Budget, Config, Key, Quota
 from gateway.core.account import Account, user_digest
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.keys.keyring import Keyring
+from gateway.limits import memory_ledger
+from gateway.limits.ledger import Charge
+from gateway.limits.memory_ledger import MemoryLedger
+from gateway.limits.meter import Meter
 
 TODAY = f"{datetime.now(UTC):%Y-%m-%d}"
 CALL = Call("chat", {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 94})

@@ -7,8 +7,8 @@ import pytest
 from gateway.audit.postgres.connection import connect
 from gateway.audit.postgres.lease import Lease
 from gateway.audit.postgres.schema import migrate, migration_files
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreUnavailable
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
 from testbed.postgres import query
 

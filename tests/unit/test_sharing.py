@@ -5,15 +5,15 @@ import socket
 
 import pytest
 
-from gateway.access.ledger import Charge, Demand, exceeded
 from gateway.audit.postgres import connection
 from gateway.audit.postgres.connection import Link
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import timestamp
 from gateway.audit.store import StoreError
+from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
 from gateway.core.errors import ApiError
+from gateway.limits.ledger import Charge, Demand, exceeded
 from gateway.routing.queue import Queue
 from gateway.upstreams.slots import Waiter
 from testbed.harness import until

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.audit.outline import readable_arguments
-from gateway.audit.transcript import Message, Part, read_choices, read_message
-from gateway.audit.untranslated import untranslated
 from gateway.cli.transcript import paragraphs_of
 from gateway.dashboard.excerpts import shown
 from gateway.dialects import ROUTES
+from gateway.transcripts.messages import Message, Part, read_choices, read_message
+from gateway.transcripts.outline import readable_arguments
+from gateway.transcripts.untranslated import untranslated
 
 FIELDS = ["role", "content", "text", "type", "url", "image_url", "refusal", "tool_calls", "function", "function_call"]
 FIELDS += ["source", "input", "messages", "system", "tools"]

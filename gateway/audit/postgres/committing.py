@@ -10,10 +10,10 @@ from gateway.audit.postgres.connection import DRIVER_ERRORS, Link, as_store_erro
 from gateway.audit.postgres.lease import LEASE_LOST, Lease
 from gateway.audit.postgres.schema import migrate
 from gateway.audit.postgres.values import first_day
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import Record
 from gateway.audit.seal import KeyNeeded
 from gateway.audit.store import CommitInDoubt, Condition, Event, Spend, StoreError, StoreUnavailable
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.account import Account
 from gateway.core.errors import UserError
 

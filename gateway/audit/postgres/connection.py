@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError, StoreUnavailable
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.alarm import Alarm
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from gateway.audit.postgres.deletion import Deleter
 from gateway.audit.postgres.schema import migrate
 from gateway.audit.postgres.session import BlockingSession, open_blocking_session
 from gateway.audit.postgres.values import storable
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Copied, Table
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps, loads
 

@@ -9,9 +9,9 @@ from gateway.audit.postgres.deletion import Deleter
 from gateway.audit.postgres.search import PostgresSource
 from gateway.audit.postgres.session import open_blocking_session
 from gateway.audit.postgres.values import as_timestamp
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.search.building import CLAIM_SECONDS, NewSegment
 from gateway.audit.store import StoreError
+from gateway.config.postgres_url import PostgresUrl
 
 _REQUESTS = """
     SELECT seq, CASE outcome WHEN 'running' THEN started_at END FROM request

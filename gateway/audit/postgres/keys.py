@@ -6,15 +6,15 @@ from typing import Any
 
 import asyncpg
 
-from gateway.audit.key_store import KeyChange, Secret, StoredKey, tag_of_event
 from gateway.audit.postgres.connection import Connection
 from gateway.audit.postgres.schema import migrate, require_current
 from gateway.audit.postgres.session import BlockingSession, open_blocking_session
 from gateway.audit.postgres.values import moment, storable
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import timestamp
 from gateway.audit.store import StoreError
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import dumps, loads
+from gateway.keys.store import KeyChange, Secret, StoredKey, tag_of_event
 
 _ANSWER_SECONDS = 5
 _SELECT = "SELECT name, rules, secrets, created_at, revoked_at, revision FROM managed_key"

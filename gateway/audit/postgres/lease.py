@@ -22,8 +22,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.audit.postgres.connection import Link, store_errors
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError
+from gateway.config.postgres_url import PostgresUrl
 
 log = logging.getLogger(__name__)
 

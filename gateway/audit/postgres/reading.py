@@ -15,7 +15,6 @@ from gateway.audit.postgres.search import matches
 from gateway.audit.postgres.session import Session, open_blocking_session, open_session, snapshot
 from gateway.audit.postgres.turns import conversations, recent_users, turn_number, turns
 from gateway.audit.postgres.values import first_day, objects, storable
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.readers import parsed_detail, seq_of
 from gateway.audit.search.matches import Match
 from gateway.audit.store import (
@@ -31,6 +30,7 @@ from gateway.audit.store import (
     Tail,
     Turns,
 )
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.account import Account
 from gateway.core.jsonio import Json
 

@@ -7,8 +7,8 @@ from typing import Any
 import asyncpg
 
 from gateway.audit.postgres.connection import Link, store_errors
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse
+from gateway.config.postgres_url import PostgresUrl
 
 # Subqueries make each piece one look-up by its id. For a join, the planner may choose to read the whole table.
 _MESSAGES = "unnest(pieces[first_message:last_message]) WITH ORDINALITY item (id, place)"

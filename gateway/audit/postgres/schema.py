@@ -4,7 +4,7 @@ from importlib import resources
 from pathlib import Path
 
 from gateway.audit.postgres.connection import Connection
-from gateway.audit.postgres_url import PostgresUrl
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
 
 _MIN_SERVER_VERSION = 14

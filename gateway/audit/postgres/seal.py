@@ -7,7 +7,6 @@ from typing import Any
 
 from gateway.audit.postgres.deletion import Deleter
 from gateway.audit.postgres.session import BlockingSession, open_blocking_session
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.seal.format import ATTEMPT_COLUMNS, FINDING_COLUMNS, EventRow, Proof
 from gateway.audit.seal.store import (
     REQUEST_ROW,
@@ -21,6 +20,7 @@ from gateway.audit.seal.store import (
     Subject,
     stored_requests,
 )
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import Json, loads
 
 # `to_char` alone would give a year BC the same text as that year AD.

@@ -11,8 +11,8 @@ import asyncpg
 
 from gateway.audit.postgres.connection import DRIVER_ERRORS, Connection, connect, store_errors
 from gateway.audit.postgres.schema import require_current
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError
+from gateway.config.postgres_url import PostgresUrl
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from gateway.audit.postgres import erasure, pruning
 from gateway.audit.postgres.deletion import Deleter
 from gateway.audit.postgres.sandbox import run_read_only
 from gateway.audit.postgres.session import BlockingSession, open_blocking_session
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Erased, Pruned, QueryResult, Spend, Subject
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from gateway.audit.location import Database
 from gateway.audit.opening import open_seal_store
 from gateway.audit.seal.chain import Chain, Head
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.sealing import Sealer
 from gateway.audit.seal.store import SealStore
 from gateway.audit.store import StoreError
+from gateway.config.database import Database
 from gateway.core.errors import UserError
 
 log = logging.getLogger(__name__)

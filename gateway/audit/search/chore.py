@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from gateway.audit.location import Database
 from gateway.audit.opening import open_index
 from gateway.audit.store import StoreError
+from gateway.config.database import Database
 from gateway.core.errors import UserError
 
 log = logging.getLogger(__name__)

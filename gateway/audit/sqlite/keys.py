@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gateway.audit.key_store import KeyChange, Secret, StoredKey, tag_of_event
 from gateway.audit.record import timestamp
 from gateway.audit.sqlite.database import add_event, open_for_reading, open_for_writing, store_errors, transaction
 from gateway.audit.sqlite.tags import tag_last_event
 from gateway.core.jsonio import dumps, loads
+from gateway.keys.store import KeyChange, Secret, StoredKey, tag_of_event
 
 _SELECT = "SELECT name, rules, secrets, created_at, revoked_at, revision FROM managed_key"
 _PUT = "INSERT OR REPLACE INTO managed_key VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), ?, ?, ?)"

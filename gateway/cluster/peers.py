@@ -7,17 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gateway.access.ledger import OnThreshold
-from gateway.audit.postgres.channel import Channel
 from gateway.audit.postgres.committing import PostgresCommitter
 from gateway.audit.postgres.connection import Link, store_errors
 from gateway.audit.postgres.lease import Lease
-from gateway.audit.postgres.ledger import SharedLedger
-from gateway.audit.postgres.notifications import listen
-from gateway.audit.postgres.slots import SharedSlots, SlotChannel
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Committer, StoreError
+from gateway.cluster.channel import Channel
+from gateway.cluster.ledger import SharedLedger
+from gateway.cluster.notifications import listen
+from gateway.cluster.slots import SharedSlots, SlotChannel
+from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import key_digest
+from gateway.limits.ledger import OnThreshold
 
 _ANSWER_SECONDS = 5
 _RETRY_SECONDS = 0.5

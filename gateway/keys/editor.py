@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
-from gateway.access.key_rules import SECRET_SETTINGS, Nodes, read_rules, refusal, require_rule
-from gateway.audit.key_store import KeyChange, KeyStore, Secret, StoredKey
 from gateway.audit.record import timestamp
 from gateway.config.schema import Config, key_digest
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
+from gateway.keys.rules import SECRET_SETTINGS, Nodes, read_rules, refusal, require_rule
+from gateway.keys.store import KeyChange, KeyStore, Secret, StoredKey
 
 # Whoever steals an admin key must not be able to make another, or to change whether a key's prompts are logged.
 # A new key may join any team of the file, though, and so has that team's `bodies`.

@@ -8,10 +8,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from gateway.audit.postgres.channel import Channel, unreachable
 from gateway.audit.postgres.lease import Lease
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError
+from gateway.cluster.channel import Channel, unreachable
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import Json
 from gateway.upstreams.slots import Slot, Slots
 

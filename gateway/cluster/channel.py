@@ -13,8 +13,8 @@ from typing import Any
 
 from gateway.audit.postgres.connection import DRIVER_ERRORS, Link, as_store_error
 from gateway.audit.postgres.lease import LEASE_LOST, Lease
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import StoreError, StoreUnavailable
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.alarm import Alarm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps, loads

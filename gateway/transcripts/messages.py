@@ -5,8 +5,8 @@ Refused requests are stored too, so any shape can arrive. What cannot be underst
 
 from typing import Any, Literal, NamedTuple
 
-from gateway.audit.outline import outline, readable_arguments
 from gateway.core.jsonio import Json, dumps, loads
+from gateway.transcripts.outline import outline, readable_arguments
 
 _ATTACHMENTS = (
     "image_url",

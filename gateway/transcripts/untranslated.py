@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.audit.outline import outline
-from gateway.audit.transcript import Message, Part, read_message
 from gateway.core.jsonio import Json
+from gateway.transcripts.messages import Message, Part, read_message
+from gateway.transcripts.outline import outline
 
 # The types that the dialects carry into the inner form.
 _BLOCKS = (

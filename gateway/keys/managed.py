@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.audit.key_store import StoredKey
 from gateway.config.schema import Config, Key
 from gateway.core.errors import UserError
+from gateway.keys.store import StoredKey
 
 
 class ManagedKey(NamedTuple):

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gateway.audit.store import StoredTurn, Summary, Turns
-from gateway.audit.transcript import Message, Part, read_choices, read_message, with_joints
 from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_joints
 
 Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "compacted", "separate", "missing"]
 

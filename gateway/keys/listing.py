@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterable, Mapping
 
-from gateway.access.key_rules import rules_of
-from gateway.access.managed import ManagedKey
-from gateway.audit.key_store import StoredKey
 from gateway.audit.record import timestamp
 from gateway.audit.store import KeyActivity
 from gateway.config.expiry import expiry_of
 from gateway.config.schema import Config, Key, Rules
 from gateway.core.jsonio import Json
+from gateway.keys.managed import ManagedKey
+from gateway.keys.rules import rules_of
+from gateway.keys.store import StoredKey
 
 Listed = tuple[Key, StoredKey | None]  # None for a key in the file
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gateway.audit.postgres_url import PostgresUrl
+from gateway.config.postgres_url import PostgresUrl
 
 if TYPE_CHECKING:
     Database = Path | PostgresUrl

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from gateway.access.keys import Keyring
-from gateway.access.ledger import Charge, Demand, Ledger, Limit, Standing, exceeded, spent_period
 from gateway.config.schema import Key, Quota, Rules, Team
 from gateway.core.account import Account, user_digest
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.keys.keyring import Keyring
+from gateway.limits.ledger import Charge, Demand, Ledger, Limit, Standing, exceeded, spent_period
 
 _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "remaining", "reset"))
 _TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))

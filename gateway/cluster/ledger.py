@@ -5,16 +5,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gateway.access.ledger import THRESHOLDS, Charge, Demand, Minute, OnThreshold, Standing, Threshold, exceeded
-from gateway.access.memory_ledger import DailySpend, MemoryLedger
-from gateway.audit.postgres.channel import Channel, unreachable
 from gateway.audit.postgres.lease import Lease
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.record import timestamp
 from gateway.audit.store import StoreError, StoreUnavailable
+from gateway.cluster.channel import Channel, unreachable
+from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.core.jsonio import Json
+from gateway.limits.ledger import THRESHOLDS, Charge, Demand, Minute, OnThreshold, Standing, Threshold, exceeded
+from gateway.limits.memory_ledger import DailySpend, MemoryLedger
 
 # The commit of a request's end has released it for all to see, so its settling can wait to share a round.
 _SETTLING_SECONDS = 0.02

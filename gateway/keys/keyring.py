@@ -3,10 +3,10 @@
 import time
 from typing import NamedTuple
 
-from gateway.access.managed import ManagedKeys
 from gateway.config.expiry import expiry_of
 from gateway.config.schema import Config, Key, Rules, Team, key_digest
 from gateway.core.errors import ApiError
+from gateway.keys.managed import ManagedKeys
 
 
 class Credential(NamedTuple):

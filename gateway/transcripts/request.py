@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import chain, count, repeat
 from typing import Any
 
-from gateway.audit.outline import outline
 from gateway.audit.store import Detail
-from gateway.audit.transcript import Message, Part, read_choices, read_message, with_joints
 from gateway.core.jsonio import Json
+from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_joints
+from gateway.transcripts.outline import outline
 
 # By the endpoint: what stands for "user", and for "assistant".
 _ROLES = {

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from gateway.access.ledger import Charge, Demand, exceeded
-from gateway.access.meter import Meter, combined
 from gateway.core.call import Call
+from gateway.limits.ledger import Charge, Demand, exceeded
+from gateway.limits.meter import Meter, combined
 
 
 class BatchingMeter(Meter):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gateway.access.ledger import Ledger, OnThreshold
-from gateway.audit.postgres_url import PostgresUrl
 from gateway.audit.store import Committer
+from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
+from gateway.limits.ledger import Ledger, OnThreshold
 from gateway.upstreams.slots import Slots
 
 
@@ -47,6 +47,6 @@ def open_peers(audit: Callable[[], Audit], committer: Committer) -> Peers | None
     database = audit().database
     if not isinstance(database, PostgresUrl):
         return None
-    from gateway.audit.postgres import peers
+    from gateway.cluster import peers
 
     return peers.open_peers(database, committer, lambda: audit().on_failure == "serve")

@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from gateway.access.ledger import Charge, Demand, Minute, OnThreshold, Standing, exceeded, thresholds_crossed
 from gateway.audit.record import timestamp
 from gateway.config.schema import Quota
 from gateway.core.account import Account
+from gateway.limits.ledger import Charge, Demand, Minute, OnThreshold, Standing, exceeded, thresholds_crossed
 
 MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
 _WINDOW_SECONDS = 60

@@ -1,0 +1,1 @@
+"""What the gateways on one PostgreSQL share: limits, slots, cancellations and sign-ins."""

@@ -1,0 +1,1 @@
+"""Keys and teams: who is asking, and what they may do."""

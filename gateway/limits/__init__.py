@@ -1,0 +1,1 @@
+"""Rates, concurrency and budgets, for keys, teams and end users."""

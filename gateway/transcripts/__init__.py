@@ -1,0 +1,1 @@
+"""Logged requests and conversations as people read them, in `gateway show` and the dashboard."""
