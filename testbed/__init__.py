@@ -1,1 +1,1 @@
-"""What the tests, the scripts and the benchmark start: the real command, scripted upstreams, simulators, a browser."""
+"""What the tests, the scripts and the benchmark start: the real command, the servers around it, fuzzing and chaos."""

@@ -20,7 +20,7 @@ import openai
 import yaml
 from aiohttp.test_utils import TestServer
 
-from scripts.provision import llama_server, small_model, whisper_model, whisper_server
+from testbed.provision import llama_server, small_model, whisper_model, whisper_server
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "gateway"]

@@ -6,8 +6,8 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-from scripts.provision import llama_server
 from testbed.harness import _answers, free_port
+from testbed.provision import llama_server
 
 
 @contextmanager

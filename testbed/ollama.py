@@ -7,8 +7,8 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
-from scripts.provision import embedding_model, ollama, small_model
 from testbed.harness import free_port
+from testbed.provision import embedding_model, ollama, small_model
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from pathlib import Path
 import asyncpg
 import psutil
 
-from scripts.provision import postgresql
 from testbed.harness import free_port
+from testbed.provision import postgresql
 
 USER = "gateway"
 

@@ -6,8 +6,8 @@ import json
 import anthropic
 import pytest
 
-from scripts.provision import small_model
 from testbed.harness import running_llama_server
+from testbed.provision import small_model
 from testbed.scripted import ANSWER, failure
 from testbed.scripted import reply as replying
 from testbed.simulators import common

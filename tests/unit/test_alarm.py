@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from gateway.core.alarm import Alarm
-from scripts.fuzz.clock import HurriedLoop
+from testbed.fuzz.clock import HurriedLoop
 
 
 def test_each_rings_once_at_its_latest_time():

@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from gateway.dialects.openai import ChatCompletions
-from scripts.fuzz import relayed
-from scripts.fuzz.__main__ import main
-from scripts.fuzz.replies import FAMILIES
-from scripts.fuzz.targets import TARGETS, draw
-from scripts.fuzz.watch import fault_of
+from testbed.fuzz import relayed
+from testbed.fuzz.__main__ import main
+from testbed.fuzz.replies import FAMILIES
+from testbed.fuzz.targets import TARGETS, draw
+from testbed.fuzz.watch import fault_of
 
 RUNS = 40
 NEVER = 100  # seconds of CPU: a stall is a matter of speed, which no test times

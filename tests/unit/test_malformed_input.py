@@ -8,9 +8,9 @@ import pytest
 from gateway.config.load import ConfigError, parse_config
 from gateway.core.jsonio import dumps, verbatim
 from gateway.local.gguf import read_metadata
-from scripts.fuzz.replies import FAMILIES, Seed
-from scripts.fuzz.rig import MODEL, serve
-from scripts.fuzz.traffic import reply_of, seeds_for
+from testbed.fuzz.replies import FAMILIES, Seed
+from testbed.fuzz.rig import MODEL, serve
+from testbed.fuzz.traffic import reply_of, seeds_for
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 HELLO = {"role": "user", "content": "Hello"}

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from gateway.core.call_ids import pack
-from scripts.fuzz.replies import FAMILIES
-from scripts.fuzz.rig import MODEL, serve
-from scripts.fuzz.traffic import reply_of, seeds_for
+from testbed.fuzz.replies import FAMILIES
+from testbed.fuzz.rig import MODEL, serve
+from testbed.fuzz.traffic import reply_of, seeds_for
 
 CALL_ID = pack("functions.weather:0", "signed" * 500)
 CHAT = [

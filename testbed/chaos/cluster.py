@@ -1,0 +1,218 @@
+"""The requests and faulty upstreams of testbed/chaos/single.py, on three gateways behind nginx that share a PostgreSQL.
+Gateways are killed and frozen, and PostgreSQL is killed; then a search for anything lost, leaked or overshot.
+
+    python -m testbed.chaos.cluster                  # about two minutes
+    python -m testbed.chaos.cluster --accidents 60
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import math
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from testbed.chaos.single import (
+    CLIENTS,
+    KEYS,
+    SETTLING_SECONDS,
+    SLOTS,
+    Chaos,
+    config_for,
+    faulty,
+    label_of,
+    print_report,
+)
+from testbed.harness import GatewayProcess, free_port, serve_app
+from testbed.nginx import running_balancer
+from testbed.postgres import query, running_postgres
+from testbed.scripted import ScriptedUpstream, after
+
+RECOVERY_SECONDS = 15
+CALM_SECONDS = 4  # between accidents
+CLUSTER_SLOTS = {"gpu-1": 2, "gpu-2": 2, "cloud": 3}  # few, so that they are always fought over
+# A whole answer costs 16 millionths, so these run out one after another in the course of a run.
+BUDGETS = {"small": 0.0005, "medium": 0.002, "large": 0.008}
+CLUSTER_KEYS = KEYS | {name: {"budget": {"month": budget}} for name, budget in BUDGETS.items()}
+
+ROWS = """
+    SELECT id, client_request_id AS label, key_name, outcome, cost,
+        (SELECT coalesce(json_agg(json_build_array(upstream, outcome)), '[]') FROM attempts WHERE request_id = id)
+        AS attempts
+    FROM requests
+"""
+HELD = """
+    SELECT 'a hold on ' || name AS what FROM holding WHERE settled_for IS NULL
+    UNION ALL SELECT 'a slot of ' || upstream FROM slot_share WHERE held + wanted > 0
+"""
+
+
+class ClusterChaos(Chaos):
+    keys = CLUSTER_KEYS
+
+    def __init__(self, front, nodes, postgres, upstreams, seed):
+        super().__init__(front, upstreams, seed)
+        self.nodes, self.postgres, self.dice = nodes, postgres, random.Random(seed)
+        self.recovers_until = 0
+        self.slowest_burial = 0
+        self.counts = Counter()
+        self.tracebacks = []
+        self.found["upstreams above their slots outside a recovery window"] = []
+        self.found["dead gateways not cleared away in time"] = []
+
+    def watch_slots(self, name):
+        """The upstream's behaviour, which also counts the calls whose gateway is still connected."""
+        running, behave = {}, after(0.02, faulty(name, self.seed))
+
+        async def watched(request, body):
+            running[id(request)] = request
+            count = sum(each.transport is not None and not each.transport.is_closing() for each in running.values())
+            if count == CLUSTER_SLOTS[name]:
+                self.counts["calls that took an upstream's last slot"] += 1
+            elif count > CLUSTER_SLOTS[name] and time.monotonic() < self.recovers_until:
+                self.counts["calls above the slots within a recovery window"] += 1
+            elif count > CLUSTER_SLOTS[name]:
+                self.found["upstreams above their slots outside a recovery window"].append((name, label_of(body)))
+            try:
+                return await behave(request, body)
+            finally:
+                del running[id(request)]
+
+        return watched
+
+    async def kill_node(self):
+        node = self.dice.choice(self.nodes)
+        (run,) = await self.sql("SELECT id FROM run WHERE node = $1", node.config["node"])
+        await node.stop(signal.SIGKILL)
+        self.tracebacks += node.log.split("Traceback")[1:]
+        await self.await_burial(run["id"])
+        await node.start()
+
+    async def freeze_node(self):
+        node = self.dice.choice(self.nodes)
+        (run,) = await self.sql("SELECT id FROM run WHERE node = $1", node.config["node"])
+        node.process.send_signal(signal.SIGSTOP)
+        self.recovers_until = math.inf  # its calls go on at the upstreams after its slots have been given away
+        try:
+            await self.await_burial(run["id"])
+        finally:
+            node.process.send_signal(signal.SIGCONT)
+        await self.recover(2)
+
+    async def kill_postgres(self):
+        self.recovers_until = math.inf
+        await asyncio.to_thread(self.postgres.kill)
+        self.must_refuse = True
+        await asyncio.sleep(2)
+        self.must_refuse = False
+        await asyncio.sleep(1)  # so that no request of the outage is still on its way
+        await asyncio.to_thread(self.postgres.start)
+        await self.recover(RECOVERY_SECONDS)
+
+    async def recover(self, seconds):
+        self.recovers_until = time.monotonic() + seconds
+        await asyncio.sleep(seconds)
+
+    async def await_burial(self, run):
+        began = time.monotonic()
+        while await self.sql("SELECT FROM run WHERE id = $1", run):
+            if time.monotonic() > began + RECOVERY_SECONDS:
+                self.found["dead gateways not cleared away in time"].append(run)
+                break
+            await asyncio.sleep(0.25)
+        self.slowest_burial = max(self.slowest_burial, time.monotonic() - began)
+
+    async def sql(self, statement, *values):
+        return await asyncio.to_thread(query, self.postgres.url(), statement, *values)
+
+    async def run_accidents(self, count):
+        self.is_sending = True
+        clients = [asyncio.create_task(self.run_client(math.inf)) for _ in range(CLIENTS)]
+        try:
+            await asyncio.sleep(CALM_SECONDS)
+            for accident in itertools.islice(
+                itertools.cycle((self.kill_node, self.kill_postgres, self.freeze_node)), count
+            ):
+                await accident()
+                self.counts[accident.__name__.replace("_", " ")] += 1
+                await asyncio.sleep(CALM_SECONDS)
+        finally:
+            self.is_sending = False
+            await asyncio.gather(*clients)
+
+    async def still_held(self):
+        deadline = time.monotonic() + SETTLING_SECONDS
+        while (held := await self.sql(HELD)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+        return [row["what"] for row in held]
+
+    async def read_log(self):
+        self.rows = {row["id"]: row | {"attempts": json.loads(row["attempts"])} for row in await self.sql(ROWS)}
+
+    async def budget_findings(self):
+        """One gateway overshoots a budget by one request at most."""
+        overshot, miscounted = [], []
+        counted = {row["name"]: row["sum"] for row in await self.sql("SELECT name, sum(cost) FROM spend GROUP BY 1")}
+        for name in self.keys:
+            costs = [row["cost"] or 0 for row in self.rows.values() if row["key_name"] == name]
+            spent, budget = math.fsum(costs), BUDGETS.get(name, math.inf)
+            self.counts["budgets used up"] += spent >= budget
+            if spent > budget + max(costs, default=0):
+                overshot.append((name, spent))
+            if not math.isclose(spent, counted.get(name, 0), abs_tol=1e-12):
+                miscounted.append((name, spent, counted.get(name)))
+        return {"budgets overshot by more than one request": overshot, "spend unlike the sum of its rows": miscounted}
+
+
+async def run(folder, accidents, seed):
+    """Returns the figures of the run, and by each kind of fault the cases found."""
+    async with AsyncExitStack() as stack:
+        postgres = stack.enter_context(running_postgres())
+        upstreams, nodes = {name: ScriptedUpstream() for name in SLOTS}, []
+        front = GatewayProcess(folder, None)  # never started: it is the clients' way to nginx
+        stack.push_async_callback(front.close)
+        chaos = ClusterChaos(front, nodes, postgres, upstreams, seed)
+        for name, upstream in upstreams.items():
+            upstream.default = chaos.watch_slots(name)
+            runner, upstream.url = await serve_app(upstream.app())
+            stack.push_async_callback(runner.cleanup)
+        config = config_for(upstreams, CLUSTER_SLOTS, CLUSTER_KEYS) | {"audit": {"database": postgres.url()}}
+        for name in ("node-1", "node-2", "node-3"):
+            (folder / name).mkdir()
+            nodes.append(GatewayProcess(folder / name, config | {"node": name, "listen": f"127.0.0.1:{free_port()}"}))
+            stack.push_async_callback(nodes[-1].close)
+        await asyncio.gather(*(node.start() for node in nodes))
+        front.url = await stack.enter_async_context(running_balancer(folder, [node.config["listen"] for node in nodes]))
+        await chaos.run_accidents(accidents)
+        leaks = await chaos.still_held()
+        await asyncio.gather(*(node.stop() for node in nodes))
+        await chaos.read_log()
+        tracebacks = chaos.tracebacks + [each for node in nodes for each in node.log.split("Traceback")[1:]]
+        findings = chaos.findings() | await chaos.budget_findings() | {"leaked": leaks, "tracebacks": tracebacks}
+        findings["runs that prove nothing, since no answer was whole"] = [] if chaos.whole else [seed]
+    figures = {"ms to clear away the slowest dead gateway": round(chaos.slowest_burial * 1000)}
+    return {**chaos.counts, **figures, **chaos.traffic()}, findings
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--accidents", type=int, default=6, help="in turn: kill a gateway, kill PostgreSQL, freeze one")
+    parser.add_argument("--seed", type=int, default=1)
+    options = vars(parser.parse_args())
+    if not shutil.which("nginx"):
+        sys.exit("This needs nginx on PATH.")
+    with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
+        return print_report(*asyncio.run(run(Path(folder), **options)))
+    return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

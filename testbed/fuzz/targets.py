@@ -1,0 +1,32 @@
+"""What can be fuzzed. A target takes a source of randomness, and gives a case with the work that runs it."""
+
+from functools import partial
+from random import Random
+
+from testbed.fuzz import files, relayed, traffic
+from testbed.fuzz.replies import FAMILIES
+
+_DIALECTS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "embeddings": "/v1/embeddings",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+    "count_tokens": "/v1/messages/count_tokens",
+    "goinfer": "/goinfer/completion",
+}
+TARGETS = {
+    "sse": files.damaged_events,
+    "config": files.damaged_config,
+    "gguf": files.damaged_gguf,
+    **{name: partial(traffic.damaged_request, route) for name, route in _DIALECTS.items()},
+    **{name: partial(traffic.damaged_replies, name) for name in FAMILIES},
+    **{name: partial(relayed.damaged_traffic, name) for name in relayed.ROUTES},
+    "joint": traffic.resumed_stream,
+}
+CASES = {case.__name__: case for case in (files.Events, files.ConfigFile, files.GgufFile, traffic.Traffic)}
+
+
+def draw(target: str, seed: int, number: int):
+    """The same three always give the same case, for as long as the gateway's code stays the same."""
+    return TARGETS[target](Random(f"{target} {seed} {number}"))

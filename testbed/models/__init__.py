@@ -1,0 +1,1 @@
+"""Makes the small real models that `provision` keeps, from their publishers' weights."""

@@ -1,0 +1,166 @@
+"""Provide the real servers and small real models that the demo and the tests use, fetching each once.
+
+`python -m testbed.provision` fills the cache and prints the paths.
+"""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+LLAMA_CPP_BUILD = "9222"
+OLLAMA_VERSION = "0.24.0"
+POSTGRESQL_VERSION = "18.6"
+WHISPER_CPP_VERSION = "1.8.3"
+
+
+def llama_server() -> Path:
+    """The llama-server on PATH, or else conda-forge's CPU build."""
+    return _program("llama-server", "llama.cpp", LLAMA_CPP_BUILD)
+
+
+def ollama() -> Path:
+    """The ollama on PATH, or else conda-forge's CPU build."""
+    return _program("ollama", "ollama", OLLAMA_VERSION)
+
+
+def whisper_server() -> Path:
+    """The whisper-server on PATH, or else conda-forge's CPU build."""
+    return _program("whisper-server", "whisper.cpp", WHISPER_CPP_VERSION, build="h*")
+
+
+def postgresql() -> Path:
+    """The folder of conda-forge's PostgreSQL programs.
+
+    They refuse to run as root and cannot be moved, so root keeps them where the user that it drops to can read them.
+    """
+    cache = Path("/var/cache/llm-audit-gateway") if os.geteuid() == 0 else cache_directory()
+    return _installed(cache, "postgresql", POSTGRESQL_VERSION, "*")
+
+
+def small_model(pre_tokenizer: str = "smollm") -> Path:
+    """SmolLM2-135M-Instruct as a GGUF file. gpt4all predates the `smollm` pre-tokenizer and needs `starcoder`."""
+    target = cache_directory() / f"smollm2-135m-q8_0-{pre_tokenizer}.gguf"
+
+    def convert(staging: Path) -> None:
+        from testbed.models.smollm import REPOSITORY, make_model  # slow to import, and seldom needed
+
+        _report(f"Downloading {REPOSITORY} (270 MB) and converting it to {target}")
+        make_model(staging, pre_tokenizer)
+
+    return build_once(target, convert)
+
+
+def embedding_model() -> Path:
+    """all-MiniLM-L6-v2 as a GGUF file. gpt4all makes embeddings only with a BERT model."""
+    target = cache_directory() / "all-minilm-l6-v2-f16.gguf"
+
+    def convert(staging: Path) -> None:
+        from testbed.models.bert import REPOSITORY, make_embedding_model
+
+        _report(f"Downloading {REPOSITORY} (90 MB) and converting it to {target}")
+        make_embedding_model(staging)
+
+    return build_once(target, convert)
+
+
+def reranking_model() -> Path:
+    """ms-marco-MiniLM-L6-v2 as a GGUF file."""
+    target = cache_directory() / "ms-marco-minilm-l6-v2-f16.gguf"
+
+    def convert(staging: Path) -> None:
+        from testbed.models.bert import RERANKER, make_reranking_model
+
+        _report(f"Downloading {RERANKER} (90 MB) and converting it to {target}")
+        make_reranking_model(staging)
+
+    return build_once(target, convert)
+
+
+def whisper_model() -> Path:
+    """whisper-tiny in whisper.cpp's format."""
+    target = cache_directory() / "whisper-tiny-f16.bin"
+
+    def convert(staging: Path) -> None:
+        from testbed.models.whisper import REPOSITORY, make_whisper_model
+
+        _report(f"Downloading {REPOSITORY} (150 MB) and converting it to {target}")
+        make_whisper_model(staging)
+
+    return build_once(target, convert)
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "llm-audit-gateway"
+
+
+def build_once(target: Path, build: Callable[[Path], None]) -> Path:
+    """Have `build` make a file or directory under another name, so that `target` is either absent or whole."""
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = target.with_name(f"{target.name}.partial")
+    lock = FileLock(f"{target}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        _report(f"Waiting for another process to finish {target.name}")
+        lock.acquire()
+    try:
+        if not target.exists():
+            _remove(staging)  # a killed run had no chance to clean up
+            build(staging)
+            staging.rename(target)
+    finally:
+        _remove(staging)
+        lock.release()
+    return target
+
+
+def _program(name: str, package: str, version: str, build: str = "cpu_*") -> Path:
+    if on_path := shutil.which(name):
+        return Path(on_path)
+    return _installed(cache_directory(), package, version, build) / name
+
+
+def _installed(cache: Path, package: str, version: str, build: str) -> Path:
+    """The package's folder of programs."""
+    prefix = cache / f"{package}-{version}"
+
+    def install(staging: Path) -> None:
+        _report(f"Installing {package} {version} from conda-forge into {prefix}")
+        # Its own thread, because the caller's may already be running an event loop.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _install(f"{package} =={version} {build}", staging, prefix)).result()
+
+    return build_once(prefix, install) / "bin"
+
+
+async def _install(specification: str, staging: Path, final_prefix: Path) -> None:
+    import rattler
+
+    packages = await rattler.solve(["conda-forge"], [specification], virtual_packages=rattler.VirtualPackage.detect())
+    _report(f"Downloading {len(packages)} packages ({sum(package.size or 0 for package in packages) // 10**6} MB)")
+    # Conda packages embed their location, which must be the one they have after the rename.
+    await rattler.install(packages, staging, alternative_target_prefix=final_prefix)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    print(llama_server(), ollama(), whisper_server(), postgresql(), sep="\n")
+    print(small_model(), small_model("starcoder"), embedding_model(), reranking_model(), whisper_model(), sep="\n")
