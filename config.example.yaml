@@ -1,5 +1,5 @@
 # Only `upstreams` is required, and the other top-level values here are the defaults.
-# docs/configuration.md explains each setting. `gateway check` validates a file.
+# docs/reference/configuration.md explains each setting. `gateway check` validates a file.
 
 listen: 127.0.0.1:4000
 reuse_port: false           # true lets several gateways listen on one port
@@ -61,12 +61,12 @@ keys:
     budget: {day: 5, month: 50}
     user_header: X-OpenWebUI-User-Id
 
-# A key with `team: research` is also held to that team's rules: see docs/teams.md.
+# A key with `team: research` is also held to that team's rules: see docs/guides/teams.md.
 # teams:
 #   - name: research
 #     budget: {month: 500}
 
-# Guards act on what a request contains: see docs/guards.md.
+# Guards act on what a request contains: see docs/guides/guards.md.
 # guards:
 #   - name: secrets
 #     detect: [secrets]     # also: email, card, iban
@@ -99,7 +99,7 @@ upstreams:                  # tried in this order
         defaults: {temperature: 0.2}
 
   - name: openrouter
-    type: openrouter        # knows its address, and reads OPENROUTER_API_KEY; docs/providers.md lists the others
+    type: openrouter        # knows its address, and reads OPENROUTER_API_KEY; docs/reference/providers.md lists the others
     allow: ["qwen/*"]
     deny: ["*-max"]
     prices:                 # for the names that `allow` lets through

@@ -52,9 +52,9 @@ COMMANDS = [
 ]
 ONCE = [f"logs --text {RARE_WORD[:2]}", "sql QUERY"]
 ERASURES = ["erase --user u-7 --yes", "erase --key key-3 --yes"]
-SUBJECT_QUERY = re.findall(r"```sql\n(.*?)```", (Path(__file__).parents[1] / "docs/search.md").read_text(), re.DOTALL)[
-    0
-]
+SUBJECT_QUERY = re.findall(
+    r"```sql\n(.*?)```", (Path(__file__).parents[1] / "docs/guides/search.md").read_text(), re.DOTALL
+)[0]
 PAGES = {"Request list": "/ui/requests", "The day's overview": "/ui"}
 
 

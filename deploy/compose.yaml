@@ -1,4 +1,4 @@
-# PostgreSQL, three gateways and nginx. Untested: this file has never been run. docs/cluster.md says how to use it.
+# PostgreSQL, three gateways and nginx. Untested: this file has never been run. docs/guides/cluster.md says how to use it.
 name: gateway
 
 x-gateway: &gateway

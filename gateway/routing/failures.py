@@ -1,4 +1,4 @@
-"""The failure rules of docs/routing.md. Everything here is a pure function of how a request's attempts have failed."""
+"""The failure rules of docs/guides/routing.md, as pure functions of how a request's attempts have failed."""
 
 import asyncio
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Limits on what a request holds, each checked before the work that it bounds. docs/limits.md lists them."""
+"""Limits on what a request holds, each checked before the work that it bounds. docs/reference/limits.md lists them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

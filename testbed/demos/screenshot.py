@@ -1,4 +1,4 @@
-"""Remake docs/dashboard.png: `python -m testbed.demos.screenshot [FOLDER]`.
+"""Remake docs/guides/dashboard.png: `python -m testbed.demos.screenshot [FOLDER]`, or save every page in the folder.
 With a folder, it saves every page there instead.
 
 Made-up traffic goes through the real gateway to scripted upstreams. Its rows are then spread over the past day, so
@@ -179,7 +179,7 @@ async def main(folder):
         page = await browser.new_page(viewport=VIEWS["desktop"], device_scale_factor=1 if folder else 1.5)
         await sign_in(page, f"{gateway.url}/ui", "ops-key")
         if folder is None:
-            await page.screenshot(path=ROOT / "docs" / "dashboard.png", full_page=True)
+            await page.screenshot(path=ROOT / "docs/guides/dashboard.png", full_page=True)
         else:
             await save_every_page(page, gateway.url, request_id, folder)
 

@@ -237,7 +237,7 @@ async def test_the_claim_of_a_dead_gateway_runs_out(log):
 
 
 async def test_the_documented_query_names_who_asked(log):
-    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.DOTALL)
+    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/guides/search.md").read_text(), re.DOTALL)
     await log.write(
         record("A Refund, please", end_user="ann"),
         record("A Refund, please", {"role": "assistant", "content": "No refund"}, "Why?", end_user="ann"),

@@ -1,4 +1,4 @@
-"""What the tests of docs/clients.md share."""
+"""What the tests of docs/guides/clients.md share."""
 
 import os
 import re
@@ -18,7 +18,7 @@ def needs_program(name):
 
 
 def example(heading, gateway):
-    section = (ROOT / "docs" / "clients.md").read_text().split(f"# {heading}\n")[1]
+    section = (ROOT / "docs/guides/clients.md").read_text().split(f"# {heading}\n")[1]
     return re.search(r"```\w+\n(.*?)```", section, re.DOTALL)[1].replace("http://127.0.0.1:4000", gateway.url)
 
 

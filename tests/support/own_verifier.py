@@ -1,4 +1,4 @@
-"""A verifier written from "The format" in docs/seal.md, for a log with nothing unsealed. It imports no gateway code."""
+"""A verifier written from docs/reference/seal.md alone, with no gateway code, for a log with nothing unsealed."""
 
 import hashlib
 import hmac
@@ -15,7 +15,7 @@ from testbed.postgres import query
 
 
 def listed_on_the_page(table):
-    page = (ROOT / "docs/seal.md").read_text()
+    page = (ROOT / "docs/reference/seal.md").read_text()
     return sorted(re.findall(r"`(\w+)`", re.search(rf"^\| `{table}` \|(.*)", page, re.MULTILINE)[1]))
 
 

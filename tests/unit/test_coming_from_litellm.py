@@ -1,4 +1,4 @@
-"""Our side of docs/coming-from-litellm.md is valid, and says what LiteLLM's side does."""
+"""Our side of docs/guides/coming-from-litellm.md is valid, and says what LiteLLM's side does."""
 
 import re
 
@@ -8,7 +8,7 @@ import yaml
 from gateway.config.load import ConfigError, parse_config
 from testbed.harness import ROOT
 
-PAGE = (ROOT / "docs" / "coming-from-litellm.md").read_text()
+PAGE = (ROOT / "docs/guides/coming-from-litellm.md").read_text()
 BEFORE, AFTER, TEAMS, GUARDS = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 

@@ -1,4 +1,4 @@
-"""`decide`, held to the table in docs/routing.md."""
+"""`decide`, held to the table in docs/guides/routing.md."""
 
 import re
 
@@ -29,7 +29,7 @@ def steps(*failures, **options):
 
 
 def test_each_fault_leads_where_the_manual_says():
-    manual = (ROOT / "docs" / "routing.md").read_text()
+    manual = (ROOT / "docs/guides/routing.md").read_text()
     rows = [line.split("|") for line in manual.partition("What happens |")[2].partition("\n\n")[0].splitlines()[2:]]
     meanings = {"Retry": Step.RETRY, "The next": Step.NEXT, "Sent again": Step.REPAIR, "Returned": Step.GIVE_UP}
     seen, step = set(), None

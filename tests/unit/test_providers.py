@@ -30,7 +30,7 @@ def upstream(**settings):
 
 
 def test_the_page_gives_each_types_address_and_variable():
-    page = (ROOT / "docs/providers.md").read_text()
+    page = (ROOT / "docs/reference/providers.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (None: )?`(http\S+)` \| (?:`(\w+)`|None)", page, re.MULTILINE)
     assert [name for name, *_ in rows] == sorted(PROVIDERS)
     for name, needs_url, url, variable in rows:

@@ -138,7 +138,7 @@ def test_a_broken_file_is_a_configuration_error(tmp_path, name, content, problem
 
 
 def test_the_manuals_examples_work(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "upstreams.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/upstreams.md").read_text()
     monkeypatch.setenv("SERVER_KEY", "key")
     monkeypatch.setenv("REPLICATE_API_TOKEN", "token")
     examples = re.findall("```yaml\n(.*?)```", manual, re.DOTALL)

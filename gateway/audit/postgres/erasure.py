@@ -10,7 +10,7 @@ from gateway.core.jsonio import Json
 _COLUMNS = {"key": "key_name", "user": "end_user", "request": "id"}
 _BYTES_REMAIN = (
     "the bytes that PostgreSQL leaves in its data files, WAL, replicas and backups, where no query finds them."
-    " docs/postgresql.md says how to clear them"
+    " docs/guides/postgresql.md says how to clear them"
 )
 _MESSAGES = "SELECT DISTINCT unnest(pieces[first_message:last_message]) FROM body WHERE request = ANY ($1)"
 _FORGET_SENDER = "UPDATE request SET end_user = NULL, client_ip = NULL, conversation_id = NULL WHERE seq = ANY ($1)"

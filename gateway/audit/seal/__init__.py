@@ -1,4 +1,4 @@
-"""The seal, by which the log proves itself. docs/seal.md has the format.
+"""The seal, by which the log proves itself. docs/reference/seal.md has the format.
 
 Whoever writes a row gives it a tag (proving.py). Rows with a true tag join the chain (sealing.py). Whoever deletes
 adds a link that says so (removals.py). This file alone is imported without `audit.seal_key`.

@@ -24,7 +24,9 @@ def begin_if_unsealed(store: SealStore, secret: str) -> None:
         if Chain.load(store, key):
             return
         if store.links(BEFORE_ALL, 1):
-            raise UserError("The log has a chain, but its table `seal` was emptied. docs/seal.md says how to go on.")
+            raise UserError(
+                "The log has a chain, but its table `seal` was emptied. docs/reference/seal.md says how to go on."
+            )
         store.remove_seal()
         chain = Chain.begin(store, key)
     log.warning("The log had no seal. A new one begins at %s, and takes earlier rows as they are", chain.head)

@@ -1,4 +1,4 @@
-"""Whether a broken stream can go on, at which upstreams, and in which of two ways. docs/resuming.md has the rules."""
+"""Whether a broken stream can go on, at which upstreams, and in which of two ways. See docs/guides/resuming.md."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass

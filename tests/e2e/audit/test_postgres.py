@@ -216,7 +216,7 @@ async def test_the_manuals_queries_dump_and_clearing(postgres, postgres_url):
     await log.write(*varied_records())
     await log.add("zebra-7741", reply="zebra-7741", end_user="zebra-7741", extra={"stop": "zebra-7741"})
     await log.close()
-    *queries, clearing = re.findall("```sql\n(.*?)```", (ROOT / "docs/postgresql.md").read_text(), re.DOTALL)
+    *queries, clearing = re.findall("```sql\n(.*?)```", (ROOT / "docs/guides/postgresql.md").read_text(), re.DOTALL)
     for sql in queries:
         assert await log.rows("sql", sql)
     assert "without_nul" in (await log.run("sql", "SELECT request_json -> 'n' FROM requests", succeeds=False)).stderr

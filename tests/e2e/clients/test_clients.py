@@ -1,4 +1,4 @@
-"""Runs the examples of docs/clients.md as they are written."""
+"""Runs the examples of docs/guides/clients.md as they are written."""
 
 import asyncio
 import json

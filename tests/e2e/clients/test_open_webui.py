@@ -1,4 +1,4 @@
-"""Runs the real Open WebUI with the settings of docs/clients.md, through its own HTTP API."""
+"""Runs the real Open WebUI with the settings of docs/guides/clients.md, through its own HTTP API."""
 
 import socket
 import subprocess

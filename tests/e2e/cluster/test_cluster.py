@@ -195,7 +195,7 @@ async def test_an_upgrade_drops_no_request(start_gateway, scripted, postgres_url
 
 
 def test_the_pages_example_and_the_deployment_files_agree(monkeypatch):
-    page = (ROOT / "docs" / "cluster.md").read_text()
+    page = (ROOT / "docs/guides/cluster.md").read_text()
     monkeypatch.setenv("DATABASE_URL", "postgresql://gateway@127.0.0.1/gateway")
     monkeypatch.setenv("APP_KEY", "sk-app")
     assert parse_config(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].encode(), "page", ROOT).keys

@@ -294,7 +294,9 @@ async def test_the_example_in_the_docs(start_gateway, scripted, monkeypatch, cap
     upstream = await scripted()
     gateway = await start_gateway(upstream.config(), keys=KEYS)
     monkeypatch.setenv("GATEWAY_KEY", "sk-app")
-    example = re.search(r"## Earlier responses.*?```python\n(.*?)```", (ROOT / "docs/dialects.md").read_text(), re.S)[1]
+    example = re.search(
+        r"## Earlier responses.*?```python\n(.*?)```", (ROOT / "docs/reference/dialects.md").read_text(), re.S
+    )[1]
     names = {}
     await asyncio.to_thread(exec, example.replace("http://127.0.0.1:4000", gateway.url), names)
     names["client"].close()

@@ -1,4 +1,4 @@
-"""Runs what docs/audit.md, docs/export.md and docs/privacy.md show, and holds their lists to the code."""
+"""Runs what the pages on the audit log, export and privacy show, and holds their lists to the code."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from gateway.transcripts.conversation import Kind
 from testbed.harness import COMMAND, ROOT
 from tests.support.audit_log import Log, run
 
-AUDIT, PRIVACY = ((ROOT / "docs" / name).read_text() for name in ("audit.md", "privacy.md"))
+AUDIT, PRIVACY = ((ROOT / "docs" / name).read_text() for name in ("reference/audit.md", "guides/privacy.md"))
 QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", AUDIT, re.DOTALL))
 ANSWERS = {
     "What went to upstreams": [("cloud", "support", "chat", 1)],
@@ -106,7 +106,7 @@ def test_commands(log, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
 def test_the_export_pages_script_adds_only_what_is_new(log, tmp_path):
-    first, resuming = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+    first, resuming = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/export.md").read_text(), re.DOTALL)
 
     def shell(script):
         command = f'gateway() {{ {shlex.join(COMMAND)} "$@"; }}\n{script}'
@@ -124,4 +124,4 @@ def test_the_tracing_page_lists_every_attribute():
     def names(file, quote):
         return set(re.findall(rf"{quote}((?:gen_ai|gateway|http|error)\.[\w.]+){quote}", (ROOT / file).read_text()))
 
-    assert names("docs/tracing.md", "`") == names("gateway/tracing/spans.py", '"')
+    assert names("docs/guides/tracing.md", "`") == names("gateway/tracing/spans.py", '"')

@@ -1,4 +1,4 @@
-"""The files in deploy/, and the example in docs/routing.md."""
+"""The files in deploy/, and the example in docs/guides/routing.md."""
 
 import asyncio
 import io
@@ -113,7 +113,7 @@ async def test_a_new_gateway_takes_the_port_while_the_old_one_finishes(start_gat
 
 
 async def test_the_two_boxes_and_cloud_example(start_gateway, scripted, aiohttp_server):
-    page = (ROOT / "docs" / "routing.md").read_text()
+    page = (ROOT / "docs/guides/routing.md").read_text()
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     command, output = re.search(r"```console\n\$ gateway (.*?)\n(.*?)```", page, re.DOTALL).groups()
     env = {"STAFF_KEY": secret("staff"), "LEGAL_KEY": secret("legal"), "CLOUD_KEY": secret("cloud")}

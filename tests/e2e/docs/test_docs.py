@@ -12,7 +12,7 @@ from gateway.config.load import load_config, parse_config
 from testbed.harness import ROOT, GatewayProcess
 from testbed.scripted import reply
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -23,12 +23,14 @@ def test_the_example_file_is_valid_and_shows_the_defaults(monkeypatch):
     for name in ("ADMIN_KEY", "SUPPORT_KEY", "OPENROUTER_API_KEY", "REPLICATE_API_TOKEN"):
         monkeypatch.setenv(name, f"secret-of-{name}")
     example, _ = load_config(ROOT / "config.example.yaml")
-    shortest = parse_config(blocks("docs/configuration.md", "yaml")[0].encode(), "page", ROOT)
+    shortest = parse_config(blocks("docs/reference/configuration.md", "yaml")[0].encode(), "page", ROOT)
     assert msgspec.structs.replace(example, keys=None, upstreams=shortest.upstreams) == shortest
 
 
 def test_every_setting_is_documented():
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "local-models.md"))
+    pages = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("reference/configuration.md", "guides/local-models.md")
+    )
     names = {name for section in schema.Section.__subclasses__() for name in section.__struct_fields__}
     assert [name for name in sorted(names) if not re.search(rf"`[\w.]*\b{name}\b", pages)] == []
 
@@ -66,7 +68,7 @@ def test_the_readmes_file_is_valid(monkeypatch):
 
 
 async def test_the_architecture_pages_upstream_and_dialect_work(tmp_path, scripted):
-    examples = "\n".join(blocks("docs/architecture.md", "python"))
+    examples = "\n".join(blocks("docs/internals/architecture.md", "python"))
     (tmp_path / "extended.py").write_text(f"""{examples}
 from gateway import cli, dialects, upstreams
 upstreams.TYPES["say"] = "__main__:Say"

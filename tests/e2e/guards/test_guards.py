@@ -26,7 +26,9 @@ def saying(content):
 
 
 def documented(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/guards.md").read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / "docs/guides/guards.md").read_text(), re.MULTILINE | re.DOTALL
+    )
 
 
 async def test_each_action(start_gateway, scripted):

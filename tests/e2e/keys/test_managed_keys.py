@@ -224,7 +224,7 @@ async def test_forms_need_their_token_and_a_sign_in_ends_for_good(gateway):
 
 
 async def test_the_guide_from_nothing_to_two_teams(tmp_path, upstream):
-    page = (ROOT / "docs/teams.md").read_text()
+    page = (ROOT / "docs/guides/teams.md").read_text()
     [file], (before, while_serving) = (
         re.findall(rf"^```{kind}\n(.*?)^```", page, re.M | re.S) for kind in ("yaml", "sh")
     )

@@ -1,4 +1,4 @@
-"""The settings of launched upstreams, and the examples in docs/local-models.md."""
+"""The settings of launched upstreams, and the examples in docs/guides/local-models.md."""
 
 import re
 import subprocess
@@ -11,7 +11,7 @@ from gateway.config.load import ConfigError, parse_config
 from gateway.local.settings import LAUNCH_SETTINGS
 from testbed.harness import ROOT, run_command
 
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "local-models.md").read_text(), re.DOTALL)
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/local-models.md").read_text(), re.DOTALL)
 FILE = {"file": "m.gguf"}
 
 
@@ -63,7 +63,7 @@ def test_a_mistake_is_named(tmp_path, kind, model, settings, problem):
 
 
 def test_every_launch_setting_is_documented():
-    page = (ROOT / "docs" / "local-models.md").read_text()
+    page = (ROOT / "docs/guides/local-models.md").read_text()
     assert [name for name in sorted(LAUNCH_SETTINGS) if f"`{name}`" not in page] == []
 
 

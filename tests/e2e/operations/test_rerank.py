@@ -33,13 +33,13 @@ async def test_a_launched_cross_encoder_after_a_server_that_cannot_rank(llama_ur
     (best,) = (await gateway.post("/v1/rerank", ASK | as_objects)).json["results"]
     assert best["document"] == {"text": DOCUMENTS[1]}
 
-    example = blocks("docs/routes.md", "sh")[0].replace("http://127.0.0.1:4000", gateway.url)
+    example = blocks("docs/reference/routes.md", "sh")[0].replace("http://127.0.0.1:4000", gateway.url)
     assert json.loads(subprocess.check_output(["bash", "-c", example]))["results"][0]["index"] == 1
 
 
 def test_the_manuals_file_is_valid(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret-of-openai")
-    config = parse_config(blocks("docs/routes.md", "yaml")[0].encode(), "routes.md", ROOT)
+    config = parse_config(blocks("docs/reference/routes.md", "yaml")[0].encode(), "routes.md", ROOT)
     assert [upstream.private for upstream in config.upstreams] == [True, True, False]
 
 

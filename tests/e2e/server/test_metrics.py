@@ -53,7 +53,9 @@ async def test_counters_and_histograms_agree_with_the_audit_log(start_gateway, s
             if sample.name == f"gateway_{name}_seconds_bucket":
                 assert sample.value == sum(value <= float(sample.labels["le"]) for value in seconds)
 
-    documented = re.findall(r"^\| `(\w+)` \| (\w+) \|(.*?)\|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    documented = re.findall(
+        r"^\| `(\w+)` \| (\w+) \|(.*?)\|", (ROOT / "docs/guides/monitoring.md").read_text(), re.MULTILINE
+    )
     families = {family.name: family for family in metric.families if family.name.startswith("gateway_")}
     assert {name.removesuffix("_total"): kind for name, kind, _ in documented} == {
         name: family.type for name, family in families.items()

@@ -9,7 +9,7 @@ import yaml
 from testbed.harness import ROOT, until
 from testbed.scripted import ANSWER, failure
 
-MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+MANUAL = (ROOT / "docs/guides/monitoring.md").read_text()
 
 
 def example(language):
