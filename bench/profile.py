@@ -33,7 +33,7 @@ PARTS = {
     ),
     "Guards": ("guards/",),
     "Writing and sealing the record": ("audit/",),
-    NETWORK: ("upstreams/transport/", "upstreams/connections.py", "server/listener.py", "server/shortcuts.py"),
+    NETWORK: ("upstreams/http_connection.py", "upstreams/connections.py", "server/listener.py", "server/shortcuts.py"),
     "Adapters and dialects: parsing, assembling and encoding the reply": (
         *(f"core/{name}.py" for name in ("accumulate", "choices", "chunks", "normalise", "sse", "stream", "usage")),
         *(f"upstreams/{name}" for name in ("anthropic/", "exchange.py", "llamacpp/", "openai.py", "providers/")),

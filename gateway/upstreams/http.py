@@ -17,8 +17,9 @@ from gateway.config.schema import Upstream, is_loopback_url
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status
 from gateway.core.jsonio import dumps, is_deeper_than, loads_or_none
 from gateway.core.sse import SseDecoder
-from gateway.upstreams.connections import BROKEN, Connections, Response, Target
+from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
+from gateway.upstreams.http_connection import BROKEN, Response
 from gateway.upstreams.proxies import proxy_for
 
 _MAX_ERROR_BYTES = 65536

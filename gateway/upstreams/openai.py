@@ -17,7 +17,6 @@ from gateway.core.normalise import MALFORMED, normalise_message
 from gateway.core.sse import parse_event
 from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.upstreams.base import Adapter
-from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import (
     Endpoint,
@@ -28,6 +27,7 @@ from gateway.upstreams.http import (
     relay_frames,
     retry_after_of,
 )
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.providers.faults import discount_quotation, reclassify
 from gateway.upstreams.providers.listing import listed_models, loaded_models
 from gateway.upstreams.providers.repairs import Repairs

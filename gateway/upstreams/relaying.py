@@ -11,9 +11,9 @@ from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.media import UNKNOWN_TYPE, MediaBytes, Tally, media_type_in
 from gateway.core.normalise import MALFORMED
 from gateway.operations.relayed import Relayed
-from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_json, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.openai import OpenAi
 from gateway.upstreams.providers.faults import discount_quotation
 

@@ -24,7 +24,7 @@ from gateway.dialects import dialect_at
 from gateway.server import state
 from gateway.server.api_request import ApiRequest
 from gateway.upstreams import TYPES
-from gateway.upstreams.transport.base import Response
+from gateway.upstreams.http_connection import Response
 from testbed.fuzz.clock import HurriedLoop
 
 MODEL = "m"

@@ -16,9 +16,10 @@ from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE
 from gateway.upstreams.anthropic.reply import refuse_discarded, whole_reply
 from gateway.upstreams.anthropic.request import translate
 from gateway.upstreams.base import Adapter
-from gateway.upstreams.connections import Connections, Response
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, relay_frames, retry_after_of
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.service import Service
 
 _SERVICE = Service("https://api.anthropic.com", "ANTHROPIC_API_KEY")

@@ -11,9 +11,10 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, is_count
 from gateway.upstreams.base import Adapter, Report, require_features
-from gateway.upstreams.connections import Connections, Response
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, retry_after_of
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.ollama.models import Description, entries_of, full_name, release_of
 from gateway.upstreams.ollama.reply import Reply, read_lines
 from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body

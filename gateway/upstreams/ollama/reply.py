@@ -5,9 +5,9 @@ from typing import Any
 
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import read_some
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.logprobs import TextLogprobs
 from gateway.upstreams.text import TextAnswer
 

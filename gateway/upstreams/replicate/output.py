@@ -11,9 +11,9 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import is_count
 from gateway.core.sse import SseDecoder, SseEvent, parse_event
-from gateway.upstreams.connections import Response
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.text import TextAnswer, report_usage
 
 _FIRST_PAUSE = 0.05

@@ -16,9 +16,10 @@ from gateway.core.usage import estimate_tokens
 from gateway.prompts.templates import load_template
 from gateway.prompts.turns import turns_of
 from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
-from gateway.upstreams.connections import Connections, Response
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_frames, retry_after_of
+from gateway.upstreams.http_connection import Response
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 from gateway.upstreams.text import TextAnswer, prompts_of, report_usage, take_prefill_flags
 from gateway.upstreams.tgi.reply import ChatReply, NativeReply

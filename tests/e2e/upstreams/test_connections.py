@@ -1,18 +1,13 @@
-"""The HTTP that the gateway speaks to upstreams: reuse, TLS, proxies, and replies of unusual form.
-
-Every test runs with both transports.
-"""
+"""The HTTP that the gateway speaks to upstreams: reuse, TLS, proxies, and replies of unusual form."""
 
 import asyncio
 import gzip
 import json
-import os
 import socket
 import ssl
 import zlib
 from contextlib import suppress
 
-import aiohttp
 import pytest
 import trustme
 from aiohttp import web
@@ -22,7 +17,6 @@ from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.http import Endpoint, read_body, read_some
-from gateway.upstreams.transport import TESTED_AIOHTTP
 from testbed.harness import until
 from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
 from tests.support.descriptors import no_descriptors
@@ -31,18 +25,8 @@ from tests.support.faults import origin, refusal, trail
 WHOLE = json.dumps(completion()).encode()
 
 
-@pytest.fixture(autouse=True, params=["direct", "session"])
-def transport(request, monkeypatch, tmp_path):
-    """Makes aiohttp pass for a tested or an untested version, here and in the gateways that a test starts."""
-    version = f"{TESTED_AIOHTTP[-1]}.0" if request.param == "direct" else "3.999.0"
-    monkeypatch.setattr(aiohttp, "__version__", version)
-    (tmp_path / "sitecustomize.py").write_text(f"import aiohttp\naiohttp.__version__ = {version!r}\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    return request.param
-
-
 @pytest.fixture
-async def connections(transport):
+async def connections():
     connections = Connections()
     yield connections
     await connections.close(0)
@@ -89,11 +73,6 @@ async def get(connections, port, fresh=False):
     async with await connections.send(target, b"", 5, fresh) as response:
         await read_body(response, 1000)
         return response.status
-
-
-async def test_the_process_log_says_when_aiohttp_is_untested(start_gateway, scripted, transport):
-    gateway = await start_gateway((await scripted()).config())
-    assert ("aiohttp 3.999.0 is untested" in gateway.log) == (transport == "session")
 
 
 async def test_no_redirect_is_followed_and_no_cookie_is_kept(connections, raw_server):
@@ -237,7 +216,6 @@ async def test_a_compressed_reply_is_read(start_gateway, scripted):
     assert (await (await start_gateway(upstream.config())).chat()).text == ANSWER
 
 
-@pytest.mark.parametrize("transport", ["direct"], indirect=True)  # the other is aiohttp's own work
 async def test_a_compressed_body_comes_in_bounded_pieces_and_a_cut_one_is_an_error(connections, raw_server):
     text = b"0123456789" * 500_000
     bodies = [gzip.compress(text[:7]) + gzip.compress(text[7:]), zlib.compress(text)[:-9]]

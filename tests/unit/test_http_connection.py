@@ -12,9 +12,8 @@ import uvloop
 from yarl import URL
 
 from gateway.core.errors import UpstreamError
+from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.http import read_body
-from gateway.upstreams.transport.base import Target
-from gateway.upstreams.transport.direct import DirectTransport
 
 OK = b"HTTP/1.1 200 OK\r\n"
 
@@ -34,17 +33,17 @@ async def calling(answer, tls=None):
         writer.close()
 
     async def call(before_reading=None):
-        async with await transport.send(Target("GET", url, {}, None), b"", 5, False) as response:
+        async with await connections.send(Target("GET", url, {}, None), b"", 5, False) as response:
             if before_reading:
                 await before_reading()
             return await read_body(response, 2**24)
 
-    transport, server = DirectTransport(), await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)
+    connections, server = Connections(), await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)
     url = URL(f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
     try:
         yield call
     finally:
-        await transport.close()
+        await connections.close(0)
         server.close()
 
 
