@@ -10,10 +10,11 @@ import click
 
 from gateway.audit.blocking import result as result
 from gateway.audit.opening import open_blocking_reader, open_key_store, open_seal_store, open_upkeep
-from gateway.audit.seal import KEY_VARIABLE, MIN_KEY_LENGTH, SHORT_KEY
+from gateway.audit.seal import KEY_VARIABLE
 from gateway.audit.store import ReadableStore, StoreError, Upkeep
 from gateway.config import database as location
 from gateway.config.database import Database
+from gateway.config.schema import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY
 from gateway.core.errors import UserError
 from gateway.keys.store import KeyStore
 
@@ -67,8 +68,8 @@ def key_from_variable(name: str) -> str | None:
 
 
 def _long_enough(key: str | None, source: str) -> str | None:
-    if key and len(key) < MIN_KEY_LENGTH:
-        raise UserError(f"{source} {SHORT_KEY}.")
+    if key and len(key) < MIN_SEAL_KEY_LENGTH:
+        raise UserError(f"{source} {SHORT_SEAL_KEY}.")
     return key
 
 

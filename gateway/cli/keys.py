@@ -13,7 +13,7 @@ import yaml
 from gateway.cli.database import changing_keys, is_yet_to_be_made, managed_keys_of, reading, result, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
-from gateway.config.load import load_outline
+from gateway.config.load import load_key_settings
 from gateway.config.schema import key_digest
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps
@@ -68,7 +68,7 @@ def add(name: str, settings: tuple[str, ...], reuse_name: bool, config_path: Pat
 @config_option
 def list_keys(format: str, config_path: Path) -> None:
     """List the file's keys and the managed ones, with their last use and spend."""
-    config, activities = load_outline(config_path), {}
+    config, activities = load_key_settings(config_path), {}
     if not is_yet_to_be_made(config.audit.database):
         with reading(config.audit.database) as reader:
             activities = result(reader.key_activity())
@@ -119,7 +119,7 @@ def revoke(name: str, config_path: Path) -> None:
 
 @contextmanager
 def _editing(config_path: Path) -> Iterator[KeyEditor]:
-    config = load_outline(config_path)
+    config = load_key_settings(config_path)
     if not config.managed_keys:
         raise UserError(f"{config_path} needs `managed_keys: true`. For a key in the file, use `gateway key new`.")
     try:

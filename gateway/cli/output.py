@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import click
+from rich.cells import cell_len, set_cell_size
 
 from gateway.core.jsonio import dumps
 
@@ -101,10 +102,7 @@ class _Table:
     """Columns only ever widen, so that rows can be written before the rest are known."""
 
     def __init__(self, columns: Sequence[str], whole: Sequence[str], optional: Sequence[str]) -> None:
-        from rich.cells import cell_len, set_cell_size
-
         self.has_header = False
-        self._measure, self._cut = cell_len, set_cell_size
         self._columns, self._whole, self._optional = [one_line(name) for name in columns], whole, optional
         self._room = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
         self._needed = dict(enumerate(map(cell_len, self._columns)))
@@ -113,7 +111,7 @@ class _Table:
     def render(self, rows: Sequence[Row]) -> str:
         cells = [[_cell(value) for value in row] for row in rows]
         for index, width in self._needed.items():
-            self._needed[index] = max([width, *(self._measure(row[index]) for row in cells)])
+            self._needed[index] = max([width, *(cell_len(row[index]) for row in cells)])
             if not self.has_header and all(re.fullmatch(r"[-~]?[\d,.]*(e[-+]\d+)?", row[index]) for row in cells):
                 self._numeric.add(index)
         widths = self._fit()
@@ -145,9 +143,9 @@ class _Table:
         parts = []
         for index, width in widths.items():
             text = row[index]
-            if self._room and self._measure(text) > width:
-                text = self._cut(text, width - 1) + "…"
-            padding = " " * (width - self._measure(text))
+            if self._room and cell_len(text) > width:
+                text = set_cell_size(text, width - 1) + "…"
+            padding = " " * (width - cell_len(text))
             if is_coloured and text and self._columns[index] == "outcome":
                 text = styled(text, fg=outcome_colour(text))
             parts.append(padding + text if index in self._numeric else text + padding)

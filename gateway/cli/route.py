@@ -10,12 +10,11 @@ import click
 from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
-from gateway.config.expiry import expiry_of
-from gateway.config.load import load_config
 from gateway.config.reader import suggest
-from gateway.config.schema import Config, Rules
+from gateway.config.schema import Config, Rules, expiry_of
 from gateway.core.errors import UserError
 from gateway.routing.policy import Candidate, plan
+from gateway.server.configuration import load_config
 
 _RulesT = TypeVar("_RulesT", bound=Rules)
 

@@ -9,10 +9,11 @@ import click
 from click.core import ParameterSource
 
 from gateway.cli.options import config_option
-from gateway.config.load import ConfigError, load_config, parse_config
+from gateway.config.load import ConfigError
 from gateway.config.schema import Config
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
+from gateway.server.configuration import load_config, parse_config
 
 
 class _Flagged(NamedTuple):

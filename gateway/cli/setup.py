@@ -11,11 +11,12 @@ from msgspec.structs import asdict
 from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
+from gateway.cli.replay import report_against_log
 from gateway.cli.unpriced import unpriced_models
-from gateway.config.load import load_config
 from gateway.config.schema import Config, Key, Quota, Rules, Upstream
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves
+from gateway.server.configuration import load_config
 from gateway.upstreams import TYPES, adapter_class
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.providers.table import GENERIC_TYPE, UNKNOWN, provider_of
@@ -77,8 +78,6 @@ def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int
     for warning in _warnings(config, [*in_file, *live]):
         click.echo(f"Warning: {one_line(warning)}.")
     if against_log:
-        from gateway.cli.replay import report_against_log
-
         report_against_log(config, guard_requests)
     if probe and (failures := asyncio.run(_probe_all(config))):
         raise UserError(f"{_count(failures, 'upstream')} failed the probe.")

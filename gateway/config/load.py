@@ -1,20 +1,21 @@
 """From a file's bytes to a checked `Config`."""
 
-import hashlib
 import json
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 from msgspec.structs import replace
 
-from gateway.config.outline import outline_problem
-from gateway.config.reader import INVALID, Reader
-from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, Model, Upstream
+from gateway.config.reader import INVALID, ModelSettings, Reader
+from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, Model, Problems, Upstream
 from gateway.core.errors import UserError
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MAX_DEPTH = 100
+_MAX_REPEATED_VALUES = 5_000_000  # thousands of keys may share a long list
 
 
 class ConfigError(UserError):
@@ -23,18 +24,16 @@ class ConfigError(UserError):
         self.problems = problems
 
 
-def load_config(path: Path, listen: str | None = None) -> tuple[Config, str]:
-    """The file's configuration, with `listen` in place of its own if given, and the file's SHA-256."""
-    data = _read(path)
-    return parse_config(data, str(path), path.absolute().parent, listen), hashlib.sha256(data).hexdigest()
-
-
-def parse_config(data: bytes, source: str, folder: Path, listen: str | None = None) -> Config:
-    # These need the adapters, and so aiohttp, which the commands that only read the log can do without.
-    from gateway.config.rules import problems_of
-    from gateway.upstreams import adapter_class
-
-    reader = Reader(folder)
+def read_config(
+    data: bytes,
+    source: str,
+    folder: Path,
+    listen: str | None,
+    models: ModelSettings,
+    problems_of: Callable[[Config], Problems],
+) -> Config:
+    """The whole file. gateway/server/configuration.py supplies what only other folders know."""
+    reader = Reader(folder, models=models)
     config: Config = reader.read(_compose(data, source), Config, ())
     if config is not INVALID:
         config = replace(
@@ -50,7 +49,7 @@ def parse_config(data: bytes, source: str, folder: Path, listen: str | None = No
                 reader.report(where, problem)
     if reader.problems:
         raise ConfigError(source, reader.problems)
-    return replace(config, upstreams=tuple(adapter_class(each).with_defaults(each) for each in config.upstreams))
+    return config
 
 
 def load_audit(path: Path) -> Audit:
@@ -65,14 +64,14 @@ def load_seal_key(path: Path) -> str | None:
 def _load_audit(path: Path, skipped: set[str]) -> Audit:
     folder = path.absolute().parent
     reader = Reader(folder, skipped={Audit: skipped})
-    node = (reader.entries(_compose(_read(path), str(path)), ()) or {}).get("audit")
+    node = (reader.entries(_compose(read_file(path), str(path)), ()) or {}).get("audit")
     audit = reader.read(node, Audit | None, ("audit",)) if node else None
     if reader.problems:
         raise ConfigError(str(path), reader.problems)
     return _anchored(audit or Audit(), folder)
 
 
-def load_outline(path: Path) -> Config:
+def load_key_settings(path: Path) -> Config:
     """What managing keys needs, which is none of the file's secrets: the keys' rules, the teams, and some names."""
     folder = path.absolute().parent
     skipped: dict[type, set[str]] = {
@@ -82,7 +81,7 @@ def load_outline(path: Path) -> Config:
         Audit: {"seal_key"},
     }
     reader = Reader(folder, skipped=skipped)
-    config: Config = reader.read(_compose(_read(path), str(path)), Config, ())
+    config: Config = reader.read(_compose(read_file(path), str(path)), Config, ())
     if reader.problems:
         raise ConfigError(str(path), reader.problems)
     return replace(config, audit=_anchored(config.audit, folder))
@@ -104,7 +103,7 @@ def _with_model_names(upstream: Upstream, folder: Path) -> Upstream:
     return replace(upstream, models={name: completed(name, model) for name, model in upstream.models.items()})
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except FileNotFoundError:
@@ -124,7 +123,7 @@ def _decode(data: bytes, source: str) -> str:
 def _compose(data: bytes, source: str) -> yaml.Node:
     text = _decode(data, source)
     try:
-        if problem := outline_problem(yaml.parse(text, _Loader)):
+        if problem := size_problem(yaml.parse(text, _Loader)):
             raise ConfigError(source, [problem])
         node: yaml.Node | None = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -159,3 +158,33 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     elif "${" in line and "flow" in (error.context or ""):
         hint = "; inside [ ] or { }, ${NAME} needs quotes"
     return number + 1, f"is not valid YAML: {error.problem}{hint}"
+
+
+def size_problem(events: Iterable[yaml.Event]) -> tuple[int, str] | None:
+    """Bounds nesting and aliases before a file is built up, since a few lines can stand for billions of values.
+
+    Returns the first problem, with its line.
+    """
+    values = repeated = 0
+    sizes: dict[str | None, int] = {}  # by anchor
+    unclosed: list[tuple[str | None, int]] = []  # each collection's anchor, and how many values came before it
+    for event in events:
+        problem = None
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+            if len(unclosed) > _MAX_DEPTH:
+                problem = "is nested too deeply"
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 0)
+            repeated += sizes.get(event.anchor, 0)
+            if any(anchor == event.anchor for anchor, _ in unclosed):
+                problem = "refers to itself"
+            elif repeated > _MAX_REPEATED_VALUES:
+                problem = f"aliases repeat more than {_MAX_REPEATED_VALUES:,} values"
+        if problem:
+            return (event.start_mark.line if event.start_mark else 0) + 1, problem
+        values += 1
+    return None

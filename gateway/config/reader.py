@@ -6,21 +6,21 @@ Messages never quote a value, because it could be a secret.
 
 import difflib
 import functools
+import json
 import os
 import re
+import stat
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import msgspec
 import yaml
 
 from gateway.config.database import Database, parse_database
-from gateway.config.schema import Guard, Launch, Model, Upstream, Where
-from gateway.config.secret_files import read_value
+from gateway.config.schema import Guard, Model, Upstream, Where
 from gateway.core.jsonio import dumps
-from gateway.upstreams import TYPES, is_launched
 
 INVALID: Any = object()
 _NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str", "timestamp"))
@@ -37,16 +37,34 @@ _DESCRIPTIONS: dict[Any, str] = {
 # Left empty, each of these could mean all or none.
 _NEVER_EMPTY = ("keys", "allow", "upstreams")
 _NEVER_EMPTY_IN: dict[type, tuple[str, ...]] = {Guard: ("keys", "teams")}
+_MAX_FILE_BYTES = 2**20
+
+
+class ModelSettings(NamedTuple):
+    """Which settings a model takes, which depends on its upstream's type."""
+
+    # From the type's name and whether there is `launch`: the class, and what to say of a launch setting that it lacks.
+    class_of: Callable[[str | None, bool], tuple[type[Model], str | None]]
+    is_launch_setting: Callable[[str], bool]
+
+
+_COMMON_SETTINGS = ModelSettings(lambda type_name, has_launch: (Model, None), lambda name: False)
 
 
 class Reader:
     def __init__(
-        self, folder: Path, *, expands: bool = True, skipped: Mapping[type, Collection[str]] | None = None
+        self,
+        folder: Path,
+        *,
+        expands: bool = True,
+        skipped: Mapping[type, Collection[str]] | None = None,
+        models: ModelSettings = _COMMON_SETTINGS,
     ) -> None:
         """Without `expands`, `${…}` is plain text. `skipped` names each section's settings that are left unread."""
         self.folder = folder
         self._expands = expands
         self._skipped = skipped or {}
+        self._models = models
         self.problems: list[tuple[int, str]] = []
         self._lines: dict[Where, int] = {}
         # Aliases make a graph of the nodes, which can have cycles, and far more paths than nodes.
@@ -158,7 +176,7 @@ class Reader:
         entries = self.entries(node, where)
         if entries is None:
             return INVALID
-        kind, objection = _model_class(upstream)
+        kind, objection = self._models.class_of(upstream.get("type"), "launch" in upstream)
         models = {name: self._read_model(child, kind, objection, (*where, name)) for name, child in entries.items()}
         return {name: model for name, model in models.items() if model is not INVALID}
 
@@ -170,7 +188,7 @@ class Reader:
         entries = self.entries(node, where)
         if entries is None:
             return INVALID
-        for setting in filter(_is_launch_setting, entries.keys() - _fields(kind).keys()):
+        for setting in filter(self._models.is_launch_setting, entries.keys() - _fields(kind).keys()):
             if entries.pop(setting).tag != _NULL and objection:
                 self.report((*where, setting), objection)
         return self._read_struct(entries, kind, where)
@@ -238,7 +256,7 @@ class Reader:
             if file:
                 path = self.folder / os.path.expanduser(file)
                 try:
-                    return read_value(path)
+                    return _read_secret_file(path)
                 except ValueError as error:
                     problems.append(f"the file {path} {error}")
                     return ""
@@ -268,24 +286,6 @@ def _line_of(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1 if node.start_mark else 1
 
 
-def _model_class(upstream: dict[str, Any]) -> tuple[type[Model], str | None]:
-    """The class of an upstream's models, and what to say of a launch setting that the class lacks."""
-    type_name = upstream.get("type")
-    if type_name not in TYPES:
-        return Model, None  # the type is the mistake, and is reported
-    if not is_launched(Upstream(name="", type=type_name, launch=Launch() if "launch" in upstream else None)):
-        return Model, "has no effect unless the upstream has `launch`"
-    from gateway.local.settings import MODEL_CLASSES
-
-    return MODEL_CLASSES.get(type_name, Model), "does not apply to this type of upstream"
-
-
-def _is_launch_setting(name: str) -> bool:
-    from gateway.local.settings import LAUNCH_SETTINGS
-
-    return name in LAUNCH_SETTINGS
-
-
 @functools.cache
 def _unpack(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     return get_origin(kind), get_args(kind)
@@ -307,3 +307,24 @@ def _describe(kind: Any) -> str:
         return "text, and not empty"
     lowest = f"above {bounds.gt}" if bounds.gt is not None else f"of at least {bounds.ge}"
     return f"{_describe(base)} {lowest}" + (f" and at most {bounds.le}" if bounds.le and bounds.le < 1e9 else "")
+
+
+def _read_secret_file(path: Path) -> str:
+    """For `${file:PATH}`: the text, without what editors add. Raises `ValueError` with the end of a sentence."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe could make a reload wait for ever
+            raise ValueError("is not a regular file")
+        if status.st_size > _MAX_FILE_BYTES:
+            raise ValueError("is larger than 1 MB")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data)).rstrip("\r\n")
+    except FileNotFoundError:
+        raise ValueError("does not exist") from None
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError("is not UTF-8 or UTF-16 text") from None
+    if not text:
+        raise ValueError("is empty")
+    return text

@@ -4,21 +4,30 @@ import functools
 import ipaddress
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from yarl import URL
 
-from gateway.audit.seal import MIN_KEY_LENGTH, SHORT_KEY
-from gateway.config.expiry import expiry_of
 from gateway.config.reader import suggest
-from gateway.config.schema import BUILT_IN_TEMPLATES, Config, Guard, Key, Model, Rules, Upstream, Where, is_loopback
+from gateway.config.schema import (
+    BUILT_IN_TEMPLATES,
+    MIN_SEAL_KEY_LENGTH,
+    SHORT_SEAL_KEY,
+    Config,
+    Guard,
+    Key,
+    Model,
+    Problems,
+    Rules,
+    Upstream,
+    Where,
+    expiry_of,
+    is_loopback,
+)
 from gateway.core.errors import ApiError
 from gateway.core.validate import check_settings
-from gateway.prompts.templates import reload_template
-from gateway.upstreams import TYPES, adapter_class
-
-Problems = Iterator[tuple[Where, str]]
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -27,21 +36,30 @@ _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorizat
 _RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "stream")
 
 
-def problems_of(config: Config) -> Problems:
-    yield from _exposure(config)
-    if config.audit.seal_key and len(config.audit.seal_key) < MIN_KEY_LENGTH:
-        yield ("audit", "seal_key"), SHORT_KEY
+class Checks(NamedTuple):
+    """Those that only other folders can make."""
+
+    upstream: Callable[[Upstream], Problems]  # of its type, and of what that type needs
+    template: Callable[[str], str | None]  # takes a file's path
+    pattern: Callable[[str], str | None]
+
+
+def problems_of(config: Config, checks: Checks) -> Problems:
+    yield from problems_of_exposure(config)
+    if config.audit.seal_key and len(config.audit.seal_key) < MIN_SEAL_KEY_LENGTH:
+        yield ("audit", "seal_key"), SHORT_SEAL_KEY
     yield from _within(("upstreams",), _names([upstream.name for upstream in config.upstreams]))
     yield from _within(("keys",), _names([key.name for key in config.keys or ()]))
     yield from _within(("teams",), _names([team.name for team in config.teams]))
     for position, upstream in enumerate(config.upstreams):
         yield from _within(("upstreams", position), _upstream(upstream))
-    yield from _template_files(config)
+        yield from _within(("upstreams", position), checks.upstream(upstream))
+    yield from _template_files(config, checks)
     for position, team in enumerate(config.teams):
         yield from _within(("teams", position), _rules(team, config))
     yield from _within(("guards",), _names([guard.name for guard in config.guards]))
     for position, guard in enumerate(config.guards):
-        yield from _within(("guards", position), _guard(guard, config))
+        yield from _within(("guards", position), _guard(guard, config, checks))
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
         yield from _within(("keys", position), _secrets(key))
@@ -74,7 +92,7 @@ def _names(names: list[str]) -> Problems:
         seen.add(name)
 
 
-def _exposure(config: Config) -> Problems:
+def problems_of_exposure(config: Config) -> Problems:
     is_open = not config.requires_key and not config.allow_anonymous
     advice = "without keys lets anyone use the gateway: add `keys`, or set `allow_anonymous: true`"
     try:
@@ -120,13 +138,11 @@ def _rules(rules: Rules, config: Config) -> Problems:
             yield ("expires",), "must be a date or a time, such as 2027-06-30 or 2027-06-30T18:00:00Z"
 
 
-def _guard(guard: Guard, config: Config) -> Problems:
-    from gateway.guards.patterns import problem_with
-
+def _guard(guard: Guard, config: Config, checks: Checks) -> Problems:
     if not guard.detect and not guard.pattern:
         yield (), "needs `detect` or `pattern`"
     for position, pattern in enumerate(guard.pattern):
-        if problem := problem_with(pattern):
+        if problem := checks.pattern(pattern):
             yield ("pattern", position), problem
     # A managed key may be made later, so `gateway check` only warns of a name that it does not know.
     named = {"key": () if config.managed_keys else guard.keys, "team": guard.teams}
@@ -154,10 +170,6 @@ def _upstream(upstream: Upstream) -> Problems:
             yield ("drop_params", position), f"a request cannot do without '{name}'"
     for name, model in upstream.models.items():
         yield from _within(("models", name), _model(model))
-    if upstream.type in TYPES:
-        yield from adapter_class(upstream).config_problems(upstream)
-    else:
-        yield ("type",), f"is not a type of upstream{suggest(upstream.type, TYPES)}"
 
 
 def _url(url: str) -> Problems:
@@ -173,8 +185,8 @@ def _url(url: str) -> Problems:
         yield ("url",), "must not hold a user name or password: use `api_key` or `headers`"
 
 
-def _template_files(config: Config) -> Problems:
-    reload_once = functools.cache(reload_template)  # many models may share a file
+def _template_files(config: Config, checks: Checks) -> Problems:
+    check_once = functools.cache(checks.template)  # many models may share a file
     for position, upstream in enumerate(config.upstreams):
         for name, model in upstream.models.items():
             if model.template is None or model.template in BUILT_IN_TEMPLATES:
@@ -182,7 +194,7 @@ def _template_files(config: Config) -> Problems:
             where = ("upstreams", position, "models", name, "template")
             if not os.path.isfile(model.template):
                 yield where, f"must be one of {', '.join(BUILT_IN_TEMPLATES)}, or the path of an existing file"
-            elif problem := reload_once(model.template):
+            elif problem := check_once(model.template):
                 yield where, problem
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import ipaddress
-from functools import cached_property
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, timedelta
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -20,8 +22,11 @@ Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
 Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
+Problems = Iterator[tuple[Where, str]]
 
 BUILT_IN_TEMPLATES = ("llama2", "llama3", "mistral", "chatml", "plain")
+MIN_SEAL_KEY_LENGTH = 32
+SHORT_SEAL_KEY = f"must have at least {MIN_SEAL_KEY_LENGTH} characters. `openssl rand -hex 32` makes one"
 
 
 class Section(Struct, frozen=True, kw_only=True):
@@ -231,6 +236,18 @@ class Config(Section, frozen=True):
 
 def key_digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+@lru_cache(maxsize=16384)
+def expiry_of(text: str) -> float:
+    """When a key or a team ends, in seconds since the epoch.
+
+    A date lasts through that UTC day, and a time is UTC unless it says. Raises `ValueError` for anything else.
+    """
+    moment = datetime.fromisoformat(text)
+    seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    is_date = len(text) <= len(date.max.isoformat())
+    return seconds + timedelta(days=1).total_seconds() if is_date else seconds
 
 
 def is_loopback(host: str | None) -> bool:

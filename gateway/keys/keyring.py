@@ -3,8 +3,7 @@
 import time
 from typing import NamedTuple
 
-from gateway.config.expiry import expiry_of
-from gateway.config.schema import Config, Key, Rules, Team, key_digest
+from gateway.config.schema import Config, Key, Rules, Team, expiry_of, key_digest
 from gateway.core.errors import ApiError
 from gateway.keys.managed import ManagedKeys
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from gateway.audit.record import timestamp
 from gateway.audit.store import KeyActivity
-from gateway.config.expiry import expiry_of
-from gateway.config.schema import Config, Key, Rules
+from gateway.config.schema import Config, Key, Rules, expiry_of
 from gateway.core.jsonio import Json
 from gateway.keys.managed import ManagedKey
 from gateway.keys.rules import rules_of

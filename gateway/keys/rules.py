@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from gateway.config.outline import outline_problem
+from gateway.config.load import size_problem
 from gateway.config.reader import INVALID, Reader
 from gateway.config.rules import problems_of_rules
 from gateway.config.schema import Config, Key
@@ -26,7 +26,7 @@ def nodes_of_json(values: Json) -> Nodes:
 def node_of_yaml(text: str, subject: str) -> yaml.Node | None:
     """None for no text."""
     try:
-        if found := outline_problem(yaml.parse(text, yaml.SafeLoader)):
+        if found := size_problem(yaml.parse(text, yaml.SafeLoader)):
             raise refusal(f"{subject}: {found[1]}")
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:

@@ -1,14 +1,14 @@
 """An upstream whose servers the gateway starts itself, one for each model."""
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Launch, Model, Upstream, Where
+from gateway.config.schema import Capabilities, Launch, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.engines import ENGINES, launch_problems
 from gateway.local.files import Files, files_of
@@ -64,7 +64,7 @@ class Launched(Adapter):
         supervisor.configure(models, self._launch.max_loaded, self._launch.ttl)
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def config_problems(cls, config: Upstream) -> Problems:
         return launch_problems(config)
 
     @classmethod

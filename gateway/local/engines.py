@@ -9,14 +9,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import ClassVar
 
-from gateway.config.schema import Launch, Model, Upstream
+from gateway.config.schema import Launch, Model, Problems, Upstream
 from gateway.local.gguf import read_metadata
 from gateway.local.process import free_port
 from gateway.local.settings import (
     GgufSettings,
     LaunchedSettings,
     LlamaCppSettings,
-    Problems,
     TgiSettings,
     only_reranks,
     own_settings,

@@ -2,16 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from gateway.config.schema import Count, Model, Positive, Text
-
-Problems = Iterator[tuple[tuple[str | int, ...], str]]
+from gateway.config.schema import Count, Model, Positive, Problems, Text
 
 _RERANKING_FLAGS = frozenset(("--rerank", "--reranking"))
 

@@ -1,11 +1,15 @@
 """Chat templates: the built-in ones, and Hugging Face's Jinja files."""
 
+import json
 import re
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.core.errors import Fault, UpstreamError, UserError
 from gateway.core.jsonio import Json, loads_or_none
@@ -125,9 +129,6 @@ def _from_file(path: Path) -> Template:
 
 def compile_template(source: str, settings: Json) -> Template:
     """A Jinja template, with the settings of a tokenizer_config.json. Raises `UserError`."""
-    import jinja2.meta
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -200,6 +201,4 @@ def _refuse(reason: str) -> None:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """As models saw it in training: Jinja's own filter escapes HTML, and jsonio writes no spaces."""
-    import json
-
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)

@@ -7,11 +7,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gateway.audit.rules import rules_of
-from gateway.config.load import load_config
-from gateway.config.rules import problems_of
+from gateway.config.rules import problems_of_exposure
 from gateway.config.schema import Config
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
+from gateway.server.configuration import load_config
 from gateway.server.state import Gateway
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Reloader:
             if gateway.config.requires_key and not config.requires_key:
                 raise UserError("It has no `keys` or `managed_keys`. Switching authentication off takes a restart.")
             config, waiting = _without_restart_settings(config, gateway.config)
-            for _, problem in problems_of(config) if "listen" in waiting else ():
+            for _, problem in problems_of_exposure(config) if "listen" in waiting else ():
                 raise UserError(f"Until a restart, {problem}")
             await gateway.prepare(config)
         except UserError as error:

@@ -1,11 +1,11 @@
 """What the relay needs from an upstream."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Upstream, Where, is_loopback_url
+from gateway.config.schema import Capabilities, Model, Problems, Upstream, is_loopback_url
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
@@ -55,7 +55,7 @@ class Adapter:
         return bearer(api_key)
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def config_problems(cls, config: Upstream) -> Problems:
         """What is wrong with the settings as they were written, for this type."""
         if config.url is None:
             yield (), "needs `url`"

@@ -1,7 +1,7 @@
 """Any server that speaks OpenAI's format. Everything passes, but for what its provider is known to refuse."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Upstream, Where
+from gateway.config.schema import Capabilities, Model, Problems, Upstream
 from gateway.core.call import text_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
@@ -47,7 +47,7 @@ class OpenAi(Adapter):
     )  # fmt: skip
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def config_problems(cls, config: Upstream) -> Problems:
         if not _has_defaults(config):
             return super().config_problems(config)
         return PROVIDERS[config.type].service.problems(config)

@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 from yarl import URL
 
-from gateway.config.schema import Upstream, Where, is_loopback_url
+from gateway.config.schema import Problems, Upstream, is_loopback_url
 
 _CREDENTIAL_HEADERS = frozenset(("authorization", "api-key", "x-api-key"))
 
@@ -20,7 +19,7 @@ class Service(NamedTuple):
     key_variable: str | None = None
     hosts: str | None = None  # a pattern for the provider's HTTPS hosts, where there are several
 
-    def problems(self, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def problems(self, config: Upstream) -> Problems:
         url = config.url or self.url
         if url is None:
             yield (), "needs `url`"

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import yaml
 from msgspec import Struct
 
-from gateway.config.load import load_audit, load_config, load_outline
+from gateway.config.load import load_audit, load_key_settings
 from gateway.core.errors import UpstreamError, UserError
 from gateway.core.jsonio import dumps
 from gateway.core.sse import SseDecoder, parse_event
@@ -88,7 +88,7 @@ class ConfigFile(Struct):
     def run(self):
         path = _written(self.data)
         with patch.dict(os.environ, _ENVIRONMENT):
-            for load in (load_config, load_audit, load_outline):
+            for load in (load_config, load_audit, load_key_settings):
                 with suppress(UserError):
                     load(path)
 

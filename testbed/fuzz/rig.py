@@ -18,11 +18,11 @@ from multidict import CIMultiDict
 
 from gateway.audit.refusals import RefusalQuota
 from gateway.audit.sqlite.writing import open_store
-from gateway.config.load import parse_config
 from gateway.core.errors import UpstreamError
 from gateway.dialects import dialect_at
 from gateway.server import state
 from gateway.server.api_request import ApiRequest
+from gateway.server.configuration import parse_config
 from gateway.upstreams import TYPES
 from gateway.upstreams.http_connection import Response
 from testbed.fuzz.clock import HurriedLoop

@@ -5,7 +5,8 @@ import re
 import pytest
 import yaml
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
+from gateway.server.configuration import parse_config
 from testbed.harness import ROOT
 
 PAGE = (ROOT / "docs/guides/coming-from-litellm.md").read_text()

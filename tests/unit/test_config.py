@@ -2,8 +2,9 @@ import codecs
 
 import pytest
 
-from gateway.config.load import ConfigError, load_audit, load_config
+from gateway.config.load import ConfigError, load_audit
 from gateway.config.schema import key_digest
+from gateway.server.configuration import load_config
 
 MINIMAL = "upstreams:\n  - name: gpu\n    type: llamacpp\n    url: http://127.0.0.1:8080\n"
 FULLER = MINIMAL + "    deny: ['*-70b']\n    models:\n      café: llama\nkeys:\n  - name: team\n    key: secret\n"

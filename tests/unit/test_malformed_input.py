@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
 from gateway.core.jsonio import dumps, verbatim
 from gateway.local.gguf import read_metadata
 from testbed.fuzz.replies import FAMILIES, Seed

@@ -7,10 +7,11 @@ import re
 import pytest
 from yarl import URL
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
 from gateway.core import call_ids
 from gateway.core.normalise import normalise_usage
 from gateway.core.tagged_reasoning import TaggedReasoning
+from gateway.server.configuration import parse_config
 from gateway.upstreams import adapter_class
 from gateway.upstreams.providers.history import StrictOrder
 from gateway.upstreams.providers.table import PROVIDERS

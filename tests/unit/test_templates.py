@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
 from gateway.config.schema import BUILT_IN_TEMPLATES
 from gateway.core.errors import Fault, UpstreamError
 from gateway.prompts.templates import BUILT_IN, load_template
 from gateway.prompts.turns import Turn, turns_of
+from gateway.server.configuration import parse_config
 
 CHAT = [Turn("system", "Be brief."), Turn("user", "Hi"), Turn("assistant", "Hello"), Turn("user", "Bye")]
 LOOP = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"

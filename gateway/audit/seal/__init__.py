@@ -12,8 +12,6 @@ from gateway.core.errors import UserError
 Removal = Literal["erased", "pruned", "deleted"]
 
 KEY_VARIABLE = "GATEWAY_SEAL_KEY"
-MIN_KEY_LENGTH = 32
-SHORT_KEY = f"must have at least {MIN_KEY_LENGTH} characters. `openssl rand -hex 32` makes one"
 
 
 class KeyNeeded(UserError):

@@ -1,10 +1,9 @@
 """Anthropic as an upstream. A Messages client's request and reply pass through; other dialects are translated."""
 
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from gateway.config.schema import Capabilities, Model, Upstream, Where
+from gateway.config.schema import Capabilities, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError, VerbatimError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
@@ -39,7 +38,7 @@ class Anthropic(Adapter):
         self._remembered: dict[str, Json] = {}  # repairs, by model
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def config_problems(cls, config: Upstream) -> Problems:
         return _SERVICE.problems(config)
 
     @classmethod

@@ -1,12 +1,11 @@
 """Ollama, through its own API: the OpenAI-compatible one shortens a long prompt without a word."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Upstream, Where
+from gateway.config.schema import Capabilities, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, is_count
@@ -47,7 +46,7 @@ class Ollama(Adapter):
         self._contexts: dict[str, int] = {}  # as each model was last loaded
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def config_problems(cls, config: Upstream) -> Problems:
         return _SERVICE.problems(config)
 
     @classmethod

@@ -5,12 +5,11 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Upstream, Where
+from gateway.config.schema import Capabilities, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
@@ -41,7 +40,7 @@ class Replicate(Adapter):
         self._schemas: dict[Name, asyncio.Task[Schema | UpstreamError]] = {}
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Iterator[tuple[Where, str]]:
+    def config_problems(cls, config: Upstream) -> Problems:
         token = cls.with_defaults(config).api_key
         if not token and "authorization" not in map(str.lower, config.headers):
             yield (), f"needs a token: set `api_key`, or {_TOKEN_VARIABLE} in the environment"

@@ -6,7 +6,7 @@ import re
 import yaml
 
 from gateway.cli.replay import report_against_log
-from gateway.config.load import parse_config
+from gateway.server.configuration import parse_config
 from testbed.harness import HELLO
 from testbed.scripted import failure
 

@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from gateway.config.load import parse_config
+from gateway.server.configuration import parse_config
 from testbed.chaos import cluster as chaos_cluster
 from testbed.harness import ROOT, free_port, until
 from testbed.postgres import query, running_postgres

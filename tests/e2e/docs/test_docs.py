@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gateway.config import schema
-from gateway.config.load import load_config, parse_config
+from gateway.server.configuration import load_config, parse_config
 from testbed.harness import ROOT, GatewayProcess
 from testbed.scripted import reply
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from gateway.cli.replay import report_against_log
-from gateway.config.load import parse_config
+from gateway.server.configuration import parse_config
 from testbed.harness import HELLO, ROOT, until
 from testbed.scripted import CUT, ROLE, after, failure, sse, text
 from tests.support import media

@@ -7,8 +7,9 @@ import sys
 import pytest
 import yaml
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
 from gateway.local.settings import LAUNCH_SETTINGS
+from gateway.server.configuration import parse_config
 from testbed.harness import ROOT, run_command
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/local-models.md").read_text(), re.DOTALL)
@@ -91,7 +92,7 @@ def test_a_file_without_launch_imports_nothing_for_it(tmp_path):
     text = document("llamacpp", {"name": "other"}, launch=None, url="http://127.0.0.1:1")
     program = f"""
 import pathlib, sys
-from gateway.config.load import parse_config
+from gateway.server.configuration import parse_config
 parse_config({text.encode()!r}, "config.yaml", pathlib.Path())
 print("gateway.local" in sys.modules)
 """

@@ -8,7 +8,8 @@ import random
 import openai
 import pytest
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
+from gateway.server.configuration import parse_config
 from testbed.harness import HELLO, until
 from testbed.scripted import after, reply
 from tests.support.media import all_stored, described, form, logged_parts, logged_prompt

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from gateway.config.load import parse_config
+from gateway.server.configuration import parse_config
 from testbed.harness import ROOT
 from testbed.provision import llama_server, reranking_model
 from testbed.scripted import reply

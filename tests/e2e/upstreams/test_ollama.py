@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from gateway.config.load import parse_config
+from gateway.server.configuration import parse_config
 from testbed.harness import HELLO, until
 from testbed.scripted import ScriptedUpstream
 from testbed.scripted import reply as replying

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import pytest_asyncio
 
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.load import ConfigError
+from gateway.server.configuration import parse_config
 from testbed.harness import until
 from testbed.scripted import ScriptedUpstream
 from testbed.simulators.common import ANSWER, tokenize
