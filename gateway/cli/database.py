@@ -13,8 +13,7 @@ from gateway.audit.opening import open_blocking_reader, open_key_store, open_sea
 from gateway.audit.seal import KEY_VARIABLE
 from gateway.audit.store import ReadableStore, StoreError, Upkeep
 from gateway.config import database as location
-from gateway.config.database import Database
-from gateway.config.schema import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY
+from gateway.config.database import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY, Database
 from gateway.core.errors import UserError
 from gateway.keys.store import KeyStore
 

@@ -9,13 +9,12 @@ from typing import Any
 import click
 
 from gateway.audit.store import COLUMNS, GROUPS, PERIODS, TOTALS, Filters, ReadableStore, Summary
-from gateway.cli.conversation import print_conversation
 from gateway.cli.database import database_option, locate, maintaining, reading, result, results
 from gateway.cli.filters import Command, filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, counted, emit, in_batches, json_line, money, one_line, print_rows
 from gateway.cli.spool import Spool
-from gateway.cli.transcript import print_transcript
+from gateway.cli.transcript import print_conversation, print_transcript
 from gateway.config.database import Database
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps

@@ -18,8 +18,7 @@ from rich.progress import (
 from gateway.cli.options import config_option
 from gateway.config.reader import suggest
 from gateway.core.errors import UserError
-from gateway.local.download import FileError, ModelFile
-from gateway.local.files import files_of
+from gateway.local.download import FileError, ModelFile, files_of
 from gateway.local.settings import GgufSettings, file_of
 from gateway.server.configuration import load_config
 

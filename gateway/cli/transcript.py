@@ -1,15 +1,25 @@
-"""One request as a page of text: its facts, the conversation, the reply and the attempts."""
+"""What `gateway show` prints: one request with its attempts, or a conversation in which each turn has what is new."""
 
 from collections.abc import Iterator
+from itertools import chain
 
-from gateway.audit.store import Detail
-from gateway.cli.output import counted, emit, money, one_line, outcome_colour, print_rows, styled, visible
-from gateway.core.jsonio import Json, loads_or_none
-from gateway.transcripts.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
-from gateway.transcripts.messages import Message, Part, changes_of
-from gateway.transcripts.outline import outline
-from gateway.transcripts.request import read_messages, read_replies
-from gateway.transcripts.untranslated import unlisted_system, untranslated
+from gateway.audit.store import COLUMNS, Conversation, Detail, ReadableStore, Turns
+from gateway.cli.database import result
+from gateway.cli.output import counted, emit, json_line, money, one_line, outcome_colour, print_rows, styled, visible
+from gateway.core.errors import UserError
+from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.transcripts.conversation import Placed, Turn, read_turns
+from gateway.transcripts.messages import Message, Part, changes_of, indented
+from gateway.transcripts.request import (
+    UNTRANSLATED,
+    read_messages,
+    read_replies,
+    unlisted_system,
+    untranslated,
+    what_was_found,
+    where_found,
+    why_no_content,
+)
 
 _ROLE_COLOURS = {"user": "cyan", "assistant": "green", "tool": "magenta"}
 _TIMES = {
@@ -28,6 +38,10 @@ _ATTEMPT_COLUMNS = (
     "error_code",
     "cost",
 )
+_TURNS_AT_ONCE = 200
+_REMOVED_SHOWN = 3
+_REMOVED_CHARACTERS = 80
+_FIELDS = ("turn", *COLUMNS, "kind", "base", "edit", "messages", "reply", "attempts", "findings")
 
 
 def print_transcript(detail: Detail) -> None:
@@ -48,19 +62,19 @@ def _print_content(detail: Detail) -> None:
     if request["request_json"] is None:
         emit(f"\n{why_no_content(request)}\n")
     elif not messages:
-        print_section("request", [outline(sent)])
+        _print_section("request", [indented(sent)])
     for message in unlisted_system(request["endpoint"], sent, messages):
-        print_section(message.role, paragraphs_of(message))
+        _print_section(message.role, paragraphs_of(message))
     flagged = {finding["position"] for finding in detail.findings}
     for position, message in enumerate(read_messages(detail, sent)):
         note = f" (message {position + 1}, with a guard's finding)" if position in flagged else ""
-        print_section(message.role, paragraphs_of(message), note)
+        _print_section(message.role, paragraphs_of(message), note)
     for reply in read_replies(detail):
-        print_section(reply.role, paragraphs_of(reply), " (reply)")
+        _print_section(reply.role, paragraphs_of(reply), " (reply)")
     if messages and (others := untranslated(request["endpoint"], sent, messages)):
         emit(f"\n{styled('also in the request', bold=True)}\n{UNTRANSLATED}\n")
         for other in others:
-            print_section(other.role, [part.text for part in other.parts], f" ({other.name})")
+            _print_section(other.role, [part.text for part in other.parts], f" ({other.name})")
 
 
 def _print_attempts(attempts: list[Json]) -> None:
@@ -70,11 +84,11 @@ def _print_attempts(attempts: list[Json]) -> None:
     rows = [{**attempt, "private": "yes" if attempt["private"] else "no"} for attempt in attempts]
     print_rows("table", _ATTEMPT_COLUMNS, [[[row[name] for name in _ATTEMPT_COLUMNS] for row in rows]])
     for attempt in attempts:
-        for note in _notes(attempt):
+        for note in _attempt_notes(attempt):
             emit(f"  {attempt['number']}: {one_line(note)}\n")
 
 
-def _notes(attempt: Json) -> Iterator[str]:
+def _attempt_notes(attempt: Json) -> Iterator[str]:
     if attempt["resumed_at"] is not None:
         yield f"resumed the stream after {counted(attempt['resumed_at'], 'character')}"
     if changes := changes_of(attempt):
@@ -84,24 +98,26 @@ def _notes(attempt: Json) -> Iterator[str]:
 
 
 def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
-    def joined(**templates: str) -> str:
-        return ", ".join(text.format(request[name]) for name, text in templates.items() if request[name] is not None)
-
     yield "started", f"{request['started_at']} UTC on {request['node']}"
-    yield "from", joined(key_name="key {}", team="team {}", end_user="user {}", client_ip="{}", user_agent="{}")
-    yield "part of", joined(conversation_id="conversation {}")
+    yield (
+        "from",
+        _joined(request, key_name="key {}", team="team {}", end_user="user {}", client_ip="{}", user_agent="{}"),
+    )
+    yield "part of", _joined(request, conversation_id="conversation {}")
     yield "their id", request["client_request_id"]
-    yield "asked", joined(endpoint="{}", model="model {}") + (", streamed" if request["stream"] else "")
-    yield "upstream", joined(upstream="{}", upstream_model="model {}", finish_reason="finish_reason {}")
-    tokens = joined(prompt_tokens="{:,} in", cached_tokens="{:,} of them cached", completion_tokens="{:,} out")
+    yield "asked", _joined(request, endpoint="{}", model="model {}") + (", streamed" if request["stream"] else "")
+    yield "upstream", _joined(request, upstream="{}", upstream_model="model {}", finish_reason="finish_reason {}")
+    tokens = _joined(
+        request, prompt_tokens="{:,} in", cached_tokens="{:,} of them cached", completion_tokens="{:,} out"
+    )
     yield "tokens", tokens + (" (estimated)" if request["usage_estimated"] else "")
     yield "cost", money(request["cost"])
-    yield "time", joined(**_TIMES)
-    yield "waited", joined(waited_for="in the queue of {}")
+    yield "time", _joined(request, **_TIMES)
+    yield "waited", _joined(request, waited_for="in the queue of {}")
     yield "error", request["error"]
 
 
-def print_section(role: str, paragraphs: list[str], note: str = "") -> None:
+def _print_section(role: str, paragraphs: list[str], note: str = "") -> None:
     """The bar keeps a message's text from passing for a heading."""
     bar = styled("│", dim=True)
     lines = [line for text in paragraphs for line in visible(text).replace("\r\n", "\n").split("\n")]
@@ -141,3 +157,112 @@ def _paragraph(part: Part) -> str:
 def _call(part: Part) -> str:
     lines = part.readable.split("\n")
     return f"{part.name}({lines[0]})" if len(lines) == 1 else "\n  ".join([part.name, *lines])
+
+
+def print_conversation(reader: ReadableStore, conversation_id: str, format: str) -> None:
+    stretches = _stretches(reader, conversation_id)
+    first = next(stretches, None)
+    if first is None:
+        raise UserError(
+            f"The log has no conversation {one_line(conversation_id)}. `gateway usage --by conversation` lists them."
+        )
+    turns = chain.from_iterable(map(read_turns, chain([first], stretches)))
+    if format == "table":
+        _print_heading(first.conversation)
+        for turn in turns:
+            _print_turn(turn)
+    elif format == "jsonl":
+        for turn in turns:
+            emit(json_line(_as_json(turn)))
+    else:
+        print_rows(format, _FIELDS, ([_cells(_as_json(turn))] for turn in turns))
+
+
+def _stretches(reader: ReadableStore, conversation_id: str) -> Iterator[Turns]:
+    first = 1
+    while (stretch := result(reader.turns(conversation_id, first, _TURNS_AT_ONCE))) and stretch.listed:
+        yield stretch
+        first += len(stretch.listed)
+        if first > stretch.conversation["requests"]:
+            return
+
+
+def _print_heading(conversation: Conversation) -> None:
+    sender = _joined(conversation, key_name="key {}", team="team {}", end_user="user {}")
+    figures = _joined(conversation, prompt_tokens="{:,} tokens in", completion_tokens="{:,} out")
+    totals = [counted(conversation["requests"], "turn"), f"{conversation['failed']:,} failed", figures]
+    period = f"{conversation['started_at'][:19]} to {conversation['last_at'][:19]} UTC"
+    emit(styled(f"conversation {one_line(conversation['id'])}", bold=True) + "\n")
+    for line in filter(None, (sender, period, ", ".join(totals + _cost(conversation)))):
+        emit(f"  {one_line(line)}\n")
+
+
+def _print_turn(turn: Turn) -> None:
+    request = turn.request
+    outcome = styled(request["outcome"], fg=outcome_colour(request["outcome"]), bold=True)
+    emit(f"\n{styled(f'── turn {turn.number}', bold=True)}  {request['id']}  {outcome}\n")
+    route = _joined(request, model="model {}", upstream="upstream {}", duration_ms="{:,.0f} ms")
+    facts = ", ".join(filter(None, [request["started_at"][:19], route, *_cost(request)]))
+    for line in (facts, *_turn_notes(turn)):
+        emit(f"  {styled(one_line(line), dim=True)}\n")
+    for _, message in turn.edit.inserted if turn.edit else ():
+        _print_section(message.role, paragraphs_of(message), " (put into the history)")
+    for _, message in turn.messages:
+        _print_section(message.role, paragraphs_of(message))
+    for message in turn.reply:
+        _print_section("assistant", paragraphs_of(message), " (reply)")
+
+
+def _turn_notes(turn: Turn) -> Iterator[str]:
+    for attempt in turn.failed_attempts:
+        ending = ": ".join(filter(None, (attempt["outcome"], attempt["error"] or attempt["error_code"])))
+        yield f"attempt {attempt['number']} at {attempt['upstream']} {ending}"
+    if turn.request["error"]:
+        yield f"error: {turn.request['error']}"
+    for guard, detector in dict.fromkeys((finding["guard"], finding["detector"]) for finding in turn.findings):
+        yield f"guard {guard} found: {detector}"
+    if turn.kind == "missing":
+        yield why_no_content(turn.request)
+    if turn.note:
+        yield turn.note
+    removed = turn.edit.removed if turn.edit else []
+    for _, message in removed[:_REMOVED_SHOWN]:
+        words = " ".join(" ".join(paragraphs_of(message))[: 10 * _REMOVED_CHARACTERS].split())
+        yield f"removed {message.role}: {words[:_REMOVED_CHARACTERS]}{'…' if len(words) > _REMOVED_CHARACTERS else ''}"
+    if len(removed) > _REMOVED_SHOWN:
+        yield f"removed {len(removed) - _REMOVED_SHOWN:,} more"
+
+
+def _joined(row: Json, **templates: str) -> str:
+    return ", ".join(text.format(row[name]) for name, text in templates.items() if row[name] is not None)
+
+
+def _cost(row: Json) -> list[str]:
+    return [] if row["cost"] is None else [f"cost {money(row['cost'])}"]
+
+
+def _as_json(turn: Turn) -> Json:
+    edit = turn.edit
+    return {
+        "turn": turn.number,
+        **{name: turn.request[name] for name in COLUMNS},
+        "kind": turn.kind,
+        "base": turn.base,
+        "edit": edit and {"kept": edit.kept, "removed": _placed(edit.removed), "inserted": _placed(edit.inserted)},
+        "messages": _placed(turn.messages),
+        "reply": list(map(_message, turn.reply)),
+        "attempts": turn.attempts,
+        "findings": turn.findings,
+    }
+
+
+def _placed(messages: list[Placed]) -> list[Json]:
+    return [{"position": position, **_message(message)} for position, message in messages]
+
+
+def _message(message: Message) -> Json:
+    return {"role": message.role, "text": "\n".join(paragraphs_of(message))}
+
+
+def _cells(row: Json) -> list[object]:
+    return [dumps(row[name]).decode() if isinstance(row[name], list | dict) else row[name] for name in _FIELDS]

@@ -71,7 +71,7 @@ class SharedSlots(Slots):
     @max_active.setter
     def max_active(self, limit: int | None) -> None:
         has_changed, self._max_active = limit != self._max_active, limit
-        if has_changed and (self.active or self.line):  # the old limit would bind the others for as long as they last
+        if has_changed and (self.active or self.queue):  # the old limit would bind the others for as long as they last
             self._report_soon()
 
     @property
@@ -82,7 +82,7 @@ class SharedSlots(Slots):
         return not self.must_ask and super().has_room(model)
 
     async def ask(self, model: str) -> Slot | None:
-        if self.line:
+        if self.queue:
             return None  # others were here first
         answer: asyncio.Future[Slot | None] = asyncio.get_running_loop().create_future()
         self._asks.append((model, answer))
@@ -100,7 +100,7 @@ class SharedSlots(Slots):
             self._channel.send_soon()
 
     def note_turn(self) -> None:
-        if self.line:
+        if self.queue:
             self._report_soon()
 
     def report(self, is_reclaim: bool) -> Json | None:
@@ -116,7 +116,7 @@ class SharedSlots(Slots):
         held, waiting = self._told
         self._told = held + given, max(waiting - given, 0)
         active_at_most = self.active + given
-        while self.active < active_at_most and (waiter := self.line.first()):
+        while self.active < active_at_most and (waiter := self.queue.first()):
             waiter.offer(self.take)
         asks, self._asks = self._asks[: self._asks_sent], self._asks[self._asks_sent :]
         for model, answer in asks:
@@ -133,7 +133,7 @@ class SharedSlots(Slots):
                 answer.set_result(None)
             else:
                 answer.set_exception(unreachable())
-        for waiter in self.line.in_turn() if self.must_ask else ():
+        for waiter in self.queue.in_turn() if self.must_ask else ():
             waiter.dismiss()  # it asks again, and is refused
         self.hand_out()
 

@@ -1,4 +1,4 @@
-"""Where a log is: a SQLite file, or a PostgreSQL database."""
+"""Where a log is: a SQLite file, or a PostgreSQL database. Also how long the key of its seal must be."""
 
 import re
 from pathlib import Path
@@ -13,6 +13,9 @@ else:
     class Database:
         """Stands for the union, which msgspec does not allow in the configuration's structs."""
 
+
+MIN_SEAL_KEY_LENGTH = 32
+SHORT_SEAL_KEY = f"must have at least {MIN_SEAL_KEY_LENGTH} characters. `openssl rand -hex 32` makes one"
 
 # Any URL, also inside quotes; USER:PASSWORD@HOST; and libpq's `host=... password=...`.
 _NOT_A_PATH = re.compile(r"://|^\W*postgres(ql)?:|^[^/\\:]+:[^/\\]*@|(^|\s)(host|dbname|password)\s*=")

@@ -10,11 +10,10 @@ from urllib.parse import urlsplit
 
 from yarl import URL
 
+from gateway.config.database import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY
 from gateway.config.reader import suggest
 from gateway.config.schema import (
     BUILT_IN_TEMPLATES,
-    MIN_SEAL_KEY_LENGTH,
-    SHORT_SEAL_KEY,
     Config,
     Guard,
     Key,

@@ -25,8 +25,6 @@ Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0,
 Problems = Iterator[tuple[Where, str]]
 
 BUILT_IN_TEMPLATES = ("llama2", "llama3", "mistral", "chatml", "plain")
-MIN_SEAL_KEY_LENGTH = 32
-SHORT_SEAL_KEY = f"must have at least {MIN_SEAL_KEY_LENGTH} characters. `openssl rand -hex 32` makes one"
 
 
 class Section(Struct, frozen=True, kw_only=True):

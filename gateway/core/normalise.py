@@ -188,6 +188,12 @@ def _count_cost(usage: Json) -> None:
             usage["cost"] = fee + charge
 
 
+def expect_text(value: Any) -> str:
+    if type(value) is not str:
+        raise TypeError("not a text")
+    return value
+
+
 def _is_amount(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and 0 <= value < _MAX_COUNT
 

@@ -6,8 +6,8 @@ from gateway.core.chunks import Chunk, ParsedChunk, TextShape
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_message, normalise_usage
+from gateway.core.reasoning import TaggedReasoning
 from gateway.core.repetition import Repetition
-from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a changing field in every chunk, other than OpenAI's padding, has no shape to learn.

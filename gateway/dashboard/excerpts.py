@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gateway.audit.search.folding import spans
-from gateway.core.jsonio import Json
-from gateway.transcripts.messages import Message, Part, as_text
+from gateway.core.jsonio import Json, as_text
+from gateway.transcripts.messages import Message, Part
 
 _MAX_CHARACTERS = 20_000  # of one message
 _MAX_SETTING_CHARACTERS = 2000

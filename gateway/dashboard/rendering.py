@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from gateway.audit.search.matches import Match
 from gateway.core.jsonio import Json
 from gateway.dashboard.excerpts import marked
-from gateway.transcripts.explanations import UNTRANSLATED, what_was_found, where_found, why_no_content
+from gateway.transcripts.request import UNTRANSLATED, what_was_found, where_found, why_no_content
 
 NOTHING = "\N{EN DASH}"
 # Control characters, and those that reorder the text around them.

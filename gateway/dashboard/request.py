@@ -10,8 +10,7 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.excerpts import settings, shown
 from gateway.transcripts.messages import changes_of
-from gateway.transcripts.request import fields_in_messages, read_messages, read_replies
-from gateway.transcripts.untranslated import unlisted_system, untranslated
+from gateway.transcripts.request import fields_in_messages, read_messages, read_replies, unlisted_system, untranslated
 
 _MESSAGES_PER_PAGE = 40
 _MAX_REPLIES = 16

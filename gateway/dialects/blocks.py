@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gateway.core.call_ids import ClientCallIds
 from gateway.core.chunks import Chunk
 from gateway.core.jsonio import Json
 from gateway.dialects.base import Dialect
-from gateway.dialects.call_ids import ClientCallIds
 
 BlockKind = Literal["reasoning", "text", "refusal", "tool"]
 _FIELDS_OF_KIND = {"reasoning": ("reasoning_content", "reasoning"), "text": ("content",), "refusal": ("refusal",)}

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from gateway.core.call import Call
+from gateway.core.call_ids import upstream_call_id
 from gateway.core.errors import invalid
 from gateway.core.fields import BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json
 from gateway.core.validate import check_request
-from gateway.dialects.call_ids import upstream_call_id
 
 # Fields with the same name and meaning in the inner form. Those after `top_p` are self-hosted servers' own.
 _CARRIED = {

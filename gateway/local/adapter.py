@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Launch, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError
+from gateway.local.download import Files, files_of
 from gateway.local.engines import ENGINES, launch_problems
-from gateway.local.files import Files, files_of
 from gateway.local.server import ModelServer, command_of
 from gateway.local.settings import GgufSettings, context_length_of, file_of, only_embeds, only_reranks
 from gateway.local.supervisor import Launchable, Supervisor

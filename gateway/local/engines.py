@@ -80,7 +80,7 @@ class Engine:
 
 
 class LlamaCppEngine(Engine):
-    adapter = "gateway.upstreams.llamacpp.adapter:LlamaCpp"
+    adapter = "gateway.upstreams.llamacpp:LlamaCpp"
     command = ("llama-server",)
     advice = "install llama.cpp, or set `launch.command` to the path of its llama-server"
     flags: ClassVar = {

@@ -6,17 +6,103 @@ It knows nothing of engines, only of servers that start, end and stop.
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Container, Hashable
+from collections.abc import Awaitable, Callable, Container, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic
+from typing import Generic, Protocol, TypeVar
 
-from gateway.core.errors import UpstreamError
-from gateway.local.instance import Instance, S
+from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.upstreams.slots import Slot, Slots, Waiter
 
 _CLAIMANT = "\0"  # the client of every claim; no key or address has this name
+
+
+class Server(Protocol):
+    async def start(self) -> int | None:
+        """Return its number of slots, if it has one, once it takes requests. Raises `UpstreamError`."""
+
+    async def wait(self) -> None:
+        """Return once it has ended by itself."""
+
+    async def stop(self) -> None:
+        """Return once it has gone, whatever state it was in."""
+
+
+S = TypeVar("S", bound=Server)
+
+
+class Instance(Generic[S]):
+    """A launched server, from the decision to load it until its memory is free again.
+
+    Its `state` goes from `loading` over `loaded` and `stopping` to `unloaded`, and each step calls `on_change`.
+    """
+
+    def __init__(
+        self, key: Hashable, server: S, after: Iterable["Instance[S]"], on_change: Callable[["Instance[S]"], None]
+    ) -> None:
+        """The server starts once the instances in `after` have gone."""
+        self.key = key
+        self.server = server
+        self.state = "loading"
+        self.slots: int | None = None
+        self.users = 0
+        self.last_used = time.monotonic()
+        self.error: Exception | None = None  # why it did not load
+        self.gone = asyncio.Event()
+        self._on_change = on_change
+        self._settled = asyncio.Event()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._life = asyncio.create_task(self._live(list(after)))
+
+    async def loaded(self) -> S:
+        await self._settled.wait()
+        if self.error:
+            raise self.error
+        if self.state != "loaded":  # nothing has been sent, so another attempt is free, and gets a new server
+            raise UpstreamError(Fault.STALE, "lost its model's server", repair=Repair("new_server"))
+        return self.server
+
+    def stop_when_idle_for(self, ttl: float) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if ttl and self.state == "loaded" and not self.users:
+            self._idle_timer = asyncio.get_running_loop().call_later(self.last_used + ttl - time.monotonic(), self.stop)
+
+    def stop(self) -> None:
+        if self.state in ("loading", "loaded"):
+            # A task cancelled before its first step would skip its `finally`.
+            asyncio.get_running_loop().call_soon(self._life.cancel)
+            self._enter("stopping")
+
+    async def _live(self, after: list["Instance[S]"]) -> None:
+        try:
+            for earlier in after:
+                await earlier.gone.wait()
+            self.slots = await self.server.start()
+            if self.state == "loading":
+                self.last_used = time.monotonic()
+                self._enter("loaded")
+                await self.server.wait()
+        except Exception as error:
+            self.error = error
+        finally:
+            if self.state != "stopping":
+                self._enter("stopping")
+            # A task of its own, which a late `stop` cannot cut short.
+            self._departure = asyncio.create_task(self._depart())
+
+    async def _depart(self) -> None:
+        try:
+            await self.server.stop()
+        finally:
+            self.gone.set()
+            self._enter("unloaded")
+
+    def _enter(self, state: str) -> None:
+        self.state = state
+        self._settled.set()
+        self._on_change(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +133,7 @@ class Supervisor(Slots, Generic[S]):
 
     def configure(self, models: dict[str, Launchable[S]], max_loaded: int, ttl: float) -> None:
         self._models, self._max_loaded, self._ttl = models, max_loaded, ttl
-        for waiter in self.line.in_turn():
+        for waiter in self.queue.in_turn():
             if waiter.model not in models:
                 waiter.dismiss()
         for instance in self._instances.values():
@@ -86,7 +172,7 @@ class Supervisor(Slots, Generic[S]):
 
     @property
     def waiting(self) -> int:
-        return len(self.line) - self.line.count(_CLAIMANT)
+        return len(self.queue) - self.queue.count(_CLAIMANT)
 
     def has_room(self, model: str) -> bool:
         if not super().has_room(model):
@@ -120,7 +206,7 @@ class Supervisor(Slots, Generic[S]):
         for surplus in [instance for instance in self._draining if not instance.users]:
             surplus.stop()
         causes: dict[Hashable, bool] = {}  # for each model that has to wait, whether that is for its own load
-        for waiter in self.line.in_turn():
+        for waiter in self.queue.in_turn():
             launchable = self._models[waiter.model]
             if launchable.key not in causes and waiter.is_waiting:
                 if self.has_room(waiter.model):
@@ -163,7 +249,7 @@ class Supervisor(Slots, Generic[S]):
         if instance.state == "loaded":
             self._known_slots[instance.key] = instance.slots
             # A load is dear, so it serves all who waited for it before their clients' requests for other models.
-            self.line.put_first(lambda waiter: self._models[waiter.model].key == instance.key)
+            self.queue.put_first(lambda waiter: self._models[waiter.model].key == instance.key)
             self.hand_out()
         elif instance.state == "stopping":
             self._stopping.add(instance)
@@ -185,12 +271,12 @@ class Supervisor(Slots, Generic[S]):
 
     def _fail_waiters(self, key: Hashable, error: Exception) -> None:
         """Each gets an attempt that fails at once. Otherwise they would try the same load one after another."""
-        for waiter in self.line.in_turn():
+        for waiter in self.queue.in_turn():
             if self._models[waiter.model].key == key:
                 waiter.offer(partial(self._take_on, error))
 
     async def _claim(self, model: str) -> None:
-        """Wait in line as a request that never gives up, and leave once the model is loaded."""
+        """Queue as a request that never gives up, and leave once the model is loaded."""
         if model not in self._models:
             return
         waiter = Waiter(_CLAIMANT, model, [self])

@@ -4,8 +4,9 @@ from typing import Any
 
 from gateway.core.fields import ARRAY, INTEGER, expect, expect_items
 from gateway.core.jsonio import Json
+from gateway.core.normalise import expect_text
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, expect_text, logged_answer
+from gateway.operations.relayed import Relayed, logged_answer
 
 
 class Detokenization(Relayed):

@@ -1,5 +1,9 @@
 """Texts, and a vector for each."""
 
+import base64
+import math
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 from gateway.core.errors import invalid
@@ -9,7 +13,8 @@ from gateway.core.normalise import normalise_usage
 from gateway.core.operation import Operation
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.texts import check_texts, count_texts, estimate_texts, readable_texts
-from gateway.operations.vectors import conform_vectors
+
+_FLOAT_BYTES = 4
 
 
 class Embedding(Operation):
@@ -50,6 +55,45 @@ class Embedding(Operation):
 
     def logged_reply(self, reply: Json) -> Json:
         return reply | {"data": [{"object": "embedding", "index": item["index"]} for item in reply["data"]]}
+
+
+def conform_vectors(items: list[Json], dimensions: int | None, encoding: str | None) -> list[str]:
+    """Give `items` the size and encoding that were asked for, since many servers ignore one or both.
+
+    Returns the parameters that could not be honoured. Raises ValueError or TypeError where they are not vectors.
+    """
+    dropped = []
+    try:
+        for item in items:
+            vector = item["embedding"]
+            if dimensions is None and (type(vector) is str) == (encoding == "base64"):
+                continue
+            numbers = _decode(vector) if type(vector) is str else vector
+            if dimensions and len(numbers) > dimensions:
+                numbers = _shorten(numbers, dimensions)
+            elif dimensions and len(numbers) < dimensions:
+                dropped = ["dimensions"]
+            item["embedding"] = _encode(numbers) if encoding == "base64" else numbers
+            item.pop("encoding_format", None)  # llama.cpp's own note, which may no longer be true
+    except (struct.error, OverflowError):
+        raise ValueError("not a vector of 32-bit floats") from None
+    return dropped
+
+
+def _shorten(vector: Sequence[float], dimensions: int) -> list[float]:
+    """The first numbers, scaled back to length 1, as OpenAI does it."""
+    start = vector[:dimensions]
+    length = math.hypot(*start) or 1
+    return [number / length for number in start]
+
+
+def _decode(text: str) -> list[float]:
+    data = base64.b64decode(text, validate=True)
+    return list(struct.unpack(f"<{len(data) // _FLOAT_BYTES}f", data))
+
+
+def _encode(vector: Sequence[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 OPERATION = Embedding()

@@ -6,10 +6,11 @@ from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import STRING, expect
 from gateway.core.jsonio import Json
 from gateway.core.media import UNKNOWN_TYPE, as_part, describe_inline
+from gateway.core.normalise import expect_text
 from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, expect_text, logged_answer
+from gateway.operations.relayed import Relayed, logged_answer
 
 MAX_IMAGES = 100
 _RESERVED_TOKENS_PER_IMAGE = 4000

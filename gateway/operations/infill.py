@@ -5,10 +5,11 @@ from typing import Any
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, INTEGER, OBJECT, STRING, expect, expect_items
 from gateway.core.jsonio import Json
+from gateway.core.normalise import expect_text
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.completion import OPERATION as COMPLETION
-from gateway.operations.relayed import Relayed, expect_text, logged_answer
+from gateway.operations.relayed import Relayed, logged_answer
 
 _OWN_FIELDS = {"input_extra": ARRAY, "n_cmpl": INTEGER, "prompt": STRING, "response_fields": ARRAY}
 

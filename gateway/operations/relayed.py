@@ -53,11 +53,5 @@ def logged_answer(kind: str, *contents: str | list[Json], finish_reason: str | N
     return {"object": kind, "choices": choices}
 
 
-def expect_text(value: Any) -> str:
-    if type(value) is not str:
-        raise TypeError("not a text")
-    return value
-
-
 def _first_count(usage: Json, *names: str) -> int:
     return next((usage[name] for name in names if is_count(usage.get(name))), 0)

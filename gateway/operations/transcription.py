@@ -8,10 +8,11 @@ from gateway.core.errors import invalid
 from gateway.core.fields import NUMBER, OBJECT, STRING, expect
 from gateway.core.jsonio import Json
 from gateway.core.media import as_part
+from gateway.core.normalise import expect_text
 from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, expect_text, logged_answer
+from gateway.operations.relayed import Relayed, logged_answer
 
 TEXT_FORMATS = ("text", "srt", "vtt")
 _FORMATS = ("json", "verbose_json", "diarized_json", *TEXT_FORMATS)

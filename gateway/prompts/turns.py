@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gateway.core.errors import Fault, UpstreamError
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import Json, as_text
 
 _WRITTEN_FIELDS = frozenset(("role", "content", "refusal", "tool_calls", "function_call", "tool_call_id"))
 
@@ -69,22 +69,18 @@ def parts_of(message: Json) -> tuple[list[str], list[Json]]:
         if part["type"] == "image_url":
             images.append(part)
         elif part["type"] in ("text", "refusal"):
-            texts.append(_as_text(part.get(part["type"])))
+            texts.append(as_text(part.get(part["type"])))
         else:
             raise UpstreamError(Fault.UNSUPPORTED, "cannot take this type of content part", part["type"][:64])
     if message.get("refusal"):
-        texts.append(_as_text(message["refusal"]))
+        texts.append(as_text(message["refusal"]))
     return texts, images
 
 
 def _call_as_text(function: Any) -> str:
     given = function.get("arguments", function.get("input", function)) if isinstance(function, dict) else function
-    return f"[Call to {_name_of(function)}]\n{_as_text(given)}"
+    return f"[Call to {_name_of(function)}]\n{as_text(given)}"
 
 
 def _name_of(function: Any) -> str:
-    return _as_text(function.get("name") or "tool") if isinstance(function, dict) else "tool"
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else dumps(value).decode()
+    return as_text(function.get("name") or "tool") if isinstance(function, dict) else "tool"

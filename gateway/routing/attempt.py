@@ -13,8 +13,7 @@ from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.pricing import cost_of
 from gateway.routing.resuming.joint import Delivered, Joint
-from gateway.upstreams.deadline import Deadline
-from gateway.upstreams.exchange import Answer, Exchange
+from gateway.upstreams.exchange import Answer, Deadline, Exchange
 
 
 class Attempt:

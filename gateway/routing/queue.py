@@ -3,27 +3,26 @@
 import asyncio
 
 from gateway.core.errors import ApiError
-from gateway.upstreams.line import Line
-from gateway.upstreams.slots import Slot, Waiter
+from gateway.upstreams.slots import FairQueue, Slot, Waiter
 
 
 class Queue:
     def __init__(self) -> None:
-        self._line: Line[Waiter] = Line()
+        self._waiters = FairQueue()
         self._evicted: set[Waiter] = set()
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._waiters)
 
     async def wait(self, waiter: Waiter, max_queue: int, max_seconds: float) -> Slot | None:
         """A slot, or None where time ran out or the caller should look again. `max_seconds` bounds loads too."""
-        waiter.join(self._line)
+        waiter.join(self._waiters)
         # With `max_queue: 0`, a model's first request could otherwise never wait for its download.
-        is_first_download = waiter.waits_for_load and len(self._line) == 1
+        is_first_download = waiter.waits_for_load and len(self._waiters) == 1
         if waiter.is_out_of_time:
             waiter.time_out()
-        elif len(self._line) > max_queue and waiter.is_waiting and not is_first_download:
-            evicted = self._line.least_entitled(waiter)
+        elif len(self._waiters) > max_queue and waiter.is_waiting and not is_first_download:
+            evicted = self._waiters.least_entitled(waiter)
             self._evicted.add(evicted)
             evicted.dismiss()
         timer = asyncio.get_running_loop().call_later(max_seconds, waiter.time_out)
@@ -38,5 +37,5 @@ class Queue:
 
     def wake_all(self) -> None:
         """Have every waiter look again, in the order of their turns: health or the configuration has changed."""
-        for waiter in self._line.in_turn():
+        for waiter in self._waiters.in_turn():
             waiter.dismiss()

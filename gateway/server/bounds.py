@@ -7,8 +7,7 @@ from gateway.audit.recorder import label
 from gateway.config.schema import Limits
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
-from gateway.core.json_size import count_marks, count_values
-from gateway.core.jsonio import Json, dumps, is_deeper_than
+from gateway.core.jsonio import Json, count_marks, count_values, dumps, is_deeper_than
 from gateway.server.pacing import Pacer
 
 MAX_DEPTH = 128

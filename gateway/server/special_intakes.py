@@ -5,8 +5,7 @@ from typing import Any
 from gateway.core.call import Call
 from gateway.core.jsonio import Json
 from gateway.dialects.responses.dialect import Responses
-from gateway.dialects.responses.ids import digest_of
-from gateway.dialects.responses.references import References, references_in
+from gateway.dialects.responses.references import References, digest_of, references_in
 from gateway.routing.catalog import models_able_to
 from gateway.server.buffers import Claim
 from gateway.server.intake import Intake

@@ -12,16 +12,22 @@ from gateway.audit.store import StoreError
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.dialects.responses.dialect import Responses
-from gateway.dialects.responses.ids import ItemPlace, digest_of, place_of, token_in
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
+    ItemPlace,
     References,
     Restored,
+    as_input,
+    digest_of,
     item_not_found,
+    items_at,
+    place_of,
     previous_not_found,
     response_not_found,
+    token_in,
+    usable_blocks,
+    without_instructions,
 )
-from gateway.dialects.responses.restoring import as_input, items_at, usable_blocks, without_instructions
 from gateway.server.bounds import LARGE_BYTES, check_contents, too_large
 from gateway.server.pacing import Pacer, beside_the_loop_if
 

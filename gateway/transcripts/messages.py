@@ -3,10 +3,10 @@
 Refused requests are stored too, so any shape can arrive. What cannot be understood is shown as its JSON.
 """
 
+from collections.abc import Container, Iterator
 from typing import Any, Literal, NamedTuple
 
-from gateway.core.jsonio import Json, dumps, loads
-from gateway.transcripts.outline import outline, readable_arguments
+from gateway.core.jsonio import Json, as_text, dumps, loads, loads_or_none
 
 _ATTACHMENTS = (
     "image_url",
@@ -19,6 +19,9 @@ _ATTACHMENTS = (
     "audio",
     "image",
 )
+_INDENT = "  "
+_MAX_DEPTH = 8
+_SHORT = 100
 
 
 class Part(NamedTuple):
@@ -95,10 +98,6 @@ def changes_of(attempt: Json) -> list[str]:
     return names
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else dumps(value).decode()
-
-
 def _parts(message: Json) -> list[Part]:
     parts = []
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
@@ -139,7 +138,7 @@ def _content(item: Any) -> Part:
             return _attachment(kind, item)
         case dict():
             fields = {name: value for name, value in item.items() if name != "type"}
-            return Part("data", outline(fields), _label(item.get("type")))
+            return Part("data", indented(fields), _label(item.get("type")))
     return Part("text", as_text(item))
 
 
@@ -175,3 +174,43 @@ def _tool_call(call: Any) -> Part:
 
 def _label(value: Any) -> str:
     return "" if value is None else as_text(value)
+
+
+def readable_arguments(arguments: str) -> str:
+    """A tool call's arguments. They stay as they are if they are short and plain, or not a JSON object."""
+    if len(arguments) <= _SHORT and "\\" not in arguments:
+        return arguments
+    parsed = loads_or_none(arguments)
+    return indented(parsed) if parsed and isinstance(parsed, dict) else arguments
+
+
+def indented(value: Any, opaque: Container[str] = ()) -> str:
+    """JSON as indented lines, its strings unescaped. Of a long string under a name in `opaque`, only its length."""
+    return "\n".join(_lines(value, opaque, depth=0))
+
+
+def _lines(value: Any, opaque: Container[str], depth: int) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (value or '""').split("\n")
+    elif _fits_a_line(value) or depth == _MAX_DEPTH:
+        yield dumps(value).decode()
+    elif isinstance(value, list):
+        for item in value:
+            first, *rest = _lines(item, opaque, depth + 1)
+            yield f"- {first}"
+            yield from (_INDENT + line for line in rest)
+    else:
+        for name, item in value.items():
+            is_opaque = name in opaque and isinstance(item, str) and len(item) > _SHORT
+            lines = [f"({len(item):,} characters)"] if is_opaque else list(_lines(item, opaque, depth + 1))
+            if len(lines) == 1 and (isinstance(item, str) or _fits_a_line(item)):
+                yield f"{name}: {lines[0]}"
+            else:
+                yield f"{name}:"
+                yield from (_INDENT + line for line in lines)
+
+
+def _fits_a_line(value: Any) -> bool:
+    if isinstance(value, list):
+        return not any(isinstance(item, str | list | dict) for item in value)
+    return not (value and isinstance(value, dict))

@@ -1,4 +1,4 @@
-"""A request's messages and reply, named as its kind would name them: a query and documents, not a user's turns."""
+"""One request as people read it. Its messages are named as its kind would name them, such as a query and documents."""
 
 from collections.abc import Iterator
 from itertools import chain, count, repeat
@@ -6,8 +6,7 @@ from typing import Any
 
 from gateway.audit.store import Detail
 from gateway.core.jsonio import Json
-from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_joints
-from gateway.transcripts.outline import outline
+from gateway.transcripts.messages import Message, Part, indented, read_choices, read_message, with_joints
 
 # By the endpoint: what stands for "user", and for "assistant".
 _ROLES = {
@@ -33,6 +32,29 @@ _OWN_FIELDS = {
     "/infill": ("input_extra", *_INFILL_FIELDS),
     "/tokenize": ("content",),
 }
+# The types that the dialects carry into the inner form.
+_BLOCKS = (
+    "text", "image", "document", "search_result", "thinking", "tool_use", "tool_result", "tool_reference", "compaction",
+)  # fmt: skip
+_ITEMS = (
+    None, "", "message", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output",
+    "reasoning", "item_reference",
+)  # fmt: skip
+_ITEM_PARTS = (
+    "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_file",
+    "input_audio",
+)  # fmt: skip
+_TOOLS = (None, "", "custom", "function", "namespace")
+_OPAQUE = ("encrypted_content", "encrypted_index", "signature")
+UNTRANSLATED = "Only an upstream that speaks the client's own API is sent these."
+
+_WHY_MISSING = {
+    "erased": "it was erased",
+    "pruned": "it was pruned, as the retention settings ask",
+    "not_kept": "`bodies: false` applied to it",
+    "refused": "it was refused before its body was kept",
+}
+_ACTIONS = {"record": "noted it", "keep_private": "kept the request private", "block": "blocked the request"}
 
 
 def fields_in_messages(detail: Detail) -> tuple[str, ...]:
@@ -62,7 +84,7 @@ def read_replies(detail: Detail) -> list[Message]:
             return [Message(role, [Part("text", f"{tokens:,}. The log keeps only their number.")])]
         case {"data": [{"object": "embedding"}, *_] as vectors}:
             return [Message("embeddings", [Part("text", f"{len(vectors):,}. The log does not keep the vectors.")])]
-    return [Message(role, [Part("data", outline(detail.reply))])]
+    return [Message(role, [Part("data", indented(detail.reply))])]
 
 
 def _roles(endpoint: str, sent: Any) -> Iterator[str]:
@@ -90,3 +112,75 @@ def _ranked(result: Json, documents: list[Json]) -> str:
     text = (documents[index]["text"] or "") if index < len(documents) else ""
     start = " ".join(text[:_QUOTED_CHARACTERS].split()) + ("…" if len(text) > _QUOTED_CHARACTERS else "")
     return f"{result['relevance_score']:<9.4g} document {index}: {start}"
+
+
+def untranslated(endpoint: str, sent: Any, messages: list[Any]) -> list[Message]:
+    """What a Messages or Responses request holds that the log's `messages` do not, such as a server tool's trace."""
+    if not isinstance(sent, dict):
+        return []
+    if endpoint.startswith("/v1/messages"):
+        in_turns = [*_others(sent.get("system"), _BLOCKS, "system"), *_in_messages(sent)]
+        found = [] if _is_as_sent(sent, messages) else in_turns
+    elif endpoint == "/v1/responses":
+        found = list(_in_input(sent))
+    else:
+        return []
+    return [
+        Message(str(part.get("type")), [Part("data", indented(part, _OPAQUE))], name=where)
+        for where, part in (*_others(sent.get("tools"), _TOOLS, "tools"), *found)
+    ]
+
+
+def unlisted_system(endpoint: str, sent: Any, messages: list[Any]) -> list[Message]:
+    """A Messages request that was refused as malformed is stored untranslated, so its system text is no message."""
+    if endpoint.startswith("/v1/messages") and _is_as_sent(sent, messages) and sent.get("system"):
+        return [read_message({"role": "system", "content": sent["system"]})]
+    return []
+
+
+def _is_as_sent(sent: Any, messages: list[Any]) -> bool:
+    return isinstance(sent, dict) and bool(messages) and sent.get("messages") == messages
+
+
+def _in_messages(sent: Json) -> Iterator[tuple[str, Json]]:
+    for where, message in _objects(sent.get("messages"), "messages"):
+        for place, block in _objects(message.get("content"), f"{where}.content"):
+            if block.get("type") not in _BLOCKS:
+                yield place, block
+            elif block["type"] in ("tool_result", "search_result"):
+                yield from _others(block.get("content"), _BLOCKS, f"{place}.content")
+
+
+def _in_input(sent: Json) -> Iterator[tuple[str, Json]]:
+    for where, item in _objects(sent.get("input"), "input"):
+        if item.get("type") not in _ITEMS:
+            yield where, item
+            continue
+        for field in ("content", "output"):
+            yield from _others(item.get(field), _ITEM_PARTS, f"{where}.{field}")
+
+
+def _others(parts: Any, translated: tuple[str | None, ...], where: str) -> Iterator[tuple[str, Json]]:
+    return ((place, part) for place, part in _objects(parts, where) if part.get("type") not in translated)
+
+
+def _objects(items: Any, where: str) -> Iterator[tuple[str, Json]]:
+    for position, item in enumerate(items if isinstance(items, list) else ()):
+        if isinstance(item, dict):
+            yield f"{where}[{position}]", item
+
+
+def why_no_content(request: Json) -> str:
+    # Rows from before the cause was recorded have none.
+    cause = _WHY_MISSING.get(request["content_missing"], "it was not kept, or has been pruned or erased")
+    return f"The log holds no content for this request: {cause}."
+
+
+def what_was_found(finding: Json) -> str:
+    action = _ACTIONS.get(finding["action"], finding["action"])
+    return f"found {finding['detector']} and {action}"
+
+
+def where_found(finding: Json) -> str:
+    """Messages are counted from 1 for people, and from 0 in the views."""
+    return "outside the messages" if finding["position"] is None else f"in message {finding['position'] + 1}"

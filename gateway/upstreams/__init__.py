@@ -13,7 +13,7 @@ _LAUNCHED = "gateway.local.adapter:Launched"
 TYPES = {
     "anthropic": "gateway.upstreams.anthropic.adapter:Anthropic",
     "gpt4all": _LAUNCHED,
-    "llamacpp": "gateway.upstreams.llamacpp.adapter:LlamaCpp",
+    "llamacpp": "gateway.upstreams.llamacpp:LlamaCpp",
     "ollama": "gateway.upstreams.ollama.adapter:Ollama",
     "replicate": "gateway.upstreams.replicate.adapter:Replicate",
     "tgi": "gateway.upstreams.tgi.adapter:Tgi",

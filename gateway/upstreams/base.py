@@ -1,7 +1,7 @@
 """What the relay needs from an upstream."""
 
 from collections.abc import Container
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,7 +9,9 @@ from gateway.config.schema import Capabilities, Model, Problems, Upstream, is_lo
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import Endpoint, bearer
+from gateway.upstreams.http import Endpoint, bearer, read_error, retry_after_of
+from gateway.upstreams.http_connection import Response
+from gateway.upstreams.service import Service
 from gateway.upstreams.slots import Slots
 
 _UNKNOWN = Capabilities()
@@ -44,6 +46,8 @@ class Adapter:
     routes_start_at_root: ClassVar[bool] = True
     # Whether it renders chats itself, with a model's `template`. Otherwise the server applies its own.
     uses_templates: ClassVar[bool] = True
+    # Its own address and key variable, where the file need name no more than the type.
+    service: ClassVar[Service | None] = None
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         self.config = config
@@ -55,13 +59,21 @@ class Adapter:
         return bearer(api_key)
 
     @classmethod
+    def service_of(cls, config: Upstream) -> Service | None:
+        return cls.service
+
+    @classmethod
     def config_problems(cls, config: Upstream) -> Problems:
         """What is wrong with the settings as they were written, for this type."""
-        if config.url is None:
+        if service := cls.service_of(config):
+            yield from service.problems(config)
+        elif config.url is None:
             yield (), "needs `url`"
 
     @classmethod
     def with_defaults(cls, config: Upstream) -> Upstream:
+        if service := cls.service_of(config):
+            return service.complete(config)
         if config.private is None:
             return replace(config, private=cls.is_self_hosted and is_loopback_url(config.url))
         return config
@@ -82,6 +94,14 @@ class Adapter:
     async def answer(self, exchange: Exchange) -> None:
         """Make the call, and hand `exchange` either the whole reply or its chunks."""
         raise NotImplementedError
+
+    def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+        """What a status and a body mean at this type of upstream."""
+        return self.http.error(status, body, retry_after)
+
+    async def raise_for_status(self, response: Response) -> None:
+        if response.status != 200:
+            raise self.error(response.status, await read_error(response), retry_after_of(response))
 
     async def probe(self) -> Report:
         """Ask whether the upstream is up, and what it can do. Sends no prompt."""

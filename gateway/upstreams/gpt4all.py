@@ -12,7 +12,7 @@ from gateway.prompts.templates import Template, compile_template, load_template
 from gateway.prompts.turns import turns_of
 from gateway.upstreams.base import CAN_PREFILL, Report
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_error, read_frames
+from gateway.upstreams.http import parse_object, read_frames
 from gateway.upstreams.openai import OpenAi
 from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, take_prefill_flags, unsupported
 
@@ -115,8 +115,7 @@ class Gpt4All(OpenAi):
     async def _complete(self, exchange: Exchange, body: Json, answer: TextAnswer) -> _Usage:
         """Generate one answer, and return its usage. Leaving the reply unread ends the generation."""
         async with await self.http.post("/v1/completions", body, exchange) as response:
-            if response.status != 200:
-                raise self.error(response.status, await read_error(response))
+            await self.raise_for_status(response)
             async for frames in read_frames(response, exchange.max_bytes):
                 for event in filter(None, map(parse_event, frames)):
                     chunk = _read_as(_Chunk, parse_object(event.data))

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import re
 import time
+import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -15,12 +16,11 @@ from yarl import URL
 from gateway import __version__
 from gateway.config.schema import Upstream, is_loopback_url
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status
-from gateway.core.jsonio import dumps, is_deeper_than, loads_or_none
+from gateway.core.jsonio import as_text, dumps, is_deeper_than, loads_or_none
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
 from gateway.upstreams.http_connection import BROKEN, Response
-from gateway.upstreams.proxies import proxy_for
 
 _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
@@ -147,7 +147,7 @@ class Endpoint:
         return UpstreamError(
             fault_of_status(status),
             f"answered {status}",
-            self.redact(reason if isinstance(reason, str) else dumps(reason).decode()).strip() or None,
+            self.redact(as_text(reason)).strip() or None,
             status=status,
             code=self.redact(code) if isinstance(code, str) else None,
             param=self.redact(param) if isinstance(param, str) else None,
@@ -257,3 +257,18 @@ def retry_after_of(response: Response) -> float | None:
     except (ValueError, OverflowError):
         return None
     return min(max(seconds, 0), 86400)
+
+
+def proxy_for(url: URL) -> str | None:
+    """The proxy that the environment names for an address."""
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if proxy is None:
+        return None
+    # The standard library knows no networks in NO_PROXY. This is imported late because it is slow to load.
+    from requests.utils import should_bypass_proxies
+
+    # With the port spelt out, an entry such as example.com:443 matches too.
+    authority = f"[{url.raw_host}]:{url.port}" if ":" in (url.raw_host or "") else f"{url.raw_host}:{url.port}"
+    if should_bypass_proxies(f"{url.scheme}://{authority}", None) or urllib.request.proxy_bypass(authority):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

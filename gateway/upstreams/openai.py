@@ -4,18 +4,19 @@ import re
 from collections.abc import Container
 from contextlib import suppress
 from functools import cached_property, partial
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Problems, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import text_of
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
+from gateway.core.reasoning import TaggedReasoning
 from gateway.core.sse import parse_event
-from gateway.core.tagged_reasoning import TaggedReasoning
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import (
@@ -29,13 +30,14 @@ from gateway.upstreams.http import (
 )
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.providers.faults import discount_quotation, reclassify
-from gateway.upstreams.providers.listing import listed_models, loaded_models
 from gateway.upstreams.providers.repairs import Repairs
 from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, Provider, provider_of
+from gateway.upstreams.service import Service
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 
 _STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 503}
 _PREFILLS = {known: Capabilities(prefill=known) for known in (True, False, None)}
+_LENGTH_FIELDS = ("context_length", "max_model_len", "context_window", "max_context_length")
 
 
 class OpenAi(Adapter):
@@ -47,19 +49,16 @@ class OpenAi(Adapter):
     )  # fmt: skip
 
     @classmethod
-    def config_problems(cls, config: Upstream) -> Problems:
-        if not _has_defaults(config):
-            return super().config_problems(config)
-        return PROVIDERS[config.type].service.problems(config)
+    def service_of(cls, config: Upstream) -> Service | None:
+        has_defaults = config.type in PROVIDERS and (config.type != GENERIC_TYPE or config.url is None)
+        return PROVIDERS[config.type].service if has_defaults else None
 
     @classmethod
     def with_defaults(cls, config: Upstream) -> Upstream:
-        if not _has_defaults(config):
-            return super().with_defaults(config)
-        if config.type == GENERIC_TYPE and config.capabilities.prefill is None:
+        if config.type == GENERIC_TYPE and config.url is None and config.capabilities.prefill is None:
             # Not in the row, which also serves files that spell this address out: their requests go on being sent.
             config = replace(config, capabilities=replace(config.capabilities, prefill=False))
-        return PROVIDERS[config.type].service.complete(config)
+        return super().with_defaults(config)
 
     @cached_property
     def provider(self) -> Provider:
@@ -94,7 +93,7 @@ class OpenAi(Adapter):
         response = await http.post(prefix + exchange.call.operation.path, exchange.body, exchange)
         try:
             if not 200 <= response.status < 300:
-                raise await self._refusal(response, exchange)
+                raise await self.refusal(response, exchange)
             # Servers mislabel their replies, so the first bytes decide what this is.
             start = await read_some(response)
             while start.isspace():
@@ -109,9 +108,8 @@ class OpenAi(Adapter):
             self.repairs.remember(exchange)
 
     async def relay(self, exchange: Exchange, path: str) -> None:
-        from gateway.upstreams.relaying import relay  # on first use, as the operations that need it are
-
-        await relay(self, exchange, path)
+        # Loaded on first use, as the operations that need it are.
+        await resolve_name("gateway.upstreams.relaying:relay")(self, exchange, path)
 
     async def list_models(self) -> dict[str, int | None]:
         models = listed_models(await self.http.lookup(self.prefix + "/models"), self.provider.listed_prefix)
@@ -151,10 +149,12 @@ class OpenAi(Adapter):
         reclassify(error, body)
         return error
 
-    async def _refusal(self, response: Response, exchange: Exchange) -> UpstreamError:
+    async def refusal(self, response: Response, exchange: Exchange) -> UpstreamError:
         body = await read_error(response)
         error = self.error(response.status, body, retry_after_of(response))
         discount_quotation(error, body, exchange.body)
+        if exchange.call.operation.is_relayed:
+            return error  # repairs are for the inner form
         error.repair = repair_for_turns(exchange, error)
         if error.repair is None:
             self.repairs.find(exchange, error, body)
@@ -213,10 +213,6 @@ class OpenAi(Adapter):
         return False
 
 
-def _has_defaults(config: Upstream) -> bool:
-    return config.type in PROVIDERS and (config.type != GENERIC_TYPE or config.url is None)
-
-
 def _tagged_reasoning(exchange: Exchange) -> TaggedReasoning | None:
     if exchange.call.wants_prefill:
         return None  # a continuation starts in the middle of an answer, where a tag is only text
@@ -241,3 +237,31 @@ def _is_empty(reply: Json) -> bool:
 
 def _silent_overflow() -> UpstreamError:
     return UpstreamError(Fault.CONTEXT, "read no prompt and said nothing, as it does when a prompt is too long")
+
+
+def listed_models(listing: Any, prefix: str = "") -> dict[str, int | None]:
+    """Each name in a reply to /models, with its context length where that is given."""
+    entries = listing.get("data") if isinstance(listing, dict) else listing
+    if not isinstance(entries, list):
+        raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in OpenAI's format")
+    return {entry["id"].removeprefix(prefix): _context_length(entry) for entry in _named(entries)}
+
+
+def loaded_models(listing: Any) -> dict[str, int | None]:
+    """The context that each instance was loaded with, which can be far less than its model was trained for."""
+    models = _objects(listing.get("models") if isinstance(listing, dict) else None)
+    instances = (instance for model in models for instance in _named(model.get("loaded_instances")))
+    return {instance["id"]: _context_length(instance.get("config")) for instance in instances}
+
+
+def _objects(entries: Any) -> list[Json]:
+    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+
+
+def _named(entries: Any) -> list[Json]:
+    return [entry for entry in _objects(entries) if isinstance(entry.get("id"), str)]
+
+
+def _context_length(entry: Any) -> int | None:
+    lengths = (entry.get(name) for name in _LENGTH_FIELDS) if isinstance(entry, dict) else ()
+    return next((length for length in lengths if type(length) is int), None)

@@ -6,16 +6,14 @@ from typing import Any
 
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.forms import FormPart, write_form
-from gateway.core.json_size import count_marks
-from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.jsonio import Json, count_marks, loads_or_none
 from gateway.core.media import UNKNOWN_TYPE, MediaBytes, Tally, media_type_in
 from gateway.core.normalise import MALFORMED
 from gateway.operations.relayed import Relayed
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_json, read_body, read_error, read_some, retry_after_of
+from gateway.upstreams.http import parse_json, read_body, read_error, read_some
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.providers.faults import discount_quotation
 
 _LARGE_BYTES = 2**18
 _MAX_ERROR_BYTES = 2**16
@@ -35,7 +33,7 @@ async def relay(adapter: OpenAi, exchange: Exchange, path: str) -> None:
             exchange.upstream_request_id = request_id
         try:
             if not 200 <= response.status < 300:
-                raise await _refusal(adapter, response, exchange)
+                raise await adapter.refusal(response, exchange)
             read = _pass_on_bytes if operation.streams_bytes else _read_whole
             exchange.set_reply(await read(adapter, response, exchange, operation))
         except UpstreamError as error:
@@ -58,13 +56,6 @@ async def _post(adapter: OpenAi, exchange: Exchange, path: str) -> Response:
         fields, FormPart("file", about["filename"], about["media_type"], memoryview(upload))
     )
     return await adapter.http.post(path, data, exchange, {"Content-Type": content_type})
-
-
-async def _refusal(adapter: OpenAi, response: Response, exchange: Exchange) -> UpstreamError:
-    body = await read_error(response)
-    error = adapter.error(response.status, body, retry_after_of(response))
-    discount_quotation(error, body, exchange.body)
-    return error
 
 
 def _lacks_route(error: UpstreamError) -> bool:

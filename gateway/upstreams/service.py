@@ -13,8 +13,6 @@ _CREDENTIAL_HEADERS = frozenset(("authorization", "api-key", "x-api-key"))
 
 
 class Service(NamedTuple):
-    """An adapter's `config_problems` and `with_defaults` call `problems` and `complete`."""
-
     url: str | None = None  # None where each customer or region has its own
     key_variable: str | None = None
     hosts: str | None = None  # a pattern for the provider's HTTPS hosts, where there are several

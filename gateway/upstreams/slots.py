@@ -1,12 +1,14 @@
-"""An upstream's slots, and its line of waiting requests."""
+"""An upstream's slots, and its queue of waiting requests."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-
-from gateway.upstreams.line import Line
+from itertools import chain, zip_longest
+from typing import TypeVar
 
 _FOR_EVER = 1e9  # seconds
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +28,7 @@ class Slots:
     def __init__(self) -> None:
         self.max_active: int | None = None
         self.active = 0
-        self.line: Line[Waiter] = Line()
+        self.queue = FairQueue()
 
     @property
     def limit(self) -> int | None:
@@ -35,7 +37,7 @@ class Slots:
 
     @property
     def waiting(self) -> int:
-        return len(self.line)
+        return len(self.queue)
 
     @property
     def must_ask(self) -> bool:
@@ -60,7 +62,7 @@ class Slots:
 
     def hand_out(self) -> None:
         """Give what is free to those whose turn it is."""
-        while (waiter := self.line.first()) and self.has_room(waiter.model):
+        while (waiter := self.queue.first()) and self.has_room(waiter.model):
             waiter.offer(self.take)
 
     def note_timeout(self, model: str) -> None:
@@ -68,7 +70,7 @@ class Slots:
 
 
 class Waiter:
-    """A request that stands in the lines of several upstreams, and takes the first slot that one of them offers.
+    """A request that is in the queues of several upstreams, and takes the first slot that one of them offers.
 
     Its clock runs while other requests are in its way, and stands still while its own model is being loaded.
     """
@@ -85,7 +87,7 @@ class Waiter:
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._result: asyncio.Future[Slot | None] = self._loop.create_future()
-        self._lines: list[Line[Waiter]] = []
+        self._queues: list[FairQueue] = []
         self._loading_at: set[Slots] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._runs_since = 0.0
@@ -102,11 +104,11 @@ class Waiter:
     def is_out_of_time(self) -> bool:
         return self.waited >= self._seconds and not self._loading_at
 
-    def join(self, *other_lines: "Line[Waiter]") -> None:
-        """Stand in line. The upstreams then say why the request has to wait, and may begin to load its model."""
-        self._lines = [*other_lines, *(slots.line for slots in self._wanted)]
-        for line in self._lines:
-            line.add(self)
+    def join(self, *other_queues: "FairQueue") -> None:
+        """Join the queues. The upstreams then say why the request has to wait, and may begin to load its model."""
+        self._queues = [*other_queues, *(slots.queue for slots in self._wanted)]
+        for queue in self._queues:
+            queue.add(self)
         for slots in self._wanted:
             slots.hand_out()
         self._set_clock()
@@ -126,7 +128,7 @@ class Waiter:
 
     def offer(self, take: Callable[[str], Slot]) -> None:
         self._leave(was_served=self.is_waiting)
-        if self.is_waiting:  # a cancelled request is still in line until its task runs
+        if self.is_waiting:  # a cancelled request is still queued until its task runs
             self._result.set_result(take(self.model))
 
     def note_cause(self, slots: Slots, is_load: bool) -> None:
@@ -148,13 +150,13 @@ class Waiter:
                 slots.note_timeout(self.model)
 
     def _leave(self, was_served: bool) -> None:
-        lines, self._lines = self._lines, []
-        for line in lines:
-            line.remove(self, was_served)
+        queues, self._queues = self._queues, []
+        for queue in queues:
+            queue.remove(self, was_served)
         self._set_clock()
 
     def _set_clock(self) -> None:
-        should_run = bool(self._lines) and not self._loading_at
+        should_run = bool(self._queues) and not self._loading_at
         if should_run and self._timer is None:
             self._runs_since = self._loop.time()
             self._timer = self._loop.call_later(self._seconds - self.waited, self.time_out)
@@ -162,3 +164,76 @@ class Waiter:
             self.waited += self._loop.time() - self._runs_since
             self._timer.cancel()
             self._timer = None
+
+
+class FairQueue:
+    """Clients take turns, and within each client's turns its users. A batch job cannot starve a person."""
+
+    def __init__(self) -> None:
+        # Clients and users are in the order of their turns, and each user's waiters oldest first.
+        self._clients: dict[str, dict[str | None, dict[Waiter, None]]] = {}
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def count(self, client: str) -> int:
+        return sum(map(len, self._clients.get(client, {}).values()))
+
+    def add(self, waiter: Waiter) -> None:
+        self._clients.setdefault(waiter.client, {}).setdefault(waiter.user, {})[waiter] = None
+        self._length += 1
+
+    def remove(self, waiter: Waiter, was_served: bool) -> None:
+        users = self._clients[waiter.client]
+        own = users[waiter.user]
+        # Each keeps its place while its first request waits, even if a later one, for another model, is served.
+        ends_users_turn = was_served and _first(own) is waiter
+        ends_clients_turn = ends_users_turn and _first(users) == waiter.user
+        del own[waiter]
+        self._length -= 1
+        _move_back_or_drop(users, waiter.user, ends_users_turn)
+        _move_back_or_drop(self._clients, waiter.client, ends_clients_turn)
+
+    def first(self) -> Waiter | None:
+        return _first(_first(_first(self._clients.values()).values())) if self._length else None
+
+    def in_turn(self) -> list[Waiter]:
+        return _interleaved(_interleaved(users.values()) for users in self._clients.values())
+
+    def put_first(self, is_favoured: Callable[[Waiter], bool]) -> None:
+        """Move these waiters ahead of their users' other ones, and those users and clients to the front."""
+        waiters = sorted(self.in_turn(), key=is_favoured, reverse=True)
+        self._clients, self._length = {}, 0
+        for waiter in waiters:
+            self.add(waiter)
+
+    def least_entitled(self, newcomer: Waiter) -> Waiter:
+        """Who leaves a queue that the newcomer has made too long: the newest of whoever has the most places."""
+        counts = {client: self.count(client) for client in self._clients}
+        client = _yielding(counts, newcomer.client)
+        users = self._clients[client]
+        lengths = {user: len(waiters) for user, waiters in users.items()}
+        user = _yielding(lengths, newcomer.user) if client == newcomer.client else max(lengths, key=lengths.__getitem__)
+        return next(reversed(users[user]))
+
+
+def _yielding(places: dict[K, int], newcomer: K) -> K:
+    greediest = max(places, key=places.__getitem__)
+    holds_every_other_place = len(places) == 2 and places[newcomer] == 1
+    return greediest if places[greediest] > places[newcomer] or holds_every_other_place else newcomer
+
+
+def _first(items: Iterable[V]) -> V:
+    return next(iter(items))
+
+
+def _move_back_or_drop(turns: dict[K, V], name: K, ends_turn: bool) -> None:
+    if not turns[name]:
+        del turns[name]
+    elif ends_turn:
+        turns[name] = turns.pop(name)
+
+
+def _interleaved(queues: Iterable[Iterable[Waiter]]) -> list[Waiter]:
+    return list(filter(None, chain.from_iterable(zip_longest(*queues))))

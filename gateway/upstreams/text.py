@@ -10,6 +10,7 @@ from gateway.core.normalise import normalise_usage
 from gateway.prompts.stops import StopMatcher
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.providers.changes import LIMIT_NAMES, is_meaningful
+from gateway.upstreams.providers.table import remove_flags
 
 # The gateway honours these itself, whatever the upstream takes.
 _HANDLED = frozenset(("model", "stop", "stream", "stream_options"))
@@ -52,11 +53,7 @@ def prompts_of(body: Json, takes_suffix: bool = False) -> list[str]:
 def take_prefill_flags(exchange: Exchange) -> None:
     """For an upstream that continues the last message unasked: the client's way of asking is honoured, not dropped."""
     if exchange.is_prefill:
-        body = exchange.body
-        body.pop("continue_final_message", None)
-        body.pop("add_generation_prompt", None)
-        *earlier, last = body["messages"]
-        body["messages"] = [*earlier, {name: value for name, value in last.items() if name != "prefix"}]
+        remove_flags(exchange.body)
 
 
 class Parameters:
@@ -167,3 +164,30 @@ def report_usage(exchange: Exchange, prompt_tokens: Any, completion_tokens: Any)
     """Give the upstream's own counts. Without both, the usage is estimated."""
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
     exchange.stream.usage = normalise_usage(usage)
+
+
+class TextLogprobs:
+    """Gives one choice's tokens the shape of a completion's logprobs, for servers that use that of a chat's."""
+
+    def __init__(self, offset: int) -> None:
+        """`offset` is the prompt's length, from which `text_offset` counts."""
+        self._offset = offset
+
+    def of(self, tokens: list[Json]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(token["token"])
+        return {
+            "tokens": [token["token"] for token in tokens],
+            "token_logprobs": [_logprob(token) for token in tokens],
+            "top_logprobs": [
+                {str(each["token"]): _logprob(each) for each in (*(token.get("top_logprobs") or ()), token)}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _logprob(token: Json) -> float:
+    return -9999.0 if token.get("logprob") is None else token["logprob"]  # JSON has no -Infinity

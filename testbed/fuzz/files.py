@@ -18,6 +18,7 @@ from gateway.core.errors import UpstreamError, UserError
 from gateway.core.jsonio import dumps
 from gateway.core.sse import SseDecoder, parse_event
 from gateway.local.gguf import read_metadata
+from gateway.server.configuration import load_config
 from testbed.fuzz.mutation import Mutator, cut_up, damage, words_in
 from testbed.fuzz.replies import FAMILIES
 from testbed.fuzz.traffic import SSE_TOKENS

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.upstreams.anthropic.delta_runs import DeltaRun
+from gateway.upstreams.anthropic.reply import DeltaRun
 
 
 def frame(text, kind="text", index=0, end=b"}", **more):

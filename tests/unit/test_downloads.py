@@ -13,8 +13,7 @@ import yaml
 from aiohttp import web
 
 from gateway.core.errors import UpstreamError
-from gateway.local.download import FileError, ModelFile
-from gateway.local.files import Files
+from gateway.local.download import FileError, Files, ModelFile
 from gateway.local.settings import GgufSettings
 
 CONTENT = random.Random(0).randbytes(300_000)

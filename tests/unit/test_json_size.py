@@ -1,7 +1,7 @@
 import json
 import random
 
-from gateway.core import json_size
+from gateway.core import jsonio
 
 
 def made_up(rng, depth=0):
@@ -20,9 +20,9 @@ def test_the_count_is_exact_wherever_the_text_is_cut(monkeypatch):
     rng = random.Random(1)
     for _ in range(1000):
         value, count = made_up(rng)
-        monkeypatch.setattr(json_size, "_SLICE_BYTES", rng.choice([1, 2, 3, 7, 1000]))
-        assert 1 + sum(json_size.count_values(json.dumps(value).encode())) == count
+        monkeypatch.setattr(jsonio, "_SLICE_BYTES", rng.choice([1, 2, 3, 7, 1000]))
+        assert 1 + sum(jsonio.count_values(json.dumps(value).encode())) == count
 
 
 def test_a_text_of_nothing_but_quotes_counts_too():
-    assert sum(json_size.count_values(b'"' * 10_000)) > 4000
+    assert sum(jsonio.count_values(b'"' * 10_000)) > 4000

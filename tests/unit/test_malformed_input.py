@@ -8,6 +8,7 @@ import pytest
 from gateway.config.load import ConfigError
 from gateway.core.jsonio import dumps, verbatim
 from gateway.local.gguf import read_metadata
+from gateway.server.configuration import parse_config
 from testbed.fuzz.replies import FAMILIES, Seed
 from testbed.fuzz.rig import MODEL, serve
 from testbed.fuzz.traffic import reply_of, seeds_for

@@ -10,12 +10,12 @@ from yarl import URL
 from gateway.config.load import ConfigError
 from gateway.core import call_ids
 from gateway.core.normalise import normalise_usage
-from gateway.core.tagged_reasoning import TaggedReasoning
+from gateway.core.reasoning import TaggedReasoning
 from gateway.server.configuration import parse_config
 from gateway.upstreams import adapter_class
-from gateway.upstreams.providers.history import StrictOrder
+from gateway.upstreams.http import proxy_for
+from gateway.upstreams.providers.changes import StrictOrder
 from gateway.upstreams.providers.table import PROVIDERS
-from gateway.upstreams.proxies import proxy_for
 from testbed.harness import ROOT
 
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from gateway.cli.transcript import paragraphs_of
 from gateway.dashboard.excerpts import shown
 from gateway.dialects import ROUTES
-from gateway.transcripts.messages import Message, Part, read_choices, read_message
-from gateway.transcripts.outline import readable_arguments
-from gateway.transcripts.untranslated import untranslated
+from gateway.transcripts.messages import Message, Part, read_choices, read_message, readable_arguments
+from gateway.transcripts.request import untranslated
 
 FIELDS = ["role", "content", "text", "type", "url", "image_url", "refusal", "tool_calls", "function", "function_call"]
 FIELDS += ["source", "input", "messages", "system", "tools"]

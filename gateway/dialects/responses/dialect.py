@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Self
 
 from gateway.core.call import Call
+from gateway.core.call_ids import ClientCallIds
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.sse import DONE, encode_event
 from gateway.core.usage import Usage
 from gateway.dialects.blocks import Block, BlockDialect, blocks_of
-from gateway.dialects.call_ids import ClientCallIds
-from gateway.dialects.responses.ids import ItemPlace, created_at, item_id, new_token
-from gateway.dialects.responses.references import Restored
+from gateway.dialects.responses.references import ItemPlace, Restored, created_at, item_id, new_token
 from gateway.dialects.responses.request import translate, translate_settings
 from gateway.dialects.responses.tools import Tool
 

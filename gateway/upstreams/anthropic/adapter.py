@@ -3,17 +3,15 @@
 from typing import Any
 from urllib.parse import quote
 
-from gateway.config.schema import Capabilities, Model, Problems, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError, VerbatimError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
-from gateway.upstreams.anthropic.events import EventReader
-from gateway.upstreams.anthropic.models import is_before_4_6
 from gateway.upstreams.anthropic.passthrough import loses_in_translation, pass_through
 from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
-from gateway.upstreams.anthropic.reply import refuse_discarded, whole_reply
-from gateway.upstreams.anthropic.request import translate
+from gateway.upstreams.anthropic.reply import EventReader, refuse_discarded, whole_reply
+from gateway.upstreams.anthropic.request import is_before_4_6, translate
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
@@ -21,7 +19,6 @@ from gateway.upstreams.http import parse_object, read_body, read_error, relay_fr
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.service import Service
 
-_SERVICE = Service("https://api.anthropic.com", "ANTHROPIC_API_KEY")
 _ROUTES = {"chat": "/v1/messages", "token_count": "/v1/messages/count_tokens"}
 _VERSION = {"anthropic-version": "2023-06-01"}  # under later ones, no model takes a temperature
 _ANSWER_SETTINGS = ("max_tokens", "stream", "temperature", "top_p", "top_k", "stop_sequences")
@@ -31,19 +28,12 @@ _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 class Anthropic(Adapter):
     kinds = tuple(_ROUTES)
     uses_templates = False
+    service = Service("https://api.anthropic.com", "ANTHROPIC_API_KEY")
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)
         self._operators_headers = {name.lower(): value for name, value in config.headers.items()}
         self._remembered: dict[str, Json] = {}  # repairs, by model
-
-    @classmethod
-    def config_problems(cls, config: Upstream) -> Problems:
-        return _SERVICE.problems(config)
-
-    @classmethod
-    def with_defaults(cls, config: Upstream) -> Upstream:
-        return _SERVICE.complete(config)
 
     @staticmethod
     def credentials(api_key: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 from gateway.config.schema import Model, Upstream
 from gateway.core.call import stops_of
 from gateway.core.jsonio import Json
-from gateway.upstreams.anthropic.conversation import conversation_of, with_usable_call_ids
+from gateway.upstreams.anthropic.request import conversation_of, with_usable_call_ids
 
 # The file may name a parameter as OpenAI does, since that is how it is written for every other type of upstream.
 _OWN_NAMES = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}

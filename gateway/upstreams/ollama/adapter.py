@@ -1,26 +1,25 @@
 """Ollama, through its own API: the OpenAI-compatible one shortens a long prompt without a word."""
 
 import re
+from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Problems, Upstream
+from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.core.normalise import MALFORMED, is_count
+from gateway.core.normalise import MALFORMED, expect_text, is_count
 from gateway.upstreams.base import Adapter, Report, require_features
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_body, read_error, retry_after_of
+from gateway.upstreams.http import parse_object, read_body, read_some
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.ollama.models import Description, entries_of, full_name, release_of
-from gateway.upstreams.ollama.reply import Reply, read_lines
 from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body
 from gateway.upstreams.service import Service
-from gateway.upstreams.text import prompts_of, report_usage, take_prefill_flags, unsupported
+from gateway.upstreams.text import TextAnswer, TextLogprobs, prompts_of, report_usage, take_prefill_flags, unsupported
 
-_SERVICE = Service("http://127.0.0.1:11434")
 _FIRST_WITH_TRUNCATE = (0, 12, 6)
 _MAX_DESCRIPTIONS = 1024
 _MAX_DESCRIPTION_BYTES = 32 * 2**20
@@ -36,6 +35,7 @@ _FAULTS = (
 class Ollama(Adapter):
     is_self_hosted = True
     uses_templates = False
+    service = Service("http://127.0.0.1:11434")
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)
@@ -44,14 +44,6 @@ class Ollama(Adapter):
         # By full name.
         self._descriptions: dict[str, Description] = {}
         self._contexts: dict[str, int] = {}  # as each model was last loaded
-
-    @classmethod
-    def config_problems(cls, config: Upstream) -> Problems:
-        return _SERVICE.problems(config)
-
-    @classmethod
-    def with_defaults(cls, config: Upstream) -> Upstream:
-        return _SERVICE.complete(config)
 
     def capabilities_of(self, model: Model) -> Capabilities:
         name = full_name(model.name)
@@ -122,17 +114,17 @@ class Ollama(Adapter):
         # Unlike a GET, this is not sent again if a pooled connection turns out to be closed.
         asking = self.http.request("POST", "/api/show", {"model": name}, connect=exchange.timeouts.connect, fresh=True)
         async with await asking as response:
-            await self._raise_any_refusal(response)
+            await self.raise_for_status(response)
             description = Description.of(parse_object(await read_body(response, _MAX_DESCRIPTION_BYTES)))
         if len(self._descriptions) >= _MAX_DESCRIPTIONS:
             self._descriptions.clear()
         self._descriptions[full_name(name)] = description
         return description
 
-    async def _generate(self, path: str, body: Json, reply: Reply, exchange: Exchange) -> Reply:
+    async def _generate(self, path: str, body: Json, reply: "Reply", exchange: Exchange) -> "Reply":
         """Leaving the stream unread ends the generation."""
         async with await self.http.post(path, body, exchange) as response:
-            await self._raise_any_refusal(response)
+            await self.raise_for_status(response)
             async for lines in read_lines(response, exchange.max_bytes):
                 for line in filter(bytes.strip, lines):
                     try:
@@ -146,27 +138,82 @@ class Ollama(Adapter):
 
     async def _embed(self, exchange: Exchange) -> None:
         async with await self.http.post("/api/embed", embed_body(exchange), exchange) as response:
-            await self._raise_any_refusal(response)
+            await self.raise_for_status(response)
             reply = self._checked(await read_body(response, exchange.max_bytes))
         if not isinstance(reply.get("embeddings"), list):
             raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Ollama's format")
         data = [{"embedding": vector} for vector in reply["embeddings"]]
         exchange.set_reply({"data": data, "usage": {"prompt_tokens": reply.get("prompt_eval_count")}})
 
-    async def _raise_any_refusal(self, response: Response) -> None:
-        if response.status != 200:
-            raise self._error(response.status, await read_error(response), retry_after_of(response))
-
     def _checked(self, data: bytes) -> Json:
         event = parse_object(data)
         if event.get("error"):
-            error = self._error(500, event)
+            error = self.error(500, event)
             error.message = "reported an error"
             raise error
         return event
 
-    def _error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+    def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
         error = self.http.error(status, body, retry_after)
         if error.fault in (Fault.BAD_REQUEST, Fault.SERVER_ERROR):
             error.fault = next((fault for fault, words in _FAULTS if words.search(error.detail or "")), error.fault)
         return error
+
+
+async def read_lines(response: Response, max_bytes: int) -> AsyncIterator[list[bytes]]:
+    """The whole lines of each network read."""
+    unfinished = bytearray()
+    while data := await read_some(response):
+        whole, newline, rest = data.rpartition(b"\n")
+        if newline:
+            yield (bytes(unfinished) + whole).split(b"\n")
+            unfinished.clear()
+        unfinished += rest
+        if len(unfinished) > max_bytes:
+            raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+
+
+class Reply:
+    """One choice, from /api/chat or /api/generate. A value of the wrong type raises one of `MALFORMED`."""
+
+    def __init__(self, exchange: Exchange, index: int = 0, prompt: str = "") -> None:
+        self._exchange = exchange
+        self.answer = TextAnswer(exchange, index=index, prompt=prompt)
+        self._text_logprobs = TextLogprobs(len(prompt))
+        self._calls = 0
+        self.counts: tuple[Any, Any] = None, None  # the tokens read and written
+
+    def take(self, event: Json) -> None:
+        tokens = event.get("logprobs")
+        if self._exchange.call.kind == "chat":
+            self._take_message(event["message"], {"content": tokens} if tokens else None)
+        else:
+            self.answer.add(expect_text(event["response"]), self._text_logprobs.of(tokens) if tokens else None)
+        if event.get("done"):
+            self.counts = event.get("prompt_eval_count"), event.get("eval_count", 0)
+            self._finish(event.get("done_reason"))
+        elif self.answer.has_stopped:
+            self._finish("stop")
+
+    def _take_message(self, message: Json, logprobs: Json | None) -> None:
+        if thinking := message.get("thinking"):
+            self._add({"reasoning": expect_text(thinking)})
+        self.answer.add(expect_text(message.get("content") or ""), logprobs)
+        if self.answer.has_stopped:
+            return
+        for call in message.get("tool_calls") or ():
+            self.answer.release_held()
+            function = {
+                "name": expect_text(call["function"]["name"]),
+                "arguments": call["function"].get("arguments") or {},
+            }
+            self._add({"tool_calls": [{"index": self._calls, "id": call.get("id"), "function": function}]})
+            self._calls += 1
+
+    def _finish(self, reason: Any) -> None:
+        if reason not in ("stop", "length"):  # it gives none when its runner has gone
+            raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+        self.answer.finish(reason == "length", called_tools=self._calls > 0)
+
+    def _add(self, delta: Json) -> None:
+        self._exchange.stream.add({"choices": [{"index": 0, "delta": delta, "logprobs": None}]})

@@ -1,15 +1,28 @@
 """Fits each request to one upstream: by its provider's row, by what it refused before, and by what it refuses now."""
 
+import re
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.core.errors import Fault, Repair, UpstreamError
+from gateway.core.jsonio import Json, dumps
+from gateway.core.reasoning import REASONING_FIELDS
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.providers.changes import Change
-from gateway.upstreams.providers.history import CallIds, Signatures, is_plain
-from gateway.upstreams.providers.prefill import BY_PREFIX_WITH_ECHO, Prefill, remove_flags
-from gateway.upstreams.providers.refusals import Cure, asks_for_prefix, cures
-from gateway.upstreams.providers.table import UNKNOWN, Provider
+from gateway.upstreams.providers.changes import (
+    CallIds,
+    Change,
+    DeveloperAsSystem,
+    Drop,
+    DropFromMessages,
+    LowerLimit,
+    Reasoning,
+    Rename,
+    Signatures,
+    StrictOrder,
+    is_plain,
+)
+from gateway.upstreams.providers.table import BY_PREFIX_WITH_ECHO, UNKNOWN, Prefill, Provider, remove_flags
 
 MAX_REPAIRS = 12  # of one request at one upstream
 MAX_MODELS = 1000
@@ -87,5 +100,116 @@ class Repairs:
         return prefill
 
 
-def _cures_of(exchange: Exchange) -> list[Cure]:
+def _cures_of(exchange: Exchange) -> list["Cure"]:
     return [cure for name, found in exchange.repairs.items() if name.startswith(_CURES) for cure in found]
+
+
+class Cure(NamedTuple):
+    change: Change
+    is_lasting: bool = True  # it does not depend on this request's values
+
+
+def _patterns(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+# These search the error's JSON, where a quote mark may have backslashes before it.
+_NAME = r"[\w.\[\]]{1,100}"
+_REFUSED_FIELD = _patterns(
+    rf"property \W++({_NAME})\W+ is unsupported",
+    rf"(?:unsupported|unknown) parameter:? \W*({_NAME})",
+    r"unrecognized request arguments? supplied: (\w+(?:, \w+)*)",
+    r"unknown (?:name|field) \W+(\w+)",
+    r"(?:argument not supported(?: on this model)?:|does not support parameter) (\w+)",
+    r"extra_forbidden\W+loc\W+([^\])]{1,200})",
+    r"`(\w+)` is not supported with this model",
+)
+_REFUSED_VALUE = _patterns(r"unsupported value: '(\w+)'", r"`(reasoning_effort)` must be one of")
+_REFUSED_NULL = _patterns(r"value is not a (?:string|struct|list)\W+null")
+_HIGHEST_LIMIT = _patterns(
+    r"supports at most (\d{1,9}) completion tokens",
+    r"max_(?:completion_)?tokens\W+ must be less than or equal to \W(\d{1,9})",
+    r"valid range of max_tokens is \[1, (\d{1,9})",
+)
+_LONGEST_ID = _patterns(r"(?:\.id|tool_call_id)\W+ string too long\. expected a string with maximum length (\d{2,3})")
+_RULES: tuple[tuple[re.Pattern[str], Change], ...] = (
+    (_patterns(r"missing a .?thought_signature"), Signatures(are_required=True)),
+    (_patterns(r"must be a-z, A-Z, 0-9, with a length of 9"), CallIds(re.compile("[a-zA-Z0-9]{9}"))),
+    (_patterns(r"invalid_request_message_order", r"unexpected role \W+\w+\W+ after role"), StrictOrder()),
+    (
+        _patterns(r"reasoning_content\W+ in the thinking mode must be passed back", r"missing \Wreasoning_content"),
+        Reasoning("reasoning_content", is_required_with_tools=True),
+    ),
+    (_patterns(r"(reasoning|thinking) (input|content|chunks?) (is|are) not (enabled|supported)"), Reasoning(None)),
+    (
+        _patterns(r"(variant|tag|role|value)\W+developer\b", r"role\W+ does not support \W+developer"),
+        DeveloperAsSystem(),
+    ),
+    (
+        _patterns(r"max_tokens\W+ and \W*max_completion_tokens", r"max_tokens and max_completion_tokens"),
+        Rename("max_tokens", "max_completion_tokens", only_beside_new=True),
+    ),
+)
+_ASKS_FOR_PREFIX = _patterns(r"or assistant with prefix true")
+
+
+def cures(refusal: Any, sent: Json) -> Iterator[list[Cure]]:
+    """For each complaint in an error's body, the changes that could answer it, the likeliest first."""
+    text, request = dumps(refusal).decode(), dumps(sent).decode()
+
+    def complaints(pattern: re.Pattern[str]) -> Iterator[str]:
+        for match in pattern.finditer(text):
+            # An error can quote the request, and one client's words must not change another's requests.
+            if match[0] not in request:
+                yield match[match.lastindex or 0]
+
+    for pattern, change in _RULES:
+        if any(complaints(pattern)):
+            yield [Cure(change)]
+    for length in complaints(_LONGEST_ID):
+        yield [Cure(CallIds(re.compile(f".{{1,{length}}}")))]
+    for highest in complaints(_HIGHEST_LIMIT):
+        yield [Cure(LowerLimit(int(highest)), is_lasting=False)]
+    for field in complaints(_REFUSED_VALUE):
+        yield [Cure(Drop(field), is_lasting=False)]
+    if any(complaints(_REFUSED_NULL)):
+        messages = sent.get("messages") or ()
+        for field in {name for message in messages for name, value in message.items() if value is None} - {"content"}:
+            yield [Cure(DropFromMessages(field))]
+    for complaint in dict.fromkeys(complaints(_REFUSED_FIELD)):
+        for place in complaint.split(", ") if re.fullmatch(r"[\w, ]+", complaint) else [complaint]:
+            *outer, name = re.findall(r"\w+", place) or [""]
+            if f'"{name}":' in request or f'"{_snake_case(name)}":' in request:
+                yield [Cure(change) for change in _without_field(outer, name, text)]
+
+
+def asks_for_prefix(refusal: Any) -> bool:
+    """Whether the upstream would take a final assistant message that is marked with `prefix`."""
+    return bool(_ASKS_FOR_PREFIX.search(str(refusal)))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _without_field(outer: list[str], name: str, text: str) -> list[Change]:
+    """`outer` is the path to the field, as far as the error gives one, and `text` is the whole error."""
+    field = _snake_case(name)
+    is_by_schema = "extra_forbidden" in text
+    in_request: list[Change] = [Drop(name), Drop(field)]
+    in_messages: list[Change] = [DropFromMessages(name)]
+    if field == "max_completion_tokens":
+        in_request = [Rename(field, "max_tokens")]
+    elif field == "max_tokens" and "max_completion_tokens" in text:
+        in_request = [Rename(field, "max_completion_tokens")]
+    elif field == "seed" and is_by_schema:
+        in_request = [Rename(field, "random_seed")]
+    elif field in REASONING_FIELDS:
+        # The provider's other way is tried first. If it refuses that too, the reasoning is left out.
+        other = "content" if is_by_schema else "reasoning" if field != "reasoning" else None
+        in_messages = [Reasoning(other)]
+    if "messages" in outer:
+        return in_messages
+    if outer not in ([], ["body"]):
+        return [Drop(step) for step in outer if step == "stream_options"]
+    return in_messages + in_request if "messages" in text else in_request + in_messages

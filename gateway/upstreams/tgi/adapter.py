@@ -18,7 +18,7 @@ from gateway.prompts.turns import turns_of
 from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_body, read_error, read_frames, retry_after_of
+from gateway.upstreams.http import parse_object, read_body, read_frames
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 from gateway.upstreams.text import TextAnswer, prompts_of, report_usage, take_prefill_flags
@@ -149,8 +149,7 @@ class Tgi(Adapter):
 
     async def _call(self, path: str, body: Json, exchange: Exchange, reply: NativeReply | ChatReply) -> None:
         async with await self.http.post(path, body, exchange) as response:
-            if response.status != 200:
-                raise self._error(response.status, await read_error(response), retry_after_of(response))
+            await self.raise_for_status(response)
             try:
                 if "application/json" in response.headers.get("Content-Type", "") or not exchange.body.get("stream"):
                     whole = self._checked(await read_body(response, exchange.max_bytes))
@@ -206,13 +205,13 @@ class Tgi(Adapter):
     def _checked(self, data: bytes) -> Json:
         reply = parse_object(data)
         if reply.get("error"):
-            error = self._error(500, reply)
+            error = self.error(500, reply)
             if error.message.startswith("answered"):
                 error.message = "reported an error"
             raise error
         return reply
 
-    def _error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+    def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
         words = self.http.error(status, body).detail or ""
         kind = body.get("error_type") if isinstance(body, dict) else None
         meant = next((code for code, name, text in _ERRORS if kind == name or text.match(words)), status)

@@ -8,9 +8,9 @@ import tracemalloc
 import anthropic
 import pytest
 
+from gateway.core.call_ids import ClientCallIds, upstream_call_id
 from gateway.core.errors import ApiError
 from gateway.dialects.anthropic.dialect import Messages
-from gateway.dialects.call_ids import ClientCallIds, upstream_call_id
 from gateway.dialects.responses.dialect import Responses
 from testbed.harness import HELLO
 from testbed.scripted import ANSWER, ENDING, ROLE, USAGE, after, chunk, completion, failure, reply, sse, text
