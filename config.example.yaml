@@ -99,7 +99,7 @@ upstreams:                  # tried in this order
         defaults: {temperature: 0.2}
 
   - name: openrouter
-    type: openrouter        # knows its address, and reads OPENROUTER_API_KEY; docs/reference/providers.md lists the others
+    type: openrouter        # reads OPENROUTER_API_KEY; docs/reference/providers.md lists the others
     allow: ["qwen/*"]
     deny: ["*-max"]
     prices:                 # for the names that `allow` lets through

@@ -1,6 +1,6 @@
 """How much one client's input delays another's requests, and the memory that it takes: `scripts/bench --hostile`.
 
-Words after the option choose the inputs whose names have one of them. docs/reference/limits.md has the method.
+Words after the option choose the inputs whose names have one of them. docs/reference/performance.md has the method.
 """
 
 import gzip

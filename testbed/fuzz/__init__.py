@@ -1,1 +1,1 @@
-"""A fuzzer for the parsers that this project wrote. docs/internals/fuzzing.md says how to run it."""
+"""A fuzzer for the parsers that this project wrote. docs/internals/testing.md says how to run it."""

@@ -1,4 +1,4 @@
-"""Runs what the pages on the audit log, export and privacy show, and holds their lists to the code."""
+"""Runs what the pages on the audit log, its views, export and privacy show, and holds their lists to the code."""
 
 import json
 import re
@@ -18,8 +18,11 @@ from gateway.transcripts.conversation import Kind
 from testbed.harness import COMMAND, ROOT
 from tests.support.audit_log import Log, run
 
-AUDIT, PRIVACY = ((ROOT / "docs" / name).read_text() for name in ("reference/audit.md", "guides/privacy.md"))
-QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", AUDIT, re.DOTALL))
+AUDIT = (ROOT / "docs/guides/audit.md").read_text()
+PRIVACY = (ROOT / "docs/guides/privacy.md").read_text()
+ROUTING = (ROOT / "docs/guides/routing.md").read_text()
+VIEWS = (ROOT / "docs/reference/views.md").read_text()
+QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", VIEWS, re.DOTALL))
 ANSWERS = {
     "What went to upstreams": [("cloud", "support", "chat", 1)],
     "Spend per key": [("support", 0.25, 1), ("app", None, 20)],
@@ -63,10 +66,10 @@ def log(tmp_path):
         yield log
 
 
-def first_column(text, heading):
-    """The names in the first column of the table whose header starts with `heading`."""
+def column(text, heading, number=1):
+    """The names in one column of the table whose header starts with `heading`."""
     table = text[text.index(f"\n| {heading}") :].split("\n\n")[0].splitlines()[3:]
-    return [name for line in table for name in re.findall(r"`(\w+)`", line.split("|")[1])]
+    return [name for line in table for name in re.findall(r"`(\w+)`", line.split("|")[number])]
 
 
 @pytest.mark.parametrize("title", QUERIES)
@@ -83,13 +86,13 @@ def test_the_lists_match_the_code(log):
     assert len(QUERIES) == len(ANSWERS)
     for view in ("requests", "attempts", "messages", "conversations", "findings", "events"):
         columns = [name for (name,) in log.query("SELECT name FROM pragma_table_info(?)", view)]
-        assert first_column(AUDIT[AUDIT.index(f"### `{view}`") :], "Column") == columns
-    assert first_column(AUDIT, "`error_code` | Cause") == list(Fault)
-    assert first_column(AUDIT, "`outcome`, of") == list(OUTCOMES)
-    assert first_column(AUDIT, "`kind` of a turn") == list(get_args(Kind))
+        assert column(VIEWS[VIEWS.index(f"### `{view}`") :], "Column") == columns
+    assert sorted(column(ROUTING, "The upstream | `error_code`", 2)) == sorted(Fault)
+    assert column(VIEWS, "`outcome`, of") == list(OUTCOMES)
+    assert column(AUDIT, "`kind` of a turn") == list(get_args(Kind))
     source = "".join(file.read_text() for file in (ROOT / "gateway").rglob("*.py"))
     kinds = set(re.findall(r'(?:add_event|Event)\([\w., ]*"(\w+)"', source)) - {"rules"}
-    assert set(first_column(AUDIT, "`kind` |")) == kinds
+    assert set(column(VIEWS, "`kind` |")) == kinds
 
 
 def test_commands(log, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from gateway.server.configuration import load_config, parse_config
 from testbed.harness import ROOT, GatewayProcess
 from testbed.scripted import reply
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -28,9 +28,8 @@ def test_the_example_file_is_valid_and_shows_the_defaults(monkeypatch):
 
 
 def test_every_setting_is_documented():
-    pages = "".join(
-        (ROOT / "docs" / name).read_text() for name in ("reference/configuration.md", "guides/local-models.md")
-    )
+    paths = ("reference/configuration.md", "reference/limits.md", "guides/guards.md", "guides/local-models.md")
+    pages = "".join((ROOT / "docs" / path).read_text() for path in paths)
     names = {name for section in schema.Section.__subclasses__() for name in section.__struct_fields__}
     assert [name for name in sorted(names) if not re.search(rf"`[\w.]*\b{name}\b", pages)] == []
 
@@ -41,12 +40,25 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?://)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    docs = ROOT / "docs"
+    index = (docs / "README.md").read_text()
+    assert [page for page in docs.glob("*/*.md") if f"({page.relative_to(docs)})" not in index] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [ROOT / "config.example.yaml", *(ROOT / "deploy").iterdir()]
+    sources += [file for folder in ("gateway", "bench", "testbed") for file in (ROOT / folder).rglob("*.py")]
+    named = {path for file in sources for path in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())}
+    assert named and [path for path in named if not (ROOT / path).exists()] == []
 
 
 async def test_the_readme_as_a_newcomer_follows_it(start_gateway, llama_url):

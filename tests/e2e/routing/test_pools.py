@@ -62,7 +62,7 @@ async def test_conversations_spread_and_then_stay_unless_their_member_is_full(st
 
 
 async def test_affinity_keeps_real_prompt_caches_warm(start_gateway):
-    """Run with -s to see the figures that docs/guides/routing.md gives."""
+    """Run with -s to see the figures that docs/reference/performance.md gives."""
 
     async def converse(run, models):
         """Three conversations of four turns. `models` names the model to ask in each request."""
