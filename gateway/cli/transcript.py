@@ -8,7 +8,7 @@ from gateway.cli.database import result
 from gateway.cli.output import counted, emit, json_line, money, one_line, outcome_colour, print_rows, styled, visible
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps, loads_or_none
-from gateway.transcripts.conversation import Placed, Turn, read_turns
+from gateway.transcripts.conversation import PositionedMessage, Turn, read_turns
 from gateway.transcripts.messages import Message, Part, changes_of, indented
 from gateway.transcripts.request import (
     UNTRANSLATED,
@@ -138,7 +138,7 @@ def _paragraph(part: Part) -> str:
             return part.text
         case "reasoning" | "refusal":
             return f"[{part.kind}] {part.text}"
-        case "joint":
+        case "resumption":
             return f"[resumed by {part.name}]"
         case "tool_call":
             return f"[tool call {part.call_id}] {_call(part)}"
@@ -160,13 +160,13 @@ def _call(part: Part) -> str:
 
 
 def print_conversation(reader: ReadableStore, conversation_id: str, format: str) -> None:
-    stretches = _stretches(reader, conversation_id)
-    first = next(stretches, None)
+    pages = _pages(reader, conversation_id)
+    first = next(pages, None)
     if first is None:
         raise UserError(
             f"The log has no conversation {one_line(conversation_id)}. `gateway usage --by conversation` lists them."
         )
-    turns = chain.from_iterable(map(read_turns, chain([first], stretches)))
+    turns = chain.from_iterable(map(read_turns, chain([first], pages)))
     if format == "table":
         _print_heading(first.conversation)
         for turn in turns:
@@ -178,12 +178,12 @@ def print_conversation(reader: ReadableStore, conversation_id: str, format: str)
         print_rows(format, _FIELDS, ([_cells(_as_json(turn))] for turn in turns))
 
 
-def _stretches(reader: ReadableStore, conversation_id: str) -> Iterator[Turns]:
+def _pages(reader: ReadableStore, conversation_id: str) -> Iterator[Turns]:
     first = 1
-    while (stretch := result(reader.turns(conversation_id, first, _TURNS_AT_ONCE))) and stretch.listed:
-        yield stretch
-        first += len(stretch.listed)
-        if first > stretch.conversation["requests"]:
+    while (page := result(reader.turns(conversation_id, first, _TURNS_AT_ONCE))) and page.listed:
+        yield page
+        first += len(page.listed)
+        if first > page.conversation["requests"]:
             return
 
 
@@ -256,7 +256,7 @@ def _as_json(turn: Turn) -> Json:
     }
 
 
-def _placed(messages: list[Placed]) -> list[Json]:
+def _placed(messages: list[PositionedMessage]) -> list[Json]:
     return [{"position": position, **_message(message)} for position, message in messages]
 
 

@@ -25,12 +25,12 @@ class _ToolCalls(dict[int, Json]):
 
 
 class Accumulator:
-    __slots__ = ("_choices", "_extra_sizes", "_form", "_room", "envelope", "pieces")
+    __slots__ = ("_choices", "_extra_sizes", "_form", "_room", "content_chunks", "envelope")
 
     def __init__(self, form: ChoiceForm, max_bytes: int) -> None:
         self._form = form
         self.envelope: Json = {}
-        self.pieces = 0  # how many chunks said something
+        self.content_chunks = 0  # how many chunks said something
         self._choices: dict[int, Json] = {}
         self._extra_sizes: dict[str, int] = {}
         self._room = max_bytes + 65536
@@ -42,7 +42,7 @@ class Accumulator:
         self._room -= _FRAGMENT_BYTES
         for choice in chunk["choices"]:
             self._merge(self._choices.setdefault(choice["index"], {}), choice)
-            self.pieces += self._form.carries(choice, role_counts=False)
+            self.content_chunks += self._form.carries(choice, role_counts=False)
         self._check_room()
 
     def count_extras(self, chunk: Json) -> None:
@@ -61,8 +61,8 @@ class Accumulator:
     def add_texts(self, field: str, texts: list[str]) -> None:
         """Extend a text field that the first choice already has."""
         text = "".join(texts)
-        self._form.said(self._choices[0])[field].append(text)
-        self.pieces += len(texts)
+        self._form.delta_of(self._choices[0])[field].append(text)
+        self.content_chunks += len(texts)
         self._room -= len(text) + _FRAGMENT_BYTES * len(texts)  # a dialect may keep each one
         if self._room < 0:
             raise _too_large()

@@ -12,14 +12,14 @@ class ChoiceForm:
 
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    carrier: ClassVar[str]  # the field of a streamed choice that holds what is said
+    delta_field: ClassVar[str]  # the field of a streamed choice that holds what is said
     text_fields: ClassVar[tuple[str, ...]]
 
-    def said(self, choice: Json) -> Json:
+    def delta_of(self, choice: Json) -> Json:
         """The object of a streamed choice that holds its `text_fields`."""
         raise NotImplementedError
 
-    def saying(self, text: str, field: str | None = None) -> Json:
+    def with_text(self, text: str, field: str | None = None) -> Json:
         """The fields of a streamed choice that says `text`: as its answer, or else in `field`."""
         raise NotImplementedError
 
@@ -27,7 +27,7 @@ class ChoiceForm:
         """Whether a streamed choice says anything."""
         raise NotImplementedError
 
-    def normalise_piece(self, choice: Json, is_first: bool, calls: CallNumbering) -> bool:
+    def normalise_streamed(self, choice: Json, is_first: bool, calls: CallNumbering) -> bool:
         """Normalise a streamed choice, but for its finish reason, and say whether it changed."""
         raise NotImplementedError
 
@@ -38,9 +38,9 @@ class ChoiceForm:
         raise NotImplementedError
 
     def to_whole(self, choice: Json) -> None:
-        """Turn the sum of a choice's pieces into a whole choice."""
+        """Turn the sum of a choice's deltas into a whole choice."""
 
-    def to_piece(self, choice: Json) -> None:
+    def to_streamed(self, choice: Json) -> None:
         """Turn a whole choice into a streamed one."""
 
     def as_message(self, choice: Json) -> Json:
@@ -57,20 +57,20 @@ class ChoiceForm:
 class _Message(ChoiceForm):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    carrier = "delta"
+    delta_field = "delta"
     text_fields = ("content", "reasoning_content", "reasoning")
 
-    def said(self, choice: Json) -> Json:
+    def delta_of(self, choice: Json) -> Json:
         delta: Json = choice["delta"]
         return delta
 
-    def saying(self, text: str, field: str | None = None) -> Json:
+    def with_text(self, text: str, field: str | None = None) -> Json:
         return {"delta": {field or "content": text} if text else {}}
 
     def carries(self, choice: Json, role_counts: bool = True) -> bool:
         return any(value for name, value in choice["delta"].items() if role_counts or name != "role")
 
-    def normalise_piece(self, choice: Json, is_first: bool, calls: CallNumbering) -> bool:
+    def normalise_streamed(self, choice: Json, is_first: bool, calls: CallNumbering) -> bool:
         changed = choice.get("delta") is None
         delta: Json = choice.get("delta") or {}
         choice["delta"] = delta
@@ -104,7 +104,7 @@ class _Message(ChoiceForm):
         if message.get("tool_calls") and not message["content"]:
             message["content"] = None
 
-    def to_piece(self, choice: Json) -> None:
+    def to_streamed(self, choice: Json) -> None:
         delta = choice["delta"] = choice.pop("message")
         for index, tool_call in enumerate(delta.get("tool_calls", ())):
             tool_call["index"] = index
@@ -116,19 +116,19 @@ class _Message(ChoiceForm):
 
 class _Text(ChoiceForm):
     reply_object = chunk_object = "text_completion"
-    carrier = "text"
+    delta_field = "text"
     text_fields = ("text",)
 
-    def said(self, choice: Json) -> Json:
+    def delta_of(self, choice: Json) -> Json:
         return choice
 
-    def saying(self, text: str, field: str | None = None) -> Json:
+    def with_text(self, text: str, field: str | None = None) -> Json:
         return {"text": text}
 
     def carries(self, choice: Json, role_counts: bool = True) -> bool:
         return bool(choice["text"])
 
-    def normalise_piece(self, choice: Json, is_first: bool, calls: CallNumbering) -> bool:
+    def normalise_streamed(self, choice: Json, is_first: bool, calls: CallNumbering) -> bool:
         if type(choice.get("text")) is str:
             return choice.get("logprobs") is not None
         if choice.get("text"):

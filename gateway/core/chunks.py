@@ -87,7 +87,7 @@ class TextRun(Chunk):
     def choices(self) -> Iterator[Json]:
         form, field = self._shape.form, self._shape.field
         for text in self.texts:
-            yield {"index": 0, **form.saying(text, field)}
+            yield {"index": 0, **form.with_text(text, field)}
 
 
 class TextShape:
@@ -112,9 +112,9 @@ class TextShape:
         """The shape of `frame`, which became `chunk`, if it carries text and nothing else."""
         choices = chunk.data["choices"]
         # Some servers fill both `delta` and `text`, and a run would add to only one of them.
-        if len(choices) != 1 or any(value for name, value in choices[0].items() if name != form.carrier):
+        if len(choices) != 1 or any(value for name, value in choices[0].items() if name != form.delta_field):
             return None
-        carried = [(name, value) for name, value in form.said(choices[0]).items() if value]
+        carried = [(name, value) for name, value in form.delta_of(choices[0]).items() if value]
         if len(carried) != 1 or carried[0][0] not in form.text_fields or type(carried[0][1]) is not str:
             return None
         field, text = carried[0]
@@ -189,6 +189,6 @@ def _split_at_text(frame: bytes, form: ChoiceForm, field: str, text: str) -> tup
     # The bytes found are the field's own only if replacing them changes the field.
     changed = loads_or_none(head[5:] + b"0" + tail)
     try:
-        return (head, tail) if form.said(changed["choices"][0])[field] == 0 else None
+        return (head, tail) if form.delta_of(changed["choices"][0])[field] == 0 else None
     except (TypeError, LookupError, AttributeError):
         return None

@@ -26,7 +26,7 @@ class MediaBytes(Chunk):
         return self._data
 
 
-class Tally:
+class MediaDigest:
     """Describes bytes that come in pieces."""
 
     def __init__(self, content_type: str) -> None:
@@ -48,9 +48,9 @@ def media_type_in(content_type: str) -> str:
 
 
 def describe(data: bytes | memoryview, content_type: str) -> Json:
-    tally = Tally(content_type)
-    tally.add(data)
-    return tally.description()
+    digest = MediaDigest(content_type)
+    digest.add(data)
+    return digest.description()
 
 
 def describe_inline(text: str, content_type: str = UNKNOWN_TYPE) -> Json:
@@ -58,13 +58,13 @@ def describe_inline(text: str, content_type: str = UNKNOWN_TYPE) -> Json:
     start = 0
     if text.startswith("data:"):
         content_type, start = text[5:130], text.find(",", 0, 1000) + 1
-    tally = Tally(content_type)
+    digest = MediaDigest(content_type)
     try:
         for position in range(start, len(text), _SLICE_CHARACTERS):
-            tally.add(binascii.a2b_base64(text[position : position + _SLICE_CHARACTERS]))
+            digest.add(binascii.a2b_base64(text[position : position + _SLICE_CHARACTERS]))
     except ValueError:
         return describe(text.encode(), content_type)
-    return tally.description()
+    return digest.description()
 
 
 def as_part(kind: str, description: Json) -> Json:

@@ -27,7 +27,7 @@ class Repetition:
 
     def cut(self, choice: Json) -> None:
         """Remove the repeated part of a streamed choice, in place. Raises where it differs from what was said."""
-        said = self._form.said(choice)
+        said = self._form.delta_of(choice)
         has_news = False
         rests: dict[Part, str] = {}
         for part, holder, field in self._texts(said):
@@ -86,7 +86,7 @@ class PossibleEcho(Repetition):
         self._held = ""
 
     def cut(self, choice: Json) -> None:
-        said, field = self._form.said(choice), self._form.text_fields[0]
+        said, field = self._form.delta_of(choice), self._form.text_fields[0]
         if self._echo is None:
             return
         text = self._held + (said.get(field) or "")

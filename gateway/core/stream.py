@@ -76,7 +76,7 @@ class ChunkStream:
         """Take a normalised reply that did not come as a stream."""
         self.expected_choices = len(reply["choices"])
         for choice in reply["choices"]:
-            self.form.to_piece(choice)
+            self.form.to_streamed(choice)
             self.add(reply | {"choices": [choice]})
 
     def ending(self, usage: Json | None) -> list[Chunk]:
@@ -138,7 +138,7 @@ class ChunkStream:
         """Move a choice's finish into a chunk of its own, so that what else it carries can go now."""
         if choice["index"] not in self._finishes:
             finish = {name: value for name, value in choice.items() if name != "logprobs"}
-            finish |= self.form.saying("")
+            finish |= self.form.with_text("")
             self._hold(choice["index"], ParsedChunk(data | {"choices": [finish]}))
         else:
             self._amend_finish(choice)
@@ -165,8 +165,8 @@ class ChunkStream:
             tagged.move(delta, is_last=bool(choice.get("finish_reason")))
             self.tagged_reasoning = None if tagged.is_over else tagged
             changed = True
-        if self.repetition and choice.get(self.form.carrier) is not None:
-            normalise_message(self.form.said(choice))
+        if self.repetition and choice.get(self.form.delta_field) is not None:
+            normalise_message(self.form.delta_of(choice))
             self.repetition.cut(choice)
             changed = True
         index = choice.get("index")
@@ -177,7 +177,7 @@ class ChunkStream:
         if is_first:
             self._tool_calls[index] = CallNumbering()
         calls = self._tool_calls[index]
-        changed |= self.form.normalise_piece(choice, is_first, calls)
+        changed |= self.form.normalise_streamed(choice, is_first, calls)
         if results := choice.get("content_filter_results"):
             self.is_filtered |= _objects(results)
         if choice.get("finish_reason"):

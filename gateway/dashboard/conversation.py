@@ -7,7 +7,7 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard.excerpts import ShownMessage, shown
 from gateway.dashboard.request import whole_number
-from gateway.transcripts.conversation import Placed, Turn, read_turns
+from gateway.transcripts.conversation import PositionedMessage, Turn, read_turns
 
 TURNS_PER_PAGE = 25
 _MESSAGES_PER_TURN = 12
@@ -44,5 +44,5 @@ def _shown_turn(turn: Turn) -> Json:
     }
 
 
-def _latest(messages: list[Placed]) -> list[tuple[int, ShownMessage]]:
+def _latest(messages: list[PositionedMessage]) -> list[tuple[int, ShownMessage]]:
     return [(position, shown(message, _MAX_CHARACTERS)) for position, message in messages[-_MESSAGES_PER_TURN:]]

@@ -20,7 +20,7 @@ _STYLES = {"tool_call": "call", "function_call": "call", "tool_result": "result"
 
 
 class Excerpt(NamedTuple):
-    style: str  # text, reasoning, refusal, call, result, attachment, data or joint
+    style: str  # text, reasoning, refusal, call, result, attachment, data or resumption
     text: str
     label: str
     call_id: str

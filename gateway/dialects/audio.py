@@ -15,7 +15,7 @@ from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.media import MediaBytes, describe
 from gateway.core.operation import operation_for
 from gateway.core.sse import encode_event
-from gateway.dialects.relayed import RelayedDialect
+from gateway.dialects.passthrough import PassthroughDialect
 
 _TEXT_TYPES = {"srt": "application/x-subrip", "vtt": "text/vtt"}
 _COMPRESSED_BYTES_PER_SECOND = 16_000  # a guess: 128 kbit/s
@@ -23,7 +23,7 @@ _MAX_TYPED_CHARACTERS = 40  # of a field that is a number or a boolean
 _WAV_HEADER_BYTES = 2**16
 
 
-class Transcriptions(RelayedDialect):
+class Transcriptions(PassthroughDialect):
     kind = "transcription"
     text_fields = ("prompt", "filename")
     has_media = True
@@ -81,7 +81,7 @@ class Translations(Transcriptions):
     kind = "translation"
 
 
-class Speech(RelayedDialect):
+class Speech(PassthroughDialect):
     kind = "speech"
     repeated_fields = ("input",)
     text_fields = ("input", "instructions")

@@ -1,9 +1,9 @@
 """OpenAI's route for making images."""
 
-from gateway.dialects.relayed import RelayedDialect
+from gateway.dialects.passthrough import PassthroughDialect
 
 
-class Generations(RelayedDialect):
+class Generations(PassthroughDialect):
     kind = "image_generation"
     repeated_fields = ("prompt",)
     text_fields = ("prompt", "negative_prompt")

@@ -7,10 +7,10 @@ from gateway.core.errors import invalid
 from gateway.core.fields import INTEGER, expect_fields
 from gateway.core.jsonio import Json
 from gateway.core.sse import encode_event
-from gateway.dialects.relayed import RelayedDialect
+from gateway.dialects.passthrough import PassthroughDialect
 
 
-class _Native(RelayedDialect):
+class _Native(PassthroughDialect):
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         if body.get("model") in (None, ""):
             names = callable_models()

@@ -5,10 +5,10 @@ from typing import Any
 
 from gateway.core.call import Call
 from gateway.core.jsonio import Json
-from gateway.dialects.relayed import RelayedDialect
+from gateway.dialects.passthrough import PassthroughDialect
 
 
-class Rerank(RelayedDialect):
+class Rerank(PassthroughDialect):
     kind = "rerank"
     repeated_fields = ("query", "documents")
     counted_lists = ("query", "documents", "messages")

@@ -15,7 +15,7 @@ from gateway.local.engines import ENGINES, launch_problems
 from gateway.local.server import ModelServer, command_of
 from gateway.local.settings import GgufSettings, context_length_of, file_of, only_embeds, only_reranks
 from gateway.local.supervisor import Launchable, Supervisor
-from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.base import Adapter, ProbeResult
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 
@@ -105,12 +105,12 @@ class Launched(Adapter):
     def _build(self, name: str) -> ModelServer:
         return ModelServer(name, self._engine, self.config, self.http.connections)
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         command_of(self._engine, self._launch)
         for path, model in files_of(list(self.config.models.values())).items():
             if not (model.download_url or os.path.isfile(path)):
                 raise UpstreamError(Fault.LAUNCH, f"lacks the file {path.name}, which has no `download_url`")
-        return Report()
+        return ProbeResult()
 
     async def list_models(self) -> dict[str, int | None]:
         return {

@@ -1,4 +1,4 @@
-"""One child process, under a warden that ends it when the gateway goes."""
+"""One child process, under a watchdog that ends it when the gateway goes."""
 
 import asyncio
 import os
@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-_WARDEN = Path(__file__).with_name("warden.py")
-_STOP_SECONDS = 10  # well past the warden's own grace
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
+_STOP_SECONDS = 10  # well past the watchdog's own grace
 _KEPT_BYTES = 16384
 _SHOWN_CHARACTERS = 1500
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|_PROXY", re.IGNORECASE)
@@ -43,7 +43,7 @@ class Process(asyncio.SubprocessProtocol):
         # In a session of its own, Ctrl-C does not reach it while the gateway is finishing its requests.
         self._transport, _ = await asyncio.get_running_loop().subprocess_exec(
             lambda: self,
-            *(sys.executable, "-I", "-S", str(_WARDEN), *command),
+            *(sys.executable, "-I", "-S", str(_WATCHDOG), *command),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -68,7 +68,7 @@ class Process(asyncio.SubprocessProtocol):
         if lifeline := self._transport.get_pipe_transport(0):
             lifeline.close()
         await asyncio.wait([self.exited], timeout=_STOP_SECONDS)
-        if os.name == "posix":  # in case the warden itself was killed
+        if os.name == "posix":  # in case the watchdog itself was killed
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._transport.get_pid(), signal.SIGKILL)
         await asyncio.wait([self.exited, self.output_ended], timeout=1)

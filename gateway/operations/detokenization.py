@@ -6,10 +6,10 @@ from gateway.core.fields import ARRAY, INTEGER, expect, expect_items
 from gateway.core.jsonio import Json
 from gateway.core.normalise import expect_text
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, logged_answer
+from gateway.operations.passthrough import Passthrough, logged_answer
 
 
-class Detokenization(Relayed):
+class Detokenization(Passthrough):
     path = "/detokenize"
     plural = "detokenizing"
     fields = COMMON_FIELDS

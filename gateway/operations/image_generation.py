@@ -10,14 +10,14 @@ from gateway.core.normalise import expect_text
 from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, logged_answer
+from gateway.operations.passthrough import Passthrough, logged_answer
 
 MAX_IMAGES = 100
 _RESERVED_TOKENS_PER_IMAGE = 4000
 _TYPE_BY_BASE64_START = {"iVBORw0KGg": "image/png", "/9j/": "image/jpeg", "UklGR": "image/webp"}
 
 
-class ImageGeneration(Relayed):
+class ImageGeneration(Passthrough):
     path = "/images/generations"
     plural = "image generation"
     fields = COMMON_FIELDS | {"response_format": STRING, "size": STRING, "quality": STRING}

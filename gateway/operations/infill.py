@@ -9,12 +9,12 @@ from gateway.core.normalise import expect_text
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.completion import OPERATION as COMPLETION
-from gateway.operations.relayed import Relayed, logged_answer
+from gateway.operations.passthrough import Passthrough, logged_answer
 
 _OWN_FIELDS = {"input_extra": ARRAY, "n_cmpl": INTEGER, "prompt": STRING, "response_fields": ARRAY}
 
 
-class Infill(Relayed):
+class Infill(Passthrough):
     path = "/infill"
     plural = "infill"
     fields = COMMON_FIELDS | _OWN_FIELDS

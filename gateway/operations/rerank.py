@@ -10,12 +10,12 @@ from gateway.core.normalise import is_count
 from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed
+from gateway.operations.passthrough import Passthrough
 
 _DOCUMENTS_PER_SEARCH = 100
 
 
-class Rerank(Relayed):
+class Rerank(Passthrough):
     path = "/rerank"
     plural = "reranking"
     fields = COMMON_FIELDS | {"top_n": INTEGER, "return_documents": BOOLEAN}

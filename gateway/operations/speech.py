@@ -9,12 +9,12 @@ from gateway.core.media import as_part
 from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, logged_answer
+from gateway.operations.passthrough import Passthrough, logged_answer
 
 _OWN_FIELDS = {"instructions": STRING, "response_format": STRING, "speed": NUMBER, "voice": STRING + OBJECT}
 
 
-class Speech(Relayed):
+class Speech(Passthrough):
     path = "/audio/speech"
     plural = "speech"
     fields = COMMON_FIELDS | _OWN_FIELDS

@@ -5,10 +5,10 @@ from typing import Any
 from gateway.core.fields import BOOLEAN, STRING, expect
 from gateway.core.jsonio import Json
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed
+from gateway.operations.passthrough import Passthrough
 
 
-class Tokenization(Relayed):
+class Tokenization(Passthrough):
     path = "/tokenize"
     plural = "tokenizing"
     fields = COMMON_FIELDS | dict.fromkeys(("add_special", "parse_special", "with_pieces"), BOOLEAN)

@@ -12,7 +12,7 @@ from gateway.core.normalise import expect_text
 from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
-from gateway.operations.relayed import Relayed, logged_answer
+from gateway.operations.passthrough import Passthrough, logged_answer
 
 TEXT_FORMATS = ("text", "srt", "vtt")
 _FORMATS = ("json", "verbose_json", "diarized_json", *TEXT_FORMATS)
@@ -22,7 +22,7 @@ _MAX_SECONDS = 1e7
 _CUE_END = re.compile(r" --> (?:(\d{1,3}):)?(\d\d):(\d\d)")
 
 
-class Transcription(Relayed):
+class Transcription(Passthrough):
     path = "/audio/transcriptions"
     plural = "transcription"
     fields = COMMON_FIELDS | {"response_format": STRING, "prompt": STRING, "language": STRING}

@@ -65,7 +65,7 @@ class Attempt:
             self._exchange.recorder.note_resumed(len(joint.delivered.text))
         if model.price and call.operation.is_billed:
             prompt = Usage(call.operation.estimate_prompt_tokens(body))
-            units = call.operation.count_units(body) if call.operation.is_relayed else None
+            units = call.operation.count_units(body) if call.operation.is_passthrough else None
             self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price, units))
 
     async def run(self) -> Answer | Failure:
@@ -120,7 +120,7 @@ class Attempt:
 
     def _delivered(self, so_far: Json) -> Delivered | None:
         """What the client has, unless no other attempt should go on from it."""
-        pieces = self._exchange.count_pieces()
+        pieces = self._exchange.count_content_chunks()
         if pieces is None or self._exchange.needs_original or asyncio.get_running_loop().time() >= self._ends_at:
             return None
         delivered = Delivered.of(
@@ -143,7 +143,7 @@ class Attempt:
         operation = exchange.call.operation
         if (reply or is_prompt_billed) and operation.is_billed:
             usage = Usage.of(reply["usage"]) if reply else Usage(operation.estimate_prompt_tokens(exchange.body))
-            units = operation.count_units(exchange.body, reply) if operation.is_relayed else None
+            units = operation.count_units(exchange.body, reply) if operation.is_passthrough else None
             exchange.recorder.charge(usage, cost_of(usage, exchange.model.price, units))
         else:
             exchange.recorder.charge(None, None)

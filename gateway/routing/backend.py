@@ -16,7 +16,7 @@ from gateway.routing.health import Health
 from gateway.routing.policy import Candidate
 from gateway.routing.queue import Queue
 from gateway.upstreams import adapter_class
-from gateway.upstreams.base import Adapter, Report
+from gateway.upstreams.base import Adapter, ProbeResult
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.slots import Slots
 
@@ -41,7 +41,7 @@ class Backend:
         self.health = Health()
         self.evidence = Evidence()
         self._plain_slots = slots
-        self.report = Report()
+        self.report = ProbeResult()
         self.credit = 0.0  # its claim to the next request of an evenly loaded pool
         self.probed = asyncio.Event()
         self._connections = connections
@@ -69,7 +69,7 @@ class Backend:
         self.cooldown = config.routing.cooldown
         if _without_routing(upstream) != _without_routing(previous):
             if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):
-                self.health, self.evidence, self.report = Health(), Evidence(), Report()
+                self.health, self.evidence, self.report = Health(), Evidence(), ProbeResult()
                 self.probed.clear()
             replaced = self.adapter
             self._stop()
@@ -186,7 +186,7 @@ class Backend:
             pause = _WATCH_SECONDS_WHILE_DOWN if self.health.is_down else _WATCH_SECONDS
             await asyncio.sleep(max(min(pause, self.cooldown), 0.1))
 
-    def _note_up(self, report: Report) -> None:
+    def _note_up(self, report: ProbeResult) -> None:
         self.evidence.note_check(None)
         has_changed = self.health.is_down or report != self.report
         if self.health.is_down:

@@ -10,19 +10,19 @@ from typing import Any, Literal, NamedTuple
 
 from gateway.audit.store import StoredTurn, Summary, Turns
 from gateway.core.jsonio import Json, dumps, loads_or_none
-from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_joints
+from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_resumptions
 
 Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "compacted", "separate", "missing"]
 
 _BASES_TRIED = 50
 _FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
 _CALLS = ("tool_call", "function_call")
-_UNSPOKEN = (*_CALLS, "reasoning", "attachment")
+_NOT_TEXT = (*_CALLS, "reasoning", "attachment")
 _INSTRUCTIONS = ("system", "developer")
 _LEFT_OUT = Message("left out", [Part("text", "This message is too large to show here. The request itself has it.")])
 
 
-class Placed(NamedTuple):
+class PositionedMessage(NamedTuple):
     position: int  # in its request's messages, from 0
     message: Message
 
@@ -31,8 +31,8 @@ class Edit(NamedTuple):
     """How a history differs from its base's messages and reply."""
 
     kept: int
-    removed: list[Placed]  # by their positions in the base, whose reply comes last
-    inserted: list[Placed]  # what is new before the last message that was kept
+    removed: list[PositionedMessage]  # by their positions in the base, whose reply comes last
+    inserted: list[PositionedMessage]  # what is new before the last message that was kept
 
 
 class Turn(NamedTuple):
@@ -41,7 +41,7 @@ class Turn(NamedTuple):
     kind: Kind
     base: int | None  # the number of the turn that it goes on from, repeats or changes
     edit: Edit | None  # where it is "edited" or "compacted"
-    messages: list[Placed]  # what is new at the end of the history
+    messages: list[PositionedMessage]  # what is new at the end of the history
     reply: list[Message]  # one for each choice
     attempts: list[Json]
     findings: list[Json]
@@ -69,68 +69,70 @@ class Turn(NamedTuple):
         return f"The history of turn {self.base} was {self.kind}: {counts}."
 
 
-class _Said(NamedTuple):
+class _ParsedMessage(NamedTuple):
     message: Message
-    meaning: int  # the same for messages that say the same
+    content_id: int  # the same for messages that say the same
 
 
-class _Sent(NamedTuple):
+class _ParsedTurn(NamedTuple):
     number: int
     stored: StoredTurn
-    history: list[_Said]
-    choices: list[_Said]
-    meanings: frozenset[int]  # of both
+    history: list[_ParsedMessage]
+    choices: list[_ParsedMessage]
+    content_ids: frozenset[int]  # of both
 
 
 def read_turns(turns: Turns) -> list[Turn]:
     """This parses every message, so a server calls it on a thread."""
     reader = _Reader(turns.messages)
     numbered = enumerate([*turns.earlier, *turns.listed], turns.first - len(turns.earlier))
-    every = [reader.sent(number, stored) for number, stored in numbered]
+    every = [reader.turn(number, stored) for number, stored in numbered]
     earlier, listed = every[: len(turns.earlier)], every[len(turns.earlier) :]
 
     candidates = list(filter(_is_chat, earlier))
-    bases: dict[int, _Sent] = {}
-    for sent in filter(_is_chat, listed):
-        if base := _base(sent, candidates[-_BASES_TRIED:]):
-            bases[sent.number] = base
-        candidates.append(sent)
+    bases: dict[int, _ParsedTurn] = {}
+    for turn in filter(_is_chat, listed):
+        if base := _base(turn, candidates[-_BASES_TRIED:]):
+            bases[turn.number] = base
+        candidates.append(turn)
     last_built_on = {base.number: number for number, base in bases.items()}
 
     read = []
-    for sent in listed:
-        base = bases.get(sent.number)
-        if base and not _shares_talk(sent, base) and last_built_on[base.number] > sent.number:
+    for turn in listed:
+        base = bases.get(turn.number)
+        if base and not _shares_messages(turn, base) and last_built_on[base.number] > turn.number:
             base = None  # the base's history lives on, so this is no summary of it
-        read.append(_turn(sent, base))
+        read.append(_turn(turn, base))
     return read
 
 
 class _Reader:
     def __init__(self, stored: dict[int, str]) -> None:
-        self._meanings: dict[Hashable, int] = {}
+        self._content_ids: dict[Hashable, int] = {}
         self._messages = {id: self._from_json(json) for id, json in stored.items()}
 
-    def sent(self, number: int, stored: StoredTurn) -> _Sent:
+    def turn(self, number: int, stored: StoredTurn) -> _ParsedTurn:
         history = [self._messages.get(id) or self._left_out(id) for id in stored.history or ()]
-        choices = [self._said(choice) for choice in read_choices(loads_or_none(stored.reply or "null")) or ()]
-        return _Sent(number, stored, history, choices, frozenset(said.meaning for said in history + choices))
+        choices = [self._parsed_message(choice) for choice in read_choices(loads_or_none(stored.reply or "null")) or ()]
+        return _ParsedTurn(
+            number, stored, history, choices, frozenset(parsed.content_id for parsed in history + choices)
+        )
 
-    def _left_out(self, id: int) -> _Said:
-        self._messages[id] = self._said(_LEFT_OUT, attached=id)
+    def _left_out(self, id: int) -> _ParsedMessage:
+        self._messages[id] = self._parsed_message(_LEFT_OUT, attached=id)
         return self._messages[id]
 
-    def _from_json(self, json: str) -> _Said:
+    def _from_json(self, json: str) -> _ParsedMessage:
         stored = loads_or_none(json)
         if isinstance(stored, str):  # a prompt, or an input to embed
             stored = {"role": "user", "content": stored}
-        return self._said(read_message(stored), _attached(stored))
+        return self._parsed_message(read_message(stored), _attached(stored))
 
-    def _said(self, message: Message, attached: int = 0) -> _Said:
-        text = "".join(part.text for part in message.parts if part.kind not in _UNSPOKEN).strip()
+    def _parsed_message(self, message: Message, attached: int = 0) -> _ParsedMessage:
+        text = "".join(part.text for part in message.parts if part.kind not in _NOT_TEXT).strip()
         calls = tuple(_call(part) for part in message.parts if part.kind in _CALLS)
-        meaning = (message.role, message.result_of, text, calls, attached)
-        return _Said(message, self._meanings.setdefault(meaning, len(self._meanings)))
+        content_id = (message.role, message.result_of, text, calls, attached)
+        return _ParsedMessage(message, self._content_ids.setdefault(content_id, len(self._content_ids)))
 
 
 def _call(part: Part) -> tuple[str, str | bytes]:
@@ -146,50 +148,52 @@ def _attached(stored: Any) -> int:
     return hash(dumps(attached)) if attached else 0
 
 
-def _is_chat(sent: _Sent) -> bool:
+def _is_chat(turn: _ParsedTurn) -> bool:
     """A token count or an embedding is answered without choices, and nothing goes on from it."""
-    is_answered_otherwise = sent.stored.request["outcome"] == "ok" and not sent.choices
-    return bool(sent.history) and not is_answered_otherwise
+    is_answered_otherwise = turn.stored.request["outcome"] == "ok" and not turn.choices
+    return bool(turn.history) and not is_answered_otherwise
 
 
-def _base(sent: _Sent, candidates: list[_Sent]) -> _Sent | None:
+def _base(turn: _ParsedTurn, candidates: list[_ParsedTurn]) -> _ParsedTurn | None:
     """Of those that share the most with it, the latest."""
-    history = {said.meaning for said in sent.history}
-    if candidates and candidates[-1].choices and candidates[-1].meanings <= history:
+    history = {parsed.content_id for parsed in turn.history}
+    if candidates and candidates[-1].choices and candidates[-1].content_ids <= history:
         return candidates[-1]
-    base = max(reversed(candidates), key=lambda earlier: len(earlier.meanings & history), default=None)
-    if base is None or base.meanings.isdisjoint(history):
+    base = max(reversed(candidates), key=lambda earlier: len(earlier.content_ids & history), default=None)
+    if base is None or base.content_ids.isdisjoint(history):
         return None
     # With only its instructions left, a history was either replaced by a summary or never was this one.
-    return base if _shares_talk(sent, base) or _is_much_shorter(sent, base) else None
+    return base if _shares_messages(turn, base) or _is_much_shorter(turn, base) else None
 
 
-def _shares_talk(sent: _Sent, base: _Sent) -> bool:
-    return any(said.meaning in base.meanings for said in sent.history if said.message.role not in _INSTRUCTIONS)
+def _shares_messages(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
+    return any(
+        parsed.content_id in base.content_ids for parsed in turn.history if parsed.message.role not in _INSTRUCTIONS
+    )
 
 
-def _is_much_shorter(sent: _Sent, base: _Sent) -> bool:
-    return len(base.history) + bool(base.choices) - len(sent.history) >= _FEWEST_COMPACTED
+def _is_much_shorter(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
+    return len(base.history) + bool(base.choices) - len(turn.history) >= _FEWEST_COMPACTED
 
 
-def _turn(sent: _Sent, base: _Sent | None) -> Turn:
-    stored = sent.stored
+def _turn(turn: _ParsedTurn, base: _ParsedTurn | None) -> Turn:
+    stored = turn.stored
     kind: Kind
     if base:
-        kind, edit, new = _difference(sent, base)
+        kind, edit, new = _difference(turn, base)
     else:
-        kind = "missing" if stored.history is None else "opening" if sent.number == 1 else "separate"
-        edit, new = None, range(len(sent.history))
-    reply = [with_joints(choice.message, stored.attempts) for choice in sent.choices]
-    messages, base_number = _placed(sent.history, new), base.number if base else None
-    return Turn(sent.number, stored.request, kind, base_number, edit, messages, reply, stored.attempts, stored.findings)
+        kind = "missing" if stored.history is None else "opening" if turn.number == 1 else "separate"
+        edit, new = None, range(len(turn.history))
+    reply = [with_resumptions(choice.message, stored.attempts) for choice in turn.choices]
+    messages, base_number = _placed(turn.history, new), base.number if base else None
+    return Turn(turn.number, stored.request, kind, base_number, edit, messages, reply, stored.attempts, stored.findings)
 
 
-def _difference(sent: _Sent, base: _Sent) -> tuple[Kind, Edit | None, range]:
+def _difference(turn: _ParsedTurn, base: _ParsedTurn) -> tuple[Kind, Edit | None, range]:
     """With the positions of what is new at the end."""
-    history = sent.history
-    meanings = {said.meaning for said in history}
-    answers = [choice for choice in base.choices if choice.meaning in meanings] or base.choices
+    history = turn.history
+    content_ids = {parsed.content_id for parsed in history}
+    answers = [choice for choice in base.choices if choice.content_id in content_ids] or base.choices
     old = base.history + answers[:1]
     same = _common_start(old, history)
     if same == len(base.history) == len(history):
@@ -203,31 +207,33 @@ def _difference(sent: _Sent, base: _Sent) -> tuple[Kind, Edit | None, range]:
     inserted = [position for position in range(same, end) if position not in kept]
     removed = sorted(set(range(same, len(old))) - set(kept.values()))
     edit = Edit(same + len(kept), _placed(old, removed), _placed(history, inserted))
-    has_lost_start = bool(kept) or not _shares_talk(sent, base)
+    has_lost_start = bool(kept) or not _shares_messages(turn, base)
     is_compacted = has_lost_start and len(removed) - len(inserted) >= _FEWEST_COMPACTED
     return "compacted" if is_compacted else "edited", edit, range(end, len(history))
 
 
-def _common_start(old: list[_Said], new: list[_Said]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a.meaning != b.meaning)
+def _common_start(old: list[_ParsedMessage], new: list[_ParsedMessage]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a.content_id != b.content_id)
     return next(differing, min(len(old), len(new)))
 
 
-def _kept(old: list[_Said], new: list[_Said], start: int) -> dict[int, int]:
+def _kept(old: list[_ParsedMessage], new: list[_ParsedMessage], start: int) -> dict[int, int]:
     """From positions in `new` to those in `old`. It takes linear time, where a true diff would not.
 
     What follows the last answer is this turn's question, even if the same words were said before.
     """
-    last_answer = max((index for index, said in enumerate(new) if said.message.role == "assistant"), default=len(new))
+    last_answer = max(
+        (index for index, parsed in enumerate(new) if parsed.message.role == "assistant"), default=len(new)
+    )
     places: dict[int, list[int]] = {}
     for position in range(start, len(old)):
-        places.setdefault(old[position].meaning, []).append(position)
+        places.setdefault(old[position].content_id, []).append(position)
     return {
-        position: places[new[position].meaning].pop()
+        position: places[new[position].content_id].pop()
         for position in reversed(range(start, min(last_answer + 1, len(new))))
-        if places.get(new[position].meaning)
+        if places.get(new[position].content_id)
     }
 
 
-def _placed(messages: list[_Said], positions: Sequence[int]) -> list[Placed]:
-    return [Placed(position, messages[position].message) for position in positions]
+def _placed(messages: list[_ParsedMessage], positions: Sequence[int]) -> list[PositionedMessage]:
+    return [PositionedMessage(position, messages[position].message) for position in positions]

@@ -26,12 +26,10 @@ _SHORT = 100
 
 class Part(NamedTuple):
     kind: Literal[
-        "text", "reasoning", "refusal", "tool_call", "function_call", "tool_result", "attachment", "data", "joint"
+        "text", "reasoning", "refusal", "tool_call", "function_call", "tool_result", "attachment", "data", "resumption"
     ]
     text: str  # for a call, its arguments; for an attachment, its address, unless it was sent inline
-    name: str = (
-        ""  # of the function that is called, or the type of an attachment or of data, or the upstream after a joint
-    )
+    name: str = ""  # of the function, of the type of an attachment or of data, or of the upstream that resumed
     call_id: str = ""
     # Of an attachment that was sent inline:
     media_type: str = ""
@@ -73,7 +71,7 @@ def read_choices(reply: Any) -> list[Message] | None:
     ]
 
 
-def with_joints(reply: Message, attempts: list[Json]) -> Message:
+def with_resumptions(reply: Message, attempts: list[Json]) -> Message:
     """Mark each place in the reply's text at which an attempt took up a broken stream."""
     resumed = [attempt for attempt in attempts if attempt["resumed_at"] is not None]
     # Of several attempts at one place, only the last can have added text.
@@ -86,7 +84,7 @@ def with_joints(reply: Message, attempts: list[Json]) -> Message:
         start = 0
         for position, upstream in upstreams.items():
             if position < len(part.text):
-                parts += [Part("text", part.text[start:position]), Part("joint", "", upstream)]
+                parts += [Part("text", part.text[start:position]), Part("resumption", "", upstream)]
                 start = position
         parts.append(Part("text", part.text[start:]))
         upstreams = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.audit.store import Detail
 from gateway.core.jsonio import Json
-from gateway.transcripts.messages import Message, Part, indented, read_choices, read_message, with_joints
+from gateway.transcripts.messages import Message, Part, indented, read_choices, read_message, with_resumptions
 
 # By the endpoint: what stands for "user", and for "assistant".
 _ROLES = {
@@ -72,7 +72,7 @@ def read_replies(detail: Detail) -> list[Message]:
     """One for each choice. A reply of no known shape is shown field by field."""
     _, role = _ROLES.get(detail.request["endpoint"], ("user", "assistant"))
     if (choices := read_choices(detail.reply)) is not None:
-        return [_renamed(with_joints(choice, detail.attempts), "assistant", role) for choice in choices]
+        return [_renamed(with_resumptions(choice, detail.attempts), "assistant", role) for choice in choices]
     match detail.reply:
         case None:
             return []

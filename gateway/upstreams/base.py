@@ -11,14 +11,14 @@ from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, bearer, read_error, retry_after_of
 from gateway.upstreams.http_connection import Response
-from gateway.upstreams.service import Service
+from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.slots import Slots
 
 _UNKNOWN = Capabilities()
 CAN_PREFILL = Capabilities(prefill=True)
 
 
-class Report(NamedTuple):
+class ProbeResult(NamedTuple):
     """What a healthy upstream says about itself."""
 
     slots: int | None = None
@@ -47,7 +47,7 @@ class Adapter:
     # Whether it renders chats itself, with a model's `template`. Otherwise the server applies its own.
     uses_templates: ClassVar[bool] = True
     # Its own address and key variable, where the file need name no more than the type.
-    service: ClassVar[Service | None] = None
+    provider_defaults: ClassVar[ProviderDefaults | None] = None
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         self.config = config
@@ -59,21 +59,21 @@ class Adapter:
         return bearer(api_key)
 
     @classmethod
-    def service_of(cls, config: Upstream) -> Service | None:
-        return cls.service
+    def provider_defaults_of(cls, config: Upstream) -> ProviderDefaults | None:
+        return cls.provider_defaults
 
     @classmethod
     def config_problems(cls, config: Upstream) -> Problems:
         """What is wrong with the settings as they were written, for this type."""
-        if service := cls.service_of(config):
-            yield from service.problems(config)
+        if defaults := cls.provider_defaults_of(config):
+            yield from defaults.problems(config)
         elif config.url is None:
             yield (), "needs `url`"
 
     @classmethod
     def with_defaults(cls, config: Upstream) -> Upstream:
-        if service := cls.service_of(config):
-            return service.complete(config)
+        if defaults := cls.provider_defaults_of(config):
+            return defaults.complete(config)
         if config.private is None:
             return replace(config, private=cls.is_self_hosted and is_loopback_url(config.url))
         return config
@@ -103,10 +103,10 @@ class Adapter:
         if response.status != 200:
             raise self.error(response.status, await read_error(response), retry_after_of(response))
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         """Ask whether the upstream is up, and what it can do. Sends no prompt."""
         await self.list_models()
-        return Report()
+        return ProbeResult()
 
     async def list_models(self) -> dict[str, int | None]:
         """The models that the upstream reports, each with its context length where known."""

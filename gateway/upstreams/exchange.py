@@ -279,13 +279,13 @@ class Exchange(Struct, eq=False):
             return self._with_usage(self.passed_on(), None)
         return self._assembled() if self._stream is not None and self._stream.has_content else None
 
-    def count_pieces(self) -> int | None:
-        """How many pieces of one unfinished choice have arrived. None once it has a verdict, or among several."""
+    def count_content_chunks(self) -> int | None:
+        """How many chunks of one unfinished choice have arrived. None once it has a verdict, or among several."""
         if self.passed_on:
             return None
         stream = self.stream
         is_judged = stream.is_finishing or stream.is_filtered
-        return None if is_judged or stream.expected_choices > 1 else stream.accumulator.pieces
+        return None if is_judged or stream.expected_choices > 1 else stream.accumulator.content_chunks
 
     def _count_held(self, chunks: list[Chunk]) -> None:
         self._held_bytes += sum(len(chunk.encode()) for chunk in chunks[self._held_chunks :]) * 8

@@ -10,7 +10,7 @@ from gateway.core.jsonio import Json
 from gateway.core.sse import parse_event
 from gateway.prompts.templates import Template, compile_template, load_template
 from gateway.prompts.turns import turns_of
-from gateway.upstreams.base import CAN_PREFILL, Report
+from gateway.upstreams.base import CAN_PREFILL, ProbeResult
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_frames
 from gateway.upstreams.openai import OpenAi
@@ -66,9 +66,9 @@ class Gpt4All(OpenAi):
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return min(features, default=None)
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         self._info = _read_as(_Info, await self.http.lookup("/info"))
-        return Report(slots=1, capabilities=Capabilities(context_length=self._info.context_length))
+        return ProbeResult(slots=1, capabilities=Capabilities(context_length=self._info.context_length))
 
     async def answer(self, exchange: Exchange) -> None:
         body = exchange.body

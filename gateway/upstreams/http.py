@@ -201,7 +201,7 @@ async def read_frames(response: Response, max_bytes: int) -> AsyncIterator[list[
         yield decoder.feed(data)
 
 
-async def relay_frames(
+async def stream_frames(
     response: Response, exchange: Exchange, take: Callable[[list[bytes]], bool], start: bytes = b""
 ) -> bytes | None:
     """Give `take` the SSE frames of each network read, and flush the exchange after each.

@@ -11,7 +11,7 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json, dumps, loads, loads_or_none
 from gateway.core.normalise import MALFORMED, is_count
 from gateway.prompts.stops import StopMatcher
-from gateway.upstreams.base import CAN_PREFILL, Report, require_features
+from gateway.upstreams.base import CAN_PREFILL, ProbeResult, require_features
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error
 from gateway.upstreams.openai import OpenAi
@@ -66,11 +66,11 @@ class LlamaCpp(OpenAi):
             return OpenAi.answer(_Stopping(self, stops_of(body)), exchange)
         return super().answer(exchange)
 
-    async def relay(self, exchange: Exchange, path: str) -> None:
+    async def pass_through(self, exchange: Exchange, path: str) -> None:
         call = exchange.call
         if call.kind == "infill":
             rephrase_infill(exchange)
-        await super().relay(exchange, call.operation.path if call.kind in _NATIVE_KINDS else path)
+        await super().pass_through(exchange, call.operation.path if call.kind in _NATIVE_KINDS else path)
 
     def _can_match_stops(self, body: Json) -> bool:
         """The operator's settings can rule out one stream of plain text with running counts."""
@@ -109,21 +109,21 @@ class LlamaCpp(OpenAi):
             error.fault, error.status = Fault.BAD_REQUEST, 400
         return error
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         await self.http.lookup("/health")
         try:
             props = await self.http.lookup("/props")
         except UpstreamError as error:
             if error.status is None or error.fault is Fault.UNAUTHORIZED:
                 raise
-            return Report()
+            return ProbeResult()
         self._is_asleep = bool(field(props, bool, "is_sleeping"))
         if field(props, str, "role") != "router":
             self._router = None
-            return Report(field(props, int, "total_slots") or None, capabilities_in(props))
+            return ProbeResult(field(props, int, "total_slots") or None, capabilities_in(props))
         self._router = self._router or _Router(self.http)
         await self._router.refresh()
-        return Report()
+        return ProbeResult()
 
     async def missing_models(self) -> list[str]:
         """A server with one model takes any name."""

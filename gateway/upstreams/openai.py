@@ -25,14 +25,14 @@ from gateway.upstreams.http import (
     read_body,
     read_error,
     read_some,
-    relay_frames,
     retry_after_of,
+    stream_frames,
 )
 from gateway.upstreams.http_connection import Response
+from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.faults import discount_quotation, reclassify
 from gateway.upstreams.providers.repairs import Repairs
 from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, Provider, provider_of
-from gateway.upstreams.service import Service
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 
 _STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 503}
@@ -49,9 +49,9 @@ class OpenAi(Adapter):
     )  # fmt: skip
 
     @classmethod
-    def service_of(cls, config: Upstream) -> Service | None:
+    def provider_defaults_of(cls, config: Upstream) -> ProviderDefaults | None:
         has_defaults = config.type in PROVIDERS and (config.type != GENERIC_TYPE or config.url is None)
-        return PROVIDERS[config.type].service if has_defaults else None
+        return PROVIDERS[config.type].defaults if has_defaults else None
 
     @classmethod
     def with_defaults(cls, config: Upstream) -> Upstream:
@@ -79,8 +79,8 @@ class OpenAi(Adapter):
         return _PREFILLS[True if self.provider.prefill else None]
 
     async def answer(self, exchange: Exchange) -> None:
-        if exchange.call.operation.is_relayed:
-            await self.relay(exchange, self.prefix + exchange.call.operation.path)
+        if exchange.call.operation.is_passthrough:
+            await self.pass_through(exchange, self.prefix + exchange.call.operation.path)
             return
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
@@ -107,9 +107,9 @@ class OpenAi(Adapter):
         if exchange.repairs:
             self.repairs.remember(exchange)
 
-    async def relay(self, exchange: Exchange, path: str) -> None:
+    async def pass_through(self, exchange: Exchange, path: str) -> None:
         # Loaded on first use, as the operations that need it are.
-        await resolve_name("gateway.upstreams.relaying:relay")(self, exchange, path)
+        await resolve_name("gateway.upstreams.passthrough:pass_through")(self, exchange, path)
 
     async def list_models(self) -> dict[str, int | None]:
         models = listed_models(await self.http.lookup(self.prefix + "/models"), self.provider.listed_prefix)
@@ -153,7 +153,7 @@ class OpenAi(Adapter):
         body = await read_error(response)
         error = self.error(response.status, body, retry_after_of(response))
         discount_quotation(error, body, exchange.body)
-        if exchange.call.operation.is_relayed:
+        if exchange.call.operation.is_passthrough:
             return error  # repairs are for the inner form
         error.repair = repair_for_turns(exchange, error)
         if error.repair is None:
@@ -176,7 +176,7 @@ class OpenAi(Adapter):
         stream = exchange.stream
         if exchange.call.is_translated:
             stream.tagged_reasoning = _tagged_reasoning(exchange)
-        rest = await relay_frames(response, exchange, partial(self._take, exchange), start)
+        rest = await stream_frames(response, exchange, partial(self._take, exchange), start)
         if rest and (event := parse_event(rest)) and (event.data.strip() == b"[DONE]" or loads_or_none(event.data)):
             self._take(exchange, [rest])
         if self.provider.overflows_silently and not stream.has_content and not stream.usage:

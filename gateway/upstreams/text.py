@@ -145,15 +145,15 @@ class TextAnswer:
         ending: Json = {"finish_reason": "stop" if self.has_stopped else reason}
         if self._exchange.call.reports_stop and self._matcher.matched in self._asked_stops:
             ending["stop_reason"] = self._matcher.matched
-        self._add_choice(ending | self._exchange.stream.form.saying(""))
+        self._add_choice(ending | self._exchange.stream.form.with_text(""))
         self.is_finished = True
 
     def _send(self, text: str, logprobs: Json | None = None) -> None:
         if not self._has_begun:
             self._has_begun, text = True, self._echo + text
         form = self._exchange.stream.form
-        choice = form.saying(text)
-        form.said(choice).setdefault(form.text_fields[0], text)  # an empty answer is "", not null
+        choice = form.with_text(text)
+        form.delta_of(choice).setdefault(form.text_fields[0], text)  # an empty answer is "", not null
         self._add_choice({**choice, "logprobs": logprobs})
 
     def _add_choice(self, choice: Json) -> None:

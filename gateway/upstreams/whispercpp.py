@@ -1,6 +1,6 @@
 """whisper.cpp's server. It has one route, /inference, on which a field asks for a translation."""
 
-from gateway.upstreams.base import Report
+from gateway.upstreams.base import ProbeResult
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.openai import OpenAi
 from gateway.upstreams.text import unsupported
@@ -15,7 +15,7 @@ class WhisperCpp(OpenAi):
     routes_start_at_root = True
     kinds = ("transcription", "translation")
 
-    async def relay(self, exchange: Exchange, path: str) -> None:
+    async def pass_through(self, exchange: Exchange, path: str) -> None:
         body = exchange.body
         if body.get("response_format") == "diarized_json":
             raise unsupported("diarized_json")
@@ -23,11 +23,11 @@ class WhisperCpp(OpenAi):
         for name, value in _DEFAULTS.items():
             body[name] = body.get(name) or value
         body["translate"] = exchange.call.kind == "translation"
-        await super().relay(exchange, "/inference")
+        await super().pass_through(exchange, "/inference")
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         await self.http.lookup("/health")
-        return Report(slots=1)
+        return ProbeResult(slots=1)
 
     async def list_models(self) -> dict[str, int | None]:
         return {}

@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import yaml
 
-from gateway.local import warden
+from gateway.local import watchdog
 from gateway.local.process import free_port
 from testbed.provision import llama_server, small_model
 
@@ -71,8 +71,8 @@ def write_config(directory: Path, port: int, command: Path, model: Path) -> Path
 
 @contextmanager
 def serving(config: Path, port: int) -> Iterator[subprocess.Popen]:
-    # Leaving the block closes the warden's pipe, and so does this process's death.
-    command = [sys.executable, "-I", warden.__file__, GATEWAY, "serve", "--config", config]
+    # Leaving the block closes the watchdog's pipe, and so does this process's death.
+    command = [sys.executable, "-I", watchdog.__file__, GATEWAY, "serve", "--config", config]
     with (
         config.with_name("gateway.log").open("wb") as log,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as gateway,

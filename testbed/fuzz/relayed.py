@@ -116,4 +116,4 @@ def _form(fields, random, is_damaged):
 @functools.cache
 def _mutator():
     seeds = [seed for route in ROUTES.values() for seed in (route.request, route.reply)]
-    return Mutator(seeds, words_in("dialects/*.py", "operations/*.py", "core/validate.py", "upstreams/relaying.py"))
+    return Mutator(seeds, words_in("dialects/*.py", "operations/*.py", "core/validate.py", "upstreams/passthrough.py"))

@@ -22,11 +22,11 @@ def family_of(gateway):
 
 
 def servers_of(gateway):
-    """The engines' processes: the children of the wardens."""
+    """The engines' processes: the children of the watchdogs."""
     servers = []
-    for warden in psutil.Process(gateway.process.pid).children():
+    for watchdog in psutil.Process(gateway.process.pid).children():
         with suppress(psutil.NoSuchProcess):
-            servers += warden.children()
+            servers += watchdog.children()
     return servers
 
 

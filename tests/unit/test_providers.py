@@ -22,7 +22,7 @@ from testbed.harness import ROOT
 @pytest.fixture(autouse=True)
 def keys(monkeypatch):
     for provider in PROVIDERS.values():
-        if variable := provider.service.key_variable:
+        if variable := provider.defaults.key_variable:
             monkeypatch.setenv(variable, f"from {variable}\n")
 
 

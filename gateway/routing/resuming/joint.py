@@ -37,10 +37,10 @@ class Delivered(NamedTuple):
         """From a partial reply with one choice, which came in this many pieces."""
         choice = copy.deepcopy(partial["choices"][0])
         estimate = estimate_message_tokens(form.as_message(choice))
-        form.to_piece(choice)
+        form.to_streamed(choice)
         said = {
             name: value
-            for name, value in form.said(choice).items()
+            for name, value in form.delta_of(choice).items()
             if value and name not in ("index", "logprobs") and (type(value) is str or name not in _TEXT_FIELDS)
         }
         identity = {name: partial[name] for name in ("id", "created", "model")}
@@ -73,8 +73,8 @@ class Joint:
         self._continues = continues
         self._prefix_tokens = 0
         self._stream = stream = ChunkStream(form, delivered.identity | {"object": form.chunk_object}, max_bytes)
-        choice = {"index": 0, **form.saying("")}
-        form.said(choice).update(copy.deepcopy(delivered.said))
+        choice = {"index": 0, **form.with_text("")}
+        form.delta_of(choice).update(copy.deepcopy(delivered.said))
         stream.add({"choices": [choice]})
         stream.ready.clear()
         stream.repetition = Repetition(form, delivered.said)
@@ -103,7 +103,7 @@ class Joint:
             data["created"] = self.delivered.identity["created"]
             for choice in data["choices"] if self._continues else ():
                 for name in _REASONING:  # thoughts about how to go on have no place in the middle of the text
-                    stream.form.said(choice).pop(name, None)
+                    stream.form.delta_of(choice).pop(name, None)
             stream.add(data)
         ready, stream.ready = stream.ready, []
         return [chunk for chunk in ready if any(map(stream.form.carries, chunk.choices()))]
@@ -119,7 +119,8 @@ class Joint:
         return self._stream.accumulator.reply() | {"usage": self._usage_of_one_answer(attempts_usage)}
 
     def count_pieces(self) -> int:
-        return self.delivered.tokens + self._stream.accumulator.pieces - 1  # one piece held all that was delivered
+        # One chunk held all that was delivered.
+        return self.delivered.tokens + self._stream.accumulator.content_chunks - 1
 
     def _usage_of_one_answer(self, usage: Json) -> Json:
         usage = {name: value for name, value in usage.items() if not name.startswith("cost")}  # that of one attempt

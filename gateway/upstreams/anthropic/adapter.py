@@ -15,9 +15,9 @@ from gateway.upstreams.anthropic.request import is_before_4_6, translate
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.http import parse_object, read_body, read_error, relay_frames, retry_after_of
+from gateway.upstreams.http import parse_object, read_body, read_error, retry_after_of, stream_frames
 from gateway.upstreams.http_connection import Response
-from gateway.upstreams.service import Service
+from gateway.upstreams.provider_defaults import ProviderDefaults
 
 _ROUTES = {"chat": "/v1/messages", "token_count": "/v1/messages/count_tokens"}
 _VERSION = {"anthropic-version": "2023-06-01"}  # under later ones, no model takes a temperature
@@ -28,7 +28,7 @@ _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 class Anthropic(Adapter):
     kinds = tuple(_ROUTES)
     uses_templates = False
-    service = Service("https://api.anthropic.com", "ANTHROPIC_API_KEY")
+    provider_defaults = ProviderDefaults("https://api.anthropic.com", "ANTHROPIC_API_KEY")
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)
@@ -143,7 +143,7 @@ class Anthropic(Adapter):
             return reader.has_ended
 
         try:
-            await relay_frames(response, exchange, take)
+            await stream_frames(response, exchange, take)
         finally:
             reader.close()
 

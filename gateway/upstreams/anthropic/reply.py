@@ -190,7 +190,7 @@ class EventReader:
         if not (self._is_verbatim and (run := DeltaRun.at(frames, start))) or self._ending:
             return 0
         self.take(run.event, b"\n\n".join(frames[start : start + run.length]))
-        self._exchange.stream.accumulator.pieces += run.length - 1
+        self._exchange.stream.accumulator.content_chunks += run.length - 1
         return run.length
 
     def close(self) -> None:

@@ -10,14 +10,14 @@ from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, expect_text, is_count
-from gateway.upstreams.base import Adapter, Report, require_features
+from gateway.upstreams.base import Adapter, ProbeResult, require_features
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_some
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.ollama.models import Description, entries_of, full_name, release_of
 from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body
-from gateway.upstreams.service import Service
+from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.text import TextAnswer, TextLogprobs, prompts_of, report_usage, take_prefill_flags, unsupported
 
 _FIRST_WITH_TRUNCATE = (0, 12, 6)
@@ -35,7 +35,7 @@ _FAULTS = (
 class Ollama(Adapter):
     is_self_hosted = True
     uses_templates = False
-    service = Service("http://127.0.0.1:11434")
+    provider_defaults = ProviderDefaults("http://127.0.0.1:11434")
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)
@@ -54,11 +54,11 @@ class Ollama(Adapter):
         honoured = {"tools", "images", "response_format"} if kind == "chat" else {"response_format"}
         return min(features - honoured, default=None)
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         self._release = release_of(await self.http.lookup("/api/version"))
         await self.list_models()
         self._require_recent_release()
-        return Report()
+        return ProbeResult()
 
     async def list_models(self) -> dict[str, int | None]:
         installed = entries_of(await self.http.lookup("/api/tags"))

@@ -28,7 +28,7 @@ MAX_REPAIRS = 12  # of one request at one upstream
 MAX_MODELS = 1000
 MAX_CHANGES = 64  # that are remembered for one model
 
-_CURES = "cures:"
+_FIXES = "fixes:"
 _PREFILL = "prefill"
 
 Changes = dict[str, Change]  # by subject, in the order that they are made
@@ -48,7 +48,7 @@ class Repairs:
         changes = self._for_chats if kind == "chat" else {}
         if self._learnt or exchange.repairs:
             changes = changes | self._learnt.get((kind, exchange.model.name), {})
-            changes |= {cure.change.subject: cure.change for cure in _cures_of(exchange)}
+            changes |= {fix.change.subject: fix.change for fix in _fixes_of(exchange)}
         elif self._provider is UNKNOWN and is_plain(body):
             return None
         prefill = self._ask_for_prefill(exchange) if kind == "chat" else None
@@ -64,22 +64,22 @@ class Repairs:
             error.repair = Repair(_PREFILL, BY_PREFIX_WITH_ECHO)
             return
         trial = exchange.body.copy()
-        found: list[Cure] = []
-        complaints = list(islice(cures(refusal, exchange.body), MAX_CHANGES))
+        found: list[Fix] = []
+        complaints = list(islice(fixes(refusal, exchange.body), MAX_CHANGES))
         try:
             for choices in complaints:
-                if cure := next((cure for cure in choices if cure.change.apply(trial)), None):
-                    found.append(cure)
+                if fix := next((fix for fix in choices if fix.change.apply(trial)), None):
+                    found.append(fix)
         except UpstreamError:
             found = []
         if found:
-            error.repair = Repair(f"{_CURES}{found}", found)
+            error.repair = Repair(f"{_FIXES}{found}", found)
         elif complaints:
             error.fault = Fault.UNSUPPORTED
 
     def remember(self, exchange: Exchange) -> None:
         """Keep the repairs of a request that the upstream has accepted, for the model's later requests."""
-        lasting = {cure.change.subject: cure.change for cure in _cures_of(exchange) if cure.is_lasting}
+        lasting = {fix.change.subject: fix.change for fix in _fixes_of(exchange) if fix.is_lasting}
         if not lasting:
             return
         key = (exchange.call.kind, exchange.model.name)
@@ -100,11 +100,11 @@ class Repairs:
         return prefill
 
 
-def _cures_of(exchange: Exchange) -> list["Cure"]:
-    return [cure for name, found in exchange.repairs.items() if name.startswith(_CURES) for cure in found]
+def _fixes_of(exchange: Exchange) -> list["Fix"]:
+    return [fix for name, found in exchange.repairs.items() if name.startswith(_FIXES) for fix in found]
 
 
-class Cure(NamedTuple):
+class Fix(NamedTuple):
     change: Change
     is_lasting: bool = True  # it does not depend on this request's values
 
@@ -153,7 +153,7 @@ _RULES: tuple[tuple[re.Pattern[str], Change], ...] = (
 _ASKS_FOR_PREFIX = _patterns(r"or assistant with prefix true")
 
 
-def cures(refusal: Any, sent: Json) -> Iterator[list[Cure]]:
+def fixes(refusal: Any, sent: Json) -> Iterator[list[Fix]]:
     """For each complaint in an error's body, the changes that could answer it, the likeliest first."""
     text, request = dumps(refusal).decode(), dumps(sent).decode()
 
@@ -165,22 +165,22 @@ def cures(refusal: Any, sent: Json) -> Iterator[list[Cure]]:
 
     for pattern, change in _RULES:
         if any(complaints(pattern)):
-            yield [Cure(change)]
+            yield [Fix(change)]
     for length in complaints(_LONGEST_ID):
-        yield [Cure(CallIds(re.compile(f".{{1,{length}}}")))]
+        yield [Fix(CallIds(re.compile(f".{{1,{length}}}")))]
     for highest in complaints(_HIGHEST_LIMIT):
-        yield [Cure(LowerLimit(int(highest)), is_lasting=False)]
+        yield [Fix(LowerLimit(int(highest)), is_lasting=False)]
     for field in complaints(_REFUSED_VALUE):
-        yield [Cure(Drop(field), is_lasting=False)]
+        yield [Fix(Drop(field), is_lasting=False)]
     if any(complaints(_REFUSED_NULL)):
         messages = sent.get("messages") or ()
         for field in {name for message in messages for name, value in message.items() if value is None} - {"content"}:
-            yield [Cure(DropFromMessages(field))]
+            yield [Fix(DropFromMessages(field))]
     for complaint in dict.fromkeys(complaints(_REFUSED_FIELD)):
         for place in complaint.split(", ") if re.fullmatch(r"[\w, ]+", complaint) else [complaint]:
             *outer, name = re.findall(r"\w+", place) or [""]
             if f'"{name}":' in request or f'"{_snake_case(name)}":' in request:
-                yield [Cure(change) for change in _without_field(outer, name, text)]
+                yield [Fix(change) for change in _without_field(outer, name, text)]
 
 
 def asks_for_prefix(refusal: Any) -> bool:

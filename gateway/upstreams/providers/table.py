@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gateway.core.call import text_of
 from gateway.core.jsonio import Json
+from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.changes import (
     AssistantFields,
     CallIds,
@@ -19,7 +20,6 @@ from gateway.upstreams.providers.changes import (
     StrictOrder,
     without,
 )
-from gateway.upstreams.service import Service
 
 _FLAGS = ("continue_final_message", "add_generation_prompt")
 
@@ -58,7 +58,7 @@ def remove_flags(body: Json) -> list[str]:
 
 
 class Provider(NamedTuple):
-    service: Service = Service()
+    defaults: ProviderDefaults = ProviderDefaults()
     changes: tuple[Change, ...] = ()  # to every chat, in this order
     prefill: Prefill | None = None  # None where it is not known to continue a message
     never_prefills: tuple[str, ...] = ()  # how the names start of the models that are known not to
@@ -80,13 +80,13 @@ _CONTINUE = ("continue_final_message", True)
 
 PROVIDERS = {
     "azure": Provider(
-        Service(None, "AZURE_OPENAI_API_KEY", r"[\w-]+\.(openai|services\.ai|cognitiveservices)\.azure\.com"),
+        ProviderDefaults(None, "AZURE_OPENAI_API_KEY", r"[\w-]+\.(openai|services\.ai|cognitiveservices)\.azure\.com"),
         _AS_OPENAI,
         never_prefills=_EVERY_MODEL,
         lists_models=False,  # requests name deployments
     ),
     "bedrock": Provider(
-        Service(
+        ProviderDefaults(
             None,
             "AWS_BEARER_TOKEN_BEDROCK",
             r"bedrock-runtime\.[a-z]{2}(-[a-z]+)+-\d\.amazonaws\.com|bedrock-mantle\.[a-z]{2}(-[a-z]+)+-\d\.api\.aws",
@@ -94,12 +94,12 @@ PROVIDERS = {
         lists_models=False,
     ),
     "deepseek": Provider(
-        Service("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+        ProviderDefaults("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
         (_MAX_TOKENS, DeveloperAsSystem(), Reasoning("reasoning_content", is_required_with_tools=True)),
         Prefill(marks_message=True, path="/beta"),
     ),
     "gemini": Provider(
-        Service("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
+        ProviderDefaults("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
         (
             Signatures(are_required=True),
             Rename("max_tokens", "max_completion_tokens", only_beside_new=True),
@@ -110,7 +110,7 @@ PROVIDERS = {
         listed_prefix="models/",
     ),
     "groq": Provider(
-        Service("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+        ProviderDefaults("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
         (
             Reasoning("reasoning"),
             AssistantFields(("role", "content", "name", "reasoning", "tool_calls", "function_call")),
@@ -118,13 +118,13 @@ PROVIDERS = {
         UNASKED,
     ),
     "lmstudio": Provider(
-        Service("http://localhost:1234/v1", "LM_API_TOKEN"),
+        ProviderDefaults("http://localhost:1234/v1", "LM_API_TOKEN"),
         (_MAX_TOKENS,),
         overflows_silently=True,
         loaded_models_path="/api/v1/models",
     ),
     "mistral": Provider(
-        Service("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+        ProviderDefaults("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
         (
             _MAX_TOKENS,
             Rename("seed", "random_seed"),
@@ -137,23 +137,25 @@ PROVIDERS = {
         ),
         BY_PREFIX_WITH_ECHO,
     ),
-    "openai": Provider(Service("https://api.openai.com/v1", "OPENAI_API_KEY"), _AS_OPENAI),
+    "openai": Provider(ProviderDefaults("https://api.openai.com/v1", "OPENAI_API_KEY"), _AS_OPENAI),
     "openrouter": Provider(
-        Service("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+        ProviderDefaults("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
         # For a small context it would cut the middle out of a long prompt, without a word.
         (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms")),
         Prefill(may_be_ignored=True),
         never_prefills=("openai/",),
     ),
-    "sglang": Provider(Service("http://localhost:30000/v1"), (FinalAssistantAsUser(),), Prefill((_CONTINUE,))),
+    "sglang": Provider(ProviderDefaults("http://localhost:30000/v1"), (FinalAssistantAsUser(),), Prefill((_CONTINUE,))),
     "vllm": Provider(
-        Service("http://localhost:8000/v1", "VLLM_API_KEY"),
+        ProviderDefaults("http://localhost:8000/v1", "VLLM_API_KEY"),
         prefill=Prefill((_CONTINUE, ("add_generation_prompt", False))),
     ),
-    "xai": Provider(Service("https://api.x.ai/v1", "XAI_API_KEY"), (_MAX_TOKENS, Reasoning("reasoning_content"))),
+    "xai": Provider(
+        ProviderDefaults("https://api.x.ai/v1", "XAI_API_KEY"), (_MAX_TOKENS, Reasoning("reasoning_content"))
+    ),
 }
 
 
 def provider_of(type_name: str, url: str | None) -> Provider:
     provider = PROVIDERS.get(type_name, UNKNOWN)
-    return UNKNOWN if type_name == GENERIC_TYPE and url not in (None, provider.service.url) else provider
+    return UNKNOWN if type_name == GENERIC_TYPE and url not in (None, provider.defaults.url) else provider

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gateway.config.schema import Capabilities, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
-from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
+from gateway.upstreams.base import CAN_PREFILL, Adapter, ProbeResult
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body
@@ -68,9 +68,9 @@ class Replicate(Adapter):
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return min(features, default=None)
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         await self.http.lookup("/v1/account")
-        return Report()
+        return ProbeResult()
 
     async def answer(self, exchange: Exchange) -> None:
         name = Name.parse(exchange.body["model"])

@@ -15,7 +15,7 @@ from gateway.core.sse import parse_event
 from gateway.core.usage import estimate_tokens
 from gateway.prompts.templates import load_template
 from gateway.prompts.turns import turns_of
-from gateway.upstreams.base import CAN_PREFILL, Adapter, Report
+from gateway.upstreams.base import CAN_PREFILL, Adapter, ProbeResult
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_frames
@@ -81,7 +81,7 @@ class Tgi(Adapter):
                 error.repair = repair_for_turns(exchange, error)
             raise
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         await self.http.lookup("/health")
         info = await self._describe()
         capabilities = Capabilities(
@@ -89,7 +89,7 @@ class Tgi(Adapter):
             images=False if info.is_text_only else None,
             prefill=True if info.model_id and info.release >= (3, 0, 0) else None,
         )
-        return Report(info.max_concurrent_requests or None, capabilities)
+        return ProbeResult(info.max_concurrent_requests or None, capabilities)
 
     async def list_models(self) -> dict[str, int | None]:
         info = await self._describe()

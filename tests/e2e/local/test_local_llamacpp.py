@@ -165,8 +165,8 @@ async def test_a_request_right_behind_a_crash_gets_a_new_server(start_gateway):
     gateway = await start_gateway(stand_in(a={}), routing={"retries": 0})
     await complete(gateway)
     (server,) = servers_of(gateway)
-    warden = server.parent()
-    warden.suspend()  # so that the gateway does not know yet
+    watchdog = server.parent()
+    watchdog.suspend()  # so that the gateway does not know yet
     try:
         server.kill()
         await until(lambda: not is_alive(server))
@@ -174,7 +174,7 @@ async def test_a_request_right_behind_a_crash_gets_a_new_server(start_gateway):
         await until(lambda: len(gateway.sql("SELECT 1 FROM attempts")) == 2)
         await asyncio.sleep(0.1)
     finally:
-        warden.resume()
+        watchdog.resume()
     assert (await asked).status == 200
 
 

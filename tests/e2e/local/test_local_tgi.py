@@ -13,7 +13,7 @@ from testbed.harness import until
 from tests.support import launching
 from tests.support.launching import family_of, is_alive, port_of, servers_of, states_of
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the warden")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the watchdog")
 
 
 def upstream(model=None, **launch):
@@ -115,7 +115,7 @@ async def test_no_shard_survives_kill_9(start_gateway, victim):
     gateway = await start_gateway(upstream())
     assert (await gateway.chat()).status == 200
     family = family_of(gateway)
-    assert len(family) == 3  # the warden, the launcher and its shard
+    assert len(family) == 3  # the watchdog, the launcher and its shard
     (gateway.process if victim == "gateway" else servers_of(gateway)[0]).send_signal(signal.SIGKILL)
     await until(lambda: not any(map(is_alive, family)))
     if victim == "launcher":

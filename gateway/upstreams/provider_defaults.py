@@ -12,7 +12,7 @@ from gateway.config.schema import Problems, Upstream, is_loopback_url
 _CREDENTIAL_HEADERS = frozenset(("authorization", "api-key", "x-api-key"))
 
 
-class Service(NamedTuple):
+class ProviderDefaults(NamedTuple):
     url: str | None = None  # None where each customer or region has its own
     key_variable: str | None = None
     hosts: str | None = None  # a pattern for the provider's HTTPS hosts, where there are several

@@ -16,7 +16,7 @@ _INLINE_MEDIA = re.compile(r"data:[\w.+-]{1,60}/[^,]{1,200},|[A-Za-z0-9+/]{256}"
 _NAMES = ("model", "user")
 
 
-class RelayedDialect(Dialect):
+class PassthroughDialect(Dialect):
     kind: ClassVar[str]
     # What a model reads as text. The log keeps it, whatever it looks like.
     text_fields: ClassVar[tuple[str, ...]] = ()

@@ -7,10 +7,10 @@ from gateway.core.normalise import is_count
 from gateway.core.operation import Operation
 
 
-class Relayed(Operation):
+class Passthrough(Operation):
     """Its reply in the inner form has the client's `body`, what is `logged` of that, and the `usage`."""
 
-    is_relayed = True
+    is_passthrough = True
 
     def wants_text(self, body: Json) -> bool:
         """Whether the reply is to be text rather than JSON."""

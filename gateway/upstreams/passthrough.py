@@ -7,9 +7,9 @@ from typing import Any
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.forms import FormPart, write_form
 from gateway.core.jsonio import Json, count_marks, loads_or_none
-from gateway.core.media import UNKNOWN_TYPE, MediaBytes, Tally, media_type_in
+from gateway.core.media import UNKNOWN_TYPE, MediaBytes, MediaDigest, media_type_in
 from gateway.core.normalise import MALFORMED
-from gateway.operations.relayed import Relayed
+from gateway.operations.passthrough import Passthrough
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_json, read_body, read_error, read_some
 from gateway.upstreams.http_connection import Response
@@ -25,9 +25,9 @@ _UNREADABLE_AUDIO = ("failed to read audio", "failed to read WAV", "FFmpeg conve
 _SAFE_HEADER = re.compile(r"[ -~]{1,200}")
 
 
-async def relay(adapter: OpenAi, exchange: Exchange, path: str) -> None:
+async def pass_through(adapter: OpenAi, exchange: Exchange, path: str) -> None:
     operation = exchange.call.operation
-    assert isinstance(operation, Relayed)
+    assert isinstance(operation, Passthrough)
     async with await _post(adapter, exchange, path) as response:
         if _SAFE_HEADER.fullmatch(request_id := response.headers.get("x-request-id", "")):
             exchange.upstream_request_id = request_id
@@ -65,7 +65,7 @@ def _lacks_route(error: UpstreamError) -> bool:
     return error.status in _NO_ROUTE_STATUSES or bool(_NO_ROUTE.match(words))
 
 
-async def _read_whole(adapter: OpenAi, response: Response, exchange: Exchange, operation: Relayed) -> Json:
+async def _read_whole(adapter: OpenAi, response: Response, exchange: Exchange, operation: Passthrough) -> Json:
     data = await read_body(response, exchange.max_bytes)
     arguments = data, exchange, operation
     if len(data) <= _MAX_ERROR_BYTES and type(reported := parse_json(data)) is dict:
@@ -75,7 +75,7 @@ async def _read_whole(adapter: OpenAi, response: Response, exchange: Exchange, o
     return await asyncio.to_thread(_reply_in, *arguments) if len(data) > _LARGE_BYTES else _reply_in(*arguments)
 
 
-def _reply_in(data: bytes, exchange: Exchange, operation: Relayed) -> Json:
+def _reply_in(data: bytes, exchange: Exchange, operation: Passthrough) -> Json:
     try:
         answer = _text_in(data) if operation.wants_text(exchange.body) else _json_in(data)
         return operation.read_reply(answer, exchange.public_name, exchange.body, exchange.call.body)
@@ -95,23 +95,23 @@ def _text_in(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
-async def _pass_on_bytes(adapter: OpenAi, response: Response, exchange: Exchange, operation: Relayed) -> Json:
+async def _pass_on_bytes(adapter: OpenAi, response: Response, exchange: Exchange, operation: Passthrough) -> Json:
     content_type = response.headers.get("Content-Type", UNKNOWN_TYPE)
     if not _is_audio(content_type):
         if type(reported := await read_error(response)) is dict:
             adapter.raise_any_error(reported)
         raise UpstreamError(Fault.BAD_REPLY, "sent something that is not audio")
     _require_visible_end(response, "audio")
-    tally = Tally(content_type)
+    digest = MediaDigest(content_type)
 
     def so_far() -> Json:
-        return operation.read_reply(tally.description(), exchange.public_name, exchange.body, exchange.call.body)
+        return operation.read_reply(digest.description(), exchange.public_name, exchange.body, exchange.call.body)
 
     while data := await read_some(response):
-        tally.add(data)
+        digest.add(data)
         exchange.passed_on = so_far
         await exchange.pass_on(MediaBytes(data, content_type))
-    if not tally.size:
+    if not digest.size:
         raise UpstreamError(Fault.BAD_REPLY, "sent no audio")
     return so_far()
 
