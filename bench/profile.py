@@ -20,7 +20,8 @@ HELPERS = ("core/jsonio.py", "core/fields.py")
 # A file goes to the first part that has the start of its path.
 PARTS = {
     "Parsing, checking, translating, hashing and encoding the request": (
-        *(f"server/{name}.py" for name in ("body", "bounds", "buffers", "intake")),
+        "server/body.py",
+        *(f"pipeline/{name}.py" for name in ("bounds", "buffers", "parser")),
         *(f"core/{name}.py" for name in ("call", "call_ids", "encoded_messages", "validate")),
         "audit/body.py",
         "audit/resent.py",

@@ -13,7 +13,7 @@ from gateway.cli.database import result
 from gateway.cli.output import counted, emit, print_rows, styled
 from gateway.config.schema import Guard
 from gateway.core.jsonio import loads_or_none
-from gateway.guards.fields import Piece, fields_of
+from gateway.guards.fields import Fragment, fields_of
 from gateway.guards.verdict import Hit, guards_for, strictest
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def _latest_ids(reader: ReadableStore, count: int) -> Iterator[str]:
 def _try_on(detail: Detail, trial: Trial, scanner: "Scanner") -> None:
     request = detail.request
     guards = {guard.name: guard for guard in guards_for(trial.guards, request["key_name"], request["team"])}
-    hits = {hit for part in _parts(detail) for hit in scanner.scan(Piece.of(part))} if guards else set()
+    hits = {hit for part in _parts(detail) for hit in scanner.scan(Fragment.of(part))} if guards else set()
     trial.searched += 1
     for hit in hits:
         if hit.guard in guards:
@@ -94,8 +94,8 @@ def _try_on(detail: Detail, trial: Trial, scanner: "Scanner") -> None:
 
 
 def _parts(detail: Detail) -> Iterator[object]:
-    """The messages in the inner form, and the request as it came, in the pieces that later requests repeat."""
+    """The messages in the inner form, and the request as it came, in the fragments that later requests repeat."""
     yield from (message["json"] for message in detail.messages)
     sent = loads_or_none(detail.request["request_json"])
-    for _, pieces in fields_of(sent) if type(sent) is dict else ():
-        yield from pieces
+    for _, fragments in fields_of(sent) if type(sent) is dict else ():
+        yield from fragments

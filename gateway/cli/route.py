@@ -1,6 +1,5 @@
 """`gateway route`."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -11,8 +10,9 @@ from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
 from gateway.config.reader import suggest
-from gateway.config.schema import Config, Rules, expiry_of
+from gateway.config.schema import Config, Rules
 from gateway.core.errors import UserError
+from gateway.keys.keyring import LAPSES, lapse_of
 from gateway.routing.policy import Candidate, plan
 from gateway.server.configuration import load_config
 
@@ -52,10 +52,8 @@ def _rules(config: Config, path: Path, key_name: str | None, team_name: str | No
         by_name = {section.name: section for section in sections}
         if name not in by_name:
             raise UserError(f"{path} has no {kind} '{name}'{suggest(name, by_name) if by_name else '.'}")
-        if not by_name[name].enabled:
-            raise UserError(f"401 invalid_api_key: The {kind} '{name}' is disabled")
-        if (expires := by_name[name].expires) and time.time() >= expiry_of(expires):
-            raise UserError(f"401 invalid_api_key: The {kind} '{name}' has expired")
+        if lapse := lapse_of(by_name[name]):
+            raise UserError(f"401 invalid_api_key: The {kind} '{name}' {LAPSES[lapse]}")
         return by_name[name]
 
     rules: list[Rules] = []

@@ -12,10 +12,10 @@ from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
 from gateway.cli.replay import report_against_log
-from gateway.cli.unpriced import unpriced_models
 from gateway.config.schema import Config, Key, Quota, Rules, Upstream
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves
+from gateway.routing.unpriced import unpriced_models
 from gateway.server.configuration import load_config
 from gateway.upstreams import TYPES, adapter_class
 from gateway.upstreams.connections import Connections

@@ -13,7 +13,7 @@ from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.core.jsonio import Json
-from gateway.limits.ledger import THRESHOLDS, Charge, Demand, Minute, OnThreshold, Standing, Threshold, exceeded
+from gateway.limits.ledger import THRESHOLDS, Balance, Charge, Minute, OnThreshold, Reservation, Threshold, exceeded
 from gateway.limits.memory_ledger import DailySpend, MemoryLedger
 
 # The commit of a request's end has released it for all to see, so its settling can wait to share a round.
@@ -26,8 +26,8 @@ _NO_BUDGET = Budget()
 
 class _Take(NamedTuple):
     request_id: str
-    demands: Sequence[Demand]
-    standings: asyncio.Future[list[Standing] | None]  # None where the database is out of reach
+    reservations: Sequence[Reservation]
+    balances: asyncio.Future[list[Balance] | None]  # None where the database is out of reach
 
 
 class _Settlement(NamedTuple):
@@ -54,26 +54,26 @@ class SharedLedger(Channel):
         self._sent_takes: list[_Take] = []
         self._sent_settlements: list[_Settlement] = []
         self._stand_in: MemoryLedger | None = None
-        self._last_seen: dict[Account, tuple[str, Standing]] = {}  # of keys and teams with a budget, with the day
+        self._last_seen: dict[Account, tuple[str, Balance]] = {}  # of keys and teams with a budget, with the day
 
     @property
     def holders(self) -> int:
         return len(self._held)
 
-    async def take(self, request_id: str, demands: Sequence[Demand]) -> list[Standing]:
+    async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
         # Noted first, so that a grant is released even where its answer finds nobody waiting.
         held = self._held.setdefault(request_id, {})
-        for demand in demands:
-            held.setdefault(demand.account, {"is_active": False, "tokens": None, "cost": 0})
-        standings = None if self.is_down and self._serves_alone() else await self._ask(request_id, demands)
-        if standings is None:
+        for reservation in reservations:
+            held.setdefault(reservation.account, {"is_active": False, "tokens": None, "cost": 0})
+        balances = None if self.is_down and self._serves_alone() else await self._ask(request_id, reservations)
+        if balances is None:
             if not self._serves_alone():
                 raise unreachable()
             self._stand_in = self._stand_in or self._ledger_from_last_seen()
-            standings = await self._stand_in.take(request_id, demands)
-            self._note_decision(request_id, demands, standings)
+            balances = await self._stand_in.take(request_id, reservations)
+            self._note_decision(request_id, reservations, balances)
             self.reclaim_later()
-        return standings
+        return balances
 
     def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
         held = self._held.pop(request_id, {})
@@ -85,20 +85,20 @@ class SharedLedger(Channel):
             self._settlements.append(_Settlement(request_id, accounts, charge, list(held)))
             self.send_within(_SETTLING_SECONDS)
 
-    async def standing(self, account: Account) -> Standing:
-        standings = await self._ask("", [Demand(account, Quota())])
-        if standings is None:
+    async def balance(self, account: Account) -> Balance:
+        balances = await self._ask("", [Reservation(account, Quota())])
+        if balances is None:
             raise unreachable()
-        return standings[0]
+        return balances[0]
 
     def compose(self, is_reclaim: bool) -> Json | None:
-        takes = [take for take in self._sent_takes + self._takes if not take.standings.done()]
+        takes = [take for take in self._sent_takes + self._takes if not take.balances.done()]
         self._sent_takes, self._takes = takes[:_MAX_IN_A_ROUND], takes[_MAX_IN_A_ROUND:]
         while self._settlements and len(self._sent_settlements) < _MAX_IN_A_ROUND:
             self._sent_settlements.append(self._settlements.popleft())
         if not (is_reclaim or self._sent_takes or self._sent_settlements):
             return None
-        accounts = [demand.account for take in self._sent_takes for demand in take.demands]
+        accounts = [reservation.account for take in self._sent_takes for reservation in take.reservations]
         for settlement in self._sent_settlements:
             accounts += [*settlement.held, *(account for account, _ in settlement.accounts)]
         return {
@@ -113,13 +113,13 @@ class SharedLedger(Channel):
         was_full = len(self._sent_settlements) == _MAX_IN_A_ROUND
         takes, self._sent_takes, self._sent_settlements, self._stand_in = self._sent_takes, [], [], None
         for take, shown in zip(takes, answer["standings"], strict=True):
-            standings = [_decode_standing(each) for each in shown]
-            self._note_decision(take.request_id, take.demands, standings)
-            for demand, standing in zip(take.demands, standings, strict=True):
-                if demand.quota.budget and not demand.account.user:
-                    self._last_seen[demand.account] = timestamp()[:10], standing
-            if not take.standings.done():
-                take.standings.set_result(standings)
+            balances = [_decode_balance(each) for each in shown]
+            self._note_decision(take.request_id, take.reservations, balances)
+            for reservation, balance in zip(take.reservations, balances, strict=True):
+                if reservation.quota.budget and not reservation.account.user:
+                    self._last_seen[reservation.account] = timestamp()[:10], balance
+            if not take.balances.done():
+                take.balances.set_result(balances)
         for row in answer["thresholds"]:
             account = Account(row["owner"], row["name"], row["user_digest"])
             self._on_threshold(Threshold(account, row["period"], row["percent"], float(row["budget"])))
@@ -133,33 +133,33 @@ class SharedLedger(Channel):
             self._sent_settlements = []  # a value that the database refuses would fail every later round too
         takes, self._sent_takes, self._takes = self._sent_takes + self._takes, [], []
         for take in takes:
-            if not take.standings.done():
-                take.standings.set_result(None)
+            if not take.balances.done():
+                take.balances.set_result(None)
 
-    def _ask(self, request_id: str, demands: Sequence[Demand]) -> asyncio.Future[list[Standing] | None]:
-        self._takes.append(_Take(request_id, demands, self._loop.create_future()))
+    def _ask(self, request_id: str, reservations: Sequence[Reservation]) -> asyncio.Future[list[Balance] | None]:
+        self._takes.append(_Take(request_id, reservations, self._loop.create_future()))
         self.send_soon()
-        return self._takes[-1].standings
+        return self._takes[-1].balances
 
     def _encode_take(self, take: _Take) -> Json:
         has_reserved = any(holding["cost"] for holding in self._held.get(take.request_id, {}).values())
         return {
             "request_id": take.request_id,
-            "has_cost": has_reserved or any(demand.billed for demand in take.demands),
-            "demands": [_encode_demand(demand) for demand in take.demands],
+            "has_cost": has_reserved or any(reservation.billed for reservation in take.reservations),
+            "demands": [_encode_reservation(reservation) for reservation in take.reservations],
         }
 
-    def _note_decision(self, request_id: str, demands: Sequence[Demand], standings: list[Standing]) -> None:
+    def _note_decision(self, request_id: str, reservations: Sequence[Reservation], balances: list[Balance]) -> None:
         held = self._held.get(request_id)
-        if held is None or any(map(exceeded, demands, standings)):
+        if held is None or any(map(exceeded, reservations, balances)):
             return
-        for demand in demands:
-            holding = held[demand.account]
-            holding["is_active"] |= demand.is_start
-            if demand.tokens is not None and demand.quota.tokens_per_minute:
-                holding["tokens"] = demand.tokens
-            if demand.cost is not None:
-                holding["cost"] = min(demand.cost, _MAX_COST)
+        for reservation in reservations:
+            holding = held[reservation.account]
+            holding["is_active"] |= reservation.is_start
+            if reservation.tokens is not None and reservation.quota.tokens_per_minute:
+                holding["tokens"] = reservation.tokens
+            if reservation.cost is not None:
+                holding["cost"] = min(reservation.cost, _MAX_COST)
 
     def _holdings(self) -> list[Json]:
         return [
@@ -171,9 +171,9 @@ class SharedLedger(Channel):
     def _ledger_from_last_seen(self) -> MemoryLedger:
         """So that an outage does not refill a budget. Its thresholds are announced once the database is back."""
         ledger = MemoryLedger(_no_spend, on_threshold=lambda threshold: None)
-        for account, (day, standing) in self._last_seen.items():
-            ledger.add_spend(account, f"{day[:8]}00", standing.spent_this_month - standing.spent_today)
-            ledger.add_spend(account, day, standing.spent_today)
+        for account, (day, balance) in self._last_seen.items():
+            ledger.add_spend(account, f"{day[:8]}00", balance.spent_this_month - balance.spent_today)
+            ledger.add_spend(account, day, balance.spent_today)
         return ledger
 
 
@@ -190,16 +190,16 @@ def _encode_budget(account: Account, quota: Quota) -> Json:
     return _encode_account(account) | {"day_budget": budget.day, "month_budget": budget.month}
 
 
-def _encode_demand(demand: Demand) -> Json:
-    quota = demand.quota
-    return _encode_budget(demand.account, quota) | {
+def _encode_reservation(reservation: Reservation) -> Json:
+    quota = reservation.quota
+    return _encode_budget(reservation.account, quota) | {
         "max_concurrency": quota.max_concurrency,
         "requests_per_minute": quota.requests_per_minute,
         "tokens_per_minute": quota.tokens_per_minute,
-        "is_start": demand.is_start,
-        "tokens": demand.tokens,
-        "cost": None if demand.cost is None else min(demand.cost, _MAX_COST),
-        "billed": min(demand.billed, _MAX_COST),
+        "is_start": reservation.is_start,
+        "tokens": reservation.tokens,
+        "cost": None if reservation.cost is None else min(reservation.cost, _MAX_COST),
+        "billed": min(reservation.billed, _MAX_COST),
     }
 
 
@@ -218,5 +218,5 @@ def _encode_settlement(settlement: _Settlement) -> Json:
     }
 
 
-def _decode_standing(row: Json) -> Standing:
-    return Standing(requests=Minute(**row.pop("requests")), tokens=Minute(**row.pop("tokens")), **row)
+def _decode_balance(row: Json) -> Balance:
+    return Balance(requests=Minute(**row.pop("requests")), tokens=Minute(**row.pop("tokens")), **row)

@@ -10,8 +10,8 @@ from gateway.core.jsonio import Json
 from gateway.keys.editor import COMMAND_ONLY_RULES, Author, Edited, KeyEditor
 from gateway.keys.listing import describe
 from gateway.keys.rules import nodes_of_json, nodes_of_yaml, refusal
-from gateway.server.admin import read_keys, service_of
-from gateway.server.state import Gateway
+from gateway.pipeline.key_service import read_keys, service_of
+from gateway.pipeline.state import Gateway
 
 _KEYS_PER_PAGE = 50
 _FIELDS = ("team", "expires")  # the other rules share one box of YAML

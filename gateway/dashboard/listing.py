@@ -8,8 +8,8 @@ from gateway.audit.times import parse_time
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
 from gateway.dashboard.rendering import brief_time
+from gateway.pipeline.state import Gateway
 from gateway.routing.catalog import named_in
-from gateway.server.state import Gateway
 
 _ROWS_PER_PAGE = 50
 _SUGGESTED_MANAGED_KEYS = 500
@@ -20,7 +20,7 @@ _CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": LACKABLE}
 def known_names(gateway: Gateway) -> dict[str, list[str]]:
     """Suggestions for the filters."""
     config = gateway.config
-    newest_managed = islice(reversed(gateway.access.keyring.managed.by_name), _SUGGESTED_MANAGED_KEYS)
+    newest_managed = islice(reversed(gateway.keyring.managed.by_name), _SUGGESTED_MANAGED_KEYS)
     return {
         "key": [key.name for key in config.keys or ()] + sorted(newest_managed),
         "team": [team.name for team in config.teams],

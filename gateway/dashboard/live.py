@@ -4,10 +4,9 @@ import time
 from typing import NamedTuple
 
 from gateway.core.jsonio import Json
+from gateway.pipeline.state import Gateway
 from gateway.routing.backend import Backend
-from gateway.routing.evidence import MAX_FAILURES, Trouble
-from gateway.routing.health import FAILURES_TO_REST
-from gateway.server.state import Gateway
+from gateway.routing.health import FAILURES_TO_REST, MAX_FAILURES, Incident
 
 FRESH_SECONDS = 30  # for how long an answer or a check says anything about the present
 _FAILURE_MINUTES = 5
@@ -30,7 +29,7 @@ def panel(gateway: Gateway) -> Json:
 
 
 def describe(backend: Backend, now: float) -> Json:
-    upstream, failures = backend.upstream, backend.evidence.failures
+    upstream, failures = backend.upstream, backend.observed.failures
     recent = len(_failures_after(backend, now - _FAILURE_MINUTES * 60))
     return _verdict(backend, now)._asdict() | {
         "name": upstream.name,
@@ -49,20 +48,20 @@ def describe(backend: Backend, now: float) -> Json:
 
 def _verdict(backend: Backend, now: float) -> Verdict:
     """The worst thing that is still known to be so."""
-    evidence, resting = backend.evidence, backend.health.state
-    answered = f"answered {_ago(evidence.answered_at, now)}" if evidence.answered_at > 0 else ""
-    has_answered = now - evidence.answered_at < FRESH_SECONDS
-    is_checked = now - evidence.checked_at < FRESH_SECONDS
-    if (check := evidence.failed_check) and is_checked and evidence.checked_at > evidence.answered_at:
+    observed, resting = backend.observed, backend.health.state
+    answered = f"answered {_ago(observed.answered_at, now)}" if observed.answered_at > 0 else ""
+    has_answered = now - observed.answered_at < FRESH_SECONDS
+    is_checked = now - observed.checked_at < FRESH_SECONDS
+    if (check := observed.failed_check) and is_checked and observed.checked_at > observed.answered_at:
         return Verdict("down", f"for {_span(now - check.at)}: it {check.message}")
 
-    in_a_row = _failures_after(backend, evidence.answered_at)
+    in_a_row = _failures_after(backend, observed.answered_at)
     streak = f"{_counted(len(in_a_row))} in a row" if len(in_a_row) > 1 else "its last request failed"
     if resting == "resting":
         return Verdict("resting", streak)
     if in_a_row and not (has_answered and len(in_a_row) < FAILURES_TO_REST):
         last = in_a_row[-1]
-        if last.is_unreachable and evidence.checked_at > last.at and is_checked and not check:
+        if last.is_unreachable and observed.checked_at > last.at and is_checked and not check:
             return Verdict("no recent traffic", "it can be reached again")
         if now - last.at < _FAILURE_MINUTES * 60:
             return Verdict("failing", f"for {_span(now - in_a_row[0].at)}: {streak}")
@@ -79,8 +78,8 @@ def _verdict(backend: Backend, now: float) -> Verdict:
     return Verdict("no recent traffic", answered)
 
 
-def _failures_after(backend: Backend, moment: float) -> list[Trouble]:
-    return [failure for failure in backend.evidence.failures if failure.at > moment]
+def _failures_after(backend: Backend, moment: float) -> list[Incident]:
+    return [failure for failure in backend.observed.failures if failure.at > moment]
 
 
 def _counted(failures: int) -> str:

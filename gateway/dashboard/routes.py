@@ -16,7 +16,8 @@ from gateway.dashboard import conversation, keys, listing, live, overview
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
 from gateway.dashboard.sessions import SESSION_SECONDS, Sessions, cookie_name, refuse_other_sites
-from gateway.server.state import Gateway
+from gateway.pipeline.features import Feature
+from gateway.pipeline.state import Gateway
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -35,10 +36,10 @@ _READS_AT_ONCE = 2
 _MAX_FORM_BYTES = 64 * 1024
 
 
-class Dashboard:
+class Dashboard(Feature):
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._sessions = Sessions(gateway.access, gateway.peers.sign_ins if gateway.peers else None)
+        super().__init__(gateway)
+        self._sessions = Sessions(gateway.access, gateway.keyring, gateway.peers.sign_ins if gateway.peers else None)
         gateway.before_keys_change.append(self._sessions.end_lapsed)
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
@@ -66,7 +67,7 @@ class Dashboard:
         gateway = self._gateway
         path = [_valid(part) for part in request.path.split("/")[2:] if part]
         refuse_other_sites(request)
-        if request.method == "POST" and gateway.access.keyring.is_required:
+        if request.method == "POST" and gateway.keyring.is_required:
             form = await self._read_form(request)
             if path == ["keys"] and "action" in form:
                 return await self._change_key(request, frame, form)

@@ -14,7 +14,8 @@ from gateway.audit.store import StoreError
 from gateway.cluster.interface import SignIns
 from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
-from gateway.server.access import Access
+from gateway.keys.keyring import Keyring
+from gateway.pipeline.access import Access
 
 SESSION_SECONDS = 12 * 3600
 _MAX_SESSIONS = 1000
@@ -25,8 +26,9 @@ _MAX_COOKIES = 8
 class Sessions:
     """A cookie is a random number, so it is no use as a key. Only this process knows it, unless it is `shared`."""
 
-    def __init__(self, access: Access, shared: SignIns | None) -> None:
+    def __init__(self, access: Access, keyring: Keyring, shared: SignIns | None) -> None:
         self._access = access
+        self._keyring = keyring
         self._shared = shared
         # Those opened or seen here, by the cookie's digest: the key's digest, and when it ends.
         self._open: dict[str, tuple[str, float]] = {}
@@ -35,7 +37,7 @@ class Sessions:
 
     async def admit(self, request: web.Request) -> Key | None:
         """The viewer's key, or None where there are no keys. Raises for anyone who may not look."""
-        if not self._access.keyring.is_required:
+        if not self._keyring.is_required:
             if not _is_local(request):
                 raise ApiError(
                     403,
@@ -44,7 +46,7 @@ class Sessions:
                 )
             return None
         if _shows_key(request):
-            return _admin(self._access.key_of(request))
+            return _admin((await self._access.authenticate(request.headers)).key)
         for cookie in _cookies(request):
             if key := await self._holder_of(cookie):
                 return key
@@ -53,8 +55,8 @@ class Sessions:
     async def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
-        self._access.keyring.require_verifiable(digest)
-        _admin(self._access.keyring.by_digest(digest))
+        self._keyring.require_verifiable(digest)
+        _admin(self._keyring.by_digest(digest))
         cookie = secrets.token_urlsafe(32)
         if self._shared:
             await self._shared.add(cookie, digest, SESSION_SECONDS)
@@ -64,7 +66,7 @@ class Sessions:
     def end_lapsed(self) -> None:
         """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
         for cookie_digest, (digest, _) in list(self._open.items()):
-            key = self._access.keyring.by_digest(digest)
+            key = self._keyring.by_digest(digest)
             if key is None or "admin" not in key.roles:
                 self._end(cookie_digest)
         if self._ended:
@@ -103,8 +105,8 @@ class Sessions:
             if found:
                 self._remember(cookie, found)
         digest, ends_at = self._open.get(key_digest(cookie), ("", 0))
-        self._access.keyring.require_verifiable(digest)
-        key = self._access.keyring.by_digest(digest)
+        self._keyring.require_verifiable(digest)
+        key = self._keyring.by_digest(digest)
         if key and "admin" in key.roles and ends_at >= time.time():
             return key
         if digest:

@@ -1,37 +1,31 @@
 """What clients speak. Each API is one file or folder, and one line here for each of its routes."""
 
+import functools
 from pkgutil import resolve_name
 
-from gateway.dialects import goinfer
-from gateway.dialects.anthropic.dialect import CountTokens, Messages
 from gateway.dialects.base import Dialect
-from gateway.dialects.openai import ChatCompletions, Completions, Embeddings
-from gateway.dialects.responses.dialect import Responses
 
-ROUTES: dict[str, type[Dialect]] = {
-    "/v1/chat/completions": ChatCompletions,
-    "/v1/completions": Completions,
-    "/v1/embeddings": Embeddings,
-    "/v1/responses": Responses,
-    "/v1/messages": Messages,
-    "/v1/messages/count_tokens": CountTokens,
-    "/goinfer/completion": goinfer.Completion,
+# A dialect that is given by its name is imported when its route is first called.
+ROUTES: dict[str, type[Dialect] | str] = {
+    "/v1/chat/completions": "gateway.dialects.openai:ChatCompletions",
+    "/v1/completions": "gateway.dialects.openai:Completions",
+    "/v1/embeddings": "gateway.dialects.openai:Embeddings",
+    "/v1/responses": "gateway.dialects.responses.dialect:Responses",
+    "/v1/messages": "gateway.dialects.anthropic.dialect:Messages",
+    "/v1/messages/count_tokens": "gateway.dialects.anthropic.dialect:CountTokens",
+    "/v1/rerank": "gateway.dialects.rerank:Rerank",
+    "/v1/audio/transcriptions": "gateway.dialects.audio:Transcriptions",
+    "/v1/audio/translations": "gateway.dialects.audio:Translations",
+    "/v1/audio/speech": "gateway.dialects.audio:Speech",
+    "/v1/images/generations": "gateway.dialects.images:Generations",
+    "/goinfer/completion": "gateway.dialects.goinfer:Completion",
+    "/infill": "gateway.dialects.llamacpp:Infill",
+    "/tokenize": "gateway.dialects.llamacpp:Tokenize",
+    "/detokenize": "gateway.dialects.llamacpp:Detokenize",
 }
-# These are imported when they are first called.
-LAZY_ROUTES = {
-    "/v1/rerank": "rerank:Rerank",
-    "/v1/audio/transcriptions": "audio:Transcriptions",
-    "/v1/audio/translations": "audio:Translations",
-    "/v1/audio/speech": "audio:Speech",
-    "/v1/images/generations": "images:Generations",
-    "/infill": "llamacpp:Infill",
-    "/tokenize": "llamacpp:Tokenize",
-    "/detokenize": "llamacpp:Detokenize",
-}
+_imported = functools.cache(resolve_name)
 
 
-def dialect_at(path: str) -> type[Dialect] | None:
-    if path in LAZY_ROUTES:
-        dialect: type[Dialect] = resolve_name(f"gateway.dialects.{LAZY_ROUTES[path]}")
-        return dialect
-    return ROUTES.get(path)
+def dialect_at(route: str) -> type[Dialect]:
+    dialect = ROUTES[route]
+    return _imported(dialect) if isinstance(dialect, str) else dialect

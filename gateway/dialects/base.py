@@ -18,8 +18,6 @@ class Dialect:
 
     # Fields that clients resend from turn to turn, which the log stores once.
     repeated_fields: ClassVar[tuple[str, ...]] = ()
-    # A GET route that cancels all of the key's running requests in this dialect.
-    abort_route: ClassVar[str | None] = None
     # Headers that start with this are a part of the request, for an upstream that speaks the same API.
     header_prefix: ClassVar[str | None] = None
     # Lists that `limits.max_messages` bounds.

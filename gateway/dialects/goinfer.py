@@ -33,7 +33,6 @@ _DEFAULTS = {"n_predict": 512, "top_k": 40, "top_p": 0.95, "temperature": 0.2, "
 
 class Completion(Dialect):
     repeated_fields = ("prompt", "template")
-    abort_route = "/goinfer/completion/abort"
 
     def __init__(self, request_id: str) -> None:
         super().__init__(request_id)

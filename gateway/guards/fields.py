@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 from gateway.audit.body import Digest
 from gateway.core.jsonio import Json, dumps
 
-# These only decide what is remembered as one piece. Every other field is searched too.
+# These only decide what is remembered as one fragment. Every other field is searched too.
 _RESENT = frozenset(("messages", "input", "prompt", "system", "instructions", "tools", "documents", "input_extra"))
 _SEED = secrets.randbits(64)
 
@@ -20,7 +20,7 @@ def quick_digests(encodings: Iterable[bytes]) -> list[Digest]:
     return list(map(xxh3_128_digest, encodings, repeat(_SEED)))
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A part of a request that is likely to come again, such as a message."""
 
     value: object
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     size: int | None
 
     @classmethod
-    def of(cls, value: object) -> "Piece":
+    def of(cls, value: object) -> "Fragment":
         try:
             encoded = dumps(value)
         except (TypeError, UnicodeEncodeError):
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 class Field(NamedTuple):
     name: str | None  # None for the rest, which also holds the names of all fields
-    pieces: list[Any]
+    fragments: list[Any]
 
 
 def fields_of(body: Json) -> Iterator[Field]:

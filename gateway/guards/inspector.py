@@ -11,12 +11,12 @@ from gateway.audit.recorder import Recorder
 from gateway.config.schema import Guard, Key
 from gateway.core.call import Call
 from gateway.core.encoded_messages import EncodedMessages, snapshots_of
+from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
-from gateway.guards.fields import Piece, fields_of, quick_digests
+from gateway.core.pacing import Pacer, in_thread
+from gateway.guards.fields import Fragment, fields_of, quick_digests
 from gateway.guards.scanner import NOTHING, Hits, Scanner
 from gateway.guards.verdict import Hit, guards_for, strictest
-from gateway.routing.policy import blocked_by_guard
-from gateway.server.pacing import Pacer, beside_the_loop
 
 MAX_POSITIONS = 20  # for each guard and detector, so that no flood of one finding crowds out another
 
@@ -39,7 +39,7 @@ class Inspector:
         names = {finding.guard for finding in findings}
         if guard := strictest([guard for guard in guards if guard.name in names]):
             if guard.action == "block":
-                raise blocked_by_guard(guard.name, f"blocked this request: {_describe(guard, findings)}")
+                raise _refusal(guard, findings)
             call.kept_private_by = guard.name
 
 
@@ -72,42 +72,42 @@ class _Search:
         if translated:
             elsewhere |= await self._fields(translated, {}, conversation)
         if headers:
-            elsewhere |= await self._one(Piece.of(dict(headers)))
+            elsewhere |= await self._one(Fragment.of(dict(headers)))
         if call.upload:
-            elsewhere |= await self._one(Piece(call.upload, None, None))
+            elsewhere |= await self._one(Fragment(call.upload, None, None))
         return in_messages, elsewhere
 
     async def _fields(self, body: Json, digests: dict[str, Digest | list[Digest]], searched: list[Any]) -> Hits:
         found = NOTHING
-        for name, pieces in fields_of(body):
-            if pieces is not searched:
+        for name, fragments in fields_of(body):
+            if fragments is not searched:
                 known = digests.get(name, []) if name else []
-                found = found.union(*await self._each(pieces, known if isinstance(known, list) else [known]))
+                found = found.union(*await self._each(fragments, known if isinstance(known, list) else [known]))
         return found
 
     async def _each(self, values: list[Any], digests: Sequence[Digest]) -> list[Hits]:
         if len(digests) != len(values):
-            return [await self._one(Piece.of(value)) for value in values]
+            return [await self._one(Fragment.of(value)) for value in values]
         found: list[Any] = self._scanner.recall_recent(digests)
         for place in list(compress(count(), map(is_, found, repeat(None)))):  # those that are not remembered
-            found[place] = await self._one(self._piece(values[place], digests[place]))
+            found[place] = await self._one(self._fragment(values[place], digests[place]))
         return found
 
-    def _piece(self, value: object, digest: Digest) -> Piece:
-        return Piece(value, digest, len(self._logged.pieces[digest]))
+    def _fragment(self, value: object, digest: Digest) -> Fragment:
+        return Fragment(value, digest, len(self._logged.pieces[digest]))
 
-    async def _one(self, piece: Piece) -> Hits:
+    async def _one(self, fragment: Fragment) -> Hits:
         scanner = self._scanner
-        await self._pacer.give_way()
-        if piece.size is not None and piece.size <= scanner.quick_bytes:
-            return scanner.scan(piece)
-        if (known := scanner.recall(piece.digest)) is not None:
+        await self._pacer.yield_if_due()
+        if fragment.size is not None and fragment.size <= scanner.quick_bytes:
+            return scanner.scan(fragment)
+        if (known := scanner.recall(fragment.digest)) is not None:
             return known
         # Step by step, so that large requests take turns, and one that is cancelled stops.
-        found, steps = NOTHING, scanner.steps(piece.value)
-        while (hits := await beside_the_loop(next, steps, None)) is not None:
+        found, steps = NOTHING, scanner.steps(fragment.value)
+        while (hits := await in_thread(next, steps, None)) is not None:
             found |= hits
-        return scanner.remember(piece.digest, found)
+        return scanner.remember(fragment.digest, found)
 
 
 def _findings(guards: list[Guard], in_messages: list[Hits], elsewhere: Hits) -> Iterator[Finding]:
@@ -122,7 +122,9 @@ def _findings(guards: list[Guard], in_messages: list[Hits], elsewhere: Hits) -> 
             yield from (Finding(guard.name, hit.detector, guard.action, place) for place in places)
 
 
-def _describe(guard: Guard, findings: list[Finding]) -> str:
+def _refusal(guard: Guard, findings: list[Finding]) -> ApiError:
+    """It quotes nothing of the request, since any part could be what the guard found."""
     first = next(finding for finding in findings if finding.guard == guard.name)
     where = "outside the messages" if first.position is None else f"in message {first.position}, counting from 0"
-    return f"its `{first.detector}` detector matched {where}"
+    message = f"The guard '{guard.name}' blocked this request: its `{first.detector}` detector matched {where}"
+    return ApiError(403, message, "blocked_by_guard")

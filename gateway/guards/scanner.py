@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gateway.audit.body import Digest
 from gateway.config.schema import Guard
 from gateway.guards.detectors import BUILT_IN
-from gateway.guards.fields import Piece
+from gateway.guards.fields import Fragment
 from gateway.guards.patterns import compiled
 from gateway.guards.texts import readings_of, windows_of
 from gateway.guards.verdict import Hit
@@ -31,7 +31,7 @@ class Scanner:
         ]
         self._patterns = [(compiled(each), Hit(guard.name, PATTERN)) for guard in guards for each in guard.pattern]
         instructions = sum(pattern.programsize for pattern, _ in self._patterns)
-        # A piece of up to this size takes only milliseconds, whatever it holds.
+        # A fragment of up to this size takes only milliseconds, whatever it holds.
         self.quick_bytes: int = min(_QUICK_BYTES, _QUICK_STEPS // max(instructions, 1))
         self._recent: dict[Digest | None, Hits] = {}
         self._older: dict[Digest | None, Hits] = {}
@@ -42,10 +42,10 @@ class Scanner:
         for window in windows_of(value):
             yield (found := found | self._new_in(window, found))
 
-    def scan(self, piece: Piece) -> Hits:
+    def scan(self, fragment: Fragment) -> Hits:
         """In one go."""
-        hits = self.recall(piece.digest)
-        return self.remember(piece.digest, NOTHING.union(*self.steps(piece.value))) if hits is None else hits
+        hits = self.recall(fragment.digest)
+        return self.remember(fragment.digest, NOTHING.union(*self.steps(fragment.value))) if hits is None else hits
 
     def recall_recent(self, digests: Sequence[Digest]) -> list[Hits | None]:
         return list(map(self._recent.get, digests))

@@ -9,6 +9,7 @@ from gateway.audit.record import timestamp
 from gateway.config.schema import Config, key_digest
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
+from gateway.keys.keyring import keeps_content
 from gateway.keys.rules import SECRET_SETTINGS, Nodes, read_rules, refusal, require_rule
 from gateway.keys.store import KeyChange, KeyStore, Secret, StoredKey
 
@@ -148,9 +149,8 @@ class KeyEditor:
             raise ApiError(403, message, "not_over_http")
 
     def _keeps_bodies(self, rules: Json) -> bool:
-        of_team = next((team.bodies for team in self._config.teams if team.name == rules.get("team")), None)
-        choices = [choice for choice in (rules.get("bodies"), of_team) if choice is not None]
-        return all(choices) if choices else self._config.audit.bodies
+        team = next((team for team in self._config.teams if team.name == rules.get("team")), None)
+        return keeps_content(rules.get("bodies"), team, self._config)
 
 
 def _renewed(former: tuple[Secret, ...], secret: str, grace: float) -> tuple[Secret, ...]:

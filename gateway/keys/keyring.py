@@ -1,16 +1,14 @@
 """The keys that clients may use, and their teams."""
 
 import time
-from typing import NamedTuple
+from typing import Literal
 
 from gateway.config.schema import Config, Key, Rules, Team, expiry_of, key_digest
 from gateway.core.errors import ApiError
 from gateway.keys.managed import ManagedKeys
+from gateway.keys.principal import Principal
 
-
-class Credential(NamedTuple):
-    key: Key
-    digest: str  # of the secret that was shown; a key can have several
+LAPSES = {"disabled": "is disabled", "expired": "has expired"}
 
 
 class KeyRefused(ApiError):
@@ -32,14 +30,25 @@ class Keyring:
         self._by_digest = {digest: key for key in config.keys or () for digest in key.digests}
         self._teams = {team.name: team for team in config.teams}
 
-    def find(self, secret: str) -> Credential | None:
+    def find(self, secret: str) -> Principal | None:
         """Raises `KeyRefused` for the secret of a key that may not be used."""
         # Digests are compared, not secrets, so the time that a lookup takes tells nothing useful.
         key, problem = self._look_up(digest := key_digest(secret))
         self.require_verifiable(digest)
         if key and problem:
             raise KeyRefused(key, problem)
-        return Credential(key, digest) if key else None
+        return Principal(key, digest) if key else None
+
+    def confirm(self, principal: Principal) -> Principal:
+        """For work that was accepted earlier: the principal with its present rules, if it would still be accepted."""
+        if principal.key is None:
+            if self.is_required:
+                raise ApiError(401, "An API key is needed", "invalid_api_key")
+            return principal
+        self.require_verifiable(principal.digest)
+        if problem := self.problem_with(principal):
+            raise KeyRefused(principal.key, problem)
+        return principal._replace(key=self.current(principal.key))
 
     def require_verifiable(self, digest: str) -> None:
         if self.managed.is_cut_off and digest in self.managed.by_digest:
@@ -51,10 +60,10 @@ class Keyring:
         key, problem = self._look_up(digest)
         return None if problem else key
 
-    def problem_with(self, credential: Credential) -> str | None:
+    def problem_with(self, principal: Principal) -> str | None:
         """Why a secret that was accepted no longer is."""
-        key, problem = self._look_up(credential.digest)
-        return problem if key and key.name == credential.key.name else "The key was removed"
+        key, problem = self._look_up(principal.digest)
+        return problem if key and key.name == principal.key_name else "The key was removed"
 
     def current(self, key: Key) -> Key:
         """The key with the rules that it has now."""
@@ -75,25 +84,32 @@ class Keyring:
     def _look_up(self, digest: str) -> tuple[Key | None, str | None]:
         """Whose secret it is, and why it may not be used."""
         if key := self._by_digest.get(digest):
-            return key, self._lapse_of(key)
+            return key, self._problem_of(key)
         managed = self.managed.by_digest.get(digest)
         if managed is None:
             return None, None
         if managed.key.name in self._by_name:  # made by a command that read another version of the file
             return managed.key, "The API key has the name of a key in the gateway's file"
-        return managed.key, managed.problem_with(digest) or self._lapse_of(managed.key)
+        return managed.key, managed.problem_with(digest) or self._problem_of(managed.key)
 
-    def _lapse_of(self, key: Key) -> str | None:
-        if key.team is None:
-            return None if key.enabled and not key.expires else _lapse(key, "The API key")
-        if key.team not in self._teams:
+    def _problem_of(self, key: Key) -> str | None:
+        team = self.team_of(key)
+        if key.team is not None and team is None:
             return "The API key's team no longer exists"
-        return _lapse(key, "The API key") or _lapse(self._teams[key.team], "The API key's team")
+        if lapse := lapse_of(key):
+            return f"The API key {LAPSES[lapse]}"
+        if team and (lapse := lapse_of(team)):
+            return f"The API key's team {LAPSES[lapse]}"
+        return None
 
 
-def _lapse(rules: Rules, subject: str) -> str | None:
+def lapse_of(rules: Rules) -> Literal["disabled", "expired"] | None:
     if not rules.enabled:
-        return f"{subject} is disabled"
-    if rules.expires and time.time() >= expiry_of(rules.expires):
-        return f"{subject} has expired"
-    return None
+        return "disabled"
+    return "expired" if rules.expires and time.time() >= expiry_of(rules.expires) else None
+
+
+def keeps_content(keys_choice: bool | None, team: Team | None, config: Config) -> bool:
+    """A key's `bodies` and its team's overrule the file's, and either can say no."""
+    choices = {keys_choice, team.bodies if team else None} - {None}
+    return all(choices) if choices else config.audit.bodies

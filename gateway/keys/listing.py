@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from gateway.audit.record import timestamp
 from gateway.audit.store import KeyActivity
-from gateway.config.schema import Config, Key, Rules, expiry_of
+from gateway.config.schema import Config, Key
 from gateway.core.jsonio import Json
+from gateway.keys.keyring import lapse_of
 from gateway.keys.managed import ManagedKey
 from gateway.keys.rules import rules_of
 from gateway.keys.store import StoredKey
@@ -39,16 +40,10 @@ def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivit
 
 
 def _state(key: Key, config: Config) -> str:
-    if lapse := _lapse(key):
+    if lapse := lapse_of(key):
         return lapse
     if key.team is None:
         return "active"
     team = next((team for team in config.teams if team.name == key.team), None)
-    lapse = _lapse(team) if team else "gone"
-    return f"team_{lapse}" if lapse else "active"
-
-
-def _lapse(rules: Rules) -> str | None:
-    if not rules.enabled:
-        return "disabled"
-    return "expired" if rules.expires and time.time() >= expiry_of(rules.expires) else None
+    teams_lapse = lapse_of(team) if team else "gone"
+    return f"team_{teams_lapse}" if teams_lapse else "active"

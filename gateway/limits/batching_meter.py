@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from gateway.core.call import Call
-from gateway.limits.ledger import Charge, Demand, exceeded
+from gateway.limits.ledger import Charge, Reservation, exceeded
 from gateway.limits.meter import Meter, combined
 
 
@@ -16,7 +16,7 @@ class BatchingMeter(Meter):
     """
 
     _steps: Sequence[Callable[[], Awaitable[None]]] = ()  # that were put off
-    _wanted: Sequence[Demand] = ()  # by those steps
+    _wanted: Sequence[Reservation] = ()  # by those steps
 
     @property
     def has_deferred(self) -> bool:
@@ -24,7 +24,7 @@ class BatchingMeter(Meter):
 
     async def admit(self, is_body_here: bool = False) -> None:
         if is_body_here:
-            self._put_off(super().admit, self._owners.start_demands)
+            self._put_off(super().admit, self._owners.start_reservations)
         else:
             await super().admit()
 
@@ -32,7 +32,7 @@ class BatchingMeter(Meter):
         if self._deferred:  # which joins the later steps anyway
             await super().admit_call(call, end_user)
             return
-        self._put_off(partial(super().admit_call, call, end_user), self._call_demands(call, end_user))
+        self._put_off(partial(super().admit_call, call, end_user), self._call_reservations(call, end_user))
         if self._steps and not (call.operation.is_billed and self.has_budget):
             await self._take_together(())
 
@@ -41,7 +41,7 @@ class BatchingMeter(Meter):
             await super().take_deferred()
 
     async def reserve(self, billed: float, likely: float) -> None:
-        if not (self._steps and await self._take_together(self._budget_demands(billed, likely))):
+        if not (self._steps and await self._take_together(self._budget_reservations(billed, likely))):
             await super().reserve(billed, likely)
 
     async def catch_up(self) -> None:
@@ -52,22 +52,22 @@ class BatchingMeter(Meter):
         self._pop_steps()  # they refer to the meter, and that cycle would keep the request's body in memory
         super().settle(charge)
 
-    def _put_off(self, step: Callable[[], Awaitable[None]], demands: Sequence[Demand]) -> None:
-        if demands or self._steps:
-            self._steps, self._wanted = (*self._steps, step), combined(self._wanted, demands)
+    def _put_off(self, step: Callable[[], Awaitable[None]], reservations: Sequence[Reservation]) -> None:
+        if reservations or self._steps:
+            self._steps, self._wanted = (*self._steps, step), combined(self._wanted, reservations)
 
     def _pop_steps(self) -> Sequence[Callable[[], Awaitable[None]]]:
         steps, self._steps, self._wanted = self._steps, (), ()
         return steps
 
-    async def _take_together(self, more: Sequence[Demand]) -> bool:
+    async def _take_together(self, more: Sequence[Reservation]) -> bool:
         """Says whether `more` was granted too. Where it was not, the steps have been taken without it."""
-        demands, steps = combined(self._wanted, more), self._pop_steps()
-        standings = await self._ledger.take(self._request_id, demands)
-        if any(map(exceeded, demands, standings)):
+        reservations, steps = combined(self._wanted, more), self._pop_steps()
+        balances = await self._ledger.take(self._request_id, reservations)
+        if any(map(exceeded, reservations, balances)):
             for step in steps:
                 await step()
             return False
-        for demand, standing in zip(demands, standings, strict=True):
-            self._show(demand, standing, is_granted=True)
+        for reservation, balance in zip(reservations, balances, strict=True):
+            self._show(reservation, balance, is_granted=True)
         return True

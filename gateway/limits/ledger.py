@@ -11,7 +11,7 @@ Limit = Literal["requests_per_minute", "max_concurrency", "tokens_per_minute", "
 THRESHOLDS = (80, 100)  # percent of a budget
 
 
-class Demand(NamedTuple):
+class Reservation(NamedTuple):
     """What a request wants from one account. Each part counts only where the quota has a limit for it."""
 
     account: Account
@@ -30,8 +30,8 @@ class Minute(NamedTuple):
     empties_in: float = 0
 
 
-class Standing(NamedTuple):
-    """An account's counts, without the demand that is being decided."""
+class Balance(NamedTuple):
+    """An account's counts, without the reservation that is being decided."""
 
     active: int = 0
     requests: Minute = Minute()
@@ -63,46 +63,46 @@ OnThreshold = Callable[[Threshold], None]
 
 
 class Ledger(Protocol):
-    async def take(self, request_id: str, demands: Sequence[Demand]) -> list[Standing]:
-        """Grant all the demands in one step, unless `exceeded` objects to one. Returns what it was shown for each."""
+    async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
+        """Grant them all in one step, unless `exceeded` objects to one. Returns the balance that each one met."""
 
     def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
         """Release all that the request holds, and charge the accounts. It does not wait, so nothing can skip it."""
 
-    async def standing(self, account: Account) -> Standing: ...
+    async def balance(self, account: Account) -> Balance: ...
 
 
-def exceeded(demand: Demand, standing: Standing) -> Limit | None:
-    """The limit that keeps a demand from being granted.
+def exceeded(reservation: Reservation, balance: Balance) -> Limit | None:
+    """The limit that keeps a reservation from being granted.
 
     Tokens and cost are granted while what is used and reserved is under the limit, however much is asked for. So one
     large request can always run, and a burst overshoots by no more than one request.
     """
-    quota = demand.quota
-    if demand.is_start and quota.requests_per_minute and standing.requests.used >= quota.requests_per_minute:
+    quota = reservation.quota
+    if reservation.is_start and quota.requests_per_minute and balance.requests.used >= quota.requests_per_minute:
         return "requests_per_minute"
-    if demand.is_start and quota.max_concurrency and standing.active >= quota.max_concurrency:
+    if reservation.is_start and quota.max_concurrency and balance.active >= quota.max_concurrency:
         return "max_concurrency"
-    tokens = standing.tokens.used + standing.reserved_tokens
-    if demand.tokens is not None and quota.tokens_per_minute and tokens >= quota.tokens_per_minute:
+    tokens = balance.tokens.used + balance.reserved_tokens
+    if reservation.tokens is not None and quota.tokens_per_minute and tokens >= quota.tokens_per_minute:
         return "tokens_per_minute"
-    if demand.cost is not None and spent_period(quota, standing, demand.billed):
+    if reservation.cost is not None and spent_period(quota, balance, reservation.billed):
         return "spent"
-    if demand.cost is not None and spent_period(quota, standing, demand.billed + standing.reserved_cost):
+    if reservation.cost is not None and spent_period(quota, balance, reservation.billed + balance.reserved_cost):
         return "reserved"
     return None
 
 
-def spent_period(quota: Quota, standing: Standing, more: float) -> Literal["month", "day"] | None:
+def spent_period(quota: Quota, balance: Balance, more: float) -> Literal["month", "day"] | None:
     budget = quota.budget
-    if budget and budget.month is not None and standing.spent_this_month + more >= budget.month:
+    if budget and budget.month is not None and balance.spent_this_month + more >= budget.month:
         return "month"
-    if budget and budget.day is not None and standing.spent_today + more >= budget.day:
+    if budget and budget.day is not None and balance.spent_today + more >= budget.day:
         return "day"
     return None
 
 
-def thresholds_crossed(account: Account, quota: Quota, before: Standing, after: Standing) -> Iterator[Threshold]:
+def thresholds_crossed(account: Account, quota: Quota, before: Balance, after: Balance) -> Iterator[Threshold]:
     if quota.budget is None:
         return
     periods: tuple[tuple[Literal["day", "month"], float | None, float, float], ...] = (

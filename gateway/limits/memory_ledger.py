@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gateway.audit.record import timestamp
 from gateway.config.schema import Quota
 from gateway.core.account import Account
-from gateway.limits.ledger import Charge, Demand, Minute, OnThreshold, Standing, exceeded, thresholds_crossed
+from gateway.limits.ledger import Balance, Charge, Minute, OnThreshold, Reservation, exceeded, thresholds_crossed
 
 MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
 _WINDOW_SECONDS = 60
@@ -112,16 +112,16 @@ class MemoryLedger:
             return  # the log has it, with the rest of that user's
         self._spend_of(account).add(day, cost)
 
-    async def take(self, request_id: str, demands: Sequence[Demand]) -> list[Standing]:
-        for demand in demands:
-            if demand.cost is not None:
-                await self._recall(demand.account)
+    async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
+        for reservation in reservations:
+            if reservation.cost is not None:
+                await self._recall(reservation.account)
         now, held = time.monotonic(), self._holdings.get(request_id, {})
-        standings = [self._standing(each.account, each.quota, held.get(each.account), now) for each in demands]
-        if not any(map(exceeded, demands, standings)):
-            for demand in demands:
-                self._grant(request_id, demand, now)
-        return standings
+        balances = [self._balance(each.account, each.quota, held.get(each.account), now) for each in reservations]
+        if not any(map(exceeded, reservations, balances)):
+            for reservation in reservations:
+                self._grant(request_id, reservation, now)
+        return balances
 
     def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
         if held := self._holdings.pop(request_id, None):
@@ -131,25 +131,25 @@ class MemoryLedger:
             self._forget_idle(now)
         for account, quota in accounts if charge.cost else ():
             if quota.budget:
-                before = self._standing(account, quota, None, time.monotonic())
+                before = self._balance(account, quota, None, time.monotonic())
                 self.add_spend(account, charge.day, charge.cost)
-                after = self._standing(account, quota, None, time.monotonic())
+                after = self._balance(account, quota, None, time.monotonic())
                 for threshold in thresholds_crossed(account, quota, before, after):
                     self._on_threshold(threshold)
             elif not account.user:
                 self.add_spend(account, charge.day, charge.cost)
 
-    async def standing(self, account: Account) -> Standing:
+    async def balance(self, account: Account) -> Balance:
         await self._recall(account)
-        return self._standing(account, Quota(), None, time.monotonic())
+        return self._balance(account, Quota(), None, time.monotonic())
 
-    def _standing(self, account: Account, quota: Quota, own: _Holding | None, now: float) -> Standing:
+    def _balance(self, account: Account, quota: Quota, own: _Holding | None, now: float) -> Balance:
         spend = (self._users_spend if account.user else self._spend).get(account)
         today, month = spend.as_of(timestamp()[:10]) if spend else (0, 0)
         activity = self._activity.get(account)
         if activity is None:
-            return Standing(spent_today=today, spent_this_month=month)
-        return Standing(
+            return Balance(spent_today=today, spent_this_month=month)
+        return Balance(
             active=activity.active,
             requests=activity.requests.read(quota.requests_per_minute, now) if activity.requests else Minute(),
             tokens=activity.tokens.read(quota.tokens_per_minute, now) if activity.tokens else Minute(),
@@ -159,26 +159,26 @@ class MemoryLedger:
             reserved_cost=max(activity.reserved_cost - (own.cost if own else 0), 0),
         )
 
-    def _grant(self, request_id: str, demand: Demand, now: float) -> None:
-        account, quota = demand.account, demand.quota
+    def _grant(self, request_id: str, reservation: Reservation, now: float) -> None:
+        account, quota = reservation.account, reservation.quota
         activity = self._activity.get(account) or self._activity.setdefault(account, _Activity())
         held = self._holdings.setdefault(request_id, {})
         if account not in held:
             held[account] = _Holding()
             activity.holders += 1
         holding = held[account]
-        if demand.is_start:
+        if reservation.is_start:
             holding.is_active = True
             activity.active += 1
             if quota.requests_per_minute:
                 activity.requests = activity.requests or _Window()
                 activity.requests.add(1, now)
-        if demand.tokens is not None and quota.tokens_per_minute:
-            holding.tokens = demand.tokens
-            activity.reserved_tokens += demand.tokens
-        if demand.cost is not None:
-            activity.reserved_cost += demand.cost - holding.cost
-            holding.cost = demand.cost
+        if reservation.tokens is not None and quota.tokens_per_minute:
+            holding.tokens = reservation.tokens
+            activity.reserved_tokens += reservation.tokens
+        if reservation.cost is not None:
+            activity.reserved_cost += reservation.cost - holding.cost
+            holding.cost = reservation.cost
 
     def _release(self, account: Account, holding: _Holding, tokens: int, now: float) -> None:
         activity = self._activity[account]

@@ -11,7 +11,7 @@ from gateway.core.account import Account, user_digest
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
-from gateway.limits.ledger import Charge, Demand, Ledger, Limit, Standing, exceeded, spent_period
+from gateway.limits.ledger import Balance, Charge, Ledger, Limit, Reservation, exceeded, spent_period
 
 _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "remaining", "reset"))
 _TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))
@@ -28,7 +28,7 @@ class _Owners(NamedTuple):
 
     key: Key | None
     accounts: tuple[tuple[Account, Rules], ...]
-    start_demands: tuple[Demand, ...]
+    start_reservations: tuple[Reservation, ...]
     has_budget: bool
     limits_users: bool
     limits_tokens: bool
@@ -42,7 +42,7 @@ def _owners_of(key: Key | None, team: Team | None) -> _Owners:
     return _Owners(
         key,
         accounts,
-        tuple(Demand(account, rules, is_start=True) for account, rules in accounts if _counts_requests(rules)),
+        tuple(Reservation(account, rules, is_start=True) for account, rules in accounts if _counts_requests(rules)),
         has_budget=any(rules.budget for _, rules in accounts),
         limits_users=any(rules.per_user for _, rules in accounts),
         limits_tokens=any(rules.tokens_per_minute for _, rules in accounts),
@@ -62,7 +62,9 @@ class Meter:
         self._request_id = request_id
         self._headers = headers
         self._user: str | None = None
-        self._deferred: Sequence[Demand] = ()  # to be granted in one step with the next demands, or not at all
+        self._deferred: Sequence[
+            Reservation
+        ] = ()  # to be granted in one step with the next reservations, or not at all
         self._read_rules()
 
     @property
@@ -87,19 +89,19 @@ class Meter:
 
     async def admit(self, is_body_here: bool = False) -> None:
         """Apply the limits that need nothing from the request's body. Where that is here anyway, they could wait."""
-        if demands := self._owners.start_demands:
-            if self._could_waste_shared_rate() and await self._has_room(demands):
-                self._deferred = demands
+        if reservations := self._owners.start_reservations:
+            if self._could_waste_shared_rate() and await self._has_room(reservations):
+                self._deferred = reservations
             else:
-                await self._take(demands)
+                await self._take(reservations)
 
     async def admit_call(self, call: Call, end_user: str | None) -> None:
         """Apply the user's limits, and those on tokens."""
-        demands = self._call_demands(call, end_user)
+        reservations = self._call_reservations(call, end_user)
         if self._deferred and call.operation.is_billed and self.has_budget:
-            self._deferred = combined(self._deferred, demands)  # only routing knows whether a budget applies
-        elif demands or self._deferred:
-            await self._take(demands)
+            self._deferred = combined(self._deferred, reservations)  # only routing knows whether a budget applies
+        elif reservations or self._deferred:
+            await self._take(reservations)
 
     async def catch_up(self) -> None:
         """Apply what `BatchingMeter` has put off. This one has put off nothing."""
@@ -111,7 +113,7 @@ class Meter:
 
     async def reserve(self, billed: float, likely: float) -> None:
         """Reserve from every budget what the request has cost so far and is likely to, or raise a `BudgetRefusal`."""
-        await self._take(self._budget_demands(billed, likely))
+        await self._take(self._budget_reservations(billed, likely))
 
     def settle(self, charge: Charge) -> None:
         if self._accounts:
@@ -128,7 +130,7 @@ class Meter:
                 (each._replace(user=user), rules.per_user) for each, rules in owners if rules.per_user
             )
 
-    def _call_demands(self, call: Call, end_user: str | None) -> list[Demand]:
+    def _call_reservations(self, call: Call, end_user: str | None) -> list[Reservation]:
         if self._owners.limits_users:
             self._user = user_digest(end_user)
             self._read_rules()
@@ -142,11 +144,11 @@ class Meter:
         operation, body = call.operation, call.body
         needs_tokens = operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
         tokens = operation.likely_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
-        return [Demand(account, quota, bool(account.user), tokens) for account, quota in counted]
+        return [Reservation(account, quota, bool(account.user), tokens) for account, quota in counted]
 
-    def _budget_demands(self, billed: float, likely: float) -> list[Demand]:
+    def _budget_reservations(self, billed: float, likely: float) -> list[Reservation]:
         budgeted = [(account, quota) for account, quota in self._accounts if quota.budget]
-        return [Demand(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted]
+        return [Reservation(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted]
 
     def _could_waste_shared_rate(self) -> bool:
         """Whether others share a `requests_per_minute`, and a limit that is applied later could refuse the request."""
@@ -158,38 +160,39 @@ class Meter:
             and any(rules.per_user or rules.tokens_per_minute or rules.budget for rules in owners)
         )
 
-    async def _has_room(self, demands: Sequence[Demand]) -> bool:
-        """Asks for nothing. Unlike `standing`, that is one step, and works while a shared ledger is out of reach."""
-        standings = await self._ledger.take(self._request_id, [Demand(each.account, each.quota) for each in demands])
-        return not any(map(exceeded, demands, standings))
+    async def _has_room(self, reservations: Sequence[Reservation]) -> bool:
+        """Asks for nothing. Unlike `balance`, that is one step, and works while a shared ledger is out of reach."""
+        balances = await self._ledger.take(
+            self._request_id, [Reservation(each.account, each.quota) for each in reservations]
+        )
+        return not any(map(exceeded, reservations, balances))
 
-    async def _take(self, demands: Sequence[Demand]) -> None:
+    async def _take(self, reservations: Sequence[Reservation]) -> None:
         if self._deferred:
-            demands = combined(self._deferred, demands)
-        standings = await self._ledger.take(self._request_id, demands)
+            reservations = combined(self._deferred, reservations)
+        balances = await self._ledger.take(self._request_id, reservations)
         decided = [
-            (demand, standing, exceeded(demand, standing)) for demand, standing in zip(demands, standings, strict=True)
+            (reservation, balance, exceeded(reservation, balance))
+            for reservation, balance in zip(reservations, balances, strict=True)
         ]
-        refusals = [_refusal(demand, standing, limit) for demand, standing, limit in decided if limit]
-        for demand, standing, _ in decided:
-            self._show(demand, standing, is_granted=not refusals)
+        refusals = [_refusal(reservation, balance, limit) for reservation, balance, limit in decided if limit]
+        for reservation, balance, _ in decided:
+            self._show(reservation, balance, is_granted=not refusals)
         if refusals:
             raise max(refusals, key=lambda refusal: refusal.retry_after or 0)
         self._deferred = ()
 
-    def _show(self, demand: Demand, standing: Standing, is_granted: bool) -> None:
-        quota = demand.quota
-        if demand.is_start and quota.requests_per_minute:
-            empties_in = 60 if is_granted else standing.requests.empties_in
+    def _show(self, reservation: Reservation, balance: Balance, is_granted: bool) -> None:
+        quota = reservation.quota
+        if reservation.is_start and quota.requests_per_minute:
+            empties_in = 60 if is_granted else balance.requests.empties_in
             self._show_if_tightest(
-                _REQUESTS_HEADERS, quota.requests_per_minute, standing.requests.used + is_granted, empties_in
+                _REQUESTS_HEADERS, quota.requests_per_minute, balance.requests.used + is_granted, empties_in
             )
-        if demand.tokens is not None and quota.tokens_per_minute:
-            reserved = standing.reserved_tokens + (demand.tokens if is_granted else 0)
-            empties_in = 60 if reserved else standing.tokens.empties_in
-            self._show_if_tightest(
-                _TOKENS_HEADERS, quota.tokens_per_minute, standing.tokens.used + reserved, empties_in
-            )
+        if reservation.tokens is not None and quota.tokens_per_minute:
+            reserved = balance.reserved_tokens + (reservation.tokens if is_granted else 0)
+            empties_in = 60 if reserved else balance.tokens.empties_in
+            self._show_if_tightest(_TOKENS_HEADERS, quota.tokens_per_minute, balance.tokens.used + reserved, empties_in)
 
     def _show_if_tightest(self, names: tuple[str, ...], limit: int, used: int, empties_in: float) -> None:
         remaining = max(limit - used, 0)
@@ -197,13 +200,15 @@ class Meter:
             self._headers.update(zip(names, (str(limit), str(remaining), f"{math.ceil(empties_in)}s"), strict=True))
 
 
-def combined(earlier: Sequence[Demand], later: Sequence[Demand]) -> list[Demand]:
-    """One demand for each account."""
-    by_account = {demand.account: demand for demand in earlier}
-    for demand in later:
-        first = by_account.get(demand.account, demand)
-        tokens = first.tokens if demand.tokens is None else demand.tokens
-        by_account[demand.account] = demand._replace(is_start=first.is_start or demand.is_start, tokens=tokens)
+def combined(earlier: Sequence[Reservation], later: Sequence[Reservation]) -> list[Reservation]:
+    """One reservation for each account."""
+    by_account = {reservation.account: reservation for reservation in earlier}
+    for reservation in later:
+        first = by_account.get(reservation.account, reservation)
+        tokens = first.tokens if reservation.tokens is None else reservation.tokens
+        by_account[reservation.account] = reservation._replace(
+            is_start=first.is_start or reservation.is_start, tokens=tokens
+        )
     return list(by_account.values())
 
 
@@ -211,19 +216,19 @@ def _counts_requests(quota: Quota) -> bool:
     return bool(quota.max_concurrency or quota.requests_per_minute)
 
 
-def _refusal(demand: Demand, standing: Standing, limit: Limit) -> ApiError:
-    quota, who = demand.quota, str(demand.account)
+def _refusal(reservation: Reservation, balance: Balance, limit: Limit) -> ApiError:
+    quota, who = reservation.quota, str(reservation.account)
     who = who[0].upper() + who[1:]
     match limit:
         case "requests_per_minute":
             message = f"{who} may make {quota.requests_per_minute} requests a minute"
-            return ApiError(429, message, "rate_limit_exceeded", retry_after=standing.requests.frees_in)
+            return ApiError(429, message, "rate_limit_exceeded", retry_after=balance.requests.frees_in)
         case "max_concurrency":
             message = f"{who} may have {quota.max_concurrency} requests in flight"
             return ApiError(429, message, "concurrency_limit_exceeded", retry_after=1)
         case "tokens_per_minute":
             message = f"{who} may use {quota.tokens_per_minute} tokens a minute"
-            return ApiError(429, message, "rate_limit_exceeded", retry_after=standing.tokens.frees_in or 1)
+            return ApiError(429, message, "rate_limit_exceeded", retry_after=balance.tokens.frees_in or 1)
         case "reserved":
             message = f"{who} has the rest of its budget reserved for running requests. Retry when they have ended"
             refusal = BudgetRefusal(429, message, "budget_exceeded", retry_after=1)
@@ -232,7 +237,7 @@ def _refusal(demand: Demand, standing: Standing, limit: Limit) -> ApiError:
     assert quota.budget is not None
     now = datetime.now(UTC)
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
-    if spent_period(quota, standing, demand.billed) == "month":
+    if spent_period(quota, balance, reservation.billed) == "month":
         period, amount, end = "monthly", quota.budget.month, (today.replace(day=1) + timedelta(days=31)).replace(day=1)
     else:
         period, amount, end = "daily", quota.budget.day, today + timedelta(days=1)

@@ -1,47 +1,61 @@
 """One attempt at one upstream: commit its row, let the adapter make the call, and say how it went."""
 
 import asyncio
+from collections.abc import Awaitable
+from typing import Protocol
 
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
+from gateway.core.chunks import Chunk
 from gateway.core.errors import Fault, Outcome, UpstreamError, forget_frames
 from gateway.core.jsonio import Json
 from gateway.core.usage import Usage
-from gateway.routing.delivery import Client, Delivery
+from gateway.prices.cost import cost_of
+from gateway.routing.assignment import Assignment
 from gateway.routing.failures import Failure
-from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings
-from gateway.routing.pricing import cost_of
-from gateway.routing.resuming.joint import Delivered, Joint
+from gateway.routing.splice import Delivered, Splice
 from gateway.upstreams.exchange import Answer, Deadline, Exchange
+
+
+class Receiver(Protocol):
+    """Where an answer goes."""
+
+    def set_origin(self, upstream: str, dropped: list[str], is_resumed: bool = False) -> None: ...
+
+    async def send(self, chunks: list[Chunk]) -> None: ...
+
+    def send_at_once(self, chunks: list[Chunk]) -> bool: ...
+
+    def forget_unshown(self, said: Json) -> Json | None: ...
 
 
 class Attempt:
     def __init__(
         self,
         call: Call,
-        lease: Lease,
+        assignment: Assignment,
         repairs: Json,
-        joint: Joint | None,
+        splice: Splice | None,
         recorder: Recorder,
-        client: Client,
+        client: Receiver,
         max_bytes: int,
     ) -> None:
-        candidate, timeouts = lease.candidate, lease.backend.timeouts
+        candidate, timeouts = assignment.candidate, assignment.backend.timeouts
         upstream, model, is_stream = candidate.upstream, candidate.settings, call.stream
         body, dropped = apply_settings(call, candidate)
-        if joint:
-            joint.prepare(body)
-            call = joint.call
-        is_prefill = call.wants_prefill and bool(lease.backend.capability("prefill", model))
+        if splice:
+            splice.prepare(body)
+            call = splice.call
+        is_prefill = call.wants_prefill and bool(assignment.backend.capability("prefill", model))
         if call.wants_prefill and not is_prefill:
             dropped.append("prefill")
-        self._lease = lease
-        self._joint = joint
+        self._assignment = assignment
+        self._splice = splice
         self._client = client
         self._ends_at = asyncio.get_running_loop().time() + timeouts.total
         self._recorder = recorder
-        self._delivery = Delivery(client, lease, joint, recorder, dropped)
+        self._delivery = _Delivery(client, assignment, splice, recorder, dropped)
         self._exchange = Exchange(
             call=call,
             body=body,
@@ -49,7 +63,7 @@ class Attempt:
             repairs=repairs,
             model=model,
             public_name=candidate.model,
-            slot=lease.slot,
+            slot=assignment.slot,
             timeouts=timeouts,
             deadline=Deadline(timeouts, is_stream),
             max_bytes=max_bytes,
@@ -57,12 +71,12 @@ class Attempt:
             deliver=self._delivery.send if is_stream else None,
             deliver_at_once=self._delivery.send_at_once if is_stream else None,
             is_prefill=is_prefill,
-            is_resumed=joint is not None,
+            is_resumed=splice is not None,
         )
-        if is_prefill and not lease.adapter.capabilities_of(model).prefill:  # only the file says that it can
+        if is_prefill and not assignment.adapter.capabilities_of(model).prefill:  # only the file says that it can
             self._exchange.allow_echo()
-        if joint:
-            self._exchange.recorder.note_resumed(len(joint.delivered.text))
+        if splice:
+            self._exchange.recorder.note_resumed(len(splice.delivered.text))
         if model.price and call.operation.is_billed:
             prompt = Usage(call.operation.estimate_prompt_tokens(body))
             units = call.operation.count_units(body) if call.operation.is_passthrough else None
@@ -72,7 +86,7 @@ class Attempt:
         try:
             await self._recorder.commit()  # no record, no request
             own = await self._ask_upstream()
-            answer = self._joint.conclude(own) if self._joint else own
+            answer = self._splice.conclude(own) if self._splice else own
         except UpstreamError as error:
             return self._fail(forget_frames(error))
         except BaseException:
@@ -87,7 +101,7 @@ class Attempt:
         exchange = self._exchange
         try:
             with exchange.deadline:
-                await self._lease.adapter.answer(exchange)
+                await self._assignment.adapter.answer(exchange)
             if not exchange.is_answered:
                 raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
         except UpstreamError as error:
@@ -101,7 +115,7 @@ class Attempt:
         """`own` is what this attempt gave, and `answer` what the client has in all."""
         if self._exchange.deliver:
             self._delivery.commit()
-        self._lease.note_answer(is_whole=True)
+        self._assignment.note_answer(is_whole=True)
         self._charge(own.reply)
         self._note_reply(answer.reply)
         self._end("ok")
@@ -115,8 +129,10 @@ class Attempt:
             so_far = self._note_partial(partial)
             delivered = self._delivered(so_far)
         self._end("truncated" if is_committed else "failed", error)
-        lease = self._lease
-        return Failure(lease.candidate.target, error, is_committed, lease.is_last_resort, delivered, exchange.cleanups)
+        assignment = self._assignment
+        return Failure(
+            assignment.candidate.target, error, is_committed, assignment.is_last_resort, delivered, exchange.cleanups
+        )
 
     def _delivered(self, so_far: Json) -> Delivered | None:
         """What the client has, unless no other attempt should go on from it."""
@@ -124,7 +140,7 @@ class Attempt:
         if pieces is None or self._exchange.needs_original or asyncio.get_running_loop().time() >= self._ends_at:
             return None
         delivered = Delivered.of(
-            self._exchange.stream.form, so_far, self._joint.count_pieces() if self._joint else pieces
+            self._exchange.stream.form, so_far, self._splice.count_pieces() if self._splice else pieces
         )
         shown = self._client.forget_unshown(delivered.said)
         return None if shown is None else delivered._replace(said=shown)
@@ -149,12 +165,12 @@ class Attempt:
             exchange.recorder.charge(None, None)
 
     def _note_partial(self, partial: Json) -> Json:
-        so_far = self._joint.reply_so_far(partial["usage"]) if self._joint else partial
+        so_far = self._splice.reply_so_far(partial["usage"]) if self._splice else partial
         self._note_reply(so_far)
         return so_far
 
     def _note_reply(self, reply: Json) -> None:
-        if self._joint:
+        if self._splice:
             self._recorder.note_usage(Usage.of(reply["usage"]))
         self._recorder.note_reply(self._exchange.call.operation.logged_reply(reply))
 
@@ -162,6 +178,46 @@ class Attempt:
         exchange = self._exchange
         exchange.recorder.note_changes(exchange.dropped)
         exchange.recorder.end(outcome, exchange.status, exchange.upstream_request_id, error)
+
+
+class _Delivery:
+    """Passes chunks to the client. The first are the commit point: no other answer can take their place."""
+
+    __slots__ = ("_assignment", "_client", "_dropped", "_recorder", "_splice", "is_committed")
+
+    def __init__(
+        self, client: Receiver, assignment: Assignment, splice: Splice | None, recorder: Recorder, dropped: list[str]
+    ) -> None:
+        self.is_committed = False
+        self._client = client
+        self._assignment = assignment
+        self._splice = splice
+        self._recorder = recorder
+        self._dropped = dropped
+
+    def send(self, chunks: list[Chunk]) -> Awaitable[None]:
+        if self._splice:
+            chunks = self._splice.join(chunks)
+        if chunks and not self.is_committed:
+            self.commit()
+        return self._client.send(chunks)
+
+    def send_at_once(self, chunks: list[Chunk]) -> bool:
+        return self.is_committed and self._splice is None and self._client.send_at_once(chunks)
+
+    def commit(self) -> None:
+        if self.is_committed:
+            return
+        self.is_committed = True
+        self._client.set_origin(self._assignment.candidate.upstream.name, self._dropped, is_resumed=bool(self._splice))
+        self._assignment.note_answer(is_whole=False)
+        if not self._splice:
+            self._recorder.note_first_token()
+
+    def name_origin(self) -> None:
+        """For a reply that is not a stream, or an error: say which upstream was asked, and what it was not sent."""
+        if not (self.is_committed or self._splice):
+            self._client.set_origin(self._assignment.candidate.upstream.name, self._dropped)
 
 
 def _may_be_billed(error: UpstreamError, status: int | None) -> bool:

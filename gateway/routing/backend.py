@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from gateway.config.schema import Config, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
-from gateway.routing.evidence import Evidence
-from gateway.routing.health import Health
+from gateway.routing.health import Health, Observations
 from gateway.routing.policy import Candidate
 from gateway.routing.queue import Queue
 from gateway.upstreams import adapter_class
@@ -39,7 +38,7 @@ class Backend:
         """`slots` are used unless the adapter has its own, as one that launches its models on this machine does."""
         self.upstream = upstream
         self.health = Health()
-        self.evidence = Evidence()
+        self.observed = Observations()
         self._plain_slots = slots
         self.report = ProbeResult()
         self.credit = 0.0  # its claim to the next request of an evenly loaded pool
@@ -69,7 +68,7 @@ class Backend:
         self.cooldown = config.routing.cooldown
         if _without_routing(upstream) != _without_routing(previous):
             if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):
-                self.health, self.evidence, self.report = Health(), Evidence(), ProbeResult()
+                self.health, self.observed, self.report = Health(), Observations(), ProbeResult()
                 self.probed.clear()
             replaced = self.adapter
             self._stop()
@@ -118,7 +117,7 @@ class Backend:
             return
         pause = _CHECK_SECONDS if self.upstream.private else _CHECK_SECONDS_AT_A_PROVIDER
         now = time.monotonic()
-        if now - self.evidence.answered_at > _CHECK_SECONDS and now - self.evidence.checked_at > pause:
+        if now - self.observed.answered_at > _CHECK_SECONDS and now - self.observed.checked_at > pause:
             self._checking = asyncio.create_task(self._check())
 
     async def _check(self) -> None:
@@ -133,7 +132,7 @@ class Backend:
                 problem = error.message
         except Exception:
             log.exception("The health check of upstream '%s' failed", self.upstream.name)
-        self.evidence.note_check(problem)
+        self.observed.note_check(problem)
 
     async def _list_models(self) -> dict[str, int | None]:
         with suppress(UpstreamError, TimeoutError):
@@ -187,7 +186,7 @@ class Backend:
             await asyncio.sleep(max(min(pause, self.cooldown), 0.1))
 
     def _note_up(self, report: ProbeResult) -> None:
-        self.evidence.note_check(None)
+        self.observed.note_check(None)
         has_changed = self.health.is_down or report != self.report
         if self.health.is_down:
             log.info("Upstream '%s' is up", self.upstream.name)
@@ -199,7 +198,7 @@ class Backend:
             self.queue.wake_all()
 
     def _note_down(self, reason: str) -> None:
-        self.evidence.note_check(reason)
+        self.observed.note_check(reason)
         if not self.health.is_down:
             log.warning("Upstream '%s' is down: it %s", self.upstream.name, reason)
             self.health.is_down = True

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, assert_never
 from gateway.config.schema import Routing
 from gateway.core.errors import ApiError, Fault, UpstreamError
 from gateway.routing.policy import Target
-from gateway.routing.resuming.joint import Delivered
+from gateway.routing.splice import Delivered
 
 _MAX_PAUSE_SECONDS = 5
 _FIRST_BACKOFF_SECONDS = 0.2

@@ -4,12 +4,16 @@ A refused connection is the whole upstream's fault, and a 503 one model's. A 500
 request itself, so it rests a model only for that client, until a second client has had the same.
 """
 
+import math
 import time
+from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.core.errors import Fault
 
 FAILURES_TO_REST = 3
+MAX_FAILURES = 100  # that are remembered for the dashboard
 _MAX_SCOPES = 1000  # clients can invent model names
 
 Scope = tuple[str, ...]  # (), (model,) or (model, client)
@@ -118,3 +122,27 @@ class Health:
         if scope not in self._streaks and len(self._streaks) >= _MAX_SCOPES:
             del self._streaks[next(filter(None, self._streaks))]
         return self._streaks.setdefault(scope, FailureStreak())
+
+
+class Incident(NamedTuple):
+    at: float
+    message: str  # the gateway's own wording, which follows the upstream's name
+    is_unreachable: bool = False
+
+
+class Observations:
+    """What has lately been seen of an upstream, for the dashboard. Routing never reads it. Times are monotonic."""
+
+    def __init__(self) -> None:
+        self.answered_at = -math.inf
+        self.failures: deque[Incident] = deque(maxlen=MAX_FAILURES)  # of attempts, oldest first
+        self.checked_at = -math.inf
+        self.failed_check: Incident | None = None  # while its checks fail: since when, and how the latest did
+
+    def note_failure(self, message: str, is_unreachable: bool) -> None:
+        self.failures.append(Incident(time.monotonic(), message, is_unreachable))
+
+    def note_check(self, problem: str | None) -> None:
+        now, earlier = time.monotonic(), self.failed_check
+        since = earlier.at if earlier and self.answered_at < self.checked_at else now
+        self.checked_at, self.failed_check = now, None if problem is None else Incident(since, problem)

@@ -56,15 +56,11 @@ class Plan:
         if self.is_drained:
             return ApiError(503, f"No upstream that serves the model '{self.model}' is enabled", "upstream_disabled")
         if self.guard:
-            return blocked_by_guard(self.guard, "keeps this request private, and no private upstream serves its model")
+            message = f"The guard '{self.guard}' keeps this request private, and no private upstream serves its model"
+            return ApiError(403, message, "blocked_by_guard")
         if self.is_forbidden:
             return ApiError(403, f"This key may not use the model '{self.model}'", "model_not_allowed", param="model")
         return ApiError(404, f"No upstream serves the model '{self.model}'", "model_not_found", param="model")
-
-
-def blocked_by_guard(guard: str, deed: str) -> ApiError:
-    """It quotes nothing of the request, since any part could be what the guard found."""
-    return ApiError(403, f"The guard '{guard}' {deed}", "blocked_by_guard")
 
 
 def plan(

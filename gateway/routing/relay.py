@@ -7,8 +7,7 @@ from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.limits.meter import Meter
-from gateway.routing.attempt import Attempt
-from gateway.routing.delivery import Client
+from gateway.routing.attempt import Attempt, Receiver
 from gateway.routing.failures import (
     Decision,
     Failure,
@@ -20,7 +19,7 @@ from gateway.routing.failures import (
     repairs_for,
 )
 from gateway.routing.policy import Candidate
-from gateway.routing.resuming.resumption import Resumption
+from gateway.routing.resumption import Resumption
 from gateway.routing.router import Router
 from gateway.routing.selection import Selection
 from gateway.upstreams.exchange import Answer
@@ -29,7 +28,7 @@ _CLEANUP_SECONDS = 10
 
 
 async def relay(
-    call: Call, meter: Meter, router: Router, recorder: Recorder, client: Client, only: list[Candidate] | None = None
+    call: Call, meter: Meter, router: Router, recorder: Recorder, client: Receiver, only: list[Candidate] | None = None
 ) -> Answer:
     """The answer. All but the last chunks of a stream have gone to `client` by then. Raises `ApiError`."""
     selection = Selection(router, call, meter, recorder)
@@ -38,23 +37,23 @@ async def relay(
     history: list[tuple[Failure, Decision]] = []
     resumption: Resumption | None = None
     try:
-        while lease := await selection.next_lease():
+        while assignment := await selection.next_assignment():
             routing, max_bytes = router.config.routing, router.config.limits.max_body_bytes
-            async with lease:
-                repairs = repairs_for(lease.candidate.target, history) if history else {}
-                joint = resumption.joint_at(lease.member, max_bytes) if resumption else None
-                result = await Attempt(call, lease, repairs, joint, recorder, client, max_bytes).run()
+            async with assignment:
+                repairs = repairs_for(assignment.candidate.target, history) if history else {}
+                splice = resumption.splice_at(assignment.member, max_bytes) if resumption else None
+                result = await Attempt(call, assignment, repairs, splice, recorder, client, max_bytes).run()
                 if isinstance(result, Answer):
                     return result
                 decision = decide(result, history, routing)
-                lease.note_failure(result.error, decision)
+                assignment.note_failure(result.error, decision)
             history.append((result, decision))
             if decision.step is Step.GIVE_UP:
                 raise error_on_giving_up(result)
             if decision.is_done_here:
                 selection.exclude(result.target)
             if decision.step is Step.RESUME and result.delivered:
-                resumption = Resumption(call, result.delivered, lease.candidate, routing)
+                resumption = Resumption(call, result.delivered, assignment.candidate, routing)
                 selection.prefer(*resumption.ranks([failure.target for failure in breaks_in(history)]))
             recorder.save()
             await _pause(result, decision)

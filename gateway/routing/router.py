@@ -5,6 +5,7 @@ from dataclasses import replace
 from operator import attrgetter
 
 from gateway.config.schema import Config, Key
+from gateway.core.call import Call
 from gateway.keys.keyring import Keyring
 from gateway.routing.backend import Backend
 from gateway.routing.policy import Plan, plan
@@ -58,6 +59,9 @@ class Router:
                 self._plans.clear()
             found = self._plans[cache_key] = replace(plan(self.config, model, rules, (), guard), exclusions=[])
         return found
+
+    def plan_for(self, call: Call, key: Key | None) -> Plan:
+        return self.plan(call.model, key, call.body.get("models"), call.kept_private_by)
 
     async def close(self) -> None:
         for backend in self.backends.values():

@@ -8,10 +8,10 @@ from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.limits.meter import Meter
+from gateway.routing.assignment import Assignment
 from gateway.routing.backend import Member
-from gateway.routing.lease import Lease
 from gateway.routing.model_settings import apply_settings, changes_requests
-from gateway.routing.policy import Candidate, Plan, Target
+from gateway.routing.policy import Candidate, Target
 from gateway.routing.router import Router
 from gateway.routing.spending import Spending
 from gateway.upstreams.slots import Slot, Slots, Waiter
@@ -32,40 +32,29 @@ class Selection:
         self._excluded: set[Target] = set()
         self._last_resort: Target | None = None
         self._ranks: tuple[Callable[[Member], bool] | None, ...] = (None,)
+        # Of the search for the next attempt's slot.
+        self._full: tuple[Slots, ...] = ()  # shared with other gateways, and just asked in vain
+        self._waited = self._waits_since = 0.0
         # Why upstreams were passed over, for the refusal.
         self._waited_too_long = False
         self._lacking: str | None = None
 
-    async def next_lease(self) -> Lease | None:
-        """A slot at the first upstream that is allowed, able and healthy; None when there is none left."""
-        waited, waits_since = 0.0, 0.0
-        full: tuple[Slots, ...] = ()  # shared with other gateways, and just asked in vain
+    async def next_assignment(self) -> Assignment | None:
+        """A slot at the first upstream that is allowed, able, healthy and within budget; None when none is left.
+
+        The members are chosen once and paid for once. Only a refusal or a wait leads to another look.
+        """
         while members := self._next_stage():
-            model = members[0].candidate.model
+            config = self._router.config
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
                 self._recorder.save()
                 await unprobed[0].probed.wait()
-            elif self._spending.must_reserve_for(members):
-                await self._spending.reserve_for(members)
-            elif free := [member for member in members if _may_have_room(member.backend.slots, model, full)]:
-                member = free[0] if len(free) == 1 else self._router.pools.choose(free, self._call, self._client)
-                slots = member.backend.slots
-                if not slots.must_ask:
-                    return self._lease(member, slots.take(model))
-                if (slot := await slots.ask(model)) is None:
-                    full += (slots,)
-                elif lease := await self._lease_if_still_wanted(slot, waited_for=None):
-                    return lease
-            else:
-                full = ()
-                waits_since = waits_since or asyncio.get_running_loop().time()
-                waiter, slot = await self._wait(members, waited, waits_since)
-                waited += waiter.waited
-                if slot and (lease := await self._lease_if_still_wanted(slot, members)):
-                    return lease
-                if waiter.has_timed_out:
-                    self._excluded.update(candidate.target for candidate, _ in members)
-                    self._waited_too_long, waited, waits_since = True, 0.0, 0.0
+                continue
+            if not await self._spending.reserve_for(members) or self._router.config is not config:
+                continue
+            if assignment := await self._take_slot(members):
+                self._full, self._waited, self._waits_since = (), 0.0, 0.0
+                return assignment
         return None
 
     def exclude(self, target: Target) -> None:
@@ -98,16 +87,12 @@ class Selection:
             message = f"No upstream that serves '{self._call.model}' supports {names.get(self._lacking, self._lacking)}"
             param = self._lacking if self._lacking in self._call.body else None
             return ApiError(400, message, "unsupported_feature", param=param)
-        return self._plan().refusal()
-
-    def _plan(self) -> Plan:
-        call = self._call
-        return self._router.plan(call.model, self._key, call.body.get("models"), call.kept_private_by)
+        return self._router.plan_for(self._call, self._key).refusal()
 
     def _next_stage(self) -> list[Member]:
         """The usable members of the first pool, or lone upstream, that has any."""
         resting = []
-        for is_in_rank, stage in product(self._ranks, self._plan().stages):
+        for is_in_rank, stage in product(self._ranks, self._router.plan_for(self._call, self._key).stages):
             members = []
             for candidate in stage:
                 member = Member(candidate, self._router.backends[candidate.upstream.name])
@@ -144,25 +129,46 @@ class Selection:
             return False
         return not self._spending.rules_out(candidate)
 
-    async def _wait(self, members: list[Member], waited: float, since: float) -> tuple[Waiter, Slot | None]:
+    async def _take_slot(self, members: list[Member]) -> Assignment | None:
+        model = members[0].candidate.model
+        free = [member for member in members if _may_have_room(member.backend.slots, model, self._full)]
+        if not free:
+            self._full = ()
+            return await self._wait_for_slot(members)
+        member = free[0] if len(free) == 1 else self._router.pools.choose(free, self._call, self._client)
+        slots = member.backend.slots
+        if not slots.must_ask:
+            return self._assign(member, slots.take(model))
+        if (slot := await slots.ask(model)) is None:
+            self._full += (slots,)
+            return None
+        return await self._assign_if_still_wanted(slot, waited_for=None)
+
+    async def _wait_for_slot(self, members: list[Member]) -> Assignment | None:
         """Stand in the queue, for what is left of the longest `timeouts.queue` among the members."""
         self._recorder.save()  # so that a request in the queue is in the log
-        router, backends = self._router, [backend for _, backend in members]
+        router, backends, now = self._router, [backend for _, backend in members], asyncio.get_running_loop().time()
+        self._waits_since = self._waits_since or now
         queue_seconds = max(backend.timeouts.queue for backend in backends)
         total_seconds = max(queue_seconds, *(backend.timeouts.total for backend in backends))
-        wanted = [backend.slots for backend in backends]
-        waiter = Waiter(
-            self._client, members[0].candidate.model, wanted, queue_seconds - waited, self._recorder.record.end_user
-        )
+        model, wanted = members[0].candidate.model, [backend.slots for backend in backends]
+        waiter = Waiter(self._client, model, wanted, queue_seconds - self._waited, self._recorder.record.end_user)
         try:
-            seconds_left = since + total_seconds - asyncio.get_running_loop().time()
-            return waiter, await router.queue.wait(waiter, router.config.limits.max_queue, seconds_left)
+            seconds_left = self._waits_since + total_seconds - now
+            slot = await router.queue.wait(waiter, router.config.limits.max_queue, seconds_left)
         finally:
             self._recorder.note_wait(waiter.waited, [candidate.upstream.name for candidate, _ in members])
+        self._waited += waiter.waited
+        if slot and (assignment := await self._assign_if_still_wanted(slot, members)):
+            return assignment
+        if waiter.has_timed_out:
+            self._excluded.update(candidate.target for candidate, _ in members)
+            self._waited_too_long, self._waited, self._waits_since = True, 0.0, 0.0
+        return None
 
-    async def _lease_if_still_wanted(self, slot: Slot, waited_for: list[Member] | None) -> Lease | None:
+    async def _assign_if_still_wanted(self, slot: Slot, waited_for: list[Member] | None) -> Assignment | None:
         """The wait may have outlasted the upstream's health, the budget or the file."""
-        lease = None
+        assignment = None
         try:
             if waited_for:
                 await self._spending.confirm_for(waited_for)
@@ -171,14 +177,14 @@ class Selection:
                 for each in self._next_stage()
                 if each.backend.slots is slot.slots and each.candidate.model == slot.model
             ]
-            if members and not self._spending.must_reserve_for(members):
-                lease = self._lease(members[0], slot)
-            return lease
+            if members and self._spending.covers(members):
+                assignment = self._assign(members[0], slot)
+            return assignment
         finally:
-            if lease is None:
+            if assignment is None:
                 slot.release()
 
-    def _lease(self, member: Member, slot: Slot) -> Lease:
+    def _assign(self, member: Member, slot: Slot) -> Assignment:
         candidate = member.candidate
         target = candidate.target
         self._tried.add(target)
@@ -186,7 +192,7 @@ class Selection:
         self._waited_too_long = False
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._client, candidate.upstream.name)
-        return Lease(member, slot, self._client, is_last_resort=target == self._last_resort)
+        return Assignment(member, slot, self._client, is_last_resort=target == self._last_resort)
 
 
 def _is_private_or_named(candidate: Candidate) -> bool:

@@ -5,10 +5,10 @@ from gateway.config.schema import Price
 from gateway.core.call import Call
 from gateway.core.usage import Usage
 from gateway.limits.meter import BudgetRefusal, Meter
+from gateway.prices.cost import cost_of
 from gateway.routing.backend import Member
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.policy import Candidate, Target, serves
-from gateway.routing.pricing import cost_of
 
 
 class Spending:
@@ -27,19 +27,21 @@ class Spending:
         # A budget that is only reserved will soon have room again. That is no reason to send a prompt outside.
         return bool(self._prices_at(candidate)) or (self.refusal.is_passing and not candidate.upstream.private)
 
-    def must_reserve_for(self, members: list[Member]) -> bool:
-        return self._meter.has_deferred or self._lacks_reservation(members)
+    def covers(self, members: list[Member]) -> bool:
+        return not (self._meter.has_deferred or self._lacks_reservation(members))
 
-    async def reserve_for(self, members: list[Member]) -> None:
-        """Reserve the likely cost at the dearest of them, or else take note of the refusal."""
-        if not self._lacks_reservation(members):
-            await self._meter.take_deferred()
-            return
-        try:
-            await self._reserve(members)
+    async def reserve_for(self, members: list[Member]) -> bool:
+        """Reserve the likely cost at the dearest of them. After a refusal, `rules_out` says what is left."""
+        if self._lacks_reservation(members):
+            try:
+                await self._reserve(members)
+            except BudgetRefusal as refusal:
+                self.refusal = refusal
+                return False
             self._reserved_for = [candidate.target for candidate, _ in members]
-        except BudgetRefusal as refusal:
-            self.refusal = refusal
+        elif self._meter.has_deferred:
+            await self._meter.take_deferred()
+        return True
 
     async def confirm_for(self, members: list[Member]) -> None:
         """After a wait. The request keeps the place that it reserved, unless the budget has been spent meanwhile."""

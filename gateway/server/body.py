@@ -1,21 +1,16 @@
-"""Reads a request's JSON, bounded in size and time."""
+"""Reads an HTTP request's body, bounded in size and time."""
 
 import asyncio
-import codecs
-import re
 import zlib
-from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
-from gateway.core.jsonio import UNREADABLE, loads
-from gateway.server.bounds import too_deep, too_large
-from gateway.server.pacing import Pacer
+from gateway.core.pacing import Pacer
+from gateway.pipeline.bounds import too_large
 
-_LAST_HALF_PAIR = re.compile(rb'(?<!\\)\\ud[89ab][0-9a-f]{2}"', re.IGNORECASE)
 _COMPRESSED_SLICE_BYTES = 2**12  # which expands to 4 MB at most
 
 
@@ -42,18 +37,6 @@ async def read_body(request: web.BaseRequest, limits: Limits, seconds: float) ->
     if len(data) > limits.max_body_bytes:
         raise too_large(limits)
     return data
-
-
-def parse_json(data: bytes | bytearray) -> Any:
-    try:
-        return loads(data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data)
-    except RecursionError:
-        raise too_deep() from None
-    except UNREADABLE as error:
-        cause = str(error).removeprefix("JSON is malformed: ") if data else "it is empty"
-        if _LAST_HALF_PAIR.search(data[-12:]):  # the parser calls this one a truncated body
-            cause = "a string ends with half of a utf-16 surrogate pair"
-        raise ApiError(400, f"The body is not valid JSON: {cause}", "invalid_json") from None
 
 
 def _encoding_of(request: web.BaseRequest) -> str | None:
@@ -84,5 +67,5 @@ async def _decompress(compressed: bytes | bytearray, encoding: str, max_bytes: i
             break
         if decompressor.eof or len(data) > max_bytes:
             return data
-        await pacer.give_way()
+        await pacer.yield_if_due()
     raise ApiError(400, f"The body is not valid {encoding} data")

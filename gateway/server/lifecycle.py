@@ -8,29 +8,23 @@ import socket
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 
 from gateway import __version__
-from gateway.audit.opening import open_committer, open_upkeep
+from gateway.audit.opening import open_committer
 from gateway.audit.retention import run_retention
 from gateway.audit.rules import rules_of
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
+from gateway.pipeline.state import Gateway
 from gateway.server.clock import new_event_loop
 from gateway.server.handover import Handover
-from gateway.server.listener import Listener
+from gateway.server.listener import Listener, drop_stalled_clients
 from gateway.server.logs import ProcessLog
 from gateway.server.reload import Reloader
 from gateway.server.routes import create_app, model_routes
 from gateway.server.shortcuts import route_directly
-from gateway.server.stalls import drop_stalled_clients
-from gateway.server.state import Gateway
-from gateway.tracing import start_tracing
-
-if TYPE_CHECKING:
-    from gateway.audit.seal.chore import SealChore
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +45,9 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     process_log = ProcessLog(config.log_format)
     process_log.install()
     node = config.node or socket.gethostname()
-    gateway = Gateway(config, node, await open_committer(config.audit, node))
-    await gateway.load_spend()
+    committer = await open_committer(config.audit, node)
+    gateway = Gateway(config, node, committer)
     gateway.observers.append(process_log.note_request)
-    if tracing := start_tracing(lambda: gateway.config, node):
-        gateway.observers.append(tracing.observe)
     reloader = Reloader(gateway, path, listen)
     stop_signals: asyncio.Queue[None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -75,19 +67,13 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     await runner.setup()
     assert runner.server is not None
     route_directly(runner.server, model_routes(gateway))
-    retention = run_retention(lambda: gateway.config.audit, gateway.node, gateway.add_spend)
-    chores = [drop_stalled_clients(gateway, runner.server), retention]
-    tasks = [asyncio.create_task(chore) for chore in (*chores, *([reloader.watch()] if watch else []))]
-    seal = _seal_chore(gateway)
+    tasks = [asyncio.create_task(reloader.watch())] if watch else []
     try:
-        if seal:
-            await seal.seal()  # so that all but a large log's earlier rows are sealed before anyone is served
-            tasks.append(asyncio.create_task(seal.run()))
-        await gateway.prepare(config)
-        gateway.follow_managed_keys()
-        tasks.append(asyncio.create_task(reloader.run()))
+        await gateway.start()
+        retention = run_retention(lambda: gateway.config.audit, gateway.node, gateway.add_spend)
+        tasks += map(asyncio.create_task, (retention, drop_stalled_clients(gateway, runner.server), reloader.run()))
         listening = await Listener(gateway, runner.server).listen()
-        start = {"version": __version__, "sha256": sha256, "interrupted": gateway.interrupted_at_start}
+        start = {"version": __version__, "sha256": sha256, "interrupted": committer.interrupted_at_start}
         gateway.writer.add_event("start", start)
         gateway.writer.add_event("rules", rules_of(config))
         _tune_memory()
@@ -109,33 +95,8 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await runner.cleanup()
-        await gateway.router.close()
-        if gateway.key_service:
-            await gateway.key_service.close()
-        if gateway.peers:
-            await gateway.peers.close()
-        await gateway.writer.close(is_complete=not gateway.running)
-        if seal:
-            await seal.finish()
-        if tracing:
-            await tracing.close()
+        await gateway.close()
         process_log.flush()
-
-
-def _seal_chore(gateway: Gateway) -> "SealChore | None":
-    audit = gateway.config.audit
-    if audit.seal_key is None:
-        return None
-    from gateway.audit.seal.chore import SealChore
-
-    upkeep = open_upkeep(audit.database)
-    opened = upkeep.identity()
-
-    def is_writable() -> bool:
-        """A file that has taken the log's place is not this gateway's to change."""
-        return gateway.writer.failure is None and upkeep.identity() == opened
-
-    return SealChore(audit.database, audit.seal_key, is_writable)
 
 
 async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None], handover: Handover | None) -> int:

@@ -1,17 +1,17 @@
-"""Accepts clients up to `limits.max_connections`, so that they cannot take the descriptors of upstreams and the log."""
+"""Bounds clients' connections, so that they cannot take the descriptors of upstreams and the log."""
 
 import asyncio
 import os
 import resource
 from contextlib import suppress
-from typing import cast
+from typing import NamedTuple, cast
 
 from aiohttp import web
 
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import dumps
 from gateway.dialects.base import Dialect
-from gateway.server.state import Gateway
+from gateway.pipeline.state import Gateway
 
 _MAX_OPEN_FILES = 65536
 _OWN_FILES = 64  # the log and its readers, health checks, child processes
@@ -82,6 +82,28 @@ class _Arrival(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._listener.forget(self._transport)
+
+
+class _Backlog(NamedTuple):
+    size: int
+    began: float
+    last_moved: float
+
+
+async def drop_stalled_clients(gateway: Gateway, server: web.Server) -> None:
+    """Those that have stopped reading. One sweep for all connections costs less than a timer for each write."""
+    backlogs: dict[asyncio.Transport, _Backlog] = {}
+    while True:
+        timeouts = gateway.config.timeouts
+        await asyncio.sleep(min(timeouts.idle / 4, 5))
+        now, previous, backlogs = asyncio.get_running_loop().time(), backlogs, {}
+        # aiohttp forgets a transport that it has closed, which stays open until its backlog is sent.
+        for transport in {*previous, *(connection.transport for connection in server.connections)}:
+            if transport and (size := transport.get_write_buffer_size()):
+                was = previous.get(transport, _Backlog(size, now, now))
+                backlog = backlogs[transport] = _Backlog(size, was.began, was.last_moved if size == was.size else now)
+                if now - backlog.last_moved >= timeouts.idle or now - backlog.began >= timeouts.total:
+                    transport.abort()
 
 
 def _raise_open_file_limit() -> int:

@@ -11,8 +11,8 @@ from gateway.config.rules import problems_of_exposure
 from gateway.config.schema import Config
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
+from gateway.pipeline.state import Gateway
 from gateway.server.configuration import load_config
-from gateway.server.state import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -39,26 +39,24 @@ class Reloader:
                 log.exception("The reload failed inside the gateway")  # the next one must still be tried
 
     async def _reload(self) -> None:
-        gateway = self._gateway
+        gateway, old = self._gateway, self._gateway.config
         if self._path is None:
             log.warning("Nothing to reload: the gateway was started without a configuration file")
             return
         try:
             config, sha256 = load_config(self._path, self._listen)
-            if gateway.config.requires_key and not config.requires_key:
+            if old.requires_key and not config.requires_key:
                 raise UserError("It has no `keys` or `managed_keys`. Switching authentication off takes a restart.")
-            config, waiting = _without_restart_settings(config, gateway.config)
+            config, waiting = _without_restart_settings(config, old)
             for _, problem in problems_of_exposure(config) if "listen" in waiting else ():
                 raise UserError(f"Until a restart, {problem}")
-            await gateway.prepare(config)
+            await gateway.reconfigure(config)
         except UserError as error:
             log.error("The file was not reloaded, and the old configuration stays. %s", error)
             gateway.writer.add_event("reload_failed", {"file": str(self._path)})
             return
-        changes = _changes(gateway.config, config)
-        gateway.configure(config)
         gateway.writer.add_event("rules", rules_of(config))
-        gateway.writer.add_event("reload", {"sha256": sha256, "needs_restart": waiting} | changes)
+        gateway.writer.add_event("reload", {"sha256": sha256, "needs_restart": waiting} | _changes(old, config))
         for name in waiting:
             log.warning("The change to `%s` needs a restart", name)
         log.info("Reloaded %s", self._path)

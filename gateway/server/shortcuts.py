@@ -48,10 +48,12 @@ def send_directly(request: web.BaseRequest, headers: dict[str, str], body: bytes
     has_line_break = not lines.count("\r") == lines.count("\n") == len(headers)
     if has_line_break or request.version != HttpVersion11 or not request.keep_alive:
         return None
-    transport.write(b"%b%bContent-Length: %d\r\n\r\n%b" % (_opening(int(time.time())), lines.encode(), len(body), body))
+    transport.write(
+        b"%b%bContent-Length: %d\r\n\r\n%b" % (_status_and_date(int(time.time())), lines.encode(), len(body), body)
+    )
     return _ALREADY_SENT
 
 
 @functools.lru_cache(maxsize=1)
-def _opening(second: int) -> bytes:
+def _status_and_date(second: int) -> bytes:
     return f"HTTP/1.1 200 OK\r\nDate: {formatdate(second, usegmt=True)}\r\nServer: {SERVER_SOFTWARE}\r\n".encode()

@@ -1,4 +1,4 @@
-"""OpenTelemetry traces. Nothing but this file is imported unless the standard variables ask for them.
+"""OpenTelemetry traces. The SDK is imported only if the standard variables ask for them.
 
 A whole cluster may be given those variables, so where they cannot be followed the gateway says so and still serves.
 """
@@ -6,10 +6,14 @@ A whole cluster may be given those variables, so where they cannot be followed t
 import logging
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING
 
+from gateway.config.schema import Config
+from gateway.pipeline.features import Feature
+from gateway.pipeline.state import Gateway
+
 if TYPE_CHECKING:
-    from gateway.config.schema import Config
     from gateway.tracing.sender import Sender
 
 log = logging.getLogger(__name__)
@@ -18,7 +22,18 @@ _SWITCHES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
 _PROTOCOL = "http/protobuf"
 
 
-def start_tracing(config: Callable[[], "Config"], node: str) -> "Sender | None":
+class Tracing(Feature):
+    def __init__(self, gateway: Gateway) -> None:
+        self._sender = start_tracing(lambda: gateway.config, gateway.node)
+        if self._sender:
+            gateway.observers.append(self._sender.observe)
+
+    async def close(self) -> None:
+        if self._sender:
+            await self._sender.close()
+
+
+def start_tracing(config: Callable[[], Config], node: str) -> "Sender | None":
     switch = next(filter(_setting, _SWITCHES), None)
     exporters = [name.strip() for name in (_setting("OTEL_TRACES_EXPORTER") or "otlp").split(",")]
     if switch is None or _setting("OTEL_SDK_DISABLED") == "true" or exporters == ["none"]:
@@ -30,9 +45,7 @@ def start_tracing(config: Callable[[], "Config"], node: str) -> "Sender | None":
         problem = f"the OTLP protocol must be {_PROTOCOL} (usually on port 4318), not {protocol}"
     else:
         try:
-            from gateway.tracing.sender import Sender
-
-            sender = Sender(config, node)
+            sender: Sender = import_module("gateway.tracing.sender").Sender(config, node)
         except ImportError:
             problem = f"{switch} is set, but they need the `otel` extra: pip install 'llm-audit-gateway[otel]'"
         except (ValueError, OSError) as error:

@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 from gateway.cli import main
+from gateway.pipeline.state import Gateway
 from gateway.server import lifecycle
-from gateway.server.state import Gateway
 
 
 class CountedGateway(Gateway):

@@ -7,7 +7,6 @@ import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -19,10 +18,9 @@ from multidict import CIMultiDict
 from gateway.audit.refusals import RefusalQuota
 from gateway.audit.sqlite.writing import open_store
 from gateway.core.errors import UpstreamError
-from gateway.dialects import dialect_at
-from gateway.server import state
-from gateway.server.api_request import ApiRequest
+from gateway.pipeline import state
 from gateway.server.configuration import parse_config
+from gateway.server.routes import model_routes
 from gateway.upstreams import TYPES
 from gateway.upstreams.http_connection import Response
 from testbed.fuzz.clock import HurriedLoop
@@ -71,9 +69,6 @@ async def _serve(config, route, body, answer, content_type):
     async def send(target, data, connect, fresh):
         return _Response(answer(target.url.path, data))
 
-    async def handle(request):
-        return await ApiRequest(gateway, request, dialect_at(route), route).serve(ApiRequest.call_model)
-
     gateway = _gateway_without_a_log(config)
     gateway.router.connections.send = send
     try:
@@ -82,7 +77,7 @@ async def _serve(config, route, body, answer, content_type):
                 await backend.adapter.probe()
                 await backend.adapter.list_models()
                 await backend.adapter.missing_models()
-        client = _Client(web.Server(handle, access_log=None)())
+        client = _Client(web.Server(model_routes(gateway)[route], access_log=None)())
         return await client.post(route, body, content_type)
     finally:
         await gateway.router.close()
@@ -92,7 +87,7 @@ async def _serve(config, route, body, answer, content_type):
 def _gateway_without_a_log(config):
     """Opening a database for each request would take longer than the request."""
     with patch.object(state, "Writer", lambda committer: _Writer()):
-        return state.Gateway(config, "fuzz", SimpleNamespace(interrupted_at_start=0))
+        return state.Gateway(config, "fuzz", None)
 
 
 class _Database:

@@ -11,7 +11,7 @@ from gateway.audit.record import timestamp
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.limits import memory_ledger
-from gateway.limits.ledger import Charge, Demand, exceeded
+from gateway.limits.ledger import Charge, Reservation, exceeded
 from gateway.limits.memory_ledger import MemoryLedger
 from testbed.postgres import query
 from tests.support.nodes import running_nodes
@@ -27,16 +27,16 @@ class Books:
         self._ledgers = ledgers
         self._numbers = itertools.count()
 
-    async def take(self, *demands, after=None):
+    async def take(self, *reservations, after=None):
         number = after.number if after else next(self._numbers)
-        standings = await self._ledger_of(number).take(f"req_{number}", demands)
-        limit = next(filter(None, map(exceeded, demands, standings)), None)
-        return SimpleNamespace(number=number, demands=demands, standing=standings[0], limit=limit)
+        balances = await self._ledger_of(number).take(f"req_{number}", reservations)
+        limit = next(filter(None, map(exceeded, reservations, balances)), None)
+        return SimpleNamespace(number=number, reservations=reservations, balance=balances[0], limit=limit)
 
     async def settle(self, taken, tokens=0, cost=0, day=None):
-        ledger, accounts = self._ledger_of(taken.number), [(each.account, each.quota) for each in taken.demands]
+        ledger, accounts = self._ledger_of(taken.number), [(each.account, each.quota) for each in taken.reservations]
         ledger.settle(f"req_{taken.number}", accounts, Charge(day or timestamp()[:10], tokens, cost))
-        return await ledger.standing(accounts[0][0])
+        return await ledger.balance(accounts[0][0])
 
     def use_one_ledger(self):
         self._ledgers = self._ledgers[:1]
@@ -63,41 +63,41 @@ async def books(request, monkeypatch, postgres):
 
 
 @pytest.mark.parametrize(
-    ("demand", "limit"),
+    ("reservation", "limit"),
     [
-        (Demand(KEY, Quota(requests_per_minute=7), is_start=True), "requests_per_minute"),
-        (Demand(KEY, Quota(max_concurrency=7), is_start=True), "max_concurrency"),
-        (Demand(USER, Quota(tokens_per_minute=650), tokens=100), "tokens_per_minute"),
-        (Demand(TEAM, Quota(budget=Budget(month=0.65)), cost=0.1), "reserved"),
+        (Reservation(KEY, Quota(requests_per_minute=7), is_start=True), "requests_per_minute"),
+        (Reservation(KEY, Quota(max_concurrency=7), is_start=True), "max_concurrency"),
+        (Reservation(USER, Quota(tokens_per_minute=650), tokens=100), "tokens_per_minute"),
+        (Reservation(TEAM, Quota(budget=Budget(month=0.65)), cost=0.1), "reserved"),
     ],
 )
-async def test_a_burst_gets_exactly_what_the_limit_allows(books, demand, limit):
-    burst = await asyncio.gather(*(books.take(demand) for _ in range(60)))
+async def test_a_burst_gets_exactly_what_the_limit_allows(books, reservation, limit):
+    burst = await asyncio.gather(*(books.take(reservation) for _ in range(60)))
     assert sorted(each.limit or "" for each in burst) == [""] * 7 + [limit] * 53
 
 
 async def test_the_minute_slides_and_refusals_do_not_count(books):
-    demand = Demand(KEY, Quota(requests_per_minute=2), is_start=True)
-    await books.settle(await books.take(demand))
+    reservation = Reservation(KEY, Quota(requests_per_minute=2), is_start=True)
+    await books.settle(await books.take(reservation))
     books.let_pass(20)
-    await books.settle(await books.take(demand))
-    used, frees_in, empties_in = (await books.take(demand)).standing.requests
+    await books.settle(await books.take(reservation))
+    used, frees_in, empties_in = (await books.take(reservation)).balance.requests
     assert used == 2 and 30 < frees_in <= 40 and 50 < empties_in <= 60
     books.let_pass(41)
-    assert [(await books.take(demand)).limit for _ in range(2)] == [None, "requests_per_minute"]
+    assert [(await books.take(reservation)).limit for _ in range(2)] == [None, "requests_per_minute"]
 
 
-async def test_an_empty_demand_shows_the_requests_and_is_not_one(books):
-    start = Demand(KEY, Quota(requests_per_minute=5, max_concurrency=5), is_start=True)
+async def test_an_empty_reservation_shows_the_requests_and_is_not_one(books):
+    start = Reservation(KEY, Quota(requests_per_minute=5, max_concurrency=5), is_start=True)
     await books.take(start)
     look = await books.take(start._replace(is_start=False))
     taken = await books.take(start, after=look)
-    assert [(each.standing.active, each.standing.requests.used) for each in (look, taken)] == [(1, 1), (1, 1)]
+    assert [(each.balance.active, each.balance.requests.used) for each in (look, taken)] == [(1, 1), (1, 1)]
     assert (await books.settle(taken)).active == 1
 
 
-async def test_demands_are_granted_together_or_not_at_all(books):
-    own, shared = Demand(KEY, Quota(max_concurrency=5), True), Demand(TEAM, Quota(max_concurrency=1), True)
+async def test_reservations_are_granted_together_or_not_at_all(books):
+    own, shared = Reservation(KEY, Quota(max_concurrency=5), True), Reservation(TEAM, Quota(max_concurrency=1), True)
     first = await books.take(own, shared)
     assert (await books.take(own, shared)).limit == "max_concurrency"
     assert (await books.settle(first)).active == 0
@@ -105,62 +105,62 @@ async def test_demands_are_granted_together_or_not_at_all(books):
 
 
 async def test_tokens_are_reserved_and_then_count_as_they_were_used(books):
-    demand = Demand(KEY, Quota(tokens_per_minute=150), tokens=100)
-    first, second = await books.take(demand), await books.take(demand)
-    assert (await books.take(demand)).standing.reserved_tokens == 200
+    reservation = Reservation(KEY, Quota(tokens_per_minute=150), tokens=100)
+    first, second = await books.take(reservation), await books.take(reservation)
+    assert (await books.take(reservation)).balance.reserved_tokens == 200
     await books.settle(first, tokens=10)
     books.let_pass(20)
     await books.settle(second, tokens=145)
-    refused = await books.take(demand)
-    assert (refused.limit, refused.standing.tokens.used, refused.standing.reserved_tokens) == (
+    refused = await books.take(reservation)
+    assert (refused.limit, refused.balance.tokens.used, refused.balance.reserved_tokens) == (
         "tokens_per_minute",
         155,
         0,
     )
-    assert 30 < refused.standing.tokens.frees_in <= 40
+    assert 30 < refused.balance.tokens.frees_in <= 40
 
 
 async def test_a_reservation_replaces_the_requests_own_and_ends_as_spend(books):
     quota = Quota(budget=Budget(day=1))
-    first = await books.take(Demand(USER, quota, cost=5))
-    assert (await books.take(Demand(USER, quota, cost=0.25), after=first)).limit is None
-    second = await books.take(Demand(USER, quota, cost=0.5))
-    assert (second.limit, second.standing.reserved_cost) == (None, 0.25)
-    standing = await books.settle(first, cost=1)
-    assert (standing.spent_today, standing.spent_this_month, standing.reserved_cost) == (1, 1, 0.5)
-    assert (await books.take(Demand(USER, quota, cost=0))).limit == "spent"
-    assert (await books.take(Demand(KEY, quota, cost=0))).limit is None
+    first = await books.take(Reservation(USER, quota, cost=5))
+    assert (await books.take(Reservation(USER, quota, cost=0.25), after=first)).limit is None
+    second = await books.take(Reservation(USER, quota, cost=0.5))
+    assert (second.limit, second.balance.reserved_cost) == (None, 0.25)
+    balance = await books.settle(first, cost=1)
+    assert (balance.spent_today, balance.spent_this_month, balance.reserved_cost) == (1, 1, 0.5)
+    assert (await books.take(Reservation(USER, quota, cost=0))).limit == "spent"
+    assert (await books.take(Reservation(KEY, quota, cost=0))).limit is None
 
 
 async def test_takes_that_arrive_together_each_see_all_before_them(books):
     quota = Quota(max_concurrency=100, tokens_per_minute=10_000, budget=Budget(day=100))
-    new = [Demand(account, quota, is_start=True, tokens=10, cost=1) for account in (KEY, TEAM)]
+    new = [Reservation(account, quota, is_start=True, tokens=10, cost=1) for account in (KEY, TEAM)]
     first = await books.take(*new)
-    again = Demand(KEY, quota, cost=5)
-    refused = [new[0], Demand(TEAM, Quota(max_concurrency=1), is_start=True)]
+    again = Reservation(KEY, quota, cost=5)
+    refused = [new[0], Reservation(TEAM, Quota(max_concurrency=1), is_start=True)]
     takes = [(new, None), (refused, None), ([again], first), (new, None), (new, None)]
     books.use_one_ledger()
-    taken = await asyncio.gather(*(books.take(*demands, after=after) for demands, after in takes))
-    seen = [(each.standing.active, each.standing.reserved_tokens, each.standing.reserved_cost) for each in taken]
+    taken = await asyncio.gather(*(books.take(*reservations, after=after) for reservations, after in takes))
+    seen = [(each.balance.active, each.balance.reserved_tokens, each.balance.reserved_cost) for each in taken]
     assert seen == [(1, 10, 1), (2, 20, 2), (2, 20, 1), (2, 20, 6), (3, 30, 7)]
 
 
 async def test_only_the_current_period_counts(books):
-    taken = await books.take(Demand(KEY, Quota(budget=Budget(day=1, month=1)), cost=1))
+    taken = await books.take(Reservation(KEY, Quota(budget=Budget(day=1, month=1)), cost=1))
     assert (await books.settle(taken, cost=100, day="2001-01-01")).spent_this_month == 0
     assert books.thresholds() == []
 
 
 async def test_each_threshold_is_announced_once(books):
-    demand = Demand(KEY, Quota(budget=Budget(day=10, month=100)), cost=0)
-    running = [await books.take(demand) for _ in range(12)]
+    reservation = Reservation(KEY, Quota(budget=Budget(day=10, month=100)), cost=0)
+    running = [await books.take(reservation) for _ in range(12)]
     await asyncio.gather(*(books.settle(taken, cost=1) for taken in running))
     assert sorted(books.thresholds()) == [(KEY, "day", 80, 10), (KEY, "day", 100, 10)]
 
 
 async def test_numbers_that_a_client_can_make_huge_are_counted(books):
-    demand = Demand(KEY, Quota(tokens_per_minute=10**30, budget=Budget(day=1)), tokens=10**40, cost=1e308)
-    first = await books.take(demand)
-    assert (first.limit, (await books.take(demand)).limit) == (None, "tokens_per_minute")
+    reservation = Reservation(KEY, Quota(tokens_per_minute=10**30, budget=Budget(day=1)), tokens=10**40, cost=1e308)
+    first = await books.take(reservation)
+    assert (first.limit, (await books.take(reservation)).limit) == (None, "tokens_per_minute")
     await books.settle(first)
-    assert (await books.take(demand)).limit is None
+    assert (await books.take(reservation)).limit is None

@@ -24,9 +24,9 @@ LIMITS = {"requests_per_minute": 6, "max_concurrency": 3, "tokens_per_minute": 4
 class CountingLedger(MemoryLedger):
     takes = 0
 
-    def take(self, request_id, demands):
+    def take(self, request_id, reservations):
         self.takes += 1
-        return super().take(request_id, demands)
+        return super().take(request_id, reservations)
 
 
 async def start(meter, is_body_here, user, course):

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from gateway.core.errors import ApiError
-from gateway.server.buffers import Buffers, Claim
+from gateway.pipeline.buffers import Allocation, Buffers
 
 
 async def ask(buffers, client, size, has_arrived=True):
-    claim = Claim(size)
+    claim = Allocation(size)
 
     async def wait():
         await buffers.wait_for_room(claim, client, 30)
@@ -48,7 +48,7 @@ async def test_bodies_that_are_only_announced_leave_half_to_others():
 async def test_a_wait_that_ends_gives_up_its_place():
     buffers = Buffers(100)
     await ask(buffers, "a", 50), await ask(buffers, "b", 30)
-    large = Claim(50)
+    large = Allocation(50)
     with pytest.raises(ApiError, match="max_buffered_mb"):
         await buffers.wait_for_room(large, "c", 0)
     _, behind = await ask(buffers, "d", 20)

@@ -26,7 +26,9 @@ def log(tmp_path):
 @pytest.fixture
 def dashboard(log):
     config = SimpleNamespace(audit=Audit(database=log.path))
-    return routes.Dashboard(SimpleNamespace(access=None, peers=None, before_keys_change=[], config=config))
+    return routes.Dashboard(
+        SimpleNamespace(access=None, keyring=None, peers=None, before_keys_change=[], config=config)
+    )
 
 
 async def list_requests(dashboard):

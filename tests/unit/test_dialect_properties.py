@@ -12,7 +12,7 @@ from gateway.core.errors import ApiError
 from gateway.core.operation import operation_for
 from gateway.core.stream import ChunkStream
 from gateway.core.validate import check_request
-from gateway.dialects import ROUTES
+from gateway.dialects import dialect_at
 from tests.support.dialect_checks import WEATHER, call, events_of, message_of, response_of
 
 SECRET = "a private, remark"
@@ -82,11 +82,11 @@ def damaged(value):
 @pytest.mark.parametrize("route", REQUESTS)
 def test_a_damaged_request_is_translated_or_refused_by_its_own_field_name(route):
     whole = REQUESTS[route]
-    assert ROUTES[route]("id").parse(whole, list).model == "m"
+    assert dialect_at(route)("id").parse(whole, list).model == "m"
     for body in filter(lambda body: isinstance(body, dict), damaged(whole)):
         before = json.dumps(body)
         try:
-            inner = ROUTES[route]("id").parse(body, list)
+            inner = dialect_at(route)("id").parse(body, list)
         except ApiError as error:
             assert error.status == 400
             assert error.param.replace("[", ".").split(".")[0] in whole
@@ -114,7 +114,7 @@ def answers(draw):
 
 def relay(route, deltas, finish):
     """The events for a scripted answer, and the body that the same answer gives unstreamed."""
-    streamed, buffered = ROUTES[route]("id"), ROUTES[route]("id")
+    streamed, buffered = dialect_at(route)("id"), dialect_at(route)("id")
     body = streamed.parse(REQUESTS[route], list).body
     buffered.parse(REQUESTS[route], list)
     stream = ChunkStream(MESSAGE, {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}, 2**20)

@@ -12,9 +12,9 @@ from gateway.config.schema import Guard, Key
 from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import verbatim
-from gateway.dialects import ROUTES
+from gateway.dialects import dialect_at
 from gateway.guards import scanner
-from gateway.guards.fields import Piece
+from gateway.guards.fields import Fragment
 from gateway.guards.inspector import MAX_POSITIONS, Inspector
 from gateway.guards.texts import LONGEST_MATCH, MAX_ESCAPE_LEVELS, WINDOW, windows_of
 from tests.support.guard_samples import AWS_KEY, CARD, EMAIL, FILLER, IBAN
@@ -26,7 +26,7 @@ KEY_HEADER = "-----BEGIN RSA " + "PRIVATE KEY-----"
 
 
 def detectors(value, using=SCANNER):
-    return sorted(hit.detector for hit in using.scan(Piece.of(value)))
+    return sorted(hit.detector for hit in using.scan(Fragment.of(value)))
 
 
 def encoded(text, encoding="utf-8"):
@@ -40,7 +40,7 @@ def user(content):
 async def inspect(inspector, route=CHAT, key=None, headers=None, keeps_content=True, **fields):
     """The call and its findings, after the same steps as in the server."""
     sent = {"model": "chat", "max_tokens": 9} | fields
-    dialect, recorder = ROUTES[route]("id"), Recorder(MagicMock(), route, False)
+    dialect, recorder = dialect_at(route)("id"), Recorder(MagicMock(), route, False)
     recorder.note_sender({}, None, keeps_content)
     recorder.note_body(sent, dialect.repeated_fields)
     call = dialect.parse(sent, list)
@@ -211,8 +211,8 @@ async def test_a_resent_history_is_not_searched_again(monkeypatch, route, keeps_
 
 def test_the_memory_is_bounded_and_keeps_what_is_in_use(monkeypatch):
     monkeypatch.setattr(scanner, "_GENERATION_SIZE", 10)
-    remembering, resent = scanner.Scanner([ALL]), Piece.of(AWS_KEY)
-    others = [Piece.of(str(number)) for number in range(100)]
+    remembering, resent = scanner.Scanner([ALL]), Fragment.of(AWS_KEY)
+    others = [Fragment.of(str(number)) for number in range(100)]
     remembering.scan(resent)
     for piece in others:
         remembering.scan(piece)

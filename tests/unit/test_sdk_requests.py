@@ -7,7 +7,7 @@ from anthropic.types.beta import MessageCreateParams as BetaCreateParams
 from openai.types.responses import ResponseCreateParams
 
 from gateway.core.errors import ApiError
-from gateway.dialects import ROUTES
+from gateway.dialects import dialect_at
 from testbed.harness import HELLO
 from tests.support.sdk_samples import WORD, samples
 
@@ -16,7 +16,7 @@ def refusals(route, bodies):
     found = set()
     for body in bodies:
         try:
-            ROUTES[route]("id").parse(body, list)
+            dialect_at(route)("id").parse(body, list)
         except ApiError as error:
             found.add(error.param)
     return found

@@ -13,7 +13,7 @@ from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
 from gateway.core.errors import ApiError
-from gateway.limits.ledger import Charge, Demand, exceeded
+from gateway.limits.ledger import Charge, Reservation, exceeded
 from gateway.routing.queue import Queue
 from gateway.upstreams.slots import Waiter
 from testbed.harness import until
@@ -22,7 +22,7 @@ from tests.support.nodes import running_nodes
 
 KEY = Account("key", "a")
 QUOTA = Quota(max_concurrency=1, tokens_per_minute=1000, budget=Budget(day=10))
-DEMAND = Demand(KEY, QUOTA, is_start=True, tokens=100, cost=4)
+RESERVATION = Reservation(KEY, QUOTA, is_start=True, tokens=100, cost=4)
 ADD_ROW = """
     INSERT INTO request (id, run, started_at, node, key_name, end_user, endpoint, stream, outcome)
     VALUES ($1, $2, now(), 'node', 'a', 'ann', '/route', false, 'running')
@@ -50,8 +50,8 @@ def settle(node, request_id, cost=0, tokens=0):
 
 
 async def money(node):
-    standing = await node.ledger.standing(KEY)
-    return standing.spent_today, standing.reserved_cost
+    balance = await node.ledger.balance(KEY)
+    return balance.spent_today, balance.reserved_cost
 
 
 async def wait_for(slots, seconds=30, max_queue=100):
@@ -72,12 +72,12 @@ def lose_next_answer(monkeypatch, channel):
 @pytest.mark.parametrize("is_settled_first", [False, True])
 async def test_a_cost_is_always_either_reserved_or_spent(nodes, postgres_url, is_settled_first):
     one, other, _ = nodes
-    await one.ledger.take("req_1", [DEMAND])
+    await one.ledger.take("req_1", [RESERVATION])
     query(postgres_url, ADD_ROW, "req_1", one.lease.id)
     assert await money(other) == (0, 4)
     query(postgres_url, CHARGE_ROW, "req_1", 1.0, "running")  # an attempt that failed
     assert await money(other) == (1, 3)
-    (own,) = await one.ledger.take("req_1", [Demand(KEY, QUOTA, cost=5, billed=1)])
+    (own,) = await one.ledger.take("req_1", [Reservation(KEY, QUOTA, cost=5, billed=1)])
     assert (own.spent_today, own.reserved_cost, await money(other)) == (0, 0, (1, 4))
 
     if is_settled_first:
@@ -85,7 +85,7 @@ async def test_a_cost_is_always_either_reserved_or_spent(nodes, postgres_url, is
         await one.quiet()
     else:
         query(postgres_url, CHARGE_ROW, "req_1", 3.0, "ok")
-    (seen,) = await other.ledger.take("req_2", [DEMAND._replace(cost=0)])
+    (seen,) = await other.ledger.take("req_2", [RESERVATION._replace(cost=0)])
     assert (seen.active, seen.tokens.used, seen.reserved_tokens, await money(other)) == (0, 7, 0, (3, 0))
 
     query(postgres_url, CHARGE_ROW, "req_1", 3.0, "ok")
@@ -103,7 +103,7 @@ async def test_a_take_is_one_round_and_a_request_without_limits_none(nodes):
     nodes[0].slots(None).take("model").release()
     await asyncio.sleep(0.1)
     assert ledger.rounds == nodes[0].peers._slots.rounds == 0
-    await ledger.take("req_1", [DEMAND, DEMAND._replace(account=Account("team", "t"))])
+    await ledger.take("req_1", [RESERVATION, RESERVATION._replace(account=Account("team", "t"))])
     assert ledger.rounds == 1
 
 
@@ -111,8 +111,8 @@ async def test_a_round_looks_at_a_keys_running_requests_once(nodes, postgres_url
     query(postgres_url, "CREATE SEQUENCE looks")
     query(postgres_url, "ALTER FUNCTION tally_of RENAME TO true_tally_of")
     query(postgres_url, COUNT_LOOKS)
-    one, demand = nodes[0], DEMAND._replace(quota=Quota(budget=Budget(day=1000)))
-    await asyncio.gather(*(one.ledger.take(f"req_{number}", [demand]) for number in range(50)))
+    one, reservation = nodes[0], RESERVATION._replace(quota=Quota(budget=Budget(day=1000)))
+    await asyncio.gather(*(one.ledger.take(f"req_{number}", [reservation]) for number in range(50)))
     for number in range(50):
         settle(one, f"req_{number}", cost=1)
     await one.quiet()
@@ -122,7 +122,7 @@ async def test_a_round_looks_at_a_keys_running_requests_once(nodes, postgres_url
 @pytest.mark.parametrize("turns", range(4))
 async def test_a_cancelled_take_or_ask_leaks_nothing(nodes, postgres_url, turns):
     one, slots = nodes[0], nodes[0].slots(1)
-    tasks = [asyncio.create_task(job) for job in (one.ledger.take("req_1", [DEMAND]), slots.ask("model"))]
+    tasks = [asyncio.create_task(job) for job in (one.ledger.take("req_1", [RESERVATION]), slots.ask("model"))]
     for _ in range(turns):
         await asyncio.sleep(0)
     for task in tasks:
@@ -137,16 +137,16 @@ async def test_a_lost_answer_leaks_nothing_and_doubles_nothing(nodes, monkeypatc
     one, other, _ = nodes
     lose_next_answer(monkeypatch, one.ledger)
     with pytest.raises(ApiError, match="cannot be reached"):
-        await one.ledger.take("req_1", [DEMAND])
+        await one.ledger.take("req_1", [RESERVATION])
     settle(one, "req_1")
-    (standing,) = await one.ledger.take("req_2", [DEMAND])
-    assert standing.active == 0
+    (balance,) = await one.ledger.take("req_2", [RESERVATION])
+    assert balance.active == 0
 
     lose_next_answer(monkeypatch, one.ledger)
     settle(one, "req_2", cost=9, tokens=7)
     await until(lambda: one.thresholds)
-    (standing,) = await other.ledger.take("req_3", [DEMAND])
-    assert (standing.spent_today, standing.tokens.used, len(one.thresholds)) == (9, 7, 1)
+    (balance,) = await other.ledger.take("req_3", [RESERVATION])
+    assert (balance.spent_today, balance.tokens.used, len(one.thresholds)) == (9, 7, 1)
 
     lose_next_answer(monkeypatch, one.peers._slots)
     with pytest.raises(ApiError, match="cannot be reached"):
@@ -157,7 +157,7 @@ async def test_a_lost_answer_leaks_nothing_and_doubles_nothing(nodes, monkeypatc
 async def test_a_ledger_tries_again_although_its_timer_ran_out_during_the_round_that_failed(nodes, monkeypatch):
     one = nodes[0]
     one.serves_alone = True
-    await one.ledger.take("req_1", [DEMAND])
+    await one.ledger.take("req_1", [RESERVATION])
 
     async def stall_and_break(*arguments, **options):
         monkeypatch.undo()
@@ -166,7 +166,7 @@ async def test_a_ledger_tries_again_although_its_timer_ran_out_during_the_round_
         raise TimeoutError
 
     monkeypatch.setattr(one.ledger._link, "fetch_row", stall_and_break)
-    await one.ledger.take("req_2", [DEMAND])
+    await one.ledger.take("req_2", [RESERVATION])
     assert one.ledger.is_down
     await until(lambda: not one.ledger.is_down)
 
@@ -182,7 +182,7 @@ async def test_nobody_waits_for_a_database_that_is_known_not_to_answer(nodes, mo
     with pytest.raises(StoreError):
         await one.lease.renew()
     for number in range(3):
-        for refused in (one.ledger.take(f"req_{number}", [DEMAND]), one.slots(1).ask("model")):
+        for refused in (one.ledger.take(f"req_{number}", [RESERVATION]), one.slots(1).ask("model")):
             with pytest.raises(ApiError, match="cannot be reached"):
                 await refused
     assert (tries.count(one.ledger.statement), tries.count(one.peers._slots.statement)) == (1, 1)
@@ -200,15 +200,15 @@ async def test_a_stopping_node_sends_all_its_settlements(nodes):
 
 async def test_a_value_that_the_database_refuses_does_not_stop_the_ledger(nodes):
     ledger = nodes[0].ledger
-    await ledger.take("req_1", [DEMAND])
+    await ledger.take("req_1", [RESERVATION])
     ledger.settle("req_1", [(KEY, QUOTA)], Charge("no day", 1, 1))
     await nodes[0].quiet()
-    assert (await ledger.standing(KEY)).active == 0
+    assert (await ledger.balance(KEY)).active == 0
 
 
 async def test_what_a_node_holds_dies_with_its_lease_and_a_frozen_node_puts_it_back(nodes, postgres_url):
     one, other, _ = nodes
-    await one.ledger.take("req_1", [DEMAND])
+    await one.ledger.take("req_1", [RESERVATION])
     await one.slots(1).ask("model")
     waiting = asyncio.create_task(wait_for(other.slots(1)))
     await until(lambda: query(postgres_url, "SELECT FROM slot_share WHERE wanted = 1"))
@@ -218,8 +218,8 @@ async def test_what_a_node_holds_dies_with_its_lease_and_a_frozen_node_puts_it_b
         assert await money(other) == (0, 0)
         (await waiting).release()
 
-    (standing,) = await one.ledger.take("req_2", [DEMAND])  # which finds the lease gone
-    assert (exceeded(DEMAND, standing), standing.reserved_cost) == ("max_concurrency", 4)
+    (balance,) = await one.ledger.take("req_2", [RESERVATION])  # which finds the lease gone
+    assert (exceeded(RESERVATION, balance), balance.reserved_cost) == ("max_concurrency", 4)
     await one.quiet()
     assert await other.slots(1).ask("model") is None
 
@@ -227,7 +227,7 @@ async def test_what_a_node_holds_dies_with_its_lease_and_a_frozen_node_puts_it_b
 async def test_erasure_and_retention_reach_a_users_counts(nodes, postgres_url):
     user, quota = KEY._replace(user=user_digest("ann")), Quota(requests_per_minute=5, budget=Budget(day=1))
     ledger = nodes[0].ledger
-    await ledger.take("req_1", [Demand(user, quota, is_start=True, cost=1)])
+    await ledger.take("req_1", [Reservation(user, quota, is_start=True, cost=1)])
     ledger.settle("req_1", [(user, quota)], Charge(timestamp()[:10], 0, 1))
     await nodes[0].quiet()
     query(postgres_url, ADD_ROW, "req_1", 0)
@@ -349,20 +349,20 @@ async def test_through_the_databases_death():
     with running_postgres() as server:
         async with running_nodes(server.url(), 2) as (strict, lenient):
             lenient.serves_alone = True
-            await lenient.ledger.take("req_0", [DEMAND])
+            await lenient.ledger.take("req_0", [RESERVATION])
             settle(lenient, "req_0", cost=2)
-            await lenient.ledger.take("req_1", [Demand(KEY, QUOTA, cost=0)])
-            await strict.ledger.take("req_2", [DEMAND])
+            await lenient.ledger.take("req_1", [Reservation(KEY, QUOTA, cost=0)])
+            await strict.ledger.take("req_2", [RESERVATION])
             await strict.slots(2).ask("model")
             await strict.peers.sign_ins.add("cookie", "ab" * 32, 1)  # a commit that waits for all before it
             server.kill()
 
-            for refused in (strict.ledger.take("req_3", [DEMAND]), wait_for(strict.slots(2))):
+            for refused in (strict.ledger.take("req_3", [RESERVATION]), wait_for(strict.slots(2))):
                 with pytest.raises(ApiError, match="cannot be reached"):
                     await refused
             settle(strict, "req_3")
-            standings = [(await lenient.ledger.take(id, [DEMAND]))[0] for id in ("req_4", "req_5")]
-            assert [(each.active, each.spent_today) for each in standings] == [(0, 2), (1, 2)]
+            balances = [(await lenient.ledger.take(id, [RESERVATION]))[0] for id in ("req_4", "req_5")]
+            assert [(each.active, each.spent_today) for each in balances] == [(0, 2), (1, 2)]
             settle(lenient, "req_4", cost=3)
             assert await wait_for(lenient.slots(2), seconds=0)
 

@@ -9,8 +9,8 @@ from gateway.audit.opening import open_reader
 from gateway.dashboard import listing, overview
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
-from gateway.server.instruments import Traffic
 from gateway.server.logs import ProcessLog
+from gateway.server.prometheus import Traffic
 from tests.support.audit_log import Log, record
 
 LIVE = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway.cli.transcript import paragraphs_of
 from gateway.dashboard.excerpts import shown
-from gateway.dialects import ROUTES
+from gateway.dialects import dialect_at
 from gateway.transcripts.messages import Message, Part, read_choices, read_message, readable_arguments
 from gateway.transcripts.request import untranslated
 
@@ -77,7 +77,7 @@ def test_what_a_dialect_drops_is_what_is_shown_apart(endpoint):
     else:
         asked = {"role": "user", "content": [{"type": "input_text", "text": "Hi"}, {"type": "hologram"}]}
         sent = {"model": "m", "input": [asked, {"type": "local_shell_call"}], "tools": tools}
-    call = ROUTES[endpoint]("req_1").parse(sent, list)
+    call = dialect_at(endpoint)("req_1").parse(sent, list)
     shown_apart = [other.role for other in untranslated(endpoint, sent, call.body["messages"])]
     assert sorted(shown_apart) == sorted(name.partition(".")[2] for name in call.dropped)
     assert len(shown_apart) == 3

@@ -5,8 +5,7 @@ import sys
 from types import SimpleNamespace
 
 from gateway.dashboard.live import FRESH_SECONDS, _verdict
-from gateway.routing.evidence import Evidence
-from gateway.routing.health import Health
+from gateway.routing.health import Health, Observations
 from testbed.harness import free_port, serve_app
 from testbed.scripted import ScriptedUpstream, answer, failure
 from tests.support.faults import eventually, llamacpp
@@ -67,8 +66,10 @@ async def test_a_dead_upstream_is_found_without_a_request_and_its_rest_ends(star
 
 
 def test_an_old_answer_says_nothing_about_the_present():
-    backend = SimpleNamespace(evidence=Evidence(), health=Health(), is_watched=False, slots=SimpleNamespace(active=0))
-    backend.evidence.answered_at = 1000
+    backend = SimpleNamespace(
+        observed=Observations(), health=Health(), is_watched=False, slots=SimpleNamespace(active=0)
+    )
+    backend.observed.answered_at = 1000
     assert _verdict(backend, 1000 + FRESH_SECONDS - 1).state == "up"
     assert _verdict(backend, 1045) == ("no recent traffic", "answered 45 s ago")
     backend.slots.active = 1

@@ -4,7 +4,7 @@ import json
 from urllib.parse import quote
 
 from gateway.config.schema import key_digest
-from gateway.server.access import STRANGERS_RECORDED_PER_MINUTE
+from gateway.pipeline.access import UNAUTHENTICATED_ROWS_PER_MINUTE
 from testbed.harness import free_port
 from testbed.scripted import failure
 from tests.support.schemas import validate
@@ -35,7 +35,7 @@ async def test_keys(start_gateway, scripted):
 
 async def test_a_flood_of_wrong_keys_is_counted(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config(), keys=[{"name": "team", "key": "sk-right"}])
-    sent = STRANGERS_RECORDED_PER_MINUTE * 2 + 10
+    sent = UNAUTHENTICATED_ROWS_PER_MINUTE * 2 + 10
     for _ in range(sent):
         await gateway.chat(key="sk-wrong")
     await gateway.stop()

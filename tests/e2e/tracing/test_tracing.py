@@ -103,7 +103,7 @@ async def test_a_dead_collector_harms_nothing(scripted, start_gateway):
 
 def test_nothing_is_imported_while_they_are_off():
     check = (
-        "import sys; from gateway.server.lifecycle import start_tracing;"
+        "import sys; import gateway.server.lifecycle; from gateway.tracing import start_tracing;"
         "assert start_tracing(None, 'node') is None and 'opentelemetry' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", check], check=True, env={"PATH": os.environ["PATH"]})

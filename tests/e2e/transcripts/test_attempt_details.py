@@ -5,7 +5,7 @@ import re
 from contextlib import closing
 
 from gateway.audit.record import AttemptRecord
-from gateway.server.instruments import Traffic
+from gateway.server.prometheus import Traffic
 from tests.support.audit_log import Log, record
 
 

@@ -15,13 +15,13 @@ class _Account:
     """One client's large bodies."""
 
     client: str
-    claims: int = 0
+    allocations: int = 0
     held: int = 0
     arriving: int = 0  # the part of `held` that is announced but not read yet
-    waiting: "dict[Claim, asyncio.Future[None]]" = field(default_factory=dict)
+    waiting: "dict[Allocation, asyncio.Future[None]]" = field(default_factory=dict)
 
 
-class Claim:
+class Allocation:
     """One body's room, from before it is read until its request ends."""
 
     __slots__ = ("account", "arriving", "held", "wanted")
@@ -42,23 +42,23 @@ class Buffers:
         self._max_bytes = max_bytes
         self._hand_out()
 
-    def is_small(self, claim: Claim) -> bool:
-        return claim.wanted <= self._max_bytes * _SMALL_SHARE
+    def is_small(self, allocation: Allocation) -> bool:
+        return allocation.wanted <= self._max_bytes * _SMALL_SHARE
 
-    def take_if_small(self, claim: Claim) -> bool:
-        if not self.is_small(claim):
+    def take_if_small(self, allocation: Allocation) -> bool:
+        if not self.is_small(allocation):
             return False
-        claim.held = claim.wanted
-        self._held += claim.held
+        allocation.held = allocation.wanted
+        self._held += allocation.held
         return True
 
-    async def wait_for_room(self, claim: Claim, client: str, seconds: float) -> None:
-        """However this ends, the caller releases the claim."""
-        account = claim.account = self._accounts.setdefault(client, _Account(client))
-        account.claims += 1
+    async def wait_for_room(self, allocation: Allocation, client: str, seconds: float) -> None:
+        """However this ends, the caller releases the allocation."""
+        account = allocation.account = self._accounts.setdefault(client, _Account(client))
+        account.allocations += 1
         if len(account.waiting) >= MAX_WAITING_PER_CLIENT:
             raise ApiError(429, "Too many requests are waiting for room for their bodies", "queue_full", retry_after=1)
-        granted = account.waiting[claim] = asyncio.get_running_loop().create_future()
+        granted = account.waiting[allocation] = asyncio.get_running_loop().create_future()
         self._hand_out()
         if not granted.done():
             await asyncio.wait([granted], timeout=seconds)
@@ -66,21 +66,21 @@ class Buffers:
             message = "There was no room for the body in time (limits.max_buffered_mb)"
             raise ApiError(429, message, "queue_timeout", retry_after=1)
 
-    def note_arrived(self, claim: Claim, size: int) -> None:
-        """The body has been read, and may have turned out smaller than its claim."""
-        if claim.account:
-            self._resize(claim, claim.account, held=size, arriving=0)
+    def note_arrived(self, allocation: Allocation, size: int) -> None:
+        """The body has been read, and may have turned out smaller than its allocation."""
+        if allocation.account:
+            self._resize(allocation, allocation.account, held=size, arriving=0)
             self._hand_out()
 
-    def release(self, claim: Claim) -> None:
-        if account := claim.account:
-            account.waiting.pop(claim, None)
-            self._resize(claim, account, held=0, arriving=0)
-            account.claims -= 1
-            if not account.claims:
+    def release(self, allocation: Allocation) -> None:
+        if account := allocation.account:
+            account.waiting.pop(allocation, None)
+            self._resize(allocation, account, held=0, arriving=0)
+            account.allocations -= 1
+            if not account.allocations:
                 del self._accounts[account.client]
         else:
-            self._held -= claim.held
+            self._held -= allocation.held
         if self._accounts:
             self._hand_out()
 
@@ -91,19 +91,19 @@ class Buffers:
             if not entitled:
                 return
             account = min(entitled, key=lambda each: each.held)
-            claim = next(iter(account.waiting))
-            if self._held + claim.wanted > self._max_bytes:
+            allocation = next(iter(account.waiting))
+            if self._held + allocation.wanted > self._max_bytes:
                 return
-            self._resize(claim, account, held=claim.wanted, arriving=claim.wanted)
-            account.waiting.pop(claim).set_result(None)
+            self._resize(allocation, account, held=allocation.wanted, arriving=allocation.wanted)
+            account.waiting.pop(allocation).set_result(None)
 
     def _is_within_share(self, account: _Account, do_others_wait: bool) -> bool:
         # Announcing a body costs nothing, so unfinished uploads never get more than half.
         counted = account.held if do_others_wait else account.arriving
         return not counted or counted + next(iter(account.waiting)).wanted <= self._max_bytes / 2
 
-    def _resize(self, claim: Claim, account: _Account, held: int, arriving: int) -> None:
-        self._held += held - claim.held
-        account.held += held - claim.held
-        account.arriving += arriving - claim.arriving
-        claim.held, claim.arriving = held, arriving
+    def _resize(self, allocation: Allocation, account: _Account, held: int, arriving: int) -> None:
+        self._held += held - allocation.held
+        account.held += held - allocation.held
+        account.arriving += arriving - allocation.arriving
+        allocation.held, allocation.arriving = held, arriving

@@ -1,17 +1,22 @@
-"""Writes one request's reply: a body, or a stream whose headers wait for content or for the first keep-alive."""
+"""A client on an HTTP connection. A stream's headers wait for content, or for the first keep-alive."""
 
 import asyncio
 import math
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from urllib.parse import quote
 
 from aiohttp import HttpVersion11, web
 
+from gateway.config.schema import Limits
 from gateway.core.alarm import Alarm
 from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.dialects.base import Dialect
+from gateway.keys.principal import Principal
+from gateway.pipeline.state import Gateway
+from gateway.server.body import read_body, size_to_expect
 from gateway.server.shortcuts import send_directly
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -35,17 +40,41 @@ def error_response(error: ApiError, headers: dict[str, str], dialect: type[Diale
     return json_response(body, headers, status)
 
 
-class Responder:
-    def __init__(self, request: web.BaseRequest, dialect: Dialect, headers: dict[str, str]) -> None:
-        self.headers = headers
-        self.stream: web.StreamResponse | None = None
-        self.has_ended = False  # the last byte is written, though a slow client may not have it yet
+class HttpClient:
+    dialect: Dialect
+    response: web.StreamResponse  # for aiohttp, once the request has been served
+
+    def __init__(self, gateway: Gateway, request: web.BaseRequest) -> None:
+        self._access = access = gateway.access
         self._request = request
-        self._dialect = dialect
+        self.headers: Mapping[str, str] = request.headers
+        self.address = access.client_ip(request.remote, request.headers)
+        self.reply_headers = access.cors_headers(self.headers)
+        if gateway.is_handing_over:
+            self.reply_headers["Connection"] = "close"
+        self.has_ended = False
+        self._stream: web.StreamResponse | None = None
         self._origin: dict[str, str] = {}
         self._wire: asyncio.Transport | None = None  # once HTTP chunks are flowing on it
         self._alarm: Alarm | None = None
         self._keepalive: asyncio.Task[None] | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._stream is not None
+
+    @property
+    def is_body_here(self) -> bool:
+        return self._request.content.is_eof()
+
+    def authenticate(self) -> Awaitable[Principal]:
+        return self._access.authenticate(self.headers)
+
+    def body_size(self, limits: Limits) -> int:
+        return size_to_expect(self._request, limits)
+
+    def read_body(self, limits: Limits, seconds: float) -> Awaitable[bytes | bytearray]:
+        return read_body(self._request, limits, seconds)
 
     def start_keepalives(self, seconds: float) -> None:
         self._keepalive_seconds = seconds
@@ -53,7 +82,7 @@ class Responder:
         self._alarm = Alarm(self._loop, self._on_silence)
         self._alarm.set(self._loop.time() + seconds)
 
-    def close(self) -> None:
+    def stop_keepalives(self) -> None:
         if self._alarm:
             self._alarm.close()
         if self._keepalive:
@@ -67,11 +96,11 @@ class Responder:
             self._origin["x-gateway-dropped-params"] = names[:_MAX_DROPPED_CHARACTERS] + "..." if is_long else names
 
     def forget_unshown(self, said: Json) -> Json | None:
-        return self._dialect.forget_unshown(said)
+        return self.dialect.forget_unshown(said)
 
     async def send(self, chunks: list[Chunk]) -> None:
-        data = self._dialect.chunks(chunks)
-        stream = self.stream
+        data = self.dialect.chunks(chunks)
+        stream = self._stream
         if stream is None or self._origin:
             stream, data = await self._open(data)
         if data:
@@ -86,49 +115,55 @@ class Responder:
         wire = self._wire
         if wire is None or self._origin or wire.is_closing() or wire.get_write_buffer_size():
             return False
-        if data := self._dialect.chunks(chunks):
+        if data := self.dialect.chunks(chunks):
             if self._alarm:
                 self._alarm.due = self._loop.time() + self._keepalive_seconds
             wire.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
-    async def end_stream(self, data: bytes) -> web.StreamResponse:
-        self.close()
-        stream, data = await self._open(data)
+    async def end_stream(self, data: bytes) -> None:
+        self.stop_keepalives()
+        self.response, data = await self._open(data)
         self.has_ended = True
-        await stream.write_eof(data)
-        return stream
+        await self.response.write_eof(data)
 
-    async def break_stream(self, error: ApiError) -> None:
-        await self.end_stream(self._dialect.stream_error(error))
-
-    async def send_whole(self, body: Json | bytes) -> web.StreamResponse:
+    async def send_whole(self, body: bytes) -> None:
         """Sent here, not left to aiohttp, so that the record can tell whether the client took it."""
-        data, headers = body if isinstance(body, bytes) else dumps(body), self.headers | self._origin
-        headers["Content-Type"] = self._dialect.reply_type
+        headers = self.reply_headers | self._origin
+        headers["Content-Type"] = self.dialect.reply_type
         self.has_ended = True
-        if (sent := send_directly(self._request, headers, data)) is not None:
-            return sent
-        response = web.Response(body=data, headers=headers)
-        await response.prepare(self._request)
-        await response.write_eof()
-        return response
+        if (sent := send_directly(self._request, headers, body)) is not None:
+            self.response = sent
+            return
+        self.response = web.Response(body=body, headers=headers)
+        await self.response.prepare(self._request)
+        await self.response.write_eof()
 
-    def refuse(self, error: ApiError) -> web.Response:
-        response = error_response(error, self.headers | self._origin, type(self._dialect))
+    async def send_error(self, error: ApiError) -> None:
+        if self._stream is not None:
+            self.response = self._stream
+            await self._break_stream(error)
+            return
+        self.response = error_response(error, self.reply_headers | self._origin, type(self.dialect))
         if error.status in (408, 503):
-            response.force_close()
-        return response
+            self.response.force_close()
+
+    def abort(self) -> None:
+        if transport := self._request.transport:
+            transport.abort()
+
+    async def _break_stream(self, error: ApiError) -> None:
+        await self.end_stream(self.dialect.stream_error(error))
 
     async def _open(self, data: bytes) -> tuple[web.StreamResponse, bytes]:
         origin, self._origin = self._origin, {}
-        if self.stream is None:
-            self.stream = _Stream(headers=self.headers | origin | _STREAM_HEADERS)
-            await self.stream.prepare(self._request)
+        if self._stream is None:
+            self._stream = _Stream(headers=self.reply_headers | origin | _STREAM_HEADERS)
+            await self._stream.prepare(self._request)
         elif origin:
-            # The headers have left: with a keep-alive, or with the part of a stream that came before its joint.
+            # The headers have left: with a keep-alive, or with the part of a stream that came before it was resumed.
             data = "".join(f": {name}: {value}\n" for name, value in origin.items()).encode() + b"\n" + data
-        return self.stream, data
+        return self._stream, data
 
     def _on_silence(self) -> None:
         assert self._alarm is not None
@@ -139,17 +174,17 @@ class Responder:
 
     async def _send_keepalive(self) -> None:
         with suppress(ConnectionError):
-            if self.stream is None:
-                self.stream = _Stream(headers=self.headers | _STREAM_HEADERS)
-                await self.stream.prepare(self._request)
-            await self.stream.write(self._dialect.keepalive())
+            if self._stream is None:
+                self._stream = _Stream(headers=self.reply_headers | _STREAM_HEADERS)
+                await self._stream.prepare(self._request)
+            await self._stream.write(self.dialect.keepalive())
 
 
-class ByteResponder(Responder):
+class ByteClient(HttpClient):
     """For a stream that has no room for a keep-alive or an error. Only its last HTTP chunk says that it is whole."""
 
-    def __init__(self, request: web.BaseRequest, dialect: Dialect, headers: dict[str, str]) -> None:
-        super().__init__(request, dialect, headers)
+    def __init__(self, gateway: Gateway, request: web.BaseRequest) -> None:
+        super().__init__(gateway, request)
         # HTTP/1.0 has no chunks, so that a cut would look like the end. Such a client gets all of it, or an error.
         self._held = bytearray() if request.version < HttpVersion11 else None
 
@@ -159,27 +194,26 @@ class ByteResponder(Responder):
     async def send(self, chunks: list[Chunk]) -> None:
         if self._held is None:
             return await super().send(chunks)
-        self._held += self._dialect.chunks(chunks)
-        if len(self._held) > self._dialect.max_bytes:
+        self._held += self.dialect.chunks(chunks)
+        if len(self._held) > self.dialect.max_bytes:
             message = "The answer is larger than limits.max_body_mb, so it needs HTTP/1.1"
             raise ApiError(502, message, "upstream_error", outcome="failed")
         return None
 
-    async def end_stream(self, data: bytes) -> web.StreamResponse:
-        return await (super().end_stream(data) if self._held is None else self.send_whole(bytes(self._held)))
+    async def end_stream(self, data: bytes) -> None:
+        await (super().end_stream(data) if self._held is None else self.send_whole(bytes(self._held)))
 
-    async def break_stream(self, error: ApiError) -> None:
+    async def _break_stream(self, error: ApiError) -> None:
         self.has_ended = True
-        if transport := self._request.transport:
-            transport.abort()
+        self.abort()
 
     async def _open(self, data: bytes) -> tuple[web.StreamResponse, bytes]:
-        if self.stream is None:
+        if self._stream is None:
             origin, self._origin = self._origin, {}
-            own = _STREAM_HEADERS | {"Content-Type": self._dialect.reply_type}
-            self.stream = _Stream(headers=self.headers | origin | own)
-            await self.stream.prepare(self._request)
-        return self.stream, data
+            own = _STREAM_HEADERS | {"Content-Type": self.dialect.reply_type}
+            self._stream = _Stream(headers=self.reply_headers | origin | own)
+            await self._stream.prepare(self._request)
+        return self._stream, data
 
 
 class _Stream(web.StreamResponse):

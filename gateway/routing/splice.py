@@ -5,14 +5,13 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from gateway.core.call import Call, stops_of
+from gateway.core.call import Call, stops_of, text_of
 from gateway.core.choices import ChoiceForm
 from gateway.core.chunks import Chunk, ParsedChunk
 from gateway.core.jsonio import Json
 from gateway.core.repetition import Repetition
 from gateway.core.stream import ChunkStream
 from gateway.core.usage import estimate_message_tokens
-from gateway.routing.resuming.continuation import append_answer, needs_prefill
 from gateway.upstreams.exchange import Answer
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
@@ -21,7 +20,7 @@ _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_b
 _TEXT_FIELDS = ("reasoning_content", "reasoning", "refusal")
 # A piece of a stream is one token, unless the pieces are this many times longer than a token is on average.
 _BATCHED = 2
-_MAX_STOP_LENGTH = 1000  # that is looked for across the joint
+_MAX_STOP_LENGTH = 1000  # that is looked for across the splice
 
 
 class Delivered(NamedTuple):
@@ -58,11 +57,16 @@ class Delivered(NamedTuple):
         return any(map(self.said.get, (*self.form.text_fields, "refusal"))) or any(arguments)
 
 
+def needs_prefill(call: Call) -> bool:
+    """Any upstream that completes a prompt can complete a longer one. Not all can continue a message."""
+    return call.kind == "chat"
+
+
 def token_limits(body: Json) -> dict[str, int]:
     return {name: body[name] for name in _TOKEN_LIMITS if type(body.get(name)) is int and body[name] >= 0}
 
 
-class Joint:
+class Splice:
     """The attempt either continues the delivered text, or answers from the start, and has to repeat it."""
 
     def __init__(self, call: Call, delivered: Delivered, continues: bool, max_bytes: int) -> None:
@@ -85,7 +89,7 @@ class Joint:
             return
         text = self.delivered.text
         # The upstream writes the end again: it would not see a stop sequence that began before its own answer.
-        kept = append_answer(self.call, body, _without_start_of_stop(text, stops_of(body)))
+        kept = _append_answer(self.call, body, _without_start_of_stop(text, stops_of(body)))
         self.call.wants_prefill |= needs_prefill(self.call) and bool(kept)
         again = text[len(kept) :]
         self._stream.repetition = Repetition(
@@ -139,6 +143,20 @@ class Joint:
         }
         counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return counts | {"prompt_tokens_details": details, "estimated": True}
+
+
+def _append_answer(call: Call, body: Json, text: str) -> str:
+    """Put the start of the answer into an attempt's body, and return the part of it that went in."""
+    if not needs_prefill(call):
+        body["prompt"] += text
+        return text
+    kept = text.rstrip()  # some upstreams trim a final message, and some refuse one that is not trimmed
+    *earlier, last = body["messages"]
+    if last["role"] == "assistant":
+        body["messages"] = [*earlier, last | {"content": text_of(last) + kept}]
+    elif kept:
+        body["messages"] = [*earlier, last, {"role": "assistant", "content": kept}]
+    return kept
 
 
 def _as_data(chunk: Chunk) -> list[Json]:

@@ -2,14 +2,16 @@
 
 import ipaddress
 import time
+from collections.abc import Mapping
 
-from aiohttp import web
+from multidict import MultiMapping
 
-from gateway.config.schema import Config, Key
+from gateway.config.schema import Config
 from gateway.core.errors import ApiError
-from gateway.keys.keyring import Credential, Keyring
+from gateway.keys.keyring import Keyring
+from gateway.keys.principal import ANONYMOUS, Principal
 
-STRANGERS_RECORDED_PER_MINUTE = 60
+UNAUTHENTICATED_ROWS_PER_MINUTE = 60
 _MAX_PROXY_HOPS = 32
 _EXPOSED_HEADERS = (
     "retry-after, x-should-retry, x-request-id, x-gateway-upstream, x-gateway-dropped-params,"
@@ -19,46 +21,40 @@ _EXPOSED_HEADERS = (
 
 
 class Access:
-    def __init__(self, config: Config) -> None:
-        self._minute = self._strangers = 0
-        self.keyring = Keyring(config)
+    def __init__(self, config: Config, keyring: Keyring) -> None:
+        self._minute = self._unauthenticated = 0
+        self._keyring = keyring
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        self.keyring.configure(config)
         self._origins = {origin.lower().rstrip("/") for origin in config.cors_origins}
         self._proxies = [ipaddress.ip_network(network, strict=False) for network in config.trusted_proxies]
 
-    def authenticate(self, request: web.BaseRequest) -> Credential | None:
-        """None where the gateway asks for no key."""
-        headers = request.headers
-        if not self.keyring.is_required:
+    async def authenticate(self, headers: Mapping[str, str]) -> Principal:
+        """Callers allow for a wait, though a key is found without one."""
+        if not self._keyring.is_required:
             # A browser names the origin of every POST, and marks the GETs that another site set off.
             is_from_page = "Origin" in headers or headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
-            if is_from_page and not self.cors_headers(request):
-                raise ApiError(403, "This web page's origin is not in `cors_origins`", "origin_not_allowed")
-            return None
+            if is_from_page and not self.cors_headers(headers):
+                raise origin_not_allowed()
+            return ANONYMOUS
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         secret = token.strip() if scheme.lower() == "bearer" else ""
         other = headers.get("x-api-key")
-        if credential := (secret and self.keyring.find(secret)) or (other and self.keyring.find(other)):
-            return credential
+        if principal := (secret and self._keyring.find(secret)) or (other and self._keyring.find(other)):
+            return principal
         problem = "The API key is not valid" if secret or other else "Send an API key, as 'Authorization: Bearer KEY'"
         raise ApiError(401, problem, "invalid_api_key")
 
-    def key_of(self, request: web.BaseRequest) -> Key | None:
-        credential = self.authenticate(request)
-        return credential.key if credential else None
-
-    def has_row_for_stranger(self) -> bool:
+    def may_record_unauthenticated(self) -> bool:
         """Whether one more request without a valid key may have a row, which anyone could fill the disk with."""
         minute = int(time.monotonic() // 60)
-        self._strangers = self._strangers + 1 if minute == self._minute else 1
+        self._unauthenticated = self._unauthenticated + 1 if minute == self._minute else 1
         self._minute = minute
-        return self._strangers <= STRANGERS_RECORDED_PER_MINUTE
+        return self._unauthenticated <= UNAUTHENTICATED_ROWS_PER_MINUTE
 
-    def cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
-        origin = request.headers.get("Origin")
+    def cors_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        origin = headers.get("Origin")
         if origin is None or not origin.isascii() or not (origin.lower() in self._origins or "*" in self._origins):
             return {}
         return {
@@ -67,11 +63,10 @@ class Access:
             "Vary": "Origin",
         }
 
-    def client_ip(self, request: web.BaseRequest) -> str | None:
+    def client_ip(self, address: str | None, headers: MultiMapping[str]) -> str | None:
         """The nearest address that is not a trusted proxy's. Anything before it, the client could have made up."""
-        address = request.remote
         if self._proxies and address:
-            chain = ",".join(request.headers.getall("X-Forwarded-For", ()))
+            chain = ",".join(headers.getall("X-Forwarded-For", ()))
             forwarded = chain.rsplit(",", _MAX_PROXY_HOPS)[-_MAX_PROXY_HOPS:]
             try:
                 while forwarded and self._is_proxy(address):
@@ -83,3 +78,7 @@ class Access:
     def _is_proxy(self, address: str) -> bool:
         parsed = ipaddress.ip_address(address)
         return any((getattr(parsed, "ipv4_mapped", None) or parsed) in network for network in self._proxies)
+
+
+def origin_not_allowed() -> ApiError:
+    return ApiError(403, "This web page's origin is not in `cors_origins`", "origin_not_allowed")

@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from gateway.audit.opening import open_response_log
 from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse
 from gateway.audit.store import StoreError
+from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
+from gateway.core.pacing import Pacer, in_thread_if
 from gateway.dialects.responses.dialect import Responses
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
@@ -23,16 +25,18 @@ from gateway.dialects.responses.references import (
     items_at,
     place_of,
     previous_not_found,
+    references_in,
     response_not_found,
     token_in,
     usable_blocks,
     without_instructions,
 )
-from gateway.server.bounds import LARGE_BYTES, check_contents, too_large
-from gateway.server.pacing import Pacer, beside_the_loop_if
-
-if TYPE_CHECKING:
-    from gateway.server.state import Gateway
+from gateway.pipeline.bounds import LARGE_BYTES, check_contents, too_large
+from gateway.pipeline.buffers import Allocation
+from gateway.pipeline.features import Feature
+from gateway.pipeline.parser import Parser
+from gateway.pipeline.request import Request
+from gateway.pipeline.state import Gateway
 
 T = TypeVar("T")
 
@@ -52,21 +56,24 @@ class Located(NamedTuple):
     size: int
 
 
-class StoredResponses:
-    def __init__(self, gateway: "Gateway") -> None:
-        self._gateway = gateway
+class StoredResponses(Feature):
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(gateway)
         self._log = open_response_log(gateway.config.audit.database)
         self._retrievals = asyncio.Semaphore(MAX_READS)  # each holds a whole request and its reply
         self._is_failing = False
 
-    def close(self) -> None:
+    async def stop(self) -> None:
         self._log.close()
+
+    def parser_for(self, request: Request) -> Parser:
+        return _ResponsesParser(request)
 
     async def locate(self, references: References, key_name: str | None) -> Located:
         """Raises `ApiError` unless all of it is there, and small enough to be read."""
         previous_id, item_ids = references
         is_many = len(item_ids) > 1000
-        places = await beside_the_loop_if(is_many, lambda: {id: place for id in item_ids if (place := place_of(id))})
+        places = await in_thread_if(is_many, lambda: {id: place for id in item_ids if (place := place_of(id))})
         previous_token = token_in(previous_id or "")
         found = await self._find(key_name, {place.token for place in places.values()}, previous_token)
         ended = {token: response for token, response in found.items() if response.outcome != "running"}
@@ -87,7 +94,7 @@ class StoredResponses:
         limits, previous = self._gateway.config.limits, located.previous
         history = await self._read(self._log.history(previous.seq, ITEMS_WITH_TOOLS)) if previous else _NO_HISTORY
         replies = await self._read(self._log.replies([response.seq for response in located.responses.values()]))
-        restored, size = await beside_the_loop_if(located.size > LARGE_BYTES, _rebuild, located, history, replies)
+        restored, size = await in_thread_if(located.size > LARGE_BYTES, _rebuild, located, history, replies)
         if size > limits.max_body_bytes:
             raise too_large(limits, _WITH_HISTORY)
         given = sent["input"] if type(sent.get("input")) is list else [sent.get("input")]
@@ -116,7 +123,7 @@ class StoredResponses:
             if sent is None:
                 raise response_not_found(response_id)
             is_large = len(sent) + found.reply_bytes > LARGE_BYTES
-            return await beside_the_loop_if(is_large, lambda: dumps(_response(token, found, sent, reply)))
+            return await in_thread_if(is_large, lambda: dumps(_response(token, found, sent, reply)))
 
     async def _find(self, key_name: str | None, tokens: set[str], measured: str | None) -> dict[str, LoggedResponse]:
         by_digest = {digest_of(token): token for token in (*tokens, measured) if token}
@@ -141,6 +148,41 @@ class StoredResponses:
         """While the log cannot be written, a response may be missing only for now."""
         is_behind = self._gateway.writer.failure is not None and self._gateway.config.responses.store
         return _unavailable() if is_behind else not_found
+
+
+class _ResponsesParser(Parser):
+    """First gets the earlier responses that the request refers to."""
+
+    _dialect: Responses
+    _history_allocation: Allocation | None = None
+
+    def release(self) -> None:
+        super().release()
+        if self._history_allocation:
+            self._gateway.buffers.release(self._history_allocation)
+
+    async def _translate(self, sent: Json) -> Call:
+        dialect, recorder = self._dialect, self._recorder
+        dialect.can_store = self._gateway.config.responses.store and recorder.record.keeps_content
+        if not self._is_refused and (references := references_in(sent)):
+            await self._restore(references, sent)
+        call = await super()._translate(sent)
+        if dialect.is_stored:
+            recorder.note_response_digest(digest_of(dialect.token))
+        return call
+
+    async def _restore(self, references: References, sent: Json) -> None:
+        stored = self._gateway.features.get(StoredResponses)
+        gateway, buffers, recorder = self._gateway, self._gateway.buffers, self._recorder
+        located = await stored.locate(references, recorder.record.key_name)
+        allocation = self._history_allocation = Allocation(located.size)
+        if not buffers.take_if_small(allocation):
+            await buffers.wait_for_room(allocation, recorder.client, gateway.config.timeouts.queue)
+        self._dialect.restored, is_large = await stored.restore(located, sent)
+        buffers.note_arrived(allocation, located.size)
+        self._is_large |= is_large
+        self._pacer = Pacer()  # the wait for the log was no work
+        self._pacer.is_slow = self._is_large
 
 
 def _rebuild(located: Located, history: History, replies: dict[int, str]) -> tuple[Restored, int]:

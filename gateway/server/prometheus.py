@@ -1,11 +1,14 @@
-"""Every metric, in prometheus_client's own types."""
+"""Every metric, in prometheus_client's own types, and `/metrics`."""
 
+import asyncio
 import functools
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from aiohttp import web
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -13,12 +16,17 @@ from prometheus_client import (
     Histogram,
     ProcessCollector,
     disable_created_metrics,
+    generate_latest,
 )
 
 from gateway import __version__
 from gateway.audit.record import Record
+from gateway.core.errors import ApiError
 from gateway.limits.ledger import Threshold
-from gateway.server.state import Gateway
+from gateway.pipeline.features import Feature
+from gateway.pipeline.metrics import Metrics
+from gateway.pipeline.state import Gateway
+from gateway.server.client import error_response
 
 _BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _HEALTH_STATES = ("up", "degraded", "resting", "down")
@@ -144,7 +152,31 @@ class Traffic:
             queue_wait.observe(record.queue_ms / 1000)
 
 
-def present_state(gateway: Gateway) -> CollectorRegistry:
+class Prometheus(Feature):
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(gateway)
+        self.traffic = Traffic()
+        self._writing_out = threading.Lock()
+
+    async def scrape(self, request: web.Request) -> web.StreamResponse:
+        try:
+            (await self._gateway.access.authenticate(request.headers)).require_role("metrics", "admin")
+        except ApiError as error:
+            return error_response(error, {})
+        self._gateway.features.get(Metrics).count_batch()
+        traffic, sums, state = self.traffic, self.traffic.take_sums(), _present_state(self._gateway)
+
+        def write_out() -> bytes:
+            with self._writing_out:  # so that this scrape has the sums that an earlier one took
+                traffic.count(sums)
+                return generate_latest(traffic.registry) + generate_latest(state)
+
+        body = await asyncio.shield(asyncio.to_thread(write_out))  # the sums must be counted even if the client leaves
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Cache-Control": "no-store"}
+        return web.Response(body=body, headers=headers)
+
+
+def _present_state(gateway: Gateway) -> CollectorRegistry:
     """The gateway at this moment. Made anew for each scrape, so that what a reload removed does not linger."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)

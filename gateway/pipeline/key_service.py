@@ -4,18 +4,18 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from gateway.audit.opening import open_key_store
-from gateway.audit.store import StoreError
+from gateway.audit.opening import open_key_store, open_reader
+from gateway.audit.store import KeyActivity, StoreError
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
 from gateway.keys.editor import Author, Edited, KeyEditor
+from gateway.keys.listing import Listed, all_keys
 from gateway.keys.managed import ManagedKeys, decoded
 from gateway.keys.store import KeyStore
-
-if TYPE_CHECKING:
-    from gateway.server.state import Gateway
+from gateway.pipeline.features import Feature
+from gateway.pipeline.state import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,12 @@ class _StoreThread:
         return self._store
 
 
-class KeyService:
-    def __init__(self, gateway: "Gateway", config: Config) -> None:
+class KeyService(Feature):
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(gateway)
         self.keys = ManagedKeys()
-        self._gateway = gateway
         # Apart, so that a change which waits for the database's lock does not delay a revocation made elsewhere.
-        self._reads, self._writes = _StoreThread(config), _StoreThread(config)
+        self._reads, self._writes = _StoreThread(gateway.config), _StoreThread(gateway.config)
         self._follower: asyncio.Task[None] | None = None
 
     async def prepare(self, config: Config) -> None:
@@ -64,16 +64,17 @@ class KeyService:
             raise UserError(f"The managed keys cannot be read: {error}") from None
         self.keys.refuse_collisions(config)
 
-    def start(self) -> None:
-        self._follower = self._follower or asyncio.create_task(self._follow())
+    def configure(self, config: Config) -> None:
+        self._gateway.keyring.managed = self.keys if config.managed_keys else ManagedKeys()
+        if config.managed_keys:
+            self._follower = self._follower or asyncio.create_task(self._follow())
+        elif self._follower:
+            self._follower.cancel()
+            self._follower = None
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         if self._follower:
             self._follower.cancel()
-        self._follower = None
-
-    async def close(self) -> None:
-        self.stop()
         await self._reads.close()
         await self._writes.close()
 
@@ -116,3 +117,23 @@ class KeyService:
                 if not is_failing:
                     log.error("The managed keys cannot be read, and stay as they were: %s", error)
                 is_failing = True
+
+
+def service_of(gateway: Gateway) -> KeyService:
+    if not gateway.config.managed_keys:
+        raise ApiError(404, "Keys can be changed here only with `managed_keys: true` in the file", "unknown_route")
+    return gateway.features.get(KeyService)
+
+
+async def read_keys(gateway: Gateway) -> tuple[list[Listed], dict[str, KeyActivity]]:
+    config = gateway.config
+    service = service_of(gateway) if config.managed_keys else None
+    try:
+        if service:
+            await service.catch_up()
+        async with open_reader(config.audit.database) as log:
+            activities = await log.key_activity()
+    except (StoreError, UserError) as error:
+        raise ApiError(503, f"The audit log cannot be read: {error}", "audit_unavailable") from None
+    managed = list(service.keys.by_name.values()) if service else []
+    return await asyncio.to_thread(all_keys, config, managed), activities

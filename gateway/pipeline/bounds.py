@@ -1,5 +1,7 @@
 """Limits on what a request holds, each checked before the work that it bounds. docs/reference/limits.md lists them."""
 
+import codecs
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,8 +9,8 @@ from gateway.audit.recorder import label
 from gateway.config.schema import Limits
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
-from gateway.core.jsonio import Json, count_marks, count_values, dumps, is_deeper_than
-from gateway.server.pacing import Pacer
+from gateway.core.jsonio import UNREADABLE, Json, count_marks, count_values, dumps, is_deeper_than, loads
+from gateway.core.pacing import Pacer
 
 MAX_DEPTH = 128
 MAX_FIELDS = 1000
@@ -21,11 +23,12 @@ _PARTS_PER_MESSAGE = 2
 
 # A smaller body cannot hold too many values, parts or declared tools, so it is spared the counting.
 LARGE_BYTES = 2**18
+_LAST_HALF_PAIR = re.compile(rb'(?<!\\)\\ud[89ab][0-9a-f]{2}"', re.IGNORECASE)
 _LISTS_OF_MESSAGES = ("messages", "input", "prompt")
 _LISTS_OF_PARTS = ("system", "content", "output", "summary", "tool_calls")
 
 
-def too_deep(param: str | None = None) -> ApiError:
+def _too_deep(param: str | None = None) -> ApiError:
     where = f"'{param}'" if param else "The body"
     return ApiError(400, f"{where} is nested more than {MAX_DEPTH} levels deep", param=param)
 
@@ -38,7 +41,7 @@ async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, pacer
     """For JSON that has not been parsed yet."""
     limit = max(MAX_VALUES, _VALUES_PER_MESSAGE * limits.max_messages)
     if sum(map(len, texts)) <= limit or sum(map(count_marks, texts)) <= limit:
-        await pacer.give_way()
+        await pacer.yield_if_due()
         return
     total = 0
     for text in texts:
@@ -46,7 +49,19 @@ async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, pacer
             total += count
             if total > limit:
                 raise ApiError(400, f"There are more than {limit:,} JSON values in {what}", "too_many_values")
-            await pacer.give_way()
+            await pacer.yield_if_due()
+
+
+def parse_json(data: bytes | bytearray) -> Any:
+    try:
+        return loads(data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data)
+    except RecursionError:
+        raise _too_deep() from None
+    except UNREADABLE as error:
+        cause = str(error).removeprefix("JSON is malformed: ") if data else "it is empty"
+        if _LAST_HALF_PAIR.search(data[-12:]):  # the parser calls this one a truncated body
+            cause = "a string ends with half of a utf-16 surrogate pair"
+        raise ApiError(400, f"The body is not valid JSON: {cause}", "invalid_json") from None
 
 
 def check_outline(sent: Any, limits: Limits, lists: Iterable[str] = _LISTS_OF_MESSAGES) -> None:
@@ -63,18 +78,18 @@ def check_outline(sent: Any, limits: Limits, lists: Iterable[str] = _LISTS_OF_ME
             raise ApiError(400, message, "too_many_messages", param=name)
     if is_deeper_than(sent, MAX_DEPTH):
         name = next(name for name, value in sent.items() if is_deeper_than(value, MAX_DEPTH - 1))
-        raise too_deep(label(name))
+        raise _too_deep(label(name))
 
 
 async def check_contents(sent: Json, limits: Limits, pacer: Pacer) -> None:
     """For a large body, after `check_outline`."""
-    await pacer.give_way()
+    await pacer.yield_if_due()
     census = _Census(limits)
     census.add([sent])
     for name in _LISTS_OF_MESSAGES:
         if type(sent.get(name)) is list:
             census.add(sent[name])
-    await pacer.give_way()
+    await pacer.yield_if_due()
     # A tool call's arguments are JSON inside a string, which some dialects and adapters parse.
     await check_values(census.arguments, limits, pacer, "the arguments of the tool calls")
 

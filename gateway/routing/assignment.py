@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _NOT_THE_UPSTREAMS_FAULT = (Fault.BAD_REQUEST, Fault.CONTEXT, Fault.UNSUPPORTED, Fault.DIVERGED, Fault.OVERLOADED)
 
 
-class Lease:
+class Assignment:
     """A slot; an adapter that no reload closes meanwhile; and the one probe of an upstream whose rest is over."""
 
     __slots__ = ("_client", "_probes", "adapter", "backend", "candidate", "is_last_resort", "member", "slot")
@@ -38,14 +38,14 @@ class Lease:
         self.backend.give_back(self.adapter)
 
     def note_answer(self, is_whole: bool) -> None:
-        self.backend.evidence.answered_at = time.monotonic()
+        self.backend.observed.answered_at = time.monotonic()
         if self.backend.health.answered(self.candidate.settings.name, self._client, is_whole):
             self.backend.queue.wake_all()
 
     def note_failure(self, error: UpstreamError, decision: Decision) -> None:
         health, model = self.backend.health, self.candidate.settings.name
         if decision.step is not Step.REPAIR and self._is_to_blame(error):
-            self.backend.evidence.note_failure(error.message, is_unreachable=error.fault is Fault.CONNECT)
+            self.backend.observed.note_failure(error.message, is_unreachable=error.fault is Fault.CONNECT)
         if decision.rest:
             health.rest(model, decision.rest)
         elif not (

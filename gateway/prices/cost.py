@@ -1,4 +1,4 @@
-"""What an attempt costs."""
+"""What tokens and other units cost at a price."""
 
 from gateway.config.schema import Price
 from gateway.core.operation import Units

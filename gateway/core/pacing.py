@@ -23,17 +23,17 @@ class Pacer:
         self._ends_at = monotonic() + _STRETCH_SECONDS
         self.is_slow = False
 
-    async def give_way(self) -> None:
+    async def yield_if_due(self) -> None:
         """Pause, if the work has gone on for long."""
         if monotonic() > self._ends_at:
             await asyncio.sleep(_PAUSE_SECONDS)
             self._ends_at, self.is_slow = monotonic() + _STRETCH_SECONDS, True
 
 
-async def beside_the_loop(step: Callable[..., T], *arguments: object) -> T:
+async def in_thread(step: Callable[..., T], *arguments: object) -> T:
     """For a long step that cannot pause. It must change nothing that the loop uses."""
     return await asyncio.get_running_loop().run_in_executor(_LONG_STEPS, step, *arguments)
 
 
-async def beside_the_loop_if(is_long: bool, step: Callable[..., T], *arguments: object) -> T:
-    return await beside_the_loop(step, *arguments) if is_long else step(*arguments)
+async def in_thread_if(is_long: bool, step: Callable[..., T], *arguments: object) -> T:
+    return await in_thread(step, *arguments) if is_long else step(*arguments)

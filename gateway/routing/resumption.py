@@ -9,8 +9,7 @@ from gateway.core.jsonio import Json
 from gateway.routing.backend import Member
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.policy import Candidate, Target
-from gateway.routing.resuming.continuation import can_be_continued, needs_prefill
-from gateway.routing.resuming.joint import Delivered, Joint, token_limits
+from gateway.routing.splice import Delivered, Splice, needs_prefill, token_limits
 
 # Each of these shapes the answer from its first token on, or makes it something other than one text.
 _BEYOND_CONTINUING = (
@@ -43,8 +42,8 @@ class Resumption:
             is_usable,
         ]
 
-    def joint_at(self, member: Member, max_bytes: int) -> Joint:
-        return Joint(self.call, self.delivered, self._continues_at(member), max_bytes)
+    def splice_at(self, member: Member, max_bytes: int) -> Splice:
+        return Splice(self.call, self.delivered, self._continues_at(member), max_bytes)
 
     def _is_allowed(self, candidate: Candidate) -> bool:
         if self.routing.resume == "any":
@@ -69,7 +68,7 @@ class Resumption:
         call, delivered = self.call, self.delivered
         return (
             bool(delivered.text)
-            and can_be_continued(call)
+            and _can_be_continued(call)
             and not any(map(delivered.said.get, _NOT_PLAIN_TEXT))
             and not any(map(sent.get, _BEYOND_CONTINUING))
             and "response_format" not in call.operation.features(sent)
@@ -90,3 +89,10 @@ class Resumption:
 
     def _body_at(self, candidate: Candidate) -> Json:
         return apply_settings(self.call, candidate)[0]
+
+
+def _can_be_continued(call: Call) -> bool:
+    if not needs_prefill(call):
+        return type(call.body["prompt"]) is str
+    # Upstreams differ in what they make of a final assistant message that the client did not ask to have continued.
+    return call.wants_prefill or call.body["messages"][-1]["role"] != "assistant"

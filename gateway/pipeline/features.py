@@ -1,0 +1,114 @@
+"""The table of features. Each is imported only once the file configures it, or something first uses it."""
+
+import functools
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+from gateway.config.schema import Config
+from gateway.core.call import Call
+from gateway.upstreams.exchange import Answer
+
+if TYPE_CHECKING:
+    from gateway.pipeline.request import Request
+    from gateway.pipeline.state import Gateway
+
+F = TypeVar("F", bound="Feature")
+
+# A rule can only refuse a call or narrow where it may go. An answerer runs after all rules; None passes it on.
+Rule = Callable[["Request", Call], Awaitable[None]]
+Answerer = Callable[["Request", Call], Awaitable[Answer | None]]
+
+
+class Entry(NamedTuple):
+    """`rule`, `answerer` and the values of `routes` name methods of the feature."""
+
+    path: str  # of its subclass of `Feature`
+    is_configured: Callable[[Config], object] = lambda config: False
+    rule: str | None = None
+    answerer: str | None = None
+    routes: Mapping[str, str] = {}
+
+
+# In the order in which they start, and in which their steps run.
+FEATURES = {
+    "seal": Entry("gateway.pipeline.sealing:Sealing", lambda config: config.audit.seal_key),
+    "managed_keys": Entry("gateway.pipeline.key_service:KeyService", lambda config: config.managed_keys),
+    "guards": Entry("gateway.pipeline.guarding:Guarding", lambda config: config.guards, rule="apply"),
+    "stored_responses": Entry("gateway.pipeline.stored_responses:StoredResponses"),
+    "tracing": Entry("gateway.tracing:Tracing", lambda config: any(name.startswith("OTEL_") for name in os.environ)),
+    "metrics": Entry("gateway.pipeline.metrics:Metrics", lambda config: True),
+    "prometheus": Entry("gateway.server.prometheus:Prometheus", routes={"GET /metrics": "scrape"}),
+    "client_api": Entry(
+        "gateway.server.client_api:ClientApi",
+        routes={
+            "GET /v1/models": "models",
+            "GET /v1/models/{id:.+}": "models",
+            "GET /v1/responses/{id}": "response",
+            "GET /v1/usage": "usage",
+            "POST /v1/requests/{id}/cancel": "cancel",
+            "GET /goinfer/completion/abort": "abort",
+        },
+    ),
+    "admin_api": Entry(
+        "gateway.server.admin:AdminApi",
+        routes={
+            "* /admin/keys": "handle",
+            "* /admin/keys/{name:[^/]+}": "handle",
+            "* /admin/keys/{name:[^/]+}/{action:rotate}": "handle",
+        },
+    ),
+    "dashboard": Entry("gateway.dashboard.routes:Dashboard", routes={"* /ui{page:(?s:/.*)?}": "handle"}),
+}
+
+
+class Feature:
+    """A gateway has at most one of each. Once loaded it stays, even if a reload switches it off."""
+
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway = gateway
+
+    async def prepare(self, config: Config) -> None:
+        """Before a file that configures the feature takes effect. Raises `UserError` if it cannot."""
+
+    def configure(self, config: Config) -> None:
+        """The file has taken effect."""
+
+    async def stop(self) -> None:
+        """The last request has ended."""
+
+    async def close(self) -> None:
+        """The last row has been written."""
+
+
+class Features:
+    def __init__(self, gateway: "Gateway") -> None:
+        self.loaded: dict[type[Feature], Feature] = {}
+        self.rules: list[Rule] = []
+        self.answerers: list[Answerer] = []
+        self._gateway = gateway
+
+    def get(self, feature: type[F]) -> F:
+        if feature not in self.loaded:
+            self.loaded[feature] = feature(self._gateway)
+        return cast(F, self.loaded[feature])
+
+    def load(self, name: str) -> Any:
+        """For code that must not import the feature."""
+        return self.get(_class_at(FEATURES[name].path))
+
+    async def prepare(self, config: Config) -> None:
+        for name, entry in FEATURES.items():
+            if entry.is_configured(config):
+                await self.load(name).prepare(config)
+
+    def configure(self, config: Config) -> None:
+        configured = [(self.load(name), entry) for name, entry in FEATURES.items() if entry.is_configured(config)]
+        self.rules = [getattr(feature, entry.rule) for feature, entry in configured if entry.rule]
+        self.answerers = [getattr(feature, entry.answerer) for feature, entry in configured if entry.answerer]
+        for feature in list(self.loaded.values()):
+            feature.configure(config)
+
+
+_class_at = functools.cache(resolve_name)

@@ -1,0 +1,19 @@
+"""The file's guards, as a rule of the pipeline."""
+
+from gateway.config.schema import Config
+from gateway.core.call import Call
+from gateway.guards.inspector import Inspector
+from gateway.pipeline.features import Feature
+from gateway.pipeline.request import Request
+
+
+class Guarding(Feature):
+    _inspector = Inspector(())
+
+    def configure(self, config: Config) -> None:
+        if config.guards != self._inspector.guards:  # unchanged ones keep their memory of what they have searched
+            self._inspector = Inspector(config.guards)
+
+    async def apply(self, request: Request, call: Call) -> None:
+        await request.meter.catch_up()  # a guard's work is not for a request that is over a limit
+        await self._inspector.apply(call, request.principal.key, request.recorder)

@@ -1,0 +1,125 @@
+"""From a request's bytes to its `Call`, in steps that are each bounded, with other requests served in between."""
+
+from contextlib import suppress
+from typing import Any
+
+from gateway.core.call import Call, Original
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json
+from gateway.core.pacing import Pacer, in_thread, in_thread_if
+from gateway.pipeline.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values, parse_json
+from gateway.pipeline.buffers import Allocation
+from gateway.pipeline.request import Request
+from gateway.routing.catalog import configured_models, models_able_to
+
+
+class Parser:
+    """Holds the body's share of `max_buffered_bytes` until `release`."""
+
+    _is_refused = False
+    _able_models: list[str] | None = None  # where the request leaves its model out
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._gateway = request.gateway
+        self._dialect = request.dialect
+        self._recorder = request.recorder
+        self._allocation = Allocation(request.client.body_size(request.gateway.config.limits))
+
+    @property
+    def is_body_here(self) -> bool:
+        """Whether it is small and came with the headers, so that reading it costs next to nothing."""
+        return self._request.client.is_body_here and self._gateway.buffers.is_small(self._allocation)
+
+    async def read_call(self) -> Call:
+        gateway = self._gateway
+        if not gateway.buffers.take_if_small(self._allocation):
+            await gateway.buffers.wait_for_room(self._allocation, self._recorder.client, gateway.config.timeouts.queue)
+        data = await self._request.client.read_body(gateway.config.limits, gateway.config.timeouts.idle)
+        gateway.buffers.note_arrived(self._allocation, len(data))
+        self._pacer, self._size, self._is_large = Pacer(), len(data), len(data) > LARGE_BYTES
+        sent, logged = await self._decode(data)
+        del data  # it would be one more copy for as long as the steps below take
+        await self._check_size(sent, logged)
+        self._recorder.note_body(logged, self._dialect.repeated_fields)
+        try:
+            call = await self._translate(sent)
+        except ApiError:
+            if self._is_large:
+                self._recorder.note_body(logged, ())  # thousands of pieces would hold up everyone's commits
+            else:
+                self._recorder.note_malformed(logged)
+            raise
+        self._recorder.note_call(call, sent)
+        await self._pacer.yield_if_due()
+        return call
+
+    async def note_refused_call(self) -> None:
+        """A body that is here anyway lets the row say what was refused."""
+        self._is_refused = True
+        if self.is_body_here:
+            with suppress(ApiError):
+                await self.read_call()
+
+    def release(self) -> None:
+        self._gateway.buffers.release(self._allocation)
+
+    async def _decode(self, data: bytes | bytearray) -> tuple[Any, Any]:
+        """What the client sent, and what the log keeps of it."""
+        dialect, sent = self._dialect, None
+        if dialect.has_media:
+            content_type = self._request.client.headers.get("Content-Type", "")
+            sent = await in_thread_if(self._is_large, dialect.decode, data, content_type)
+        if sent is None:
+            if self._is_large:
+                await check_values([data], self._gateway.config.limits, self._pacer, "the body")
+            sent = parse_json(data)
+        return sent, await in_thread_if(self._is_large, dialect.without_media, sent) if dialect.has_media else sent
+
+    async def _check_size(self, sent: Any, logged: Any) -> None:
+        limits = self._gateway.config.limits
+        try:
+            if self._is_large:
+                await self._pacer.yield_if_due()
+            check_outline(sent, limits, self._dialect.counted_lists)
+            if self._is_large:
+                await check_contents(sent, limits, self._pacer)
+        except ApiError:
+            with suppress(RecursionError):
+                self._recorder.note_body(logged, ())  # in one piece, since splitting it is the work that was refused
+            raise
+
+    async def _translate(self, sent: Json) -> Call:
+        if (kind := self._dialect.infers_model_for) and not sent.get("model"):
+            self._able_models = await models_able_to(kind, self._gateway.router, self._request.principal.key)
+        await self._pacer.yield_if_due()
+        call = await in_thread(self._parse, sent) if self._pacer.is_slow else self._parse(sent)
+        if self._is_large:
+            await self._pacer.yield_if_due()
+        return call
+
+    def _parse(self, sent: Json) -> Call:
+        call = self._dialect.parse(sent, self._callable_models)
+        check_call(call, self._gateway.config.limits, self._size * self._dialect.max_growth)
+        prefix = self._dialect.header_prefix
+        call.original = Original(self._recorder.record.endpoint, sent, self._headers_under(prefix) if prefix else {})
+        return call
+
+    def _headers_under(self, prefix: str) -> dict[str, str]:
+        values: dict[str, list[str]] = {}
+        for name, value in self._request.client.headers.items():
+            if name.lower().startswith(prefix):
+                values.setdefault(name.lower(), []).append(value)
+        return {name: ",".join(values[name]) for name in sorted(values)}
+
+    def _callable_models(self) -> list[str]:
+        if self._able_models is not None:
+            return self._able_models
+        return configured_models(self._gateway.router, self._request.principal.key)
+
+
+def parser_for(request: Request) -> Parser:
+    if request.dialect.has_stored_responses:
+        parser: Parser = request.gateway.features.load("stored_responses").parser_for(request)
+        return parser
+    return Parser(request)

@@ -1,0 +1,157 @@
+"""The running gateway: what its requests and pages share."""
+
+import time
+from collections.abc import Awaitable, Callable, Container, Iterator
+from contextlib import contextmanager
+
+from gateway.audit.opening import open_reader
+from gateway.audit.record import Record, timestamp
+from gateway.audit.store import Committer, Spend, StoreError
+from gateway.audit.writer import Writer
+from gateway.cluster.interface import open_peers
+from gateway.config.schema import Config
+from gateway.core.account import Account
+from gateway.core.errors import ApiError
+from gateway.keys.keyring import Keyring
+from gateway.keys.principal import Principal
+from gateway.limits.ledger import Ledger, Threshold
+from gateway.limits.memory_ledger import DailySpend, MemoryLedger
+from gateway.pipeline.access import Access
+from gateway.pipeline.buffers import Buffers
+from gateway.pipeline.features import Features
+from gateway.pipeline.request import CLIENT_LEFT, Request
+from gateway.routing.router import Router
+
+
+class Gateway:
+    def __init__(self, config: Config, node: str, committer: Committer) -> None:
+        self.config = config
+        self.node = node
+        self.started_at = int(time.time())
+        self.writer = Writer(committer)
+        self.keyring = Keyring(config)
+        self.access = Access(config, self.keyring)
+        self.features = Features(self)
+        self.peers = peers = open_peers(lambda: self.config.audit, committer)
+        self.ledger: Ledger
+        if peers:
+            self.router = Router(config, self.keyring, peers.slots_of)
+            self.ledger = peers.open_ledger(self._note_threshold)
+            peers.start(self._cancel_here)
+        else:
+            self.router = Router(config, self.keyring)
+            self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
+        self.buffers = Buffers(config.limits.max_buffered_bytes)
+        self.running: dict[str, Request] = {}
+        self.is_stopping = False
+        self.is_handing_over = False  # to another gateway on its port, so that clients should not keep connections
+        # Each is called with every finished record.
+        self.observers: list[Callable[[Record], None]] = []
+        self.before_keys_change: list[Callable[[], None]] = []
+        self.budget_thresholds: list[Callable[[Threshold], None]] = []
+
+    async def start(self) -> None:
+        """Before the first request. Raises `UserError` if the configuration cannot be used."""
+        if isinstance(self.ledger, MemoryLedger):  # a shared one reads the log's own figures
+            for spend in await self.writer.committer.spend_since(timestamp()[:7]):
+                self.add_spend(spend)
+        await self.features.prepare(self.config)
+        self.features.configure(self.config)
+
+    async def reconfigure(self, config: Config) -> None:
+        """Raises `UserError`, and changes nothing, if `config` cannot be used."""
+        await self.features.prepare(config)
+        with self.changing_keys():
+            self.config = config
+            self.keyring.configure(config)
+            self.features.configure(config)
+        self.access.configure(config)
+        self.router.configure(config)
+        self.buffers.configure(config.limits.max_buffered_bytes)
+
+    async def close(self) -> None:
+        await self.router.close()
+        features = list(self.features.loaded.values())
+        for feature in features:
+            await feature.stop()
+        if self.peers:
+            await self.peers.close()
+        await self.writer.close(is_complete=not self.running)
+        for feature in features:
+            await feature.close()
+
+    @property
+    def refuses_everything(self) -> bool:
+        return self.is_stopping or (self.writer.failure is not None and self.config.audit.on_failure == "refuse")
+
+    @contextmanager
+    def changing_keys(self, names: Container[str] | None = None) -> Iterator[None]:
+        """Around a change to these keys, or to any."""
+        for observe in self.before_keys_change:
+            observe()
+        yield
+        self.end_requests_without_key(names)
+
+    def end_requests_without_key(self, names: Container[str] | None) -> None:
+        for request in self.running.values():
+            key = request.principal.key
+            if (
+                key
+                and (names is None or key.name in names)
+                and (problem := self.keyring.problem_with(request.principal))
+            ):
+                request.stop(ApiError(401, problem, "invalid_api_key", outcome="cancelled"))
+
+    async def cancel(self, principal: Principal, request_id: str) -> None:
+        """One of the principal's own requests, or for an admin anyone's, at whichever gateway it runs."""
+        key = principal.key
+        owner = key.name if key and "admin" not in key.roles else None
+        if request := self.running.get(request_id):
+            is_found = owner in (None, request.record.key_name)
+        else:
+            is_found = self.peers is not None and await _elsewhere(self.peers.cancel(request_id, owner))
+        # Another key's request looks the same as none, so that ids cannot be probed.
+        if not is_found:
+            raise ApiError(404, "No request of this key with that id is running", "request_not_found")
+        self._cancel_here(request_id)
+
+    async def cancel_all(self, principal: Principal, endpoint: str) -> bool:
+        """The principal's own requests to this route. Says whether there were any."""
+        own = (endpoint, principal.key_name)
+        here = [id for id, each in self.running.items() if (each.record.endpoint, each.record.key_name) == own]
+        for request_id in here:
+            self._cancel_here(request_id)
+        is_found_elsewhere = self.peers is not None and await _elsewhere(self.peers.cancel_all(*own))
+        return bool(here) or is_found_elsewhere
+
+    def add_spend(self, spend: Spend) -> None:
+        if isinstance(self.ledger, MemoryLedger):
+            self.ledger.add_spend(spend.account, spend.day, spend.cost)
+
+    def note_finished(self, record: Record) -> None:
+        for observe in self.observers:
+            observe(record)
+
+    def _cancel_here(self, request_id: str) -> None:
+        if request := self.running.get(request_id):
+            request.stop(ApiError(CLIENT_LEFT, "The request was cancelled", "request_cancelled", outcome="cancelled"))
+
+    async def _read_spend(self, account: Account) -> DailySpend:
+        async with open_reader(self.config.audit.database) as log:
+            return await log.spend_of(account, timestamp()[:7])
+
+    def _note_threshold(self, threshold: Threshold) -> None:
+        # Events are never erased, so they do not say which user it was.
+        account, period, percent, budget = threshold
+        detail = {account.owner: account.name, "per_user": bool(account.user)}
+        self.writer.add_event("budget", detail | {"period": period, "percent": percent, "budget": budget})
+        for observe in self.budget_thresholds:
+            observe(threshold)
+
+
+async def _elsewhere(cancelling: Awaitable[bool]) -> bool:
+    try:
+        return await cancelling
+    except StoreError:
+        message = "The database cannot be reached, so requests at other gateways cannot be cancelled"
+        raise ApiError(503, message, "audit_unavailable", retry_after=1) from None

@@ -1,0 +1,123 @@
+"""The steps of every call of a model, whoever makes it. Start reading at `call_model`."""
+
+from contextlib import suppress
+
+from gateway.core.call import Call
+from gateway.core.errors import ApiError
+from gateway.core.jsonio import dumps
+from gateway.limits.batching_meter import BatchingMeter
+from gateway.limits.ledger import Charge
+from gateway.limits.meter import BudgetRefusal, Meter
+from gateway.pipeline.parser import Parser, parser_for
+from gateway.pipeline.request import Request
+from gateway.routing.policy import Plan
+from gateway.routing.relay import relay
+from gateway.upstreams.exchange import Answer
+
+
+async def call_model(request: Request) -> None:
+    """The work for `Request.serve`. Every rule has passed a call before anything may answer it."""
+    gateway, record = request.gateway, request.record
+    parser = parser_for(request)
+    meter = request.meter = (BatchingMeter if gateway.peers else Meter)(
+        gateway.ledger, gateway.keyring, request.principal.key, record.id, request.client.reply_headers
+    )
+    try:
+        call = await _receive(request, parser)
+        await _limit(request, call)
+        for rule in gateway.features.rules:
+            await rule(request, call)
+        plan = _apply_policy(request, call)
+        answer = await _answer(request, call, plan)
+        await _deliver(request, call, answer)
+    except ApiError as error:
+        if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
+            await meter.catch_up()
+            with suppress(ApiError):
+                await meter.take_deferred()
+        raise
+    finally:
+        tokens = (record.prompt_tokens or 0) + (record.completion_tokens or 0)
+        meter.settle(Charge(record.started_at[:10], tokens, record.cost or 0))
+        parser.release()
+
+
+async def _receive(request: Request, parser: Parser) -> Call:
+    """The limits that need no body come first, before any memory is spent on it."""
+    try:
+        await request.meter.admit(request.gateway.peers is not None and parser.is_body_here)
+    except ApiError:
+        await parser.note_refused_call()
+        raise
+    call = await parser.read_call()
+    if request.gateway.is_stopping:
+        raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
+    return call
+
+
+async def _limit(request: Request, call: Call) -> None:
+    """The limits on tokens and on the end user. Budgets wait for an attempt, since prices differ."""
+    await request.meter.admit_call(call, request.record.end_user)
+    request.recorder.note_user_budgets(request.meter.user_budgets)
+
+
+def _apply_policy(request: Request, call: Call) -> Plan:
+    plan = request.gateway.router.plan_for(call, request.principal.key)
+    if not plan.stages:
+        raise plan.refusal()
+    return plan
+
+
+async def _answer(request: Request, call: Call, plan: Plan) -> Answer:
+    gateway = request.gateway
+    if call.stream:
+        request.client.start_keepalives(gateway.config.timeouts.keepalive)
+    for answerer in gateway.features.answerers:
+        await request.meter.take_deferred()  # those limits would otherwise be applied only with an attempt's budget
+        if answer := await answerer(request, call):
+            return answer
+    if call.operation.can_estimate_reply:
+        return await _relay_or_estimate(request, call, plan)
+    return await relay(call, request.meter, gateway.router, request.recorder, request.client)
+
+
+async def _relay_or_estimate(request: Request, call: Call, plan: Plan) -> Answer:
+    """Ask upstreams only if the one that would serve the model can answer. A fallback's figure is for another model."""
+    router, meter, recorder = request.gateway.router, request.meter, request.recorder
+    able = [each for each in plan.stages[0] if call.kind in router.backends[each.upstream.name].adapter.kinds]
+    if meter.has_budget and any(each.settings.is_priced for each in able):
+        try:
+            await meter.reserve(billed=0, likely=0)
+        except BudgetRefusal:  # the request itself would not go there, so neither does its prompt
+            able = [each for each in able if not each.settings.is_priced]
+    if able:
+        try:
+            return await relay(call, meter, router, recorder, request.client, only=able)
+        except ApiError as error:
+            if error.verbatim and error.status == 400:  # the request itself would be refused too
+                raise
+    recorder.ration_unsent_body()
+    await recorder.commit()
+    return Answer(call.operation.estimate_reply(call.body), [])
+
+
+async def _deliver(request: Request, call: Call, answer: Answer) -> None:
+    client, is_stream = request.client, call.stream
+    last_bytes = _encode_ending(request, answer) if is_stream else _encode_body(request, call, answer)
+    # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
+    request.recorder.finish(200)
+    await request.recorder.commit_end()
+    await (client.end_stream(last_bytes) if is_stream else client.send_whole(last_bytes))
+
+
+def _encode_ending(request: Request, answer: Answer) -> bytes:
+    request.client.stop_keepalives()  # none may follow the last event
+    ending = request.dialect.chunks(answer.ending)
+    return ending if answer.is_verbatim else ending + request.dialect.stream_end(answer.reply)
+
+
+def _encode_body(request: Request, call: Call, answer: Answer) -> bytes:
+    body = answer.verbatim or request.dialect.reply(answer.reply)
+    # Where the log keeps the very reply that the client gets, it is encoded already.
+    encoded = request.record.reply_json if body is call.operation.logged_reply(answer.reply) else None
+    return encoded or (body if isinstance(body, bytes) else dumps(body))

@@ -1,1 +1,0 @@
-"""Finishing a stream whose upstream broke off."""
