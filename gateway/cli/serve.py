@@ -10,10 +10,12 @@ from click.core import ParameterSource
 
 from gateway.cli.options import config_option
 from gateway.config.load import ConfigError
+from gateway.config.reader import suggest
 from gateway.config.schema import Config
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 from gateway.server.configuration import load_config, parse_config
+from gateway.upstreams import TYPES
 
 
 class _Flagged(NamedTuple):
@@ -53,9 +55,6 @@ def serve(
 
 
 def _named(value: str) -> _Flagged:
-    from gateway.config.reader import suggest
-    from gateway.upstreams import TYPES
-
     kind, has_url, url = value.partition("=")
     if kind not in TYPES:
         raise UserError(f"--upstream takes TYPE or TYPE=URL, and that is not a type{suggest(kind, sorted(TYPES))}")

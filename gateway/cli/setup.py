@@ -8,10 +8,10 @@ from pkgutil import resolve_name
 import click
 from msgspec.structs import asdict
 
+from gateway.cli.against_log import report_against_log
 from gateway.cli.database import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
-from gateway.cli.replay import report_against_log
 from gateway.config.schema import Config, Key, Quota, Rules, Upstream
 from gateway.core.errors import UpstreamError, UserError
 from gateway.routing.policy import serves

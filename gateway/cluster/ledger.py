@@ -56,10 +56,6 @@ class SharedLedger(Channel):
         self._stand_in: MemoryLedger | None = None
         self._last_seen: dict[Account, tuple[str, Balance]] = {}  # of keys and teams with a budget, with the day
 
-    @property
-    def holders(self) -> int:
-        return len(self._held)
-
     async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
         # Noted first, so that a grant is released even where its answer finds nobody waiting.
         held = self._held.setdefault(request_id, {})

@@ -15,6 +15,7 @@ from gateway.cluster.interface import SignIns
 from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
+from gateway.keys.principal import is_admin
 from gateway.pipeline.access import Access
 
 SESSION_SECONDS = 12 * 3600
@@ -66,8 +67,7 @@ class Sessions:
     def end_lapsed(self) -> None:
         """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
         for cookie_digest, (digest, _) in list(self._open.items()):
-            key = self._keyring.by_digest(digest)
-            if key is None or "admin" not in key.roles:
+            if not is_admin(self._keyring.by_digest(digest)):
                 self._end(cookie_digest)
         if self._ended:
             task = asyncio.create_task(self._try_to_announce_ends())
@@ -107,7 +107,7 @@ class Sessions:
         digest, ends_at = self._open.get(key_digest(cookie), ("", 0))
         self._keyring.require_verifiable(digest)
         key = self._keyring.by_digest(digest)
-        if key and "admin" in key.roles and ends_at >= time.time():
+        if is_admin(key) and ends_at >= time.time():
             return key
         if digest:
             await self._forget([key_digest(cookie)])
@@ -155,7 +155,7 @@ def refuse_other_sites(request: web.Request) -> None:
 def _admin(key: Key | None) -> Key:
     if key is None:
         raise ApiError(401, "That key is not valid.")
-    if "admin" not in key.roles:
+    if not is_admin(key):
         raise ApiError(403, "That key does not have the admin role.", "role_required")
     return key
 

@@ -48,7 +48,7 @@ class Keyring:
         self.require_verifiable(principal.digest)
         if problem := self.problem_with(principal):
             raise KeyRefused(principal.key, problem)
-        return principal._replace(key=self.current(principal.key))
+        return Principal(self.current(principal.key), principal.digest)
 
     def require_verifiable(self, digest: str) -> None:
         if self.managed.is_cut_off and digest in self.managed.by_digest:
@@ -93,6 +93,8 @@ class Keyring:
         return managed.key, managed.problem_with(digest) or self._problem_of(managed.key)
 
     def _problem_of(self, key: Key) -> str | None:
+        if key.enabled and key.team is None and not key.expires:
+            return None
         team = self.team_of(key)
         if key.team is not None and team is None:
             return "The API key's team no longer exists"
@@ -111,5 +113,7 @@ def lapse_of(rules: Rules) -> Literal["disabled", "expired"] | None:
 
 def keeps_content(keys_choice: bool | None, team: Team | None, config: Config) -> bool:
     """A key's `bodies` and its team's overrule the file's, and either can say no."""
-    choices = {keys_choice, team.bodies if team else None} - {None}
-    return all(choices) if choices else config.audit.bodies
+    teams_choice = team.bodies if team else None
+    if keys_choice is None and teams_choice is None:
+        return config.audit.bodies
+    return False not in (keys_choice, teams_choice)

@@ -1,12 +1,12 @@
 """Who a request is from."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from gateway.config.schema import Key
 from gateway.core.errors import ApiError
 
 
-class Principal(NamedTuple):
+class Principal(Struct, frozen=True):
     key: Key | None = None  # None on a gateway without keys
     digest: str = ""  # of the secret that was shown; a key can have several
 
@@ -22,3 +22,8 @@ class Principal(NamedTuple):
 
 
 ANONYMOUS = Principal()
+
+
+def is_admin(key: Key | None) -> bool:
+    """Who may open the dashboard, change keys, and cancel anyone's request."""
+    return key is not None and "admin" in key.roles

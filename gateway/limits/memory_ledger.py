@@ -101,11 +101,6 @@ class MemoryLedger:
         self._users_spend: OrderedDict[Account, _Spend] = OrderedDict()
         self._has_forgotten_users = False
 
-    @property
-    def holders(self) -> int:
-        """How many requests hold anything."""
-        return len(self._holdings)
-
     def add_spend(self, account: Account, day: str, cost: float) -> None:
         """Count a cost that no request of this gateway settles, such as one from before its start."""
         if account.user and self._has_forgotten_users and account not in self._users_spend:

@@ -1,36 +1,33 @@
 """Calls a model from the gateway's own code, by the same steps as a POST."""
 
-from collections.abc import Mapping
-
 from gateway.config.schema import Limits
 from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import dumps
 from gateway.dialects import dialect_at
-from gateway.dialects.base import Dialect
 from gateway.keys.principal import Principal
 from gateway.pipeline.bounds import too_large
-from gateway.pipeline.request import Request
+from gateway.pipeline.request import Client, Request
 from gateway.pipeline.state import Gateway
 from gateway.pipeline.steps import call_model
 
 
-class InProcessClient:
+class InProcessClient(Client):
     """Makes one call, and then has in `status` and `reply` what an HTTP client would have got."""
 
-    dialect: Dialect
-    address: str | None = None
-    is_body_here = True
-    has_begun = has_ended = False
     status = 200
 
     def __init__(self, gateway: Gateway, principal: Principal, body: bytes) -> None:
-        self.headers: Mapping[str, str] = {}
-        self.reply_headers: dict[str, str] = {}
+        self.headers = {}
+        self.reply_headers = {}
         self.reply = bytearray()
         self._gateway = gateway
         self._principal = principal
         self._body = body
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.reply) and self.status == 200
 
     async def call(self, endpoint: str) -> None:
         await Request(self._gateway, endpoint, dialect_at(endpoint), self).serve(call_model)
@@ -46,14 +43,10 @@ class InProcessClient:
     async def read_body(self, limits: Limits, seconds: float) -> bytes:
         return self._body
 
-    def forget_unshown(self, said: Json) -> Json | None:
-        return self.dialect.forget_unshown(said)
-
     async def send(self, chunks: list[Chunk]) -> None:
         self.send_at_once(chunks)
 
     def send_at_once(self, chunks: list[Chunk]) -> bool:
-        self.has_begun = True
         self.reply += self.dialect.chunks(chunks)
         return True
 
@@ -73,10 +66,3 @@ class InProcessClient:
 
     def set_origin(self, upstream: str, dropped: list[str], is_resumed: bool = False) -> None:
         """The record has both."""
-
-    def start_keepalives(self, seconds: float) -> None:
-        """There is no connection to keep open, or to abort."""
-
-    def stop_keepalives(self) -> None: ...
-
-    def abort(self) -> None: ...

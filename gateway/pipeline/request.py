@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError, forget_frames
+from gateway.core.jsonio import Json
 from gateway.core.shortage import shortage_behind
 from gateway.dialects.base import Dialect
 from gateway.keys.keyring import KeyRefused, keeps_content
@@ -24,40 +26,54 @@ log = logging.getLogger(__name__)
 CLIENT_LEFT = 499  # nginx's status for it
 
 
-class Client(Receiver, Protocol):
+class Client(Receiver):
     """Sends a request and takes its answer: an HTTP connection, or code in this process."""
 
     dialect: Dialect  # the request sets it
-    address: str | None
+    address: str | None = None
     headers: Mapping[str, str]
     reply_headers: dict[str, str]
-    has_ended: bool  # the last byte is written, though a slow client may not have it yet
+    has_ended = False  # the last byte is written, though a slow client may not have it yet
 
     @property
+    @abstractmethod
     def has_begun(self) -> bool:
         """Whether a stream has begun, with status 200."""
 
     @property
-    def is_body_here(self) -> bool: ...
+    def is_body_here(self) -> bool:
+        return True
 
+    @abstractmethod
     def authenticate(self) -> Awaitable[Principal]: ...
 
+    @abstractmethod
     def body_size(self, limits: Limits) -> int:
         """The most that the body can come to. Raises `ApiError` where that is known to be too much."""
 
+    @abstractmethod
     def read_body(self, limits: Limits, seconds: float) -> Awaitable[bytes | bytearray]: ...
 
-    def start_keepalives(self, seconds: float) -> None: ...
-
-    def stop_keepalives(self) -> None: ...
-
+    @abstractmethod
     async def send_whole(self, body: bytes) -> None: ...
 
+    @abstractmethod
     async def end_stream(self, data: bytes) -> None: ...
 
+    @abstractmethod
     async def send_error(self, error: ApiError) -> None: ...
 
-    def abort(self) -> None: ...
+    def forget_unshown(self, said: Json) -> Json | None:
+        return self.dialect.forget_unshown(said)
+
+    def start_keepalives(self, seconds: float) -> None:
+        """This and the next two are for a client that has a connection."""
+
+    def stop_keepalives(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
 
 
 class Request:

@@ -13,7 +13,7 @@ from gateway.config.schema import Config
 from gateway.core.account import Account
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
-from gateway.keys.principal import Principal
+from gateway.keys.principal import Principal, is_admin
 from gateway.limits.ledger import Ledger, Threshold
 from gateway.limits.memory_ledger import DailySpend, MemoryLedger
 from gateway.pipeline.access import Access
@@ -104,8 +104,7 @@ class Gateway:
 
     async def cancel(self, principal: Principal, request_id: str) -> None:
         """One of the principal's own requests, or for an admin anyone's, at whichever gateway it runs."""
-        key = principal.key
-        owner = key.name if key and "admin" not in key.roles else None
+        owner = None if is_admin(principal.key) else principal.key_name
         if request := self.running.get(request_id):
             is_found = owner in (None, request.record.key_name)
         else:

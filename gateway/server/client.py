@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -15,6 +15,7 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.dialects.base import Dialect
 from gateway.keys.principal import Principal
+from gateway.pipeline.request import Client
 from gateway.pipeline.state import Gateway
 from gateway.server.body import read_body, size_to_expect
 from gateway.server.shortcuts import send_directly
@@ -40,19 +41,17 @@ def error_response(error: ApiError, headers: dict[str, str], dialect: type[Diale
     return json_response(body, headers, status)
 
 
-class HttpClient:
-    dialect: Dialect
+class HttpClient(Client):
     response: web.StreamResponse  # for aiohttp, once the request has been served
 
     def __init__(self, gateway: Gateway, request: web.BaseRequest) -> None:
         self._access = access = gateway.access
         self._request = request
-        self.headers: Mapping[str, str] = request.headers
+        self.headers = request.headers
         self.address = access.client_ip(request.remote, request.headers)
         self.reply_headers = access.cors_headers(self.headers)
         if gateway.is_handing_over:
             self.reply_headers["Connection"] = "close"
-        self.has_ended = False
         self._stream: web.StreamResponse | None = None
         self._origin: dict[str, str] = {}
         self._wire: asyncio.Transport | None = None  # once HTTP chunks are flowing on it
@@ -94,9 +93,6 @@ class HttpClient:
             names = ", ".join(_as_header(name) for name in dict.fromkeys(dropped))
             is_long = len(names) > _MAX_DROPPED_CHARACTERS
             self._origin["x-gateway-dropped-params"] = names[:_MAX_DROPPED_CHARACTERS] + "..." if is_long else names
-
-    def forget_unshown(self, said: Json) -> Json | None:
-        return self.dialect.forget_unshown(said)
 
     async def send(self, chunks: list[Chunk]) -> None:
         data = self.dialect.chunks(chunks)

@@ -21,7 +21,7 @@ class CountedGateway(Gateway):
             "requests": len(self.running),
             "waiters": len(router.queue) + sum(backend.slots.waiting for backend in router.backends.values()),
             "slots": sum(abs(backend.slots.active) for backend in router.backends.values()),
-            "key slots": self.ledger.holders,
+            "key slots": len(self.ledger._held if self.peers else self.ledger._holdings),
             "tasks": sorted(task.get_coro().__qualname__ for task in asyncio.all_tasks()),
         }
         Path("census.part").write_text(json.dumps(census))

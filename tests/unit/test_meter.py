@@ -104,6 +104,6 @@ async def test_invented_users_take_bounded_memory_and_a_forgotten_one_keeps_its_
         (await office.start(key, f"user {number}", reserve=1)).settle(Charge(TODAY, 10, 1))
         office.logged[Account("key", "a", user_digest(f"user {number}"))] = 1
     ledger = office.ledger
-    assert (len(ledger._users_spend), ledger.holders) == (50, 0)
+    assert (len(ledger._users_spend), len(ledger._holdings)) == (50, 0)
     assert len(ledger._activity) <= 62
     assert "This user of this key has spent" in (await office.refusal(key, "user 0", reserve=1)).message

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from gateway.cli.replay import report_against_log
+from gateway.cli.against_log import report_against_log
 from gateway.server.configuration import parse_config
 from testbed.harness import HELLO, ROOT, until
 from testbed.scripted import CUT, ROLE, after, failure, sse, text

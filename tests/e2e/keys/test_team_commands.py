@@ -7,7 +7,7 @@ import yaml
 from gateway.audit.record import timestamp
 from gateway.audit.rules import rules_of
 from gateway.audit.store import Event
-from gateway.cli.replay import report_against_log
+from gateway.cli.against_log import report_against_log
 from gateway.server.configuration import parse_config
 from tests.e2e.cli.test_replay import LEAVES, REFUSED, REROUTED, changes
 from tests.e2e.server.test_metrics import PRICED, Scrape

@@ -5,7 +5,7 @@ import re
 
 import yaml
 
-from gateway.cli.replay import report_against_log
+from gateway.cli.against_log import report_against_log
 from gateway.server.configuration import parse_config
 from testbed.harness import HELLO
 from testbed.scripted import failure
