@@ -30,7 +30,7 @@ class CountingLedger(MemoryLedger):
 
 
 async def start(meter, is_body_here, user, course):
-    """As `ApiRequest.call_model` and routing do it. Returns the refusals' messages."""
+    """As `call_model` and routing do it. Returns the refusals' messages."""
     said = []
     try:
         await meter.admit(is_body_here)

@@ -36,7 +36,7 @@ def test_a_500_is_found_saved_and_replayed(monkeypatch, tmp_path):
     with monkeypatch.context() as broken:
         broken.setattr(ChatCompletions, "__init__", lambda self, request_id: 1 / 0)
         found = CliRunner().invoke(main, ["chat", "--seconds", "0.1", "--out", str(tmp_path)])
-        assert found.exit_code == 1 and "ZeroDivisionError in server/api_request.py" in found.output
+        assert found.exit_code == 1 and "ZeroDivisionError in pipeline/request.py" in found.output
         assert json.loads((tmp_path / "chat-0-0.json").read_text())["case"]["route"] == "/v1/chat/completions"
         assert "ZeroDivisionError" in CliRunner().invoke(main, replay).output
     assert CliRunner().invoke(main, replay).output == "No fault.\n"

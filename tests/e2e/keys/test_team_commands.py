@@ -9,7 +9,7 @@ from gateway.audit.rules import rules_of
 from gateway.audit.store import Event
 from gateway.cli.against_log import report_against_log
 from gateway.server.configuration import parse_config
-from tests.e2e.cli.test_replay import LEAVES, REFUSED, REROUTED, changes
+from tests.e2e.cli.test_against_log import LEAVES, REFUSED, REROUTED, changes
 from tests.e2e.server.test_metrics import PRICED, Scrape
 from tests.support.audit_log import Log, run
 
@@ -47,7 +47,7 @@ def test_route_refuses_what_has_expired(tmp_path):
         assert f"401 invalid_api_key: The {subject} has expired" in done.stderr
 
 
-async def test_replay_knows_teams_and_disabled_upstreams(start_gateway, scripted, capfd):
+async def test_against_log_knows_teams_and_disabled_upstreams(start_gateway, scripted, capfd):
     upstream = await scripted()
     cloud, off = upstream.config("cloud", private=False), {"enabled": False}
     gpu, spare = (upstream.config(name, private=True) for name in ("gpu", "spare"))
@@ -65,7 +65,7 @@ async def test_replay_knows_teams_and_disabled_upstreams(start_gateway, scripted
     assert changes(capfd, gateway, keys=[KEY | off]) == {REFUSED: now("401: the key is disabled")}
 
 
-def test_replay_holds_a_managed_key_to_its_teams_rules(tmp_path, capfd):
+def test_against_log_holds_a_managed_key_to_its_teams_rules(tmp_path, capfd):
     def config(**changed):
         document = {"upstreams": UPSTREAMS, "managed_keys": True, "teams": [TEAM]} | changed
         return parse_config(yaml.safe_dump(document).encode(), "config.yaml", tmp_path)
