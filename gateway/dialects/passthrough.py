@@ -1,4 +1,4 @@
-"""What the routes share whose reply is passed on in the upstream's own format."""
+"""Routes whose reply is passed on in the upstream's own format: what all share, and reranking and images."""
 
 import re
 from collections.abc import Callable
@@ -45,3 +45,31 @@ class PassthroughDialect(Dialect):
             return [self._described(each, is_text) for each in value]
         is_media = type(value) is str and not is_text and _INLINE_MEDIA.match(value)
         return describe_inline(value) if is_media else value
+
+
+class Rerank(PassthroughDialect):
+    """As Cohere and Jina have it."""
+
+    kind = "rerank"
+    repeated_fields = ("query", "documents")
+    counted_lists = ("query", "documents", "messages")
+    text_fields = ("query", "documents", "text")
+    has_media = True  # Jina's documents can be images. Those are refused, but a refused request is logged too
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        if type(body.get("documents")) is list:
+            body = body | {"documents": list(map(_as_text, body["documents"]))}
+        return super().parse(body, callable_models)
+
+
+def _as_text(document: Any) -> Any:
+    return document["text"] if type(document) is dict and document.keys() == {"text"} else document
+
+
+class Generations(PassthroughDialect):
+    """OpenAI's route for making images."""
+
+    kind = "image_generation"
+    repeated_fields = ("prompt",)
+    text_fields = ("prompt", "negative_prompt")
+    has_media = True

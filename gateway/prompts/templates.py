@@ -96,16 +96,18 @@ _loaded = dict(BUILT_IN)
 
 def load_template(name: str) -> Template:
     """A built-in template, or a file's as it was when the configuration was last loaded."""
-    if name not in _loaded:
-        _loaded[name] = _from_file(Path(name))
     return _loaded[name]
 
 
 def reload_template(path: str) -> str | None:
     """Read a file afresh. If it cannot render the simplest conversation, say why, and keep the version in use."""
     try:
-        template = _from_file(Path(path))
+        template = compile_template(*_read(Path(path)))
         prompt = template.render([Turn("user", "Hello")])
+    except OSError as error:
+        return f"cannot be used: {error.strerror}"
+    except UserError as error:
+        return f"cannot be used: {error}"
     except UpstreamError as error:
         return f"cannot be used: {error.detail}"
     if "Hello" not in prompt:
@@ -116,15 +118,6 @@ def reload_template(path: str) -> str | None:
 
 class _Refusal(Exception):
     """A template's own objection to a conversation."""
-
-
-def _from_file(path: Path) -> Template:
-    try:
-        return compile_template(*_read(path))
-    except OSError as error:
-        raise UpstreamError(Fault.UNSUPPORTED, "has a `template` that cannot be read", error.strerror) from None
-    except UserError as error:
-        raise UpstreamError(Fault.UNSUPPORTED, "has a broken `template`", str(error)) from None
 
 
 def compile_template(source: str, settings: Json) -> Template:

@@ -125,9 +125,11 @@ class Endpoint:
         exchange.status = response.status
         return response
 
-    async def lookup(self, path: str, connect: float | None = None) -> Any:
+    async def lookup(
+        self, path: str | URL, connect: float | None = None, headers: Mapping[str, str] | None = None
+    ) -> Any:
         """GET a JSON document; None where the reply is not JSON. The caller sets the deadline."""
-        async with await self.request("GET", path, connect=connect) as response:
+        async with await self.request("GET", path, connect=connect, headers=headers) as response:
             if response.status != 200:
                 raise await self.refusal(response)
             return parse_json(await read_body(response, _MAX_LOOKUP_BYTES))

@@ -84,14 +84,19 @@ def test_a_loaded_template_outlasts_a_broken_edit_and_the_loss_of_its_file(tmp_p
     assert load_template(str(path)).render([Turn("user", "Hi")]) == "[user]Hi"
 
 
+def template_in(path):
+    load_config_with(Path(path))
+    return load_template(path)
+
+
 def test_a_jinja_file_keeps_users_text_as_text_and_is_reread_with_the_configuration(tmp_path):
     path = tmp_path / "chat.jinja"
     path.write_text(LOOP + "{% if add_generation_prompt %}[assistant]{% endif %}")
     turns = [Turn("user", "{{ 7 * 7 }} <b>")]
-    assert load_template(str(path)).render(turns) == "[user]{{ 7 * 7 }} <b>[assistant]"
+    assert template_in(str(path)).render(turns) == "[user]{{ 7 * 7 }} <b>[assistant]"
     path.write_text("{% generation %}{{ messages | tojson }}{% endgeneration %}")
     load_config_with(path)
-    assert load_template(str(path)).render(turns) == '[{"role": "user", "content": "{{ 7 * 7 }} <b>"}]'
+    assert template_in(str(path)).render(turns) == '[{"role": "user", "content": "{{ 7 * 7 }} <b>"}]'
 
 
 @pytest.mark.parametrize("form", ["string", "list", "beside", "named by the jinja file"])
@@ -105,15 +110,15 @@ def test_a_tokenizer_config_gives_the_template_and_its_tokens(tmp_path, form):
     else:
         (tmp_path / "chat_template.jinja").write_text(source)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    template = load_template(str(tmp_path / ("chat_template.jinja" if "jinja" in form else "tokenizer_config.json")))
+    template = template_in(str(tmp_path / ("chat_template.jinja" if "jinja" in form else "tokenizer_config.json")))
     assert (template.render([Turn("user", "Hi")]), template.bos, template.stops) == ("<b>[user]Hi<e>", "<b>", ("<e>",))
 
 
 def test_a_templates_objection_is_the_clients_fault(tmp_path):
     path = tmp_path / "chat.jinja"
-    path.write_text("{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}")
+    path.write_text("{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + LOOP)
     with pytest.raises(UpstreamError, match="No system role") as caught:
-        load_template(str(path)).render(CHAT)
+        template_in(str(path)).render(CHAT)
     assert caught.value.fault is Fault.BAD_REQUEST
 
 
@@ -146,7 +151,7 @@ def test_the_manuals_examples_work(tmp_path, monkeypatch):
     types = [parse_config(example.encode(), "manual", tmp_path).upstreams[0].type for example in examples]
     assert types == ["llamacpp", "ollama", "openai", "replicate", "tgi"]
     (tmp_path / "a.jinja").write_text(re.findall("```jinja\n(.*?)```", manual, re.DOTALL)[0])
-    assert load_template(str(tmp_path / "a.jinja")).render(CHAT[1:2]) == "<|user|>\nHi</s>\n<|assistant|>"
+    assert template_in(str(tmp_path / "a.jinja")).render(CHAT[1:2]) == "<|user|>\nHi</s>\n<|assistant|>"
 
 
 def test_what_a_message_loses_as_text_is_named():
@@ -176,4 +181,4 @@ def test_a_final_assistant_message_is_continued(name):
 )
 def test_a_jinja_file_continues_it_as_it_was_written(tmp_path, source, prompt):
     (tmp_path / "a.jinja").write_text(source)
-    assert load_template(str(tmp_path / "a.jinja")).render([Turn("user", "e"), Turn("assistant", "e\n")]) == prompt
+    assert template_in(str(tmp_path / "a.jinja")).render([Turn("user", "e"), Turn("assistant", "e\n")]) == prompt

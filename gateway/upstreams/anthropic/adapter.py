@@ -1,17 +1,16 @@
 """Anthropic as an upstream. A Messages client's request and reply pass through; other dialects are translated."""
 
+import re
 from typing import Any
 from urllib.parse import quote
 
 from gateway.config.schema import Capabilities, Model, Upstream
-from gateway.core.errors import Fault, UpstreamError, VerbatimError
+from gateway.core.errors import Fault, Repair, UpstreamError, VerbatimError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
-from gateway.upstreams.anthropic.passthrough import loses_in_translation, pass_through
-from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
 from gateway.upstreams.anthropic.reply import EventReader, refuse_discarded, whole_reply
-from gateway.upstreams.anthropic.request import is_before_4_6, translate
+from gateway.upstreams.anthropic.request import is_before_4_6, loses_in_translation, pass_through, translate
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
@@ -23,6 +22,35 @@ _ROUTES = {"chat": "/v1/messages", "token_count": "/v1/messages/count_tokens"}
 _VERSION = {"anthropic-version": "2023-06-01"}  # under later ones, no model takes a temperature
 _ANSWER_SETTINGS = ("max_tokens", "stream", "temperature", "top_p", "top_k", "stop_sequences")
 _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+# By status and by words anywhere in the body. Not all of its 400s are the client's fault.
+_FAULTS = (
+    (400, "prompt is too long|exceed context limit", Fault.CONTEXT),
+    (400, "You have reached your specified|credit balance is too low", Fault.UNAUTHORIZED),
+    (400, "does not support.{0,200}prefill|must end with a user message", Fault.UNSUPPORTED),
+    (400, "tool_choice.{0,200}not supported", Fault.UNSUPPORTED),
+    (400, r"output_config\.format|output_format", Fault.UNSUPPORTED),
+    (413, "", Fault.UNSUPPORTED),
+    (429, "enforced_spend_limit_reached", Fault.UNAUTHORIZED),
+    (529, "", Fault.UNAVAILABLE),
+)
+_SAMPLING = ("temperature", "top_p", "top_k")
+_NOT_TAKEN = re.compile("deprecated|not supported|not permitted|may only be", re.IGNORECASE)
+_LENGTH_LIMIT = re.compile(r"max_tokens: \d+ > (\d+)")
+_MISSING_THINKING = re.compile("Expected `?thinking`? or|must start with a thinking block")
+_FOREIGN_THINKING = re.compile("bound to a different conversation|Invalid `?signature")
+# These hold for a model whatever the request, so they are remembered.
+_LASTING_REPAIRS = (*_SAMPLING, "max_tokens")
 
 
 class Anthropic(Adapter):
@@ -47,10 +75,7 @@ class Anthropic(Adapter):
 
     async def list_models(self) -> dict[str, int | None]:
         url = self.http.url("/v1/models").update_query(limit=1000)
-        async with await self.http.request("GET", url, headers=self._headers({})) as response:
-            if response.status != 200:
-                raise await self.http.refusal(response)
-            listing = parse_object(await read_body(response, 32 * 2**20))
+        listing = await self.http.lookup(url, headers=self._headers({}))
         try:
             lengths = {str(entry["id"]): entry.get("max_input_tokens") for entry in listing["data"]}
         except MALFORMED:
@@ -62,14 +87,13 @@ class Anthropic(Adapter):
         return [name for name in self.mapped_names if await self._lacks(name)]
 
     async def _lacks(self, name: str) -> bool:
-        path = f"/v1/models/{quote(name, safe='')}"
-        async with await self.http.request("GET", path, headers=self._headers({})) as response:
-            if response.status == 200:
-                return False
-            refusal = await self.http.refusal(response)
-        if refusal.fault is not Fault.NOT_FOUND:
-            raise refusal
-        return name not in await self.list_models()  # a proxy in front may serve only the list
+        try:
+            await self.http.lookup(f"/v1/models/{quote(name, safe='')}", headers=self._headers({}))
+        except UpstreamError as error:
+            if error.fault is not Fault.NOT_FOUND:
+                raise
+            return name not in await self.list_models()  # a proxy in front may serve only the list
+        return False
 
     async def answer(self, exchange: Exchange) -> None:
         route, original = _ROUTES[exchange.call.kind], exchange.call.original
@@ -80,16 +104,16 @@ class Anthropic(Adapter):
             body = pass_through(original.body, exchange.model, self.config, exchange.dropped)
             if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here
                 body = {name: value for name, value in body.items() if name not in _ANSWER_SETTINGS}
-            apply_repairs(body, exchange.repairs, exchange.dropped)
+            _apply_repairs(body, exchange.repairs, exchange.dropped)
             headers = self._headers(dict(original.headers))
         else:
             body = translate(exchange)
-            apply_repairs(body, self._remembered.get(exchange.model.name, {}) | exchange.repairs, exchange.dropped)
+            _apply_repairs(body, self._remembered.get(exchange.model.name, {}) | exchange.repairs, exchange.dropped)
             headers = self._headers({})
         async with await self.http.post(route, body, exchange, headers) as response:
             if response.status != 200:
                 error = self._error(response.status, await read_error(response), is_verbatim, retry_after_of(response))
-                error.repair = repair_for(error, body, is_verbatim)
+                error.repair = _repair_for(error, body, is_verbatim)
                 raise error
             self._remember(exchange)
             is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
@@ -110,7 +134,7 @@ class Anthropic(Adapter):
         return _VERSION | sendable | operators
 
     def _remember(self, exchange: Exchange) -> None:
-        lasting = {name: value for name, value in exchange.repairs.items() if name in LASTING_REPAIRS}
+        lasting = {name: value for name, value in exchange.repairs.items() if name in _LASTING_REPAIRS}
         if lasting and len(self._remembered) < _MAX_REMEMBERED_MODELS:
             self._remembered.setdefault(exchange.model.name, {}).update(lasting)
 
@@ -148,12 +172,12 @@ class Anthropic(Adapter):
             reader.close()
 
     def _reported_error(self, body: Json, is_verbatim: bool) -> UpstreamError:
-        error = self._error(STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim)
+        error = self._error(_STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim)
         error.message = "reported an error"
         return error
 
     def _error(self, status: int, body: Any, is_verbatim: bool, retry_after: float | None = None) -> UpstreamError:
-        error = classify(self.http.error(status, body, retry_after), body)
+        error = _classify(self.http.error(status, body, retry_after), body)
         # What is said of the gateway's own account is not for its clients, who would take it for their key's fault.
         is_about_account = error.fault in (Fault.UNAUTHORIZED, Fault.FORBIDDEN)
         if (
@@ -165,3 +189,40 @@ class Anthropic(Adapter):
         ):
             error.verbatim = VerbatimError(status, body | {"error": body["error"] | {"message": error.detail or ""}})
         return error
+
+
+def _classify(error: UpstreamError, body: object) -> UpstreamError:
+    for status, words, fault in _FAULTS:
+        if error.status == status and re.search(words, str(body)):
+            error.fault = fault
+            break
+    return error
+
+
+def _repair_for(error: UpstreamError, sent: Json, is_clients_own: bool) -> Repair | None:
+    """A client that speaks Anthropic's API gets the refusal, unless it comes of the gateway's own changes."""
+    words = (error.detail or "") if error.status == 400 else ""
+    if "thinking" in sent and _MISSING_THINKING.search(words):  # the tool call under way is another model's
+        return Repair("thinking")
+    if is_clients_own:
+        return None
+    if limit := _LENGTH_LIMIT.search(words):
+        return Repair("max_tokens", int(limit[1]))
+    if _FOREIGN_THINKING.search(words):
+        return Repair("messages.thinking_blocks")
+    if _NOT_TAKEN.search(words):
+        return next((Repair(name) for name in (*_SAMPLING, "thinking") if name in sent and name in words), None)
+    return None
+
+
+def _apply_repairs(body: Json, repairs: Json, dropped: list[str]) -> None:
+    for name in (*_SAMPLING, "thinking"):
+        if name in repairs and body.pop(name, None) is not None:
+            dropped.append(name)
+    if (limit := repairs.get("max_tokens")) and body["max_tokens"] > limit:
+        body["max_tokens"] = limit
+        dropped.append("max_tokens")
+    if "messages.thinking_blocks" in repairs:
+        for turn in body["messages"]:
+            turn["content"] = [block for block in turn["content"] if "thinking" not in block["type"]]
+        dropped.append("messages.thinking_blocks")

@@ -1,4 +1,4 @@
-"""A chat in the inner form, translated into a Messages request."""
+"""A Messages request: a chat in the inner form translated, or a client's own with the operator's settings applied."""
 
 import base64
 import binascii
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from gateway.config.schema import Model, Upstream
 from gateway.core.call import stops_of
 from gateway.core.call_ids import PACKED, fit, unpack
 from gateway.core.jsonio import Json
@@ -30,6 +31,17 @@ _ID_FIELDS = {"tool_use": "id", "tool_result": "tool_use_id"}
 _DATA_URL = re.compile(r"data:([^;,]++)[^,]*;base64,")
 # claude-3-5-haiku-20241022, claude-sonnet-4-20250514, claude-opus-4-5
 _MODEL_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)")
+# The file may name a parameter as OpenAI does, since that is how it is written for every other type of upstream.
+_OWN_NAMES = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
+# What the gateway, or a server without Anthropic's keys, puts in place of a signature.
+_NO_SIGNATURE = (None, "", "unsigned")
+_BILLING_LINE = "x-anthropic-billing-header:"
+_TRANSLATED = frozenset(
+    (
+        *("model", "messages", "system", "max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k"),
+        *("tools", "tool_choice", "thinking", "output_config", "metadata", "cache_control"),
+    )
+)
 
 
 def translate(exchange: Exchange) -> Json:
@@ -294,3 +306,61 @@ def is_before_4_6(name: str) -> bool | None:
     """Those continue a final assistant message and think within a budget. None for a name of another form."""
     version = _MODEL_VERSION.search(name)
     return (int(version[1]), int(version[2] or 0)) < (4, 6) if version else None
+
+
+def pass_through(sent: Json, model: Model, upstream: Upstream, dropped: list[str]) -> Json:
+    body = sent.copy()
+    for name, value in _in_own_terms(model.defaults).items():
+        if sent.get(name) is None:
+            body[name] = value
+    for name, value in _in_own_terms(model.overrides).items():
+        if sent.get(name) not in (None, value):
+            dropped.append(name)
+        body[name] = value
+    for name in (_OWN_NAMES.get(name, name) for name in upstream.drop_params):
+        body.pop(name, None)
+        if sent.get(name) is not None:
+            dropped.append(name)
+    body["messages"] = with_usable_call_ids(_without_unsigned_thinking(sent["messages"], dropped), dropped)
+    if model.initial_messages:
+        system, turns = conversation_of(model.initial_messages, dropped)
+        body["messages"] = [*turns, *body["messages"]]
+        if system:
+            body["system"] = _with_system(system, sent.get("system"))
+    body["model"] = model.name
+    return body
+
+
+def loses_in_translation(sent: Json, dropped: list[str]) -> bool:
+    """`dropped` is what the inner form lacks. Without its `cache_control`, a request only costs more."""
+    return not (sent.keys() <= _TRANSLATED and all(name.endswith("cache_control") for name in dropped))
+
+
+def _in_own_terms(settings: Json) -> Json:
+    renamed = {_OWN_NAMES.get(name, name): value for name, value in settings.items()}
+    return renamed | {"stop_sequences": stops_of(settings)} if "stop" in settings else renamed
+
+
+def _without_unsigned_thinking(messages: list[Json], dropped: list[str]) -> list[Json]:
+    """Another model's thinking, from the turns that a conversation spent elsewhere. Anthropic would refuse it."""
+    kept = []
+    for message in messages:
+        content = message.get("content")
+        if type(content) is list and any(map(_is_unsigned, content)):
+            dropped.append("messages.thinking")
+            if rest := [block for block in content if not _is_unsigned(block)]:
+                kept.append(message | {"content": rest})
+        else:
+            kept.append(message)
+    return kept
+
+
+def _is_unsigned(block: Any) -> bool:
+    return type(block) is dict and block.get("type") == "thinking" and block.get("signature") in _NO_SIGNATURE
+
+
+def _with_system(operators: list[Json], own: str | list[Json] | None) -> list[Json]:
+    blocks = [{"type": "text", "text": own}] if own and isinstance(own, str) else own if isinstance(own, list) else []
+    # Anthropic finds Claude Code's billing line by its position, so that stays first.
+    start = int(bool(blocks) and str(blocks[0].get("text")).startswith(_BILLING_LINE))
+    return [*blocks[:start], *operators, *blocks[start:]]
