@@ -14,12 +14,14 @@ import urllib.request
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import aiohttp
 import openai
 import yaml
 from aiohttp.test_utils import TestServer
 
+from testbed.forkserver import Fork, can_fork
 from testbed.provision import llama_server, small_model, whisper_model, whisper_server
 
 ROOT = Path(__file__).parent.parent
@@ -45,16 +47,27 @@ async def until(condition, seconds=15):
     return value
 
 
-def run_command(*arguments, cwd=None, env=None, input=None):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        input=input,
-        capture_output=True,
-        text=True,
-        timeout=100,
-    )
+def _start(command, arguments, **options):
+    if command == COMMAND and can_fork(options["env"]):
+        return Fork(arguments, **options)
+    return subprocess.Popen([*command, *arguments], **options)
+
+
+def run_command(*arguments, cwd=None, env=None, input=None, command=COMMAND):
+    """As `subprocess.run` with captured text, whose line ends stay as they were written. `env` adds to this one's."""
+    arguments = [os.fsdecode(each) if isinstance(each, bytes) else str(each) for each in arguments]
+    with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+        stdin.write((input or "").encode())
+        stdin.seek(0)
+        streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+        process = _start(command, arguments, cwd=cwd, env=os.environ | (env or {}), **streams)
+        try:
+            status = process.wait(timeout=100)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read().decode(), stderr.read().decode())
 
 
 async def serve_app(app, port=0):
@@ -144,7 +157,7 @@ class GatewayProcess:
         self.config_path = folder / "config.yaml"
         self.database = folder / "gateway.db"
         self.process = None
-        self._command = [*command, "serve", *arguments]
+        self._command, self._arguments = command, ["serve", *map(str, arguments)]
         self._env = os.environ | (env or {})
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._clients = []
@@ -160,8 +173,9 @@ class GatewayProcess:
         return (self.folder / "process.log").read_text(errors="replace")
 
     async def start(self):
-        with (self.folder / "process.log").open("wb") as output:
-            self.process = subprocess.Popen(self._command, cwd=self.folder, env=self._env, stdout=output, stderr=output)
+        with (self.folder / "process.log").open("wb") as output, open(os.devnull) as nothing:
+            streams = {"stdin": nothing, "stdout": output, "stderr": output}
+            self.process = _start(self._command, self._arguments, cwd=self.folder, env=self._env, **streams)
         await until(lambda: "Listening on" in self.log or self.process.poll() is not None, 60)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"Listening on (http://[\d.:]+)", self.log)[1]

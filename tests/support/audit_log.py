@@ -9,7 +9,7 @@ from contextlib import closing
 from gateway.audit.body import Body
 from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.sqlite.writing import open_store
-from testbed.harness import COMMAND
+from testbed.harness import run_command
 
 
 def record(*texts, reply="Fine.", days_ago=0, extra=None, **fields):
@@ -68,9 +68,8 @@ class Log:
         return [json.loads(line) for line in self.run(*arguments, "--format", "jsonl").stdout.splitlines()]
 
 
-def run(*arguments, succeeds=True, input="", **options):
-    done = subprocess.run([*COMMAND, *arguments], capture_output=True, input=input.encode(), timeout=60, **options)
-    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+def run(*arguments, succeeds=True, **options):
+    done = run_command(*arguments, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == succeeds, done.stderr + done.stdout
     return done
