@@ -17,20 +17,19 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from gateway.audit.body import Body
-from gateway.audit.opening import open_index, open_upkeep
+from gateway.audit.commit.sqlite_writes import SqliteWrites
 from gateway.audit.record import AttemptRecord, Record, timestamp
 from gateway.audit.search.building import catch_up
-from gateway.audit.sqlite.database import open_for_reading
-from gateway.audit.sqlite.writing import open_store
 from gateway.config.database import Database
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import Json, dumps
+from gateway.db import connect
 
 COMMAND = [sys.executable, "-m", "gateway"]
 DAYS = 30
@@ -112,7 +111,7 @@ def agent_requests(count: int) -> Iterator[Record]:
 
 def fill(database: Path, records: Iterator[Record]) -> str:
     """Returns the id of a request near the middle."""
-    store, ids = open_store(database, "normal", "bench"), []
+    store, ids = SqliteWrites(database, "normal", "bench"), []
     while batch := list(islice(records, 2000)):
         store.write(batch, [], lock_timeout=10)
         store.checkpoint()
@@ -153,13 +152,13 @@ def fetch(url: str) -> None:
 
 
 def index(database: Database, count: int) -> dict[str, str]:
-    upkeep = open_upkeep(database)
-    before, began = upkeep.size(), time.process_time()
-    with open_index(database) as store:
-        catch_up(store)
+    with connect(database, "write") as db:
+        before, began = db.size(), time.process_time()
+        catch_up(db)
+        after = db.size()
     return {
         "Size without the index": f"{before / 1e6:,.0f} MB",
-        "Size of the index": f"{(upkeep.size() - before) / 1e6:,.0f} MB",
+        "Size of the index": f"{(after - before) / 1e6:,.0f} MB",
         "The gateway's CPU time to index a request": f"{(time.process_time() - began) / count * 1e6:,.0f} µs",
     }
 
@@ -189,8 +188,8 @@ def measure(count: int, runs: int, postgres: str | None = None) -> dict[str, str
         with serving(folder) as url:
             results |= {f"{title}, over HTTP": seconds(partial(fetch, url + PAGES[title]), runs) for title in PAGES}
             results |= times(COMMANDS, [*ONCE, "check --against-log", *ERASURES])
-        with closing(open_for_reading(folder / "gateway.db")) as connection:
-            results["`PRAGMA quick_check` afterwards"] = connection.execute("PRAGMA quick_check").fetchone()[0]
+        with connect(folder / "gateway.db") as db:
+            results["`PRAGMA quick_check` afterwards"] = db.value("PRAGMA quick_check")
         return results
 
 

@@ -2,15 +2,15 @@
 
 import json
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 from bench.rig import alternate, running_proxy, running_upstream
 from bench.shapes import SHAPES
-from gateway.audit.opening import open_key_store
 from gateway.audit.record import timestamp
 from gateway.config.schema import key_digest
-from gateway.keys.store import KeyChange, Secret, StoredKey
+from gateway.db import connect
+from gateway.keys.store import KeyChange, KeyStore, Secret, StoredKey
 
 KEYS, TEAMS, USERS = 10_000, 100, 100_000
 # Every limit is counted, and none is reached.
@@ -25,11 +25,13 @@ def organise(keys, teams, folder):
     rules = QUOTA | {"user_header": "X-User", "per_user": QUOTA}
     config |= {"managed_keys": True, "teams": [rules | {"name": f"team-{number}"} for number in range(teams)]}
     path.write_text(json.dumps(config))
-    with closing(open_key_store(folder / "gateway.db", is_writable=True)) as store:
+    with connect(folder / "gateway.db", "create") as db:
         for number in range(keys):
             secrets = (Secret(key_digest(f"sk-bench-{number}")),)
             key = StoredKey(f"key-{number}", QUOTA | {"team": f"team-{number % teams}"}, secrets, timestamp())
-            store.change(key.name, lambda _, key=key: KeyChange(key, {"action": "add", "key": key.name}), "bench")
+            KeyStore(db).change(
+                key.name, lambda _, key=key: KeyChange(key, {"action": "add", "key": key.name}), "bench"
+            )
 
 
 def report_organisation(rounds, seconds):

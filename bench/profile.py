@@ -24,7 +24,7 @@ PARTS = {
         *(f"pipeline/{name}.py" for name in ("bounds", "buffers", "parser")),
         *(f"core/{name}.py" for name in ("call", "call_ids", "encoded_messages", "validate")),
         "audit/body.py",
-        "audit/resent.py",
+        "audit/history_cache.py",
         "dialects/anthropic/request.py",
         "dialects/chat_request.py",
         "core/call_ids.py",
@@ -32,7 +32,7 @@ PARTS = {
         "upstreams/anthropic/request.py",
     ),
     "Guards": ("guards/",),
-    "Writing and sealing the record": ("audit/",),
+    "Writing and sealing the record": ("audit/", "db/"),
     NETWORK: ("upstreams/http_connection.py", "upstreams/connections.py", "server/listener.py", "server/shortcuts.py"),
     "Adapters and dialects: parsing, assembling and encoding the reply": (
         *(f"core/{name}.py" for name in ("accumulate", "choices", "chunks", "normalise", "sse", "stream", "usage")),

@@ -13,14 +13,16 @@ import time
 from pathlib import Path
 
 from gateway.audit.body import Body
-from gateway.audit.opening import open_committer, open_seal_store
+from gateway.audit.commit import open_committer
 from gateway.audit.record import AttemptRecord, Record
 from gateway.audit.seal import KEY_VARIABLE
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.sealing import Sealer
+from gateway.audit.seal.tables import SealTables
 from gateway.config.database import Database, parse_database
 from gateway.config.schema import Audit
 from gateway.core.jsonio import dumps
+from gateway.db import connect
 from testbed.harness import COMMAND
 
 _KEY = "0123456789abcdef" * 4
@@ -54,8 +56,8 @@ async def _fill(database: Database, requests: int) -> None:
 
 def _seal(database: Database) -> None:
     began = time.process_time()
-    with open_seal_store(database) as store:
-        Sealer(store, SealKey(_KEY)).catch_up()
+    with connect(database, "write") as db:
+        Sealer(SealTables(db), SealKey(_KEY)).catch_up()
     print(f"Sealing: {time.process_time() - began:.1f} s of CPU time")
 
 

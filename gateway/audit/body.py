@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from gateway.audit.conversation import EarlierTurn
-from gateway.audit.resent import Encoded, RecentHistories
+from gateway.audit.history_cache import Encoded, HistoryCache
 from gateway.core.encoded_messages import EncodedMessages
 from gateway.core.jsonio import dumps
 
 Digest = bytes
 
-_encode = RecentHistories().encode
+_encode = HistoryCache().encode
 
 
 class Body:

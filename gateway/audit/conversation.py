@@ -1,4 +1,4 @@
-"""What a store needs to tell which conversation a request belongs to.
+"""What a committer needs to tell which conversation a request belongs to.
 
 A client may name the conversation in a header. Otherwise the request joins that of the earlier request which it
 continues: one of the same key and end user that sent the same last message, and either the same history before it or

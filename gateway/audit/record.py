@@ -3,7 +3,7 @@
 import functools
 import random
 import time
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
@@ -20,6 +20,21 @@ LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `
 
 # Why a request has no content: `bodies: false`; refused before it was kept; `erase`; retention.
 ContentMissing = Literal["not_kept", "refused", "erased", "pruned"]
+
+# An attribute that is marked with one of these is a column of the same name, which both engines write and the seal
+# covers. The columns of a request that are `AtEnd` are null while it runs.
+T = TypeVar("T")
+Column = Annotated[T, "always"]
+AtStart = Annotated[T, "start"]
+AtEnd = Annotated[T, "end"]
+
+# The `requests` view without its three columns of content: what `logs` and `export` give.
+COLUMNS = (
+    "id", "started_at", "node", "key_name", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
+    "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
+    "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
+    "team", "conversation_id", "waited_for", "content_missing",
+)  # fmt: skip
 
 
 @functools.lru_cache(maxsize=4)
@@ -58,68 +73,77 @@ class Finding(NamedTuple):
 
 
 class AttemptRecord(Struct, eq=False):
-    upstream: str
-    upstream_model: str
-    private: bool
-    started_at: str = field(default_factory=timestamp)
+    upstream: Column[str]
+    upstream_model: Column[str]
+    private: Column[bool]
+    started_at: Column[str] = field(default_factory=timestamp)
     clock: float = field(default_factory=time.monotonic)
-    upstream_request_id: str | None = None
-    duration_ms: float | None = None
-    status: int | None = None
-    outcome: Outcome = "running"
-    error_code: str | None = None
-    error: str | None = None
+    upstream_request_id: Column[str | None] = None
+    duration_ms: Column[float | None] = None
+    status: Column[int | None] = None
+    outcome: Column[Outcome] = "running"
+    error_code: Column[str | None] = None
+    error: Column[str | None] = None
     error_detail: str | None = None
-    changes: str = "[]"  # a JSON list: what was changed in the request so that the upstream would take it
-    resumed_at: int | None = None
+    changes: Column[str] = "[]"  # a JSON list: what was changed in the request so that the upstream would take it
+    resumed_at: Column[int | None] = None
     # While it runs, these two are an estimate for the prompt, which is what counts if the gateway dies.
-    prompt_tokens: int | None = None
-    cost: float | None = None
+    prompt_tokens: Column[int | None] = None
+    cost: Column[float | None] = None
 
 
 class Record(Struct, eq=False):
-    endpoint: str
-    id: str = field(default_factory=new_request_id)
-    started_at: str = field(default_factory=timestamp)
+    endpoint: AtStart[str]
+    id: AtStart[str] = field(default_factory=new_request_id)
+    started_at: AtStart[str] = field(default_factory=timestamp)
     clock: float = field(default_factory=time.monotonic)
-    key_name: str | None = None
-    team: str | None = None
-    end_user: str | None = None
+    key_name: AtStart[str | None] = None
+    team: AtStart[str | None] = None
+    end_user: AtStart[str | None] = None
     user_budgets: tuple[Account, ...] = ()  # the user's accounts that the cost is added to, beside the key and team
-    client_ip: str | None = None
-    user_agent: str | None = None
-    client_request_id: str | None = None
-    conversation_name: str | None = None  # from the client's header; the store works out `conversation_id`
+    client_ip: AtStart[str | None] = None
+    user_agent: AtStart[str | None] = None
+    client_request_id: AtStart[str | None] = None
+    conversation_name: str | None = None  # from the client's header; the committer works out `conversation_id`
     trace_context: tuple[str, str | None] | None = None  # the headers `traceparent` and `tracestate`; not stored
-    response_digest: bytes | None = None  # of the secret by which a client can refer to this request's answer
-    model: str | None = None
-    stream: bool = False
-    status: int | None = None
-    outcome: Outcome = "running"
-    error: str | None = None
+    response_digest: AtStart[bytes | None] = None  # of the secret by which a client can refer to this request's answer
+    model: AtStart[str | None] = None
+    stream: AtStart[bool] = False
+    status: AtEnd[int | None] = None
+    outcome: AtEnd[Outcome] = "running"
+    error: AtEnd[str | None] = None
     error_detail: str | None = None
-    upstream: str | None = None
-    upstream_model: str | None = None
-    finish_reason: str | None = None
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    cached_tokens: int | None = None
-    usage_estimated: bool | None = None
-    cost: float | None = None
-    queue_ms: float | None = None
-    waited_for: str | None = None  # the upstreams in whose queue it last stood
-    first_token_ms: float | None = None
-    duration_ms: float | None = None
+    upstream: AtEnd[str | None] = None
+    upstream_model: AtEnd[str | None] = None
+    finish_reason: AtEnd[str | None] = None
+    prompt_tokens: AtEnd[int | None] = None
+    completion_tokens: AtEnd[int | None] = None
+    cached_tokens: AtEnd[int | None] = None
+    usage_estimated: AtEnd[bool | None] = None
+    cost: AtEnd[float | None] = None
+    queue_ms: AtEnd[float | None] = None
+    waited_for: AtEnd[str | None] = None  # the upstreams in whose queue it last stood
+    first_token_ms: AtEnd[float | None] = None
+    duration_ms: AtEnd[float | None] = None
     attempts: list[AttemptRecord] = field(default_factory=list)
     findings: tuple[Finding, ...] = ()
     # Content, let go of once it is written.
     body: Body | None = None
     reply_json: bytes | None = None
     content_missing: ContentMissing = "refused"  # in case there is no body
-    # The store's notes: the row's number once it exists, and how far the record has got.
+    # The committer's notes: the row's number once it exists, and how far the record has got.
     seq: int | None = None
     keeps_content: bool = False
     is_settled: bool = False
     is_in_doubt: bool = False  # a commit's answer was lost, so the row may exist although `seq` is None
     is_lost: bool = False
     seal_notes: "Notes | None" = None
+
+
+def _columns(record: type[Struct], mark: str) -> tuple[str, ...]:
+    marks = {name: getattr(kind, "__metadata__", ()) for name, kind in record.__annotations__.items()}
+    return tuple(name for name in marks if mark in marks[name])
+
+
+START_COLUMNS, END_COLUMNS = _columns(Record, "start"), _columns(Record, "end")
+ATTEMPT_COLUMNS = _columns(AttemptRecord, "always")

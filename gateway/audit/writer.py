@@ -4,11 +4,14 @@ import asyncio
 import json
 import logging
 import time
+from collections import Counter
+from collections.abc import Callable
 
+from gateway.audit.commit import CommitInDoubt, Committer
+from gateway.audit.events import Event
 from gateway.audit.record import Record, timestamp
-from gateway.audit.refusals import RefusalQuota
-from gateway.audit.store import CommitInDoubt, Committer, Event, StoreError, StoreUnavailable
 from gateway.core.jsonio import Json
+from gateway.db.connection import StoreError, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +20,8 @@ _GATHERING_ITERATIONS = 6  # of the event loop
 _GATHERING_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
 _COUNT_SECONDS = 10  # how often refusals that got no row are summed up in an event
+_REFUSED_BYTES_PER_KEY = 4 * 2**20
+_REFUSED_PERIOD_SECONDS = 3600
 
 
 class Writer:
@@ -250,3 +255,27 @@ class Writer:
         record.is_lost, record.body = True, None
         self._dirty.pop(record, None)
         self.count_unrecorded(reason)
+
+
+class RefusalQuota:
+    """Bounds the content kept of requests that no upstream got. They cost a client nothing, so no limit slows them."""
+
+    def __init__(self, add_event: Callable[[str, Json], None]) -> None:
+        self._add_event = add_event
+        self._period_end = 0.0
+        self._kept: Counter[str | None] = Counter()
+        self._reported: set[str | None] = set()
+
+    def take(self, key_name: str | None, size: int) -> bool:
+        """Whether this many more bytes may be kept."""
+        if (now := time.monotonic()) >= self._period_end:
+            self._period_end = now + _REFUSED_PERIOD_SECONDS
+            self._kept.clear()
+            self._reported.clear()
+        if self._kept[key_name] + size <= _REFUSED_BYTES_PER_KEY:
+            self._kept[key_name] += size
+            return True
+        if key_name not in self._reported:
+            self._reported.add(key_name)
+            self._add_event("content_dropped", {"key": key_name})
+        return False

@@ -20,6 +20,7 @@ _COMMANDS = {
     "usage": "log:usage",
     "export": "export:export",
     "sql": "log:sql",
+    "migrate": "upkeep:migrate",
     "prune": "upkeep:prune",
     "erase": "upkeep:erase",
     "backup": "upkeep:backup",

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import Detail, request_detail, request_page
+from gateway.audit.reading.routing_history import RequestGroup, routing_history
 from gateway.audit.rules import config_of
-from gateway.audit.store import Detail, Filters, ReadableStore, Routed
-from gateway.cli.database import managed_keys_of, reading, result
+from gateway.cli.database import reading
+from gateway.cli.keys import managed_keys_of
 from gateway.cli.output import counted, emit, print_rows, styled
 from gateway.config.schema import Config, Guard
 from gateway.core.jsonio import loads_or_none
+from gateway.db.connection import Connection
 from gateway.guards.fields import Fragment, fields_of
 from gateway.guards.verdict import Hit, guards_for, strictest
 from gateway.routing.comparison import Change, GuardVerdict, changes_of, named
@@ -43,15 +47,15 @@ def report_against_log(config: Config, guard_requests: int = sys.maxsize) -> Non
     if isinstance(path, Path) and not path.exists():
         emit(f"There is no log at {path} to compare with.\n")
         return
-    with reading(path) as reader:
-        trial = _try_guards(reader, config.guards, guard_requests) if config.guards else _Trial(())
-        groups = result(reader.routed(list(trial.deciders)))
+    with reading(path) as db:
+        trial = _try_guards(db, config.guards, guard_requests) if config.guards else _Trial(())
+        groups = routing_history(db, list(trial.deciders))
     _report_routes(config, groups, trial)
     if config.guards:
         _report_trial(trial)
 
 
-def _report_routes(config: Config, groups: list[Routed], trial: _Trial) -> None:
+def _report_routes(config: Config, groups: list[RequestGroup], trial: _Trial) -> None:
     old_configs = {rules: config_of(rules) for rules in {group.rules for group in groups} if rules}
     # For each change, and within it each key, model, old and new route: the groups' sizes and latest ids.
     found: dict[Change, dict[tuple[str, ...], list[tuple[int, str]]]] = {change: defaultdict(list) for change in Change}
@@ -78,7 +82,7 @@ def _report_routes(config: Config, groups: list[Routed], trial: _Trial) -> None:
             print_rows("table", columns, [rows], whole=("now", "latest"), optional=("latest",))
 
 
-def _verdict(logged: Routed, trial: _Trial) -> GuardVerdict:
+def _verdict(logged: RequestGroup, trial: _Trial) -> GuardVerdict:
     """Under the new file. Where the content was not searched, a guard of the same name is taken to match again."""
     if logged.latest_id in trial.deciders:
         guard = trial.deciders[logged.latest_id]
@@ -88,22 +92,22 @@ def _verdict(logged: Routed, trial: _Trial) -> GuardVerdict:
     return (guard.action, guard.name) if guard else None
 
 
-def _fate(logged: Routed) -> str:
+def _fate(logged: RequestGroup) -> str:
     if logged.destination:
         return named([logged.destination], logged)
     return "refused" if logged.was_refused else "answered"
 
 
-def _try_guards(reader: ReadableStore, guards: tuple[Guard, ...], limit: int) -> _Trial:
+def _try_guards(db: Connection, guards: tuple[Guard, ...], limit: int) -> _Trial:
     """On the latest `limit` requests."""
     from gateway.guards.scanner import Scanner
 
     trial, scanner = _Trial(guards), Scanner(guards)
-    ids = list(_latest_ids(reader, limit + 1))
+    ids = list(_latest_ids(db, limit + 1))
     trial.has_older = len(ids) > limit
     with click.progressbar(ids[:limit], label="Trying guards", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
         for request_id in bar:
-            detail = result(reader.detail(request_id))
+            detail = request_detail(db, request_id)
             if detail and detail.request["request_json"] is not None:
                 _try_on(detail, trial, scanner)
             else:
@@ -129,10 +133,10 @@ def _report_trial(trial: _Trial) -> None:
         emit("\nOlder requests were not searched. Raise --guard-requests to include them.\n")
 
 
-def _latest_ids(reader: ReadableStore, count: int) -> Iterator[str]:
+def _latest_ids(db: Connection, count: int) -> Iterator[str]:
     cursor = None
     while count > 0:
-        rows, cursor = result(reader.page(Filters(), min(count, _PAGE_ROWS), cursor))
+        rows, cursor = request_page(db, Filters(), min(count, _PAGE_ROWS), cursor)
         yield from (row["id"] for row in rows)
         count = count - len(rows) if cursor else 0
 

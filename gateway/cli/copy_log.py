@@ -6,13 +6,16 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.opening import copy_log, open_upkeep, read_tables
-from gateway.cli.database import database_option, explained, locate, parse_database, seal_key_of
+from gateway.audit.runs import close_dead_runs
+from gateway.audit.seal.chain import chain_if_sealed
+from gateway.audit.upkeep.copying import Copy
+from gateway.cli.database import changing, database_option, explained, locate, parse_database, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted
 from gateway.config.database import Database
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
+from gateway.db import connect
 
 
 @click.command("copy-log")
@@ -30,12 +33,15 @@ def copy(url: str, config_path: Path, database: Database | None) -> None:
     if not isinstance(source, Path):
         raise UserError(f"The log is already in PostgreSQL, at {source}. Name the SQLite file with --database FILE.")
     seal_key = seal_key_of(config_path, database)
-    with explained(source):
-        open_upkeep(source, seal_key=seal_key).check_key()
-    with explained(source), read_tables(source) as tables, explained(target):
-        rows = sum(table.size for table in tables)
-        with click.progressbar(length=rows, file=sys.stderr, hidden=not sys.stderr.isatty()) as progress:
-            copied = copy_log(tables, target, socket.gethostname(), progress.update, seal_key)
+    with changing(source) as old:
+        chain_if_sealed(old, seal_key)
+        close_dead_runs(old)
+        with old.snapshot():
+            copying = Copy(old)
+            rows, is_hidden = sum(copying.sizes.values()), not sys.stderr.isatty()
+            progress = click.progressbar(length=rows, file=sys.stderr, hidden=is_hidden, update_min_steps=1000)
+            with explained(target), connect(target, "create") as new, progress:
+                copied = copying.into(new, socket.gethostname(), seal_key, progress.update)
     requests = counted(copied.rows.get("request", 0), "request")
     if copied.is_new:
         click.echo(f"Copied {requests} to {target}. The counts of all {counted(len(copied.rows), 'table')} match.")

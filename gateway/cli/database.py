@@ -1,27 +1,18 @@
 """How the commands find and open the audit log."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from gateway.audit.blocking import result as result
-from gateway.audit.opening import open_blocking_reader, open_key_store, open_seal_store, open_upkeep
 from gateway.audit.seal import KEY_VARIABLE
-from gateway.audit.store import ReadableStore, StoreError, Upkeep
 from gateway.config import database as location
 from gateway.config.database import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY, Database
 from gateway.core.errors import UserError
-from gateway.keys.store import KeyStore
-
-if TYPE_CHECKING:
-    from gateway.config.schema import Config
-    from gateway.keys.managed import ManagedKeys
-
-T = TypeVar("T")
+from gateway.db import connect
+from gateway.db.connection import Connection, StoreError
 
 
 def parse_database(text: str) -> Database:
@@ -91,68 +82,16 @@ def explained(database: Database) -> Iterator[None]:
 
 
 @contextmanager
-def reading(database: Database) -> Iterator[ReadableStore]:
-    """Take its answers with `result` and `results`."""
-    with explained(database), open_blocking_reader(database) as reader:
-        yield reader
+def reading(database: Database) -> Iterator[Connection]:
+    with explained(database), connect(database) as db:
+        yield db
 
 
 @contextmanager
-def maintaining(database: Database) -> Iterator[Upkeep]:
-    with explained(database):
-        upkeep = open_upkeep(database)
-        upkeep.check_files()
-        yield upkeep
-
-
-@contextmanager
-def changing(database: Database, seal_key: str | None) -> Iterator[Upkeep]:
-    """As `maintaining`, but a sealed log needs its key."""
-    with explained(database):
-        upkeep = open_upkeep(database, seal_key=seal_key)
-        upkeep.check_files()
-        upkeep.check_key()
-        yield upkeep
-
-
-@contextmanager
-def changing_keys(database: Database, seal_key: str | None) -> Iterator[KeyStore]:
-    with explained(database):
-        upkeep = open_upkeep(database, seal_key=seal_key)
-        if not is_yet_to_be_made(database):
-            upkeep.check_files()
-        with closing(open_key_store(database, True, seal_key)) as store:
-            is_sealed = upkeep.check_key()
-            yield store
-        if is_sealed and seal_key:
-            _seal_now(database, seal_key)
-
-
-def _seal_now(database: Database, seal_key: str) -> None:
-    """No gateway may be running to do it."""
-    from gateway.audit.seal.format import SealKey
-    from gateway.audit.seal.sealing import Sealer
-
-    with suppress(StoreError), open_seal_store(database) as store:
-        Sealer(store, SealKey(seal_key)).catch_up(seconds=1)
+def changing(database: Database) -> Iterator[Connection]:
+    with explained(database), connect(database, "write") as db:
+        yield db
 
 
 def is_yet_to_be_made(database: Database) -> bool:
     return isinstance(database, Path) and not database.exists()
-
-
-def managed_keys_of(config: "Config") -> "ManagedKeys":
-    """Neither creates nor migrates the log."""
-    from gateway.keys.managed import ManagedKeys, decoded
-
-    database = config.audit.database
-    if not config.managed_keys or is_yet_to_be_made(database):
-        return ManagedKeys()
-    with explained(database), closing(open_key_store(database, is_writable=False)) as store:
-        return ManagedKeys(decoded(store.changed_since(0)))
-
-
-def results(reads: AsyncIterator[T]) -> Iterator[T]:
-    with suppress(StopAsyncIteration):
-        while True:
-            yield result(anext(reads))

@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
-from gateway.audit.store import Filters, InvalidCursor
-from gateway.cli.database import database_option, locate, reading, results
+from gateway.audit.reading.export import exported
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import InvalidCursor
+from gateway.cli.database import database_option, locate, reading
 from gateway.cli.filters import filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import emit, json_line
@@ -27,9 +29,9 @@ def export(
     """Write each finished request as a line of JSON."""
     if wanted["outcome"] == "running":
         raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
-    with reading(locate(config_path, database)) as reader:
+    with reading(locate(config_path, database)) as db:
         try:
-            for lines in results(reader.export(Filters(**wanted), after, not no_bodies, follow)):
+            for lines in exported(db, Filters(**wanted), after, not no_bodies, follow):
                 emit("".join(map(json_line, lines)))
         except InvalidCursor as error:
             raise UserError(f"The cursor {error}. Without --after, the export starts from the beginning.") from None

@@ -5,8 +5,8 @@ from functools import partial
 
 import click
 
-from gateway.audit.store import ANY_FAILURE, FAILURES, LACKABLE, OUTCOMES
-from gateway.audit.times import parse_time
+from gateway.audit.reading.filters import ANY_FAILURE, FAILURES, NULLABLE, OUTCOMES
+from gateway.audit.reading.times import parse_time
 from gateway.core.errors import UserError
 
 Command = Callable[..., None]
@@ -47,7 +47,7 @@ def filter_options(command: Command) -> Command:
             help=f"Only requests that ended so. {ANY_FAILURE} is any of {', '.join(FAILURES)}.",
         ),
         click.option(
-            "--without", type=click.Choice(LACKABLE), multiple=True, help="Only requests that have none. Repeatable."
+            "--without", type=click.Choice(NULLABLE), multiple=True, help="Only requests that have none. Repeatable."
         ),
         option("--since", metavar="TIME", help="30m, '1 hour', 7d, today, 14:05, or a date and time. Times are UTC."),
         option("--until", metavar="TIME", help="Only requests that started before this, such as now."),

@@ -4,22 +4,28 @@ import getpass
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
 import yaml
 
-from gateway.cli.database import changing_keys, is_yet_to_be_made, managed_keys_of, reading, result, seal_key_of
+from gateway.audit.seal.chain import chain_if_sealed
+from gateway.audit.seal.sealing import Sealer
+from gateway.cli.database import explained, is_yet_to_be_made, reading, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
 from gateway.config.load import load_key_settings
-from gateway.config.schema import key_digest
+from gateway.config.schema import Config, key_digest
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps
+from gateway.db import connect
+from gateway.db.connection import Access, StoreError
 from gateway.keys.editor import Author, KeyEditor, new_secret
 from gateway.keys.listing import all_keys, describe
+from gateway.keys.managed import ManagedKeys, decoded
 from gateway.keys.rules import Nodes, node_of_yaml, nodes_of_json
+from gateway.keys.store import KeyStore, key_activity, keys_changed_since
 
 _COLUMNS = ("name", "source", "state", "team", "last_used", "spent_today", "spent_this_month", "rules")
 
@@ -58,7 +64,7 @@ def new(name: str) -> None:
 @config_option
 def add(name: str, settings: tuple[str, ...], reuse_name: bool, config_path: Path, **options: str | None) -> None:
     """Make a managed key, and print its secret."""
-    with _editing(config_path) as editor:
+    with _editing(config_path, "create") as editor:
         click.echo(editor.add(name, _nodes(settings, options), reuse_name).secret)
     click.echo(f"Made the key '{name}'. Its secret is shown only this once.", err=True)
 
@@ -70,8 +76,8 @@ def list_keys(format: str, config_path: Path) -> None:
     """List the file's keys and the managed ones, with their last use and spend."""
     config, activities = load_key_settings(config_path), {}
     if not is_yet_to_be_made(config.audit.database):
-        with reading(config.audit.database) as reader:
-            activities = result(reader.key_activity())
+        with reading(config.audit.database) as db:
+            activities = key_activity(db)
     keys = [describe(each, config, activities) for each in all_keys(config, managed_keys_of(config).by_name.values())]
     if format == "jsonl":
         emit("".join(map(json_line, keys)))
@@ -117,16 +123,28 @@ def revoke(name: str, config_path: Path) -> None:
     click.echo(f"Revoked the key '{name}'.", err=True)
 
 
+def managed_keys_of(config: Config) -> ManagedKeys:
+    if not config.managed_keys or is_yet_to_be_made(config.audit.database):
+        return ManagedKeys()
+    with reading(config.audit.database) as db:
+        return ManagedKeys(decoded(keys_changed_since(db, 0)))
+
+
 @contextmanager
-def _editing(config_path: Path) -> Iterator[KeyEditor]:
+def _editing(config_path: Path, access: Access = "write") -> Iterator[KeyEditor]:
     config = load_key_settings(config_path)
     if not config.managed_keys:
         raise UserError(f"{config_path} needs `managed_keys: true`. For a key in the file, use `gateway key new`.")
-    try:
-        with changing_keys(config.audit.database, seal_key_of(config_path)) as store:
-            yield KeyEditor(store, config, socket.gethostname(), Author(_user(), "command"))
-    except ApiError as error:
-        raise UserError(visible(error.message)) from None
+    database, seal_key = config.audit.database, seal_key_of(config_path)
+    with explained(database), connect(database, access) as db:
+        chain = chain_if_sealed(db, seal_key)
+        try:
+            yield KeyEditor(KeyStore(db, seal_key), config, socket.gethostname(), Author(_user(), "command"))
+        except ApiError as error:
+            raise UserError(visible(error.message)) from None
+        if chain:
+            with suppress(StoreError):  # no gateway may be running to seal the change
+                Sealer(chain.tables, chain.key).catch_up(seconds=1)
 
 
 def _user() -> str:

@@ -1,15 +1,20 @@
 """The commands that read the audit log: `logs`, `show`, `usage` and `sql`."""
 
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gateway.audit.store import COLUMNS, GROUPS, PERIODS, TOTALS, Filters, ReadableStore, Summary
-from gateway.cli.database import database_option, locate, maintaining, reading, result, results
+from gateway.audit.reading.export import followed
+from gateway.audit.reading.filters import GROUPS, PERIODS, Filters, matching
+from gateway.audit.reading.requests import Summary, request_detail, request_page, summaries_in_batches
+from gateway.audit.reading.usage import TOTALS, totals
+from gateway.audit.record import COLUMNS
+from gateway.audit.search.matches import find_matches
+from gateway.cli.database import database_option, locate, reading
 from gateway.cli.filters import Command, filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, counted, emit, in_batches, json_line, money, one_line, print_rows
@@ -18,6 +23,7 @@ from gateway.cli.transcript import print_conversation, print_transcript
 from gateway.config.database import Database
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
+from gateway.db.connection import Connection
 
 _DEFAULT_LIMIT = 50
 _EXCERPT_CHARACTERS = 100
@@ -64,14 +70,15 @@ def logs(
         raise UserError("Give --all or --limit, not both.")
     filters = Filters(**wanted)
     count = None if is_unlimited else _DEFAULT_LIMIT if limit is None else limit
-    with reading(locate(config_path, database)) as reader:
+    with reading(locate(config_path, database)) as db:
         if follow:
             with suppress(KeyboardInterrupt):
-                _print_requests(format, reader, filters.text, reader.follow(filters, count))
+                _print_requests(format, db, filters.text, followed(db, filters, count))
             return
-        tail = result(reader.tail(filters, count))
-        _print_requests(format, reader, filters.text, tail.batches)
-        if tail.has_older and limit is None:
+        found = matching(db, filters, None if count is None else count + 1)
+        has_older = count is not None and len(found) > count
+        _print_requests(format, db, filters.text, summaries_in_batches(db, found[1:] if has_older else found))
+        if has_older and limit is None:
             click.echo(f"These are the newest {count}. --limit or --all lists more.", err=True)
 
 
@@ -88,13 +95,13 @@ def show(
     """
     if (request_id is None) == (conversation is None):
         raise click.UsageError("Give either a request's ID or --conversation ID.")
-    with reading(locate(config_path, database)) as reader:
+    with reading(locate(config_path, database)) as db:
         if conversation:
-            print_conversation(reader, conversation, format)
+            print_conversation(db, conversation, format)
             return
         if request_id == "last":
-            request_id = next((row["id"] for row in result(reader.page(Filters(), 1)).rows), "")
-        detail = result(reader.detail(request_id or ""))
+            request_id = next((row["id"] for row in request_page(db, Filters(), 1).rows), "")
+        detail = request_detail(db, request_id or "")
     if detail is None:
         named = f"The log has no request {one_line(request_id or '')}".rstrip()
         raise UserError(f"{named}. `gateway logs` lists them.")
@@ -110,13 +117,15 @@ def show(
 
 @click.command()
 @_log_options
-@click.option("--by", type=click.Choice(GROUPS), multiple=True, default=["model"], help="Repeatable.  [default: model]")
+@click.option(
+    "--by", type=click.Choice(list(GROUPS)), multiple=True, default=["model"], help="Repeatable.  [default: model]"
+)
 @filter_options
 def usage(config_path: Path, database: Database | None, format: str, by: tuple[str, ...], **wanted: Any) -> None:
     """Total the requests, tokens and cost."""
     by = tuple(dict.fromkeys(by))
-    with reading(locate(config_path, database)) as reader:
-        groups = result(reader.totals(Filters(**wanted), *by))
+    with reading(locate(config_path, database)) as db:
+        groups = totals(db, Filters(**wanted), *by)
     columns = [*by, *TOTALS]
     if format != "table":
         print_rows(format, columns, in_batches(list(group.values()) for group in groups))
@@ -145,21 +154,19 @@ def sql(query: str, config_path: Path, database: Database | None, format: str) -
         query = sys.stdin.buffer.read().decode(errors="replace")
     path = locate(config_path, database)
     spool = Spool()
-    with maintaining(path) as upkeep, upkeep.query(query) as (columns, rows):
+    with reading(path) as db:
+        columns, rows = db.query_read_only(query)
         print_rows(format, columns, in_batches(rows), spool.write, whole=("id", "request_id"))
     spool.drain()
 
 
-def _figures(totals: Json) -> list[str | None]:
-    return [money(totals[name]) if name == "cost" else f"{totals[name]:,}" for name in TOTALS]
+def _figures(group: Json) -> list[str | None]:
+    return [money(group[name]) if name == "cost" else f"{group[name]:,}" for name in TOTALS]
 
 
-def _print_requests(
-    format: str, reader: ReadableStore, text: str | None, batches: AsyncIterator[list[Summary]]
-) -> None:
-    pages = results(batches)
+def _print_requests(format: str, db: Connection, text: str | None, pages: Iterator[list[Summary]]) -> None:
     if format == "table":
-        rows = (_table_rows(reader, text, page) for page in pages)
+        rows = (_table_rows(db, text, page) for page in pages)
         optional: tuple[str, ...]
         if text:
             last, optional = "found in", ("status", "in", "out", "cost", "ms", "upstream", "model", "found in")
@@ -171,9 +178,9 @@ def _print_requests(
         print_rows(format, columns, ([[row[name] for name in columns] for row in page] for page in pages))
 
 
-def _table_rows(reader: ReadableStore, text: str | None, page: list[Summary]) -> list[list[Any]]:
+def _table_rows(db: Connection, text: str | None, page: list[Summary]) -> list[list[Any]]:
     """Each ends with the words that a search found, or else with how its last message starts."""
-    matches = result(reader.matches([row["id"] for row in page], text)) if text else {}
+    matches = find_matches(db, [row["id"] for row in page], text) if text else {}
     rows = []
     for row in page:
         excerpt = str(row["preview"] or "")

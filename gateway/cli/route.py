@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import click
 
-from gateway.cli.database import managed_keys_of
+from gateway.cli.keys import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
 from gateway.config.reader import suggest

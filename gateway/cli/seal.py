@@ -6,13 +6,12 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.opening import open_seal_store
-from gateway.audit.seal import KEY_VARIABLE, resealing
+from gateway.audit.seal import KEY_VARIABLE, sealing
 from gateway.audit.seal.chain import Head
 from gateway.audit.seal.format import SealKey
-from gateway.audit.seal.store import SealStore
+from gateway.audit.seal.tables import SealTables
 from gateway.audit.seal.verifying import Verification
-from gateway.cli.database import changing, database_option, explained, key_from_variable, locate, seal_key_of
+from gateway.cli.database import changing, database_option, key_from_variable, locate, reading, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
 from gateway.config.database import Database
@@ -33,8 +32,8 @@ def verify(head: str | None, config_path: Path, database: Database | None) -> No
     """
     noted = None if head is None else Head.parse(head)
     path, key = locate(config_path, database), SealKey(_required_key(config_path, database))
-    with explained(path), open_seal_store(path, is_writable=False) as store:
-        verification, problems = _check(store, key, noted)
+    with reading(path) as db:
+        verification, problems = _check(SealTables(db), key, noted)
     tally = verification.tally
     click.echo(f"The seal began at {verification.chain.state.began_at[:19]} UTC.")
     click.echo(f"Sealed and intact: {counted(tally.requests, 'request')} and {counted(tally.events, 'event')}.")
@@ -65,13 +64,14 @@ def reseal(force: bool, off: bool, config_path: Path, database: Database | None)
     """
     path, secret = locate(config_path, database), _required_key(config_path, database)
     key, new_key = SealKey(secret), SealKey(key_from_variable(_NEW_KEY_VARIABLE) or secret)
-    with changing(path, secret), open_seal_store(path) as store:
-        resealing.require_no_gateway(store)
-        verification, problems = _check(store, key, None)
+    with changing(path) as db:
+        tables = SealTables(db)
+        sealing.require_no_gateway(tables)
+        verification, problems = _check(tables, key, None)
         if problems and not force:
             raise UserError("Nothing was changed: the log is NOT intact. --force takes it as it is.")
         click.echo(f"The old chain's last head is {verification.chain.head}")
-        head = resealing.reseal(store, key, None if off else new_key, socket.gethostname(), problems)
+        head = sealing.reseal(tables, key, None if off else new_key, socket.gethostname(), problems)
     if head:
         click.echo(f"The log is sealed anew. Its head is\n{head}")
     else:
@@ -84,11 +84,11 @@ def _required_key(config_path: Path, database: Database | None) -> str:
     raise UserError(f"This needs the seal's key: `audit.seal_key` in the configuration file, or {KEY_VARIABLE}.")
 
 
-def _check(store: SealStore, key: SealKey, noted: Head | None) -> tuple[Verification, int]:
+def _check(tables: SealTables, key: SealKey, noted: Head | None) -> tuple[Verification, int]:
     """Prints each problem, and returns how many there were."""
     problems = 0
-    with store.snapshot():
-        verification = Verification(store, key)
+    with tables.db.snapshot(by_index=True):
+        verification = Verification(tables, key)
         with click.progressbar(length=verification.size(), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
             for problem in verification.problems(noted, bar.update):
                 problems += 1

@@ -9,7 +9,7 @@ import click
 from msgspec.structs import asdict
 
 from gateway.cli.against_log import report_against_log
-from gateway.cli.database import managed_keys_of
+from gateway.cli.keys import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
 from gateway.config.schema import Config, Key, Quota, Rules, Upstream

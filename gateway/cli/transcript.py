@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from gateway.audit.store import COLUMNS, Conversation, Detail, ReadableStore, Turns
-from gateway.cli.database import result
+from gateway.audit.reading.conversations import Conversation, Turns, conversation_turns
+from gateway.audit.reading.requests import Detail
+from gateway.audit.record import COLUMNS
 from gateway.cli.output import counted, emit, json_line, money, one_line, outcome_colour, print_rows, styled, visible
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.db.connection import Connection
 from gateway.transcripts.conversation import PositionedMessage, Turn, read_turns
 from gateway.transcripts.messages import Message, Part, changes_of, indented
 from gateway.transcripts.request import (
@@ -159,8 +161,8 @@ def _call(part: Part) -> str:
     return f"{part.name}({lines[0]})" if len(lines) == 1 else "\n  ".join([part.name, *lines])
 
 
-def print_conversation(reader: ReadableStore, conversation_id: str, format: str) -> None:
-    pages = _pages(reader, conversation_id)
+def print_conversation(db: Connection, conversation_id: str, format: str) -> None:
+    pages = _pages(db, conversation_id)
     first = next(pages, None)
     if first is None:
         raise UserError(
@@ -178,9 +180,9 @@ def print_conversation(reader: ReadableStore, conversation_id: str, format: str)
         print_rows(format, _FIELDS, ([_cells(_as_json(turn))] for turn in turns))
 
 
-def _pages(reader: ReadableStore, conversation_id: str) -> Iterator[Turns]:
+def _pages(db: Connection, conversation_id: str) -> Iterator[Turns]:
     first = 1
-    while (page := result(reader.turns(conversation_id, first, _TURNS_AT_ONCE))) and page.listed:
+    while (page := conversation_turns(db, conversation_id, first, _TURNS_AT_ONCE)) and page.listed:
         yield page
         first += len(page.listed)
         if first > page.conversation["requests"]:

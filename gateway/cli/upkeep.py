@@ -1,4 +1,4 @@
-"""The commands that look after the audit log: `prune`, `erase` and `backup`."""
+"""The commands that look after the audit log: `migrate`, `prune`, `erase` and `backup`."""
 
 import socket
 import sys
@@ -6,13 +6,40 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.store import Subject
-from gateway.cli.database import changing, database_option, locate, maintaining, seal_key_of
+from gateway.audit.runs import close_dead_runs
+from gateway.audit.seal.chain import chain_if_sealed
+from gateway.audit.upkeep import erasure, retention
+from gateway.audit.upkeep.erasure import Subject
+from gateway.audit.upkeep.tidying import tidy
+from gateway.cli.database import changing, database_option, explained, locate, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
 from gateway.config.database import Database
 from gateway.config.load import load_audit
 from gateway.core.errors import UserError
+from gateway.db import connect, connection_class
+
+
+@click.command()
+@config_option
+@database_option
+def migrate(config_path: Path, database: Database | None) -> None:
+    """Bring the audit log up to date, as `serve` does when it starts.
+
+    A SQLite file is copied first. Other commands refuse a log from an older version.
+    """
+    path = locate(config_path, database)
+    engine = connection_class(path)
+    with explained(path):
+        engine.refuse_mixed_files(path)
+        with engine(path, "write") as db:
+            before, after, copy = db.migrate()
+    if before == after:
+        click.echo(f"{path} is up to date, at version {after}.")
+    else:
+        click.echo(f"Migrated {path} from version {before} to {after}." if before else f"Set up {path}.")
+    if copy:
+        click.echo(f"A copy of the log as it was is in {copy}.")
 
 
 @click.command()
@@ -23,15 +50,17 @@ def prune(config_path: Path) -> None:
     if audit.keep_days is None and audit.keep_bodies_days is None:
         click.echo(f"Nothing to prune: {config_path} sets neither audit.keep_days nor audit.keep_bodies_days.")
         return
-    with changing(audit.database, seal_key_of(config_path)) as upkeep:
-        upkeep.make_room()
-        before = upkeep.size()
-        upkeep.close_dead_runs()
-        upkeep.tidy()
-        pruned = upkeep.prune(audit, socket.gethostname())
+    seal_key = seal_key_of(config_path)
+    with changing(audit.database) as db:
+        chain_if_sealed(db, seal_key)
+        db.make_room()
+        before = db.size()
+        close_dead_runs(db)
+        tidy(db)
+        pruned = retention.prune(db, audit, socket.gethostname(), seal_key)
         click.echo(
             f"Deleted {counted(pruned.requests, 'request')}, and the content of {pruned.bodies:,} more."
-            f" The database went from {_megabytes(before)} to {_megabytes(upkeep.size())}."
+            f" The database went from {_megabytes(before)} to {_megabytes(db.size())}."
         )
 
 
@@ -70,9 +99,10 @@ def erase(
     if not subject.name:
         raise UserError(f"Nothing was erased: --{subject.kind} is empty.")
     path, seal_key = locate(config_path, database), seal_key_of(config_path, database)
-    with changing(path, seal_key) as upkeep:
-        upkeep.make_room()
-        count = upkeep.count(subject)
+    with changing(path) as db:
+        chain_if_sealed(db, seal_key)
+        db.make_room()
+        count = len(erasure.requests_of(db, subject))
     whose = f"{subject.kind} {one_line(subject.name)}"
     if not count and subject.kind != "user":
         raise UserError(f"Nothing was erased: no request in the log matches {whose}.")
@@ -81,8 +111,8 @@ def erase(
         click.echo(f"No request in the log matches {whose}. Clearing what earlier deletions left on disk.")
     elif not yes:
         _confirm(f"Erase the content of {counted(count, 'request')} ({whose})? This cannot be undone.")
-    with changing(path, seal_key) as upkeep:
-        erased = upkeep.erase(subject, socket.gethostname(), wait)
+    with changing(path) as db:
+        erased = erasure.erase(db, subject, socket.gethostname(), wait, seal_key)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
     for place in erased.not_erased:
@@ -104,8 +134,8 @@ def backup(file: Path, config_path: Path, database: Database | None) -> None:
     The gateway can go on serving. `erase` and retention do not reach copies.
     """
     path = locate(config_path, database)
-    with maintaining(path) as upkeep:
-        upkeep.backup(file)
+    with explained(path), connect(path, may_be_older=True) as db:
+        db.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
 
 

@@ -11,13 +11,13 @@ import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
-from gateway.audit.postgres.connection import DRIVER_ERRORS, Link, as_store_error
-from gateway.audit.postgres.lease import LEASE_LOST, Lease
-from gateway.audit.store import StoreError, StoreUnavailable
+from gateway.audit.commit.lease import LEASE_LOST, Lease
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.alarm import Alarm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps, loads
+from gateway.db.connection import StoreError, StoreUnavailable
+from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection, as_store_error
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Channel(ABC):
         self.is_down = False
         self.rounds = 0
         self._lease = lease
-        self._link = Link(url)
+        self._connection = AsyncConnection(url)
         self._loop = asyncio.get_running_loop()
         self._epoch = 0
         self._must_reclaim = True
@@ -83,7 +83,7 @@ class Channel(ABC):
         self._alarm.close()
         if self._task:
             await self._task
-        self._link.close()
+        self._connection.close()
 
     def _send_what_was_put_off(self) -> None:
         if self._is_put_off:
@@ -121,7 +121,7 @@ class Channel(ABC):
         self.rounds += 1
         values = self._lease.id, self._epoch, is_reclaim, dumps(message).decode()
         try:
-            (answer,) = await self._link.fetch_row(self.statement, *values, seconds=_ANSWER_SECONDS)
+            (answer,) = await self._connection.fetch_row(self.statement, *values, seconds=_ANSWER_SECONDS)
         except DRIVER_ERRORS as error:
             if is_lease_in_doubt or getattr(error, "sqlstate", None) != LEASE_LOST:
                 raise as_store_error(error) from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gateway.audit.store import Committer
+from gateway.audit.commit import Committer
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
 from gateway.limits.ledger import Ledger, OnThreshold

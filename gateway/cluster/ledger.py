@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gateway.audit.postgres.lease import Lease
+from gateway.audit.commit.lease import Lease
 from gateway.audit.record import timestamp
-from gateway.audit.store import StoreError, StoreUnavailable
 from gateway.cluster.channel import Channel, unreachable
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.core.jsonio import Json
+from gateway.db.connection import StoreError, StoreUnavailable
 from gateway.limits.ledger import THRESHOLDS, Balance, Charge, Minute, OnThreshold, Reservation, Threshold, exceeded
 from gateway.limits.memory_ledger import DailySpend, MemoryLedger
 

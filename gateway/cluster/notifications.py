@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from gateway.audit.postgres.connection import DRIVER_ERRORS, connect
-from gateway.audit.store import StoreError
 from gateway.config.postgres_url import PostgresUrl
+from gateway.db.connection import StoreError
+from gateway.db.postgres.async_connection import DRIVER_ERRORS, connect
 
 _RETRY_SECONDS = 0.5
 _PING_SECONDS = 5  # a connection that only listens would never notice that its server has vanished

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gateway.audit.postgres.committing import PostgresCommitter
-from gateway.audit.postgres.connection import Link, store_errors
-from gateway.audit.postgres.lease import Lease
-from gateway.audit.store import Committer, StoreError
+from gateway.audit.commit import Committer
+from gateway.audit.commit.lease import Lease
+from gateway.audit.commit.postgres import PostgresCommitter
 from gateway.cluster.channel import Channel
 from gateway.cluster.ledger import SharedLedger
 from gateway.cluster.notifications import listen
 from gateway.cluster.slots import SharedSlots, SlotChannel
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import key_digest
+from gateway.db.connection import StoreError
+from gateway.db.postgres.async_connection import AsyncConnection, store_errors
 from gateway.limits.ledger import OnThreshold
 
 _ANSWER_SECONDS = 5
@@ -44,16 +45,16 @@ class _Errands:
     """One connection, for the statements that are too rare to need their own."""
 
     def __init__(self, url: PostgresUrl) -> None:
-        self._link = Link(url)
+        self._connection = AsyncConnection(url)
         self._turn = asyncio.Lock()
 
     async def value(self, query: str, *values: object) -> Any:
         with store_errors():
             async with asyncio.timeout(2 * _ANSWER_SECONDS), self._turn:
-                return next(iter(await self._link.fetch_row(query, *values, seconds=_ANSWER_SECONDS)), None)
+                return next(iter(await self._connection.fetch_row(query, *values, seconds=_ANSWER_SECONDS)), None)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
 
 class SharedSignIns:

@@ -8,11 +8,11 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from gateway.audit.postgres.lease import Lease
-from gateway.audit.store import StoreError
+from gateway.audit.commit.lease import Lease
 from gateway.cluster.channel import Channel, unreachable
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import Json
+from gateway.db.connection import StoreError
 from gateway.upstreams.slots import Slot, Slots
 
 

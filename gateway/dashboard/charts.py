@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
-from gateway.audit.store import ANY_FAILURE
+from gateway.audit.reading.filters import ANY_FAILURE
 from gateway.core.jsonio import Json
 from gateway.dashboard.rendering import brief_time, compact, duration, money, requests_url, whole
 

@@ -1,12 +1,11 @@
 """The page of one conversation."""
 
-import asyncio
-
-from gateway.audit.store import ReadableStore, Turns
+from gateway.audit.reading.conversations import conversation_turns
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard.excerpts import ShownMessage, shown
 from gateway.dashboard.request import whole_number
+from gateway.db.connection import Connection
 from gateway.transcripts.conversation import PositionedMessage, Turn, read_turns
 
 TURNS_PER_PAGE = 25
@@ -15,20 +14,16 @@ _MAX_CHARACTERS = 4000  # of one message; the request's own page has more
 _MAX_REPLIES = 4
 
 
-async def page(reader: ReadableStore, query: dict[str, str]) -> Json:
+def page(db: Connection, query: dict[str, str]) -> Json:
     """It shows the stretch that has the turn numbered `turn`."""
     wanted = max(whole_number(query, "turn") or 1, 1)
     first = wanted - (wanted - 1) % TURNS_PER_PAGE
-    turns = await reader.turns(query.get("id", ""), first, TURNS_PER_PAGE)
+    turns = conversation_turns(db, query.get("id", ""), first, TURNS_PER_PAGE)
     if turns is None or not turns.listed:
         what = "conversation with that id" if turns is None else "such turn of that conversation"
         raise ApiError(404, f"The log has no {what}. It may have been pruned or erased.")
     paging = {"first": first, "last": first + len(turns.listed) - 1, "size": TURNS_PER_PAGE}
-    return {"conversation": turns.conversation, "paging": paging, "turns": await asyncio.to_thread(_read, turns)}
-
-
-def _read(turns: Turns) -> list[Json]:
-    return [_shown_turn(turn) for turn in read_turns(turns)]
+    return {"conversation": turns.conversation, "paging": paging, "turns": list(map(_shown_turn, read_turns(turns)))}
 
 
 def _shown_turn(turn: Turn) -> Json:

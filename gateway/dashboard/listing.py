@@ -1,20 +1,24 @@
 """The lists of requests and of conversations, and the filters that they share."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from itertools import islice
 
-from gateway.audit.store import ANY_FAILURE, LACKABLE, OUTCOMES, Filters, InvalidCursor, Page, ReadableStore
-from gateway.audit.times import parse_time
+from gateway.audit.reading.conversations import conversation_page
+from gateway.audit.reading.filters import ANY_FAILURE, NULLABLE, OUTCOMES, Filters
+from gateway.audit.reading.requests import InvalidCursor, Page, recent_users, request_page
+from gateway.audit.reading.times import parse_time
+from gateway.audit.search.matches import find_matches
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
 from gateway.dashboard.rendering import brief_time
+from gateway.db.connection import Connection
 from gateway.pipeline.state import Gateway
 from gateway.routing.catalog import named_in
 
 _ROWS_PER_PAGE = 50
 _SUGGESTED_MANAGED_KEYS = 500
 _SUGGESTED_USERS = 200
-_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": LACKABLE}
+_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": tuple(NULLABLE)}
 
 
 def known_names(gateway: Gateway) -> dict[str, list[str]]:
@@ -30,17 +34,17 @@ def known_names(gateway: Gateway) -> dict[str, list[str]]:
     }
 
 
-async def requests(reader: ReadableStore, query: dict[str, str]) -> Json:
-    return await _listing(reader, reader.page, query, request_column="id")
+def requests(db: Connection, query: dict[str, str]) -> Json:
+    return _listing(db, request_page, query, request_column="id")
 
 
-async def conversations(reader: ReadableStore, query: dict[str, str]) -> Json:
-    return await _listing(reader, reader.conversations, query, request_column="request_id")
+def conversations(db: Connection, query: dict[str, str]) -> Json:
+    return _listing(db, conversation_page, query, request_column="request_id")
 
 
-async def _listing(
-    reader: ReadableStore,
-    read: Callable[[Filters, int, str | None], Awaitable[Page]],
+def _listing(
+    db: Connection,
+    read: Callable[[Connection, Filters, int, str | None], Page],
     query: dict[str, str],
     request_column: str,
 ) -> Json:
@@ -49,12 +53,12 @@ async def _listing(
     filters, mistakes = _filters(chosen)
     before = query.get("before")
     try:
-        page = Page([], None) if mistakes else await read(filters, _ROWS_PER_PAGE, before)
+        page = Page([], None) if mistakes else read(db, filters, _ROWS_PER_PAGE, before)
     except InvalidCursor as error:
         raise ApiError(400, f"'before' must be {error}.") from None
     request_ids = [row[request_column] for row in page.rows]
     return page._asdict() | {
-        "matches": await reader.matches(request_ids, filters.text) if request_ids and filters.text else {},
+        "matches": find_matches(db, request_ids, filters.text) if request_ids and filters.text else {},
         "status": 400 if mistakes else 200,
         "chosen": chosen,
         "mistakes": mistakes,
@@ -62,7 +66,7 @@ async def _listing(
         "until": filters.until and brief_time(filters.until),
         "before": before,
         "choices": _CHOICES,
-        "users": await reader.recent_users(_SUGGESTED_USERS),
+        "users": recent_users(db, _SUGGESTED_USERS),
     }
 
 

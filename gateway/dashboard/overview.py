@@ -1,14 +1,14 @@
 """What the overview shows of the log."""
 
-import asyncio
 import heapq
 from collections.abc import Callable
 
-from gateway.audit.store import ReadableStore
+from gateway.audit.reading.overview import overview
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard.charts import charts
 from gateway.dashboard.rendering import brief_time
+from gateway.db.connection import Connection
 
 # The seconds in the period, and in one bar.
 _PERIODS = {"1h": (3600, 60), "24h": (86400, 1800), "7d": (7 * 86400, 3 * 3600), "30d": (30 * 86400, 86400)}
@@ -20,14 +20,14 @@ _ORDERS: dict[str, Callable[[Json], tuple[float, ...]]] = {
 }
 
 
-async def summary(reader: ReadableStore, query: dict[str, str]) -> Json:
+def summary(db: Connection, query: dict[str, str]) -> Json:
     period = query.get("period", "24h")
     if period not in _PERIODS:
         raise ApiError(400, f"The period must be one of {', '.join(_PERIODS)}.")
     if query.get("rank", "cost") not in _ORDERS:
         raise ApiError(400, f"The ranking must be by one of {', '.join(_ORDERS)}.")
     seconds, step = _PERIODS[period]
-    found = await reader.overview(seconds, step, "exact" in query)
+    found = overview(db, seconds, step, "exact" in query)
     rank = query.get("rank", "cost" if found.total["cost"] else "requests")
     return found._asdict() | {
         "period": period,
@@ -35,7 +35,7 @@ async def summary(reader: ReadableStore, query: dict[str, str]) -> Json:
         "since": brief_time(found.total["since"]),
         "rank": rank,
         "chosen": {name: query[name] for name in ("period", "rank") if name in query},
-        "leaders": await asyncio.to_thread(_leaders, found.rankings, rank),
+        "leaders": _leaders(found.rankings, rank),
         "charts": charts(found.buckets, seconds),
     }
 

@@ -1,14 +1,15 @@
 """The page of one request."""
 
-import asyncio
 from datetime import datetime
 from functools import partial
 
+from gateway.audit.reading.conversations import turn_number
+from gateway.audit.reading.requests import ContentColumn, Detail, request_content, request_detail
 from gateway.audit.record import timestamp
-from gateway.audit.store import ContentColumn, Detail, ReadableStore
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.excerpts import settings, shown
+from gateway.db.connection import Connection
 from gateway.transcripts.messages import changes_of
 from gateway.transcripts.request import fields_in_messages, read_messages, read_replies, unlisted_system, untranslated
 
@@ -19,17 +20,17 @@ _FILES: dict[str, ContentColumn] = {"request.json": "request_json", "response.js
 _NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
 
 
-async def page(reader: ReadableStore, request_id: str, query: dict[str, str]) -> Json:
-    detail = await reader.detail(request_id)
+def page(db: Connection, request_id: str, query: dict[str, str]) -> Json:
+    detail = request_detail(db, request_id)
     if detail is None:
         raise ApiError(404, _NO_SUCH_REQUEST)
     end = _last_shown(len(detail.messages), whole_number(query, "upto"), whole_number(query, "message"))
-    values = await asyncio.to_thread(_values, detail, end, query.get("text", ""))
-    return values | {"turn": await reader.turn_number(request_id)}
+    values = _values(detail, end, query.get("text", ""))
+    return values | {"turn": turn_number(db, request_id)}
 
 
-async def stored_json(reader: ReadableStore, request_id: str, file: str) -> bytes:
-    content = await reader.content(request_id, _FILES[file])
+def stored_json(db: Connection, request_id: str, file: str) -> bytes:
+    content = request_content(db, request_id, _FILES[file])
     if not content:
         raise ApiError(404, _NO_SUCH_REQUEST if content is None else "The log does not hold this content.")
     return content

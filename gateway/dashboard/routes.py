@@ -1,23 +1,24 @@
 """The dashboard's HTTP side. Reading the log and rendering what was read both leave the event loop free."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from importlib import resources
+from typing import TypeVar
 from urllib.parse import parse_qsl, quote, urlencode
 
 from aiohttp import web
 
-from gateway.audit.opening import open_reader
-from gateway.audit.store import ReadableStore, StoreError
-from gateway.core.errors import ApiError, UserError
+from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard import conversation, keys, listing, live, overview
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
 from gateway.dashboard.sessions import SESSION_SECONDS, Sessions, cookie_name, refuse_other_sites
+from gateway.db.connection import Connection, StoreError
 from gateway.pipeline.features import Feature
 from gateway.pipeline.state import Gateway
+
+T = TypeVar("T")
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -82,7 +83,7 @@ class Dashboard(Feature):
         match path:
             case []:
                 frame["live"] = live.panel(gateway)
-                return await self._page("overview.html", frame, lambda reader: overview.summary(reader, query))
+                return await self._page("overview.html", frame, lambda db: overview.summary(db, query))
             case ["live"]:
                 for backend in gateway.router.backends.values():
                     backend.check_if_quiet()
@@ -92,19 +93,16 @@ class Dashboard(Feature):
                 return await self._keys_page(frame, query, {})
             case ["requests"]:
                 frame["known"] = listing.known_names(gateway)
-                return await self._page("requests.html", frame, lambda reader: listing.requests(reader, query))
+                return await self._page("requests.html", frame, lambda db: listing.requests(db, query))
             case ["conversations"]:
                 frame["known"] = listing.known_names(gateway)
-                return await self._page(
-                    "conversations.html", frame, lambda reader: listing.conversations(reader, query)
-                )
+                return await self._page("conversations.html", frame, lambda db: listing.conversations(db, query))
             case ["conversation"]:  # its id is the client's own text, which a path could not always hold
-                return await self._page("conversation.html", frame, lambda reader: conversation.page(reader, query))
+                return await self._page("conversation.html", frame, lambda db: conversation.page(db, query))
             case ["requests", id]:
-                return await self._page("request.html", frame, lambda reader: request_page.page(reader, id, query))
+                return await self._page("request.html", frame, lambda db: request_page.page(db, id, query))
             case ["requests", id, "request.json" | "response.json" as file]:
-                async with self._reading() as reader:
-                    body = await request_page.stored_json(reader, id, file)
+                body = await self._read(lambda db: request_page.stored_json(db, id, file))
                 download = {"Content-Disposition": f"attachment; filename={quote(id, safe='')}-{file}"}
                 return web.Response(body=body, content_type="application/json", charset="utf-8", headers=download)
         raise ApiError(404, "There is no such page.")
@@ -161,21 +159,21 @@ class Dashboard(Feature):
         await self._sessions.close(request)
         return response
 
-    async def _page(self, template: str, frame: Json, read: Callable[[ReadableStore], Awaitable[Json]]) -> web.Response:
-        async with self._reading() as reader:
-            values = frame | await read(reader)
-            return _html(await asyncio.to_thread(render, template, values), values.get("status", 200))
+    async def _page(self, template: str, frame: Json, read: Callable[[Connection], Json]) -> web.Response:
+        def rendered(db: Connection) -> tuple[bytes, int]:
+            values = frame | read(db)
+            return render(template, values), values.get("status", 200)
 
-    @asynccontextmanager
-    async def _reading(self) -> AsyncIterator[ReadableStore]:
+        return _html(*await self._read(rendered))
+
+    async def _read(self, read: Callable[[Connection], T]) -> T:
         """A browser that leaves cancels its handler, and that stops the query, as the time limit does."""
-        database = self._gateway.config.audit.database
         try:
-            async with asyncio.timeout(_QUERY_SECONDS), self._reads, open_reader(database) as reader:
-                yield reader
+            async with asyncio.timeout(_QUERY_SECONDS), self._reads:
+                return await self._gateway.log.read(read)
         except TimeoutError:
             raise ApiError(504, f"The query was stopped after {_QUERY_SECONDS} s. Try a shorter period.") from None
-        except (StoreError, UserError) as error:
+        except StoreError as error:
             raise ApiError(503, f"The audit log cannot be read: {error}") from None
 
 

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from gateway.audit.store import StoreError
 from gateway.cluster.interface import SignIns
 from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
+from gateway.db.connection import StoreError
 from gateway.keys.keyring import Keyring
 from gateway.keys.principal import is_admin
 from gateway.pipeline.access import Access

@@ -4,13 +4,12 @@ import time
 from collections.abc import Iterable, Mapping
 
 from gateway.audit.record import timestamp
-from gateway.audit.store import KeyActivity
 from gateway.config.schema import Config, Key
 from gateway.core.jsonio import Json
 from gateway.keys.keyring import lapse_of
 from gateway.keys.managed import ManagedKey
 from gateway.keys.rules import rules_of
-from gateway.keys.store import StoredKey
+from gateway.keys.store import KeyActivity, StoredKey
 
 Listed = tuple[Key, StoredKey | None]  # None for a key in the file
 

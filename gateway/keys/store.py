@@ -1,9 +1,34 @@
-"""Where the keys that are made at run time are kept. `open_key_store` in opening.py opens one."""
+"""The keys that are made at run time, and what any key has done, in the log's database."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from gateway.core.jsonio import Json
+from gateway.audit.events import Event, add_event
+from gateway.audit.record import timestamp
+from gateway.audit.seal import prover_of
+from gateway.audit.spend import SPEND, first_of_month
+from gateway.core.jsonio import Json, dumps, loads
+from gateway.db.connection import ByEngine, Connection
+
+_SELECT = "SELECT name, rules, secrets, created_at, revoked_at, revision FROM managed_key"
+_IS_USE = "status IS DISTINCT FROM 401"
+# The latest request of each key, among those that `key_use` may not have noted.
+_RECENT_USES = ByEngine(
+    sqlite=f"""
+        SELECT key_name, max(started_at) AS at FROM request
+        WHERE seq > (SELECT seq FROM key_use_noted) AND {_IS_USE} GROUP BY 1
+    """,
+    # The recursion hops through the index from one key to the next, so it reads two entries for each.
+    postgres=f"""
+        WITH RECURSIVE used (name) AS (
+            SELECT min(key_name) FROM request WHERE {_IS_USE}
+            UNION ALL SELECT (SELECT min(key_name) FROM request WHERE {_IS_USE} AND key_name > name)
+            FROM used WHERE name IS NOT NULL
+        )
+        SELECT name AS key_name, (SELECT max(started_at) FROM request WHERE {_IS_USE} AND key_name = name) AS at
+        FROM used
+    """,
+)
 
 
 class Secret(NamedTuple):
@@ -19,7 +44,7 @@ class StoredKey(NamedTuple):
     secrets: tuple[Secret, ...]  # newest first
     created_at: str
     revoked_at: str | None = None
-    revision: int = 0  # set by the store: above that of every change committed before, to any key
+    revision: int = 0  # set by `KeyStore.change`: above that of every change committed before, to any key
 
 
 class KeyChange(NamedTuple):
@@ -27,26 +52,67 @@ class KeyChange(NamedTuple):
     event: Json  # the detail of its `key` event
 
 
-def tag_of_event(seal_key: str, at: str, node: str, detail: Json) -> bytes:
-    """By which a `key` event joins a sealed log's chain."""
-    from gateway.audit.seal.proving import Prover
+class KeyActivity(NamedTuple):
+    last_used: str | None = None  # when its latest request started, leaving out those refused with 401
+    spent_today: float = 0
+    spent_this_month: float = 0
 
-    return Prover(seal_key, node).tag_event(at, "key", detail)
+
+def keys_changed_since(db: Connection, revision: int) -> list[StoredKey]:
+    """Oldest change first; 0 gives every key. The cost does not depend on how many keys are unchanged."""
+    return _select(db, "revision > :revision ORDER BY revision", revision=revision)
 
 
-class KeyStore(Protocol):
-    """Its methods block, take one caller at a time from any thread, and raise `StoreError`."""
+def key_activity(db: Connection) -> dict[str, KeyActivity]:
+    """By the key's name. A key that was never used is left out."""
+    spend = f"""
+        SELECT name, coalesce(sum(cost) FILTER (WHERE day = :today), 0), sum(cost) FROM {db.spell(SPEND)}
+        WHERE owner = 'key' AND user_digest = '' AND day >= :month GROUP BY 1
+    """
+    with db.snapshot():
+        spent = {name: sums for name, *sums in db.rows(spend, today=timestamp()[:10], month=first_of_month())}
+        used = dict(db.rows(f"SELECT key_name, max(at) FROM {_uses(db)} WHERE key_name IS NOT NULL GROUP BY 1"))
+    return {name: KeyActivity(used.get(name), *spent.get(name, ())) for name in used.keys() | spent.keys()}
 
-    def changed_since(self, revision: int) -> list[StoredKey]:
-        """Oldest change first; 0 gives every key. The cost does not depend on how many keys are unchanged."""
+
+class KeyStore:
+    def __init__(self, db: Connection, seal_key: str | None = None) -> None:
+        self._db = db
+        self._seal_key = seal_key
 
     def has_history(self, name: str) -> bool:
         """Whether the log has a request or any spend under this name."""
+        query = f"""
+            SELECT 1 FROM {self._db.spell(SPEND)} WHERE owner = 'key' AND name = :name AND user_digest = ''
+            UNION ALL SELECT 1 FROM {_uses(self._db)} WHERE key_name = :name LIMIT 1
+        """
+        return bool(self._db.rows(query, name=name))
 
     def change(self, name: str, decide: Callable[[StoredKey | None], KeyChange], node: str) -> StoredKey:
-        """Store what `decide` makes of the present key, with its event, while no other change can come between.
+        """Store what `decide` makes of the present key, with its event. If `decide` raises, nothing is stored.
 
-        If `decide` raises, nothing is stored.
+        No lock is held while it decides, since the process could freeze. If another change is first, it decides again.
         """
+        db, prover = self._db, prover_of(self._seal_key, node)
+        while True:
+            present = _select(db, "name = :name", name=name)
+            key, detail = decide(present[0] if present else None)
+            with db.transaction("keys"):
+                if _select(db, "name = :name", name=name) == present:
+                    key = key._replace(revision=db.value("SELECT coalesce(max(revision), 0) + 1 FROM managed_key"))
+                    db.execute("DELETE FROM managed_key WHERE name = :name", name=name)
+                    db.insert("managed_key", [(name, dumps(key.rules).decode(), dumps(key.secrets).decode(), *key[3:])])
+                    event = Event(timestamp(), "key", detail)
+                    add_event(db, node, event, prover.tag_event(event) if prover else None)
+                    return key
 
-    def close(self) -> None: ...
+
+def _uses(db: Connection) -> str:
+    return f"(SELECT key_name, at FROM key_use UNION ALL SELECT * FROM ({db.spell(_RECENT_USES)}) AS recent) AS uses"
+
+
+def _select(db: Connection, condition: str, **values: object) -> list[StoredKey]:
+    return [
+        StoredKey(name, loads(rules), tuple(Secret(*secret) for secret in loads(secrets)), *rest)
+        for name, rules, secrets, *rest in db.rows(f"{_SELECT} WHERE {condition}", **values)
+    ]

@@ -3,57 +3,29 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-from gateway.audit.opening import open_key_store, open_reader
-from gateway.audit.store import KeyActivity, StoreError
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
+from gateway.db.connection import StoreError
+from gateway.db.pool import Pool
 from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, all_keys
-from gateway.keys.managed import ManagedKeys, decoded
-from gateway.keys.store import KeyStore
+from gateway.keys.managed import ManagedKey, ManagedKeys, decoded
+from gateway.keys.store import KeyActivity, KeyStore, key_activity, keys_changed_since
 from gateway.pipeline.features import Feature
 from gateway.pipeline.state import Gateway
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _LOOK_SECONDS = 0.25
-
-
-class _StoreThread:
-    """A connection, and the one thread that uses it."""
-
-    def __init__(self, config: Config) -> None:
-        self._audit = config.audit
-        self._thread = ThreadPoolExecutor(1, "keys")
-        self._store: KeyStore | None = None
-
-    async def run(self, work: Callable[[KeyStore], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(lambda: work(self._opened())))
-
-    async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._close_store))
-        self._thread.shutdown()
-
-    def _close_store(self) -> None:
-        if self._store:
-            self._store.close()
-
-    def _opened(self) -> KeyStore:
-        self._store = self._store or open_key_store(self._audit.database, True, self._audit.seal_key)
-        return self._store
+_ANSWER_SECONDS = 5
 
 
 class KeyService(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
         self.keys = ManagedKeys()
-        # Apart, so that a change which waits for the database's lock does not delay a revocation made elsewhere.
-        self._reads, self._writes = _StoreThread(gateway.config), _StoreThread(gateway.config)
+        self._reads = Pool(gateway.config.audit.database, size=1)  # its own, so that nothing delays a revocation
         self._follower: asyncio.Task[None] | None = None
 
     async def prepare(self, config: Config) -> None:
@@ -76,11 +48,10 @@ class KeyService(Feature):
         if self._follower:
             self._follower.cancel()
         await self._reads.close()
-        await self._writes.close()
 
     async def catch_up(self) -> None:
         revision = self.keys.revision
-        if changed := await self._reads.run(lambda store: decoded(store.changed_since(revision))):
+        if changed := await self._read_changes(revision):
             with self._gateway.changing_keys({each.key.name for each in changed}):
                 self.keys.update(changed)
 
@@ -90,18 +61,27 @@ class KeyService(Feature):
         try:
             if failure := self._gateway.writer.failure:  # the file may no longer be the one at the log's path
                 raise StoreError(failure)
-            edited = await self._writes.run(lambda store: work(KeyEditor(store, config, node, author)))
+            edited = await self._gateway.log.write(
+                lambda db: work(KeyEditor(KeyStore(db, config.audit.seal_key), config, node, author))
+            )
             await self.catch_up()
         except (StoreError, UserError) as error:
             raise ApiError(503, f"The keys cannot be changed: {error}", "audit_unavailable", retry_after=1) from None
         return edited
 
+    async def _read_changes(self, revision: int) -> list[ManagedKey]:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return await self._reads.read(lambda db: decoded(keys_changed_since(db, revision)))
+        except TimeoutError:
+            raise StoreError("the database did not answer in time") from None
+
     def _note_displacement(self) -> None:
-        """The connection still reads the old file, while commands change the new one."""
-        condition = self._gateway.writer.committer.condition
-        if condition and condition.displacement and not self.keys.is_cut_off:
+        """Commands change the file that is at the log's path now, which is not this gateway's."""
+        status = self._gateway.writer.committer.file_status
+        if status and status.displacement and not self.keys.is_cut_off:
             self.keys.is_cut_off = True
-            log.error("Managed keys are refused until a restart, since %s", condition.displacement)
+            log.error("Managed keys are refused until a restart, since %s", status.displacement)
 
     async def _follow(self) -> None:
         is_failing = False
@@ -131,8 +111,7 @@ async def read_keys(gateway: Gateway) -> tuple[list[Listed], dict[str, KeyActivi
     try:
         if service:
             await service.catch_up()
-        async with open_reader(config.audit.database) as log:
-            activities = await log.key_activity()
+        activities = await gateway.log.read(key_activity)
     except (StoreError, UserError) as error:
         raise ApiError(503, f"The audit log cannot be read: {error}", "audit_unavailable") from None
     managed = list(service.keys.by_name.values()) if service else []

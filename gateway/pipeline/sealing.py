@@ -2,7 +2,6 @@
 
 import asyncio
 
-from gateway.audit.opening import open_upkeep
 from gateway.audit.seal.chore import SealChore
 from gateway.config.schema import Config
 from gateway.pipeline.features import Feature
@@ -13,14 +12,7 @@ class Sealing(Feature):
     def __init__(self, gateway: Gateway) -> None:
         audit = gateway.config.audit
         assert audit.seal_key is not None
-        upkeep = open_upkeep(audit.database)
-        opened = upkeep.identity()
-
-        def is_writable() -> bool:
-            """A file that has taken the log's place is not this gateway's to change."""
-            return gateway.writer.failure is None and upkeep.identity() == opened
-
-        self._chore = SealChore(audit.database, audit.seal_key, is_writable)
+        self._chore = SealChore(gateway.log, audit.seal_key, lambda: gateway.writer.failure is None)
         self._task: asyncio.Task[None] | None = None
 
     async def prepare(self, config: Config) -> None:

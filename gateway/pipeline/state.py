@@ -4,14 +4,16 @@ import time
 from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
 
-from gateway.audit.opening import open_reader
-from gateway.audit.record import Record, timestamp
-from gateway.audit.store import Committer, Spend, StoreError
+from gateway.audit.commit import Committer
+from gateway.audit.record import Record
+from gateway.audit.spend import Spend, first_of_month, spend_of, spend_since
 from gateway.audit.writer import Writer
 from gateway.cluster.interface import open_peers
 from gateway.config.schema import Config
 from gateway.core.account import Account
 from gateway.core.errors import ApiError
+from gateway.db.connection import StoreError
+from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
 from gateway.keys.principal import Principal, is_admin
 from gateway.limits.ledger import Ledger, Threshold
@@ -29,6 +31,7 @@ class Gateway:
         self.node = node
         self.started_at = int(time.time())
         self.writer = Writer(committer)
+        self.log = Pool(config.audit.database)  # for all but the writing of records
         self.keyring = Keyring(config)
         self.access = Access(config, self.keyring)
         self.features = Features(self)
@@ -53,7 +56,7 @@ class Gateway:
     async def start(self) -> None:
         """Before the first request. Raises `UserError` if the configuration cannot be used."""
         if isinstance(self.ledger, MemoryLedger):  # a shared one reads the log's own figures
-            for spend in await self.writer.committer.spend_since(timestamp()[:7]):
+            for spend in await self.log.read(spend_since, first_of_month()):
                 self.add_spend(spend)
         await self.features.prepare(self.config)
         self.features.configure(self.config)
@@ -79,6 +82,7 @@ class Gateway:
         await self.writer.close(is_complete=not self.running)
         for feature in features:
             await feature.close()
+        await self.log.close()
 
     @property
     def refuses_everything(self) -> bool:
@@ -136,8 +140,7 @@ class Gateway:
             request.stop(ApiError(CLIENT_LEFT, "The request was cancelled", "request_cancelled", outcome="cancelled"))
 
     async def _read_spend(self, account: Account) -> DailySpend:
-        async with open_reader(self.config.audit.database) as log:
-            return await log.spend_of(account, timestamp()[:7])
+        return await self.log.read(spend_of, account, first_of_month())
 
     def _note_threshold(self, threshold: Threshold) -> None:
         # Events are never erased, so they do not say which user it was.

@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Awaitable
 from typing import NamedTuple, TypeVar
 
-from gateway.audit.opening import open_response_log
-from gateway.audit.responses import MAX_READS, READ_SECONDS, History, LoggedResponse
-from gateway.audit.store import StoreError
+from gateway.audit.reading import responses
+from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.core.pacing import Pacer, in_thread_if
+from gateway.db.connection import StoreError
+from gateway.db.pool import Pool
 from gateway.dialects.responses.dialect import Responses
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
@@ -43,7 +44,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _WITH_HISTORY = "The request, with the earlier responses that it refers to,"
-_NO_HISTORY = History(None, [], [])
+_MAX_READS = 4  # at once
+_READ_SECONDS = 10
 
 
 class Located(NamedTuple):
@@ -59,12 +61,12 @@ class Located(NamedTuple):
 class StoredResponses(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
-        self._log = open_response_log(gateway.config.audit.database)
-        self._retrievals = asyncio.Semaphore(MAX_READS)  # each holds a whole request and its reply
+        self._log = Pool(gateway.config.audit.database, _MAX_READS)  # its own, so that no burst holds upkeep up
+        self._retrievals = asyncio.Semaphore(_MAX_READS)  # each holds a whole request and its reply
         self._is_failing = False
 
     async def stop(self) -> None:
-        self._log.close()
+        await self._log.close()
 
     def parser_for(self, request: Request) -> Parser:
         return _ResponsesParser(request)
@@ -92,8 +94,14 @@ class StoredResponses(Feature):
     async def restore(self, located: Located, sent: Json) -> tuple[Restored, bool]:
         """Also says whether it is large. It has been held to the limits, together with what was `sent`."""
         limits, previous = self._gateway.config.limits, located.previous
-        history = await self._read(self._log.history(previous.seq, ITEMS_WITH_TOOLS)) if previous else _NO_HISTORY
-        replies = await self._read(self._log.replies([response.seq for response in located.responses.values()]))
+        history = (
+            await self._read(self._log.read(responses.history, previous.seq, ITEMS_WITH_TOOLS))
+            if previous
+            else NO_HISTORY
+        )
+        replies = await self._read(
+            self._log.read(responses.replies, [response.seq for response in located.responses.values()])
+        )
         restored, size = await in_thread_if(located.size > LARGE_BYTES, _rebuild, located, history, replies)
         if size > limits.max_body_bytes:
             raise too_large(limits, _WITH_HISTORY)
@@ -118,8 +126,8 @@ class StoredResponses(Feature):
             if token is None or found is None:
                 raise self._unless_unwritten(response_not_found(response_id))
             # In this order, since the two are deleted together.
-            reply = (await self._log.replies([found.seq])).get(found.seq) if found.reply_bytes else None
-            sent = await self._log.request_json(found.seq)
+            reply = (await self._log.read(responses.replies, [found.seq])).get(found.seq) if found.reply_bytes else None
+            sent = await self._log.read(responses.request_json, found.seq)
             if sent is None:
                 raise response_not_found(response_id)
             is_large = len(sent) + found.reply_bytes > LARGE_BYTES
@@ -129,12 +137,14 @@ class StoredResponses(Feature):
         by_digest = {digest_of(token): token for token in (*tokens, measured) if token}
         if not (by_digest and self._gateway.config.responses.store):
             return {}
-        found = await self._read(self._log.find(key_name, list(by_digest), digest_of(measured) if measured else None))
+        found = await self._read(
+            self._log.read(responses.find, key_name, list(by_digest), digest_of(measured) if measured else None)
+        )
         return {by_digest[response.digest]: response for response in found}
 
     async def _read(self, reading: Awaitable[T]) -> T:
         try:
-            async with asyncio.timeout(READ_SECONDS):
+            async with asyncio.timeout(_READ_SECONDS):
                 result = await reading
         except (StoreError, TimeoutError) as error:
             if not self._is_failing:

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from gateway.audit.store import Destination, Routed
+from gateway.audit.reading.routing_history import Destination, RequestGroup
 from gateway.config.schema import Config, Key, Rules
 from gateway.keys.managed import ManagedKey
 from gateway.routing.policy import plan
@@ -21,7 +21,7 @@ GuardVerdict = tuple[str, str] | None  # the action and name of the guard that d
 
 
 def changes_of(
-    logged: Routed, old: Config | None, new: Config, stored: ManagedKey | None, verdict: GuardVerdict
+    logged: RequestGroup, old: Config | None, new: Config, stored: ManagedKey | None, verdict: GuardVerdict
 ) -> dict[Change, str]:
     """How the request would fare differently, each with where it would go or why it would not."""
     destination = logged.destination
@@ -63,11 +63,11 @@ def changes_of(
     return changes
 
 
-def _key_in(config: Config, logged: Routed) -> Key | None:
+def _key_in(config: Config, logged: RequestGroup) -> Key | None:
     return next((key for key in config.keys or () if key.name == logged.key), None)
 
 
-def _rules(config: Config, logged: Routed, managed: Key | None) -> list[Rules] | str:
+def _rules(config: Config, logged: RequestGroup, managed: Key | None) -> list[Rules] | str:
     """The rules of the request's key and team, or the reason that its key would not be accepted."""
     if not config.requires_key:
         return []
@@ -88,7 +88,7 @@ def _rules(config: Config, logged: Routed, managed: Key | None) -> list[Rules] |
     return [key, team] if team.enabled else "the key's team is disabled"
 
 
-def _stages(config: Config, logged: Routed, managed: Key | None, verdict: GuardVerdict) -> tuple[Stages, str]:
+def _stages(config: Config, logged: RequestGroup, managed: Key | None, verdict: GuardVerdict) -> tuple[Stages, str]:
     """Where the rules send the request, or else why they refuse it."""
     rules = _rules(config, logged, managed)
     if isinstance(rules, str):
@@ -114,7 +114,7 @@ def _ahead_of(destination: Destination, stages: Stages) -> set[tuple[str, str]]:
     return {each[:2] for stage in stages[:position] for each in stage}
 
 
-def named(destinations: list[Destination], logged: Routed) -> str:
+def named(destinations: list[Destination], logged: RequestGroup) -> str:
     return ", ".join(
         each.upstream + ("" if each.model == logged.model else f" ({each.model})") for each in destinations
     )

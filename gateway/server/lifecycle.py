@@ -12,9 +12,9 @@ from pathlib import Path
 from aiohttp import web
 
 from gateway import __version__
-from gateway.audit.opening import open_committer
-from gateway.audit.retention import run_retention
+from gateway.audit.commit import open_committer
 from gateway.audit.rules import rules_of
+from gateway.audit.upkeep.chores import run_chores
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.pipeline.state import Gateway
@@ -70,8 +70,8 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     tasks = [asyncio.create_task(reloader.watch())] if watch else []
     try:
         await gateway.start()
-        retention = run_retention(lambda: gateway.config.audit, gateway.node, gateway.add_spend)
-        tasks += map(asyncio.create_task, (retention, drop_stalled_clients(gateway, runner.server), reloader.run()))
+        chores = run_chores(gateway.log, lambda: gateway.config.audit, gateway.node, gateway.add_spend)
+        tasks += map(asyncio.create_task, (chores, drop_stalled_clients(gateway, runner.server), reloader.run()))
         listening = await Listener(gateway, runner.server).listen()
         start = {"version": __version__, "sha256": sha256, "interrupted": committer.interrupted_at_start}
         gateway.writer.add_event("start", start)

@@ -203,11 +203,11 @@ def _present_state(gateway: Gateway) -> CollectorRegistry:
     gauge("active_requests", "Requests in progress, the waiting ones included.").set(len(gateway.running))
     gauge("queued_requests", "Requests that wait for a slot.").set(len(gateway.router.queue))
     gauge("audit_writable", "0 while the audit log cannot be written.").set(writer.failure is None)
-    if condition := writer.committer.condition:
+    if status := writer.committer.file_status:
         displaced = gauge("audit_displaced", "1 once the audit log's file has been deleted, moved or replaced.")
-        displaced.set(condition.displacement is not None)
-        gauge("audit_disk_free_bytes", "Free space on the audit log's disk.").set(condition.free_bytes)
-        gauge("audit_wal_bytes", "The size of the audit log's write-ahead log.").set(condition.wal_bytes)
+        displaced.set(status.displacement is not None)
+        gauge("audit_disk_free_bytes", "Free space on the audit log's disk.").set(status.free_bytes)
+        gauge("audit_wal_bytes", "The size of the audit log's write-ahead log.").set(status.wal_bytes)
     gauge("audit_lag_seconds", "How long the oldest unwritten change has waited.").set(writer.lag_seconds)
     counter("audit_failed_commits", "Commits to the audit log that failed.").inc(writer.failed_commits)
     counter("audit_unrecorded_requests", "Requests that got no row.").inc(writer.unrecorded_total)

@@ -11,9 +11,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from gateway.audit.reading.filters import FAILURES
 from gateway.audit.record import AttemptRecord, Record
 from gateway.audit.recorder import label
-from gateway.audit.store import FAILURES
 
 # For any other route, the operation is the end of its path, as in `embeddings`.
 _OPERATIONS = {

@@ -8,7 +8,8 @@ reasoning and respell a tool's arguments from one turn to the next.
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gateway.audit.store import StoredTurn, Summary, Turns
+from gateway.audit.reading.conversations import StoredTurn, Turns
+from gateway.audit.reading.requests import Summary
 from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_resumptions
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, count, repeat
 from typing import Any
 
-from gateway.audit.store import Detail
+from gateway.audit.reading.requests import Detail
 from gateway.core.jsonio import Json
 from gateway.transcripts.messages import Message, Part, indented, read_choices, read_message, with_resumptions
 

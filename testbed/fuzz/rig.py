@@ -15,8 +15,8 @@ from aiohttp import web
 from msgspec import Struct
 from multidict import CIMultiDict
 
-from gateway.audit.refusals import RefusalQuota
-from gateway.audit.sqlite.writing import open_store
+from gateway.audit.commit.sqlite_writes import SqliteWrites
+from gateway.audit.writer import RefusalQuota
 from gateway.core.errors import UpstreamError
 from gateway.pipeline import state
 from gateway.server.configuration import parse_config
@@ -102,7 +102,7 @@ class _Database:
                 self._store.close(is_complete=True)
                 self._folder.cleanup()
             self._folder = tempfile.TemporaryDirectory(prefix="gateway-fuzz-")
-            self._store = open_store(Path(self._folder.name, "log.db"), "normal", "fuzz")
+            self._store = SqliteWrites(Path(self._folder.name, "log.db"), "normal", "fuzz")
         self._writes += 1
         self._store.write(records, [], 1)
 

@@ -2,9 +2,11 @@
 
 import pytest
 
-from gateway.audit import readers
+from gateway.audit.reading import conversations
+from gateway.audit.reading.conversations import conversation_page, conversation_turns, turn_number
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import recent_users, request_page
 from gateway.audit.record import AttemptRecord, Finding, Record
-from gateway.audit.store import Filters
 from gateway.transcripts.conversation import read_turns
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog
@@ -30,7 +32,7 @@ def texts(placed):
 
 
 async def read(log, first=1, limit=100):
-    return read_turns(await log.read("turns", "work", first, limit))
+    return read_turns(await log.read(conversation_turns, "work", first, limit))
 
 
 async def test_conversations_are_listed_by_their_latest_request_that_passes_the_filters(log):
@@ -43,7 +45,7 @@ async def test_conversations_are_listed_by_their_latest_request_that_passes_the_
     async def listed(**filters):
         ids, cursor = [], None
         while True:
-            (row,), cursor = await log.read("conversations", Filters(**filters), 1, cursor)
+            (row,), cursor = await log.read(conversation_page, Filters(**filters), 1, cursor)
             ids.append(row["id"])
             if cursor is None:
                 return ids
@@ -51,12 +53,12 @@ async def test_conversations_are_listed_by_their_latest_request_that_passes_the_
     assert await listed() == ["work", "play", unnamed.id]
     assert await listed(outcome="error") == await listed(user="ann") == ["work"]
     assert await listed(text="Other") == ["play"]
-    (work,), _ = await log.read("conversations", Filters(model="big"), 5)
+    (work,), _ = await log.read(conversation_page, Filters(model="big"), 5)
     wanted = {"requests": 3, "failed": 1, "cost": 1.5, "preview": "Q1", "end_user": "ann", "model": "chat"}
     assert {name: work[name] for name in wanted} == wanted and work["started_at"] < work["last_at"]
-    assert await log.read("recent_users", 5) == ["ann", "bob"]
-    assert [turn.kind for turn in read_turns(await log.read("turns", unnamed.id, 1, 5))] == ["opening"]
-    assert await log.read("turns", "nothing\0", 1, 5) is None
+    assert await log.read(recent_users, 5) == ["ann", "bob"]
+    assert [turn.kind for turn in read_turns(await log.read(conversation_turns, unnamed.id, 1, 5))] == ["opening"]
+    assert await log.read(conversation_turns, "nothing\0", 1, 5) is None
 
 
 async def test_each_turn_tells_only_what_changed(log):
@@ -105,7 +107,7 @@ async def test_each_turn_tells_only_what_changed(log):
     assert [attempt["upstream"] for attempt in turns[0].failed_attempts] == ["cloud"]
     assert turns[0].findings[0]["guard"] == "secrets" and turns[0].reply[0].parts[0].text == "A1"
     assert await read(log, 9, 3) == turns[8:11] and await read(log, 99) == []
-    assert await log.read("turn_number", sent[8].id) == 9
+    assert await log.read(turn_number, sent[8].id) == 9
 
 
 async def test_a_message_that_is_respelt_is_the_same_and_another_image_is_not(log):
@@ -130,7 +132,7 @@ async def test_a_message_that_is_respelt_is_the_same_and_another_image_is_not(lo
 async def test_a_long_history_is_loaded_once(log):
     words = [f"{role}{number}" for number in range(120) for role in "QA"]
     await log.write(*(turn(" ".join(words[:end]), words[end]) for end in range(1, len(words), 2)))
-    stored = await log.read("turns", "work", 101, 50)
+    stored = await log.read(conversation_turns, "work", 101, 50)
     assert len(stored.messages) == len(words) and stored.conversation["requests"] == 120
     assert [texts(each.messages) for each in read_turns(stored)] == words[200::2]
 
@@ -152,7 +154,7 @@ async def test_the_commands_take_a_conversation(log):
 
 
 async def test_the_largest_messages_are_left_out_where_there_is_too_much(log, monkeypatch):
-    monkeypatch.setattr(readers, "_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr(conversations, "_MESSAGE_BYTES", 1000)
     large = "x" * 1000
     await log.write(turn(large, "A1"), turn(f"{large} A1 Q2", "A2"), turn(f"{large}y A1 Q2 A2 Q3"))
     turns = await read(log)
@@ -166,7 +168,7 @@ async def test_the_largest_messages_are_left_out_where_there_is_too_much(log, mo
 async def test_the_preview_is_what_was_typed_and_not_an_agents_notes(log):
     typed = {"role": "user", "content": '<system-reminder>"a"\\</system-reminder>' * 2 + "Read note.txt"}
     await log.write(record(SYSTEM, typed, SYSTEM), record(SYSTEM, "Earlier", typed), record(SYSTEM))
-    rows, _ = await log.read("page", Filters(), 5)
+    rows, _ = await log.read(request_page, Filters(), 5)
     assert [row["preview"] for row in rows] == ["Be brief.", "Read note.txt", "Read note.txt"]
 
 
@@ -174,5 +176,5 @@ async def test_a_request_for_a_title_does_not_name_the_conversation(log):
     await log.write(turn("Title"), turn("Q1", stream=True), turn("Q1 A1 Q2", stream=True))
     with_tools = {"name": "agent", "stream": True, "extra": {"tools": [{"type": "function"}]}}
     await log.write(turn("Title", name="agent", stream=True), turn("Task", **with_tools), turn("Later", **with_tools))
-    rows, _ = await log.read("conversations", Filters(), 5)
+    rows, _ = await log.read(conversation_page, Filters(), 5)
     assert [row["preview"] for row in rows] == ["Task", "Q1"]

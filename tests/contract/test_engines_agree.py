@@ -151,7 +151,6 @@ async def test_logs(sides, filters, labels):
     assert listed if labels is None else listed == labels.split()
 
 
-@pytest.mark.xfail(strict=False, reason="they differ for several text parts, and for a reminder in a part or a prompt")
 async def test_previews(sides):
     both = await rows_of_both(sides, "logs", "--all")
     assert_same(*({row["id"]: row["preview"] for row in rows} for rows in both))

@@ -12,14 +12,18 @@ from datetime import UTC, datetime
 import asyncpg
 import pytest
 
-from gateway.audit import export
-from gateway.audit.opening import open_reader
-from gateway.audit.record import AttemptRecord, Finding
-from gateway.audit.store import COLUMNS, Filters, InvalidCursor
+from gateway.audit.reading import export
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import InvalidCursor
+from gateway.audit.record import COLUMNS, AttemptRecord, Finding
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from testbed.harness import COMMAND, ROOT
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog
+
+# Of the last line that it exported from b1ffbf0's log, while the first three requests were running.
+CURSOR_OF_373BD05 = "lKZTUUxpdGWQkw8PzigIkKGTkgEAkgIAkgMARzRIyg"
 
 
 @pytest.fixture
@@ -46,10 +50,13 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(export, "_BATCH_ENDS", 3)
 
 
+async def batches(log, after=None, has_bodies=False, **filters):
+    cursor = after and after["cursor"]
+    return await log.read(lambda db: list(export.exported(db, Filters(**filters), cursor, has_bodies, False)))
+
+
 async def lines(log, after=None, has_bodies=False, **filters):
-    async with open_reader(log.database) as reader:
-        batches = reader.export(Filters(**filters), after and after["cursor"], has_bodies, False)
-        return [line async for batch in batches for line in batch]
+    return [line for batch in await batches(log, after, has_bodies, **filters) for line in batch]
 
 
 def ids(exported):
@@ -115,14 +122,13 @@ async def test_requests_that_end_in_any_order_come_once_and_corrections_again(lo
 async def test_a_batch_holds_little_content(log, monkeypatch):
     monkeypatch.setattr(export, "_BATCH_CHARACTERS", 1500)
     await log.write(*(record("x" * 1000) for _ in range(5)))
-    async with open_reader(log.database) as reader:
-        assert [len(batch) async for batch in reader.export(Filters(), None, True, False)] == [2, 2, 1]
+    assert [len(batch) for batch in await batches(log, has_bodies=True)] == [2, 2, 1]
 
 
 async def test_a_cursor_outlasts_the_pruning_of_its_line(log):
     await log.write(record("Old", days_ago=9), record("Old", days_ago=9))
     old = await lines(log)
-    await log.maintain("prune", Audit(keep_days=1), "test")
+    await log.maintain(prune, Audit(keep_days=1), "test")
     new = await log.add("New")
     assert ids(await lines(log, old[0])) == ids(await lines(log, old[1])) == [new.id]
 
@@ -208,10 +214,9 @@ async def test_a_cursor_of_the_last_release_outlasts_the_upgrade(tmp_path, small
             connection.executemany("UPDATE request SET outcome = ? WHERE seq = ?", [(outcome, seq) for seq in seqs])
 
     set_outcome("running", 1, 2, 3)
-    collected = await lines(log, has_bodies=True)
-    set_outcome("ok", 2)
-    collected += await lines(log, collected[-1])
-    set_outcome("ok", 1)
+    collected = [{"id": id} for (id,) in log.query("SELECT id FROM request WHERE seq > 3 ORDER BY seq")]
+    collected[-1]["cursor"] = CURSOR_OF_373BD05
+    set_outcome("ok", 1, 2)
     await log.open()
     set_outcome("interrupted", 3)
     await log.add("New")

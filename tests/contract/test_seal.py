@@ -6,19 +6,21 @@ from contextlib import nullcontext
 
 import pytest
 
-from gateway.audit.opening import open_upkeep
-from gateway.audit.postgres import deletion as postgres_deletion
-from gateway.audit.postgres.connection import Link
+from gateway.audit.events import Event
 from gateway.audit.record import AttemptRecord, Finding, timestamp
+from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal import format, removals
-from gateway.audit.sqlite import deletion as sqlite_deletion
-from gateway.audit.store import Event, Subject
+from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.erasure import Subject, erase
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from gateway.core.errors import UserError
+from gateway.db.postgres.async_connection import AsyncConnection
 from testbed.postgres import query
 from tests.support.audit_log import record
 from tests.support.own_verifier import verified_head
 from tests.support.sealed_log import KEY, SealedLog
+from tests.support.stores import AnyLog
 
 OTHER_KEY = "another key, of thirty-two characters"
 
@@ -230,7 +232,7 @@ async def test_two_gateways_share_a_history_and_a_frozen_ones_true_end_joins_it(
 async def test_earlier_rows_are_sealed_once_gateways_without_the_key_have_stopped(empty):
     keyless, unfinished = await SealedLog(empty.location).open(key=None), running()
     await keyless.write(rich(), rich(end_user="bob"), running(), unfinished, events=[event()])
-    await keyless.maintain("erase", Subject("user", "bob"), "test", 1)
+    await keyless.maintain(erase, Subject("user", "bob"), "test", 1)
     assert keyless.query("SELECT count(*) FROM request_proof") == [(0,)]
     log = await empty.open()
     await log.write(rich())
@@ -240,7 +242,7 @@ async def test_earlier_rows_are_sealed_once_gateways_without_the_key_have_stoppe
     await keyless.write(unfinished, events=[event("stop")])
     await keyless.close()
     await log.seal()
-    await log.maintain("close_dead_runs")
+    await log.maintain(close_dead_runs)
     await log.seal()
     assert "taken as found: 4 requests" in await log.intact()
     for key, refusal in ((None, "needs its key"), (OTHER_KEY, "another key")):
@@ -297,12 +299,12 @@ async def test_retention_keeps_the_chain_short_and_hides_nothing(log, monkeypatc
     await log.write(rich(days_ago=20), backdated := rich(days_ago=15), rich())
     await log.seal()
     head = await log.head()
-    assert await log.maintain("prune", Audit(keep_days=30, keep_bodies_days=18), "test") == (30, 1)
+    assert await log.maintain(prune, Audit(keep_days=30, keep_bodies_days=18), "test") == (30, 1)
     assert "Without their content, by retention: 1 request" in await log.intact("--head", head)
     assert verified_head(log, KEY) == await log.head()
     assert "cannot be checked" in await log.problems("--head", first_head)
     log.change(f"UPDATE request SET started_at = '2020-01-01 00:00:00.000000' WHERE id = '{backdated.id}'")
-    assert await log.maintain("prune", Audit(keep_days=1e-9), "test") == (3, 0)
+    assert await log.maintain(prune, Audit(keep_days=1e-9), "test") == (3, 0)
     assert await log.problems() == f"The request {backdated.id} was removed, or moved from its place.\n"
     assert log.query("SELECT count(*) FROM seal_link WHERE kind <> 'event'") == [(1,)]
 
@@ -325,7 +327,7 @@ async def test_reseal_changes_the_key_but_only_of_an_intact_log(log):
 async def test_copies_and_added_columns_keep_the_head(tmp_path, postgres_url):
     log = await SealedLog(tmp_path / "gateway.db").open()
     await fill(log)
-    await log.maintain("erase", Subject("user", "bob"), "test", 1)
+    await log.maintain(erase, Subject("user", "bob"), "test", 1)
     head = await log.head()
     await log.write(running())
     await log.close()
@@ -347,7 +349,7 @@ async def test_a_copy_gives_no_new_request_the_number_of_a_deleted_one(tmp_path,
     await log.write(rich(days_ago=40), rich(days_ago=40))
     await log.seal()
     await log.close()
-    assert await log.maintain("prune", Audit(keep_days=30), "test") == (2, 0)
+    assert await log.maintain(prune, Audit(keep_days=30), "test") == (2, 0)
     assert (await log.command("copy-log", postgres_url))[0] == 0
     copied = await SealedLog(postgres_url).open()
     await copied.write(rich())
@@ -361,29 +363,27 @@ async def test_an_erasure_notices_a_seal_that_began_after_it(empty, key, monkeyp
     await empty.open(key=None)
     await empty.write(rich())
     await empty.close()
-    deleter = postgres_deletion.Deleter if empty.is_postgres else sqlite_deletion.Deleter
-    batches, loop = deleter.batches, asyncio.get_running_loop()
+    batches, loop = Deleter.batches_of_requests, asyncio.get_running_loop()
 
     async def switch_on():
         await empty.open()
         await empty.seal()
 
     def batches_once_sealed(*arguments, **options):
-        monkeypatch.setattr(deleter, "batches", batches)
+        monkeypatch.setattr(Deleter, "batches_of_requests", batches)
         asyncio.run_coroutine_threadsafe(switch_on(), loop).result()
         return batches(*arguments, **options)
 
-    monkeypatch.setattr(deleter, "batches", batches_once_sealed)
-    erase = open_upkeep(empty.database, seal_key=key).erase
+    monkeypatch.setattr(Deleter, "batches_of_requests", batches_once_sealed)
     with nullcontext() if key else pytest.raises(UserError, match="needs its key"):
-        await asyncio.to_thread(erase, Subject("user", "ann"), "test", 1)
+        await AnyLog(empty.location).maintain(erase, Subject("user", "ann"), "test", 1, key)
     assert ("Erased: 1 request" in await empty.intact()) == bool(key)
 
 
 async def test_a_first_write_whose_answer_was_lost_is_repeated_with_its_body(postgres_url, monkeypatch):
     log, request = await SealedLog(postgres_url).open(), rich(outcome="running", attempts=[])
     await log.seal()
-    fetch_row = Link.fetch_row
+    fetch_row = AsyncConnection.fetch_row
 
     async def lose_the_answer(link, query, *values, **options):
         row = await fetch_row(link, query, *values, **options)
@@ -392,7 +392,7 @@ async def test_a_first_write_whose_answer_was_lost_is_repeated_with_its_body(pos
             raise ConnectionResetError
         return row
 
-    monkeypatch.setattr(Link, "fetch_row", lose_the_answer)
+    monkeypatch.setattr(AsyncConnection, "fetch_row", lose_the_answer)
     await log.write(request)
     await log.seal()
     await log.close()

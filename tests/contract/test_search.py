@@ -10,14 +10,15 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.blocking import result
 from gateway.audit.body import Body
-from gateway.audit.opening import open_index
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import request_page
 from gateway.audit.record import AttemptRecord, Record
 from gateway.audit.search import building, finding
 from gateway.audit.search.folding import fold
 from gateway.audit.search.matches import Match, find_matches
-from gateway.audit.store import Filters, Subject
+from gateway.audit.upkeep.erasure import Subject, erase
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from testbed.harness import ROOT
 from tests.support.audit_log import bytes_on_disk, record
@@ -36,15 +37,11 @@ async def log(request, tmp_path, postgres, monkeypatch):
 
 async def found(log, text, limit=1000, **filters):
     """Oldest first."""
-    return [row["id"] for row in reversed((await log.read("page", Filters(text=text, **filters), limit)).rows)]
+    return [row["id"] for row in reversed((await log.read(request_page, Filters(text=text, **filters), limit)).rows)]
 
 
 async def matches(log, ids, text):
-    def read():
-        with open_index(log.database) as store:
-            return result(find_matches(store.source, ids, text))
-
-    return await asyncio.to_thread(read)
+    return await log.read(find_matches, ids, text)
 
 
 def segments(log):
@@ -167,12 +164,12 @@ async def test_random_conversations_are_found_exactly_through_erasure_and_retent
     await log.index()
     await talk(10)
     await check()
-    await log.maintain("erase", Subject("user", "u5"), "test", 5)
+    await log.maintain(erase, Subject("user", "u5"), "test", 5)
     said = {id: each for id, each in said.items() if each[0] != "u5"}
     await check()
     await log.index()
     await check()
-    await log.maintain("prune", Audit(keep_days=5), "test")
+    await log.maintain(prune, Audit(keep_days=5), "test")
     said = {id: each for id, each in said.items() if not each[2]}
     await check()
     await talk(30)

@@ -5,9 +5,12 @@ import random
 
 import pytest
 
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import request_page
 from gateway.audit.search import building, finding
 from gateway.audit.search.folding import fold
-from gateway.audit.store import Filters, Subject
+from gateway.audit.upkeep.erasure import Subject, erase
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog
@@ -63,11 +66,11 @@ class History:
 
     async def erase(self):
         subjects = [Subject("user", self.chance.choice(USERS)), Subject("request", self.chance.choice(self.records).id)]
-        await self.log.maintain("erase", self.chance.choice(subjects), "test", 5)
+        await self.log.maintain(erase, self.chance.choice(subjects), "test", 5)
         self._forget_deleted()
 
     async def prune(self):
-        await self.log.maintain("prune", Audit(keep_days=10, keep_bodies_days=self.chance.choice([5, 10])), "test")
+        await self.log.maintain(prune, Audit(keep_days=10, keep_bodies_days=self.chance.choice([5, 10])), "test")
         self._forget_deleted()
 
     def _forget_deleted(self):
@@ -81,7 +84,7 @@ class History:
         for wanted in (self.chance.choice(self.words).upper(), text[start : start + 80], *[*self.errors.values()][-1:]):
             needle = fold(wanted)
             if needle:
-                page = await self.log.read("page", Filters(text=wanted), 1000)
+                page = await self.log.read(request_page, Filters(text=wanted), 1000)
                 expected = [each.id for each in self.records if any(needle in fold(said) for said in self._said(each))]
                 assert [row["id"] for row in reversed(page.rows)] == expected, wanted
 

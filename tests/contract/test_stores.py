@@ -6,14 +6,24 @@ import json
 import pytest
 
 from gateway.audit.body import Body
-from gateway.audit.opening import open_reader
-from gateway.audit.record import AttemptRecord, Record, timestamp
-from gateway.audit.store import Destination, Event, Filters, InvalidCursor, Spend, Subject
+from gateway.audit.events import Event
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.overview import overview
+from gateway.audit.reading.requests import InvalidCursor, request_content, request_detail, request_page
+from gateway.audit.reading.routing_history import Destination, routing_history
+from gateway.audit.reading.usage import totals
+from gateway.audit.record import COLUMNS, AttemptRecord, Record, timestamp
+from gateway.audit.runs import close_dead_runs
+from gateway.audit.spend import Spend, first_of_month, spend_of, spend_since
+from gateway.audit.upkeep.erasure import Subject, erase, requests_of
+from gateway.audit.upkeep.retention import prune
+from gateway.audit.upkeep.tidying import tidy
 from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
 from gateway.core.account import Account, user_digest
+from gateway.keys.store import key_activity
 from tests.support.audit_log import record
-from tests.support.stores import AnyLog
+from tests.support.stores import AnyLog, following
 
 TODAY = timestamp()[:10]
 ANN = Account("key", "app", user_digest("ann"))
@@ -46,11 +56,11 @@ def end(started, cost=1.0):
 
 
 async def found(log, **filters):
-    return [row["id"] for row in (await log.read("page", Filters(**filters), 1000)).rows]
+    return [row["id"] for row in (await log.read(request_page, Filters(**filters), 1000)).rows]
 
 
 async def spent(log):
-    return {account: cost for _, account, cost in await log.committer.spend_since(TODAY[:7])}
+    return {account: cost for _, account, cost in await log.read(spend_since, first_of_month())}
 
 
 def varied_records():
@@ -79,25 +89,27 @@ def varied_records():
 
 async def everything_read(log):
     ids = await found(log)
-    overview = await log.read("overview", 86400, 86400)
-    sums = {name: value for name, value in overview.total.items() if name != "since"}
+    figures = await log.read(overview, 86400, 86400)
+    sums = {name: value for name, value in figures.total.items() if name != "since"}
     return {
-        "page": await log.read("page", Filters(), 100),
-        "details": [await log.read("detail", id) for id in ids],
-        "content": [await log.read("content", id, name) for id in ids for name in ("request_json", "response_json")],
-        "totals": [await log.read("totals", Filters(), by) for by in ("key", "team", "user", "upstream", "hour")],
-        "overview": (sums, [bucket["requests"] for bucket in overview.buckets], overview.rankings),
-        "routed": sorted(await log.read("routed"), key=lambda group: group.latest_id),
-        "keys": await log.read("key_activity"),
-        "spend": [await log.read("spend_of", account, TODAY[:7]) for account in (ANN, Account("team", "lab"))],
+        "page": await log.read(request_page, Filters(), 100),
+        "details": [await log.read(request_detail, id) for id in ids],
+        "content": [
+            await log.read(request_content, id, name) for id in ids for name in ("request_json", "response_json")
+        ],
+        "totals": [await log.read(totals, Filters(), by) for by in ("key", "team", "user", "upstream", "hour")],
+        "overview": (sums, [bucket["requests"] for bucket in figures.buckets], figures.rankings),
+        "routed": sorted(await log.read(routing_history), key=lambda group: group.latest_id),
+        "keys": await log.read(key_activity),
+        "spend": [await log.read(spend_of, account, first_of_month()) for account in (ANN, Account("team", "lab"))],
     }
 
 
 async def test_a_tie_in_a_ranking_goes_by_name_whoever_came_first(log):
     names = ["busy", "b", "a", "busy", "Z", None]
     await log.write(*(record("Hello", key_name=name, days_ago=5 - day) for day, name in enumerate(names)))
-    overview = await log.read("overview", 7 * 86400, 86400)
-    assert [row["name"] for row in overview.rankings["key"]] == ["busy", None, "Z", "a", "b"]
+    figures = await log.read(overview, 7 * 86400, 86400)
+    assert [row["name"] for row in figures.rankings["key"]] == ["busy", None, "Z", "a", "b"]
 
 
 async def test_every_read_gives_the_same_in_both(both):
@@ -127,6 +139,12 @@ async def test_the_views_have_the_same_columns(both):
         )
 
 
+async def test_the_records_columns_are_those_of_the_view(log):
+    added = await log.add("Hello")
+    content = ("response_text", "request_json", "response_json")
+    assert tuple(name for name in (await log.read(request_detail, added.id)).request if name not in content) == COLUMNS
+
+
 async def test_a_request_is_there_before_its_end_and_charged_once(log):
     started = running("Hello", team="lab", end_user="ann", user_budgets=(ANN,))
     await log.write(started)
@@ -146,13 +164,13 @@ async def test_a_message_is_stored_once_whichever_gateway_sends_it(log):
     last = await log.add("c", "a")
     await other.close()
     assert log.query("SELECT count(*) FROM piece") == [(3,)]
-    assert [message["text"] for message in (await log.read("detail", last.id)).messages] == ["c", "a"]
+    assert [message["text"] for message in (await log.read(request_detail, last.id)).messages] == ["c", "a"]
 
 
 async def test_nul_is_kept_and_hides_nothing(log):
     text = "before\0after \\u0000"
     added = await log.add(text, reply=text, model="a\0b", end_user="c\0d", error="e\0", error_detail="f\0")
-    detail = await log.read("detail", added.id)
+    detail = await log.read(request_detail, added.id)
     assert json.loads(detail.request["request_json"]) == {
         "messages": [{"role": "user", "content": text}],
         "model": "a\0b",
@@ -160,7 +178,7 @@ async def test_nul_is_kept_and_hides_nothing(log):
     assert detail.messages[0]["json"]["content"] == detail.reply["choices"][0]["message"]["content"] == text
     assert detail.messages[0]["text"] == detail.request["response_text"] == "before\u2400after \\u0000"
     assert await found(log, model="a\0b", user="c\0d", text="e\0after") == [added.id]
-    assert await log.maintain("count", Subject("user", "c\0d")) == 1
+    assert await log.read(requests_of, Subject("user", "c\0d")) == [added.seq]
 
 
 async def test_search_finds_what_was_said_in_any_case(log):
@@ -180,32 +198,29 @@ async def test_pages_and_filters(log):
     records = [record("a", days_ago=5 - day, key_name=f"key{day % 2}") for day in range(5)]
     await log.write(*records)
     ids = [each.id for each in reversed(records)]
-    first = await log.read("page", Filters(), 3)
-    second = await log.read("page", Filters(), 3, first.cursor)
+    first = await log.read(request_page, Filters(), 3)
+    second = await log.read(request_page, Filters(), 3, first.cursor)
     assert ([row["id"] for row in first.rows + second.rows], second.cursor) == (ids, None)
     assert await found(log, since=records[1].started_at, until=records[3].started_at) == ids[2:4]
     assert await found(log, key="key1", outcome="ok", upstream="gpu") == ids[1::2]
-    assert (await log.read("detail", "none"), await log.read("content", "none", "request_json")) == (None, None)
+    assert (await log.read(request_detail, "none"), await log.read(request_content, "none", "request_json")) == (
+        None,
+        None,
+    )
     with pytest.raises(InvalidCursor):
-        await log.read("page", Filters(), 3, "x")
+        await log.read(request_page, Filters(), 3, "x")
 
 
 async def test_follow_gives_each_request_once_when_it_has_ended(log):
     earlier, slow = await log.add("Wanted"), running("Wanted")
     await log.write(slow)
-    async with open_reader(log.database) as reader, asyncio.timeout(30):
-        batches = reader.follow(Filters(text="wanted"), 10)
-
-        async def next_ids():
-            return [row["id"] for row in await anext(batches)]
-
+    async with following(log, Filters(text="wanted"), 10) as next_ids:
         assert await next_ids() == [earlier.id]
         await log.add("Other")
         quick = await log.add("Wanted")
         assert await next_ids() == [quick.id]
         await log.write(quick, end(slow))
         assert await next_ids() == [slow.id]
-        await batches.aclose()
 
 
 async def test_a_stopped_gateways_requests_are_interrupted_and_charged(log):
@@ -213,13 +228,13 @@ async def test_a_stopped_gateways_requests_are_interrupted_and_charged(log):
     await other.write(running("Dead", end_user="ann", user_budgets=(ANN,)))
     await log.write(running("Alive"))
     await other.close()
-    await log.maintain("close_dead_runs")
+    await log.maintain(close_dead_runs)
     assert log.query("SELECT node, outcome, upstream, prompt_tokens, cost FROM requests ORDER BY id") == [
         ("other", "interrupted", "gpu", 7, 0.25),
         ("test", "running", None, None, None),
     ]
     assert log.query("SELECT outcome FROM attempts ORDER BY request_id") == [("interrupted",), ("running",)]
-    assert list(await log.committer.spend_since(TODAY)) == [
+    assert list(await log.read(spend_since, TODAY)) == [
         Spend(TODAY, Account("key", "app"), 0.25),
         Spend(TODAY, ANN, 0.25),
     ]
@@ -231,7 +246,7 @@ async def test_erasure_takes_content_and_leaves_the_rows(log):
     unfinished = running("Secret too", **theirs)
     unfinished.attempts[0].changes = '["messages.secret"]'
     await log.write(unfinished, record("Shared", end_user="bob"))
-    erased = await log.maintain("erase", Subject("user", "ann"), "operator", 5)
+    erased = await log.maintain(erase, Subject("user", "ann"), "operator", 5)
     assert erased[:4] == (2, 2, 1, True)
     await log.write(end(unfinished))
     assert log.query("SELECT end_user, client_ip, error, response_text, cost FROM requests ORDER BY id") == [
@@ -239,7 +254,7 @@ async def test_erasure_takes_content_and_leaves_the_rows(log):
         (None, None, None, None, 1.0),
         ("bob", "127.0.0.1", None, "Fine.", None),
     ]
-    assert (await log.read("detail", unfinished.id)).attempts[0]["changes"] == '["messages.*"]'
+    assert (await log.read(request_detail, unfinished.id)).attempts[0]["changes"] == '["messages.*"]'
     assert log.query("SELECT count(*) FROM piece") == [(1,)]
     assert await spent(log) == {Account("key", "app"): 2.0}
     ((detail,),) = log.query("SELECT detail FROM events WHERE kind = 'erase'")
@@ -252,14 +267,14 @@ async def test_erasure_takes_content_and_leaves_the_rows(log):
     }
     # The gateway had remembered this message's id.
     again = await log.add("Secret")
-    assert (await log.read("detail", again.id)).messages[0]["text"] == "Secret"
+    assert (await log.read(request_detail, again.id)).messages[0]["text"] == "Secret"
 
 
 async def test_erasing_a_key_reaches_its_users_spend_in_its_team(log):
     ann, bob = (Account("team", "lab", user_digest(name)) for name in ("ann", "bob"))
     await log.add("a", team="lab", end_user="ann", user_budgets=(ANN, ann), cost=1.0)
     await log.add("b", key_name="other", team="lab", end_user="bob", user_budgets=(bob,), cost=1.0)
-    await log.maintain("erase", Subject("key", "app"), "operator", 5)
+    await log.maintain(erase, Subject("key", "app"), "operator", 5)
     assert [account for account in await spent(log) if account.user] == [bob]
 
 
@@ -268,13 +283,13 @@ async def test_retention_keeps_spend_and_last_use(log):
         record("Shared", f"Old {n}", days_ago=40, key_name="idle", cost=1.0, user_budgets=(ANN,)) for n in range(510)
     ]
     await log.write(*old, running("Still running", days_ago=40), record("Middle", days_ago=10), record("Shared"))
-    assert await log.maintain("prune", Audit(keep_days=30, keep_bodies_days=7), "operator") == (510, 1)
-    await log.maintain("tidy")
+    assert await log.maintain(prune, Audit(keep_days=30, keep_bodies_days=7), "operator") == (510, 1)
+    await log.maintain(tidy)
     assert log.query("SELECT text FROM messages ORDER BY 1") == [("Shared",), ("Still running",)]
     assert log.query("SELECT (SELECT count(*) FROM piece) AS a, (SELECT count(*) FROM attempt) AS b") == [(2, 3)]
-    assert (await log.read("key_activity"))["idle"].last_used == old[-1].started_at
-    assert await log.read("spend_of", Account("key", "idle"), "2000-01") == [(old[0].started_at[:10], 510)]
-    assert await log.read("spend_of", ANN, "2000-01") == []
+    assert (await log.read(key_activity))["idle"].last_used == old[-1].started_at
+    assert await log.read(spend_of, Account("key", "idle"), "2000-01-01") == [(old[0].started_at[:10], 510)]
+    assert await log.read(spend_of, ANN, "2000-01-01") == []
     ((detail,),) = log.query("SELECT detail FROM events WHERE kind = 'prune'")
     assert json.loads(detail) == {"requests": 510, "bodies": 1, "keep_days": 30, "keep_bodies_days": 7}
 
@@ -282,7 +297,7 @@ async def test_retention_keeps_spend_and_last_use(log):
 async def test_erasing_beside_a_gateway_that_resends_the_messages_breaks_no_body(log):
     async def erase_often():
         for _ in range(5):
-            await log.maintain("erase", Subject("key", "app"), "operator", 5)
+            await log.maintain(erase, Subject("key", "app"), "operator", 5)
 
     erasing, kept = asyncio.create_task(erase_often()), 0
     while not erasing.done():

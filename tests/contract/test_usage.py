@@ -2,8 +2,9 @@
 
 import pytest
 
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.usage import totals
 from gateway.audit.record import AttemptRecord, Finding
-from gateway.audit.store import Filters
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog
 
@@ -28,7 +29,7 @@ async def test_totals_by_several_things(log):
         ("2026-02", None, 8.0),
         ("2026-02", "red", 1.0),
     ]
-    rows = await log.read("totals", Filters(), "conversation", "month")
+    rows = await log.read(totals, Filters(), "conversation", "month")
     assert [(row["conversation"], row["cost"]) for row in rows] == [(None, 8), ("blue", 0.5), ("red", 6), ("red", 1)]
     table = (await log.run("usage", "--by", "team", "--by", "key", "--conversation", "red")).stdout
     assert [line.split()[:3] for line in table.splitlines()] == [

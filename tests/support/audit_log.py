@@ -7,8 +7,9 @@ import time
 from contextlib import closing
 
 from gateway.audit.body import Body
+from gateway.audit.commit.sqlite_writes import SqliteWrites
 from gateway.audit.record import AttemptRecord, Record, timestamp
-from gateway.audit.sqlite.writing import open_store
+from gateway.db import connect
 from testbed.harness import run_command
 
 
@@ -44,7 +45,7 @@ class Log:
 
     def __init__(self, folder):
         self.path = folder / "gateway.db"
-        self.store = open_store(self.path, "normal", "test")
+        self.store = SqliteWrites(self.path, "normal", "test")
 
     def close(self):
         self.store.close(is_complete=False)
@@ -60,6 +61,14 @@ class Log:
     def query(self, sql, *values):
         with closing(sqlite3.connect(self.path)) as connection:
             return connection.execute(sql, values).fetchall()
+
+    def read(self, work, *arguments):
+        with connect(self.path) as db:
+            return work(db, *arguments)
+
+    def maintain(self, work, *arguments):
+        with connect(self.path, "write") as db:
+            return work(db, *arguments)
 
     def run(self, *arguments, succeeds=True, **options):
         return run(*arguments, "--database", self.path, succeeds=succeeds, **options)

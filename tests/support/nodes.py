@@ -3,11 +3,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from gateway.audit.postgres.connection import connect
-from gateway.audit.postgres.lease import Lease
-from gateway.audit.postgres.schema import migrate
+from gateway.audit.commit.lease import Lease
 from gateway.cluster.peers import PostgresPeers
 from gateway.config.postgres_url import PostgresUrl
+from gateway.db.postgres.connection import PostgresConnection
 
 
 class Node:
@@ -33,9 +32,8 @@ class Node:
 @asynccontextmanager
 async def running_nodes(text, count):
     url = PostgresUrl(text)
-    connection = await connect(url)
-    await migrate(connection, url)
-    await connection.close()
+    with PostgresConnection(url, "create") as db:
+        db.migrate()
     nodes = [Node(url, f"node-{number}") for number in range(count)]
     for node in nodes:
         await node.lease.begin()

@@ -5,9 +5,12 @@ import re
 
 from click.testing import CliRunner
 
-from gateway.audit.opening import open_committer, open_seal_store, open_upkeep
+from gateway.audit.commit import open_committer
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.sealing import Sealer
+from gateway.audit.seal.tables import SealTables
+from gateway.audit.upkeep.erasure import erase
+from gateway.audit.upkeep.retention import prune
 from gateway.cli import main
 from gateway.config.schema import Audit
 from tests.support.stores import AnyLog
@@ -21,14 +24,10 @@ class SealedLog(AnyLog):
         return self
 
     async def seal(self):
-        def work():
-            with open_seal_store(self.database) as store:
-                Sealer(store, SealKey(KEY)).catch_up()
+        await super().maintain(lambda db: Sealer(SealTables(db), SealKey(KEY)).catch_up())
 
-        await asyncio.to_thread(work)
-
-    async def maintain(self, method, *arguments):
-        return await asyncio.to_thread(getattr(open_upkeep(self.database, seal_key=KEY), method), *arguments)
+    async def maintain(self, work, *arguments):
+        return await super().maintain(work, *arguments, **({"seal_key": KEY} if work in (erase, prune) else {}))
 
     async def command(self, *arguments, key=KEY, new_key=None):
         """In this process. Returns the exit code and all output."""

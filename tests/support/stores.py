@@ -1,16 +1,45 @@
-"""A log in either store, reached only through the interfaces that the gateway and the commands use."""
+"""A log in either store, reached only through the functions that the gateway and the commands use."""
 
 import asyncio
 import json
 import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
 
-from gateway.audit.opening import open_committer, open_index, open_reader, open_upkeep
+from gateway.audit.commit import open_committer
+from gateway.audit.reading.export import followed
 from gateway.audit.search.building import catch_up
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
+from gateway.db import connect
+from gateway.db.pool import Pool
 from testbed.postgres import query
 from tests.support.audit_log import record, run
+
+
+@asynccontextmanager
+async def pool_of(database):
+    pool = Pool(database)
+    try:
+        yield pool
+    finally:
+        await pool.close()
+
+
+@asynccontextmanager
+async def following(log, filters, limit):
+    """Yields a function that waits for the ids of the next batch, as `logs --follow` would print it."""
+    with connect(log.database) as db, ThreadPoolExecutor(1) as thread:
+        batches = followed(db, filters, limit)
+
+        async def next_ids():
+            batch = await asyncio.wait_for(asyncio.wrap_future(thread.submit(next, batches)), 30)
+            return [row["id"] for row in batch]
+
+        try:
+            yield next_ids
+        finally:
+            db.stop.set()
 
 
 class AnyLog:
@@ -40,19 +69,21 @@ class AnyLog:
         await self.write(added)
         return added
 
-    async def read(self, method, *arguments):
-        async with open_reader(self.database) as reader:
-            return await getattr(reader, method)(*arguments)
+    async def read(self, work, *arguments):
+        return await self._run("read", work, *arguments)
 
-    async def maintain(self, method, *arguments):
-        return await asyncio.to_thread(getattr(open_upkeep(self.database), method), *arguments)
+    async def maintain(self, work, *arguments, **options):
+        return await self._run("write", work, *arguments, **options)
 
     async def index(self, is_eager=True, **options):
-        def work():
-            with open_index(self.database) as store:
-                catch_up(store, is_eager=is_eager, **options)
+        await self.maintain(catch_up, is_eager=is_eager, **options)
 
-        await asyncio.to_thread(work)
+    async def _run(self, access, work, *arguments, **options):
+        def run_here():
+            with connect(self.database, access) as db:
+                return work(db, *arguments, **options)
+
+        return await asyncio.to_thread(run_here)
 
     def change(self, sql):
         if self.is_postgres:

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.audit.opening import open_reader
-from gateway.audit.sqlite import overview as module
+from gateway.audit.reading import overview as module
 from gateway.dashboard.charts import charts
 from gateway.dashboard.overview import summary
 from gateway.dashboard.rendering import compact, duration, money, render
@@ -20,12 +19,11 @@ def log(tmp_path):
         yield opened
 
 
-async def test_each_request_counts_once_in_the_bucket_of_its_time(log):
+def test_each_request_counts_once_in_the_bucket_of_its_time(log):
     log.write(*(record("a", days_ago=0.5, first_token_ms=n, prompt_tokens=2, cost=0.5) for n in range(1, 101)))
     log.write(*(record("a", outcome=outcome, key_name=None) for outcome in ("failed", "truncated", "rejected")))
     log.write(record("a", days_ago=0.999, first_token_ms=5000), record("a", days_ago=1.001, cost=99))
-    async with open_reader(log.path) as reader:
-        found = await reader.overview(86400, 1800)
+    found = log.read(module.overview, 86400, 1800)
     expected = {"requests": 104, "failed": 2, "rejected": 1, "prompt_tokens": 200, "cost": 50, "with_cost": 100}
     assert found.total.items() >= (expected | {"p50": 51, "p95": 96}).items()
     for bucket in found.buckets:
@@ -35,13 +33,12 @@ async def test_each_request_counts_once_in_the_bucket_of_its_time(log):
     assert found.sample_size is None
 
 
-async def test_a_busy_period_samples_its_percentiles_but_never_its_money(log, monkeypatch):
+def test_a_busy_period_samples_its_percentiles_but_never_its_money(log, monkeypatch):
     monkeypatch.setattr(module, "SAMPLE_ABOVE", 1000)
     monkeypatch.setattr(module, "_SAMPLE_SIZE", 999)
     log.write(*(record("a", key_name="app" if n % 4 else "batch", first_token_ms=n) for n in range(4000)))
     log.add("a", key_name="rare", cost=70)
-    async with open_reader(log.path) as reader:
-        sampled, exact = await summary(reader, {}), await summary(reader, {"exact": "1"})
+    sampled, exact = log.read(summary, {}), log.read(summary, {"exact": "1"})
     assert sampled["total"]["requests"] == 4001
     assert sampled["total"]["p95"] == pytest.approx(3800, rel=0.01)
     ranking = [(row["name"], row["requests"], row["cost"]) for row in sampled["leaders"]["key"]]

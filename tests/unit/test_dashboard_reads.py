@@ -6,14 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.audit.sqlite import rows
-from gateway.audit.store import Filters
-from gateway.config.schema import Audit
+from gateway.audit.reading import requests
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import request_page
 from gateway.core.errors import ApiError
 from gateway.dashboard import routes
 from tests.support.audit_log import Log
+from tests.support.stores import pool_of
 
-ENDLESS = "WITH RECURSIVE n(i) AS (SELECT ? UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
+ENDLESS = "WITH RECURSIVE n(i) AS (SELECT :seqs UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
 
 
 @pytest.fixture
@@ -24,16 +25,13 @@ def log(tmp_path):
 
 
 @pytest.fixture
-def dashboard(log):
-    config = SimpleNamespace(audit=Audit(database=log.path))
-    return routes.Dashboard(
-        SimpleNamespace(access=None, keyring=None, peers=None, before_keys_change=[], config=config)
-    )
+async def dashboard(log):
+    async with pool_of(log.path) as pool:
+        yield routes.Dashboard(SimpleNamespace(access=None, keyring=None, peers=None, before_keys_change=[], log=pool))
 
 
 async def list_requests(dashboard):
-    async with dashboard._reading() as reader:
-        return await reader.page(Filters(), 1)
+    return await dashboard._read(lambda db: request_page(db, Filters(), 1))
 
 
 def no_read_is_open(log):
@@ -42,7 +40,7 @@ def no_read_is_open(log):
 
 
 async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch):
-    monkeypatch.setattr(rows, "_SUMMARIES", ENDLESS)
+    monkeypatch.setattr(requests, "_SUMMARIES", ENDLESS)
     monkeypatch.setattr(routes, "_QUERY_SECONDS", 0.2)
     with pytest.raises(ApiError) as raised:
         await list_requests(dashboard)
@@ -52,7 +50,7 @@ async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch)
 
 async def test_a_third_read_waits_until_a_browser_leaves(log, dashboard, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rows, "_SUMMARIES", ENDLESS)
+        patch.setattr(requests, "_SUMMARIES", ENDLESS)
         first, second, third = (asyncio.create_task(list_requests(dashboard)) for _ in range(3))
         await asyncio.sleep(0.5)
     await asyncio.sleep(0.1)

@@ -11,12 +11,12 @@ from contextlib import closing
 import pytest
 
 from gateway.audit.record import AttemptRecord
-from gateway.audit.sqlite.database import checkpoint
-from gateway.audit.sqlite.deletion import Deleter
-from gateway.audit.sqlite.pruning import prune
-from gateway.audit.sqlite.wal import empty_wal
-from gateway.audit.store import StoreError
+from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
+from gateway.db import connect
+from gateway.db.connection import StoreError
+from gateway.db.sqlite.files import checkpoint
 from tests.support.audit_log import Log, bytes_on_disk, record
 
 
@@ -134,18 +134,18 @@ class Workload:
 
 
 def test_secure_delete_alone_would_leave_bytes_behind(log):
-    """The reason for gateway/audit/sqlite/scrub.py, and proof that this workload can catch its absence."""
+    """The reason for gateway/db/sqlite/scrub.py, and proof that this workload can catch its absence."""
     workload = Workload(log, 0)
     for _ in range(1500):
         workload.step(["ann", "bob"])
-    with closing(Deleter(log.path)) as deleter:
-        for batch in deleter.batches(deleter.ids("SELECT seq FROM request WHERE end_user = '<ann>'")):
-            with deleter.transaction():
+    with connect(log.path, "write") as db:
+        deleter = Deleter(db, "test")
+        for batch in deleter.batches_of_requests(db.numbers("SELECT seq FROM request WHERE end_user = '<ann>'")):
+            with db.transaction():
                 deleter.delete_content(batch, "erased")
-        deleter.connection.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
+        db.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
         deleter.sweep_pieces()
-        deleter.release_space()
-        assert empty_wal(deleter, timeout=1)
+        assert deleter.free_space(timeout=1, scrubs=False)
     assert b"<ann>" in bytes_on_disk(log.path)
 
 
@@ -168,7 +168,7 @@ def test_no_byte_survives_a_random_workload_with_a_busy_writer(log, seed, lock_s
     try:
         for user in ("ann", "eve"):
             # Short transactions make a small file take many, as a large one does.
-            shorten = f"import gateway.audit.sqlite.scrub as scrub; scrub._LOCK_SECONDS = {lock_seconds}"
+            shorten = f"import gateway.db.sqlite.scrub as scrub; scrub._LOCK_SECONDS = {lock_seconds}"
             program = f"{shorten}; import gateway.cli; gateway.cli.main()"
             arguments = ["erase", "--user", f"<{user}>", "--yes", "--database", log.path]
             subprocess.run([sys.executable, "-c", program, *arguments], check=True, capture_output=True)
@@ -218,11 +218,11 @@ def test_programs_that_poll_the_file_do_not_make_it_fail(log, is_gateway_busy):
 
 def test_every_checkpoint_of_a_deletion_has_the_guard(log):
     log.add("Old", days_ago=9)
-    with closing(Deleter(log.path)) as deleter:
+    with connect(log.path, "write") as db:
         statements = []
-        deleter.connection.set_trace_callback(statements.append)
-        prune(deleter, Audit(keep_days=1), "test")
-        assert deleter.value("PRAGMA wal_autocheckpoint") == 0
+        db.driver.set_trace_callback(statements.append)
+        prune(db, Audit(keep_days=1), "test")
+        assert db.value("PRAGMA wal_autocheckpoint") == 0
     assert statements and not [statement for statement in statements if "wal_checkpoint" in statement]
     assert b"Old" not in log.path.with_name("gateway.db-wal").read_bytes()
 

@@ -1,18 +1,37 @@
+import fcntl
 import shutil
 import sqlite3
 import stat
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-from gateway.audit.sqlite import database
-from gateway.audit.sqlite.database import migration_files, open_for_reading, open_for_writing
+from gateway.cli import main
+from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
+from gateway.db import connect
+from gateway.db.connection import migration_files
+from gateway.db.postgres.connection import PostgresConnection
+from gateway.db.sqlite.connection import SqliteConnection
 from testbed.harness import until
 from tests.support.audit_log import Log, run
 from tests.support.release import FOLDER
+
+UPSTREAM = "upstreams: [{name: up, type: llamacpp, url: 'http://127.0.0.1:1'}]"
+
+
+def migrate(path):
+    with SqliteConnection(path, "create") as db:
+        db.migrate()
+
+
+def read(path, sql="SELECT 1"):
+    with connect(path) as db:
+        return db.rows(sql)
 
 
 def mode(path):
@@ -36,7 +55,7 @@ def add_migration(tmp_path, monkeypatch):
     def add(script):
         file = tmp_path / "9999_added.sql"
         file.write_text(script)
-        monkeypatch.setattr(database, "migration_files", lambda: [*migration_files(), file])
+        monkeypatch.setattr(SqliteConnection, "migrations", [*migration_files(), file])
 
     return add
 
@@ -50,9 +69,8 @@ def test_from_empty(tmp_path, exists):
     path = tmp_path / "odd ?#% name.db"
     if exists:
         path.touch()
-    open_for_writing(path).close()
-    with closing(open_for_reading(path)) as connection:
-        views = connection.execute("SELECT name FROM sqlite_master WHERE type = 'view' ORDER BY 1").fetchall()
+    migrate(path)
+    views = read(path, "SELECT name FROM sqlite_master WHERE type = 'view' ORDER BY 1")
     names = "attempts conversations distinct_messages events findings messages request_messages requests"
     assert [name for (name,) in views] == names.split()
     assert query(path, "PRAGMA user_version") == [(len(migration_files()),)]
@@ -62,15 +80,15 @@ def test_from_empty(tmp_path, exists):
 def test_an_empty_file_is_not_taken_for_an_old_log(tmp_path):
     (tmp_path / "empty.db").touch()
     with pytest.raises(UserError, match="is empty"):
-        open_for_reading(tmp_path / "empty.db")
+        read(tmp_path / "empty.db")
 
 
 def test_an_added_migration_first_leaves_a_copy(path, add_migration):
     add_migration("ALTER TABLE request ADD COLUMN added TEXT;\n")
     with pytest.raises(UserError, match="older version"):
-        open_for_reading(path)
+        read(path)
     for _ in range(2):
-        open_for_writing(path).close()
+        migrate(path)
 
     (copy,) = path.parent.glob("*.backup")
     assert mode(copy) == 0o600
@@ -82,7 +100,7 @@ def test_an_added_migration_first_leaves_a_copy(path, add_migration):
 def test_a_failed_migration_changes_nothing(path, add_migration):
     add_migration("DELETE FROM request;\nSELECT * FROM missing;\n")
     with pytest.raises(UserError, match="missing"):
-        open_for_writing(path)
+        migrate(path)
     left = query(path, "SELECT count(*), user_version FROM requests, pragma_user_version")
     assert left == [(1, len(migration_files()))]
 
@@ -95,7 +113,7 @@ def test_a_database_that_is_not_ours_to_write_is_left_untouched(path, change, re
     query(path, change)
     before = path.read_bytes()
     with pytest.raises(UserError, match=reason):
-        open_for_writing(path)
+        migrate(path)
     for command in (["logs"], ["erase", "--key", "app", "--yes"], ["backup", path.with_name("copy")]):
         assert reason in run(*command, "--database", path, succeeds=False).stderr
     assert path.read_bytes() == before
@@ -126,6 +144,12 @@ def test_backup_of_a_live_log_is_whole_private_and_usable(tmp_path):
         restored.run("erase", "--key", "app", "--yes")
 
 
+def test_a_backup_can_be_erased_as_it_is(path):
+    run("backup", copy := path.with_name("copy.db"), "--database", path)
+    run("erase", "--key", "app", "--yes", "--database", copy)
+    assert b"Hello" not in copy.read_bytes()
+
+
 def test_erase_names_the_copies_that_it_does_not_reach(path):
     copy = path.with_name("gateway.db.v1-2026.backup")
     run("backup", copy, "--database", path)
@@ -137,28 +161,66 @@ def released(tmp_path):
     return shutil.copyfile(FOLDER / "gateway.db", tmp_path / "gateway.db")
 
 
-def test_the_commands_work_on_a_released_file_without_migrating_it(released):
+def test_the_commands_work_on_a_released_file_once_it_is_migrated(released):
+    latest = len(migration_files())
+    output = run("migrate", "--database", released).stdout
+    (copy,) = released.parent.glob("*.backup")
+    assert f"from version 1 to {latest}" in output and str(copy) in output
+    assert f"up to date, at version {latest}" in run("migrate", "--database", released).stdout
     new_columns = "SELECT DISTINCT changes, resumed_at, cost FROM attempts"
     assert run("sql", new_columns, "--format", "csv", "--database", released).stdout.split()[1:] == [",,"]
     run("erase", "--user", "u-1", "--yes", "--database", released)
     assert b"Where is my refund?" not in released.read_bytes()
     released.with_name("config.yaml").write_text("audit: {keep_days: 0.000001}")
     run("prune", cwd=released.parent)
-    assert query(released, "SELECT count(*), user_version FROM requests, pragma_user_version")[0][0] == 0
-    assert query(released, "PRAGMA user_version") == [(1,)]
+    assert query(released, "SELECT count(*) FROM requests") == [(0,)]
+    assert list(released.parent.glob("*.backup")) == [copy]
 
 
-def test_a_released_gateway_goes_on_writing_attempts_after_the_migration(released):
-    put_attempt = (  # as release b1ffbf0 has it
-        "INSERT OR REPLACE INTO attempt (request, number, upstream, upstream_model, private, started_at,"
-        " upstream_request_id, duration_ms, status, outcome, error_code, error)"
-        " VALUES (1, 9, 'old', 'llama', 1, '2026-01-01', NULL, NULL, NULL, ?, NULL, NULL)"
-    )
-    with closing(sqlite3.connect(released, isolation_level=None)) as draining:
-        draining.execute(put_attempt, ("running",))
-        open_for_writing(released).close()
-        draining.execute(put_attempt, ("ok",))
-    assert query(released, "SELECT outcome, changes, cost FROM attempts WHERE number = 9") == [("ok", None, None)]
+@pytest.mark.parametrize(
+    "command",
+    [
+        "logs", "show last", "usage", "sql SELECT(1)", "export", "erase --user u-1 --yes", "prune", "verify", "reseal",
+        "key list", "key add new", "key revoke absent", "check --against-log", "copy-log postgresql://127.0.0.1:1/none",
+    ],
+)  # fmt: skip
+def test_other_commands_refuse_an_older_log_and_leave_it_untouched(released, command, monkeypatch):
+    monkeypatch.chdir(released.parent)
+    Path("config.yaml").write_text(f"{UPSTREAM}\nmanaged_keys: true\naudit: {{keep_days: 1, seal_key: {'k' * 32}}}")
+    done = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+    assert done.exit_code == 1 and "`gateway migrate`" in done.output
+    assert released.read_bytes() == (FOLDER / "gateway.db").read_bytes()
+    assert not list(released.parent.glob("*.backup"))
+
+
+def test_backup_takes_an_older_log_as_it_is(released):
+    run("backup", copy := released.with_name("copy.db"), "--database", released)
+    assert query(copy, "PRAGMA user_version") == [(1,)]
+    assert released.read_bytes() == (FOLDER / "gateway.db").read_bytes()
+
+
+@pytest.mark.parametrize("command", ["migrate", "serve"])
+def test_a_log_is_not_migrated_under_a_gateway_that_could_not_go_on(released, command):
+    released.with_name("config.yaml").write_text(f"{UPSTREAM}\nlisten: 127.0.0.1:0")
+    ((number,),) = query(released, "INSERT INTO run (started_at) VALUES ('2026-01-01') RETURNING id")
+    before = released.read_bytes()
+    with released.with_name(f"gateway.db-run{number}").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as a running gateway does
+        assert "Stop that one first" in run(command, cwd=released.parent, succeeds=False).stderr
+    assert released.read_bytes() == before and not list(released.parent.glob("*.backup"))
+    run("migrate", cwd=released.parent)
+
+
+def test_an_older_postgresql_log_waits_for_migrate_and_that_for_older_gateways(postgres_url, monkeypatch):
+    monkeypatch.setattr(PostgresConnection, "migrations", PostgresConnection.migrations[:3])
+    with connect(PostgresUrl(postgres_url), "create") as db:
+        db.execute("INSERT INTO run (id, node) VALUES (1, 'older')")
+        assert "`gateway migrate`" in run("logs", "--database", postgres_url, succeeds=False).stderr
+        assert "Stop that one first" in run("migrate", "--database", postgres_url, succeeds=False).stderr
+        assert db.version() == 3
+        db.execute("DELETE FROM run")
+    assert "from version 3" in run("migrate", "--database", postgres_url).stdout
+    run("logs", "--database", postgres_url)
 
 
 async def test_a_killed_backup_leaves_nothing(path):

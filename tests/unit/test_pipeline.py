@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.opening import open_committer
+from gateway.audit.commit import open_committer
 from gateway.keys.principal import ANONYMOUS
 from gateway.pipeline.features import FEATURES, Entry, Feature
 from gateway.pipeline.in_process import InProcessClient

@@ -6,15 +6,14 @@ from urllib.parse import urlsplit
 import asyncpg
 import pytest
 
-from gateway.audit.opening import open_reader
-from gateway.audit.postgres.batch import Batch
+from gateway.audit.commit.postgres_batch import Batch
+from gateway.audit.reading.filters import Filters
 from gateway.audit.record import AttemptRecord
-from gateway.audit.store import Filters
 from gateway.audit.writer import Writer
 from gateway.core.account import Account, user_digest
 from testbed.harness import until
 from tests.support.audit_log import record
-from tests.support.stores import AnyLog
+from tests.support.stores import AnyLog, following
 
 
 class Network:
@@ -131,14 +130,12 @@ async def test_follow_misses_no_row_that_commits_late(log):
     await connection.execute("BEGIN")
     await write_directly(connection, other, 1, late)
     first = await log.add("First")
-    async with open_reader(log.database) as reader, asyncio.timeout(30):
-        batches = reader.follow(Filters(), 10)
-        assert [row["id"] for row in await anext(batches)] == [first.id]
+    async with following(log, Filters(), 10) as next_ids:
+        assert await next_ids() == [first.id]
         second = await log.add("Second")
-        assert [row["id"] for row in await anext(batches)] == [second.id]
+        assert await next_ids() == [second.id]
         await connection.execute("COMMIT")
-        assert [row["id"] for row in await anext(batches)] == [late.id]
-        await batches.aclose()
+        assert await next_ids() == [late.id]
     await connection.close()
     await other.close()
 

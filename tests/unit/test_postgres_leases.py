@@ -4,22 +4,22 @@ import asyncio
 
 import pytest
 
-from gateway.audit.postgres.connection import connect
-from gateway.audit.postgres.lease import Lease
-from gateway.audit.postgres.schema import migrate, migration_files
-from gateway.audit.store import StoreUnavailable
+from gateway.audit.commit.lease import Lease
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
+from gateway.db.connection import StoreUnavailable
+from gateway.db.postgres.async_connection import connect
+from gateway.db.postgres.connection import PostgresConnection
 from testbed.postgres import query
 
 
 async def migrated(text):
+    def migrate():
+        with PostgresConnection(url, "create") as db:
+            db.migrate()
+
     url = PostgresUrl(text)
-    connection = await connect(url)
-    try:
-        await migrate(connection, url)
-    finally:
-        await connection.close()
+    await asyncio.to_thread(migrate)
     return url
 
 
@@ -46,7 +46,7 @@ def nodes_after_a_look(url):
 
 async def test_gateways_that_start_together_migrate_once(postgres_url):
     await asyncio.gather(*(migrated(postgres_url) for _ in range(4)))
-    assert len(query(postgres_url, "SELECT * FROM gateway_migration")) == len(migration_files())
+    assert len(query(postgres_url, "SELECT * FROM gateway_migration")) == len(PostgresConnection.migrations)
 
 
 async def test_a_database_that_is_not_ours_to_use_is_refused(postgres):

@@ -5,13 +5,15 @@ from contextlib import closing, suppress
 
 import pytest
 
-from gateway.audit import retention
-from gateway.audit.retention import run_retention
-from gateway.audit.sqlite import deletion
-from gateway.audit.sqlite.deletion import Deleter
-from gateway.audit.sqlite.pruning import prune
+from gateway.audit.spend import spend_since
+from gateway.audit.upkeep import chores
+from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
+from gateway.db import connect
+from gateway.db.sqlite import connection
 from tests.support.audit_log import Log, record, run
+from tests.support.stores import pool_of
 
 
 @pytest.fixture
@@ -21,12 +23,18 @@ def log(tmp_path):
 
 
 @pytest.fixture
-async def settings(log, monkeypatch):
-    """Runs `run_retention` with the settings in the list that it yields."""
-    monkeypatch.setattr(retention, "_TICK_SECONDS", 0.02)
-    monkeypatch.setattr(retention, "_CHECK_SECONDS", 0.05)
+async def pool(log):
+    async with pool_of(log.path) as pool:
+        yield pool
+
+
+@pytest.fixture
+async def settings(log, pool, monkeypatch):
+    """Runs `run_chores` with the settings in the list that it yields."""
+    monkeypatch.setattr(chores, "_TICK_SECONDS", 0.02)
+    monkeypatch.setattr(chores, "_CHECK_SECONDS", 0.05)
     settings = [Audit(database=log.path)]
-    task = asyncio.create_task(run_retention(lambda: settings[-1], "test"))
+    task = asyncio.create_task(chores.run_chores(pool, lambda: settings[-1], "test", lambda spend: None))
     yield settings
     assert not task.done()
     task.cancel()
@@ -59,7 +67,7 @@ def test_prune_applies_both_limits_and_gives_space_back(log, tmp_path):
     assert log.query("SELECT text FROM messages ORDER BY 1") == [("New",), ("Shared",), ("Still running",)]
     assert log.query("SELECT (SELECT count(*) FROM piece), (SELECT count(*) FROM attempt)") == [(3, 3)]
     assert sum(file.stat().st_size for file in tmp_path.glob("gateway.db*")) < 300_000
-    assert sum(cost for _, _, cost in log.store.spend_since("2000")) == 600
+    assert sum(cost for _, _, cost in log.read(spend_since, "2000")) == 600
     ((detail,),) = log.query("SELECT detail FROM events WHERE kind = 'prune'")
     assert json.loads(detail) == {"requests": 600, "bodies": 1, "keep_days": 30, "keep_bodies_days": 7}
 
@@ -74,24 +82,24 @@ def test_prune_without_limits_deletes_nothing(log, tmp_path):
 def test_a_message_sent_again_during_the_sweep_is_kept(log, tmp_path):
     """The last moment: the sweep has picked the piece, and a gateway that has just started takes it up again."""
     log.write(*(record("Twice", days_ago=9) for _ in range(5)))
-    with closing(Deleter(log.path)) as deleter:
-        transaction = deleter.transaction
+    with connect(log.path, "write") as db:
+        transaction = db.transaction
 
-        def transaction_after_a_request():
+        def transaction_after_a_request(*lock):
             if not log.query("SELECT 1 FROM requests"):
                 with closing(Log(tmp_path)) as restarted:
                     assert restarted.add("Twice").seq == 6
-            return transaction()
+            return transaction(*lock)
 
-        deleter.transaction = transaction_after_a_request
-        prune(deleter, Audit(keep_days=1), "test")
+        db.transaction = transaction_after_a_request
+        prune(db, Audit(keep_days=1), "test")
     assert log.query("SELECT text FROM messages") == [("Twice",)]
 
 
 def test_batches_are_small_in_rows_and_in_bytes(log):
     log.write(*(record("Hi", reply="x" * 2**20) for _ in range(8)), *(record("Hi") for _ in range(1200)))
-    with closing(Deleter(log.path)) as deleter:
-        batches = [json.loads(batch) for batch in deleter.batches(list(range(1, 1209)))]
+    with connect(log.path, "write") as db:
+        batches = list(Deleter(db, "test").batches_of_requests(list(range(1, 1209))))
     assert [seq for batch in batches for seq in batch] == list(range(1, 1209))
     assert all(len(batch) <= 500 and sum(seq <= 8 for seq in batch) <= 2 for batch in batches)
 
@@ -109,7 +117,7 @@ async def test_background_retention_follows_the_settings_and_repeats(log, settin
 
 
 async def test_background_retention_outlasts_a_locked_database(log, settings, monkeypatch, caplog):
-    monkeypatch.setattr(deletion, "_LOCK_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(connection, "_UPKEEP_LOCK_WAIT_SECONDS", 0)
     log.add("Old", days_ago=9)
     with closing(sqlite3.connect(log.path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -118,13 +126,15 @@ async def test_background_retention_outlasts_a_locked_database(log, settings, mo
     await until(lambda: not log.query("SELECT 1 FROM requests"))
 
 
-async def test_background_retention_stops_while_it_waits_for_a_lock(log, monkeypatch):
-    monkeypatch.setattr(retention, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(deletion, "_LOCK_TIMEOUT_SECONDS", 100)
+async def test_background_retention_stops_while_it_waits_for_a_lock(log, pool, monkeypatch):
+    monkeypatch.setattr(chores, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(connection, "_UPKEEP_LOCK_WAIT_SECONDS", 100)
     log.add("Old", days_ago=9)
     with closing(sqlite3.connect(log.path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
-        task = asyncio.create_task(run_retention(lambda: Audit(database=log.path, keep_days=1), "test"))
+        task = asyncio.create_task(
+            chores.run_chores(pool, lambda: Audit(database=log.path, keep_days=1), "test", lambda spend: None)
+        )
         await asyncio.sleep(0.2)
         task.cancel()
         await asyncio.wait([task], timeout=20)

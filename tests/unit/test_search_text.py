@@ -2,15 +2,16 @@
 
 import asyncio
 import random
-import threading
 import time
 from contextlib import closing, suppress
 
 import pytest
 
-from gateway.audit.search import building, chore, folding
+from gateway.audit.search import building, folding
 from gateway.audit.search.folding import fold, spans
 from gateway.audit.search.signature import as_bytes, filter_of, rows_for
+from gateway.audit.upkeep import chores
+from gateway.db.pool import Pool
 from tests.support.audit_log import Log, record
 
 AWKWARD = [*"aeIi sS'.\n\tßİ\u0131Σς合\u00a0\u0301\u0307\u2019\u00ad\ufb01\uff21\u00a8\u1100\u1161\uff76\uff9e", "  "]
@@ -60,13 +61,14 @@ def test_a_filter_has_the_bits_of_every_part_of_its_text():
 
 
 async def test_indexing_waits_while_the_process_is_busy_and_then_catches_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(chore, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(chores, "_QUIET_CHECK_SECONDS", 0.01)
     monkeypatch.setattr(building, "_DUE_REQUESTS", 1)
     with closing(Log(tmp_path)) as log:
         log.write(record("Hello"))
+        pool = Pool(log.path)
         with monkeypatch.context() as busy:
             busy.setattr(time, "process_time", time.monotonic)
-            task = asyncio.create_task(chore.run_indexing(log.path, lambda: True))
+            task = asyncio.create_task(chores._keep_indexed(pool))
             await asyncio.sleep(0.3)
             assert log.query("SELECT state FROM search_segment") == []
         async with asyncio.timeout(20):
@@ -75,13 +77,14 @@ async def test_indexing_waits_while_the_process_is_busy_and_then_catches_up(tmp_
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
+        await pool.close()
 
 
 def test_indexing_that_has_begun_is_put_off_and_gives_up_its_claim(tmp_path, monkeypatch):
     monkeypatch.setattr(building, "_DUE_REQUESTS", 1)
-    monkeypatch.setattr(chore, "_WINDOW_SECONDS", 0)
-    monkeypatch.setattr(chore._Pace, "_used_by_others", staticmethod(lambda: 2 * time.monotonic()))
+    monkeypatch.setattr(building, "_WINDOW_SECONDS", 0)
+    monkeypatch.setattr(time, "process_time", lambda: 3 * time.monotonic())
     with closing(Log(tmp_path)) as log:
         log.write(record("Hello " * 9000))
-        assert chore._catch_up(log.path, lambda: True, threading.Event())
+        log.maintain(building.catch_up_while_idle, 0.6, lambda: False)
         assert log.query("SELECT state FROM search_segment") == [("stale",)]

@@ -5,14 +5,14 @@ import socket
 
 import pytest
 
-from gateway.audit.postgres import connection
-from gateway.audit.postgres.connection import Link
 from gateway.audit.record import timestamp
-from gateway.audit.store import StoreError
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
 from gateway.core.errors import ApiError
+from gateway.db.connection import StoreError
+from gateway.db.postgres import async_connection
+from gateway.db.postgres.async_connection import AsyncConnection
 from gateway.limits.ledger import Charge, Reservation, exceeded
 from gateway.routing.queue import Queue
 from gateway.upstreams.slots import Waiter
@@ -63,7 +63,7 @@ async def wait_for(slots, seconds=30, max_queue=100):
 def lose_next_answer(monkeypatch, channel):
     async def commit_and_break(*arguments, **options):
         monkeypatch.undo()
-        await Link.fetch_row(channel._link, *arguments, **options)
+        await AsyncConnection.fetch_row(channel._link, *arguments, **options)
         raise ConnectionResetError
 
     monkeypatch.setattr(channel._link, "fetch_row", commit_and_break)
@@ -178,7 +178,7 @@ async def test_nobody_waits_for_a_database_that_is_known_not_to_answer(nodes, mo
         tries.append(query)
         raise TimeoutError
 
-    monkeypatch.setattr(Link, "fetch_row", time_out)
+    monkeypatch.setattr(AsyncConnection, "fetch_row", time_out)
     with pytest.raises(StoreError):
         await one.lease.renew()
     for number in range(3):
@@ -328,14 +328,14 @@ async def test_those_who_wait_for_a_slot_learn_of_the_databases_death():
 
 
 async def test_a_host_that_does_not_answer_is_passed_over(postgres_url, monkeypatch):
-    monkeypatch.setattr(connection, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(async_connection, "CONNECT_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = postgres_url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},") + "?target_session_attrs=primary"
-        await (await connection.connect(PostgresUrl(url))).close()
+        await (await async_connection.connect(PostgresUrl(url))).close()
 
 
 async def test_a_statement_has_its_own_time_and_an_idle_connection_is_kept(postgres_url):
-    link = Link(PostgresUrl(postgres_url))
+    link = AsyncConnection(PostgresUrl(postgres_url))
     backend = await link.fetch_row("SELECT pg_backend_pid()", seconds=0.5)
     await asyncio.sleep(0.6)
     assert await link.fetch_row("SELECT pg_backend_pid()", seconds=30) == backend

@@ -4,12 +4,15 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.opening import open_upkeep
 from gateway.audit.record import AttemptRecord, timestamp
-from gateway.audit.store import KeyActivity, Subject
-from gateway.cli.database import reading, result
+from gateway.audit.runs import close_dead_runs
+from gateway.audit.spend import spend_of, spend_since
+from gateway.audit.upkeep.erasure import Subject, requests_of
+from gateway.audit.upkeep.retention import prune
+from gateway.audit.upkeep.tidying import tidy
 from gateway.config.schema import Audit
 from gateway.core.account import Account, user_digest
+from gateway.keys.store import KeyActivity, key_activity
 from tests.support.audit_log import Log, bytes_on_disk, record
 
 KEY, TEAM = Account("key", "app"), Account("team", "research")
@@ -30,7 +33,7 @@ def add(log, user, key="app", **fields):
 
 
 def spent(log):
-    return {account: cost for _, account, cost in log.store.spend_since("")}
+    return {account: cost for _, account, cost in log.read(spend_since, "")}
 
 
 def test_each_account_is_charged_once(log):
@@ -49,7 +52,7 @@ def test_each_account_is_charged_once(log):
 def test_users_come_last_and_oldest_first(log):
     days = [add(log, user, cost=1, days_ago=age).started_at[:10] for user, age in (("a", 0), ("b", 2), ("c", 1))]
     add(log, "d", cost=1, days_ago=5)
-    found = list(log.store.spend_since(min(days)))
+    found = list(log.read(spend_since, min(days)))
     assert [spend.account for spend in found[:6]] == [KEY] * 3 + [TEAM] * 3
     assert [spend.day for spend in found[6:]] == sorted(days * 2)
 
@@ -60,15 +63,14 @@ def test_one_accounts_spend(log, account):
     log.add(
         "Hello", key_name="other", team="sales", cost=9, user_budgets=(Account("key", "other", account.user or "x"),)
     )
-    with reading(log.path) as reader:
-        assert result(reader.spend_of(account, days[1])) == [(days[1], 2), (days[2], 3)]
+    assert log.read(spend_of, account, days[1]) == [(days[1], 2), (days[2], 3)]
 
 
 def test_a_dead_gateways_request_is_charged_to_every_account(log, tmp_path):
     with closing(Log(tmp_path)) as dead:
         add(dead, "ann", outcome="running", attempts=[AttemptRecord("cloud", "gpt", False, cost=0.25)])
     expected = dict.fromkeys((KEY, TEAM, *budgets_of("ann")), 0.25)
-    assert {account: cost for _, account, cost in open_upkeep(log.path).close_dead_runs()} == expected
+    assert {account: cost for _, account, cost in log.maintain(close_dead_runs).spend} == expected
     assert spent(log) == expected
 
 
@@ -88,8 +90,8 @@ def test_erasure_reaches_a_users_counters_and_a_running_request_does_not_restore
 
 def test_a_users_counters_are_erased_after_their_requests_are_gone(log):
     add(log, "ann", cost=1, days_ago=2)
-    open_upkeep(log.path).prune(Audit(keep_days=1), "test")
-    assert open_upkeep(log.path).count(Subject("user", "ann")) == 0
+    log.maintain(prune, Audit(keep_days=1), "test")
+    assert log.read(requests_of, Subject("user", "ann")) == []
     log.run("erase", "--user", "ann", "--yes")
     assert spent(log) == {KEY: 1, TEAM: 1}
 
@@ -97,8 +99,8 @@ def test_a_users_counters_are_erased_after_their_requests_are_gone(log):
 def test_users_counters_of_past_months_are_deleted(log):
     add(log, "ann", cost=1, days_ago=32)
     add(log, "bob", cost=1)
-    open_upkeep(log.path).tidy()
-    assert [spend.account for spend in log.store.spend_since("")] == [KEY, KEY, TEAM, TEAM, *budgets_of("bob")]
+    log.maintain(tidy)
+    assert [spend.account for spend in log.read(spend_since, "")] == [KEY, KEY, TEAM, TEAM, *budgets_of("bob")]
 
 
 def test_key_activity_outlasts_pruning(log):
@@ -106,13 +108,12 @@ def test_key_activity_outlasts_pruning(log):
     log.add("Hello", cost=1)
     log.add("Hello", key_name="idle", status=401, outcome="rejected")
     log.add("Hello", key_name=None)
-    open_upkeep(log.path).prune(Audit(keep_days=30), "test")
+    log.maintain(prune, Audit(keep_days=30), "test")
     latest = log.add("Hello", cost=2)
     earlier = record("Hello", cost=4)
-    earlier.started_at = f"{timestamp()[:7]}-00 00:00:00"  # in this month, and not today even on the first
+    earlier.started_at = f"{timestamp()[:7]}-01 00:00:00"
     log.write(earlier)
-    with reading(log.path) as reader:
-        assert result(reader.key_activity()) == {
-            "idle": KeyActivity(idle.started_at, 0, 0),
-            "app": KeyActivity(latest.started_at, 3, 7),
-        }
+    assert log.read(key_activity) == {
+        "idle": KeyActivity(idle.started_at, 0, 0),
+        "app": KeyActivity(latest.started_at, 7 if timestamp()[8:10] == "01" else 3, 7),
+    }

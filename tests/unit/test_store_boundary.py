@@ -1,4 +1,4 @@
-"""The database stays in its folder, so that another can be added beside it."""
+"""The drivers and the SQL stay in the store's folders, and a command loads only the engine that it uses."""
 
 import ast
 import re
@@ -8,13 +8,15 @@ import sys
 from testbed.harness import ROOT
 from tests.support.audit_log import Log
 
-SQLITE = sorted((ROOT / "gateway/audit/sqlite").rglob("*.py"))
-POSTGRES = sorted((ROOT / "gateway/audit/postgres").rglob("*.py"))
-INSIDE = SQLITE + POSTGRES
-OUTSIDE = sorted(set((ROOT / "gateway").rglob("*.py")) - set(INSIDE))
+SOURCES = set((ROOT / "gateway").rglob("*.py"))
+DRIVERS = ("sqlite3", "asyncpg", "psycopg")
 SQL = re.compile(
     r"\b(SELECT|INSERT|UPDATE|DELETE FROM|WHERE|GROUP BY|ORDER BY|PRAGMA|(?<!-)BEGIN|CREATE TABLE|VACUUM)\b"
 )
+
+
+def within(*places):
+    return {file for file in SOURCES if any(file.is_relative_to(ROOT / "gateway" / place) for place in places)}
 
 
 def nodes(file):
@@ -40,26 +42,20 @@ def holders_of_sql(files):
     return [file.name for file in files if any(map(holds_sql, nodes(file)))]
 
 
-def test_only_the_stores_folder_imports_the_driver():
-    assert importers(OUTSIDE + POSTGRES, "sqlite3", "aiosqlite") == []
-    assert importers(OUTSIDE + SQLITE, "asyncpg") == []
-    assert "database.py" in importers(INSIDE, "sqlite3")
+def test_only_connections_and_commits_import_a_driver():
+    assert importers(SOURCES - within("db", "audit/commit", "cluster"), *DRIVERS) == []
+    assert all(importers(within("db"), driver) for driver in DRIVERS)
 
 
-def test_only_the_stores_folder_holds_sql():
-    assert holders_of_sql(OUTSIDE) == []
-    assert "reading.py" in holders_of_sql(INSIDE)
+def test_only_the_store_holds_sql():
+    assert holders_of_sql(SOURCES - within("db", "audit", "cluster", "keys/store.py")) == []
+    assert "requests.py" in holders_of_sql(within("audit"))
 
 
-def test_the_folder_is_reached_only_through_the_interfaces():
-    assert importers(OUTSIDE, "gateway.audit.sqlite") == ["opening.py"]
-    assert importers(OUTSIDE, "gateway.audit.postgres.") == ["opening.py", "peers.py"]
-
-
-def test_a_command_reads_without_importing_asyncio(tmp_path):
+def test_a_command_reads_sqlite_without_asyncio_or_a_postgresql_driver(tmp_path):
     log = Log(tmp_path)
     id = log.add("Hello").id
     log.close()
     program = "import sys, gateway.cli; gateway.cli.main(standalone_mode=False); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", program, "logs", "--database", log.path], text=True).split()
-    assert id in words and not {"asyncio", "aiosqlite", "asyncpg", "gateway.audit.postgres"} & set(words)
+    assert id in words and not {"asyncio", "asyncpg", "psycopg", "gateway.db.postgres"} & set(words)

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from gateway.audit.opening import open_reader
 from gateway.dashboard import listing, overview
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
+from gateway.db import connect
 from gateway.server.logs import ProcessLog
 from gateway.server.prometheus import Traffic
 from tests.support.audit_log import Log, record
@@ -41,21 +41,21 @@ def test_the_commands(log):
     assert "key ann, team r&d" in log.run("show", listed[0]["id"]).stdout
 
 
-async def test_the_dashboard_shows_teams_only_where_there_are_some(log):
-    async def shown(teams, **query):
-        async with open_reader(log.path) as reader:
-            listed = await listing.requests(reader, query)
+def test_the_dashboard_shows_teams_only_where_there_are_some(log):
+    def shown(teams, **query):
+        with connect(log.path) as db:
+            listed = listing.requests(db, query)
             contexts = {
-                "overview.html": await overview.summary(reader, {}) | LIVE,
+                "overview.html": overview.summary(db, {}) | LIVE,
                 "requests.html": listed | {"known": {"team": teams, "guard": []}},
-                "request.html": await request_page.page(reader, listed["rows"][0]["id"], {}),
+                "request.html": request_page.page(db, listed["rows"][0]["id"], {}),
             }
         return [render(name, context).decode() for name, context in contexts.items()]
 
     log.add("Hello")
-    assert not any("team" in page.lower() for page in await shown([]))
+    assert not any("team" in page.lower() for page in shown([]))
     log.write(*traffic())
-    summary, requests, request = await shown(["r&d", "sales"], team="r&d")
+    summary, requests, request = shown(["r&d", "sales"], team="r&d")
     assert "By team" in summary and 'team=r%26d">r&amp;d</a>' in summary
     assert 'name="team" value="r&amp;d"' in requests and '<option value="sales">' in requests
     assert [key for key in ("ann", "bob", "cat", "app") if f">{key}<" in requests] == ["ann", "bob"]

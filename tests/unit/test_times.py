@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gateway.audit import times
+from gateway.audit.reading import times
 from gateway.core.errors import UserError
 
 NOW = datetime(2026, 3, 10, 23, 30, tzinfo=UTC).timestamp()

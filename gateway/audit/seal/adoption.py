@@ -4,45 +4,45 @@ import logging
 import os
 
 from gateway.audit.seal.chain import Adoption, Chain
-from gateway.audit.seal.contents import ContentReader
 from gateway.audit.seal.format import SALT_BYTES, Content, Proof, SealKey, commit_to_content, commit_to_sender
-from gateway.audit.seal.judging import MALFORMED, history_of, stored_facts
-from gateway.audit.seal.store import BEFORE_ALL, SealStore, StoredRequest
+from gateway.audit.seal.judging import MALFORMED, stored_facts
+from gateway.audit.seal.tables import BEFORE_ALL, ContentReader, SealTables, StoredRequest
 from gateway.core.errors import UserError
+from gateway.db.connection import Connection
 
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 500
 
 
-def begin_if_unsealed(store: SealStore, secret: str) -> None:
+def begin_if_unsealed(db: Connection, secret: str) -> None:
     """For a gateway that starts, before it has a run. Raises `UserError` where the key is not the log's."""
-    key = SealKey(secret)
-    if Chain.load(store, key):
+    tables, key = SealTables(db), SealKey(secret)
+    if Chain.load(tables, key):
         return
-    with store.writing():
-        if Chain.load(store, key):
+    with tables.writing():
+        if Chain.load(tables, key):
             return
-        if store.links(BEFORE_ALL, 1):
+        if tables.links(BEFORE_ALL, 1):
             raise UserError(
                 "The log has a chain, but its table `seal` was emptied. docs/reference/seal.md says how to go on."
             )
-        store.remove_seal()
-        chain = Chain.begin(store, key)
+        tables.remove_seal()
+        chain = Chain.begin(tables, key)
     log.warning("The log had no seal. A new one begins at %s, and takes earlier rows as they are", chain.head)
 
 
 class Adopter:
-    def __init__(self, store: SealStore, key: SealKey) -> None:
-        self._store = store
+    def __init__(self, tables: SealTables, key: SealKey) -> None:
+        self._tables = tables
         self._key = key
-        self._contents = ContentReader(store)
+        self._contents = ContentReader(tables.db)
 
     def step(self, adoption: Adoption) -> bool:
         """Tag some more rows. False while a gateway without the key may still be writing."""
-        if set(adoption.runs) & set(self._store.living_runs()):
+        if set(adoption.runs) & set(self._tables.db.living_runs()):
             return False
-        if seqs := self._store.numbers("request", adoption.request, _BATCH_ROWS):
+        if seqs := self._tables.numbers("request", adoption.request, _BATCH_ROWS):
             self._adopt_requests(seqs)
         else:
             self._adopt_events()
@@ -50,27 +50,27 @@ class Adopter:
 
     def _adopt_requests(self, seqs: list[int]) -> None:
         """Content can be large, so it is read before the lock is taken."""
-        store = self._store
+        tables = self._tables
         requests = self._without_proof(seqs)
         contents = self._contents.read([request.seq for request in requests])
         proofs = {request.seq: self._proof(request, contents[request.seq]) for request in requests}
-        with store.writing():
-            chain = Chain.require(store, self._key)
+        with tables.writing():
+            chain = Chain.require(tables, self._key)
             if chain.state.adoption and self._without_proof(seqs) == requests:  # otherwise the next step reads again
-                store.add_proofs({seq: proof for seq, proof in proofs.items() if proof})
+                tables.put_proofs({seq: proof for seq, proof in proofs.items() if proof})
                 chain.state.adoption.request = max(chain.state.adoption.request, seqs[-1])
                 chain.save()
 
     def _adopt_events(self) -> None:
-        store = self._store
-        with store.writing():
-            chain = Chain.require(store, self._key)
+        tables = self._tables
+        with tables.writing():
+            chain = Chain.require(tables, self._key)
             if chain.state.adoption is None:
                 return
-            ids = store.numbers("event", chain.state.adoption.event, _BATCH_ROWS)
-            history = history_of(store, "event", ids)
-            events = [event for event in store.events(ids) if event.tag is None and not history[event.id]]
-            store.add_event_tags({id: self._key.sign("earlier event", id, row.digest) for id, row, _ in events})
+            ids = tables.numbers("event", chain.state.adoption.event, _BATCH_ROWS)
+            history = tables.history("event", ids)
+            events = [event for event in tables.events(ids) if event.tag is None and not history[event.id]]
+            tables.add_event_tags({id: self._key.sign("earlier event", id, row.digest) for id, row, _ in events})
             if len(ids) == _BATCH_ROWS:
                 chain.state.adoption.event = ids[-1]
             else:
@@ -78,7 +78,7 @@ class Adopter:
             chain.save()
 
     def _without_proof(self, seqs: list[int]) -> list[StoredRequest]:
-        return [request for request in self._store.requests(seqs) if request.proof is None]
+        return [request for request in self._tables.requests(seqs) if request.proof is None]
 
     def _proof(self, request: StoredRequest, content: Content) -> Proof | None:
         sender_salt, content_salt = os.urandom(SALT_BYTES), os.urandom(SALT_BYTES)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.audit.record import timestamp
+from gateway.audit.seal import KeyNeeded, is_sealed
 from gateway.audit.seal.format import EventRow, SealKey
-from gateway.audit.seal.store import BEFORE_ALL, Entry, Link, SealStore
+from gateway.audit.seal.tables import BEFORE_ALL, Entry, Link, SealTables
 from gateway.core.errors import UserError
+from gateway.db.connection import Connection
 
 
 class Head(NamedTuple):
@@ -54,35 +56,35 @@ class WrongKey(UserError):
 
 
 class Chain:
-    """As of one transaction or snapshot. Changing it takes `SealStore.writing`."""
+    """As of one transaction or snapshot. Changing it takes `SealTables.writing`."""
 
-    def __init__(self, store: SealStore, key: SealKey, state: State) -> None:
+    def __init__(self, tables: SealTables, key: SealKey, state: State) -> None:
         self.state = state
-        self._store = store
-        self._key = key
+        self.tables = tables
+        self.key = key
 
     @classmethod
-    def load(cls, store: SealStore, key: SealKey) -> "Chain | None":
+    def load(cls, tables: SealTables, key: SealKey) -> "Chain | None":
         """None where the log is not sealed."""
-        stored = store.state()
+        stored = tables.state()
         if stored is None:
             return None
         state, mac = stored
         if not key.has_signed(mac, "state", state):
             raise WrongKey
-        return cls(store, key, msgspec.json.decode(state, type=State))
+        return cls(tables, key, msgspec.json.decode(state, type=State))
 
     @classmethod
-    def require(cls, store: SealStore, key: SealKey) -> "Chain":
-        if chain := cls.load(store, key):
+    def require(cls, tables: SealTables, key: SealKey) -> "Chain":
+        if chain := cls.load(tables, key):
             return chain
         raise UserError("The log has no seal. Either no gateway has started with `audit.seal_key`, or it was removed.")
 
     @classmethod
-    def begin(cls, store: SealStore, key: SealKey) -> "Chain":
+    def begin(cls, tables: SealTables, key: SealKey) -> "Chain":
         began_at = timestamp()
         base = str(Head(0, key.sign("base", began_at)))
-        chain = cls(store, key, State(began_at, base, base, Adoption(store.living_runs())))
+        chain = cls(tables, key, State(began_at, base, base, Adoption(tables.db.living_runs())))
         chain.save()
         return chain
 
@@ -99,9 +101,9 @@ class Chain:
         links = []
         for entry in entries:
             number += 1
-            mac = self._key.sign("link", mac, number, *entry)
+            mac = self.key.sign("link", mac, number, *entry)
             links.append(Link(number, entry, mac))
-        self._store.add_links(links)
+        self.tables.add_links(links)
         self.state.head = str(Head(number, mac))
         self.save()
 
@@ -110,4 +112,13 @@ class Chain:
 
     def save(self) -> None:
         state = msgspec.json.encode(self.state).decode()
-        self._store.put_state(state, self._key.sign("state", state))
+        self.tables.put_state(state, self.key.sign("state", state))
+
+
+def chain_if_sealed(db: Connection, secret: str | None) -> Chain | None:
+    """For whoever is about to write. Raises `UserError` where the log is sealed, and this is not its key."""
+    if secret:
+        return Chain.load(SealTables(db), SealKey(secret))
+    if is_sealed(db):
+        raise KeyNeeded
+    return None

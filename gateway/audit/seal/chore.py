@@ -3,20 +3,16 @@
 import asyncio
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
-from gateway.audit.opening import open_seal_store
 from gateway.audit.seal.chain import Chain, Head
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.sealing import Sealer
-from gateway.audit.seal.store import SealStore
-from gateway.audit.store import StoreError
-from gateway.config.database import Database
+from gateway.audit.seal.tables import SealTables
 from gateway.core.errors import UserError
+from gateway.db.connection import Connection, StoreError
+from gateway.db.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -28,82 +24,50 @@ _HEAD_SECONDS = 60
 
 
 class SealChore:
-    """A connection, and the one thread that uses it."""
-
-    def __init__(self, database: Database, secret: str, is_writable: Callable[[], bool]) -> None:
-        self._database = database
+    def __init__(self, pool: Pool, secret: str, is_writable: Callable[[], bool]) -> None:
+        self._pool = pool
         self._key = SealKey(secret)
         self._is_writable = is_writable
-        self._thread = ThreadPoolExecutor(1, "seal")
-        self._closing = ExitStack()
-        self._stop = threading.Event()
-        self._store: SealStore | None = None
         self._chain: Chain | None = None  # as last seen
         self._logged: Head | None = None
         self._logged_at = -math.inf
         self._failure: str | None = None
-        self._is_cancelled = False
 
     async def seal(self, seconds: float = _ROUND_SECONDS) -> bool:
         """False where more is waiting."""
-        if not self._is_writable():
+        if not self._is_writable() or self._pool.is_displaced:
             return True
-        self._stop.clear()
-        timer = asyncio.get_running_loop().call_later(seconds + _PATIENCE_SECONDS, self._stop.set)
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._try_round, seconds))
-        finally:
-            timer.cancel()
+            async with asyncio.timeout(seconds + _PATIENCE_SECONDS):
+                is_done = await self._pool.write(self._round, seconds)
+        except Exception as error:
+            failure = "the database did not answer in time" if isinstance(error, TimeoutError) else str(error)
+            if failure != self._failure:
+                is_expected = isinstance(error, StoreError | UserError | OSError)
+                log.error(
+                    "Sealing the audit log failed, and will be tried again: %s", failure, exc_info=not is_expected
+                )
+            self._failure = failure
+            return True
+        self._failure = None
+        return is_done
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        try:
-            while True:
-                if await self.seal():
-                    await asyncio.sleep(_TICK_SECONDS)
-        finally:
-            self._is_cancelled = True
-            self._stop.set()
-            await self._disconnect()
-            self._is_cancelled = False
+        while True:
+            if await self.seal():
+                await asyncio.sleep(_TICK_SECONDS)
 
     async def finish(self) -> None:
         """Once the gateway has written its last row."""
         self._logged, self._logged_at = None, -math.inf
         await self.seal(_LAST_ROUND_SECONDS)
-        await self._disconnect()
-        self._thread.shutdown()
 
-    async def _disconnect(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._close_store))
-
-    def _close_store(self) -> None:
-        self._store = None
-        self._closing.close()
-
-    def _try_round(self, seconds: float) -> bool:
-        try:
-            with ExitStack() as after_failure:
-                after_failure.push(self._closing)
-                is_done = self._round(seconds)
-                after_failure.pop_all()
-        except Exception as error:
-            if self._failure != str(error) and not self._is_cancelled:
-                is_expected = isinstance(error, StoreError | UserError | OSError)
-                log.error("Sealing the audit log failed, and will be tried again: %s", error, exc_info=not is_expected)
-            self._failure = str(error)
-            self._store = None
-            return True
-        self._failure = None
-        return is_done
-
-    def _round(self, seconds: float) -> bool:
-        if self._store is None:
-            self._store = self._closing.enter_context(open_seal_store(self._database, stop=self._stop))
-        store = self._store
-        self._follow(Chain.require(store, self._key))
-        is_done = Sealer(store, self._key).catch_up(seconds)
-        self._chain = chain = Chain.require(store, self._key)
+    def _round(self, db: Connection, seconds: float) -> bool:
+        tables = SealTables(db)
+        self._follow(Chain.require(tables, self._key))
+        is_done = Sealer(tables, self._key).catch_up(seconds)
+        self._chain = chain = Chain.require(tables, self._key)
         if chain.head != self._logged and time.monotonic() > self._logged_at + _HEAD_SECONDS:
             log.info("The seal's head is %s", chain.head)
             self._logged, self._logged_at = chain.head, time.monotonic()

@@ -7,27 +7,17 @@ from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
-from gateway.audit.record import without_content
-from gateway.core.jsonio import Json, loads
+from gateway.audit import record
+from gateway.audit.events import Event
+from gateway.core.jsonio import Json, dumps, loads
 
-# In alphabetical order. A null is left out, so a column can be added without changing the digests of older rows.
-REQUEST_COLUMNS = (
-    "cached_tokens", "client_request_id", "completion_tokens", "cost", "duration_ms", "endpoint", "error",
-    "finish_reason", "first_token_ms", "id", "key_name", "model", "node", "outcome", "prompt_tokens", "queue_ms",
-    "response_digest", "started_at", "status", "stream", "team", "upstream", "upstream_model", "usage_estimated",
-    "user_agent", "waited_for",
-)  # fmt: skip
-ATTEMPT_COLUMNS = (
-    "changes", "cost", "duration_ms", "error", "error_code", "number", "outcome", "private", "prompt_tokens",
-    "resumed_at", "started_at", "status", "upstream", "upstream_model", "upstream_request_id",
-)  # fmt: skip
-FINDING_COLUMNS = ("action", "detector", "guard", "number", "position")
 SENDER_COLUMNS = ("end_user", "client_ip", "conversation_id")
-# Those of REQUEST_COLUMNS that are null while a request runs.
-END_COLUMNS = frozenset((
-    "cached_tokens", "completion_tokens", "cost", "duration_ms", "error", "finish_reason", "first_token_ms",
-    "prompt_tokens", "queue_ms", "status", "upstream", "upstream_model", "usage_estimated", "waited_for",
-))  # fmt: skip
+# In alphabetical order. A null is left out, so a column can be added without changing the digests of older rows.
+REQUEST_COLUMNS = tuple(sorted({"node", *record.START_COLUMNS, *record.END_COLUMNS} - set(SENDER_COLUMNS)))
+ATTEMPT_COLUMNS = tuple(sorted(("number", *record.ATTEMPT_COLUMNS)))
+FINDING_COLUMNS = ("action", "detector", "guard", "number", "position")
+END_COLUMNS = frozenset(record.END_COLUMNS) - {"outcome"}  # those that are null while a request runs
+_CHANGES = ATTEMPT_COLUMNS.index("changes")
 SALT_BYTES = 16
 # In place of `conversation_id` in a request's first write to PostgreSQL, which only then works it out.
 UNKNOWN_CONVERSATION = 0
@@ -57,7 +47,7 @@ class SealKey:
 
 
 def plain(value: Any) -> Any:
-    """A value as it is in either store."""
+    """A value as it is on either engine."""
     kind = type(value)
     if kind is str:
         return value.replace("\0", "\u2400")
@@ -89,12 +79,12 @@ def facts_of(request: Json, attempts: Iterable[Sequence[Any]], findings: Iterabl
     described = [named(ATTEMPT_COLUMNS, attempt) for attempt in attempts]
     for attempt in described:
         if changes := attempt.get("changes"):
-            attempt["changes"] = _names(without_content(changes) if "." in changes else changes)
+            attempt["changes"] = _names(record.without_content(changes) if "." in changes else changes)
     return Facts(request, described, [named(FINDING_COLUMNS, finding) for finding in findings])
 
 
 def changes_of(attempts: Iterable[Sequence[Any]]) -> list[list[str] | None]:
-    return [None if changes is None else _names(changes) for changes, *_ in attempts]
+    return [None if attempt[_CHANGES] is None else _names(attempt[_CHANGES]) for attempt in attempts]
 
 
 def _names(changes: str) -> list[str]:
@@ -146,6 +136,10 @@ class EventRow(NamedTuple):
     node: str
     kind: str
     detail: str
+
+    @classmethod
+    def of(cls, node: str, event: Event) -> "EventRow":
+        return cls(event.at, node, event.kind, dumps(event.detail).decode())
 
     @property
     def digest(self) -> bytes:

@@ -1,7 +1,7 @@
 """Whether a stored request is what its tag or its links say. The sealer, erasure and `verify` all ask here."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gateway.audit.record import INTERRUPTION
@@ -21,7 +21,7 @@ from gateway.audit.seal.format import (
     facts_of,
     named,
 )
-from gateway.audit.seal.store import Entry, SealStore, StoredRequest, Subject
+from gateway.audit.seal.tables import Entry, StoredRequest
 from gateway.core.jsonio import Json
 
 MALFORMED = (TypeError, ValueError, AttributeError, KeyError)  # SQLite lets any column hold any value
@@ -32,13 +32,6 @@ class Verdict(NamedTuple):
     is_waiting: bool = False  # it is authentic, and the chain does not have it as it is now
     facts: Facts | None = None
     sender: bytes | None = None  # a commitment that also covers the conversation, to replace one that does not
-
-
-def history_of(store: SealStore, subject: Subject, targets: Sequence[int]) -> dict[int, list[Entry]]:
-    history: dict[int, list[Entry]] = {target: [] for target in targets}
-    for entry in store.entries_about(subject, targets):
-        history[entry.target].append(entry)
-    return history
 
 
 def latest(history: Iterable[Entry], *kinds: str) -> Entry | None:
@@ -121,7 +114,7 @@ def _has_true_tag(key: SealKey, facts: Facts, proof: Proof) -> bool:
 
 
 def _is_marked_interrupted(facts: Facts) -> bool:
-    """Whether its end is exactly the one that the stores give to a dead gateway's request."""
+    """Whether its end is exactly the one that either engine gives to a dead gateway's request."""
     expected: Json = {"outcome": "interrupted", "error": INTERRUPTION}
     for attempt in facts.attempts:
         if attempt["outcome"] == "running":

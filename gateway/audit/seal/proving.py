@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gateway.audit.body import Body
+from gateway.audit.events import Event
 from gateway.audit.record import Record
 from gateway.audit.seal.format import (
     ATTEMPT_COLUMNS,
@@ -26,7 +27,7 @@ from gateway.audit.seal.format import (
     outline_of,
     sha256,
 )
-from gateway.core.jsonio import Json, dumps
+from gateway.core.jsonio import Json
 
 _AT_END = (*END_COLUMNS, "outcome")
 _AT_START = tuple(name for name in REQUEST_COLUMNS if name not in (*_AT_END, "node"))
@@ -109,8 +110,8 @@ class Prover:
         tag = self._key.sign("request", notes.version, facts.digest(sender, content))
         return Proven(Proof(sender_salt, content_salt, sender, content, notes.version, tag), notes, written)
 
-    def tag_event(self, at: str, kind: str, detail: Json) -> bytes:
-        return EventRow(at, self._node, kind, dumps(detail).decode()).tag(self._key)
+    def tag_event(self, event: Event) -> bytes:
+        return EventRow.of(self._node, event).tag(self._key)
 
     def _first_write(self, record: Record, conversation_id: str | int | None) -> Written:
         columns = named((*_AT_START, "node"), (*_at_start(record), self._node))

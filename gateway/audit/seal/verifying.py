@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gateway.audit.seal.chain import Chain, Head
-from gateway.audit.seal.contents import ContentReader
 from gateway.audit.seal.format import SealKey
-from gateway.audit.seal.judging import content_problem, history_of, judge, latest
+from gateway.audit.seal.judging import content_problem, judge, latest
 from gateway.audit.seal.sealing import is_authentic
-from gateway.audit.seal.store import BEFORE_ALL, Entry, SealStore, Subject
+from gateway.audit.seal.tables import BEFORE_ALL, ContentReader, Entry, SealTables, Table
 
 _BATCH_ROWS = 500
 _BATCH_LINKS = 5000
@@ -27,17 +26,17 @@ class Tally:
 
 
 class Verification:
-    """Use it within `SealStore.snapshot`."""
+    """Use it within a snapshot."""
 
-    def __init__(self, store: SealStore, key: SealKey) -> None:
-        self.chain = Chain.require(store, key)
+    def __init__(self, tables: SealTables, key: SealKey) -> None:
+        self.chain = Chain.require(tables, key)
         self.tally = Tally()
-        self._store = store
+        self._tables = tables
         self._key = key
 
     def size(self) -> int:
         """What the progress adds up to."""
-        return self._store.count("request") + self._store.count("event")
+        return self._tables.count("request") + self._tables.count("event")
 
     def problems(self, noted: Head | None, on_progress: Callable[[int], None]) -> Iterator[str]:
         """A sentence for each. They quote what the database holds, which may be any text."""
@@ -54,7 +53,7 @@ class Verification:
     def _of_chain(self, noted: Head | None) -> Iterator[str]:
         base, head = self.chain.base, self.chain.head
         previous, after, has_noted = base, BEFORE_ALL, noted == base
-        while links := self._store.links(after, _BATCH_LINKS):
+        while links := self._tables.links(after, _BATCH_LINKS):
             for link in links:
                 if not base.number < link.number <= head.number:
                     yield f"Link {link.number} of the chain, for {link.entry.name}, was added."
@@ -76,10 +75,10 @@ class Verification:
             yield f"The head {noted} is not part of the chain: the end was cut off, or the log was sealed anew."
 
     def _of_requests(self, on_progress: Callable[[int], None]) -> Iterator[str]:
-        reader = ContentReader(self._store)
+        reader = ContentReader(self._tables.db)
         for seqs in self._batches("request"):
-            history = history_of(self._store, "request", seqs)
-            requests, contents = self._store.requests(seqs), reader.read(seqs)
+            history = self._tables.history("request", seqs)
+            requests, contents = self._tables.requests(seqs), reader.read(seqs)
             for request in requests:
                 entries = history.pop(request.seq)
                 verdict = judge(self._key, request, entries)
@@ -107,15 +106,15 @@ class Verification:
 
     def _of_events(self, on_progress: Callable[[int], None]) -> Iterator[str]:
         for ids in self._batches("event"):
-            history = history_of(self._store, "event", ids)
-            events = self._store.events(ids)
+            history = self._tables.history("event", ids)
+            events = self._tables.events(ids)
             for event in events:
                 sealed = latest(history.pop(event.id), "event")
                 if sealed and sealed.digest == event.row.digest:
                     self.tally.events += 1
                 elif sealed:
                     yield f"The event {sealed.name} was changed, or moved from its place."
-                elif is_authentic(self._store, self._key, event):
+                elif is_authentic(self._tables, self._key, event):
                     self.tally.unsealed += 1
                 else:
                     yield f"The event {event.row.name} was added without the key, or changed before it was sealed."
@@ -123,11 +122,11 @@ class Verification:
                 yield f"The event {entries[-1].name} was removed, or moved from its place."
             on_progress(len(events))
 
-    def _batches(self, subject: Subject) -> Iterator[list[int]]:
+    def _batches(self, table: Table) -> Iterator[list[int]]:
         """The numbers of the rows that are there, and of those that the chain says should be."""
-        store, after = self._store, BEFORE_ALL
+        tables, after = self._tables, BEFORE_ALL
         yield [BEFORE_ALL]
-        while numbers := {*store.numbers(subject, after, _BATCH_ROWS), *store.targets(subject, after, _BATCH_ROWS)}:
+        while numbers := {*tables.numbers(table, after, _BATCH_ROWS), *tables.targets(table, after, _BATCH_ROWS)}:
             batch = sorted(numbers)[:_BATCH_ROWS]
             yield batch
             after = batch[-1]

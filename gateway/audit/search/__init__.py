@@ -1,1 +1,1 @@
-"""Search for text, the same on either store. docs/guides/search.md explains it; finding.py is the place to start."""
+"""Search for text. docs/guides/search.md explains it; finding.py is the place to start."""

@@ -6,17 +6,19 @@ log voids the claim, so nothing that was erased meanwhile comes back, and no rea
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Protocol
 
-from gateway.audit.blocking import result
+from gateway.audit.layout import layouts, piece_sizes
 from gateway.audit.record import timestamp
+from gateway.audit.search import tables
 from gateway.audit.search.folding import fold
-from gateway.audit.search.signature import LONGEST_BYTES, SHORTEST_BYTES, SLOT_BYTES, Filters, as_bytes
-from gateway.audit.search.source import LAST_SEQ, Source, gaps, read_documents
+from gateway.audit.search.signature import LONGEST_BYTES, SHORTEST_BYTES, SLOT_BYTES, BloomFilters, as_bytes
+from gateway.audit.search.tables import LAST_SEQ
 from gateway.audit.search.texts import OWN_KINDS, Kind, texts_of
+from gateway.db.connection import AMPLE_BYTES, Connection, StoreError
 
 CLAIM_SECONDS = 60  # after which a gateway that has not stored its segment is taken for dead
 _PATIENCE_SECONDS = 300  # with a running request, before it is indexed without its reply
@@ -27,6 +29,30 @@ _DUE_REQUESTS = 2500
 _DUE_BYTES = 2_000_000
 _REQUESTS_PER_READ = 32
 _BYTES_PER_READ = 1_000_000  # of new pieces, unless they are a single request's
+_WINDOW_SECONDS = 0.25  # over which the other threads' work is measured
+_NOTICEABLE_SECONDS = 0.0001
+
+_REQUESTS = f"""
+    SELECT seq, CASE outcome WHEN 'running' THEN started_at END FROM request
+    WHERE seq BETWEEN :first AND :last ORDER BY seq LIMIT {_MOST_REQUESTS}
+"""
+_UNINDEXED_BYTES = """
+    SELECT coalesce(sum(octet_length(json)), 0) FROM piece
+    WHERE id > (SELECT coalesce(max(piece), 0) FROM search_piece) AND id <= :last
+"""
+_INDEXED = "SELECT piece FROM search_piece WHERE piece IN :ids AND segment <> 0"
+_ABANDONED = "SELECT id FROM search_segment WHERE state = 'building' AND claimed_at NOT BETWEEN :since AND :until"
+_VOID = "UPDATE search_segment SET state = 'stale' WHERE id = :id AND state = 'building'"
+_IN_THE_WAY = "SELECT 1 FROM search_segment WHERE state <> 'whole' OR last_request >= :first AND first_request <= :last"
+_CLAIM = f"""
+    INSERT INTO search_segment (first_request, last_request, state, claimed_at)
+    SELECT :first, :last, 'building', :now WHERE NOT EXISTS ({_IN_THE_WAY}) RETURNING id
+"""
+_COMPLETE = "UPDATE search_segment SET state = 'whole', last_request = :last WHERE id = :id AND state = 'building'"
+_EXTEND_REACH = """
+    UPDATE search_slot SET reach = greatest(reach, :last), reach_back = least(reach_back, :first)
+    WHERE (segment, number) IN (SELECT segment, slot FROM search_piece WHERE piece IN :ids)
+"""
 
 
 @dataclass
@@ -43,139 +69,174 @@ class NewSegment:
     first_request: int
     last_request: int = 0
     slots: list[Slot] = field(default_factory=list)
-    shelves: list[bytes] = field(default_factory=list)
+    blocks: list[bytes] = field(default_factory=list)
     holders: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # by piece, less `first_request`
     borrowed: set[int] = field(default_factory=set)  # pieces whose text is in another segment
-    rehomed: set[int] = field(default_factory=set)  # pieces that were homeless
+    adopted: set[int] = field(default_factory=set)  # pieces that were orphaned
     running: list[int] = field(default_factory=list)
 
 
-class IndexStore(Protocol):
-    """Its methods block."""
-
-    @property
-    def source(self) -> Source: ...
-
-    def drop_stale(self) -> None:
-        """Delete the segments that cover anything that was deleted."""
-
-    def requests(self, first: int, last: int, limit: int) -> list[tuple[int, str | None]]:
-        """The oldest in this stretch: each one's `seq`, and when it started if it is still running."""
-
-    def unindexed_bytes(self, last_piece: int, enough: int) -> int:
-        """Of the pieces after the newest indexed one, up to this one. It may stop counting at `enough`."""
-
-    def size_of(self, pieces: Sequence[int]) -> int:
-        """In bytes."""
-
-    def indexed(self, pieces: Sequence[int]) -> list[int]:
-        """Those whose text is in some segment."""
-
-    def claim(self, first: int, last: int) -> int | None:
-        """A new segment's id, unless another is stale, being built or in the way. No row up to `last` comes later."""
-
-    def store(self, segment: NewSegment) -> None:
-        """Does nothing if the claim has been voided."""
-
-    def release(self, segment_id: int) -> None:
-        """Give up a claim, if the database can be reached at once."""
+class _PutOff(Exception):
+    """Requests need the processor, or the work has become pointless."""
 
 
-def catch_up(store: IndexStore, breathe: Callable[[], None] = lambda: None, is_eager: bool = False) -> None:
+def catch_up(db: Connection, breathe: Callable[[], None] = lambda: None, is_eager: bool = False) -> None:
     """Index all that is due. `breathe` is called often, and may wait, or raise to give up.
 
     `is_eager` also indexes the newest requests, however few, and waits for none that is running.
     """
-    while result(_add_segment(store, breathe, is_eager)):
+    while _add_segment(db, breathe, is_eager):
         breathe()
 
 
-async def _add_segment(store: IndexStore, breathe: Callable[[], None], is_eager: bool) -> bool:
+def catch_up_while_idle(db: Connection, busy_share: float, is_pointless: Callable[[], bool]) -> None:
+    """With the processor time that the process's other threads leave, until they take `busy_share` of a core."""
+
+    def used_by_others() -> float:
+        return time.process_time() - time.thread_time()
+
+    resumed_at = window_began = time.monotonic()
+    used = used_before_window = used_by_others()
+
+    def breathe() -> None:
+        """Python runs one thread at a time, so while requests arrive, they get two thirds of it."""
+        nonlocal resumed_at, window_began, used, used_before_window
+        now, used_before, used = time.monotonic(), used, used_by_others()
+        if now > window_began + _WINDOW_SECONDS:
+            if used - used_before_window > busy_share * (now - window_began) or is_pointless():
+                raise _PutOff
+            window_began, used_before_window = now, used
+        db.pause(min(2 * (now - resumed_at), _WINDOW_SECONDS) if used - used_before > _NOTICEABLE_SECONDS else 0)
+        resumed_at = time.monotonic()
+
+    with suppress(_PutOff):
+        catch_up(db, breathe)
+
+
+def _add_segment(db: Connection, breathe: Callable[[], None], is_eager: bool) -> bool:
     """Returns whether there may be more to do."""
-    store.drop_stale()
-    segments = await store.source.segments()
-    for first, last in reversed(gaps(segments)):
-        requests = store.requests(first, last, _MOST_REQUESTS)
+    now = time.time()
+    for id in db.numbers(_ABANDONED, since=timestamp(now - CLAIM_SECONDS), until=timestamp(now + CLAIM_SECONDS)):
+        with db.transaction("index"):
+            db.execute(_VOID, id=id)
+    tables.drop_stale_segments(db)
+    segments = tables.segments(db)
+    for first, last in reversed(tables.gaps(segments)):
+        requests = _requests(db, first, last)
         if last == LAST_SEQ and not is_eager:
-            requests = await _those_due(store, requests)
+            requests = _those_due(db, requests)
         if not requests:
             continue
-        if (id := store.claim(first, requests[-1][0])) is None:
+        if (claimed := _claim(db, first, requests[-1][0])) is None:
             return False
         try:
             newest = max((segment.last_request for segment in segments), default=0)
-            store.store(await _Builder(store, NewSegment(id, first), newest, breathe).build(requests[-1][0]))
+            _store(db, _Builder(db, NewSegment(claimed, first), newest, breathe).build(requests[-1][0]))
         except BaseException:
-            store.release(id)
+            with suppress(StoreError):  # the claim then runs out
+                db.execute(_VOID, id=claimed)
             raise
         return True
     return False
 
 
-async def _those_due(store: IndexStore, requests: list[tuple[int, str | None]]) -> list[tuple[int, str | None]]:
+def _requests(db: Connection, first: int, last: int) -> list[tuple[int, str | None]]:
+    """The oldest in this stretch: each one's `seq`, and when it started if it is still running."""
+    return sorted((seq, since) for seq, since in db.many_rows(2, _REQUESTS, first=first, last=last))
+
+
+def _those_due(db: Connection, requests: list[tuple[int, str | None]]) -> list[tuple[int, str | None]]:
     recently = timestamp(time.time() - _PATIENCE_SECONDS)
     waited_for = (number for number, (_, since) in enumerate(requests) if since and since > recently)
     requests = requests[: next(waited_for, None)]
     if len(requests) >= _DUE_REQUESTS:
         return requests
-    layouts = await store.source.layouts([seq for seq, _ in requests[-_REQUESTS_PER_READ:]])
-    last_piece = max((piece for layout in layouts.values() for piece in layout.pieces), default=0)
-    return requests if store.unindexed_bytes(last_piece, _DUE_BYTES) >= _DUE_BYTES else []
+    newest = layouts(db, [seq for seq, _ in requests[-_REQUESTS_PER_READ:]])
+    last_piece = max((piece for layout in newest.values() for piece in layout.pieces), default=0)
+    return requests if db.value(_UNINDEXED_BYTES, last=last_piece) >= _DUE_BYTES else []
+
+
+def _claim(db: Connection, first: int, last: int) -> int | None:
+    """A new segment's id, unless another is stale, being built or in the way.
+
+    Rows can commit out of order. But under the log's lock no write is under way, so all later ones come after `last`.
+    """
+    if db.free_bytes < AMPLE_BYTES or db.rows(_IN_THE_WAY, first=first, last=last):  # what is left is for requests
+        return None
+    with db.transaction():
+        id: int | None = db.value(_CLAIM, first=first, last=last, now=timestamp())
+    return id
+
+
+def _store(db: Connection, segment: NewSegment) -> None:
+    """Does nothing if the claim has been voided."""
+    id, slots = segment.id, list(enumerate(segment.slots))
+    with suppress(_PutOff), db.transaction("index"):
+        db.insert("search_shelf", [(id, number, bits) for number, bits in enumerate(segment.blocks)])
+        db.insert("search_slot", [(id, n, slot.reach, sorted(slot.requests), slot.reach_back) for n, slot in slots])
+        db.insert("search_piece", [(piece, id, number) for number, slot in slots for piece in sorted(slot.pieces)])
+        db.insert("search_use", [(piece, id, requests) for piece, requests in segment.holders.items()])
+        db.execute(_EXTEND_REACH, first=segment.first_request, last=segment.last_request, ids=list(segment.borrowed))
+        db.execute("DELETE FROM search_piece WHERE segment = 0 AND piece IN :ids", ids=list(segment.adopted))
+        db.insert("search_unsettled", [(seq,) for seq in segment.running], "ON CONFLICT DO NOTHING")
+        # Last, since whoever deletes would wait for this row while every gateway waits for them.
+        if not db.execute(_COMPLETE, id=id, last=segment.last_request):
+            raise _PutOff
 
 
 class _Builder:
-    def __init__(self, store: IndexStore, segment: NewSegment, newest: int, breathe: Callable[[], None]) -> None:
+    def __init__(self, db: Connection, segment: NewSegment, newest: int, breathe: Callable[[], None]) -> None:
         """`newest` is the last request in any other segment."""
-        self._store = store
+        self._db = db
         self._segment = segment
         self._newest = newest
         self._breathe = breathe
-        self._filters = Filters(segment.id)
+        self._filters = BloomFilters(segment.id)
         self._open_text = bytearray()  # of the last slot
         self._places: dict[bytes, range] = {}  # by a text's digest, since a reply comes again as a message
         segment.slots.append(Slot())
 
-    async def build(self, last: int) -> NewSegment:
+    def build(self, last: int) -> NewSegment:
         segment = self._segment
         # Read again: under the claim, no row is still to come and every change is noted.
-        pending = self._store.requests(segment.first_request, last, _MOST_REQUESTS)
+        pending = _requests(self._db, segment.first_request, last)
         while pending and len(segment.slots) < _FULL_SLOTS:
-            count = await self._add_requests([seq for seq, _ in pending[:_REQUESTS_PER_READ]])
+            count = self._add_requests([seq for seq, _ in pending[:_REQUESTS_PER_READ]])
             segment.running += [seq for seq, running_since in pending[:count] if running_since]
             segment.last_request = pending[count - 1][0]
             del pending[:count]
         self._filters.add(bytes(self._open_text))
-        segment.shelves = self._filters.shelves()
-        segment.rehomed = segment.holders.keys() & await self._store.source.homeless_pieces()
+        segment.blocks = self._filters.blocks()
+        segment.adopted = segment.holders.keys() & tables.orphaned_pieces(self._db)
         for slot in segment.slots:
             held_by = (segment.first_request + segment.holders[piece][-1] for piece in slot.pieces)
             slot.reach, slot.reach_back = max([0, *slot.requests, *held_by]), segment.first_request
-            if not slot.pieces.isdisjoint(segment.rehomed):  # any other segment may hold them
+            if not slot.pieces.isdisjoint(segment.adopted):  # any other segment may hold them
                 slot.reach, slot.reach_back = max(slot.reach, self._newest), 0
         return segment
 
-    async def _add_requests(self, requests: list[int]) -> int:
+    def _add_requests(self, requests: list[int]) -> int:
         """Returns how many it took, which is fewer where they are large."""
-        segment, source = self._segment, self._store.source
-        layouts = await source.layouts(requests)
-        unseen = {piece for layout in layouts.values() for piece in layout.pieces if piece not in segment.holders}
-        borrowed = self._store.indexed(sorted(unseen))
-        new = sorted(unseen.difference(borrowed))
-        if len(requests) > 1 and self._store.size_of(new) > _BYTES_PER_READ:
-            return await self._add_requests(requests[: len(requests) // 2])
+        db, segment = self._db, self._segment
+        with db.snapshot(by_index=True):
+            held = {request: set(layout.pieces) for request, layout in layouts(db, requests).items()}
+            unseen = {piece for pieces in held.values() for piece in pieces if piece not in segment.holders}
+            borrowed = db.numbers(_INDEXED, ids=sorted(unseen))
+            new = sorted(unseen.difference(borrowed))
+            size = sum(piece_sizes(db, new).values())
+        if len(requests) > 1 and size > _BYTES_PER_READ:
+            return self._add_requests(requests[: len(requests) // 2])
         segment.borrowed.update(borrowed)
-        for request, layout in sorted(layouts.items()):
-            for piece in set(layout.pieces):
+        for request, pieces in sorted(held.items()):
+            for piece in pieces:
                 segment.holders[piece].append(request - segment.first_request)
-        async for documents in read_documents(source, "piece", new):
-            for piece, stored in documents:
-                for slot in self._add_document("piece", stored):
-                    slot.pieces.add(piece)
+        for piece, stored in tables.documents(db, "piece", new):
+            for slot in self._add_document("piece", stored):
+                slot.pieces.add(piece)
         for kind in OWN_KINDS:
-            async for documents in read_documents(source, kind, requests):
-                for request, stored in documents:
-                    for slot in self._add_document(kind, stored):
-                        slot.requests.add(request)
+            for request, stored in tables.documents(db, kind, requests):
+                for slot in self._add_document(kind, stored):
+                    slot.requests.add(request)
         self._breathe()
         return len(requests)
 

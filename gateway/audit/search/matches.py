@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Literal, NamedTuple
 
+from gateway.audit.layout import layouts
 from gateway.audit.search.folding import fold, spans
-from gateway.audit.search.source import Source, read_documents
+from gateway.audit.search.tables import documents
 from gateway.audit.search.texts import Kind, clue_of, texts_of
+from gateway.db.connection import Connection
 
 Where = Literal["message", "reply", "error", "id", "request"]
 
@@ -32,32 +33,30 @@ class Match(NamedTuple):
 _Snippet = tuple[str, str, str]
 
 
-async def find_matches(source: Source, request_ids: Sequence[str], text: str) -> dict[str, Match]:
-    """One for each request that contains `text`: its last such message, or else the first other place."""
-    ids = await source.seqs_of(request_ids)
-    layouts = await source.layouts(list(ids))
-    pieces = sorted(set().union(*(layout.pieces for layout in layouts.values())))
-    in_piece = await _snippets(source, "piece", pieces, text)
+def find_matches(db: Connection, request_ids: Sequence[str], text: str) -> dict[str, Match]:
+    """By its id, one for each request that contains `text`: its last such message, or else the first other place."""
     found: dict[int, Match] = {}
-    for request, layout in layouts.items():
-        if positions := [position for position, piece in enumerate(layout.messages) if piece in in_piece]:
-            found[request] = Match("message", positions[-1], *in_piece[layout.messages[positions[-1]]])
-    for kind, where in _OWN_PLACES.items():
-        snippets = await _snippets(source, kind, [request for request in ids if request not in found], text)
-        found |= {request: Match(where, None, *snippet) for request, snippet in snippets.items()}
-    for request, layout in layouts.items():
+    with db.snapshot(by_index=True):
+        ids = dict(db.rows("SELECT seq, id FROM request WHERE id IN :ids", ids=request_ids))
+        bodies = layouts(db, list(ids))
+        in_piece = _snippets(db, "piece", sorted(set().union(*(layout.pieces for layout in bodies.values()))), text)
+        for request, layout in bodies.items():
+            if positions := [position for position, piece in enumerate(layout.messages) if piece in in_piece]:
+                found[request] = Match("message", positions[-1], *in_piece[layout.messages[positions[-1]]])
+        for kind, where in _OWN_PLACES.items():
+            snippets = _snippets(db, kind, [request for request in ids if request not in found], text)
+            found |= {request: Match(where, None, *snippet) for request, snippet in snippets.items()}
+    for request, layout in bodies.items():
         if request not in found and (others := [piece for piece in layout.pieces if piece in in_piece]):
             found[request] = Match("request", None, *in_piece[others[0]])
     return {ids[request]: match for request, match in found.items()}
 
 
-async def _snippets(source: Source, kind: Kind, ids: list[int], wanted: str) -> dict[int, _Snippet]:
-    def cut(documents: list[tuple[int, str]]) -> dict[int, _Snippet]:
-        return {id: snippet for id, stored in documents if (snippet := _snippet(stored, wanted))}
-
+def _snippets(db: Connection, kind: Kind, ids: list[int], wanted: str) -> dict[int, _Snippet]:
     found: dict[int, _Snippet] = {}
-    async for documents in read_documents(source, kind, ids, clue_of(fold(wanted))):
-        found |= await source.compute(partial(cut, documents))
+    for id, stored in documents(db, kind, ids, clue_of(fold(wanted))):
+        if id not in found and (snippet := _snippet(stored, wanted)):
+            found[id] = snippet
     return found
 
 

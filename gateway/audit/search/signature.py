@@ -13,7 +13,7 @@ from zlib import crc32
 SLOT_BYTES = 10_000
 SHORTEST_BYTES = 3
 LONGEST_BYTES = 64  # of a search, only so much is looked up. The parts of a long text overlap by as much
-SHELF_ROWS = 512  # stored together
+ROWS_PER_BLOCK = 512  # stored together, as a row of the table `search_shelf`
 SCRAMBLES = 256
 _BITS = 2**16
 _SCRAMBLE = bytes(sorted(range(256), key=lambda byte: sha256(bytes([byte])).digest()))
@@ -57,7 +57,7 @@ def rows_for(needle: str, segment: int) -> list[int]:
     return [found.start() for found in re.finditer(b"\x01", filter_of(as_bytes(needle)[:LONGEST_BYTES], segment))]
 
 
-class Filters:
+class BloomFilters:
     """Those of one segment."""
 
     def __init__(self, segment: int) -> None:
@@ -71,11 +71,11 @@ class Filters:
         self._planes[-1] |= int.from_bytes(filter_of(text, self._segment), "little") << self._count % 8
         self._count += 1
 
-    def shelves(self) -> list[bytes]:
-        """Each is SHELF_ROWS rows of equal width. Bit n of a row, read as a little-endian number, is slot n's."""
+    def blocks(self) -> list[bytes]:
+        """Each is ROWS_PER_BLOCK rows of equal width. Bit n of a row, read as a little-endian number, is slot n's."""
         width = len(self._planes)
         rows = bytearray(_BITS * width)
         for number, plane in enumerate(self._planes):
             rows[number::width] = plane.to_bytes(_BITS, "little")
-        size = SHELF_ROWS * width
-        return [bytes(rows[number * size : (number + 1) * size]) for number in range(_BITS // SHELF_ROWS)]
+        size = ROWS_PER_BLOCK * width
+        return [bytes(rows[number * size : (number + 1) * size]) for number in range(_BITS // ROWS_PER_BLOCK)]

@@ -4,11 +4,11 @@ from contextlib import closing
 import pytest
 
 from bench.log_size import measure
-from gateway.audit.sqlite.connection import BlockingConnection
-from gateway.audit.sqlite.database import open_for_reading
-from gateway.audit.sqlite.reading import SqliteReader
-from gateway.audit.store import Filters
-from gateway.audit.times import parse_time
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import request_detail, request_page
+from gateway.audit.reading.times import parse_time
+from gateway.audit.reading.usage import totals
+from gateway.db import connect
 from testbed.scripted import completion, reply
 from tests.support.audit_log import Log, record
 
@@ -34,23 +34,23 @@ async def test_a_conversation_of_200_turns_takes_under_4_mb(start_gateway, scrip
 @pytest.mark.parametrize(
     "ask",
     [
-        lambda reader, id: reader.detail(id),
-        lambda reader, id: reader.page(Filters(), 50),
-        lambda reader, id: reader.page(Filters(key="app", since=parse_time("1d")), 50),
-        lambda reader, id: reader.totals(Filters(since=parse_time("1d")), "model"),
+        lambda db, id: request_detail(db, id),
+        lambda db, id: request_page(db, Filters(), 50),
+        lambda db, id: request_page(db, Filters(key="app", since=parse_time("1d")), 50),
+        lambda db, id: totals(db, Filters(since=parse_time("1d")), "model"),
     ],
 )
-async def test_the_work_does_not_grow_with_the_log(tmp_path, ask):
+def test_the_work_does_not_grow_with_the_log(tmp_path, ask):
     """Counted in SQLite's own instructions, which a busy machine does not change."""
     steps = []
     for old in (100, 3000):
         (tmp_path / str(old)).mkdir()
-        with closing(Log(tmp_path / str(old))) as log, closing(open_for_reading(log.path)) as connection:
+        with closing(Log(tmp_path / str(old))) as log, connect(log.path) as db:
             log.write(*(record(f"Old {n}", days_ago=9) for n in range(old)))
             id = [log.add(f"New {n}") for n in range(60)][-1].id
             counted = []
-            connection.set_progress_handler(lambda counted=counted: counted.append(1), 10)
-            assert await ask(SqliteReader(BlockingConnection(connection)), id)
+            db.driver.set_progress_handler(lambda counted=counted: counted.append(1), 10)
+            assert ask(db, id)
             steps.append(len(counted))
     assert steps[1] < steps[0] * 1.2
 

@@ -1,6 +1,7 @@
 """The real command on a real PostgreSQL: serving, the deaths of gateways and of the database, and moving in."""
 
 import asyncio
+import itertools
 import json
 import re
 import shutil
@@ -10,7 +11,10 @@ import sys
 
 import pytest
 
-from gateway.audit.opening import copy_log, read_tables
+from gateway.audit.reading.requests import request_content
+from gateway.audit.runs import close_dead_runs
+from gateway.audit.upkeep.copying import Copy
+from gateway.db import connect
 from testbed.harness import COMMAND, ROOT, run_command, until
 from testbed.postgres import USER, query, running_postgres
 from testbed.provision import postgresql
@@ -159,13 +163,18 @@ async def test_copy_log_can_be_interrupted_and_run_again(tmp_path, postgres_url)
     assert "Stop it first" in (await source.run("copy-log", postgres_url, succeeds=False)).stderr
     await source.close()
 
-    def interrupt(rows):
-        if source.query("SELECT count(*) FROM piece") == [(rows,)]:
-            raise InterruptedError
+    def copy_until_interrupted(db):
+        def interrupt(rows):
+            if next(sent) == sum(copying.sizes.values()) - 1:
+                raise InterruptedError
 
-    with read_tables(source.database) as tables, pytest.raises(InterruptedError):
-        tables = [table._replace(batches=list(table.batches)) for table in tables]
-        await asyncio.to_thread(copy_log, tables, target.database, "operator", interrupt)
+        with db.snapshot(), connect(target.database, "create") as new:
+            copying, sent = Copy(db), itertools.count(1)
+            copying.into(new, "operator", None, interrupt)
+
+    await source.maintain(close_dead_runs)
+    with pytest.raises(InterruptedError):
+        await source.read(copy_until_interrupted)
     assert "Copied 6 requests" in (await source.run("copy-log", postgres_url)).stdout
     assert "had already been copied" in (await source.run("copy-log", postgres_url)).stdout
     assert await everything_read(target) == await everything_read(source)
@@ -206,6 +215,7 @@ async def test_a_role_that_only_owns_its_database_can_write_follow_and_erase(pos
 
 async def test_copy_log_takes_the_last_releases_log(tmp_path, postgres_url):
     source, target = AnyLog(shutil.copy(release.FOLDER / "gateway.db", tmp_path / "old.db")), AnyLog(postgres_url)
+    await source.run("migrate")
     await source.run("copy-log", postgres_url)
     assert await everything_read(target) == await everything_read(source)
     assert len(target.query("SELECT * FROM events")) == len(source.query("SELECT * FROM events")) + 1
@@ -240,4 +250,6 @@ async def test_the_manuals_queries_dump_and_clearing(postgres, postgres_url):
     assert await everything_read(restored) == await everything_read(log)
     added = await (await restored.open()).add("Hello")
     await restored.close()
-    assert json.loads(await restored.read("content", added.id, "request_json"))["messages"][0]["content"] == "Hello"
+    assert (
+        json.loads(await restored.read(request_content, added.id, "request_json"))["messages"][0]["content"] == "Hello"
+    )

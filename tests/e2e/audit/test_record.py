@@ -7,7 +7,7 @@ import signal
 import subprocess
 from unittest.mock import Mock
 
-from gateway.audit.opening import open_committer
+from gateway.audit.commit import open_committer
 from gateway.audit.record import Record
 from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
@@ -144,7 +144,7 @@ async def test_a_setting_that_is_not_utf8_does_not_stop_the_log(start_gateway, s
 async def test_an_unforeseen_fault_in_a_commit_is_reported_and_passes(tmp_path, monkeypatch):
     writer = Writer(await open_committer(Audit(database=tmp_path / "gateway.db"), "node"))
     with monkeypatch.context() as patch:
-        patch.setattr("gateway.audit.sqlite.writing.add_event", Mock(side_effect=RuntimeError("unforeseen")))
+        patch.setattr("gateway.audit.commit.sqlite_writes.add_event", Mock(side_effect=RuntimeError("unforeseen")))
         writer.add_event("start", {})
         assert not await asyncio.wait_for(writer.commit(Record("/a")), 10)
         assert (writer.failure, writer.troubles[0]) == ("unforeseen", "unwritable")
@@ -154,7 +154,7 @@ async def test_an_unforeseen_fault_in_a_commit_is_reported_and_passes(tmp_path, 
 
 
 async def test_the_wal_is_checkpointed_and_starts_again_under_steady_load(tmp_path, monkeypatch):
-    monkeypatch.setattr("gateway.audit.sqlite.writing._CHECKPOINT_BYTES", 2**20)
+    monkeypatch.setattr("gateway.audit.commit.sqlite_writes._CHECKPOINT_BYTES", 2**20)
     audit = Audit(database=tmp_path / "gateway.db")
     writer = Writer(await open_committer(audit, "node"))
     restarts = set()

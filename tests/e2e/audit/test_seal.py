@@ -39,6 +39,7 @@ async def test_a_served_log_verifies(store, request, tmp_path, scripted, start_g
 
 async def test_a_release_log_is_sealed_and_survives_a_kill(tmp_path, scripted, start_gateway):
     log = SealedLog(shutil.copy(release.FOLDER / "gateway.db", tmp_path / "old.db"))
+    await log.run("migrate")
     assert "has no seal" in await log.problems()
     upstream = await scripted(paused(asyncio.Event()))
     audit = {"database": str(log.location), "seal_key": KEY}

@@ -13,11 +13,12 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 from rich.cells import cell_len
 
-from gateway.audit.opening import open_reader, open_upkeep
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.requests import request_page
+from gateway.audit.reading.times import parse_time
 from gateway.audit.record import AttemptRecord
-from gateway.audit.store import Filters
-from gateway.audit.times import parse_time
 from gateway.core.errors import UserError
+from gateway.db import connect
 from testbed.harness import COMMAND
 from tests.support.audit_log import Log, record, run
 
@@ -29,12 +30,6 @@ FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
 def log(tmp_path):
     with closing(Log(tmp_path)) as log:
         yield log
-
-
-@pytest.fixture
-async def reader(log):
-    async with open_reader(log.path) as opened:
-        yield opened
 
 
 @contextmanager
@@ -90,34 +85,34 @@ def test_logs_filters(log):
         ("' OR 1 --", []),
     ],
 )
-async def test_text_search_reads_what_was_said_not_its_json(log, reader, text, expected):
+def test_text_search_reads_what_was_said_not_its_json(log, text, expected):
     call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": '"Oslo"'}}]}
     added = [log.add("привет", "Next"), log.add('Say "hi"\\ 100%'), log.add("x", reply="ÜNÏ 你好"), log.add(call)]
-    found = (await reader.page(Filters(text=text), 50)).rows
+    found = log.read(request_page, Filters(text=text), 50).rows
     assert [row["id"] for row in found] == [added[index].id for index in expected]
 
 
 @pytest.mark.parametrize("text", ["ZÜRICH", "東京", "🙂", 'the "old" town', r"c:\new"])
-async def test_text_search_reads_the_json_inside_tool_calls_and_results(log, reader, text):
+def test_text_search_reads_the_json_inside_tool_calls_and_results(log, text):
     escaped = json.dumps({"places": ["Zürich", "東京 🙂", 'the "old" town', r"C:\new", "\ud800"]})
     call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": escaped}}]}
     added = [log.add(call), log.add("Go", reply=call), log.add({"role": "tool", "content": escaped})]
     log.add(json.dumps("Genève"))
-    found = (await reader.page(Filters(text=text), 50)).rows
+    found = log.read(request_page, Filters(text=text), 50).rows
     assert [row["id"] for row in reversed(found)] == [each.id for each in added]
 
 
-async def test_a_message_with_a_field_named_choices_is_searched_whole(log, reader):
+def test_a_message_with_a_field_named_choices_is_searched_whole(log):
     log.add({"role": "user", "content": "Pick one", "choices": ["a", "b"]})
-    assert (await reader.page(Filters(text="pick"), 50)).rows
+    assert log.read(request_page, Filters(text="pick"), 50).rows
 
 
 @pytest.mark.parametrize("count", [3, 30, 300])
-async def test_pages_cover_every_match_once(log, reader, count):
+def test_pages_cover_every_match_once(log, count):
     log.write(*(record(f"{word} {n}") for n in range(count) for word in ("needle", "hay")))
     seen, cursor = [], None
     while not seen or cursor:
-        rows, cursor = await reader.page(Filters(text="needle", since=parse_time("1d")), 30, cursor)
+        rows, cursor = log.read(request_page, Filters(text="needle", since=parse_time("1d")), 30, cursor)
         seen += [row["preview"] for row in rows]
     assert seen == [f"needle {n}" for n in reversed(range(count))]
 
@@ -249,8 +244,8 @@ def test_sql_cannot_write(log, tmp_path, monkeypatch, statement):
     monkeypatch.chdir(tmp_path)
     log.add("Hello")
     before = {file: file.stat().st_size for file in tmp_path.iterdir()}
-    with pytest.raises(UserError), open_upkeep(log.path).query(statement) as answer:
-        list(answer.rows)
+    with pytest.raises(UserError), connect(log.path) as db:
+        list(db.query_read_only(statement).rows)
     assert {file: file.stat().st_size for file in tmp_path.iterdir()} == before
     assert log.query("SELECT model FROM requests") == [("chat",)]
 

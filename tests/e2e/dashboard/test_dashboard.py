@@ -176,4 +176,4 @@ async def test_a_request_page_copes_with_any_content_or_none(start_gateway, scri
 def test_the_server_starts_without_importing_the_dashboard_or_prometheus():
     code = "import sys, gateway.server.lifecycle; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"gateway.dashboard.routes", "prometheus_client", "aiosqlite"} & set(modules)
+    assert not {"gateway.dashboard.routes", "prometheus_client", "psycopg"} & set(modules)

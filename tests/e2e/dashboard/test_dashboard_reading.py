@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from gateway.audit.record import AttemptRecord
+from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from testbed.harness import until
 from testbed.scripted import ANSWER, FOREVER, after, completion, failure, reply
@@ -137,7 +138,7 @@ async def test_a_request_reads_the_same_on_its_page_and_in_show(log, start_gatew
     await expect(answer, r"local_shell_call \(?input\[1\].*- rm - -r - build")
 
     await expect(await gateway.post("/v1/chat/completions", b"{"), "refused before its body was kept")
-    await log.maintain("prune", Audit(keep_bodies_days=1e-9), "test")
+    await log.maintain(prune, Audit(keep_bodies_days=1e-9), "test")
     await expect(waited, "no content for this request: it was pruned")
 
 

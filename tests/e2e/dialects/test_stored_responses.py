@@ -9,7 +9,8 @@ import agents
 import openai
 import pytest
 
-from gateway.audit.store import Subject
+from gateway.audit.reading.requests import request_detail
+from gateway.audit.upkeep.erasure import Subject, erase
 from gateway.dialects.responses.dialect import Responses
 from testbed.harness import ROOT, until
 from testbed.postgres import running_postgres
@@ -117,7 +118,7 @@ async def test_a_conversation_is_the_same_however_it_is_continued(start, scripte
         assert last_sent(upstream)[1:-2] == continued[1:]
         assert said(upstream)[:1] + said(upstream)[-2:] == ["Kept.\n\nAll of it.", ANSWER, "More"]
         assert (await retrieved(gateway, third.json)).json["previous_response_id"] == second["id"]
-        detail = await log.read("detail", third.id)
+        detail = await log.read(request_detail, third.id)
         assert [message["json"] for message in detail.messages] == last_sent(upstream)
         sent = {"model": "chat", "input": "More", "previous_response_id": second["id"]}
         assert json.loads(detail.request["request_json"]) == sent
@@ -152,7 +153,7 @@ async def test_what_is_not_found(start, scripted, log):
 
     unstored = await ask(gateway, "Still logged", store=False, previous_response_id=kept.json["id"])
     await assert_not_found(gateway, unstored.json)
-    detail = await log.read("detail", unstored.id)
+    detail = await log.read(request_detail, unstored.id)
     assert (len(detail.messages), detail.request["response_text"], unstored.json["store"]) == (3, ANSWER, False)
 
     quiet = await ask(gateway, key="sk-quiet", store=True)
@@ -161,7 +162,7 @@ async def test_what_is_not_found(start, scripted, log):
 
     # As with a resent history, a later request's record has the earlier turns until it is erased too.
     later = await made(gateway, "Later", previous_response_id=kept.json["id"])
-    await log.maintain("erase", Subject("request", kept.id), "test", 10)
+    await log.maintain(erase, Subject("request", kept.id), "test", 10)
     await assert_not_found(gateway, kept.json)
     await made(gateway, "Last", previous_response_id=later["id"])
     assert said(upstream) == ["Hello", ANSWER, "Later", ANSWER, "Last"]
@@ -310,9 +311,7 @@ async def test_reads_share_few_connections_and_an_outage_is_no_not_found(start_g
         first = await made(gateway)
         answers = await asyncio.gather(*(retrieved(gateway, first) for _ in range(40)))
         assert {answer.status for answer in answers} == {200}
-        readers = (
-            "SELECT count(*) FROM pg_stat_activity WHERE query ~ 'response_dig[e]st|R[O]W.request|whole_r[e]quest'"
-        )
+        readers = "SELECT count(*) FROM pg_stat_activity WHERE query ~ '^COMMIT|FROM r[e]ply|SELECT r[e]quest_json'"
         assert 1 <= log.query(readers)[0][0] <= 4
 
         server.kill()

@@ -10,10 +10,11 @@ from typing import get_args
 
 import pytest
 
-from gateway.audit.opening import open_upkeep
+from gateway.audit.events import Event
+from gateway.audit.reading.filters import OUTCOMES
 from gateway.audit.record import AttemptRecord, Finding
-from gateway.audit.store import OUTCOMES, Event
 from gateway.core.errors import Fault
+from gateway.db import connect
 from gateway.transcripts.conversation import Kind
 from testbed.harness import COMMAND, ROOT
 from tests.support.audit_log import Log, run
@@ -75,8 +76,8 @@ def column(text, heading, number=1):
 @pytest.mark.parametrize("title", QUERIES)
 def test_query(log, title):
     (expected,) = [rows for start, rows in ANSWERS.items() if title.startswith(start)]
-    with open_upkeep(log.path).query(QUERIES[title]) as answer:
-        assert list(answer.rows) == expected
+    with connect(log.path) as db:
+        assert list(db.query_read_only(QUERIES[title]).rows) == expected
     if shutil.which("sqlite3"):
         output = subprocess.check_output(["sqlite3", "-json", log.path, QUERIES[title]])
         assert [pytest.approx(tuple(row.values())) for row in json.loads(output)] == expected

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import yaml
 
+from gateway.audit.events import Event
 from gateway.audit.record import timestamp
 from gateway.audit.rules import rules_of
-from gateway.audit.store import Event
 from gateway.cli.against_log import report_against_log
 from gateway.server.configuration import parse_config
 from tests.e2e.cli.test_against_log import LEAVES, REFUSED, REROUTED, changes

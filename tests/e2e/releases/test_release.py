@@ -90,11 +90,13 @@ class TestDatabase:
         assert (json.loads(row["request_json"]), row["response_text"]) == (sent, ANSWER)
         assert_same(gateway.sql("SELECT * FROM requests WHERE id != ?", row["id"]), EXPECTED["views"]["requests"])
 
-    @pytest.mark.parametrize("has_served", [False, True], ids=["untouched", "after_a_start"])
+    @pytest.mark.parametrize("has_served", [False, True], ids=["migrated", "after_a_start"])
     async def test_the_commands_read_it(self, gateway, has_served):
         if has_served:
             await gateway.start()
             await gateway.stop()
+        else:
+            output_of(gateway.folder, "migrate")
         folder = gateway.folder
         assert_same(rows_of(folder, "logs", "--all"), EXPECTED["logs"])
         assert_same(rows_of(folder, "usage", "--by", "key"), EXPECTED["usage_by_key"])

@@ -1,0 +1,24 @@
+"""Events: what happened to the gateway or its log, apart from requests. They are never deleted."""
+
+from typing import NamedTuple
+
+from gateway.core.jsonio import Json, dumps
+from gateway.db.connection import ByEngine, Connection
+
+EVENT_ID = ByEngine(sqlite="rowid", postgres="id")
+
+
+class Event(NamedTuple):
+    at: str
+    kind: str
+    detail: Json
+
+
+def add_event(db: Connection, node: str, event: Event, tag: bytes | None = None) -> int:
+    """Returns its id. With a `tag`, it can join a sealed log's chain."""
+    insert = "INSERT INTO event (at, node, kind, detail) VALUES (:at, :node, :kind, :detail)"
+    values = event._asdict() | {"node": node, "detail": dumps(event.detail).decode()}
+    id: int = db.value(f"{insert} RETURNING {db.spell(EVENT_ID)}", **values)
+    if tag:
+        db.insert("event_tag", [(id, tag)], "ON CONFLICT (event) DO UPDATE SET tag = excluded.tag")
+    return id

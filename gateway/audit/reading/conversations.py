@@ -1,0 +1,121 @@
+"""Reads conversations. The `conversations` view groups the whole log, so nothing here uses it."""
+
+from itertools import accumulate
+from operator import itemgetter
+from typing import NamedTuple
+
+from gateway.audit.layout import layouts, piece_sizes, piece_texts
+from gateway.audit.reading.filters import Filters, condition
+from gateway.audit.reading.requests import Page, Summary, attempts_of, findings_of, seq_of, summaries
+from gateway.audit.reading.usage import SELECT_TOTALS, with_rounded_cost
+from gateway.core.jsonio import Json
+from gateway.db.connection import LARGEST, ByEngine, Connection
+
+# Its `id`, TOTALS, `started_at` and `last_at`; the `preview` of its first request; and `_OF_LATEST` of its latest.
+Conversation = Json
+
+_OF_LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")
+_MESSAGE_BYTES = 64 * 2**20  # in one stretch of a conversation, which a serving gateway may be reading
+_EARLIER_TURNS = 50  # enough to reach back over a subagent's work, to the turn that started it
+_LATEST_OF_EACH = """
+    SELECT seq, id, conversation_id FROM (
+        SELECT seq, id, conversation_id FROM request NOT INDEXED
+        WHERE seq < :before AND conversation_id >= '' AND {where}
+    ) AS candidate
+    WHERE (SELECT seq FROM request WHERE ({where}) IS TRUE AND {is_later} LIMIT 1) IS NULL
+    ORDER BY seq DESC LIMIT :limit
+"""
+# Each is worded for its engine's index. IS TRUE, above, keeps the filters from becoming joins or index conditions.
+_IS_LATER = ByEngine(
+    sqlite="conversation_id = candidate.conversation_id AND conversation_id != id AND seq > candidate.seq",
+    postgres="""
+        (conversation_id, seq) > (candidate.conversation_id, candidate.seq)
+        AND conversation_id <= candidate.conversation_id ORDER BY conversation_id, seq
+    """,
+)
+
+
+class StoredTurn(NamedTuple):
+    request: Summary
+    history: list[int] | None  # the messages that it sent, as keys of `Turns.messages`; None if they are not kept
+    reply: str | None  # `response_json`
+    attempts: list[Json]
+    findings: list[Json]
+
+
+class Turns(NamedTuple):
+    """A stretch of a conversation as it is stored, oldest first. transcripts/conversation.py makes it readable."""
+
+    conversation: Conversation
+    first: int  # the number of the first of `listed`, from 1
+    listed: list[StoredTurn]
+    earlier: list[StoredTurn]  # some that came just before, to compare with
+    messages: dict[int, str]  # the JSON of each distinct message, but for the largest where they are too much
+
+
+def conversation_page(db: Connection, filters: Filters, limit: int, before: str | None = None) -> Page:
+    """Each `Conversation` that has a request which passes the filters, by the latest such request.
+
+    Its totals are those of all its requests, and `request_id` is that latest one's.
+    """
+    last = seq_of(before)
+    with db.snapshot():
+        where, values = condition(db, filters)
+        query = _LATEST_OF_EACH.format(where=where, is_later=db.spell(_IS_LATER))
+        found = db.rows(query, **values, before=LARGEST if last is None else last, limit=limit + 1)
+        listed = [_conversation(db, name) | {"request_id": id} for _, id, name in found[:limit]]
+    return Page(listed, str(found[limit - 1][0]) if len(found) > limit else None)
+
+
+def conversation_turns(db: Connection, conversation_id: str, first: int, limit: int) -> Turns | None:
+    """Its requests from number `first` on, counted from 1. None if there is no such conversation."""
+    with db.snapshot(by_index=True):
+        every = _seqs(db, conversation_id) if conversation_id else []
+        if not every:
+            return None
+        start = min(max(first - 1, 0), len(every))
+        earlier = min(start, _EARLIER_TURNS)
+        seqs = every[start - earlier : start + limit]
+        histories = {seq: layout.messages for seq, layout in layouts(db, seqs).items()}
+        replies = dict(db.rows("SELECT request, json FROM reply WHERE request IN :seqs", seqs=seqs))
+        attempts, findings = attempts_of(db, seqs), findings_of(db, seqs)
+        read = [
+            StoredTurn(request, histories.get(seq), replies.get(seq), attempts[request["id"]], findings[request["id"]])
+            for seq, request in zip(seqs, summaries(db, seqs), strict=True)
+        ]
+        sizes = piece_sizes(db, sorted(set().union(*histories.values())))
+        messages = piece_texts(db, _affordable(sizes))
+        return Turns(_conversation(db, conversation_id), max(first, 1), read[earlier:], read[:earlier], messages)
+
+
+def turn_number(db: Connection, request_id: str) -> int | None:
+    """A request's number in its conversation. None if it is in none."""
+    query = "SELECT seq, conversation_id FROM request WHERE id = :id AND conversation_id IS NOT NULL"
+    for seq, conversation_id in db.rows(query, id=request_id):
+        return sum(other < seq for other in _seqs(db, conversation_id)) + 1
+    return None
+
+
+def _seqs(db: Connection, conversation_id: str) -> list[int]:
+    where, values = condition(db, Filters(conversation=conversation_id))
+    return db.numbers(f"SELECT seq FROM request WHERE {where}", **values)
+
+
+def _conversation(db: Connection, conversation_id: str) -> Conversation:
+    seqs = _seqs(db, conversation_id)
+    span = "min(started_at) AS started_at, max(started_at) AS last_at"
+    (totals,) = db.objects(f"SELECT {span}, {SELECT_TOTALS} FROM request WHERE seq IN :seqs", seqs=seqs)
+    *early, latest = summaries(db, [*seqs[:2], seqs[-1]])
+    with_tools = {seq for seq, layout in layouts(db, seqs[:2]).items() if "tools" in layout.fields}
+    # Clients ask for a title before the answer, so the second request counts as first if only it is streamed or has
+    # tools.
+    _, first = max(zip(seqs, early, strict=False), key=lambda each: (each[1]["stream"], each[0] in with_tools))
+    of_latest = {name: latest[name] for name in _OF_LATEST}
+    return {"id": first["conversation_id"], **with_rounded_cost(totals), "preview": first["preview"], **of_latest}
+
+
+def _affordable(sizes: dict[int, int]) -> list[int]:
+    """The ids of the messages to load. The largest are left out first."""
+    by_size = sorted(sizes.items(), key=itemgetter(1))
+    totals = accumulate(size for _, size in by_size)
+    return [id for (id, _), total in zip(by_size, totals, strict=True) if total <= _MESSAGE_BYTES]

@@ -1,0 +1,122 @@
+"""A period of the log in numbers, for the dashboard's charts.
+
+Sums are exact, and come from one pass over the time index. Each bucket is grouped by itself, so sorts are small.
+PostgreSQL works percentiles out itself. With SQLite every value has to be sorted here, so in a busy period they come
+from a sample, unless `exact` is asked for.
+"""
+
+import math
+import random
+import time
+from collections import defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from gateway.audit.reading.filters import GROUPS
+from gateway.audit.reading.usage import TOTALS
+from gateway.audit.record import timestamp
+from gateway.core.jsonio import Json, loads
+from gateway.db.connection import Connection
+
+SAMPLE_ABOVE = 50_000
+_SAMPLE_SIZE = 10_000
+_RANKED_BY = ("key", "team", "model", "upstream")
+_SUMS = {name: TOTALS[name] for name in ("requests", "rejected", "failed")} | {
+    # An upstream can report any count, and SQLite's sum of integers fails where it overflows.
+    "prompt_tokens": "coalesce(sum(CAST(prompt_tokens AS DOUBLE PRECISION)), 0)",
+    "completion_tokens": "coalesce(sum(CAST(completion_tokens AS DOUBLE PRECISION)), 0)",
+    "cost": "coalesce(sum(cost), 0)",
+    "with_cost": "count(cost)",
+}
+_SELECT_SUMS = ", ".join(f"{sql} AS {name}" for name, sql in _SUMS.items())
+_IN_PERIOD = "started_at >= :since AND started_at < :until"
+_NAMES = ", ".join(f'{GROUPS[by]} AS "{by}"' for by in _RANKED_BY)
+_GROUPS = f"SELECT {_NAMES}, {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD} GROUP BY 1, 2, 3, 4"
+_PERCENTILES = f"""
+    SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY first_token_ms) AS p50,
+        percentile_disc(0.95) WITHIN GROUP (ORDER BY first_token_ms) AS p95
+    FROM request WHERE {_IN_PERIOD}
+"""
+
+
+class Overview(NamedTuple):
+    buckets: list[Json]  # the sums, `p50` and `p95` of the time to first token, and `since` and `until`
+    total: Json  # the same for the whole period
+    rankings: dict[str, list[Json]]  # by key, team (if any), model and upstream: `name` and the sums, busiest first
+    sample_size: int | None  # how many requests the percentiles rest on, where they are estimates
+
+
+def overview(db: Connection, seconds: int, step: int, exact: bool = False) -> Overview:
+    """The last `seconds`, in buckets that end at multiples of `step`. The first and the last are partial."""
+    start = int(time.time()) - seconds
+    first_edge = (start // step + 1) * step
+    edges = [timestamp(edge) for edge in (start, *range(first_edge, first_edge + seconds + 1, step))]
+    period: Json = {"since": edges[0], "until": edges[-1]}
+    buckets: list[Json] = [{"since": since, "until": until} for since, until in pairwise(edges)]
+    sums_by_name: dict[str, dict[str | None, Json]] = {by: {} for by in _RANKED_BY}
+    sample = None
+    with db.snapshot():
+        for bucket in buckets:
+            _count(db.objects(_GROUPS, **bucket), bucket, sums_by_name)
+        total = period | _added(buckets)
+        if db.engine == "postgres":
+            for stretch in (*buckets, total):
+                stretch |= db.objects(_PERCENTILES, **stretch)[0]
+        else:
+            sample = _sample(db, period) if total["requests"] > SAMPLE_ABOVE and not exact else None
+            _add_percentiles(buckets, total, _waits_by_bucket(db, period, sample, first_edge - step, step))
+    rankings = {by: _ranking(sums) for by, sums in sums_by_name.items()}
+    if not any(row["name"] for row in rankings["team"]):
+        del rankings["team"]
+    return Overview(buckets, total, rankings, len(sample) if sample else None)
+
+
+def _sample(db: Connection, period: Json) -> list[int]:
+    """One row from each stretch of the period. A fixed stride could fall in step with a client's rhythm."""
+    end = f"SELECT seq FROM request WHERE {_IN_PERIOD} ORDER BY started_at {{}} LIMIT 1"
+    first, last = sorted(db.value(end.format(direction), **period) for direction in ("ASC", "DESC"))
+    stride, chance = max((last - first) // _SAMPLE_SIZE, 1), random.Random(0).random
+    return [seq + int(chance() * stride) for seq in range(first, last + 1, stride)]
+
+
+def _waits_by_bucket(
+    db: Connection, period: Json, sample: list[int] | None, origin: int, step: int
+) -> dict[int, list[float]]:
+    """The times to first token, in order."""
+    query = f"""
+        SELECT (strftime('%s', substr(started_at, 1, 19)) - :origin) / :step, json_group_array(first_token_ms)
+        FROM request {"NOT INDEXED WHERE seq IN :sample AND" if sample else "WHERE"} {_IN_PERIOD}
+            AND first_token_ms IS NOT NULL GROUP BY 1
+    """
+    rows = db.rows(query, **period, sample=sample, origin=origin, step=step)
+    return {index: sorted(loads(values)) for index, values in rows}
+
+
+def _add_percentiles(buckets: list[Json], total: Json, waits_by_bucket: dict[int, list[float]]) -> None:
+    for index, bucket in enumerate(buckets):
+        bucket |= _percentiles(waits_by_bucket.get(index, []))
+    total |= _percentiles(sorted([value for values in waits_by_bucket.values() for value in values]))
+
+
+def _percentiles(ordered: list[float]) -> Json:
+    return {f"p{rank}": ordered[math.ceil(len(ordered) * rank / 100) - 1] if ordered else None for rank in (50, 95)}
+
+
+def _count(groups: list[Json], bucket: Json, sums_by_name: dict[str, dict[str | None, Json]]) -> None:
+    """Add one bucket's groups to it, and to each ranking."""
+    bucket |= _added(groups)
+    for by, sums in sums_by_name.items():
+        members = defaultdict(list)
+        for group in groups:
+            members[group[by]].append(group)
+        for name, own in members.items():
+            sums[name] = _added([sums[name], *own] if name in sums else own)
+
+
+def _ranking(sums: dict[str | None, Json]) -> list[Json]:
+    rows = [{"name": name} | own for name, own in sums.items()]
+    return sorted(rows, key=lambda row: (-row["requests"], row["name"] is not None, row["name"]))
+
+
+def _added(rows: list[Json]) -> Json:
+    return {name: sum([row[name] for row in rows]) for name in _SUMS}

@@ -1,0 +1,99 @@
+"""Finds earlier responses in the log, for the clients that refer to them."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gateway.audit.layout import layouts, piece_sizes, piece_texts
+from gateway.db.connection import Connection, batches
+
+_DIGESTS_PER_READ = 500
+_FIND = """
+    SELECT seq, response_digest, model, outcome, finish_reason, error, started_at, duration_ms,
+        coalesce((SELECT octet_length(json) FROM reply WHERE reply.request = seq), 0)
+    FROM request
+    WHERE response_digest IS NOT NULL AND response_digest IN ({digests}) AND key_name IS NOT DISTINCT FROM :key_name
+        AND EXISTS (SELECT 1 FROM body WHERE body.request = seq)
+"""
+_HAS_ITEM = "SELECT 1 FROM piece WHERE id IN :ids AND strpos(json, :type) > 0 LIMIT 1"
+
+
+class LoggedResponse(NamedTuple):
+    """A request whose content the log has."""
+
+    seq: int
+    digest: bytes
+    model: str
+    outcome: str
+    finish_reason: str | None
+    error: str | None
+    started_at: str
+    duration_ms: float | None
+    reply_bytes: int
+    history_bytes: int = 0  # unless it was asked for
+
+    @property
+    def is_whole(self) -> bool:
+        """A client that hangs up on the last event has had all of the answer."""
+        return self.outcome == "ok" or (self.outcome == "cancelled" and self.finish_reason is not None)
+
+    @property
+    def ended_at(self) -> float | None:
+        """In seconds since 1970."""
+        started_at = datetime.fromisoformat(self.started_at).replace(tzinfo=UTC).timestamp()
+        return None if self.duration_ms is None else started_at + self.duration_ms / 1000
+
+
+class History(NamedTuple):
+    """Of one request, as JSON."""
+
+    instructions: str | None
+    messages: list[str]  # none, if they have been deleted
+    item_types: list[str]  # those that were asked for, and that its `input` had
+
+
+NO_HISTORY = History(None, [], [])
+
+
+def find(db: Connection, key_name: str | None, digests: list[bytes], measured: bytes | None) -> list[LoggedResponse]:
+    """Those that this key made. `measured` is the one whose `history_bytes` are wanted."""
+    found = []
+    with db.snapshot(by_index=True):
+        for some in batches(digests, _DIGESTS_PER_READ):
+            named = {f"digest{place}": digest for place, digest in enumerate(some)}
+            query = _FIND.format(digests=", ".join(f":{name}" for name in named))
+            found += [LoggedResponse(*row) for row in db.rows(query, key_name=key_name, **named)]
+        return [_measured(db, response) if response.digest == measured else response for response in found]
+
+
+def replies(db: Connection, seqs: list[int]) -> dict[int, str]:
+    return dict(db.rows("SELECT request, json FROM reply WHERE request IN :seqs", seqs=seqs))
+
+
+def history(db: Connection, seq: int, item_types: Sequence[str]) -> History:
+    with db.snapshot(by_index=True):
+        layout = layouts(db, [seq]).get(seq)
+        if layout is None:
+            return NO_HISTORY
+        instructions, items = layout.fields.get("instructions"), layout.fields.get("input")
+        texts = piece_texts(db, layout.messages)
+        return History(
+            piece_texts(db, [instructions])[instructions] if isinstance(instructions, int) else None,
+            [texts[id] for id in layout.messages],
+            [name for name in item_types if isinstance(items, list) and _has_item(db, items, name)],
+        )
+
+
+def request_json(db: Connection, seq: int) -> str | None:
+    query = "SELECT request_json FROM requests WHERE id = (SELECT id FROM request WHERE seq = :seq)"
+    text: str | None = db.value(query, seq=seq)
+    return text
+
+
+def _measured(db: Connection, response: LoggedResponse) -> LoggedResponse:
+    messages = layouts(db, [response.seq])[response.seq].messages
+    return response._replace(history_bytes=sum(map(piece_sizes(db, messages).__getitem__, messages)))
+
+
+def _has_item(db: Connection, ids: list[int], item_type: str) -> bool:
+    return bool(db.rows(_HAS_ITEM, ids=ids, type=f'"type":"{item_type}"'))

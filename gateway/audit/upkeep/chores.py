@@ -1,0 +1,111 @@
+"""What a serving gateway does to its log in the background: dead gateways' requests, retention, and the index."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pkgutil import resolve_name
+
+from gateway.audit.runs import close_dead_runs
+from gateway.audit.spend import Spend
+from gateway.audit.upkeep.tidying import tidy
+from gateway.config.schema import Audit
+from gateway.core.errors import UserError
+from gateway.db.connection import Connection, StoreError
+from gateway.db.pool import Pool
+
+log = logging.getLogger(__name__)
+
+_DAY = 86400
+_TICK_SECONDS = 0.5
+_CHECK_SECONDS = 30  # between looks for dead gateways, and before another try after a failure
+_QUIET_CHECK_SECONDS = 1
+_QUIET_CHECKS = 2  # in a row, before indexing begins
+_REST_SECONDS = 10  # between looks at an index that was up to date
+_INDEX_RETRY_SECONDS = 60
+_BUSY_SHARE = 0.6  # of a core, above which requests leave no time for indexing
+
+
+async def run_chores(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: Callable[[Spend], None]) -> None:
+    """Runs until cancelled. `audit` gives the settings in force, so that a reload takes effect.
+
+    `on_spend` is told what the requests of a dead gateway were charged.
+    """
+    async with asyncio.TaskGroup() as chores:
+        chores.create_task(_keep_indexed(pool))
+        chores.create_task(_keep_up(pool, audit, node, on_spend))
+
+
+async def _keep_up(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: Callable[[Spend], None]) -> None:
+    applied, was_complete = None, False
+    next_prune, next_check = 0.0, time.monotonic() + _CHECK_SECONDS
+
+    async def look_after(retention: Audit | None) -> None:
+        if retention:
+            await pool.write(lambda db: db.make_room())
+        for spend in (await pool.write(close_dead_runs)).spend:
+            on_spend(spend)
+        await pool.write(tidy)
+        if retention:
+            await pool.write(_prune, retention, node, is_thorough=not was_complete)
+
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        settings, now = audit(), time.monotonic()
+        interval = _pruning_interval(settings)
+        must_prune = interval is not None and (now >= next_prune or settings != applied)
+        if (not must_prune and now < next_check) or pool.is_displaced:
+            continue
+        failure = "Upkeep of the audit log failed, and will be tried again"
+        succeeded = await _succeeds(look_after(settings if must_prune else None), failure)
+        next_check = time.monotonic() + _CHECK_SECONDS
+        if must_prune and interval is not None:
+            applied, was_complete = settings, succeeded
+            next_prune = time.monotonic() + (interval if succeeded else min(interval, _CHECK_SECONDS))
+
+
+def _pruning_interval(audit: Audit) -> float | None:
+    days = [days for days in (audit.keep_days, audit.keep_bodies_days) if days is not None]
+    return min(max(min(days) * _DAY / 10, 1), 3600) if days else None
+
+
+def _prune(db: Connection, audit: Audit, node: str, is_thorough: bool) -> None:
+    """Deleting is loaded only where retention is set."""
+    if any(
+        pruned := resolve_name("gateway.audit.upkeep.retention:prune")(db, audit, node, audit.seal_key, is_thorough)
+    ):
+        log.info("Retention deleted %d requests, and the content of %d more", *pruned)
+
+
+async def _keep_indexed(pool: Pool) -> None:
+    failure = "Indexing the audit log failed, and will be tried again. Searches still work"
+    while True:
+        await _until_quiet()
+        succeeded = pool.is_displaced or await _succeeds(pool.write(_index, pool), failure)
+        await asyncio.sleep(_REST_SECONDS if succeeded else _INDEX_RETRY_SECONDS)
+
+
+def _index(db: Connection, pool: Pool) -> None:
+    """It is loaded only now, so that the start does not wait for it."""
+    resolve_name("gateway.audit.search.building:catch_up_while_idle")(db, _BUSY_SHARE, lambda: pool.is_displaced)
+
+
+async def _until_quiet() -> None:
+    quiet_checks = 0
+    while quiet_checks < _QUIET_CHECKS:
+        began, used = time.monotonic(), time.process_time()
+        await asyncio.sleep(_QUIET_CHECK_SECONDS)
+        is_quiet = time.process_time() - used < _BUSY_SHARE * (time.monotonic() - began)
+        quiet_checks = quiet_checks + 1 if is_quiet else 0
+
+
+async def _succeeds(work: Awaitable[object], failure: str) -> bool:
+    try:
+        await work
+    except (StoreError, UserError, OSError) as error:
+        log.warning("%s: %s", failure, error)
+        return False
+    except Exception:
+        log.exception(failure)
+        return False
+    return True

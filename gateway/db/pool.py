@@ -1,0 +1,87 @@
+"""Lets a serving gateway use blocking connections, on threads, so that the event loop stays free."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Concatenate, ParamSpec, TypeVar
+
+from gateway.config.database import Database
+from gateway.core.errors import UserError
+from gateway.db import connection_class
+from gateway.db.connection import Access, Connection, StoreUnavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SIZE = 8
+_MAX_IDLE = 4
+
+
+class Pool:
+    """Its work raises `StoreError`. Cancelling the caller stops the work, and the query with it."""
+
+    def __init__(self, database: Database, size: int = _SIZE) -> None:
+        self._database = database
+        self._connection_class = connection_class(database)
+        self._identity = self._connection_class.identity(database)
+        self._threads = ThreadPoolExecutor(size, "log")
+        self._idle: list[Connection] = []
+
+    @property
+    def is_displaced(self) -> bool:
+        """A file that has taken the log's place is not this gateway's."""
+        return self._connection_class.identity(self._database) != self._identity
+
+    async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """It goes on working after a newer gateway has migrated the log, so that revoked keys are still noticed."""
+        return await self._run("read", lambda db: work(db, *args, **kwargs))
+
+    async def write(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """When it is cancelled, it still waits for the work to stop."""
+        return await self._run("write", lambda db: work(db, *args, **kwargs))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        while self._idle:
+            self._idle.pop().close()
+
+    async def _run(self, access: Access, work: Callable[[Connection], T]) -> T:
+        stop = threading.Event()
+        running = self._threads.submit(self._run_here, access, work, stop)
+        try:
+            return await asyncio.wrap_future(running)
+        except asyncio.CancelledError:
+            stop.set()
+            if access == "write":
+                with suppress(Exception):
+                    await asyncio.wrap_future(running)
+            raise
+
+    def _run_here(self, access: Access, work: Callable[[Connection], T], stop: threading.Event) -> T:
+        db = self._take(access)
+        db.stop = stop
+        try:
+            if access == "write":
+                db.require_current()
+            return work(db)
+        finally:
+            if db.is_reusable and len(self._idle) < _MAX_IDLE:
+                self._idle.append(db)
+            else:
+                db.close()
+
+    def _take(self, access: Access) -> Connection:
+        with suppress(IndexError):
+            while not (db := self._idle.pop()).is_reusable:
+                db.close()
+            return db
+        if self.is_displaced:
+            is_gone = self._connection_class.identity(self._database) is None
+            fate = "does not exist" if is_gone else "is no longer the file that this gateway opened"
+            raise StoreUnavailable(f"{self._database} {fate}")
+        try:
+            return self._connection_class(self._database, access)
+        except UserError as error:
+            raise StoreUnavailable(str(error)) from None
