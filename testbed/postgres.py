@@ -55,7 +55,7 @@ class PostgresServer:
     def create_database(self, options=""):
         """The URL of a new, empty database."""
         name = f"log_{secrets.token_hex(6)}"
-        query(self.url(), f"CREATE DATABASE {name} {options}")
+        query(self.url(), f"CREATE DATABASE {name} STRATEGY FILE_COPY {options}")  # which is the quicker one
         return self.url(name)
 
     def start(self):

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -11,6 +12,19 @@ from testbed.scripted import ScriptedUpstream
 
 # A shell's background job ignores SIGINT, and so would the children that tests send Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The threads of a model's server spin while they wait for each other, which takes the cores from the other workers.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The vendors' SDKs load many objects that last. Each full garbage collection would go through them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
@@ -71,7 +85,7 @@ def ollama_url(tmp_path_factory):
 @pytest.fixture(scope="session")
 def postgres():
     """A real PostgreSQL that tests share. One that kills it starts its own with `running_postgres`."""
-    with running_postgres() as server:
+    with running_postgres(autovacuum="off") as server:
         yield server
 
 
