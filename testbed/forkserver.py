@@ -1,7 +1,7 @@
-"""Starts `python -m gateway` as a fork of a process that has already imported the libraries.
+"""Starts `python -m gateway` as a fork of a process that has already imported what it always needs.
 
-Importing them is most of what a command costs, and the tests run over a thousand. A fork is a process like any other:
-it has its own id, folder, environment and streams, imports the gateway's modules itself, and ends as Python does.
+Importing is most of what a command costs, and the tests run over a thousand. A fork is a process like any other:
+it has its own id, folder, environment and streams, loads commands and features itself, and ends as Python does.
 `multiprocessing` has such a server too, but its children end without Python's clean-up, where faults also show.
 """
 
@@ -19,7 +19,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-LIBRARIES = (
+PRELOADED = (
     "aiohttp.web",
     "aiosqlite",
     "asyncpg",
@@ -34,6 +34,9 @@ LIBRARIES = (
     "rich.table",
     "uvloop",
     "yaml",
+    # `serve` has these before it listens. Any more would hide what goes wrong when code is loaded late.
+    "gateway.cli.serve",
+    "gateway.server.lifecycle",
 )
 # Python and those libraries read such variables once, as they load.
 _READ_AT_START = ("PYTHON", "SSL_", "LANG", "LC_", "TZ")
@@ -144,8 +147,8 @@ def _fork_and_watch(stdin, stdout, stderr, connection):
 
 
 if __name__ == "__main__":
-    for library in LIBRARIES:
-        importlib.import_module(library)
+    for module in PRELOADED:
+        importlib.import_module(module)
     gc.freeze()  # or each fork's collector would write to every page that it shares
     sys.argv[1:] = _fork_on_request(socket.socket(fileno=int(sys.argv[1])))
     sys.path[0] = os.getcwd()
