@@ -146,14 +146,9 @@ FILTERS = [
 @pytest.mark.parametrize(("filters", "labels"), FILTERS, ids=[" ".join(filters)[:40] for filters, _ in FILTERS])
 async def test_logs(sides, filters, labels):
     both = await rows_of_both(sides, "logs", *filters)
-    assert_same(*(without(rows, "preview") for rows in both))
+    assert_same(*both)
     listed = [row["client_request_id"] for row in both[0]]
     assert listed if labels is None else listed == labels.split()
-
-
-async def test_previews(sides):
-    both = await rows_of_both(sides, "logs", "--all")
-    assert_same(*({row["id"]: row["preview"] for row in rows} for rows in both))
 
 
 @pytest.mark.parametrize(

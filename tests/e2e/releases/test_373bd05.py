@@ -45,8 +45,7 @@ async def upgraded(engine, folder, postgres):
         for statement in SPEND_TODAY[engine]:
             query(database, statement)
     async with installed(folder, release.CONFIG, database) as log:
-        await log.gateway.start()
-        assert await log.gateway.stop() == 0
+        await log.output("migrate")
         yield log
 
 
