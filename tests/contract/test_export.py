@@ -207,7 +207,7 @@ async def test_rows_that_were_copied_or_restored(open_log, small_batches):
 
 
 async def test_a_cursor_of_the_last_release_outlasts_the_upgrade(tmp_path, small_batches):
-    log = AnyLog(shutil.copy(ROOT / "tests/support/release/gateway.db", tmp_path / "gateway.db"))
+    log = AnyLog(shutil.copy(ROOT / "tests/support/release_b1ffbf0/gateway.db", tmp_path / "gateway.db"))
 
     def set_outcome(outcome, *seqs):
         with closing(sqlite3.connect(log.location)) as connection, connection:

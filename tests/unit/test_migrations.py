@@ -19,7 +19,7 @@ from gateway.db.postgres.connection import PostgresConnection
 from gateway.db.sqlite.connection import SqliteConnection
 from testbed.harness import until
 from tests.support.audit_log import Log, run
-from tests.support.release import FOLDER
+from tests.support.release_b1ffbf0 import FOLDER
 
 UPSTREAM = "upstreams: [{name: up, type: llamacpp, url: 'http://127.0.0.1:1'}]"
 

@@ -14,7 +14,7 @@ import pytest
 from testbed.harness import HELLO, GatewayProcess, run_command
 from testbed.scripted import ANSWER, TOKENS, failure, reply
 from tests.support.faults import origin, refusal, said, trail
-from tests.support.release import ERASED_TEXT, ERASED_USER, EXAMPLE_ENV, FOLDER, VIEWS, configuration
+from tests.support.release_b1ffbf0 import ERASED_TEXT, ERASED_USER, EXAMPLE_ENV, FOLDER, VIEWS, configuration
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 IDS = EXPECTED["ids"]

@@ -2,7 +2,7 @@
 
 python -m venv /tmp/b1ffbf0
 /tmp/b1ffbf0/bin/pip install "git+file://$PWD@b1ffbf0"
-.venv/bin/python -m tests.support.release.make /tmp/b1ffbf0/bin/python
+.venv/bin/python -m tests.support.release_b1ffbf0.make /tmp/b1ffbf0/bin/python
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from pathlib import Path
 from testbed.harness import GatewayProcess, serve_app
 from testbed.scripted import CUT, ROLE, ScriptedUpstream, completion, failure, reply, sse, text
 from tests.support.faults import said
-from tests.support.release import ERASED_TEXT, ERASED_USER, EXAMPLE_ENV, FOLDER, VIEWS, configuration
+from tests.support.release_b1ffbf0 import ERASED_TEXT, ERASED_USER, EXAMPLE_ENV, FOLDER, VIEWS, configuration
 
 # `gateway erase` records the host's name, which does not belong in a fixture.
 PROGRAM = "import socket; socket.gethostname = lambda: 'release'; from gateway.cli import main; main()"
