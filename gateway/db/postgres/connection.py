@@ -100,7 +100,7 @@ class _Driver(psycopg.Connection[tuple[Any, ...]]):
 class PostgresConnection(Connection):
     engine = "postgres"
     migrations = migration_files("postgres")
-    oldest_compatible_version = 4
+    oldest_compatible_version = 5
 
     def __init__(self, database: Database, access: Access) -> None:
         assert isinstance(database, PostgresUrl)

@@ -63,7 +63,7 @@ _SPELLINGS = {
 class SqliteConnection(Connection):
     engine = "sqlite"
     migrations = migration_files()
-    oldest_compatible_version = 6
+    oldest_compatible_version = 7
 
     def __init__(self, database: Database, access: Access) -> None:
         """One for reading cannot write, and so never holds up the gateway."""

@@ -1,0 +1,168 @@
+-- New columns of the existing tables, and the views and functions that handle them. Each is null in older rows.
+
+CREATE OR REPLACE VIEW requests AS
+SELECT
+    id, started_at, node, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream,
+    status, outcome,
+    error || coalesce((SELECT ': ' || text FROM error_detail WHERE request = seq AND attempt = 0), '') AS error,
+    upstream, upstream_model, finish_reason, prompt_tokens, completion_tokens, cached_tokens, usage_estimated, cost,
+    queue_ms, first_token_ms, duration_ms,
+    (
+        SELECT coalesce(readable #>> '{choices,0,message,content}', readable #>> '{choices,0,text}')
+        FROM reply, without_nul(reply.json::json) AS readable WHERE reply.request = seq
+    ) AS response_text,
+    (SELECT whole_request(body) FROM body WHERE body.request = seq) AS request_json,
+    (SELECT reply.json::json FROM reply WHERE reply.request = seq) AS response_json,
+    team, conversation_id, waited_for, content_missing
+FROM request;
+
+CREATE OR REPLACE VIEW attempts AS
+SELECT
+    request.id AS request_id, number, attempt.upstream, attempt.upstream_model, upstream_request_id, private,
+    attempt.started_at, attempt.duration_ms, attempt.status, attempt.outcome, error_code,
+    attempt.error || coalesce(
+        (SELECT ': ' || text FROM error_detail AS detail WHERE detail.request = seq AND detail.attempt = number), ''
+    ) AS error,
+    changes::json, resumed_at, attempt.cost
+FROM attempt JOIN request ON request.seq = attempt.request;
+
+-- Each record is a request's whole state, so writing it twice changes nothing, and its true end replaces
+-- `interrupted`. gateway/audit/commit/postgres_batch.py makes the arguments.
+CREATE OR REPLACE FUNCTION write_batch(
+    run_id bigint, batch_number bigint, commit_level text, known_generation uuid, digests bytea[], contents bytea[],
+    records jsonb, new_events jsonb,
+    OUT seqs bigint[], OUT piece_ids bigint[], OUT generation text,
+    OUT conversations text[]  -- only in a sealed log, whose gateways authenticate them with their next write
+) LANGUAGE plpgsql SET timezone = 'UTC' SET lock_timeout = '3s' SET plan_cache_mode = force_generic_plan
+-- A plan that was made while a table was empty would otherwise go on reading all of it.
+SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    node_name text;
+    item jsonb;
+    sent request;
+    kept request;
+    has_body boolean;
+    body_pieces bigint[];
+    message_ids bigint[];
+    charges spend[] := '{}';
+BEGIN
+    PERFORM set_config('synchronous_commit', commit_level, true), share_log_lock(), pg_advisory_xact_lock(run_id);
+    SELECT node, (SELECT piece_generation FROM uptime) INTO node_name, generation FROM run WHERE id = run_id;
+    IF NOT FOUND THEN
+        RAISE 'The lease was lost' USING ERRCODE = 'GW001';
+    END IF;
+    IF known_generation IS NOT NULL AND known_generation::text IS DISTINCT FROM generation THEN
+        RAISE 'Pieces may have been deleted' USING ERRCODE = 'GW002';
+    END IF;
+
+    IF cardinality(digests) > 0 THEN
+        INSERT INTO piece (sha256, json)
+        SELECT digest, convert_from(contents[place], 'UTF8') FROM unnest(digests) WITH ORDINALITY new (digest, place)
+        WHERE (SELECT id FROM piece WHERE sha256 = digest) IS NULL ORDER BY digest
+        ON CONFLICT DO NOTHING;
+        piece_ids := ARRAY(SELECT (SELECT id FROM piece WHERE sha256 = digest) FROM unnest(digests) AS digest);
+    END IF;
+
+    FOR item IN SELECT jsonb_array_elements(records) LOOP
+        sent := jsonb_populate_record(NULL::request, item);
+        sent.run := run_id;
+        sent.node := node_name;
+        sent.batch := batch_number;
+        sent.ended_in := CASE WHEN sent.outcome <> 'running' THEN pg_current_xact_id() END;
+        SELECT * INTO kept FROM request WHERE id = sent.id;
+        IF NOT FOUND THEN
+            sent.seq := nextval('request_seq_seq');
+            kept := sent;
+            kept.cost := NULL;
+            sent.user_budgets := CASE sent.outcome WHEN 'running' THEN sent.user_budgets END;
+            has_body := item ? 'rest';
+            body_pieces := ARRAY(
+                SELECT CASE WHEN id < 0 THEN piece_ids[-id] ELSE id END
+                FROM unnest((item ->> 'pieces')::bigint[]) AS id
+            );
+            message_ids := body_pieces[(item -> 'first_message')::integer:(item -> 'last_message')::integer];
+            sent.last_piece := CASE WHEN item ? 'earlier_turns' THEN message_ids[cardinality(message_ids)] END;
+            sent.conversation_id := conversation_of(sent, item, message_ids);
+            INSERT INTO request SELECT (sent).*;
+            kept.conversation_id := sent.conversation_id;
+            IF item ? 'findings' THEN
+                INSERT INTO finding SELECT kept.seq, ordinality, guard, detector, action, position
+                FROM jsonb_populate_recordset(NULL::finding, item -> 'findings') WITH ORDINALITY;
+            END IF;
+            IF has_body THEN
+                INSERT INTO body VALUES (
+                    kept.seq,
+                    body_pieces,
+                    item -> 'fields',
+                    convert_from(contents[(item -> 'rest')::integer], 'UTF8'),
+                    (item -> 'first_message')::integer,
+                    (item -> 'last_message')::integer
+                );
+            END IF;
+        ELSIF kept.batch > batch_number THEN  -- this batch was given up on, and has arrived after its successor
+            seqs := seqs || kept.seq;
+            conversations := array_append(conversations, kept.conversation_id);
+            CONTINUE;
+        ELSE
+            UPDATE request SET
+                batch = batch_number, outcome = sent.outcome, status = sent.status, error = sent.error,
+                upstream = sent.upstream, upstream_model = sent.upstream_model, finish_reason = sent.finish_reason,
+                prompt_tokens = sent.prompt_tokens, completion_tokens = sent.completion_tokens,
+                cached_tokens = sent.cached_tokens, usage_estimated = sent.usage_estimated, cost = sent.cost,
+                queue_ms = sent.queue_ms, first_token_ms = sent.first_token_ms, duration_ms = sent.duration_ms,
+                waited_for = sent.waited_for,
+                corrected_in = CASE WHEN outcome IN ('running', sent.outcome) THEN corrected_in ELSE sent.ended_in END,
+                ended_in = CASE WHEN sent.outcome <> 'running' THEN coalesce(ended_in, sent.ended_in) END,
+                user_budgets = CASE sent.outcome WHEN 'running' THEN user_budgets END
+            WHERE seq = kept.seq
+            RETURNING EXISTS (SELECT FROM body WHERE body.request = kept.seq) INTO has_body;
+        END IF;
+        seqs := seqs || kept.seq;
+
+        INSERT INTO attempt
+        SELECT
+            kept.seq, ordinality, upstream, upstream_model, private, started_at, upstream_request_id, duration_ms,
+            status, outcome, error_code, error,
+            CASE WHEN has_body OR strpos(changes, '.') = 0 THEN changes ELSE without_content(changes) END,
+            resumed_at, prompt_tokens, cost
+        FROM jsonb_populate_recordset(NULL::attempt, item -> 'attempts') WITH ORDINALITY
+        ON CONFLICT (request, number) DO UPDATE SET
+            upstream_request_id = excluded.upstream_request_id, duration_ms = excluded.duration_ms,
+            status = excluded.status, outcome = excluded.outcome, error_code = excluded.error_code,
+            error = excluded.error, changes = excluded.changes, resumed_at = excluded.resumed_at,
+            prompt_tokens = excluded.prompt_tokens, cost = excluded.cost;
+        IF has_body AND item ? 'reply' THEN
+            INSERT INTO reply VALUES (kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'))
+            ON CONFLICT DO NOTHING;
+        END IF;
+        IF has_body AND item ? 'error_details' THEN
+            INSERT INTO error_detail SELECT kept.seq, key::integer, value FROM jsonb_each_text(item -> 'error_details')
+            ON CONFLICT DO NOTHING;
+        END IF;
+        IF item ? 'proof' THEN  -- the salts are written once, so that an erasure's deletion of them holds
+            INSERT INTO request_proof SELECT kept.seq, sender_salt, content_salt, sender, content, version, tag
+            FROM jsonb_populate_record(NULL::request_proof, item -> 'proof')
+            ON CONFLICT (request) DO UPDATE SET
+                sender = excluded.sender, content = excluded.content, version = excluded.version, tag = excluded.tag;
+            conversations := array_append(conversations, kept.conversation_id);
+        END IF;
+        IF coalesce(sent.cost, 0) <> coalesce(kept.cost, 0) THEN
+            charges := charges || charges_of(kept, coalesce(sent.cost, 0) - coalesce(kept.cost, 0));
+        END IF;
+    END LOOP;
+
+    IF new_events <> '[]' THEN
+        FOR item IN SELECT jsonb_array_elements(new_events) LOOP
+            INSERT INTO event (at, node, kind, detail, fingerprint) VALUES (
+                (item ->> 0)::timestamptz, node_name, item ->> 1, item ->> 2,
+                sha256(convert_to(run_id || item::text, 'UTF8'))
+            ) ON CONFLICT DO NOTHING;
+            IF FOUND AND item ->> 3 IS NOT NULL THEN
+                INSERT INTO event_tag VALUES (currval('event_id_seq'), (item ->> 3)::bytea);
+            END IF;
+        END LOOP;
+    END IF;
+    IF cardinality(charges) > 0 THEN
+        PERFORM add_spend(charges);
+    END IF;
+END $$;
