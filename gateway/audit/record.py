@@ -11,6 +11,7 @@ from gateway.audit.body import Body
 from gateway.core.account import Account
 from gateway.core.errors import Outcome
 from gateway.core.jsonio import dumps, loads
+from gateway.core.usage import Usage
 
 if TYPE_CHECKING:
     from gateway.audit.seal.proving import Notes
@@ -90,6 +91,7 @@ class AttemptRecord(Struct, eq=False):
     # While it runs, these two are an estimate for the prompt, which is what counts if the gateway dies.
     prompt_tokens: Column[int | None] = None
     cost: Column[float | None] = None
+    usage: Usage | None = None  # once it has ended; for traces, and not stored
 
 
 class Record(Struct, eq=False):

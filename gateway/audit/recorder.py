@@ -199,6 +199,7 @@ class AttemptRecorder:
         record = self.request.record
         self._row.prompt_tokens, self._row.cost = usage.prompt if usage else None, cost
         if usage:
+            self._row.usage = usage
             self.request.note_usage(usage)
         if cost is not None:
             record.cost = (record.cost or 0) + cost

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from gateway.core.choices import ChoiceForm
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import too_large
 from gateway.core.jsonio import Json, dumps
 
 ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier"))
@@ -65,7 +65,7 @@ class Accumulator:
         self.content_chunks += len(texts)
         self._room -= len(text) + _FRAGMENT_BYTES * len(texts)  # a dialect may keep each one
         if self._room < 0:
-            raise _too_large()
+            raise too_large()
 
     def reply(self) -> Json:
         choices = [_joined(self._choices[index]) for index in sorted(self._choices)]
@@ -78,7 +78,7 @@ class Accumulator:
 
     def _check_room(self) -> None:
         if self._room < 0:
-            raise _too_large()
+            raise too_large()
 
     def _merge(self, whole: Json, part: Json) -> None:
         for name, value in part.items():
@@ -108,10 +108,6 @@ class Accumulator:
                 whole[name] = value
                 if kind is str and value != current:
                     self._room -= len(value)
-
-
-def _too_large() -> UpstreamError:
-    return UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
 
 
 def _is_numbered(call: Any) -> bool:

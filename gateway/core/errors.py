@@ -127,6 +127,7 @@ class UpstreamError(Exception):
         param: str | None = None,
         retry_after: float | None = None,
         repeatable: bool = True,
+        resumable: bool = True,
         repair: Repair | None = None,
     ) -> None:
         super().__init__(f"{message}: {detail}" if detail else message)
@@ -139,7 +140,12 @@ class UpstreamError(Exception):
         self.retry_after = retry_after
         # False where the call may have started paid work, so that it is never sent to this upstream again.
         self.repeatable = repeatable
+        self.resumable = resumable  # False where no other attempt can finish a stream that this has ended
         self.repair = repair
         self.verbatim: VerbatimError | None = None
         self.lacks_route = False  # the upstream does not offer this kind of call
         self.is_verdict = False  # of a content filter, which no other attempt may get round
+
+
+def too_large(what: str = "a reply") -> UpstreamError:
+    return UpstreamError(Fault.BAD_REPLY, f"sent {what} larger than limits.max_body_mb", resumable=False)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import too_large
 from gateway.core.jsonio import dumps
 
 DONE = b"data: [DONE]\n\n"
@@ -49,7 +49,7 @@ class SseDecoder:
     def _keep(self, data: bytes) -> None:
         self._unfinished += data
         if len(self._unfinished) > self._max_bytes:
-            raise UpstreamError(Fault.BAD_REPLY, "sent an event larger than limits.max_body_mb")
+            raise too_large("an event")
 
     def _with_plain_newlines(self, data: bytes) -> bytes:
         if not data:

@@ -1,5 +1,6 @@
 """Turns an upstream's chunks into a well-formed OpenAI stream."""
 
+from gateway.core import tool_names
 from gateway.core.accumulate import ENVELOPE, Accumulator
 from gateway.core.choices import ChoiceForm
 from gateway.core.chunks import Chunk, ParsedChunk, TextShape
@@ -34,6 +35,7 @@ class ChunkStream:
         self.expected_choices = 1
         self.repetition: Repetition | None = None  # what the answer has to start with, and the client must not get
         self.tagged_reasoning: TaggedReasoning | None = None  # for an only choice, until its answer proper begins
+        self.tool_names: dict[str, str] | None = None  # the client's, by those that the upstream was given
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, ParsedChunk] = {}
         self._extras: Json = {}  # unknown fields of chunks without choices, which travel with the next chunk
@@ -59,13 +61,16 @@ class ChunkStream:
         """Take a chunk. `payload` is its JSON as it came, if unchanged, and `frame` the whole SSE event."""
         self._shape = None
         is_repeatable = frame is not None and not self.repetition and not self._extras and not data.get("usage")
+        chunk = None
         try:
             chunk = self._normalise(data, payload)
             if chunk is None:
                 return
             self.accumulator.add(data)
         except MALFORMED:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a chunk that is not in OpenAI's format") from None
+            # If a part of it was accumulated, the reply so far is no longer what the client has.
+            problem = "sent a chunk that is not in OpenAI's format"
+            raise UpstreamError(Fault.BAD_REPLY, problem, resumable=chunk is None) from None
         self.ready.append(chunk)
         is_plain = self.has_content and not self._finishes and not self.tagged_reasoning
         if frame and is_repeatable and self._learning_tries and is_plain:
@@ -164,6 +169,9 @@ class ChunkStream:
             normalise_message(delta)
             tagged.move(delta, is_last=bool(choice.get("finish_reason")))
             self.tagged_reasoning = None if tagged.is_over else tagged
+            changed = True
+        if self.tool_names and choice.get("delta"):
+            tool_names.restore([choice["delta"]], self.tool_names)
             changed = True
         if self.repetition and choice.get(self.form.delta_field) is not None:
             normalise_message(self.form.delta_of(choice))

@@ -11,15 +11,18 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
+from urllib.request import getproxies
 
 import aiohttp
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
+from yarl import URL
 
 from gateway import __version__
 from gateway.config.schema import Model, is_loopback_url
 from gateway.core.errors import Fault, UpstreamError, UserError
 from gateway.local.settings import GgufSettings
+from gateway.upstreams.http import proxy_for
 
 # Told the phase (waiting, downloading or verifying), the bytes done, and the total where it is known.
 Progress = Callable[[str, int, int | None], None]
@@ -116,9 +119,12 @@ class ModelFile:
         if kept:
             headers["Range"] = f"bytes={kept}-"
         self._progress("downloading", kept, None)
+        is_remote = not is_loopback_url(url)
         try:
+            # aiohttp reads the other variables itself, anew for each redirect.
+            proxy = proxy_for(URL(url)) if is_remote and "all" in getproxies() else None
             async with (
-                aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=not is_loopback_url(url)) as session,
+                aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=is_remote, proxy=proxy) as session,
                 session.get(url, headers=headers) as response,
             ):
                 if response.status == 200:

@@ -13,8 +13,11 @@ from gateway.routing.splice import Delivered
 _MAX_PAUSE_SECONDS = 5
 _FIRST_BACKOFF_SECONDS = 0.2
 _MAX_RESUMPTIONS = 3
-# A cut, a stall, a crash or a server's error. The others say that something is wrong with the answer or the request.
-_BREAKS = (Fault.RESET, Fault.TIMEOUT, Fault.LAUNCH, Fault.SERVER_ERROR, Fault.UNAVAILABLE, Fault.RATE_LIMITED)
+# A cut, a stall, a garbled event, a crash or a server's error. The others say that something is wrong with the request.
+_BREAKS = (
+    Fault.RESET, Fault.TIMEOUT, Fault.BAD_REPLY, Fault.LAUNCH, Fault.SERVER_ERROR, Fault.UNAVAILABLE,
+    Fault.RATE_LIMITED,
+)  # fmt: skip
 
 
 class Failure(NamedTuple):
@@ -32,6 +35,7 @@ class Step(Enum):
     REPAIR = auto()  # the same upstream again, with the error's repair; this uses no retry
     RETRY = auto()  # the same upstream again, after a pause
     NEXT = auto()
+    NEXT_PRIVATE = auto()  # from now on only private upstreams, and none of this one's type
     RESUME = auto()  # the client's stream goes on with another attempt
     GIVE_UP = auto()
 
@@ -67,7 +71,10 @@ def decide(failure: Failure, history: History, routing: Routing) -> Decision:
             step = Step.NEXT
         case Fault.UNAUTHORIZED | Fault.FORBIDDEN | Fault.NOT_FOUND | Fault.CONTEXT | Fault.UNSUPPORTED:
             step = Step.NEXT
-        case Fault.BAD_REQUEST | Fault.OVERLOADED:
+        case Fault.BAD_REQUEST:
+            # It may be about this server's own rules, but a guess is no reason to send a prompt outside.
+            step = Step.GIVE_UP if error.is_verdict else Step.NEXT_PRIVATE
+        case Fault.OVERLOADED:
             step = Step.GIVE_UP
         case _:
             assert_never(error.fault)
@@ -75,7 +82,7 @@ def decide(failure: Failure, history: History, routing: Routing) -> Decision:
 
     resumptions = sum(decision.step is Step.RESUME for _, decision in history)
     if failure.is_committed:
-        is_break = error.fault in _BREAKS and not error.is_verdict
+        is_break = error.fault in _BREAKS and error.resumable and not error.is_verdict
         can_resume = failure.delivered and is_break and routing.resume != "never"
         step = Step.RESUME if can_resume and resumptions < _MAX_RESUMPTIONS else Step.GIVE_UP
         is_done_here = bool(rest) or not error.repeatable or tries > routing.retries
@@ -100,6 +107,11 @@ def repairs_for(target: Target, history: History) -> dict[str, Any]:
 def breaks_in(history: History) -> list[Failure]:
     """The failures that came after content had reached the client."""
     return [failure for failure, _ in history if failure.is_committed]
+
+
+def first_refusal_in(history: History) -> Failure | None:
+    """The refusal that the client gets if none of the private upstreams that were asked after it answers."""
+    return next((failure for failure, decision in history if decision.step is Step.NEXT_PRIVATE), None)
 
 
 def error_on_giving_up(failure: Failure) -> ApiError:

@@ -16,6 +16,7 @@ from gateway.routing.failures import (
     decide,
     error_on_giving_up,
     error_when_none_is_left,
+    first_refusal_in,
     repairs_for,
 )
 from gateway.routing.policy import Candidate
@@ -52,11 +53,15 @@ async def relay(
                 raise error_on_giving_up(result)
             if decision.is_done_here:
                 selection.exclude(result.target)
+            if decision.step is Step.NEXT_PRIVATE:
+                selection.keep_private(but_not=assignment.candidate.upstream.type)
             if decision.step is Step.RESUME and result.delivered:
                 resumption = Resumption(call, result.delivered, assignment.candidate, routing)
-                selection.prefer(*resumption.ranks([failure.target for failure in breaks_in(history)]))
+                selection.prefer(*resumption.ranks(breaks_in(history)))
             recorder.save()
             await _pause(result, decision)
+        if refusal := first_refusal_in(history):
+            raise error_on_giving_up(refusal)
         raise selection.refusal(error_when_none_is_left(call.model, history))
     except ApiError:
         # Whatever kept a broken stream from going on, the client's news is that it broke.

@@ -1,14 +1,16 @@
 """Whether a broken stream can go on, at which upstreams, and in which of two ways. See docs/guides/resuming.md."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.config.schema import Routing
 from gateway.core.call import Call
+from gateway.core.errors import Fault
 from gateway.core.jsonio import Json
 from gateway.routing.backend import Member
+from gateway.routing.failures import Failure
 from gateway.routing.model_settings import apply_settings
-from gateway.routing.policy import Candidate, Target
+from gateway.routing.policy import Candidate
 from gateway.routing.splice import Delivered, Splice, needs_prefill, token_limits
 
 # Each of these shapes the answer from its first token on, or makes it something other than one text.
@@ -27,11 +29,16 @@ class Resumption:
     broken: Candidate
     routing: Routing
 
-    def ranks(self, broken_targets: Container[Target]) -> list[Callable[[Member], bool]]:
-        """Tests for the upstreams to try, in order: those that continue, those that start again, those that broke."""
+    def ranks(self, breaks: list[Failure]) -> list[Callable[[Member], bool]]:
+        """Tests for the upstreams to try, in order: those that continue, those that start again, those that broke.
+
+        One that stalled is not asked again, since the client would wait as long once more.
+        """
+        broken = {failure.target.upstream for failure in breaks}
+        stalled = {failure.target.upstream for failure in breaks if failure.error.fault is Fault.TIMEOUT}
 
         def is_untried(member: Member) -> bool:
-            return member.candidate.target not in broken_targets
+            return member.candidate.upstream.name not in broken
 
         def is_usable(member: Member) -> bool:
             return self._is_allowed(member.candidate) and (self._continues_at(member) or self._may_repeat_at(member))
@@ -39,7 +46,7 @@ class Resumption:
         return [
             lambda member: is_untried(member) and is_usable(member) and self._continues_at(member),
             lambda member: is_untried(member) and is_usable(member),
-            is_usable,
+            lambda member: member.candidate.upstream.name not in stalled and is_usable(member),
         ]
 
     def splice_at(self, member: Member, max_bytes: int) -> Splice:

@@ -30,6 +30,7 @@ class Selection:
         self._features = call.operation.features(call.body)
         self._tried: set[Target] = set()
         self._excluded: set[Target] = set()
+        self._refusing_types: tuple[str, ...] = ()
         self._last_resort: Target | None = None
         self._ranks: tuple[Callable[[Member], bool] | None, ...] = (None,)
         # Of the search for the next attempt's slot.
@@ -59,6 +60,10 @@ class Selection:
 
     def exclude(self, target: Target) -> None:
         self._excluded.add(target)
+
+    def keep_private(self, but_not: str) -> None:
+        """From now on use only private upstreams, and none of the type `but_not`."""
+        self._refusing_types += (but_not,)
 
     def prefer(self, *ranks: Callable[[Member], bool]) -> None:
         """From now on use only members that pass one of these tests, and all that pass an earlier one first."""
@@ -116,6 +121,8 @@ class Selection:
 
     def _suits(self, member: Member) -> bool:
         call, (candidate, backend) = self._call, member
+        if self._refusing_types and (not candidate.upstream.private or candidate.upstream.type in self._refusing_types):
+            return False
         features = self._features
         if changes_requests(candidate):
             features = call.operation.features(apply_settings(call, candidate)[0])

@@ -49,6 +49,8 @@ def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> 
             "gen_ai.request.model": model,
             "gateway.request.id": record.id,
             "gateway.upstream": upstream,
+            "gateway.key": record.key_name,
+            "gateway.team": record.team,
         }
 
     name = f"{operation} {record.model}" if record.model else operation
@@ -74,7 +76,6 @@ def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> 
 
 
 def _of_request(record: Record) -> dict[str, Any]:
-    """Tokens are counted here alone, so that a sum over a trace's spans is right."""
     first_chunk = record.first_token_ms if record.stream else None
     return {
         "gen_ai.request.stream": record.stream,
@@ -82,23 +83,23 @@ def _of_request(record: Record) -> dict[str, Any]:
         "gen_ai.response.model": record.upstream_model if record.outcome == "ok" else None,
         "gen_ai.response.finish_reasons": [record.finish_reason] if record.finish_reason else None,
         "gen_ai.response.time_to_first_chunk": first_chunk and first_chunk / 1000,
-        "gen_ai.usage.input_tokens": record.prompt_tokens,
-        "gen_ai.usage.output_tokens": record.completion_tokens,
-        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
         "http.route": record.endpoint,
         "http.response.status_code": record.status,
         "gateway.outcome": record.outcome,
-        "gateway.key": record.key_name,
-        "gateway.team": record.team,
         "gateway.cost": record.cost,
-        "gateway.usage_estimated": record.usage_estimated,
         "gateway.queue_ms": record.queue_ms,
         "gateway.guards": sorted({finding.guard for finding in record.findings}) or None,
     }
 
 
 def _of_attempt(attempt: AttemptRecord, number: int) -> dict[str, Any]:
+    """Tokens are counted here alone: the conventions put them on the call of a model, and collectors add them up."""
+    usage = attempt.usage
     return {
+        "gen_ai.usage.input_tokens": usage and usage.prompt,
+        "gen_ai.usage.output_tokens": usage and usage.completion,
+        "gen_ai.usage.cache_read.input_tokens": usage and usage.cached,
+        "gateway.usage_estimated": usage and usage.is_estimated,
         "http.response.status_code": attempt.status,
         "gateway.outcome": attempt.outcome,
         "gateway.attempt.number": number,

@@ -23,6 +23,8 @@ from gateway.upstreams.http_connection import BROKEN, HttpConnection, NotHttp, R
 # llama.cpp and uvicorn close a connection that has been idle for 5 s.
 _POOL_IDLE_SECONDS = 4
 _STALE_SECONDS = 1
+# Networks drop a connection that is silent for minutes, as one is while a model thinks. macOS has its own first name.
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
 
 class Target:
@@ -31,6 +33,8 @@ class Target:
     def __init__(self, method: str, url: URL, headers: Mapping[str, str], proxy: str | None) -> None:
         self.url = url
         self.has_body = method != "GET"
+        if proxy and not proxy.lower().startswith(("http://", "https://")):
+            raise UpstreamError(Fault.CONNECT, "could not be reached (the environment's proxy is not an HTTP proxy)")
         try:
             if url.scheme not in ("http", "https") or any("\r" in text or "\n" in text for text in headers.values()):
                 raise ValueError("not HTTP")
@@ -48,7 +52,7 @@ class Target:
 class Connections:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._connector = aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=_socket_with_keepalive)
         self._pools: defaultdict[tuple[str, str | None], _Pool] = defaultdict(_Pool)
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -130,6 +134,15 @@ class _Pool:
         self._is_sweep_due = bool(self._idle)
         if self._idle:
             asyncio.get_running_loop().call_later(_POOL_IDLE_SECONDS, self._sweep)
+
+
+def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
+    opened = socket.socket(*address[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return opened
 
 
 def _head_of(request: aiohttp.ClientRequest) -> bytes:

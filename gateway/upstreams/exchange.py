@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gateway.audit.recorder import AttemptRecorder
 from gateway.config.schema import Model, Timeouts
+from gateway.core import tool_names
 from gateway.core.alarm import Alarm
 from gateway.core.call import Call, text_of
 from gateway.core.choices import MESSAGE
@@ -81,6 +82,12 @@ class Deadline:
         self._is_paused = False
         due = self._loop.time() + self._timeouts.idle
         self._alarm.set(due if due < self._ends_at else self._ends_at)
+
+    def note_work(self) -> None:
+        """The upstream shows that it is at work on its answer, though it has nothing to send."""
+        if self._is_stream:
+            wait = self._timeouts.idle if self._has_content else self._timeouts.first_token
+            self._alarm.set(min(self._loop.time() + wait, self._ends_at))
 
     def _expire(self) -> None:
         if self._alarm.due >= self._ends_at:
@@ -158,6 +165,7 @@ class Exchange(Struct, eq=False):
             self._stream = self.call.operation.open_stream(self.public_name, request_id, self.body, self.max_bytes)
             if self._echo:
                 self._stream.repetition = self._echo()
+            self._stream.tool_names = self._original_tool_names()
         return self._stream
 
     @property
@@ -168,6 +176,11 @@ class Exchange(Struct, eq=False):
     @property
     def is_answered(self) -> bool:
         return self._reply is not None or self.has_every_finish
+
+    @property
+    def asked(self) -> Json:
+        """The request with the model's parameters, before any change by the adapter."""
+        return self.model.defaults | self.call.body | self.model.overrides
 
     def expect_echo(self) -> None:
         """For an upstream whose answer repeats the message that it continues. The client gets only what follows."""
@@ -196,6 +209,8 @@ class Exchange(Struct, eq=False):
         if self.deliver and not self.passed_on:
             self.stream.add_whole(reply)
             return
+        if names := self._original_tool_names():
+            tool_names.restore((choice["message"] for choice in reply["choices"]), names)
         if self._echo:
             for choice in reply["choices"]:
                 self._echo().cut({"delta": choice["message"], "finish_reason": "stop"})
@@ -286,6 +301,10 @@ class Exchange(Struct, eq=False):
         stream = self.stream
         is_judged = stream.is_finishing or stream.is_filtered
         return None if is_judged or stream.expected_choices > 1 else stream.accumulator.content_chunks
+
+    def _original_tool_names(self) -> dict[str, str] | None:
+        is_changed = tool_names.CHANGE in self.dropped and self.call.kind == "chat"
+        return tool_names.originals(self.asked) if is_changed else None
 
     def _count_held(self, chunks: list[Chunk]) -> None:
         self._held_bytes += sum(len(chunk.encode()) for chunk in chunks[self._held_chunks :]) * 8

@@ -15,7 +15,7 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.config.schema import Upstream, is_loopback_url
-from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status
+from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status, too_large
 from gateway.core.jsonio import as_text, dumps, is_deeper_than, loads_or_none
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import Connections, Target
@@ -183,7 +183,7 @@ async def read_body(response: Response, max_bytes: int, start: bytes = b"") -> b
             return b"".join(parts)
         parts.append(part)
         size += len(part)
-    raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+    raise too_large()
 
 
 async def read_error(response: Response) -> Any:
@@ -263,7 +263,8 @@ def retry_after_of(response: Response) -> float | None:
 
 def proxy_for(url: URL) -> str | None:
     """The proxy that the environment names for an address."""
-    proxy = urllib.request.getproxies().get(url.scheme)
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
     if proxy is None:
         return None
     # The standard library knows no networks in NO_PROXY. This is imported late because it is slow to load.

@@ -80,6 +80,7 @@ class OpenAi(Adapter):
 
     async def answer(self, exchange: Exchange) -> None:
         if exchange.call.operation.is_passthrough:
+            self.repairs.apply(exchange)
             await self.pass_through(exchange, self.prefix + exchange.call.operation.path)
             return
         apply_repair_for_turns(exchange)
@@ -151,7 +152,9 @@ class OpenAi(Adapter):
 
     async def refusal(self, response: Response, exchange: Exchange) -> UpstreamError:
         body = await read_error(response)
-        error = self.error(response.status, body, retry_after_of(response))
+        return self._with_repair(self.error(response.status, body, retry_after_of(response)), body, exchange)
+
+    def _with_repair(self, error: UpstreamError, body: Any, exchange: Exchange) -> UpstreamError:
         discount_quotation(error, body, exchange.body)
         if exchange.call.operation.is_passthrough:
             return error  # repairs are for the inner form
@@ -161,7 +164,7 @@ class OpenAi(Adapter):
         return error
 
     def _take_reply(self, reply: Json, exchange: Exchange) -> None:
-        self.raise_any_error(reply)
+        self.raise_any_error(reply, exchange)
         self.normalise(reply, exchange)
         try:
             if self.provider.overflows_silently and exchange.call.kind == "chat" and _is_empty(reply):
@@ -182,14 +185,16 @@ class OpenAi(Adapter):
         if self.provider.overflows_silently and not stream.has_content and not stream.usage:
             raise _silent_overflow()
 
-    def raise_any_error(self, data: Json, is_error: bool = False) -> None:
+    def raise_any_error(self, data: Json, exchange: Exchange, is_error: bool = False) -> None:
+        if "x_groq" in data and type(data["x_groq"]) is dict and data["x_groq"].get("error"):
+            data = data["x_groq"]  # why the stream ends early, in a chunk that may well have a finish reason
         if is_error or data.get("error") or data.get("object") == "error":
             fields = data["error"] if isinstance(data.get("error"), dict) else data
             code = str(fields.get("code"))
             status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else None
             error = self.error(status or _STATUS_OF_ERROR_TYPE.get(str(fields.get("type")), 500), data)
             error.message = "reported an error"
-            raise error
+            raise self._with_repair(error, data, exchange)
 
     def _take(self, exchange: Exchange, frames: list[bytes]) -> bool:
         """Add the chunks in `frames`, and say whether the stream has ended."""
@@ -205,7 +210,7 @@ class OpenAi(Adapter):
                 exchange.note_end_marker()
                 return True
             chunk = parse_object(event.data)
-            self.raise_any_error(chunk, event.name == "error")
+            self.raise_any_error(chunk, exchange, event.name == "error")
             if self.normalise(chunk, exchange) or b"\n" in event.data:
                 stream.add(chunk)
             else:

@@ -1,6 +1,7 @@
 """Makes the calls whose reply is passed on in the upstream's own format: reranking, audio, images and infill."""
 
 import asyncio
+import base64
 import re
 from typing import Any
 
@@ -22,6 +23,7 @@ _NO_ROUTE_STATUSES = (404, 405, 501)
 # LM Studio says the first with status 200, and vLLM the second with 400.
 _NO_ROUTE = re.compile(r"unexpected endpoint|the model does not support", re.IGNORECASE)
 _UNREADABLE_AUDIO = ("failed to read audio", "failed to read WAV", "FFmpeg conversion failed")  # whisper-server's words
+_AUDIO_TYPES = {"mp3": "audio/mpeg", **{name: f"audio/{name}" for name in ("opus", "aac", "flac", "wav", "pcm")}}
 _SAFE_HEADER = re.compile(r"[ -~]{1,200}")
 
 
@@ -69,7 +71,7 @@ async def _read_whole(adapter: OpenAi, response: Response, exchange: Exchange, o
     data = await read_body(response, exchange.max_bytes)
     arguments = data, exchange, operation
     if len(data) <= _MAX_ERROR_BYTES and type(reported := parse_json(data)) is dict:
-        adapter.raise_any_error(reported)  # whisper-server gives every error the status 200
+        adapter.raise_any_error(reported, exchange)  # whisper-server gives every error the status 200
     if operation.wants_text(exchange.body):
         _require_visible_end(response, "text")
     return await asyncio.to_thread(_reply_in, *arguments) if len(data) > _LARGE_BYTES else _reply_in(*arguments)
@@ -97,23 +99,37 @@ def _text_in(data: bytes) -> str:
 
 async def _pass_on_bytes(adapter: OpenAi, response: Response, exchange: Exchange, operation: Passthrough) -> Json:
     content_type = response.headers.get("Content-Type", UNKNOWN_TYPE)
-    if not _is_audio(content_type):
-        if type(reported := await read_error(response)) is dict:
-            adapter.raise_any_error(reported)
-        raise UpstreamError(Fault.BAD_REPLY, "sent something that is not audio")
-    _require_visible_end(response, "audio")
+    if _is_audio(content_type):
+        _require_visible_end(response, "audio")
+        data = await read_some(response)
+    else:
+        data = await _audio_in_json(adapter, response, exchange)
+        content_type = _AUDIO_TYPES.get(exchange.body.get("response_format") or "mp3", UNKNOWN_TYPE)
     digest = MediaDigest(content_type)
 
     def so_far() -> Json:
         return operation.read_reply(digest.description(), exchange.public_name, exchange.body, exchange.call.body)
 
-    while data := await read_some(response):
+    while data:
         digest.add(data)
         exchange.passed_on = so_far
         await exchange.pass_on(MediaBytes(data, content_type))
+        data = await read_some(response)
     if not digest.size:
         raise UpstreamError(Fault.BAD_REPLY, "sent no audio")
     return so_far()
+
+
+async def _audio_in_json(adapter: OpenAi, response: Response, exchange: Exchange) -> bytes:
+    """As Mistral sends it."""
+    is_json = media_type_in(response.headers.get("Content-Type", "")) == "application/json"
+    reply = _json_in(await read_body(response, exchange.max_bytes)) if is_json else await read_error(response)
+    if type(reply) is dict:
+        adapter.raise_any_error(reply, exchange)
+    try:
+        return base64.b64decode(reply["audio_data"], validate=True)
+    except MALFORMED:
+        raise UpstreamError(Fault.BAD_REPLY, "sent something that is not audio") from None
 
 
 def _require_visible_end(response: Response, what: str) -> None:

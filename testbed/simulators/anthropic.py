@@ -1,5 +1,6 @@
 """Anthropic's Messages API, built from its documentation. It refuses what that says the service refuses."""
 
+import asyncio
 import copy
 import hashlib
 import json
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from testbed.simulators.anthropic_limits import MODELS, faults_in_settings, faults_in_tools_and_format
 from testbed.simulators.common import (
     ANSWER,
     SeenRequest,
@@ -20,7 +22,6 @@ from testbed.simulators.common import (
 
 KEY = "sk-ant-simulated"
 OLD, NEW = "claude-haiku-4-5", "claude-opus-4-7"
-MAX_OUTPUT = {OLD: 8192, NEW: 64_000}
 ALIASES = {"claude-haiku-latest": OLD}  # which the list leaves out
 THOUGHT = "They ask about a place."
 SAMPLING = ("temperature", "top_p", "top_k")
@@ -40,6 +41,13 @@ def signature(thinking):
     return hashlib.sha256(thinking.encode()).hexdigest()
 
 
+def binding(body):
+    """What the newest models add to a signature."""
+    return (
+        "." + signature(json.dumps([body.get("system"), body.get("tools")])) if MODELS[body["model"]].is_newest else ""
+    )
+
+
 @dataclass
 class AnthropicSimulator:
     """It answers `text`, or calls the first tool unless the last turn has a result. `refusals` are used once each."""
@@ -52,6 +60,7 @@ class AnthropicSimulator:
     refusals: list = field(default_factory=list)
     # For each of the next streams: after how many events it breaks, and with which error event, if any.
     breaks: list = field(default_factory=list)
+    pings: int = 0  # a tenth of a second apart, at the start of a stream's thinking
     requests: list[SeenRequest] = field(default_factory=list)
 
     def app(self):
@@ -67,6 +76,8 @@ class AnthropicSimulator:
         try:
             if KEY not in (request.headers.get("x-api-key"), request.headers.get("Authorization", "")[7:]):
                 raise Refusal("invalid x-api-key", 401, "authentication_error")
+            if "Origin" in request.headers:
+                raise Refusal("CORS requests are not allowed for this Organization", 401, "authentication_error")
             if "anthropic-version" not in request.headers:
                 raise Refusal("anthropic-version: header is required")
             if self.refusals and request.method == "POST":
@@ -77,13 +88,13 @@ class AnthropicSimulator:
 
     async def _models(self, request):
         models = [
-            {"id": name, "type": "model", "display_name": name, "max_input_tokens": self.context} for name in MAX_OUTPUT
+            {"id": name, "type": "model", "display_name": name, "max_input_tokens": self.context} for name in MODELS
         ]
-        return web.json_response({"data": models, "has_more": False, "last_id": NEW})
+        return web.json_response({"data": models, "has_more": False, "last_id": models[-1]["id"]})
 
     async def _model(self, request):
         name = request.match_info["name"]
-        if name not in MAX_OUTPUT and name not in ALIASES:
+        if name not in MODELS and name not in ALIASES:
             raise Refusal(f"model: {name}", 404, "not_found_error")
         return web.json_response({"id": ALIASES.get(name, name), "type": "model", "display_name": name})
 
@@ -95,7 +106,7 @@ class AnthropicSimulator:
     async def _messages(self, request):
         body = await request.json()
         check_request(body, FIELDS, request.headers)
-        check_generation(body)
+        check_generation(body, request.headers["anthropic-version"])
         if count_tokens(body) > self.context:
             raise Refusal(f"prompt is too long: {count_tokens(body)} tokens > {self.context} maximum")
         message = self._message(body)
@@ -105,6 +116,9 @@ class AnthropicSimulator:
         response = await open_event_stream(request)
         for event in [*list(events_of(message))[:count], *([error] if error else [])]:
             await response.write(f"event: {event['type']}\ndata: {compact_json(event)}\n\n".encode())
+            for _ in range(self.pings if event.get("content_block", {}).get("type") == "thinking" else 0):
+                await asyncio.sleep(0.1)
+                await response.write(b'event: ping\ndata: {"type":"ping"}\n\n')
         if count is not None and not error:
             await drop_connection(request)
         return response
@@ -113,7 +127,9 @@ class AnthropicSimulator:
         last = body["messages"][-1]
         content, reason, sequence = copy.deepcopy(self.extra_blocks), "end_turn", None
         if thinks(body):
-            content.append({"type": "thinking", "thinking": THOUGHT, "signature": signature(THOUGHT)})
+            default = "omitted" if MODELS[body["model"]].is_new else "summarized"
+            shown = "" if body.get("thinking", {}).get("display", default) == "omitted" else THOUGHT
+            content.append({"type": "thinking", "thinking": shown, "signature": signature(shown) + binding(body)})
         has_result = any(block["type"] == "tool_result" for block in blocks_of(last))
         if body.get("tools") and body.get("tool_choice") != {"type": "none"} and not has_result:
             name = body.get("tool_choice", {}).get("name") or body["tools"][0]["name"]
@@ -147,7 +163,9 @@ def blocks_of(message):
 
 
 def thinks(body):
-    return body.get("thinking", {}).get("type") in ("enabled", "adaptive")
+    if "thinking" not in body:
+        return MODELS[body["model"]].thinks_unasked
+    return body["thinking"].get("type") in ("enabled", "adaptive")
 
 
 def count_tokens(body):
@@ -158,7 +176,7 @@ def check_request(body, fields, headers):
     allowed = fields | ({"context_management"} if BETA in headers.get("anthropic-beta", "").split(",") else set())
     for name in body.keys() - allowed:
         raise Refusal(f"{name}: Extra inputs are not permitted")
-    if body["model"] not in MAX_OUTPUT:
+    if body["model"] not in MODELS:
         raise Refusal(f"model: {body['model']}", 404, "not_found_error")
     unanswered = []
     ids = [block["id"] for message in body["messages"] for block in blocks_of(message) if block["type"] == "tool_use"]
@@ -169,48 +187,56 @@ def check_request(body, fields, headers):
         if message.keys() != {"role", "content"} or message["role"] not in ("user", "assistant") or not blocks:
             raise Refusal(f"{where}: needs a role of user or assistant, non-empty content and nothing else")
         for block in blocks:
-            check_block(block, where)
+            check_block(block, where, binding(body))
         if sorted(block.get("tool_use_id", "") for block in blocks[: len(unanswered)]) != sorted(unanswered):
             raise Refusal(f"{where}: `tool_use` ids were found without `tool_result` blocks immediately after")
         unanswered = [block["id"] for block in blocks if block["type"] == "tool_use"]
     for tool in body.get("tools", ()):
         if "type" not in tool and tool["input_schema"].get("type") != "object":
             raise Refusal("tools.0.custom.input_schema.type: Field required")
+    for fault in faults_in_tools_and_format(body):
+        raise Refusal(fault)
+    if (marks := json.dumps(body).count('"cache_control": {')) > 4:
+        raise Refusal(f"A maximum of 4 blocks with cache_control may be provided. Found {marks}.")
 
 
-def check_block(block, where):
+def check_block(block, where, bound_to):
     kind = block["type"]
     if kind not in BLOCKS:
         raise Refusal(f"{where}: Input tag '{kind}' found using 'type' does not match any of the expected tags")
     if kind == "text" and not block["text"].strip():
         raise Refusal("messages: text content blocks must contain non-whitespace text")
-    if kind == "thinking" and block.get("signature") != signature(block["thinking"]):
+    if kind == "thinking" and not block.get("signature", "").startswith(signature(block["thinking"])):
         raise Refusal(f"{where}.content.0: Invalid `signature` in `thinking` block")
+    if kind == "thinking" and "." in block["signature"] and not block["signature"].endswith(bound_to):
+        raise Refusal(f"{where}.content.0: The `thinking` block is bound to a different conversation.")
+    if kind == "image" and not re.fullmatch(
+        "image/(jpeg|png|gif|webp)", block["source"].get("media_type", "image/png")
+    ):
+        raise Refusal(f"{where}.content.0.image.source.base64.media_type: Input should be 'image/jpeg' or another")
     if kind == "tool_use" and not (re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]) and isinstance(block["input"], dict)):
         raise Refusal(f"{where}.content.0.tool_use.id: String should match pattern '^[a-zA-Z0-9_-]+$'")
 
 
-def check_generation(body):
-    model, last, thinking = body["model"], body["messages"][-1], body.get("thinking", {})
+def check_generation(body, version):
+    model, last, thinking = MODELS[body["model"]], body["messages"][-1], body.get("thinking", {})
     if "max_tokens" not in body:
         raise Refusal("max_tokens: Field required")
-    if body["max_tokens"] > MAX_OUTPUT[model]:
-        raise Refusal(f"max_tokens: {body['max_tokens']} > {MAX_OUTPUT[model]}, which is the maximum allowed")
-    for name in body.keys() & SAMPLING if model == NEW else ():
-        raise Refusal(f"`{name}` is deprecated for this model.")
-    if not 0 <= body.get("temperature", 0) <= 1 or ("temperature" in body and ("top_p" in body or thinks(body))):
+    if body["max_tokens"] > model.max_output:
+        raise Refusal(f"max_tokens: {body['max_tokens']} > {model.max_output}, which is the maximum allowed")
+    for fault in faults_in_settings(body, version):
+        raise Refusal(fault)
+    temperature = body.get("temperature", 1)
+    if not 0 <= temperature <= 1 or body.keys() >= {"temperature", "top_p"} or (temperature != 1 and thinks(body)):
         raise Refusal("`temperature` has the range 0..1, and cannot be given with `top_p` or thinking")
-    if thinks(body) and thinking["type"] != ("adaptive" if model == NEW else "enabled"):
-        raise Refusal(f'"thinking.type.{thinking["type"]}" is not supported for this model.')
+    if "top_k" in body and thinks(body):
+        raise Refusal("`top_k` must be unset when thinking is enabled.")
     if thinking.get("type") == "enabled":
         check_budgeted_thinking(body)
-    if last["role"] == "assistant" and (model == NEW or thinks(body)):
+    if last["role"] == "assistant" and (not model.prefills or thinks(body)):
         raise Refusal("This model does not support assistant message prefill.")
     if last["role"] == "assistant" and blocks_of(last)[-1]["text"][-1].isspace():
         raise Refusal("messages: final assistant content cannot end with trailing whitespace")
-    schema = body.get("output_config", {}).get("format", {}).get("schema", {})
-    if schema.get("type") == "object" and schema.get("additionalProperties") is not False:
-        raise Refusal("output_config.format.schema: For 'object' type, 'additionalProperties' must be set to false")
 
 
 def check_budgeted_thinking(body):

@@ -19,6 +19,8 @@ class OllamaSimulator:
     ending: dict[str, Any] | None = field(
         default_factory=lambda: {"done": True, "done_reason": "stop", "prompt_eval_count": 9, "eval_count": 7}
     )
+    efforts: list[str] | None = None  # the only ones that its chat template takes
+    context: int = 2**20  # characters
     requests: list[SeenRequest] = field(default_factory=list)
 
     def app(self) -> web.Application:
@@ -60,6 +62,18 @@ class OllamaSimulator:
         for name, capability in (("tools", "tools"), ("think", "thinking"), ("suffix", "insert")):
             if body.get(name) and capability not in self.capabilities:
                 return web.json_response({"error": f'"{body["model"]}" does not support {capability}'}, status=400)
+
+        think = body.get("think")
+        if type(think) is str and think not in ("low", "medium", "high", *["max"] * (self.version >= "0.30")):
+            return web.json_response({"error": f'invalid think value: "{think}"'}, status=400)
+        if type(think) is str and self.efforts and think not in self.efforts:
+            words = f"Unexpected reasoning effort {think}. Supported types are {', '.join(self.efforts)}."
+            return web.json_response({"error": words}, status=500)
+        if len(compact_json(body)) > self.context:
+            overflow = {"code": 400, "message": "request exceeds the available context size"}
+            words = compact_json({"error": overflow | {"type": "exceed_context_size_error"}})
+            earlier_words = "the input length exceeds the context length"
+            return web.json_response({"error": words if self.version >= "0.30" else earlier_words}, status=400)
 
         def event(message: dict[str, Any]) -> dict[str, Any]:
             message = {"role": "assistant", "content": ""} | message

@@ -3,6 +3,7 @@
 It calls the first tool until a result comes, and otherwise says `ANSWER`. The model `thinker` reasons first.
 """
 
+import base64
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from testbed.simulators.providers_rules import PLAIN_MODEL, REASONING_MODEL, SIG
 
 KEY = "sk-simulated"
 CONTEXT = 4096
+SPEECH = b"ID3 spoken words"
 THOUGHT = "France has one capital."
 BASE_PATHS = {
     **dict.fromkeys(("vllm", "sglang", "lmstudio", "openai", "mistral", "xai"), "/v1"),
@@ -48,6 +50,9 @@ class ProviderSimulator:
         app.router.add_get(f"{BASE_PATHS[self.name]}/models", self._models)
         if self.name == "deepseek":
             app.router.add_post("/beta/chat/completions", self._chat)
+        if self.name == "mistral":
+            app.router.add_post("/v1/embeddings", self._embeddings)
+            app.router.add_post("/v1/audio/speech", self._speech)
         if self.name == "lmstudio":
             app.router.add_get("/api/v1/models", self._loaded_models)
         return app
@@ -72,12 +77,30 @@ class ProviderSimulator:
         model = {"key": REASONING_MODEL, "max_context_length": 131072, "loaded_instances": [instance]}
         return web.json_response({"models": [model]})
 
+    async def _embeddings(self, request):
+        body = await request.json()
+        rules.check_mistral_fields(body, "output_dimension", "encoding_format")
+        vector = [0.5] * body.get("output_dimension", 8)
+        return web.json_response({"data": [{"embedding": vector}], "usage": {"prompt_tokens": 1}})
+
+    async def _speech(self, request):
+        rules.check_mistral_fields(await request.json(), "voice_id", "response_format")
+        return web.json_response({"audio_data": base64.b64encode(SPEECH).decode()})
+
     async def _chat(self, request):
         body = await request.json()
         if body["model"] not in _MODELS:
             raise rules.UNKNOWN_MODEL.get(self.name, rules.nested(404, "It does not exist.", code="model_not_found"))
-        if check := rules.CHECKS.get(self.name):
-            check(body)
+        rules.check_tool_names(self.name, body)
+        try:
+            if check := rules.CHECKS.get(self.name):
+                check(body)
+        except Refusal as refusal:
+            if self.name != "sglang" or not body.get("stream"):
+                raise
+            response = await open_event_stream(request)  # its template's error comes after the 200
+            await response.write_eof(f"data: {compact_json(refusal.body)}\n\n".encode())
+            return response
         if self.name == "deepseek" and body["messages"][-1].get("prefix") and not request.path.startswith("/beta"):
             raise rules.nested(400, "prefix is only available when using beta api")
         if len(tokenize(compact_json(body["messages"]))) <= CONTEXT:

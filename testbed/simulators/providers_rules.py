@@ -7,6 +7,7 @@ SIGNATURE = "CiQB+/signed/thoughts==" * 8
 REASONING_MODEL = "thinker"
 PLAIN_MODEL = "plain"  # takes neither reasoning nor tools
 HIGHEST_LIMIT = 16384
+_SHORT_NAME = "[a-zA-Z0-9_-]{1,64}"
 
 
 class Refusal(Exception):
@@ -38,6 +39,29 @@ def _calls(body):
     return [call for message in body["messages"] for call in message.get("tool_calls") or ()]
 
 
+def _format(body):
+    return (body.get("response_format") or {}).get("type", "text")
+
+
+def check_tool_names(provider, body):
+    pattern, refusal = TOOL_NAMES.get(provider, (".*", None))
+    for each in [*body.get("tools", ()), *_calls(body)]:
+        if not re.fullmatch(pattern, name := each["function"]["name"]):
+            raise refusal(name)
+
+
+def _openai_tool_name(name):
+    fault = "string too long" if len(name) > 64 else "string does not match pattern"
+    return nested(400, f"Invalid 'tools[0].function.name': {fault}.", param="tools[0].function.name")
+
+
+def check_template(body):
+    """As Qwen3.8's chat template does, which a server hands the effort to."""
+    if (effort := body.get("reasoning_effort", "xhigh")) not in ("low", "medium", "xhigh"):
+        words = f"Unexpected reasoning effort {effort}. Supported types are xhigh (default), medium, and low."
+        raise nested(500, words, type="InternalServerError", code=500)
+
+
 def check_openai(body):
     for name in body.keys() & {"top_k", "continue_final_message", "add_generation_prompt", "guided_json"}:
         raise nested(400, f"Unrecognized request argument supplied: {name}")
@@ -52,6 +76,11 @@ def check_openai(body):
     if "max_tokens" in body:
         words = "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
         raise nested(400, f"Unsupported parameter: {words}", param="max_tokens", code="unsupported_parameter")
+    if (effort := body.get("reasoning_effort", "low")) not in ("none", "low", "medium", "high"):
+        words = (
+            f"does not support '{effort}' with this model. Supported values are: 'none', 'low', 'medium', and 'high'."
+        )
+        raise nested(400, f"Unsupported value: 'reasoning_effort' {words}", code="unsupported_value")
     if body.get("temperature", 1) != 1:
         words = f"does not support {body['temperature']} with this model. Only the default (1) value is supported."
         raise nested(400, f"Unsupported value: 'temperature' {words}", param="temperature", code="unsupported_value")
@@ -70,6 +99,8 @@ def check_groq(body):
             raise nested(400, f"{place}for 'role:assistant' the following must be satisfied{rule}")
     if body.get("tools") and body["model"] == PLAIN_MODEL:
         raise nested(400, "`tool calling` is not supported with this model")
+    if _format(body) == "json_schema" and body["model"] == PLAIN_MODEL:
+        raise nested(400, "This model does not support response format `json_schema`")
 
 
 _MISTRAL_FIELDS = {
@@ -96,8 +127,12 @@ def check_mistral(body):
         raise flat(400, words, order)
 
 
-def _check_mistral_schema(body):
-    places = [["body", name] for name in body.keys() - _MISTRAL_FIELDS]
+def check_mistral_fields(body, *known):
+    _check_mistral_schema({"messages": []} | body, {"messages", "model", "input", *known})
+
+
+def _check_mistral_schema(body, known=_MISTRAL_FIELDS):
+    places = [["body", name] for name in body.keys() - known]
     for position, message in _assistant_messages(body):
         extras = message.keys() - {"role", "content", "tool_calls", "prefix"}
         places += (["body", "messages", position, "assistant", name] for name in extras)
@@ -130,6 +165,11 @@ def check_deepseek(body):
         raise nested(400, "Failed to deserialize the JSON body: messages[0].role: unknown variant `developer`")
     if body.get("tools") and any("reasoning_content" not in message for _, message in _assistant_messages(body)):
         raise nested(400, "The `reasoning_content` in the thinking mode must be passed back to the API.")
+    if _format(body) == "json_schema":
+        raise nested(400, "This response_format type is unavailable now")
+    is_thinking = body["model"] == REASONING_MODEL and body.get("thinking") != {"type": "disabled"}
+    if is_thinking and body.get("tool_choice", "auto") not in ("auto", "none"):
+        raise nested(400, "Thinking mode does not support this tool_choice")
 
 
 def check_xai(body):
@@ -137,9 +177,12 @@ def check_xai(body):
         raise grok("Argument not supported on this model: stop")
     if body["model"] == REASONING_MODEL and "presence_penalty" in body:
         raise grok(f"Model {body['model']} does not support parameter presencePenalty.")
+    if body["model"] == REASONING_MODEL and "frequency_penalty" in body:
+        raise grok(f"Model {body['model']} does not support parameter frequencyPenalty.")
 
 
 def check_vllm(body):
+    check_template(body)
     if body.get("continue_final_message") and body.get("add_generation_prompt", True):
         raise nested(400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
     if body.get("tools") and body["model"] == PLAIN_MODEL:
@@ -149,6 +192,9 @@ def check_vllm(body):
 def check_openrouter(body):
     if body.get("tools") and body["model"] == PLAIN_MODEL:
         raise nested(404, "No endpoints found that support tool use.", code=404)
+    lacking = {PLAIN_MODEL: "response_format", REASONING_MODEL: "temperature"}[body["model"]]
+    if lacking in body and body.get("provider", {}).get("require_parameters"):  # otherwise it is ignored
+        raise nested(404, "No endpoints found that can handle the requested parameters.", code=404)
 
 
 CHECKS = {
@@ -159,8 +205,16 @@ CHECKS = {
     "mistral": check_mistral,
     "openai": check_openai,
     "openrouter": check_openrouter,
+    "sglang": check_template,
     "vllm": check_vllm,
     "xai": check_xai,
+}
+TOOL_NAMES = {
+    **dict.fromkeys(("openai", "azure"), (_SHORT_NAME, _openai_tool_name)),
+    # Their words are not known.
+    **dict.fromkeys(("groq", "bedrock", "deepseek", "xai"), (_SHORT_NAME, lambda name: nested(400, "Bad tool."))),
+    "gemini": ("[a-zA-Z_][a-zA-Z0-9_.:-]{0,127}", lambda name: google(400, "name: Invalid function name.")),
+    "mistral": (_SHORT_NAME, lambda name: flat(400, f"Function name was {name} but must be a-z, A-Z, 0-9.")),
 }
 BAD_KEY = {
     "gemini": google(400, "Please pass a valid API key"),

@@ -32,6 +32,7 @@ def test_each_fault_leads_where_the_manual_says():
     manual = (ROOT / "docs/guides/routing.md").read_text()
     rows = [line.split("|") for line in manual.partition("What happens |")[2].partition("\n\n")[0].splitlines()[2:]]
     meanings = {"Retry": Step.RETRY, "The next": Step.NEXT, "Sent again": Step.REPAIR, "Returned": Step.GIVE_UP}
+    meanings["A private"] = Step.NEXT_PRIVATE
     seen, step = set(), None
     for _, _, codes, what_happens, _ in rows:
         step = next((step for words, step in meanings.items() if what_happens.strip().startswith(words)), step)
@@ -53,7 +54,8 @@ def test_retries_are_counted_for_each_upstream_and_their_pauses_double():
 
 def test_each_repair_is_tried_once_and_uses_no_retry():
     first, second = (failure(Fault.BAD_REQUEST, repair=Repair(name)) for name in "ab")
-    assert steps(first, second, failure(Fault.RESET), first) == [Step.REPAIR, Step.REPAIR, Step.RETRY, Step.GIVE_UP]
+    made = steps(first, second, failure(Fault.RESET), first)
+    assert made == [Step.REPAIR, Step.REPAIR, Step.RETRY, Step.NEXT_PRIVATE]
 
 
 def test_a_long_retry_after_moves_on_and_rests_the_upstream():

@@ -3,16 +3,19 @@
 import json
 import os
 import re
+import socket
 
 import pytest
 from yarl import URL
 
 from gateway.config.load import ConfigError
 from gateway.core import call_ids
+from gateway.core.errors import UpstreamError
 from gateway.core.normalise import normalise_usage
 from gateway.core.reasoning import TaggedReasoning
 from gateway.server.configuration import parse_config
 from gateway.upstreams import adapter_class
+from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.http import proxy_for
 from gateway.upstreams.providers.changes import StrictOrder
 from gateway.upstreams.providers.table import PROVIDERS
@@ -135,9 +138,26 @@ def test_usage_that_is_normalised_twice_counts_once():
         ("2001:db8::1", "https://[2001:db8::1]", True),
     ],
 )
-def test_proxy_variables(monkeypatch, no_proxy, url, is_direct):
+@pytest.mark.parametrize("variable", ["HTTPS_PROXY", "ALL_PROXY"])
+def test_proxy_variables(monkeypatch, variable, no_proxy, url, is_direct):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("HTTPS_PROXY", "me:pw@proxy.example:3128")
+    monkeypatch.setenv("ALL_PROXY", "general.example")
+    monkeypatch.setenv(variable, "me:pw@proxy.example:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert proxy_for(URL(url)) == (None if is_direct else "http://me:pw@proxy.example:3128")
+
+
+async def test_a_socks_proxy_is_named_as_the_cause():
+    with pytest.raises(UpstreamError, match="not an HTTP proxy"):
+        Target("GET", URL("http://127.0.0.1"), {}, "socks5://127.0.0.1:1080")
+
+
+async def test_connections_have_tcp_keepalive(scripted):
+    connections = Connections()
+    connection = await connections._connect(Target("GET", URL((await scripted()).url), {}, None), 5, fresh=True)
+    opened = connection.transport.get_extra_info("socket")
+    assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert opened.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 60
+    connection.close()
+    await connections.close(0)

@@ -1,16 +1,17 @@
 """Anthropic as an upstream. A Messages client's request and reply pass through; other dialects are translated."""
 
-import re
 from typing import Any
 from urllib.parse import quote
 
 from gateway.config.schema import Capabilities, Model, Upstream
-from gateway.core.errors import Fault, Repair, UpstreamError, VerbatimError
+from gateway.core.errors import Fault, UpstreamError, VerbatimError
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
+from gateway.upstreams.anthropic.models import Claude
+from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
 from gateway.upstreams.anthropic.reply import EventReader, refuse_discarded, whole_reply
-from gateway.upstreams.anthropic.request import is_before_4_6, loses_in_translation, pass_through, translate
+from gateway.upstreams.anthropic.request import loses_in_translation, pass_through, translate
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
@@ -22,35 +23,6 @@ _ROUTES = {"chat": "/v1/messages", "token_count": "/v1/messages/count_tokens"}
 _VERSION = {"anthropic-version": "2023-06-01"}  # under later ones, no model takes a temperature
 _ANSWER_SETTINGS = ("max_tokens", "stream", "temperature", "top_p", "top_k", "stop_sequences")
 _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
-_STATUS_OF_TYPE = {
-    "invalid_request_error": 400,
-    "authentication_error": 401,
-    "billing_error": 402,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-    "timeout_error": 504,
-    "overloaded_error": 529,
-}
-# By status and by words anywhere in the body. Not all of its 400s are the client's fault.
-_FAULTS = (
-    (400, "prompt is too long|exceed context limit", Fault.CONTEXT),
-    (400, "You have reached your specified|credit balance is too low", Fault.UNAUTHORIZED),
-    (400, "does not support.{0,200}prefill|must end with a user message", Fault.UNSUPPORTED),
-    (400, "tool_choice.{0,200}not supported", Fault.UNSUPPORTED),
-    (400, r"output_config\.format|output_format", Fault.UNSUPPORTED),
-    (413, "", Fault.UNSUPPORTED),
-    (429, "enforced_spend_limit_reached", Fault.UNAUTHORIZED),
-    (529, "", Fault.UNAVAILABLE),
-)
-_SAMPLING = ("temperature", "top_p", "top_k")
-_NOT_TAKEN = re.compile("deprecated|not supported|not permitted|may only be", re.IGNORECASE)
-_LENGTH_LIMIT = re.compile(r"max_tokens: \d+ > (\d+)")
-_MISSING_THINKING = re.compile("Expected `?thinking`? or|must start with a thinking block")
-_FOREIGN_THINKING = re.compile("bound to a different conversation|Invalid `?signature")
-# These hold for a model whatever the request, so they are remembered.
-_LASTING_REPAIRS = (*_SAMPLING, "max_tokens")
 
 
 class Anthropic(Adapter):
@@ -68,7 +40,7 @@ class Anthropic(Adapter):
         return {"x-api-key": api_key}
 
     def capabilities_of(self, model: Model) -> Capabilities:
-        return Capabilities(prefill=is_before_4_6(model.name))
+        return Capabilities(prefill=Claude(model.name).is_before_4_6)
 
     def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
         return min(features & {"n", "audio"}, default=None)
@@ -104,18 +76,21 @@ class Anthropic(Adapter):
             body = pass_through(original.body, exchange.model, self.config, exchange.dropped)
             if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here
                 body = {name: value for name, value in body.items() if name not in _ANSWER_SETTINGS}
-            _apply_repairs(body, exchange.repairs, exchange.dropped)
+            apply_repairs(body, exchange.repairs, exchange.dropped)
             headers = self._headers(dict(original.headers))
         else:
-            body = translate(exchange)
-            _apply_repairs(body, self._remembered.get(exchange.model.name, {}) | exchange.repairs, exchange.dropped)
+            repairs = self._remembered.get(exchange.model.name, {}) | exchange.repairs
+            body = translate(exchange, repairs)
+            apply_repairs(body, repairs, exchange.dropped)
             headers = self._headers({})
         async with await self.http.post(route, body, exchange, headers) as response:
             if response.status != 200:
                 error = self._error(response.status, await read_error(response), is_verbatim, retry_after_of(response))
-                error.repair = _repair_for(error, body, is_verbatim)
+                asked = original.body if original and is_verbatim else exchange.body
+                error.repair = repair_for(error, body, asked, is_verbatim)
                 raise error
-            self._remember(exchange)
+            if not is_verbatim:
+                self._remember(exchange)
             is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
             try:
                 if is_stream and exchange.call.operation.can_stream:
@@ -134,7 +109,7 @@ class Anthropic(Adapter):
         return _VERSION | sendable | operators
 
     def _remember(self, exchange: Exchange) -> None:
-        lasting = {name: value for name, value in exchange.repairs.items() if name in _LASTING_REPAIRS}
+        lasting = {name: value for name, value in exchange.repairs.items() if name in LASTING_REPAIRS}
         if lasting and len(self._remembered) < _MAX_REMEMBERED_MODELS:
             self._remembered.setdefault(exchange.model.name, {}).update(lasting)
 
@@ -172,12 +147,12 @@ class Anthropic(Adapter):
             reader.close()
 
     def _reported_error(self, body: Json, is_verbatim: bool) -> UpstreamError:
-        error = self._error(_STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim)
+        error = self._error(STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim)
         error.message = "reported an error"
         return error
 
     def _error(self, status: int, body: Any, is_verbatim: bool, retry_after: float | None = None) -> UpstreamError:
-        error = _classify(self.http.error(status, body, retry_after), body)
+        error = classify(self.http.error(status, body, retry_after), body)
         # What is said of the gateway's own account is not for its clients, who would take it for their key's fault.
         is_about_account = error.fault in (Fault.UNAUTHORIZED, Fault.FORBIDDEN)
         if (
@@ -189,40 +164,3 @@ class Anthropic(Adapter):
         ):
             error.verbatim = VerbatimError(status, body | {"error": body["error"] | {"message": error.detail or ""}})
         return error
-
-
-def _classify(error: UpstreamError, body: object) -> UpstreamError:
-    for status, words, fault in _FAULTS:
-        if error.status == status and re.search(words, str(body)):
-            error.fault = fault
-            break
-    return error
-
-
-def _repair_for(error: UpstreamError, sent: Json, is_clients_own: bool) -> Repair | None:
-    """A client that speaks Anthropic's API gets the refusal, unless it comes of the gateway's own changes."""
-    words = (error.detail or "") if error.status == 400 else ""
-    if "thinking" in sent and _MISSING_THINKING.search(words):  # the tool call under way is another model's
-        return Repair("thinking")
-    if is_clients_own:
-        return None
-    if limit := _LENGTH_LIMIT.search(words):
-        return Repair("max_tokens", int(limit[1]))
-    if _FOREIGN_THINKING.search(words):
-        return Repair("messages.thinking_blocks")
-    if _NOT_TAKEN.search(words):
-        return next((Repair(name) for name in (*_SAMPLING, "thinking") if name in sent and name in words), None)
-    return None
-
-
-def _apply_repairs(body: Json, repairs: Json, dropped: list[str]) -> None:
-    for name in (*_SAMPLING, "thinking"):
-        if name in repairs and body.pop(name, None) is not None:
-            dropped.append(name)
-    if (limit := repairs.get("max_tokens")) and body["max_tokens"] > limit:
-        body["max_tokens"] = limit
-        dropped.append("max_tokens")
-    if "messages.thinking_blocks" in repairs:
-        for turn in body["messages"]:
-            turn["content"] = [block for block in turn["content"] if "thinking" not in block["type"]]
-        dropped.append("messages.thinking_blocks")

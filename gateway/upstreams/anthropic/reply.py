@@ -50,6 +50,8 @@ def refuse_discarded(stop: Json) -> None:
     """For a client that would not understand this stop reason, and would take the answer for whole."""
     if stop.get("stop_reason") == "schema_enforcement_failed":
         raise UpstreamError(Fault.SERVER_ERROR, "could not keep its answer to the schema")
+    if stop.get("stop_reason") == "server_timeout":
+        raise UpstreamError(Fault.SERVER_ERROR, "ran out of time before its answer was finished")
 
 
 def usage_of(counts: Json) -> Json | None:
@@ -154,6 +156,7 @@ class EventReader:
     def __init__(self, exchange: Exchange, is_verbatim: bool) -> None:
         self.has_ended = False
         self._has_started = False
+        self._pings: int | None = None  # since the latest block began
         self._exchange = exchange
         self._is_verbatim = is_verbatim
         self._translator = EventTranslator()
@@ -163,12 +166,18 @@ class EventReader:
         kind = event["type"]
         chunk = self._translator.chunk_for(event)
         self.has_ended = kind == "message_stop"
+        if kind == "content_block_start":
+            self._pings = 0
+        elif kind == "ping" and self._pings is not None:
+            # It only pings while it thinks, runs a tool of its own, or prepares a tool's arguments.
+            self._pings += 1
+            self._exchange.deadline.note_work()
         if not self._is_verbatim:
             refuse_discarded(event["delta"] if kind == "message_delta" else {})
             if chunk:
                 self._exchange.stream.add(chunk)
-            elif self._exchange.stream.has_content and self._exchange.deliver:
-                self._exchange.deadline.expect_next_chunk()  # it pings while it prepares a tool's arguments
+            elif self._exchange.stream.has_content:
+                self._exchange.deadline.note_work()
             return
         self._has_started |= kind == "message_start"
         if not self._has_started and kind != "ping":
@@ -183,7 +192,9 @@ class EventReader:
         if self._ending or kind in ("message_delta", "message_stop"):
             self._hold(verbatim)
         else:
-            self._exchange.add_verbatim(verbatim, is_content=kind in ("content_block_delta", "content_block_stop"))
+            # One ping comes at once. More mean a long wait, which the client would not sit out in silence.
+            is_content = kind in ("content_block_delta", "content_block_stop") or (self._pings or 0) > 1
+            self._exchange.add_verbatim(verbatim, is_content)
 
     def take_run(self, frames: list[bytes], start: int) -> int:
         """Take the frames from `start` that only add to one text, as one event, and return how many they are."""

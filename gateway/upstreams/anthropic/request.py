@@ -2,18 +2,24 @@
 
 import base64
 import binascii
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from gateway.config.schema import Model, Upstream
+from gateway.core import tool_names
 from gateway.core.call import stops_of
 from gateway.core.call_ids import PACKED, fit, unpack
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS
 from gateway.core.tool_calls import arguments_object
+from gateway.upstreams.anthropic.models import Claude
+from gateway.upstreams.anthropic.refusals import ALWAYS_THINKS, EFFORTS_OFFERED, HASHED_USER, LOOSE_TOOLS
 from gateway.upstreams.anthropic.reply import THINKING
+from gateway.upstreams.anthropic.schemas import fit_schema
+from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.text import Parameters, unsupported
 
@@ -24,13 +30,12 @@ _THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384, "xhigh": 32_76
 _TOOL_MODES = {"auto": "auto", "required": "any", "none": "none"}
 # Anthropic's own parameters, which a client or the file may give beside OpenAI's.
 _OWN_PARAMETERS = ("top_k", "thinking", "output_config", "cache_control")
-_SCHEMA_MAPS = ("properties", "$defs", "definitions")
-_SCHEMA_LISTS = ("anyOf", "allOf", "oneOf", "prefixItems")
+_TOOL_NAME = re.compile("[a-zA-Z0-9_-]{1,128}")  # its documentation says 64, which a refusal would teach
+_MAX_USER_LENGTH = 512
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _CARRIED_FIELDS = frozenset(("role", "content", "refusal", "tool_calls", "tool_call_id", "thinking_blocks", "prefix"))
 _ID_FIELDS = {"tool_use": "id", "tool_result": "tool_use_id"}
 _DATA_URL = re.compile(r"data:([^;,]++)[^,]*;base64,")
-# claude-3-5-haiku-20241022, claude-sonnet-4-20250514, claude-opus-4-5
-_MODEL_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)")
 # The file may name a parameter as OpenAI does, since that is how it is written for every other type of upstream.
 _OWN_NAMES = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
 # What the gateway, or a server without Anthropic's keys, puts in place of a signature.
@@ -44,15 +49,17 @@ _TRANSLATED = frozenset(
 )
 
 
-def translate(exchange: Exchange) -> Json:
-    inner, given = exchange.body, Parameters(exchange)
+def translate(exchange: Exchange, repairs: Json) -> Json:
+    inner, model = exchange.body, Claude(exchange.body["model"])
+    exchange.dropped += tool_names.fit(inner, tool_names.PORTABLE if tool_names.CHANGE in repairs else _TOOL_NAME)
+    given = Parameters(exchange)
     system, turns = conversation_of(inner["messages"], exchange.dropped)
     if not turns:
         system, turns = [], [{"role": "user", "content": system}]
         given.note_changed("messages.role")
     length = given.take_length()[1]
     if length is None:
-        length = _OLDER_DEFAULT_MAX_TOKENS if is_before_4_6(inner["model"]) else _DEFAULT_MAX_TOKENS
+        length = _OLDER_DEFAULT_MAX_TOKENS if model.is_before_4_6 else _DEFAULT_MAX_TOKENS
     turns = with_usable_call_ids(turns, exchange.dropped)
     body: Json = {"model": inner["model"], "messages": turns, "max_tokens": length}
     if system:
@@ -61,14 +68,17 @@ def translate(exchange: Exchange) -> Json:
         body["stream"] = True
     if user := given.take("user") or given.take("safety_identifier"):
         body["metadata"] = {"user_id": user}
+        if "@" in str(user) or len(str(user)) > _MAX_USER_LENGTH or HASHED_USER in repairs:
+            body["metadata"] = {"user_id": hashlib.sha256(str(user).encode()).hexdigest()}
+            given.note_changed("user" if inner.get("user") else "safety_identifier")
     if stops := stops_of(inner):
         if not all(stop.strip() for stop in stops):
             raise unsupported("a stop sequence of white space alone")
         body["stop_sequences"] = stops
     body |= {name: given.take(name) for name in _OWN_PARAMETERS if name in given.left}
-    _set_tools(body, given, inner.get("tool_choice"))
+    _set_tools(body, given, inner.get("tool_choice"), can_be_strict=LOOSE_TOOLS not in repairs)
     _set_format(body, given)
-    _set_thinking(body, given)
+    _set_thinking(body, given, model, repairs)
     _set_sampling(body, given)
     _trim_prefill(turns[-1], given)
     given.take("continue_final_message")
@@ -78,7 +88,7 @@ def translate(exchange: Exchange) -> Json:
     return body
 
 
-def _set_tools(body: Json, given: Parameters, choice: Any) -> None:
+def _set_tools(body: Json, given: Parameters, choice: Any, can_be_strict: bool) -> None:
     tools = given.take("tools") or []
     if given.take("functions") or any(tool.get("type", "function") != "function" for tool in tools):
         raise unsupported("`functions`, or tools other than of type function")
@@ -86,7 +96,7 @@ def _set_tools(body: Json, given: Parameters, choice: Any) -> None:
     is_serial = given.take("parallel_tool_calls") is False
     if not tools:
         return
-    body["tools"] = list(map(_tool, tools))
+    body["tools"] = [_tool(tool, given, can_be_strict) for tool in tools]
     if isinstance(choice, dict) and isinstance(choice.get("function"), dict):
         body["tool_choice"] = {"type": "tool", "name": choice["function"].get("name")}
     elif isinstance(choice, dict) or (choice or "auto") not in _TOOL_MODES:
@@ -97,10 +107,14 @@ def _set_tools(body: Json, given: Parameters, choice: Any) -> None:
         body["tool_choice"]["disable_parallel_tool_use"] = True
 
 
-def _tool(tool: Json) -> Json:
+def _tool(tool: Json, given: Parameters, can_be_strict: bool) -> Json:
     function = tool["function"]
     schema = {"type": "object"} | (function.get("parameters") or {})
     optional = {name: function[name] for name in ("description", "strict") if function.get(name)}
+    if "strict" in optional and can_be_strict:
+        schema = _fitted(schema, "tools", given)
+    elif optional.pop("strict", None):
+        given.note_changed(LOOSE_TOOLS)
     if tool.get("cache_control"):
         optional["cache_control"] = tool["cache_control"]
     return {"name": function["name"], "input_schema": schema, **optional}
@@ -113,49 +127,42 @@ def _set_format(body: Json, given: Parameters) -> None:
     schema = (wanted.get("json_schema") or {}).get("schema")
     if type(schema) is not dict:
         raise unsupported("a response_format without a JSON schema")
-    closed = _closed(schema)
-    if closed != schema:
-        given.note_changed("response_format.additionalProperties")
-    _set_output(body, format={"type": "json_schema", "schema": closed})
+    _set_output(body, format={"type": "json_schema", "schema": _fitted(schema, "response_format", given)})
 
 
-def _closed(schema: Any) -> Any:
-    """Anthropic wants every object closed. An answer without further properties fits the open schema too."""
-    if type(schema) is not dict:
-        return schema
-    closed = schema.copy()
-    if schema.get("type") == "object" or "properties" in schema:
-        closed.setdefault("additionalProperties", False)
-    for name, value in schema.items():
-        if name in _SCHEMA_MAPS and type(value) is dict:
-            closed[name] = {key: _closed(each) for key, each in value.items()}
-        elif name in _SCHEMA_LISTS and type(value) is list:
-            closed[name] = list(map(_closed, value))
-        elif name == "items":
-            closed[name] = _closed(value)
-    return closed
+def _fitted(schema: Json, parameter: str, given: Parameters) -> Any:
+    keywords: dict[str, None] = {}
+    fitted = fit_schema(schema, keywords)
+    for keyword in keywords:
+        given.note_changed(f"{parameter}.{keyword}")
+    return fitted
 
 
-def _set_thinking(body: Json, given: Parameters) -> None:
-    """An effort that is not taken here is named as dropped."""
-    effort = given.left.get("reasoning_effort")
-    effort = "low" if effort == "minimal" else effort
-    if effort == "none":
-        given.take("reasoning_effort")
+def _set_thinking(body: Json, given: Parameters, model: Claude, repairs: Json) -> None:
+    """An effort that is not taken here is named as changed."""
+    wanted = given.left.get("reasoning_effort")
+    if wanted not in EFFORTS or "thinking" in body:
+        return
     # Anthropic does not think before a forced tool call, or before the rest of a message.
-    is_forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-    if type(effort) is not str or effort not in _THINKING_BUDGETS or "thinking" in body:
+    is_forced = (
+        body.get("tool_choice", {}).get("type") in ("any", "tool") or body["messages"][-1]["role"] == "assistant"
+    )
+    effort = nearest_effort(wanted, repairs.get(EFFORTS_OFFERED, model.efforts))
+    if wanted == "none" and not model.thinks_unasked:
+        effort = wanted
+    elif wanted == "none" and model.thinking_off and ALWAYS_THINKS not in repairs:
+        body["thinking"], effort = {"type": model.thinking_off}, wanted
+    elif is_forced or effort is None:
         return
-    if is_forced or body["messages"][-1]["role"] == "assistant":
-        return
-    if not is_before_4_6(body["model"]):
-        body["thinking"] = {"type": "adaptive"}
+    elif not model.is_before_4_6:
+        body["thinking"] = model.adaptive_thinking
         _set_output(body, effort=effort)
     elif (budget := min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2)) >= _MIN_THINKING_BUDGET:
         body["thinking"] = {"type": "enabled", "budget_tokens": budget}
     else:
         return
-    given.take("reasoning_effort")
+    if effort == wanted:
+        given.take("reasoning_effort")
 
 
 def _set_sampling(body: Json, given: Parameters) -> None:
@@ -163,6 +170,8 @@ def _set_sampling(body: Json, given: Parameters) -> None:
         if given.left.get(name) == neutral:
             given.take(name)
     if "thinking" in body and body["thinking"] != {"type": "disabled"}:
+        if body.pop("top_k", None) is not None:
+            given.note_changed("top_k")
         return
     if (temperature := given.take("temperature")) is not None:
         body["temperature"] = min(temperature, 1)
@@ -267,7 +276,7 @@ def _block_of(part: Json) -> Json:
     if kind in ("text", "refusal"):
         block = {"type": "text", "text": str(value)}
     elif kind == "image_url":
-        block = {"type": "image", "source": _source(value.get("url") if isinstance(value, dict) else value)}
+        block = {"type": "image", "source": _image_source(value.get("url") if isinstance(value, dict) else value)}
     elif kind == "file" and isinstance(value, dict):
         block = {"type": "document", "source": _document_source(value.get("file_data"))}
     else:
@@ -281,6 +290,15 @@ def _source(url: Any) -> Json:
     if inline := _DATA_URL.match(url):
         return {"type": "base64", "media_type": inline[1], "data": url[inline.end() :]}
     return {"type": "url", "url": url}
+
+
+def _image_source(url: Any) -> Json:
+    source = _source(url)
+    if "media_type" in source:
+        source["media_type"] = source["media_type"].lower().replace("/jpg", "/jpeg")
+        if source["media_type"] not in _IMAGE_TYPES:
+            raise unsupported("images other than JPEG, PNG, GIF and WebP")
+    return source
 
 
 def _document_source(data: Any) -> Json:
@@ -300,12 +318,6 @@ def _tool_use(call: Json) -> Json:
         raise unsupported("calls of tools other than functions")
     given = arguments_object(call["function"].get("arguments") or {})
     return {"type": "tool_use", "id": fit(str(call.get("id"))), "name": call["function"]["name"], "input": given}
-
-
-def is_before_4_6(name: str) -> bool | None:
-    """Those continue a final assistant message and think within a budget. None for a name of another form."""
-    version = _MODEL_VERSION.search(name)
-    return (int(version[1]), int(version[2] or 0)) < (4, 6) if version else None
 
 
 def pass_through(sent: Json, model: Model, upstream: Upstream, dropped: list[str]) -> Json:

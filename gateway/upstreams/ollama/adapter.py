@@ -7,20 +7,25 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Model, Upstream
-from gateway.core.errors import Fault, UpstreamError
-from gateway.core.jsonio import Json
+from gateway.core.errors import Fault, Repair, UpstreamError, too_large
+from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, expect_text, is_count
 from gateway.upstreams.base import Adapter, ProbeResult, require_features
 from gateway.upstreams.connections import Connections
+from gateway.upstreams.efforts import efforts_offered
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_some
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.ollama.models import Description, entries_of, full_name, release_of
 from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body
 from gateway.upstreams.provider_defaults import ProviderDefaults
+from gateway.upstreams.providers.faults import reclassify
 from gateway.upstreams.text import TextAnswer, TextLogprobs, prompts_of, report_usage, take_prefill_flags, unsupported
 
 _FIRST_WITH_TRUNCATE = (0, 12, 6)
+_FIRST_WITH_MAX_EFFORT = (0, 30, 0)
+_EFFORTS = ("low", "medium", "high")
+_TEMPLATES_EFFORTS = "efforts"  # a repair
 _MAX_DESCRIPTIONS = 1024
 _MAX_DESCRIPTION_BYTES = 32 * 2**20
 # Its statuses say little: a client's mistake can be a 500, and a model's limits are a 400.
@@ -90,7 +95,7 @@ class Ollama(Adapter):
         if exchange.call.kind == "chat":
             require_features(exchange, self.config, model.capabilities)  # a text model would ignore images
             take_prefill_flags(exchange)
-            replies = [await self._generate("/api/chat", chat_body(exchange, model), Reply(exchange), exchange)]
+            replies = [await self._chat(exchange, model)]
         else:
             prompts, shared = prompts_of(exchange.body, takes_suffix=True), generate_body(exchange, model)
             if not all(prompts):
@@ -102,6 +107,21 @@ class Ollama(Adapter):
         read, written = zip(*(reply.counts for reply in replies), strict=True)
         if all(map(is_count, read + written)):
             report_usage(exchange, sum(read), sum(written))
+
+    async def _chat(self, exchange: Exchange, model: Description) -> "Reply":
+        has_max = self._release and self._release >= _FIRST_WITH_MAX_EFFORT
+        of_release = (*_EFFORTS, "max") if has_max else _EFFORTS
+        model = model._replace(efforts=exchange.repairs.get(_TEMPLATES_EFFORTS) or model.efforts or of_release)
+        body = chat_body(exchange, model)
+        try:
+            reply = await self._generate("/api/chat", body, Reply(exchange), exchange)
+        except UpstreamError as error:
+            if type(body.get("think")) is str and (offered := efforts_offered(error.detail or "")):
+                error.repair = Repair(_TEMPLATES_EFFORTS, offered)
+            raise
+        if _TEMPLATES_EFFORTS in exchange.repairs:
+            self._descriptions[full_name(body["model"])] = model
+        return reply
 
     def _require_recent_release(self) -> None:
         if self._release and self._release < _FIRST_WITH_TRUNCATE:
@@ -154,7 +174,11 @@ class Ollama(Adapter):
         return event
 
     def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:
+        # From 0.30 on, the error can be a string that holds llama-server's.
+        if type(body) is dict and str(body.get("error")).startswith('{"'):
+            body = loads_or_none(str(body["error"])) or body
         error = self.http.error(status, body, retry_after)
+        reclassify(error, body)
         if error.fault in (Fault.BAD_REQUEST, Fault.SERVER_ERROR):
             error.fault = next((fault for fault, words in _FAULTS if words.search(error.detail or "")), error.fault)
         return error
@@ -170,7 +194,7 @@ async def read_lines(response: Response, max_bytes: int) -> AsyncIterator[list[b
             unfinished.clear()
         unfinished += rest
         if len(unfinished) > max_bytes:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+            raise too_large()
 
 
 class Reply:

@@ -17,6 +17,7 @@ class Description(NamedTuple):
     capabilities: Capabilities = Capabilities()
     can_think: bool | None = None
     stops: tuple[str, ...] = ()  # the Modelfile's, which a request's own would replace
+    efforts: tuple[str, ...] = ()  # those that its chat template takes, once that has refused another
 
     @classmethod
     def of(cls, shown: Any) -> "Description":

@@ -7,6 +7,7 @@ from gateway.core.call_ids import with_original_ids
 from gateway.core.jsonio import Json
 from gateway.core.tool_calls import parse_arguments
 from gateway.prompts.turns import parts_of
+from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.ollama.models import Description
 from gateway.upstreams.text import Parameters, unsupported
@@ -16,7 +17,8 @@ _SAMPLING = (
     *("frequency_penalty", "presence_penalty", "repeat_penalty", "repeat_last_n"),
 )
 _OWN_NAMES = {"repetition_penalty": "repeat_penalty", "repeat_penalty_num": "repeat_last_n"}
-_THINK_OF_EFFORT = {"none": False, "minimal": "low", "low": "low", "medium": "medium", "high": "high"}
+# Ollama has no word for xhigh, which is the default of the templates that take it.
+_THINK_OF_EFFORT = {"none": False, "xhigh": True}
 _CARRIED_FIELDS = frozenset(
     ("role", "content", "refusal", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
 )
@@ -119,12 +121,11 @@ def _think(given: Parameters, model: Description) -> Any:
     if "think" in given.left:
         return given.take("think")
     effort = given.left.get("reasoning_effort")
-    if not isinstance(effort, str):
+    if effort not in EFFORTS or not (level := nearest_effort(effort, ("none", *model.efforts))):
         return None
-    think = _THINK_OF_EFFORT.get(effort, "high")
-    if think in (effort, False):
+    if level == effort:
         given.take("reasoning_effort")
-    return think
+    return _THINK_OF_EFFORT.get(level, level)
 
 
 def messages_of(messages: list[Json], dropped: list[str]) -> list[Json]:

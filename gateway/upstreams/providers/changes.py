@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.core import call_ids
+from gateway.core import call_ids, tool_names
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS, signature_of, thinking_of
+from gateway.upstreams.efforts import EFFORTS, nearest_effort
 
 # Without one of these the answer would mean something else, unless it has one of the values beside it.
 _MEANINGFUL: dict[str, tuple[Any, ...]] = {
@@ -18,6 +19,7 @@ _MEANINGFUL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "continue_final_message"), ()),
     **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structured_outputs"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    "output_dimension": (),
     "n": (1,),
     "tool_choice": ("auto",),
     "function_call": ("auto",),
@@ -33,6 +35,7 @@ _MEANINGFUL_IN_MESSAGES = frozenset(
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 _ANY_ID = re.compile(".*", re.DOTALL)
 _FOREIGN_SIGNATURE = "skip_thought_signature_validator"
+_NO_THINKING = {"type": "disabled"}
 _NO_RESULT = "This call has no result."
 _AFTER_RESULTS = "I have the results."
 
@@ -108,6 +111,60 @@ class LowerLimit(Change, frozen=True):
         names = [name for name in LIMIT_NAMES if type(body.get(name)) is int and body[name] > self.highest]
         body.update(dict.fromkeys(names, self.highest))
         return names
+
+
+class Effort(Change, frozen=True):
+    """Asks for the nearest level of reasoning that the model has, or else leaves the model to its default."""
+
+    offered: tuple[str, ...]
+
+    def apply(self, body: Json) -> list[str]:
+        wanted = body.get("reasoning_effort")
+        if wanted not in EFFORTS or wanted in self.offered:
+            return []
+        del body["reasoning_effort"]
+        if nearest := nearest_effort(wanted, self.offered):
+            body["reasoning_effort"] = nearest
+        return ["reasoning_effort"]
+
+
+class NoThinkingBeforeForcedCall(Change, frozen=True):
+    def apply(self, body: Json) -> list[str]:
+        if body.get("tool_choice") in (None, "auto", "none") or body.get("thinking") == _NO_THINKING:
+            return []
+        body["thinking"] = _NO_THINKING
+        return ["thinking", *Drop("reasoning_effort").apply(body)]
+
+
+class ToolNames(Change, frozen=True):
+    """The exchange gives the calls in the answer their own names back."""
+
+    accepted: re.Pattern[str] = tool_names.PORTABLE
+
+    def apply(self, body: Json) -> list[str]:
+        return tool_names.fit(body, self.accepted) if body.get("tools") or _calls(body) else []
+
+
+class RequireFormat(Change, frozen=True):
+    """Keeps a router from choosing an endpoint that ignores `response_format`, unless the request has a say in it."""
+
+    def apply(self, body: Json) -> list[str]:
+        routing = body.get("provider") or {}
+        if is_meaningful("response_format", body.get("response_format")) and type(routing) is dict:
+            body["provider"] = {"require_parameters": True} | routing
+        return []  # this keeps the request as the client sent it
+
+
+class AudioFormats(Change, frozen=True):
+    """The formats of speech that it makes as OpenAI does. The default is spelt out, since a reply may not name it."""
+
+    offered: tuple[str, ...]
+
+    def apply(self, body: Json) -> list[str]:
+        body["response_format"] = body.get("response_format") or "mp3"
+        if body["response_format"] not in self.offered:
+            raise cannot_take("response_format")
+        return []
 
 
 class DisablePlugin(Change, frozen=True):

@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.core.errors import Fault, UpstreamError, fault_of_status
 from gateway.core.jsonio import Json, dumps
+from gateway.upstreams.efforts import REFUSED_EFFORT
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum (context|prompt) length|(prompt|input) is too long"
@@ -18,7 +19,8 @@ _UNSUPPORTED = re.compile(
     r"does(n't| not) support (tool|function|image|vision|multimodal)|tool choice requires|tool_choice=.* requires"
     r"|(tool|function)[ _](calling|use|calls)\W* (is|are) not (supported|enabled)|is not a multimodal model"
     r"|is not supported (with|by|for) this model|no endpoints found that (support|can handle)"
-    r"|image_url is only supported by|unknown variant .image_url|expected last role|with prefix mode on",
+    r"|image_url is only supported by|unknown variant .image_url|expected last role|with prefix mode on"
+    r"|response_format type is unavailable|does not support (response format|this tool_choice)",
     re.IGNORECASE,
 )
 _UNKNOWN_MODEL = re.compile(
@@ -60,6 +62,8 @@ def reclassify(error: UpstreamError, body: Any) -> None:
         error.fault = Fault.NOT_FOUND
     elif (is_refusal or error.fault is Fault.NOT_FOUND) and _UNSUPPORTED.search(words):
         error.fault = Fault.UNSUPPORTED
+    elif error.fault is Fault.SERVER_ERROR and REFUSED_EFFORT.search(words):
+        error.fault, error.status = Fault.BAD_REQUEST, 400  # by a chat template, at a server that is healthy
     elif error.fault is Fault.RATE_LIMITED and not error.retry_after and (delay := _RETRY_DELAY.search(str(body))):
         error.retry_after = float(delay[1])
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.reasoning import REASONING_FIELDS
+from gateway.upstreams.efforts import EFFORTS, REFUSED_EFFORT, efforts_offered
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.providers.changes import (
     CallIds,
@@ -15,11 +16,14 @@ from gateway.upstreams.providers.changes import (
     DeveloperAsSystem,
     Drop,
     DropFromMessages,
+    Effort,
     LowerLimit,
+    NoThinkingBeforeForcedCall,
     Reasoning,
     Rename,
     Signatures,
     StrictOrder,
+    ToolNames,
     is_plain,
 )
 from gateway.upstreams.providers.table import BY_PREFIX_WITH_ECHO, UNKNOWN, Prefill, Provider, remove_flags
@@ -39,17 +43,18 @@ class Repairs:
         self._provider = provider
         # Signatures come first, because they are read from the ids.
         row = (Signatures(provider.reads_signatures), CallIds(), *provider.changes)
-        self._for_chats: Changes = {change.subject: change for change in row}
+        by_kind = {"chat": row, **provider.other_changes}
+        self._known = {kind: {change.subject: change for change in changes} for kind, changes in by_kind.items()}
         self._learnt: dict[tuple[str, str], Changes] = {}
 
     def apply(self, exchange: Exchange) -> Prefill | None:
         """Change the body and name each change. Returns the way in which a continuation was asked for, if one was."""
         kind, body = exchange.call.kind, exchange.body
-        changes = self._for_chats if kind == "chat" else {}
+        changes = self._known.get(kind, {})
         if self._learnt or exchange.repairs:
             changes = changes | self._learnt.get((kind, exchange.model.name), {})
             changes |= {fix.change.subject: fix.change for fix in _fixes_of(exchange)}
-        elif self._provider is UNKNOWN and is_plain(body):
+        elif not changes or (self._provider is UNKNOWN and is_plain(body)):
             return None
         prefill = self._ask_for_prefill(exchange) if kind == "chat" else None
         for change in changes.values():
@@ -63,6 +68,8 @@ class Repairs:
         if exchange.call.wants_prefill and asks_for_prefix(refusal):
             error.repair = Repair(_PREFILL, BY_PREFIX_WITH_ECHO)
             return
+        if _NO_ENDPOINT.search(error.detail or "") and "require_parameters" in str(exchange.asked.get("provider")):
+            return  # the client or the file wants every parameter honoured
         trial = exchange.body.copy()
         found: list[Fix] = []
         complaints = list(islice(fixes(refusal, exchange.body), MAX_CHANGES))
@@ -125,6 +132,12 @@ _REFUSED_FIELD = _patterns(
     r"`(\w+)` is not supported with this model",
 )
 _REFUSED_VALUE = _patterns(r"unsupported value: '(\w+)'", r"`(reasoning_effort)` must be one of")
+# Once `response_format` is required of an endpoint, so are these.
+_NO_ENDPOINT = _patterns(r"no endpoints found that can handle the requested parameters")
+_TUNING = (
+    *("temperature", "top_p", "top_k", "min_p", "top_a", "seed", "reasoning_effort", "verbosity"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 _REFUSED_NULL = _patterns(r"value is not a (?:string|struct|list)\W+null")
 _HIGHEST_LIMIT = _patterns(
     r"supports at most (\d{1,9}) completion tokens",
@@ -135,6 +148,15 @@ _LONGEST_ID = _patterns(r"(?:\.id|tool_call_id)\W+ string too long\. expected a 
 _RULES: tuple[tuple[re.Pattern[str], Change], ...] = (
     (_patterns(r"missing a .?thought_signature"), Signatures(are_required=True)),
     (_patterns(r"must be a-z, A-Z, 0-9, with a length of 9"), CallIds(re.compile("[a-zA-Z0-9]{9}"))),
+    (
+        _patterns(
+            r"\.name\W+ string (too long|does not match|should match|should have at most)",
+            r"invalid function name",
+            r"function name was .{1,300} but must be",
+        ),
+        ToolNames(),
+    ),
+    (_patterns(r"thinking mode does not support this tool_choice"), NoThinkingBeforeForcedCall()),
     (_patterns(r"invalid_request_message_order", r"unexpected role \W+\w+\W+ after role"), StrictOrder()),
     (
         _patterns(r"reasoning_content\W+ in the thinking mode must be passed back", r"missing \Wreasoning_content"),
@@ -170,8 +192,14 @@ def fixes(refusal: Any, sent: Json) -> Iterator[list[Fix]]:
         yield [Fix(CallIds(re.compile(f".{{1,{length}}}")))]
     for highest in complaints(_HIGHEST_LIMIT):
         yield [Fix(LowerLimit(int(highest)), is_lasting=False)]
-    for field in complaints(_REFUSED_VALUE):
-        yield [Fix(Drop(field), is_lasting=False)]
+    if any(complaints(REFUSED_EFFORT)) and sent.get("reasoning_effort") in EFFORTS:
+        offered = efforts_offered(text)
+        yield [Fix(Effort(offered), is_lasting=bool(offered))]
+    else:
+        for field in complaints(_REFUSED_VALUE):
+            yield [Fix(Drop(field), is_lasting=False)]
+    if any(complaints(_NO_ENDPOINT)):
+        yield from ([Fix(Drop(field), is_lasting=False)] for field in _TUNING if field in sent)
     if any(complaints(_REFUSED_NULL)):
         messages = sent.get("messages") or ()
         for field in {name for message in messages for name, value in message.items() if value is None} - {"content"}:
@@ -204,6 +232,8 @@ def _without_field(outer: list[str], name: str, text: str) -> list[Change]:
         in_request = [Rename(field, "max_completion_tokens")]
     elif field == "seed" and is_by_schema:
         in_request = [Rename(field, "random_seed")]
+    elif field == "dimensions" and is_by_schema:
+        in_request = [Rename(field, "output_dimension")]
     elif field in REASONING_FIELDS:
         # The provider's other way is tried first. If it refuses that too, the reasoning is left out.
         other = "content" if is_by_schema else "reasoning" if field != "reasoning" else None

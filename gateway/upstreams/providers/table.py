@@ -1,6 +1,7 @@
 """Each provider of OpenAI's format, as one row. A row spares a request the refusal that would teach the same."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gateway.core.call import text_of
@@ -8,6 +9,7 @@ from gateway.core.jsonio import Json
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.changes import (
     AssistantFields,
+    AudioFormats,
     CallIds,
     Change,
     DeveloperAsSystem,
@@ -16,8 +18,10 @@ from gateway.upstreams.providers.changes import (
     FinalAssistantAsUser,
     Reasoning,
     Rename,
+    RequireFormat,
     Signatures,
     StrictOrder,
+    ToolNames,
     without,
 )
 
@@ -62,6 +66,7 @@ class Provider(NamedTuple):
     changes: tuple[Change, ...] = ()  # to every chat, in this order
     prefill: Prefill | None = None  # None where it is not known to continue a message
     never_prefills: tuple[str, ...] = ()  # how the names start of the models that are known not to
+    other_changes: Mapping[str, tuple[Change, ...]] = {}  # to other kinds of call
     reads_signatures: bool = False
     overflows_silently: bool = False  # it may answer an overflow with an empty reply
     lists_models: bool = True  # whether its list has every name that it serves
@@ -75,7 +80,13 @@ UNKNOWN = Provider(reads_signatures=True)
 
 _EVERY_MODEL = ("",)
 _MAX_TOKENS = Rename("max_completion_tokens", "max_tokens")
-_AS_OPENAI = (Rename("max_tokens", "max_completion_tokens"), Reasoning(None), CallIds(re.compile(".{1,40}")))
+_SHORT_NAMES = ToolNames(re.compile("[a-zA-Z0-9_-]{1,64}"))
+_AS_OPENAI = (
+    Rename("max_tokens", "max_completion_tokens"),
+    Reasoning(None),
+    CallIds(re.compile(".{1,40}")),
+    ToolNames(re.compile("[a-zA-Z0-9_-]{1,128}")),  # its documentation says 64, which a refusal would teach
+)
 _CONTINUE = ("continue_final_message", True)
 
 PROVIDERS = {
@@ -91,11 +102,12 @@ PROVIDERS = {
             "AWS_BEARER_TOKEN_BEDROCK",
             r"bedrock-runtime\.[a-z]{2}(-[a-z]+)+-\d\.amazonaws\.com|bedrock-mantle\.[a-z]{2}(-[a-z]+)+-\d\.api\.aws",
         ),
+        (_SHORT_NAMES,),
         lists_models=False,
     ),
     "deepseek": Provider(
         ProviderDefaults("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
-        (_MAX_TOKENS, DeveloperAsSystem(), Reasoning("reasoning_content", is_required_with_tools=True)),
+        (_MAX_TOKENS, DeveloperAsSystem(), Reasoning("reasoning_content", is_required_with_tools=True), _SHORT_NAMES),
         Prefill(marks_message=True, path="/beta"),
     ),
     "gemini": Provider(
@@ -105,6 +117,7 @@ PROVIDERS = {
             Rename("max_tokens", "max_completion_tokens", only_beside_new=True),
             Drop("store"),
             AssistantFields(("role", "content", "name", "tool_calls", "extra_content")),
+            ToolNames(re.compile("[a-zA-Z_][a-zA-Z0-9_.:-]{0,127}")),
         ),
         reads_signatures=True,
         listed_prefix="models/",
@@ -114,6 +127,7 @@ PROVIDERS = {
         (
             Reasoning("reasoning"),
             AssistantFields(("role", "content", "name", "reasoning", "tool_calls", "function_call")),
+            _SHORT_NAMES,
         ),
         UNASKED,
     ),
@@ -134,14 +148,23 @@ PROVIDERS = {
             Reasoning("content"),
             AssistantFields(("role", "content", "tool_calls", "prefix")),
             StrictOrder(),
+            _SHORT_NAMES,
         ),
         BY_PREFIX_WITH_ECHO,
+        other_changes={
+            "embedding": (Rename("dimensions", "output_dimension"),),
+            "speech": (
+                AudioFormats(("mp3", "opus", "flac", "wav")),  # its pcm has floats, which would play as noise
+                Rename("voice", "voice_id"),
+                *map(Drop, ("instructions", "speed", "stream_format")),
+            ),
+        },
     ),
     "openai": Provider(ProviderDefaults("https://api.openai.com/v1", "OPENAI_API_KEY"), _AS_OPENAI),
     "openrouter": Provider(
         ProviderDefaults("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
         # For a small context it would cut the middle out of a long prompt, without a word.
-        (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms")),
+        (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms"), RequireFormat()),
         Prefill(may_be_ignored=True),
         never_prefills=("openai/",),
     ),
@@ -151,7 +174,8 @@ PROVIDERS = {
         prefill=Prefill((_CONTINUE, ("add_generation_prompt", False))),
     ),
     "xai": Provider(
-        ProviderDefaults("https://api.x.ai/v1", "XAI_API_KEY"), (_MAX_TOKENS, Reasoning("reasoning_content"))
+        ProviderDefaults("https://api.x.ai/v1", "XAI_API_KEY"),
+        (_MAX_TOKENS, Reasoning("reasoning_content"), _SHORT_NAMES),
     ),
 }
 

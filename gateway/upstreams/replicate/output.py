@@ -88,7 +88,7 @@ class PredictionReader:
             self._add(text[len(so_far) :])
             self._piece_count = sum(map(bool, pieces))
         elif status == "succeeded" or not so_far.startswith(text):
-            raise UpstreamError(Fault.BAD_REPLY, "changed the output that it had already sent")
+            raise UpstreamError(Fault.BAD_REPLY, "changed the output that it had already sent", resumable=False)
         if len(text) > len(so_far):
             await self._exchange.flush()
         return status == "succeeded" or self._answer.has_stopped

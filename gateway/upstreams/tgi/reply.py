@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, UpstreamError, too_large
 from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.core.normalise import new_tool_call_id
 from gateway.upstreams.exchange import Exchange
@@ -129,7 +129,7 @@ class ChatReply:
         self._fragments.append(fragment)
         self._room -= len(fragment) + 8
         if self._room < 0:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+            raise too_large()
 
     def _finish_call(self) -> bool:
         text = "".join(self._fragments)

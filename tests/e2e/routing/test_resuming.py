@@ -94,7 +94,18 @@ def is_cut(reply):
     )
 
 
-@pytest.mark.parametrize("how", [CUT, FOREVER, ERROR_EVENT, b""], ids=["cut", "stall", "error event", "early end"])
+BREAKS = {
+    "cut": CUT,
+    "stall": FOREVER,
+    "error event": ERROR_EVENT,
+    "early end": b"",
+    "garbage": b"data: {broken\n\n",
+    "wrong type": chunk({"content": " noir", "tool_calls": 5}),
+    "Groq's error": chunk(finish_reason="stop", x_groq={"error": "over_capacity"}),
+}
+
+
+@pytest.mark.parametrize("how", BREAKS.values(), ids=BREAKS)
 async def test_another_upstream_finishes_the_answer(gateway, first, second, how):
     first.script.append(breaks_after("Café", " au", " lait", how=how))
     reply = await gateway.chat(stream=True, max_tokens=50, stream_options={"include_usage": True})
@@ -237,14 +248,13 @@ async def test_a_continuation_that_drops_the_delivered_space_is_not_joined(gatew
         ({}, ["Café", {"error": {"message": "No", "type": "content_filter"}}]),
         ({}, ["Café", {"error": {"code": 502, "metadata": {"error_type": "content_policy_violation"}}}]),
         ({}, ["Café", {"choices": [{"index": 0, "content_filter_results": {"hate": {"filtered": True}}}]}]),
-        ({"temperature": 0}, ["Café", b"data: {broken\n\n"]),
         ({"temperature": 0, "model": "free"}, ["Café"]),
         ({"temperature": 0, "model": "inside"}, ["Café"]),
         ({"temperature": 0, "model": "lone"}, ["Café"]),
     ],
     ids=[
         *("cannot", "n", "json", "limit", "reasoning", "verdict", "verdict's code", "verdict's type", "in metadata"),
-        *("verdict without finish", "garbage", "would cost", "would leave", "other model"),
+        *("verdict without finish", "would cost", "would leave", "other model"),
     ],
 )
 async def test_nobody_else_is_asked(gateway, first, second, fields, steps):
@@ -286,3 +296,15 @@ async def test_resume_any_retries_and_the_bound(first, second, tmp_path):
 
         await gateway.reload(gateway.config | {"routing": routing | {"resume": "never"}})
         assert len(await trail(gateway, await gateway.chat(secret("all"), stream=True, temperature=0))) == 1
+
+
+async def test_a_stream_does_not_go_back_to_an_upstream_that_stalled_or_on_after_too_much(first, tmp_path):
+    can = {"name": "same", "capabilities": {"prefill": True}}
+    box = first.config("box", models={"chat": can, "alias": can}, timeouts={"idle": 0.5})
+    settings = {"routing": {"retries": 2, "fallbacks": {"chat": ["alias"]}}, "limits": {"max_body_mb": 1}}
+    async with Rig() as rig:
+        gateway = await rig.gateway(tmp_path, [box], **settings)
+        for how, code in ((FOREVER, "timeout"), (text("x" * 2**21), "bad_reply")):
+            first.script.append(breaks_after("Café", " au", how=how))
+            reply = await gateway.chat(stream=True)
+            assert (is_cut(reply), await trail(gateway, reply)) == (True, [("box", code)])

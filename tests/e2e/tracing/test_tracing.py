@@ -65,9 +65,10 @@ async def test_a_request_and_its_attempts_are_spans_of_the_callers_trace(serve, 
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "mistral_ai",
         "gen_ai.conversation.id": "work",
-        "gen_ai.usage.input_tokens": USAGE["prompt_tokens"],
-        "gen_ai.usage.output_tokens": USAGE["completion_tokens"],
     }
+    names = ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens")
+    *others, answering = ([attributes(span).get(name) for name in names] for span in (request, *attempts))
+    assert (answering, others) == ([USAGE["prompt_tokens"], USAGE["completion_tokens"]], [[None, None]] * len(attempts))
     assert expected.items() <= attributes(request).items() and request.status.code == Status.STATUS_CODE_UNSET
     rows = await gateway.attempts(moved.id)
     assert [(attributes(span)["gateway.upstream"], attributes(span).get("error.type")) for span in attempts] == [

@@ -10,6 +10,7 @@ from gateway.core.call_ids import pack
 from testbed.harness import HELLO
 from testbed.scripted import ENDING, ROLE, ScriptedUpstream, completion, reply, sse, text
 from testbed.simulators.anthropic import ALIASES, BETA, KEY, NEW, OLD, THOUGHT, AnthropicSimulator, Refusal, signature
+from testbed.simulators.anthropic_limits import MODELS
 from testbed.simulators.common import ANSWER
 from tests.support.dialect_checks import WEATHER, events_of, response_of
 from tests.support.faults import keys, said, secret, trail
@@ -107,7 +108,7 @@ async def test_the_sdk_runs_against_the_simulator_itself(running, claude, stream
         history = [*HELLO, *result_for(first)]
         second = await create(direct, stream, model=OLD, tools=[TOOL], thinking=THINKING, messages=history)
         assert (first.content[1].input, second.content[-1].text) == ({"city": "Paris"}, ANSWER)
-        assert [model.id async for model in direct.models.list()] == [OLD, NEW]
+        assert [model.id async for model in direct.models.list()] == list(MODELS)
         with pytest.raises(anthropic.BadRequestError, match="prefill"):
             await create(direct, stream, model=NEW, messages=[*HELLO, {"role": "assistant", "content": "The"}])
 

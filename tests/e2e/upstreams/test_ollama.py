@@ -228,3 +228,22 @@ async def test_the_probe_names_a_model_that_is_not_installed(gateway, ollama_url
     (tmp_path / "config.yaml").write_text(json.dumps({"upstreams": [upstream]}))
     result = await gateway.command("check", "--probe", "--config", tmp_path / "config.yaml")
     assert result.returncode and "the model 'misspelt' does not exist" in result.stdout
+
+
+@pytest.mark.parametrize("version", ["0.24.0", "0.33.0"])
+async def test_an_overflow_is_known_in_each_releases_words(gateway, ollama, version):
+    ollama.version, ollama.context = version, 10
+    reply = await gateway.chat(model="able")
+    assert (reply.json["error"]["code"], b"\\" in reply.body) == ("context_length_exceeded", False)
+
+
+async def test_an_effort_is_fitted_to_the_release_and_to_the_template(gateway, ollama):
+    ollama.version, ollama.digest = "0.33.0", "a" * 64
+    await probed_again(ollama)
+    assert not dropped(await gateway.chat(model="able", reasoning_effort="max"))
+    ollama.efforts = ["xhigh", "medium", "low"]
+    replies = [await gateway.chat(model="able", reasoning_effort=effort) for effort in ("high", "high", "xhigh")]
+    assert [body["think"] for body in ollama.prompts] == ["max", "high", "medium", "medium", True]
+    assert [dropped(reply) for reply in replies] == [{"reasoning_effort"}, {"reasoning_effort"}, set()]
+    ollama.version, ollama.digest = "0.24.0", "b" * 64  # so that other tests meet a model of which nothing is learnt
+    await probed_again(ollama)

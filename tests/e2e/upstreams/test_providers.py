@@ -14,8 +14,8 @@ from testbed import scripted
 from testbed.harness import HELLO
 from testbed.scripted import DONE, ROLE, USAGE, ScriptedUpstream, chunk, completion, failure, reply, sse, text
 from testbed.simulators.common import ANSWER
-from testbed.simulators.providers import BASE_PATHS, CONTEXT, KEY, LENGTH_FIELDS, THOUGHT, ProviderSimulator
-from testbed.simulators.providers_rules import HIGHEST_LIMIT, SIGNATURE
+from testbed.simulators.providers import BASE_PATHS, CONTEXT, KEY, LENGTH_FIELDS, SPEECH, THOUGHT, ProviderSimulator
+from testbed.simulators.providers_rules import HIGHEST_LIMIT, SIGNATURE, TOOL_NAMES
 from tests.support.simulated import Rig, dropped, finish_reason
 from tests.support.three_dialects import DIALECTS, Conversation
 
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 NAMES = sorted(BASE_PATHS)
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}
 STARTED = [*HELLO, {"role": "assistant", "content": "The capital"}]
 EVERY_WAY = [(dialect, stream) for dialect in DIALECTS for stream in (False, True)]
 
@@ -283,3 +284,68 @@ async def test_a_final_message_that_sglang_would_give_to_the_user_is_named(rig):
     assert dropped(await rig.front.chat(model="sglang/plain", messages=STARTED)) == {"messages.role"}
     assert not dropped(await rig.front.chat(model="sglang/plain", messages=STARTED, continue_final_message=True))
     assert not dropped(await rig.front.chat(model="sglang/plain", messages=HELLO))
+
+
+@pytest.mark.parametrize("label", [*TOOL_NAMES, "as-openai", "as-gemini", "as-mistral"])
+async def test_tools_names_are_fitted_and_restored(rig, label):
+    for name in ("7 files/read", f"mcp__{'server' * 11}__read", f"mcp__{'server' * 25}__read"):
+        if (label.removeprefix("as-"), len(name)) == ("gemini", 77):
+            continue
+        tools = [{"type": "function", "function": {"name": each}} for each in (name, f"{name}2", "plain")]
+        asked = {"model": f"{label}/thinker", "tools": tools}
+        streamed, whole = await rig.front.chat(**asked, stream=True), await rig.front.chat(**asked)
+        message = whole.json["choices"][0]["message"]
+        (call,) = message["tool_calls"]
+        assert (call["function"]["name"], f'"name":"{name}"'.encode() in streamed.body) == (name, True)
+        history = [*HELLO, message, {"role": "tool", "tool_call_id": call["id"], "content": "Sunny"}]
+        answer = await rig.front.chat(**asked, messages=history)
+        assert (answer.text.endswith(ANSWER), "tools.name" in dropped(answer)) == (True, True)
+        body = sent(rig, label.removeprefix("as-"))
+        first, second, third = (tool["function"]["name"] for tool in body["tools"])
+        assert first == body["messages"][1]["tool_calls"][0]["function"]["name"] != second and third == "plain"
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "nearest"),
+    [("openai", "minimal", "low"), ("azure", "max", "high"), ("vllm", "high", "medium"), ("sglang", "max", "xhigh")],
+)
+async def test_an_effort_that_the_model_lacks_becomes_the_nearest(rig, name, asked, nearest):
+    answers = [await rig.front.chat(model=f"{name}/thinker", reasoning_effort=asked, stream=True) for _ in range(2)]
+    assert [await faults(rig, answer) for answer in answers] == [["bad_request", None], [None]]
+    assert (dropped(answers[1]), sent(rig, name)["reasoning_effort"]) == ({"reasoning_effort"}, nearest)
+    assert not dropped(await rig.front.chat(model=f"{name}/thinker", reasoning_effort="low"))
+
+
+async def test_deepseek_does_not_think_before_a_forced_call(rig):
+    forced = await rig.front.chat(model="deepseek/thinker", tools=TOOLS, tool_choice="required")
+    assert (finish_reason(forced), dropped(forced)) == ("tool_calls", {"thinking"})
+    assert not dropped(await rig.front.chat(model="deepseek/thinker", tools=TOOLS))
+
+
+@pytest.mark.parametrize("label", ["deepseek", "as-deepseek", "groq", "openrouter"])
+async def test_a_model_without_json_schemas_is_passed_over(rig, label):
+    answer = await rig.front.chat(model=f"{label}/plain+spare", response_format=SCHEMA)
+    assert await faults(rig, answer) == ["unsupported", None]
+
+
+async def test_openrouter_gives_up_a_temperature_and_never_the_format(rig):
+    asked = {"model": "openrouter/thinker", "temperature": 0}
+    assert not dropped(await rig.front.chat(**asked)) and "provider" not in sent(rig, "openrouter")
+    answer = await rig.front.chat(**asked, response_format=SCHEMA, provider={"sort": "price"})
+    assert (answer.status, dropped(answer)) == (200, {"temperature"})
+    assert sent(rig, "openrouter")["provider"] == {"require_parameters": True, "sort": "price"}
+    strict = await rig.front.chat(**asked, provider={"require_parameters": True})
+    assert await faults(rig, strict) == ["unsupported"]
+
+
+async def test_mistrals_embeddings_and_speech(rig):
+    for label in ("mistral", "as-mistral"):
+        answer = await rig.front.post("/v1/embeddings", {"model": f"{label}/plain", "input": "Hi", "dimensions": 4})
+        assert (answer.json["data"][0]["embedding"], sent(rig, "mistral")["output_dimension"]) == ([0.5] * 4, 4)
+    asked = {"model": "mistral/plain", "input": "Hi", "voice": "marie", "speed": 2}
+    spoken = await rig.front.post("/v1/audio/speech", asked)
+    assert (spoken.body, spoken.headers["Content-Type"], dropped(spoken)) == (SPEECH, "audio/mpeg", {"voice", "speed"})
+    assert sent(rig, "mistral")["voice_id"] == "marie"
+    assert await faults(rig, await rig.front.post("/v1/audio/speech", asked | {"response_format": "pcm"})) == [
+        "unsupported"
+    ]
