@@ -7,7 +7,7 @@ no state in the gateway.
 import base64
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -76,8 +76,8 @@ def with_call_ids(messages: list[Json], convert: Callable[[str], str]) -> list[J
 class ClientCallIds:
     """The ids for one answer's calls, each different from the others. Upstreams write anything, such as `weather:0`."""
 
-    def __init__(self) -> None:
-        self._given: set[str] = set()
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._given = set(taken)
 
     def give(self, upstream_id: str) -> str:
         call_id = pack(upstream_id)

@@ -11,6 +11,7 @@ ROUTES: dict[str, type[Dialect] | str] = {
     "/v1/completions": "gateway.dialects.openai:Completions",
     "/v1/embeddings": "gateway.dialects.openai:Embeddings",
     "/v1/responses": "gateway.dialects.responses.dialect:Responses",
+    "/v1/responses/compact": "gateway.dialects.responses.dialect:Compact",
     "/v1/messages": "gateway.dialects.anthropic.dialect:Messages",
     "/v1/messages/count_tokens": "gateway.dialects.anthropic.dialect:CountTokens",
     "/v1/rerank": "gateway.dialects.passthrough:Rerank",

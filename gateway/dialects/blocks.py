@@ -26,10 +26,10 @@ class Block:
         return "".join(self.fragments)
 
 
-def blocks_of(reply: Json) -> list[Block]:
+def blocks_of(reply: Json, call_ids: ClientCallIds | None = None) -> list[Block]:
     message = reply["choices"][0]["message"]
     blocks = [Block(kind, [text]) for kind, text in _texts(message)]
-    call_ids = ClientCallIds()
+    call_ids = call_ids or ClientCallIds()
     for call in message.get("tool_calls", ()):
         function, call_id = call.get("function", {}), call_ids.give(call["id"])
         blocks.append(Block("tool", [function.get("arguments", "")], call_id, function.get("name", "")))

@@ -139,6 +139,9 @@ class ChatRequest:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         message.setdefault("tool_calls", []).append(call)
 
+    def has_call(self, call_id: str) -> bool:
+        return upstream_call_id(call_id) in self._position_of_call
+
     def add_tool_result(self, call_id: str, parts: list[Json], prefix: str = "") -> None:
         """Servers want a result straight after the turn that called for it, whatever the client put in between."""
         call_id = upstream_call_id(call_id)

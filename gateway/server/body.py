@@ -1,7 +1,9 @@
 """Reads an HTTP request's body, bounded in size and time."""
 
 import asyncio
+import sys
 import zlib
+from collections.abc import Iterator
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -11,7 +13,13 @@ from gateway.core.errors import ApiError
 from gateway.core.pacing import Pacer
 from gateway.pipeline.bounds import too_large
 
-_COMPRESSED_SLICE_BYTES = 2**12  # which expands to 4 MB at most
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_SLICE_BYTES = 2**12  # of compressed data
+_MAX_PART_BYTES = 2**22  # the most that a slice of gzip expands to
 
 
 def size_to_expect(request: web.BaseRequest, limits: Limits) -> int:
@@ -56,16 +64,38 @@ async def _read_rest(request: web.BaseRequest, data: bytearray, max_bytes: int, 
 
 async def _decompress(compressed: bytes | bytearray, encoding: str, max_bytes: int) -> bytearray:
     """Stops as soon as the result is larger than `max_bytes`."""
-    if encoding not in ("gzip", "deflate"):
-        raise ApiError(415, "Content-Encoding must be gzip or deflate")
-    decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
+    if encoding not in ("gzip", "deflate", "zstd"):
+        raise ApiError(415, "Content-Encoding must be gzip, deflate or zstd")
     data, pacer = bytearray(), Pacer()
-    for start in range(0, len(compressed), _COMPRESSED_SLICE_BYTES):
-        try:
-            data += decompressor.decompress(compressed[start : start + _COMPRESSED_SLICE_BYTES])
-        except zlib.error:
-            break
-        if decompressor.eof or len(data) > max_bytes:
-            return data
-        await pacer.yield_if_due()
-    raise ApiError(400, f"The body is not valid {encoding} data")
+    try:
+        for part in (_unzstd if encoding == "zstd" else _inflate)(compressed):
+            data += part
+            if len(data) > max_bytes:
+                break
+            await pacer.yield_if_due()
+    except (zlib.error, zstd.ZstdError, EOFError):
+        raise ApiError(400, f"The body is not valid {encoding} data") from None
+    return data
+
+
+def _inflate(compressed: bytes | bytearray) -> Iterator[bytes]:
+    decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
+    for start in range(0, len(compressed), _SLICE_BYTES):
+        yield decompressor.decompress(compressed[start : start + _SLICE_BYTES])
+        if decompressor.eof:
+            return
+    raise EOFError
+
+
+def _unzstd(compressed: bytes | bytearray) -> Iterator[bytes]:
+    """A slice can expand to 130 MB, so what comes out is bounded too. One frame may follow another."""
+    decompressor = zstd.ZstdDecompressor()
+    for start in range(0, len(compressed), _SLICE_BYTES):
+        rest = compressed[start : start + _SLICE_BYTES]
+        while rest or not (decompressor.needs_input or decompressor.eof):
+            if decompressor.eof:
+                decompressor = zstd.ZstdDecompressor()
+            yield decompressor.decompress(rest, _MAX_PART_BYTES)
+            rest = decompressor.unused_data
+    if not decompressor.eof:
+        raise EOFError

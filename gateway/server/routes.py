@@ -65,7 +65,10 @@ async def _anything_else(gateway: Gateway, request: web.Request) -> web.StreamRe
         headers |= {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
         return web.Response(status=204, headers=headers)
     if request.path in ROUTES:
-        error = ApiError(405, "This route takes POST")
+        if request.headers.get("Upgrade", "").lower() == "websocket":  # on this status Codex turns to POST at once
+            error = ApiError(426, "This route takes POST, and no WebSocket", "websocket_not_supported")
+        else:
+            error = ApiError(405, "This route takes POST")
         return error_response(error, headers | {"Allow": "POST"}, dialect_at(request.path))
     lacks_v1 = f"/v1{request.path}" in (*ROUTES, "/v1/models")
     hint = "; the base URL should end in /v1" if lacks_v1 else ""

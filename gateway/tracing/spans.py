@@ -20,6 +20,7 @@ _OPERATIONS = {
     "/v1/chat/completions": "chat",
     "/v1/messages": "chat",
     "/v1/responses": "chat",
+    "/v1/responses/compact": "chat",
     "/v1/completions": "text_completion",
     "/goinfer/completion": "text_completion",
     "/infill": "text_completion",

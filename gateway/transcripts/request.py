@@ -38,7 +38,7 @@ _BLOCKS = (
 )  # fmt: skip
 _ITEMS = (
     None, "", "message", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output",
-    "reasoning", "item_reference",
+    "reasoning", "item_reference", "agent_message", "compaction_trigger",
 )  # fmt: skip
 _ITEM_PARTS = (
     "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_file",
@@ -121,7 +121,7 @@ def untranslated(endpoint: str, sent: Any, messages: list[Any]) -> list[Message]
     if endpoint.startswith("/v1/messages"):
         in_turns = [*_others(sent.get("system"), _BLOCKS, "system"), *_in_messages(sent)]
         found = [] if _is_as_sent(sent, messages) else in_turns
-    elif endpoint == "/v1/responses":
+    elif endpoint.startswith("/v1/responses"):
         found = list(_in_input(sent))
     else:
         return []

@@ -1,16 +1,17 @@
 """Anthropic's Messages API: its replies, events and errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gateway.core.call import Call, stops_of
+from gateway.core.call_ids import ClientCallIds
 from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.sse import encode_event
 from gateway.core.tool_calls import arguments_object
 from gateway.core.usage import Usage
-from gateway.dialects.anthropic.request import translate
+from gateway.dialects.anthropic.request import DIRECT_CALLER, translate
 from gateway.dialects.blocks import Block, BlockDialect, blocks_of
 
 _ERROR_TYPES = {
@@ -25,6 +26,9 @@ _ERROR_TYPES = {
 # Clients expect thinking to be signed. Only Anthropic can do that, and the gateway checks no signature.
 _SIGNATURE = "unsigned"
 _CONTINUABLE_BLOCKS = frozenset(("text", "thinking", "redacted_thinking"))
+# Strict clients want every field of Anthropic's types, so what only Anthropic knows is null.
+_NO_STOP = dict.fromkeys(("container", "stop_details", "stop_reason", "stop_sequence"))
+_UNKNOWN_USAGE = dict.fromkeys(("cache_creation", "inference_geo", "service_tier", "speed"))  # not in `message_delta`
 
 
 class Messages(BlockDialect):
@@ -35,6 +39,8 @@ class Messages(BlockDialect):
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         call = translate(body, needs_max_tokens=True)
+        # Some models call every tool `call_0`, and these clients take a repeated id for a call that has been run.
+        self._call_ids = ClientCallIds(_call_ids_in(body["messages"]))
         self._stops = stops_of(call.body)
         # The upstream is asked for one token all the same, which the client must not get.
         self._wants_no_content = body["max_tokens"] == 0
@@ -42,8 +48,9 @@ class Messages(BlockDialect):
 
     def reply(self, reply: Json) -> Json:
         self.model = reply["model"]
-        content = [] if self._wants_no_content else [_content_block(block) for block in blocks_of(reply)]
-        return self._message() | self._stop(reply) | {"content": content, "usage": _usage(reply)}
+        blocks = [] if self._wants_no_content else blocks_of(reply, self._call_ids)
+        content, usage = list(map(_content_block, blocks)), _usage(Usage.of(reply["usage"])) | _UNKNOWN_USAGE
+        return self._message() | self._stop(reply) | {"content": content, "usage": usage}
 
     def chunks(self, chunks: list[Chunk]) -> bytes:
         events = [chunk for chunk in chunks if isinstance(chunk, VerbatimEvent)]
@@ -92,7 +99,7 @@ class Messages(BlockDialect):
 
     def stream_end(self, reply: Json) -> bytes:
         self.close_blocks()
-        self._event("message_delta", delta=self._stop(reply), usage=_usage(reply))
+        self._event("message_delta", delta=self._stop(reply), usage=_usage(Usage.of(reply["usage"])))
         self._event("message_stop")
         return self.take_events()
 
@@ -104,7 +111,7 @@ class Messages(BlockDialect):
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         # Anthropic's errors have no code: clients know an overflow by these words.
         prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
+        return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}, "request_id": None}
 
     def _follow(self, event: Json) -> None:
         """Keep track of a stream that passes through, so that a translated one can take over if it breaks."""
@@ -122,9 +129,9 @@ class Messages(BlockDialect):
             "role": "assistant",
             "model": self.model,
             "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": {"input_tokens": 0, "output_tokens": 0},
+            "diagnostics": None,
+            **_NO_STOP,
+            "usage": _usage(Usage(0)) | _UNKNOWN_USAGE,
         }
 
     def _stop(self, reply: Json) -> Json:
@@ -140,7 +147,7 @@ class Messages(BlockDialect):
             reason, sequence = "stop_sequence", choice["stop_reason"]
         else:
             reason = "end_turn"
-        return {"stop_reason": reason, "stop_sequence": sequence}
+        return _NO_STOP | {"stop_reason": reason, "stop_sequence": sequence}
 
     def _delta(self, block: Block, kind: str, field: str, text: str) -> None:
         event = {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
@@ -161,18 +168,26 @@ class CountTokens(Messages):
 
 def _content_block(block: Block, signature: str = _SIGNATURE) -> Json:
     if block.kind == "tool":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_object(block.text)}
+        call = {"id": block.call_id, "name": block.name, "input": arguments_object(block.text)}
+        return {"type": "tool_use", **call, "caller": DIRECT_CALLER, "toolset_name": None}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
-    return {"type": "text", "text": block.text}
+    return {"type": "text", "text": block.text, "citations": None}
 
 
-def _usage(reply: Json) -> Json:
-    tokens = Usage.of(reply["usage"])
+def _call_ids_in(messages: list[Json]) -> Iterator[str]:
+    for message in messages:
+        if message["role"] == "assistant" and type(message.get("content")) is list:
+            yield from (block["id"] for block in message["content"] if block["type"] == "tool_use")
+
+
+def _usage(tokens: Usage) -> Json:
     cached, written = tokens.cached or 0, tokens.cache_write or 0
     return {
         "input_tokens": tokens.prompt - cached - written,  # Anthropic counts its cache apart
         "cache_creation_input_tokens": written,
         "cache_read_input_tokens": cached,
         "output_tokens": tokens.completion,
+        "output_tokens_details": None if tokens.reasoning is None else {"thinking_tokens": tokens.reasoning},
+        "server_tool_use": None,
     }

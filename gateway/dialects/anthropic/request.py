@@ -42,6 +42,7 @@ _BLOCK_FIELDS = {
         "tool_reference": ("tool_name",),
     }.items()
 }
+DIRECT_CALLER = {"type": "direct"}
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code starts its system prompt with a line for Anthropic's billing. It varies, which defeats prompt caches.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -154,6 +155,8 @@ def _drop_extras(request: ChatRequest, kind: str, block: Json) -> None:
     for name in _NEVER_TRANSLATED:
         if block.get(name):
             request.drop(name)
+    if block.get("caller") == DIRECT_CALLER:  # as every call in the inner form is
+        block = block | {"caller": None}
     if kind in _BLOCK_FIELDS:
         request.drop_others(block, _BLOCK_FIELDS[kind].union(_NEVER_TRANSLATED), "messages.")
 

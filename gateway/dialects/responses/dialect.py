@@ -6,14 +6,17 @@ from typing import Self
 
 from gateway.core.call import Call
 from gateway.core.call_ids import ClientCallIds
-from gateway.core.errors import ApiError
+from gateway.core.errors import ApiError, invalid
+from gateway.core.fields import ARRAY, STRING, expect
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.sse import DONE, encode_event
+from gateway.core.tool_calls import arguments_object
 from gateway.core.usage import Usage
 from gateway.dialects.blocks import Block, BlockDialect, blocks_of
+from gateway.dialects.responses.compaction import TRIGGER, compaction_item, retained_messages
 from gateway.dialects.responses.references import ItemPlace, Restored, created_at, item_id, new_token
-from gateway.dialects.responses.request import translate, translate_settings
-from gateway.dialects.responses.tools import Tool
+from gateway.dialects.responses.request import is_compaction, translate, translate_settings
+from gateway.dialects.responses.tools import TOOL_SEARCH, Tool
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of block: the stem of its `.delta` and `.done` events, and the field that holds all of its text.
@@ -26,7 +29,7 @@ _EVENTS = {
 }
 _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # the schema allows few
 _NO_USAGE = {"prompt_tokens": 0}
-_ID_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "tool": "fc", "custom": "ctc"}
+_ID_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "tool": "fc", "custom": "ctc", TOOL_SEARCH: "tsc"}
 
 
 class Responses(BlockDialect):
@@ -43,6 +46,7 @@ class Responses(BlockDialect):
         self._output: list[Json] = []
         self._sequence_number = 0
         self._is_cut_short = False
+        self._is_compaction = False
 
     @classmethod
     def as_before(cls, token: str, sent: Json, model: str) -> Self:
@@ -57,13 +61,18 @@ class Responses(BlockDialect):
         return bool(self._settings["store"])
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
-        call, self._tools, self._settings = translate(body, self.max_bytes, self.can_store, self.restored)
+        self._is_compaction = is_compaction(body)
+        can_store = self.can_store and not self._is_compaction  # continuing from it would bring the history back
+        call, self._tools, self._settings = translate(body, self.max_bytes, can_store, self.restored)
         self.model = call.model
         return call
 
     def reply(self, reply: Json) -> Json:
-        blocks = blocks_of(reply)
         self._note_ending(reply)
+        if self._is_compaction:
+            self._output.append(compaction_item(self.token, reply))
+            return self._finished(reply)
+        blocks = blocks_of(reply)
         for block in blocks:
             self._add_item(block, self._final_status(block, block is blocks[-1]))
         return self._finished(reply)
@@ -87,6 +96,10 @@ class Responses(BlockDialect):
         self._event("response.created", response=response)
         self._event("response.in_progress", response=response)
 
+    def add_delta(self, delta: Json) -> None:
+        if not self._is_compaction:  # a summary is given whole, at the end
+            super().add_delta(delta)
+
     def open(self, block: Block) -> None:
         empty = Block(block.kind, [], block.call_id, block.name, block.index)
         item = self._item(empty, "in_progress")
@@ -101,14 +114,21 @@ class Responses(BlockDialect):
     def extend(self, block: Block, text: str) -> None:
         # A custom tool's input is a string inside the arguments, so it is known only when they are whole.
         kind = self._kind(block)
-        self._delta(kind, "" if kind == "custom" else text)
+        if kind in _EVENTS:
+            self._delta(kind, "" if kind == "custom" else text)
+        elif not text:  # a search has no deltas with which to break a silence
+            self._event("response.in_progress", response=self._response("in_progress"))
 
     def shows_arguments(self, block: Block) -> bool:
-        return self._kind(block) != "custom"
+        return self._kind(block) == "tool"
 
     def close(self, block: Block) -> None:
-        kind = self._kind(block)
         item = self._add_item(block, self._final_status(block, is_last=True))
+        if (kind := self._kind(block)) in _EVENTS:
+            self._end_content(block, kind, item)
+        self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _end_content(self, block: Block, kind: str, item: Json) -> None:
         stem, field = _EVENTS[kind]
         done: Json = {field: item[field] if block.kind == "tool" else block.text}
         if kind == "text":
@@ -120,7 +140,6 @@ class Responses(BlockDialect):
         self._event(f"{stem}.done", **self._place, **done)
         if block.kind != "tool":
             self._event("response.content_part.done", **self._place, part=item["content"][0])
-        self._event("response.output_item.done", output_index=block.index, item=item)
 
     def forget_unshown(self, said: Json) -> Json | None:
         # The calls that are dropped give up their ids, so that the stream has the same ids as the logged reply.
@@ -143,6 +162,10 @@ class Responses(BlockDialect):
     def stream_end(self, reply: Json) -> bytes:
         self._note_ending(reply)
         self.close_blocks()
+        if self._is_compaction:
+            self._output.append(compaction_item(self.token, reply))
+            for stage in ("added", "done"):
+                self._event(f"response.output_item.{stage}", output_index=0, item=self._output[0])
         response = self._finished(reply)
         self._event(f"response.{response['status']}", response=response)
         return self.take_events() + DONE
@@ -189,7 +212,9 @@ class Responses(BlockDialect):
         return response | {"usage": _usage(reply["usage"])}
 
     def _kind(self, block: Block) -> str:
-        return "custom" if block.kind == "tool" and self._tool(block).is_custom else block.kind
+        if block.kind == "tool" and (tool := self._tool(block)).type != "function":
+            return tool.type
+        return block.kind
 
     def _tool(self, block: Block) -> Tool:
         return self._tools.get(block.name) or Tool(block.name)
@@ -209,11 +234,14 @@ class Responses(BlockDialect):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind != "tool":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        if kind == TOOL_SEARCH:
+            search = {"call_id": block.call_id, "execution": "client", "arguments": arguments_object(block.text)}
+            return item | {"type": "tool_search_call", **search}
         tool = self._tool(block)
         item |= {"call_id": block.call_id, "name": tool.name}
         if tool.namespace:
             item["namespace"] = tool.namespace
-        if tool.is_custom:
+        if kind == "custom":
             return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
         return item | {"type": "function_call", "arguments": block.text or ("{}" if status == "completed" else "")}
 
@@ -224,6 +252,23 @@ class Responses(BlockDialect):
     def _event(self, kind: str, **fields: object) -> None:
         self.send(encode_event({"type": kind, "sequence_number": self._sequence_number, **fields}, kind))
         self._sequence_number += 1
+
+
+class Compact(Responses):
+    """The older way to compact: all of the output is the client's next input."""
+
+    def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
+        given = expect(body.get("input") or [], STRING + ARRAY, "input")
+        if not (given or body.get("previous_response_id")):
+            raise invalid("input", "must not be empty")
+        self._items = [{"role": "user", "content": given}] if type(given) is str else given
+        return super().parse(body | {"input": [*self._items, {"type": TRIGGER}], "stream": None}, callable_models)
+
+    def reply(self, reply: Json) -> Json:
+        response = super().reply(reply)
+        output = [*retained_messages(self.token, self._items), *response["output"]]
+        kept = {name: response[name] for name in ("id", "created_at", "usage")}
+        return kept | {"object": "response.compaction", "output": output}
 
 
 def _usage(usage: Json) -> Json:

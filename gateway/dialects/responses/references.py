@@ -18,7 +18,7 @@ from gateway.dialects.chat_request import SYSTEM_SEPARATOR
 _TIME_DIGITS = 8
 _TOKEN = "[0-9a-f]{40}"
 _RESPONSE_ID = re.compile(f"resp_({_TOKEN})")
-_ITEM_ID = re.compile(f"(?:msg|rs|fc|ctc)_({_TOKEN})([txrc])(0|[1-9][0-9]{{0,9}})")
+_ITEM_ID = re.compile(f"(?:msg|rs|fc|ctc|tsc)_({_TOKEN})([txrc])(0|[1-9][0-9]{{0,9}})")
 _LETTERS = {"text": "t", "refusal": "x", "reasoning": "r", "tool": "c"}
 _KINDS = {letter: kind for kind, letter in _LETTERS.items()}
 ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")

@@ -10,6 +10,7 @@ from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect,
 from gateway.core.jsonio import Json, dumps
 from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, file_part, optional_string, required_string, text_part
+from gateway.dialects.responses.compaction import INSTRUCTION, TRIGGER, summary_in
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
     Restored,
@@ -17,7 +18,7 @@ from gateway.dialects.responses.references import (
     item_not_found,
     previous_not_found,
 )
-from gateway.dialects.responses.tools import Tool, Toolbox, function_name
+from gateway.dialects.responses.tools import TOOL_SEARCH, Tool, Toolbox, function_name
 
 _FIELDS = {
     "background": BOOLEAN,
@@ -36,9 +37,12 @@ _FIELDS = {
     "truncation": STRING,
     "user": STRING,
 }
-_RESEND = "is not supported: use 'previous_response_id', or resend the whole conversation in 'input'"
+_ENCRYPTED = (
+    "was encrypted by a provider, which alone can read it: send its text, or the conversation that it stands for"
+)
+_CIPHERTEXT_START = "gAAAA"  # OpenAI's. What any other model wrote for an agent comes in the same field, unencrypted
 _UNSUPPORTED = {
-    "conversation": _RESEND,
+    "conversation": "is not supported: use 'previous_response_id', or resend the whole conversation in 'input'",
     "prompt": "is not supported: send the prompt's text in 'instructions' or 'input'",
     "background": "is not supported: wait for the reply",
 }
@@ -82,15 +86,29 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
             _add_item(request, toolbox, item, "previous_response_id")
         for kind in restored.left_out:
             request.drop(kind, "previous_response_id.")
-    given = sent.get("input", [])
+    given = sent["input"][:-1] if is_compaction(sent) else sent.get("input", [])
     for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
         where = f"input[{position}]"
         is_referred_to = is_reference(expect(item, OBJECT, where))
         _add_item(request, toolbox, _referred_to(item, where, restored) if is_referred_to else item, where)
-    if "tool_choice" in sent:
+    if is_compaction(sent):
+        _ask_for_summary(request)
+    elif "tool_choice" in sent:
         toolbox.choose(sent["tool_choice"])
     call = request.call("input")
     return Translation(call, toolbox.by_function_name, _settings(sent, call, tools, can_store))
+
+
+def is_compaction(sent: Json) -> bool:
+    items = sent.get("input")
+    return type(items) is list and bool(items) and type(items[-1]) is dict and items[-1].get("type") == TRIGGER
+
+
+def _ask_for_summary(request: ChatRequest) -> None:
+    """The tools stay, so that the prompt starts as the upstream has cached it."""
+    request.add_user([text_part(INSTRUCTION)])
+    request.choose_tools("none")
+    request.body.pop("response_format", None)  # it is for the answers, not for the summary
 
 
 def translate_settings(sent: Json) -> Translation:
@@ -158,10 +176,19 @@ def _referred_to(reference: Json, where: str, restored: Restored | None) -> Json
 
 def _add_item(request: ChatRequest, toolbox: Toolbox, item: Json, where: str) -> None:
     kind = optional_string(item, "type", where)
-    if kind == "compaction":
-        raise invalid(where, _RESEND)
+    if kind == TRIGGER:
+        raise invalid(where, f"is a {TRIGGER}, which must be the last item")
     if kind in ("", "message"):
         _add_message(request, item, where)
+    elif kind == "agent_message":
+        _add_agent_message(request, item, where)
+    elif kind == "compaction":
+        if not (summary := summary_in(item)):
+            raise invalid(where, _ENCRYPTED)
+        request.add_user([text_part(summary)])
+    elif kind == "tool_search_call" and item.get("execution") == "client":
+        arguments = dumps(expect(item.get("arguments"), OBJECT, f"{where}.arguments")).decode()
+        request.add_tool_call(required_string(item, "call_id", where), TOOL_SEARCH, arguments)
     elif kind in ("function_call", "custom_tool_call"):
         call_id = required_string(item, "call_id", where)
         request.add_tool_call(call_id, function_name(item, where), _arguments(item, where))
@@ -177,7 +204,9 @@ def _add_item(request: ChatRequest, toolbox: Toolbox, item: Json, where: str) ->
         if item.get("encrypted_content"):
             request.drop("input.encrypted_content")
     elif kind in ITEMS_WITH_TOOLS:
-        toolbox.add(item.get("tools"), f"{where}.tools")
+        found = toolbox.add_found(item.get("tools"), f"{where}.tools")
+        if (call_id := optional_string(item, "call_id", where)) and request.has_call(call_id):
+            request.add_tool_result(call_id, [text_part(found)])
     else:
         request.drop(kind, "input.")  # the trace of a tool that a provider ran
 
@@ -193,6 +222,12 @@ def _add_message(request: ChatRequest, item: Json, where: str) -> None:
     else:
         raise invalid(f"{where}.role", "must be 'user', 'assistant', 'system' or 'developer'")
     request.drop_others(item, ("type", "id", "status", "role", "content"), "input.")
+
+
+def _add_agent_message(request: ChatRequest, item: Json, where: str) -> None:
+    author, recipient = required_string(item, "author", where), required_string(item, "recipient", where)
+    parts = parts_of(request, item.get("content"), f"{where}.content")
+    request.add_user([text_part(f"Message from agent {author} to {recipient}:"), *parts])
 
 
 def _add_output(request: ChatRequest, item: Json, where: str) -> None:
@@ -231,6 +266,10 @@ def _part(request: ChatRequest, part: Any, where: str) -> Json | None:
         return text_part(required_string(part, "text", where))
     if kind == "refusal":
         return text_part(required_string(part, "refusal", where))
+    if kind == "encrypted_content":
+        if (text := required_string(part, kind, where)).startswith(_CIPHERTEXT_START):
+            raise invalid(where, _ENCRYPTED)
+        return text_part(text)
     if kind == "input_image":
         return _image(request, part, where)
     if kind == "input_file":

@@ -23,6 +23,7 @@ _CUSTOM_PARAMETERS = {
     "required": ["input"],
 }
 _MAX_FUNCTION_NAME = 64
+TOOL_SEARCH = "tool_search"  # the type of the tool, which has no name, and the name of its function
 
 
 class Tool(NamedTuple):
@@ -30,7 +31,7 @@ class Tool(NamedTuple):
 
     name: str
     namespace: str = ""
-    is_custom: bool = False
+    type: str = "function"  # or custom, or tool_search
 
 
 def function_name(holder: Json, where: str, namespace: str = "") -> str:
@@ -58,6 +59,9 @@ class Toolbox:
         for position, tool in enumerate(expect(tools, ARRAY, param)):
             where = f"{param}[{position}]"
             kind = required_string(expect(tool, OBJECT, where), "type", where)
+            if kind == TOOL_SEARCH and tool.get("execution") == "client":
+                kept.append(self._add_search(tool, where))
+                continue
             if kind not in ("function", "custom", "namespace"):
                 self._request.drop_tool(kind)
                 continue
@@ -73,12 +77,24 @@ class Toolbox:
                 kept.append(listed | {"tools": members})
         return kept
 
+    def add_found(self, tools: Any, param: str) -> str:
+        """Offer the tools that a search found, and return what the model is told of them."""
+        names = [
+            function_name(member, param, tool["name"] if "tools" in tool else "")
+            for tool in self.add(tools, param)
+            for member in tool.get("tools", [tool])
+            if "name" in member
+        ]
+        return f"These tools can now be called: {', '.join(names)}" if names else "No tools were found."
+
     def choose(self, choice: str | Json) -> None:
         request = self._request
         if isinstance(choice, str):
             request.choose_tools(_mode(choice, "tool_choice", ("auto", "none", "required")))
         elif (kind := required_string(choice, "type", "tool_choice")) in ("function", "custom"):
             request.require_tool(self._chosen_name(choice))
+        elif kind == TOOL_SEARCH and TOOL_SEARCH in request.tools:
+            request.require_tool(TOOL_SEARCH)
         elif kind == "allowed_tools":
             self._narrow(expect(choice.get("tools"), ARRAY, "tool_choice.tools"))
             request.choose_tools(_mode(choice.get("mode"), "tool_choice.mode", ("auto", "required")))
@@ -97,6 +113,8 @@ class Toolbox:
             where = f"tool_choice.tools[{position}]"
             if expect(tool, OBJECT, where).get("type") in ("function", "custom"):
                 names.add(function_name(tool, where))
+            elif tool.get("type") == TOOL_SEARCH:
+                names.add(TOOL_SEARCH)
             elif tool.get("type") == "namespace":
                 namespaces.add(required_string(tool, "name", where))
         self._request.tools = {
@@ -117,15 +135,20 @@ class Toolbox:
             raise ApiError(413, message, "request_too_large", param=param)
         return self.add(members, param, namespace)
 
+    def _add_search(self, tool: Json, where: str) -> Json:
+        expect_fields(tool, _TOOL, f"{where}.")
+        self._add_one(tool | {"name": TOOL_SEARCH}, where, {})
+        return {name: tool.get(name) for name in ("type", "execution", "description", "parameters")}
+
     def _add_one(self, tool: Json, where: str, namespace: Json) -> Json:
-        known = Tool(tool["name"], namespace.get("name", ""), tool["type"] == "custom")
+        known = Tool(tool["name"], namespace.get("name", ""), tool["type"])
         name = function_name(tool, where, known.namespace)
         earlier = self.by_function_name.get(name, known)
         if (earlier.name, earlier.namespace) != (known.name, known.namespace):
             raise invalid(f"{where}.name", "is the same as another tool's, once joined to its namespace")
         self.by_function_name[name] = known  # a later definition replaces an earlier one
         notes = [namespace.get("description"), tool.get("description")]
-        if known.is_custom:
+        if known.type == "custom":
             parameters, listed = _CUSTOM_PARAMETERS, {}
             if grammar := optional_string(tool.get("format") or {}, "definition", f"{where}.format"):
                 notes.append(f"The input must match this grammar:\n{grammar}")

@@ -251,3 +251,39 @@ def test_the_copies_of_all_namespaces_count_together():
     with pytest.raises(ApiError) as refusal:
         dialect.parse(RESPONSE | {"tools": tools}, list)
     assert refusal.value.param == "tools[1].tools"
+
+
+async def test_a_messages_client_never_gets_an_id_that_its_conversation_has(gateway, upstream):
+    same = call(0, "{}", "weather")
+    upstream.script = [reply(completion(same)), streamed(same), reply(completion(same))]
+    messages = list(HELLO)
+    async with anthropic_client(gateway) as client:
+        for is_stream in (False, True, False):
+            if is_stream:
+                async with client.messages.stream(**MESSAGE | {"messages": messages}) as events:
+                    (use,) = (await events.get_final_message()).content
+            else:
+                (use,) = (await client.messages.create(**MESSAGE | {"messages": messages})).content
+            messages += [said("assistant", [use]), said("user", [{"type": "tool_result", "tool_use_id": use.id}])]
+    assert len({message["content"][0].id for message in messages[1::2]}) == 3
+    assert (await gateway.attempts())[0]["changes"] == "[]"
+
+
+def missing_fields(model):
+    """Those that the SDK's type has, at any depth, and that the JSON lacked."""
+    if isinstance(model, list):
+        return [name for each in model for name in missing_fields(each)]
+    if not isinstance(model, anthropic.BaseModel):
+        return []
+    return [*type(model).model_fields.keys() - model.model_fields_set, *missing_fields([value for _, value in model])]
+
+
+async def test_messages_replies_have_every_field_of_anthropics_types(gateway, upstream):
+    everything = {"reasoning_content": "Hm", "content": "Look"} | call(0, "{}", "weather")
+    usage = USAGE | {"completion_tokens_details": {"reasoning_tokens": 2}}
+    upstream.script = [reply(completion(everything, usage=usage)), streamed(everything, usage=usage)]
+    async with anthropic_client(gateway) as client:
+        message = await client.messages.create(**MESSAGE)
+        events = [event async for event in await client.messages.create(**MESSAGE, stream=True)]
+    assert (len(message.content), message.usage.output_tokens_details.thinking_tokens) == (3, 2)
+    assert missing_fields([message, *events]) == []

@@ -179,7 +179,7 @@ async def test_text_is_streamed_as_it_comes_and_recorded(gateway, upstream):
         start = await response.content.readuntil(b'"Hello"')
         go_on.set()
         message = message_of(events_of(start + await response.read()))
-    assert message["content"] == [{"type": "text", "text": ANSWER}]
+    assert message["content"] == [{"type": "text", "text": ANSWER, "citations": None}]
     assert dropped_by(response) == {"cache_control"}
     row = await gateway.row()
     assert json.loads(row["request_json"]) == sent

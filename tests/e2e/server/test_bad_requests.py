@@ -1,11 +1,13 @@
 import gzip
 import json
 
+from gateway.server.body import zstd
 from testbed.harness import HELLO
 from testbed.scripted import ANSWER
 from tests.support.schemas import validate
 
 CHAT = "/v1/chat/completions"
+ZSTD = {"Content-Encoding": "zstd"}
 VALID = {"model": "chat", "messages": HELLO}
 
 
@@ -90,7 +92,8 @@ async def test_oversized_bodies(start_gateway, scripted):
         for start in range(0, len(large), 8000):
             yield large[start : start + 8000]
 
-    for body, headers in [(large, {}), (in_pieces(), {}), (gzip.compress(large), {"Content-Encoding": "gzip"})]:
+    compressed = [(gzip.compress(large), {"Content-Encoding": "gzip"}), (zstd.compress(b" " * 2**27), ZSTD)]
+    for body, headers in [(large, {}), (in_pieces(), {}), *compressed]:
         reply = await gateway.post(CHAT, body, headers=headers)
         assert (reply.status, reply.json["error"]["code"]) == (413, "request_too_large")
         row = await gateway.row(reply.id)
@@ -104,9 +107,15 @@ async def test_encodings_and_content_types(start_gateway, scripted):
         (body, {"Content-Type": "application/x-www-form-urlencoded"}),
         (b"\xef\xbb\xbf" + body, {}),
         (gzip.compress(body), {"Content-Encoding": "gzip"}),
+        (zstd.compress(body), ZSTD),
+        (zstd.compress(body[:9]) + zstd.compress(body[9:]), ZSTD),
+        (zstd.compress(b" " * 9 * 2**20 + body), ZSTD),  # more than comes out at once
     ]:
         assert (await gateway.post(CHAT, data, headers=headers)).text == ANSWER
     assert (await gateway.post(CHAT, body, headers={"Content-Encoding": "gzip"})).status == 400
+    for broken in (body, zstd.compress(body)[:-1], zstd.compress(body) + b"more"):
+        refused = await gateway.post(CHAT, broken, headers=ZSTD)
+        assert (refused.status, refused.json["error"]["message"]) == (400, "The body is not valid zstd data")
     assert (await gateway.post(CHAT, body, headers={"Content-Encoding": "br"})).status == 415
 
 
