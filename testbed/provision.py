@@ -6,6 +6,7 @@
 import asyncio
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+CLAUDE_CODE_VERSION = "2.1.358"
+CODEX_VERSION = "0.177.4"
 LLAMA_CPP_BUILD = "9222"
+NODE_VERSION = "22.*"
 OLLAMA_VERSION = "0.24.0"
 POSTGRESQL_VERSION = "18.6"
 WHISPER_CPP_VERSION = "1.8.3"
@@ -41,6 +45,17 @@ def postgresql() -> Path:
     """
     cache = Path("/var/cache/llm-audit-gateway") if os.geteuid() == 0 else cache_directory()
     return _installed(cache, "postgresql", POSTGRESQL_VERSION, "*")
+
+
+def claude_code() -> Path:
+    """Anthropic's build of Claude Code. One on PATH will not do, since the tests depend on its version."""
+    modules = _npm_package("@anthropic-ai/claude-code", CLAUDE_CODE_VERSION)
+    return min(modules.glob("@anthropic-ai/claude-code-*/claude"))
+
+
+def codex() -> Path:
+    """OpenAI's build of Codex."""
+    return min(_npm_package("@openai/codex", CODEX_VERSION).glob("@openai/codex-*/vendor/*/bin/codex"))
 
 
 def small_model(pre_tokenizer: str = "smollm") -> Path:
@@ -141,6 +156,22 @@ def _installed(cache: Path, package: str, version: str, build: str) -> Path:
     return build_once(prefix, install) / "bin"
 
 
+def _npm_package(package: str, version: str) -> Path:
+    """The `node_modules` that holds it, with its build for this platform. None of its scripts is run."""
+    prefix = cache_directory() / f"{package.partition('/')[2]}-{version}"
+
+    def install(staging: Path) -> None:
+        npm = _program("npm", "nodejs", NODE_VERSION, build="*")
+        _report(f"Installing {package} {version} from npm into {prefix}")
+        options = ["--prefix", staging, "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
+        finds_node = os.environ | {"PATH": f"{npm.parent}{os.pathsep}{os.environ['PATH']}"}
+        subprocess.run(
+            [npm, "install", *options, f"{package}@{version}"], env=finds_node, stdout=sys.stderr, check=True
+        )
+
+    return build_once(prefix, install) / "node_modules"
+
+
 async def _install(specification: str, staging: Path, final_prefix: Path) -> None:
     import rattler
 
@@ -162,5 +193,5 @@ def _report(message: str) -> None:
 
 
 if __name__ == "__main__":
-    print(llama_server(), ollama(), whisper_server(), postgresql(), sep="\n")
+    print(llama_server(), ollama(), whisper_server(), postgresql(), claude_code(), codex(), sep="\n")
     print(small_model(), small_model("starcoder"), embedding_model(), reranking_model(), whisper_model(), sep="\n")

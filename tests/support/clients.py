@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from testbed.agents import ClaudeCode, Codex
 from testbed.harness import ROOT
 
 KEY = "a-key-for-the-client-examples"
@@ -26,3 +27,12 @@ def bare_environment(home):
     """So that no setting or credential of the developer's takes part."""
     path = os.pathsep.join(filter(None, (_PROGRAMS, os.environ["PATH"])))
     return {"PATH": path, "HOME": str(home), "GATEWAY_KEY": KEY}
+
+
+def claude_code(gateway, home):
+    """The real one, set up as the guide says."""
+    return ClaudeCode(home, KEY, example("Claude Code", gateway))
+
+
+def codex(gateway, home):
+    return Codex(home, KEY, example("Codex", gateway))
