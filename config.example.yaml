@@ -109,6 +109,12 @@ upstreams:                  # tried in this order
         name: meta-llama/llama-3.1-8b-instruct
         price: {input: 0.05, output: 0.25}    # for a million tokens; these are not real prices
 
+  # - name: vertex
+  #   type: vertex
+  #   url: https://aiplatform.googleapis.com/v1/projects/PROJECT/locations/global
+  #   credentials: google   # or aws, azure: the machine's own identity, with the extra of that name
+  #   allow: ["claude-*"]
+
   - name: replicate
     type: replicate         # reads REPLICATE_API_TOKEN
     models:

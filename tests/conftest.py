@@ -27,6 +27,19 @@ def pytest_collection():
         gc.enable()
 
 
+# Unless told not to, each cloud's library reads the developer's own credentials and asks the metadata address.
+# This is set before any test, and so holds for every process that one starts.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "AZURE_", "CLOUDSDK_", "GCE_", "GOOGLE_", "IDENTITY_", "IMDS_", "MSI_")):
+        del os.environ[name]
+os.environ.update(
+    dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "CLOUDSDK_CONFIG"), os.devnull),
+    AWS_EC2_METADATA_DISABLED="true",
+    AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
+    NO_GCE_CHECK="true",
+)
+
+
 @pytest.fixture
 def serve(aiohttp_server):
     """`await serve(app)` runs an aiohttp application on loopback, and gives its URL."""

@@ -171,6 +171,7 @@ class Upstream(Section, frozen=True):
     url: Text | None = None
     launch: Launch | None = None
     api_key: str | None = None
+    credentials: Literal["aws", "google", "azure"] | None = None  # the machine's own, in place of `api_key`
     headers: dict[str, str] = {}
     allow: tuple[Text, ...] | None = None
     deny: tuple[Text, ...] = ()

@@ -26,6 +26,8 @@ def parse_config(data: bytes, source: str, folder: Path, listen: str | None = No
 
 
 def _upstream_problems(upstream: Upstream) -> Problems:
+    if upstream.credentials:
+        yield from resolve_name("gateway.upstreams.clouds:credentials_problems")(upstream)
     if upstream.type in TYPES:
         yield from adapter_class(upstream).config_problems(upstream)
     else:

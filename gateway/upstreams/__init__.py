@@ -17,6 +17,7 @@ TYPES = {
     "ollama": "gateway.upstreams.ollama.adapter:Ollama",
     "replicate": "gateway.upstreams.replicate.adapter:Replicate",
     "tgi": "gateway.upstreams.tgi.adapter:Tgi",
+    "vertex": "gateway.upstreams.clouds.vertex:Vertex",
     "whispercpp": "gateway.upstreams.whispercpp:WhisperCpp",
     **dict.fromkeys(PROVIDERS, "gateway.upstreams.openai:OpenAi"),
 }

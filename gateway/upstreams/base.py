@@ -1,5 +1,6 @@
 """What the relay needs from an upstream."""
 
+import re
 from collections.abc import Container
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +15,7 @@ from gateway.upstreams.http_connection import Response
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.slots import Slots
 
+_CLOUD_ADDRESS = re.compile(r"https://(bedrock-[^/]+|[^/]+\.ai\.azure\.com|[^/]*aiplatform\.[^/]+)/")
 _UNKNOWN = Capabilities()
 CAN_PREFILL = Capabilities(prefill=True)
 
@@ -105,8 +107,17 @@ class Adapter:
 
     async def probe(self) -> ProbeResult:
         """Ask whether the upstream is up, and what it can do. Sends no prompt."""
-        await self.list_models()
+        try:
+            await self.list_models()
+        except UpstreamError as error:
+            if not (error.fault is Fault.NOT_FOUND and self.is_at_cloud):
+                raise
         return ProbeResult()
+
+    @property
+    def is_at_cloud(self) -> bool:
+        """AWS, Google and Azure serve a provider's models without its list of them."""
+        return bool(self.config.credentials or _CLOUD_ADDRESS.match(self.config.url or ""))
 
     async def list_models(self) -> dict[str, int | None]:
         """The models that the upstream reports, each with its context length where known."""

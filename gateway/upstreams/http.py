@@ -8,7 +8,8 @@ import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from multidict import CIMultiDict
 from yarl import URL
@@ -21,6 +22,9 @@ from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
 from gateway.upstreams.http_connection import BROKEN, Response
+
+if TYPE_CHECKING:
+    from gateway.upstreams.clouds import Identity
 
 _MAX_ERROR_BYTES = 65536
 _MAX_LOOKUP_BYTES = 32 * 2**20
@@ -56,6 +60,9 @@ class Endpoint:
         if config.api_key:
             self._headers.update(credentials(config.api_key))
         self._headers.update(config.headers)
+        self._identity: Identity | None = None
+        if config.credentials:
+            self._identity = resolve_name("gateway.upstreams.clouds:identity_at")(config.credentials)
         values = [config.api_key or "", *self._base.query.values()]
         values += (form for value in config.headers.values() for form in (value, value.rpartition(" ")[2]))
         self._secrets = sorted(
@@ -68,7 +75,7 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         """An upstream's words, without its credentials or address, and of bounded length."""
-        for secret in reversed(self._secrets):
+        for secret in (*(self._identity.tokens if self._identity else ()), *reversed(self._secrets)):
             # A placeholder such as "x" would otherwise garble the words by which an error is classed.
             edge = r"(?:(?<!\w)|(?!\w))" if len(secret) < 6 else ""
             text = re.sub(edge + re.escape(secret) + edge, "[redacted]", text)
@@ -93,11 +100,13 @@ class Endpoint:
         else:
             is_own = (target.scheme, target.host, target.port) == (self._base.scheme, self._base.host, self._base.port)
             url, sent, proxy = target, self._headers if is_own else self._anonymous, self._proxy_for(target)
+        data = b"" if body is None else dumps(body)
+        if self._identity and sent is self._headers:
+            headers = {**(headers or {}), **await self._identity.headers_for(method, url, data)}
         if headers:
             sent = sent.copy()
             sent.update(headers)
         prepared = Target(method, url, sent, proxy)
-        data = b"" if body is None else dumps(body)
         try:
             return await self.connections.send(prepared, data, connect, fresh)
         except UpstreamError as error:
@@ -112,8 +121,12 @@ class Endpoint:
 
         `headers` are for this call alone, and replace the upstream's own of the same names.
         """
-        target = self._call_to(path, *headers.items()) if headers else self._call_to(path)
         data = body if type(body) is bytes else exchange.call.encode(body)
+        if self._identity:  # a signature holds for one body, so this call is not kept
+            signed = await self._identity.headers_for("POST", self.url(path), data)
+            target = self._prepare_call(path, *{**(headers or {}), **signed}.items())
+        else:
+            target = self._call_to(path, *headers.items()) if headers else self._call_to(path)
         exchange.was_sent = True
         try:
             is_fresh = FRESH_CONNECTION in exchange.repairs

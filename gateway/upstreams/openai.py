@@ -120,7 +120,8 @@ class OpenAi(Adapter):
         return models
 
     async def missing_models(self) -> list[str]:
-        if not self.config.models or self.config.type not in PROVIDERS or not self.provider.lists_models:
+        lists_models = self.config.type in PROVIDERS and self.provider.lists_models and not self.is_at_cloud
+        if not (self.config.models and lists_models):
             return []
         listed = await self.list_models()
         return [name for name in self.mapped_names if not await self._has_model(name, listed)]

@@ -36,7 +36,8 @@ class ProviderDefaults(NamedTuple):
         return replace(config, url=config.url or self.url, api_key=key, private=bool(config.private))
 
     def _reads_variable(self, config: Upstream) -> bool:
-        has_key = config.api_key is not None or not _CREDENTIAL_HEADERS.isdisjoint(map(str.lower, config.headers))
+        has_header = not _CREDENTIAL_HEADERS.isdisjoint(map(str.lower, config.headers))
+        has_key = config.api_key is not None or config.credentials or has_header
         return bool(self.key_variable) and not has_key and (config.url is None or self._is_own(config.url))
 
     def _is_own(self, address: str) -> bool:

@@ -56,7 +56,7 @@ class Anthropic(Adapter):
 
     async def missing_models(self) -> list[str]:
         """Each is asked for by name, since the list leaves out aliases such as claude-haiku-4-5."""
-        return [name for name in self.mapped_names if await self._lacks(name)]
+        return [] if self.is_at_cloud else [name for name in self.mapped_names if await self._lacks(name)]
 
     async def _lacks(self, name: str) -> bool:
         try:
@@ -83,7 +83,7 @@ class Anthropic(Adapter):
             body = translate(exchange, repairs)
             apply_repairs(body, repairs, exchange.dropped)
             headers = self._headers({})
-        async with await self.http.post(route, body, exchange, headers) as response:
+        async with await self.http.post(*self.addressed(route, body), exchange, headers) as response:
             if response.status != 200:
                 error = self._error(response.status, await read_error(response), is_verbatim, retry_after_of(response))
                 asked = original.body if original and is_verbatim else exchange.body
@@ -99,6 +99,10 @@ class Anthropic(Adapter):
                     self._take_whole(parse_object(await read_body(response, exchange.max_bytes)), exchange, is_verbatim)
             except MALFORMED:
                 raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Anthropic's format") from None
+
+    def addressed(self, route: str, body: Json) -> tuple[str, Json]:
+        """The path and the body as this host takes them."""
+        return route, body
 
     def _headers(self, clients: dict[str, str]) -> dict[str, str]:
         """The file's headers win, but beta features add up."""
