@@ -22,7 +22,7 @@ from contextlib import suppress
 PRELOADED = (
     "aiohttp.web",
     "aiosqlite",
-    "asyncpg",
+    "psycopg",
     "click",
     "filelock",
     "httptools",

@@ -1,24 +1,31 @@
-"""Runs a real, throwaway PostgreSQL on loopback."""
+"""Runs a real, throwaway PostgreSQL on loopback, with a replica or a PgBouncer if need be."""
 
-import asyncio
 import os
 import pwd
 import secrets
+import shutil
 import signal
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import asyncpg
 import psutil
+import psycopg
+from psycopg.adapt import AdaptersMap
+from psycopg.rows import dict_row
+from psycopg.types.string import TextLoader
 
 from testbed.harness import free_port
 from testbed.provision import postgresql
 
 USER = "gateway"
+PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")  # conda-forge has none
+
+_JSON_AS_TEXT = AdaptersMap(psycopg.adapters)
+_JSON_AS_TEXT.register_loader("json", TextLoader)
+_JSON_AS_TEXT.register_loader("jsonb", TextLoader)
 
 
 class PostgresServer:
@@ -62,13 +69,49 @@ class PostgresServer:
         """Also after `kill` or `stop`, on the same port and with the same data."""
         options = [f"--{name}={value}" for name, value in self._settings.items()]
         self.process = self._spawn("postgres", "-D", "data", *options)
-        deadline = time.monotonic() + 90
-        while True:
-            with suppress(OSError, asyncpg.CannotConnectNowError):
-                query(self.url(), "SELECT 1")
-                return
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log
-            time.sleep(0.05)
+        self._await_answer(self.process, self.url())
+
+    def make_replica(self):
+        """A base backup, which receives nothing later. So it is a replica that has fallen behind."""
+        options = ["--dbname", self.url(), "--pgdata", "replica", "--checkpoint", "fast", "--no-sync"]
+        assert self._spawn("pg_basebackup", *options).wait() == 0, self.log
+        (self._folder / "replica" / "standby.signal").touch()
+
+    def fail_over(self):
+        """Kill the server, and promote the replica at its address."""
+        self.kill()
+        shutil.rmtree(self._folder / "data")
+        (self._folder / "replica").rename(self._folder / "data")
+        self.start()
+        query(self.url(), "SELECT pg_promote()")
+
+    def use_tls(self):
+        """Restart with a certificate for `localhost`, which signs itself. Returns its file."""
+        files = ["-keyout", "data/server.key", "-out", "data/server.crt"]
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        assert self._spawn("openssl", "req", "-x509", *key, "-subj", "/CN=localhost", *files).wait() == 0, self.log
+        self._settings["ssl"] = "on"
+        self.stop()
+        self.start()
+        return self._folder / "data" / "server.crt"
+
+    @contextmanager
+    def pooled(self, url, mode="transaction"):
+        """Yields a URL that leads to the same database through a PgBouncer."""
+        port = free_port()
+        (self._folder / "users").write_text(f'"{USER}" "{self.password}"')
+        (self._folder / f"{port}.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = users\npool_mode = {mode}\nserver_round_robin = 1\n"
+        )
+        url = url.replace(f":{self.port}/", f":{port}/")
+        with self._spawn(PGBOUNCER, f"{port}.ini") as process:
+            try:
+                self._await_answer(process, url)
+                yield url
+            finally:
+                process.kill()
 
     def processes(self):
         server = psutil.Process(self.process.pid)
@@ -91,6 +134,15 @@ class PostgresServer:
         """SIGINT is PostgreSQL's fast shutdown. SIGQUIT also skips the checkpoint."""
         self.process.send_signal(number)
         self.process.wait()
+
+    def _await_answer(self, process, url):
+        deadline = time.monotonic() + 90
+        while True:
+            with suppress(psycopg.OperationalError):
+                query(url, "SELECT 1")
+                return
+            assert process.poll() is None and time.monotonic() < deadline, self.log
+            time.sleep(0.05)
 
     def _leave_root(self):
         """PostgreSQL refuses to run as root."""
@@ -123,15 +175,14 @@ def running_postgres(**settings):
             server.stop(signal.SIGQUIT)
 
 
+def session(url):
+    """A connection of the test's own. Its statements name their values as $1."""
+    options = {"cursor_factory": psycopg.RawCursor, "row_factory": dict_row, "context": _JSON_AS_TEXT}
+    return psycopg.connect(url, autocommit=True, **options)
+
+
 def query(url, sql, *values):
-    """The rows of one statement, as dicts. It blocks, and works beside a running event loop."""
-
-    async def fetch():
-        connection = await asyncpg.connect(url, ssl=False)
-        try:
-            return [dict(row) for row in await connection.fetch(sql, *values)]
-        finally:
-            await connection.close()
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, fetch()).result()
+    """The rows of one statement, as dicts."""
+    with session(url) as connection:
+        cursor = connection.execute(sql, values)
+        return [] if cursor.rownumber is None else cursor.fetchall()

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 INTERRUPTION = "The gateway stopped before the request ended"  # the `error` that a dead gateway's requests are given
 LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
 
-# Why a request has no content: `bodies: false`; refused before it was kept; `erase`; retention.
-ContentMissing = Literal["not_kept", "refused", "erased", "pruned"]
+# Why a request has no content: `bodies: false`; refused before it was kept; `erase`; retention; its first row
+# went while it ran.
+ContentMissing = Literal["not_kept", "refused", "erased", "pruned", "lost"]
 
 # An attribute that is marked with one of these is a column of the same name, which both engines write and the seal
 # covers. The columns of a request that are `AtEnd` are null while it runs.

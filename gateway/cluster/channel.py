@@ -17,7 +17,8 @@ from gateway.core.alarm import Alarm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps, loads
 from gateway.db.connection import StoreError, StoreUnavailable
-from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection, as_store_error
+from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection
+from gateway.db.postgres.connection import as_store_error
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Channel(ABC):
         self._is_put_off = False  # whether a round is due when the alarm rings
         self._alarm = Alarm(self._loop, self._send_what_was_put_off)
         self._task: asyncio.Task[None] | None = None
+        self._connection.on_lost = self.reclaim  # which also finds out whether another connection can be had
         lease.on_regained.append(self.reclaim)
 
     @abstractmethod

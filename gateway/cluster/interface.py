@@ -26,6 +26,10 @@ class Peers(Protocol):
     @property
     def sign_ins(self) -> SignIns: ...
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether limits or slots cannot be shared just now."""
+
     def open_ledger(self, on_threshold: OnThreshold) -> Ledger: ...
 
     def slots_of(self, upstream: str) -> Slots: ...

@@ -38,7 +38,7 @@ class _Settlement(NamedTuple):
 
 
 class SharedLedger(Channel):
-    statement = "SELECT update_ledger($1, $2, $3, $4)"
+    statement = "CALL committed(update_ledger($1, $2, $3, $4))"
     subject = "Limits"
 
     def __init__(

@@ -12,49 +12,39 @@ from gateway.audit.commit.lease import Lease
 from gateway.audit.commit.postgres import PostgresCommitter
 from gateway.cluster.channel import Channel
 from gateway.cluster.ledger import SharedLedger
-from gateway.cluster.notifications import listen
 from gateway.cluster.slots import SharedSlots, SlotChannel
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import key_digest
 from gateway.db.connection import StoreError
-from gateway.db.postgres.async_connection import AsyncConnection, store_errors
+from gateway.db.postgres.async_connection import store_errors
 from gateway.limits.ledger import OnThreshold
 
-_ANSWER_SECONDS = 5
+_ERRAND_SECONDS = 10
+_POLL_SECONDS = 0.1
 _RETRY_SECONDS = 0.5
 _SWEEP_SECONDS = 30
 _REQUEST_ID = re.compile(r"req_[0-9a-f]+")
 
-_CANCEL = """
-    WITH found AS (SELECT run, id FROM request WHERE outcome = 'running' AND run <> $1 AND {}),
-    noted AS (INSERT INTO cancellation SELECT * FROM found ON CONFLICT DO NOTHING)
-    SELECT count(pg_notify('gateway_' || run, 'cancel')) > 0 FROM found
-"""
-_CANCEL_ONE = _CANCEL.format("id = $2 AND ($3::text IS NULL OR key_name = $3)")
-_CANCEL_ALL = _CANCEL.format("endpoint = $2 AND key_name IS NOT DISTINCT FROM $3")
+_CANCEL_ONE = "CALL committed(cancel_request($1, $2, $3))"
+_CANCEL_ALL = "CALL committed(cancel_requests_to($1, $2, $3))"
 _CANCELLED = "SELECT ARRAY(SELECT request_id FROM cancellation WHERE run = $1)"
-_FORGET_CANCELLED = """
-    WITH done AS (DELETE FROM cancellation WHERE run = $1 AND request_id = ANY ($2)) SELECT
-"""
+_FORGET_CANCELLED = "CALL committed(forget_cancellations($1, $2))"
 _SIGN_IN = "INSERT INTO dashboard_session VALUES ($1, $2, now() + make_interval(secs => $3)) RETURNING true"
 _SIGNED_IN = "SELECT (SELECT masked_key FROM dashboard_session WHERE cookie_digest = $1 AND ends_at > now())"
 _SIGN_OUT = "WITH done AS (DELETE FROM dashboard_session WHERE cookie_digest = ANY ($1)) SELECT"
 
 
 class _Errands:
-    """One connection, for the statements that are too rare to need their own."""
+    """Statements that are too rare to need a connection. They queue here, so that at most one delays a heartbeat."""
 
-    def __init__(self, url: PostgresUrl) -> None:
-        self._connection = AsyncConnection(url)
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
         self._turn = asyncio.Lock()
 
     async def value(self, query: str, *values: object) -> Any:
         with store_errors():
-            async with asyncio.timeout(2 * _ANSWER_SECONDS), self._turn:
-                return next(iter(await self._connection.fetch_row(query, *values, seconds=_ANSWER_SECONDS)), None)
-
-    def close(self) -> None:
-        self._connection.close()
+            async with asyncio.timeout(_ERRAND_SECONDS), self._turn:
+                return await self._lease.call(query, *values)
 
 
 class SharedSignIns:
@@ -80,12 +70,16 @@ class PostgresPeers:
         self._url = url
         self._lease = lease
         self._serves_alone = serves_alone
-        self._errands = _Errands(url)
+        self._errands = _Errands(lease)
         self.sign_ins = SharedSignIns(self._errands)
         self._slots = SlotChannel(url, lease, serves_alone)
         self._channels: list[Channel] = [self._slots]
         self._has_cancellations = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def is_cut_off(self) -> bool:
+        return any(channel.is_down for channel in self._channels)
 
     def open_ledger(self, on_threshold: OnThreshold) -> SharedLedger:
         ledger = SharedLedger(self._url, self._lease, on_threshold, self._serves_alone)
@@ -96,9 +90,10 @@ class PostgresPeers:
         return self._slots.slots_of(upstream)
 
     def start(self, on_cancelled: Callable[[str], None]) -> None:
-        handlers = {"slots": self._slots.note_turn, "cancel": self._has_cancellations.set}
-        listening = listen(self._url, self._lease.id, handlers, self._catch_up)
-        self._tasks = [asyncio.create_task(job) for job in (listening, self._obey(on_cancelled), self._sweep())]
+        self._lease.connection.on_notification = self._hear
+        self._lease.on_regained.append(self._has_cancellations.set)  # notifications may have been missed
+        jobs = [self._obey(on_cancelled), self._sweep(), self._poll()]
+        self._tasks = [asyncio.create_task(job) for job in jobs]
 
     async def cancel(self, request_id: str, key_name: str | None) -> bool:
         if not _REQUEST_ID.fullmatch(request_id):
@@ -113,13 +108,21 @@ class PostgresPeers:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(channel.close() for channel in self._channels))
-        self._errands.close()
 
-    def _catch_up(self) -> None:
-        """The database may have restarted, and notifications may have been missed."""
-        self._has_cancellations.set()
-        for channel in self._channels:
-            channel.reclaim()
+    def _hear(self, topic: str) -> None:
+        """A notification only says where to look."""
+        if topic == "slots":
+            self._slots.note_turn()
+        elif topic == "cancel":
+            self._has_cancellations.set()
+
+    async def _poll(self) -> None:
+        """Behind a pooler, no notification arrives."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS if self._lease.connection.is_pooled else _RETRY_SECONDS)
+            if self._lease.connection.is_pooled:
+                self._hear("slots")
+                self._hear("cancel")
 
     async def _obey(self, on_cancelled: Callable[[str], None]) -> None:
         while await self._has_cancellations.wait():
@@ -136,7 +139,7 @@ class PostgresPeers:
     async def _sweep(self) -> None:
         while True:
             with suppress(StoreError):  # the next sweep, here or at another gateway, makes up for it
-                await self._errands.value("SELECT sweep_shared()")
+                await self._errands.value("CALL committed(sweep_shared()::text)")
             await asyncio.sleep(_SWEEP_SECONDS)
 
 

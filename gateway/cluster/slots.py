@@ -17,7 +17,7 @@ from gateway.upstreams.slots import Slot, Slots
 
 
 class SlotChannel(Channel):
-    statement = "SELECT update_slots($1, $2, $3, $4)"
+    statement = "CALL committed(update_slots($1, $2, $3, $4))"
     subject = "Slots"
 
     def __init__(self, url: PostgresUrl, lease: Lease, serves_alone: Callable[[], bool]) -> None:

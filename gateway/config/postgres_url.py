@@ -34,13 +34,6 @@ class PostgresUrl:
     def reveal(self) -> str:
         return self._url
 
-    def without_first_host(self) -> "PostgresUrl | None":
-        """None where it lists no other."""
-        authority = urlsplit(self._url).netloc
-        credentials, at, hosts = authority.rpartition("@")
-        others = hosts.partition(",")[2]
-        return PostgresUrl(self._url.replace(authority, credentials + at + others, 1)) if others else None
-
     def __repr__(self) -> str:
         return self._shown
 

@@ -170,7 +170,7 @@ class Dashboard(Feature):
         """A browser that leaves cancels its handler, and that stops the query, as the time limit does."""
         try:
             async with asyncio.timeout(_QUERY_SECONDS), self._reads:
-                return await self._gateway.log.read(read)
+                return await self._gateway.log.report(read)
         except TimeoutError:
             raise ApiError(504, f"The query was stopped after {_QUERY_SECONDS} s. Try a shorter period.") from None
         except StoreError as error:

@@ -13,6 +13,7 @@ translated for the engine that lacks them:
 What differs beyond that is a `ByEngine`. Values come back alike: times as the log's text, and booleans as 0 or 1.
 """
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
@@ -77,6 +78,7 @@ class Connection(ABC):
     def __init__(self, database: Database, access: Access) -> None:
         self.database = database
         self.stop = threading.Event()  # set from another thread, it ends the work in progress with `Stopped`
+        self.patience = math.inf  # in seconds, with a server that says nothing, before it counts as unavailable
 
     def __enter__(self) -> Self:
         return self
@@ -91,6 +93,10 @@ class Connection(ABC):
     def is_reusable(self) -> bool:
         """Whether it is worth keeping for the next caller."""
         return False
+
+    def reconnect_after(self, error: StoreUnavailable) -> None:
+        """Wait until the server is back, where the error was the loss of it. Otherwise raise the error."""
+        raise error
 
     @classmethod
     def identity(cls, database: Database) -> Hashable:

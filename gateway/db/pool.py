@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from gateway.config.database import Database
@@ -15,14 +16,25 @@ from gateway.db.connection import Access, Connection, StoreUnavailable
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SIZE = 8
 _MAX_IDLE = 4
+_SQLITE_SIZE = 8
+# A gateway holds at most 8 connections to PostgreSQL. The others are for commits, the lease, limits, slots and keys.
+_POSTGRES_SIZE = 3
+_PATIENCE_SECONDS = 60  # with a server that says nothing
+_CHORE_PATIENCE_SECONDS = 600
 
 
 class Pool:
-    """Its work raises `StoreError`. Cancelling the caller stops the work, and the query with it."""
+    """Its work raises `StoreError`. Cancelling the caller stops the work, and the query with it.
 
-    def __init__(self, database: Database, size: int = _SIZE) -> None:
+    `read` and `write` are for short work, which always has a connection to itself. Whatever may take seconds is a
+    `report` or a `chore`, and chores leave room for a report.
+    """
+
+    def __init__(self, database: Database, size: int | None = None) -> None:
+        size = size or (_SQLITE_SIZE if isinstance(database, Path) else _POSTGRES_SIZE)
+        self._long_work = asyncio.Semaphore(max(size - 1, 1))
+        self._chores = asyncio.Semaphore(max(size - 2, 1))
         self._database = database
         self._connection_class = connection_class(database)
         self._identity = self._connection_class.identity(database)
@@ -42,14 +54,24 @@ class Pool:
         """When it is cancelled, it still waits for the work to stop."""
         return await self._run("write", lambda db: work(db, *args, **kwargs))
 
+    async def report(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A `read` that may be long."""
+        async with self._long_work:
+            return await self.read(work, *args, **kwargs)
+
+    async def chore(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A `write` that may be long, and that nobody waits for."""
+        async with self._chores, self._long_work:
+            return await self._run("write", lambda db: work(db, *args, **kwargs), _CHORE_PATIENCE_SECONDS)
+
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
         while self._idle:
             self._idle.pop().close()
 
-    async def _run(self, access: Access, work: Callable[[Connection], T]) -> T:
+    async def _run(self, access: Access, work: Callable[[Connection], T], patience: float = _PATIENCE_SECONDS) -> T:
         stop = threading.Event()
-        running = self._threads.submit(self._run_here, access, work, stop)
+        running = self._threads.submit(self._run_here, access, work, stop, patience)
         try:
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
@@ -59,9 +81,9 @@ class Pool:
                     await asyncio.wrap_future(running)
             raise
 
-    def _run_here(self, access: Access, work: Callable[[Connection], T], stop: threading.Event) -> T:
+    def _run_here(self, access: Access, work: Callable[[Connection], T], stop: threading.Event, patience: float) -> T:
         db = self._take(access)
-        db.stop = stop
+        db.stop, db.patience = stop, patience
         try:
             if access == "write":
                 db.require_current()

@@ -39,7 +39,6 @@ def _key_of(stored: StoredKey) -> Key:
 
 class ManagedKeys:
     def __init__(self, keys: Iterable[ManagedKey] = ()) -> None:
-        self.revision = 0
         self.is_cut_off = False  # from the database, so that any of these keys may have been revoked
         self.by_name: dict[str, ManagedKey] = {}
         self.by_digest: dict[str, ManagedKey] = {}
@@ -47,13 +46,9 @@ class ManagedKeys:
         self.update(keys)
 
     def update(self, changed: Iterable[ManagedKey]) -> None:
-        """Takes changes oldest first, and passes over those that it has already."""
         now = time.time()
         for managed in changed:
             stored = managed.stored
-            if stored.revision <= self.revision:
-                continue
-            self.revision = stored.revision
             if before := self.by_name.get(stored.name):
                 for secret in before.stored.secrets:
                     del self.by_digest[secret.digest]

@@ -1,6 +1,8 @@
 """The keys that are made at run time, and what any key has done, in the log's database."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from gateway.audit.events import Event, add_event
@@ -44,7 +46,15 @@ class StoredKey(NamedTuple):
     secrets: tuple[Secret, ...]  # newest first
     created_at: str
     revoked_at: str | None = None
-    revision: int = 0  # set by `KeyStore.change`: above that of every change committed before, to any key
+    # Set by `KeyStore.change`: above that of every earlier change, to any key. It follows the clock, so that a database
+    # that has lost its last changes does not give their numbers again.
+    revision: int = 0
+
+    def is_undone_in(self, present: "StoredKey | None") -> bool:
+        """Whether the database, which once had this, has gone back on it. A revocation stands whichever has it."""
+        if present is None:
+            return True
+        return not present.revoked_at and (bool(self.revoked_at) or present.revision < self.revision)
 
 
 class KeyChange(NamedTuple):
@@ -61,6 +71,14 @@ class KeyActivity(NamedTuple):
 def keys_changed_since(db: Connection, revision: int) -> list[StoredKey]:
     """Oldest change first; 0 gives every key. The cost does not depend on how many keys are unchanged."""
     return _select(db, "revision > :revision ORDER BY revision", revision=revision)
+
+
+def keys_changed_after(db: Connection, newest: StoredKey | None) -> list[StoredKey] | None:
+    """None where that change is no longer there, so that the database may have lost others too."""
+    if newest is None:
+        return keys_changed_since(db, 0)
+    changed = keys_changed_since(db, newest.revision - 1)
+    return changed[1:] if changed[:1] == [newest] else None
 
 
 def key_activity(db: Connection) -> dict[str, KeyActivity]:
@@ -99,12 +117,28 @@ class KeyStore:
             key, detail = decide(present[0] if present else None)
             with db.transaction("keys"):
                 if _select(db, "name = :name", name=name) == present:
-                    key = key._replace(revision=db.value("SELECT coalesce(max(revision), 0) + 1 FROM managed_key"))
+                    following = db.value("SELECT coalesce(max(revision), 0) + 1 FROM managed_key")
+                    key = key._replace(revision=max(following, time.time_ns() // 1000))
                     db.execute("DELETE FROM managed_key WHERE name = :name", name=name)
                     db.insert("managed_key", [(name, dumps(key.rules).decode(), dumps(key.secrets).decode(), *key[3:])])
                     event = Event(timestamp(), "key", detail)
                     add_event(db, node, event, prover.tag_event(event) if prover else None)
                     return key
+
+    def restore(self, known: StoredKey, node: str) -> None:
+        """Store again what the database has lost, unless another gateway has."""
+
+        def decide(present: StoredKey | None) -> KeyChange:
+            if not known.is_undone_in(present):
+                raise _Restored
+            return KeyChange(known, {"action": "restore", "key": known.name, "revoked": bool(known.revoked_at)})
+
+        with suppress(_Restored):
+            self.change(known.name, decide, node)
+
+
+class _Restored(Exception):
+    pass
 
 
 def _uses(db: Connection) -> str:

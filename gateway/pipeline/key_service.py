@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError, UserError
-from gateway.db.connection import StoreError
+from gateway.db.connection import Connection, StoreError
 from gateway.db.pool import Pool
 from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, all_keys
 from gateway.keys.managed import ManagedKey, ManagedKeys, decoded
-from gateway.keys.store import KeyActivity, KeyStore, key_activity, keys_changed_since
+from gateway.keys.store import KeyActivity, KeyStore, StoredKey, key_activity, keys_changed_after, keys_changed_since
 from gateway.pipeline.features import Feature
 from gateway.pipeline.state import Gateway
 
@@ -21,11 +22,19 @@ _LOOK_SECONDS = 0.25
 _ANSWER_SECONDS = 5
 
 
+class _Changes(NamedTuple):
+    changed: list[ManagedKey]
+    undone: list[StoredKey]  # as they were before the database lost them
+    newest: StoredKey | None
+
+
 class KeyService(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
         self.keys = ManagedKeys()
-        self._reads = Pool(gateway.config.audit.database, size=1)  # its own, so that nothing delays a revocation
+        self._newest: StoredKey | None = None  # the change up to which `keys` and the database agree
+        self._catching_up = asyncio.Lock()
+        self._pool = Pool(gateway.config.audit.database, size=1)  # its own, so that nothing delays a revocation
         self._follower: asyncio.Task[None] | None = None
 
     async def prepare(self, config: Config) -> None:
@@ -47,13 +56,20 @@ class KeyService(Feature):
     async def stop(self) -> None:
         if self._follower:
             self._follower.cancel()
-        await self._reads.close()
+        await self._pool.close()
 
     async def catch_up(self) -> None:
-        revision = self.keys.revision
-        if changed := await self._read_changes(revision):
-            with self._gateway.changing_keys({each.key.name for each in changed}):
-                self.keys.update(changed)
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS), self._catching_up:
+                changed, undone, newest = await self._pool.read(self._read_changes)
+                if changed:
+                    with self._gateway.changing_keys({each.key.name for each in changed}):
+                        self.keys.update(changed)
+                for key in undone:
+                    await self._pool.write(self._restore, key)
+                self._newest = newest
+        except TimeoutError:
+            raise StoreError("the database did not answer in time") from None
 
     async def edit(self, author: Author, work: Callable[[KeyEditor], Edited]) -> Edited:
         """The change is in effect here when this returns."""
@@ -61,7 +77,7 @@ class KeyService(Feature):
         try:
             if failure := self._gateway.writer.failure:  # the file may no longer be the one at the log's path
                 raise StoreError(failure)
-            edited = await self._gateway.log.write(
+            edited = await self._pool.write(
                 lambda db: work(KeyEditor(KeyStore(db, config.audit.seal_key), config, node, author))
             )
             await self.catch_up()
@@ -69,12 +85,18 @@ class KeyService(Feature):
             raise ApiError(503, f"The keys cannot be changed: {error}", "audit_unavailable", retry_after=1) from None
         return edited
 
-    async def _read_changes(self, revision: int) -> list[ManagedKey]:
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                return await self._reads.read(lambda db: decoded(keys_changed_since(db, revision)))
-        except TimeoutError:
-            raise StoreError("the database did not answer in time") from None
+    def _read_changes(self, db: Connection) -> _Changes:
+        if (later := keys_changed_after(db, self._newest)) is not None:
+            return _Changes(decoded(later), [], later[-1] if later else self._newest)
+        stored = {key.name: key for key in keys_changed_since(db, 0)}
+        known = {name: managed.stored for name, managed in self.keys.by_name.items()}
+        undone = {name: key for name, key in known.items() if key.is_undone_in(stored.get(name))}
+        changed = [key for name, key in stored.items() if name not in undone and key != known.get(name)]
+        return _Changes(decoded(changed), list(undone.values()), next(reversed(stored.values()), None))
+
+    def _restore(self, db: Connection, key: StoredKey) -> None:
+        KeyStore(db, self._gateway.config.audit.seal_key).restore(key, self._gateway.node)
+        log.error("The database had lost a change to the key '%s', which has been made again", key.name)
 
     def _note_displacement(self) -> None:
         """Commands change the file that is at the log's path now, which is not this gateway's."""
@@ -93,7 +115,7 @@ class KeyService(Feature):
             try:
                 await self.catch_up()
                 is_failing = False
-            except (StoreError, ValueError) as error:
+            except (StoreError, UserError, ValueError) as error:
                 if not is_failing:
                     log.error("The managed keys cannot be read, and stay as they were: %s", error)
                 is_failing = True
@@ -111,7 +133,7 @@ async def read_keys(gateway: Gateway) -> tuple[list[Listed], dict[str, KeyActivi
     try:
         if service:
             await service.catch_up()
-        activities = await gateway.log.read(key_activity)
+        activities = await gateway.log.report(key_activity)
     except (StoreError, UserError) as error:
         raise ApiError(503, f"The audit log cannot be read: {error}", "audit_unavailable") from None
     managed = list(service.keys.by_name.values()) if service else []

@@ -86,7 +86,8 @@ class Gateway:
 
     @property
     def refuses_everything(self) -> bool:
-        return self.is_stopping or (self.writer.failure is not None and self.config.audit.on_failure == "refuse")
+        is_failing = self.writer.failure is not None or (self.peers is not None and self.peers.is_cut_off)
+        return self.is_stopping or (is_failing and self.config.audit.on_failure == "refuse")
 
     @contextmanager
     def changing_keys(self, names: Container[str] | None = None) -> Iterator[None]:

@@ -13,7 +13,6 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.core.pacing import Pacer, in_thread_if
 from gateway.db.connection import StoreError
-from gateway.db.pool import Pool
 from gateway.dialects.responses.dialect import Responses
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
@@ -61,12 +60,9 @@ class Located(NamedTuple):
 class StoredResponses(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
-        self._log = Pool(gateway.config.audit.database, _MAX_READS)  # its own, so that no burst holds upkeep up
+        self._log = gateway.log
         self._retrievals = asyncio.Semaphore(_MAX_READS)  # each holds a whole request and its reply
         self._is_failing = False
-
-    async def stop(self) -> None:
-        await self._log.close()
 
     def parser_for(self, request: Request) -> Parser:
         return _ResponsesParser(request)

@@ -50,7 +50,8 @@ async def _feature(gateway: Gateway, name: str, method_name: str, request: web.R
 async def _health(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     status, word = (503, "unavailable") if gateway.refuses_everything else (200, "ok")
     body: Json = {"status": word}
-    if troubles := gateway.writer.troubles:
+    unshared = ["unshared"] if gateway.peers and gateway.peers.is_cut_off else []
+    if troubles := gateway.writer.troubles + unshared:
         body["audit"] = troubles
     return json_response(body, gateway.access.cors_headers(request.headers), status)
 

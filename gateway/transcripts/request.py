@@ -51,6 +51,7 @@ UNTRANSLATED = "Only an upstream that speaks the client's own API is sent these.
 _WHY_MISSING = {
     "erased": "it was erased",
     "pruned": "it was pruned, as the retention settings ask",
+    "lost": "the database lost its row while it ran",
     "not_kept": "`bodies: false` applied to it",
     "refused": "it was refused before its body was kept",
 }

@@ -26,12 +26,15 @@ SELECT
     changes::json, resumed_at, attempt.cost
 FROM attempt JOIN request ON request.seq = attempt.request;
 
+DROP FUNCTION write_batch;
+
 -- Each record is a request's whole state, so writing it twice changes nothing, and its true end replaces
 -- `interrupted`. gateway/audit/commit/postgres_batch.py makes the arguments.
-CREATE OR REPLACE FUNCTION write_batch(
-    run_id bigint, batch_number bigint, commit_level text, known_generation uuid, digests bytea[], contents bytea[],
-    records jsonb, new_events jsonb,
-    OUT seqs bigint[], OUT piece_ids bigint[], OUT generation text,
+CREATE FUNCTION write_batch(
+    run_id bigint, known_restart bigint, batch_number bigint, commit_level text, known_generation uuid, digests bytea[],
+    contents bytea[], records jsonb, new_events jsonb,
+    OUT seqs bigint[],  -- null for a record whose row has gone, of which nothing was written
+    OUT piece_ids bigint[], OUT generation text,
     OUT conversations text[]  -- only in a sealed log, whose gateways authenticate them with their next write
 ) LANGUAGE plpgsql SET timezone = 'UTC' SET lock_timeout = '3s' SET plan_cache_mode = force_generic_plan
 -- A plan that was made while a table was empty would otherwise go on reading all of it.
@@ -47,13 +50,16 @@ DECLARE
     charges spend[] := '{}';
 BEGIN
     PERFORM set_config('synchronous_commit', commit_level, true), share_log_lock(), pg_advisory_xact_lock(run_id);
-    SELECT node, (SELECT piece_generation FROM uptime) INTO node_name, generation FROM run WHERE id = run_id;
+    SELECT node, piece_generation INTO node_name, generation FROM run, uptime
+    WHERE id = run_id AND restart = known_restart AND server_started_at = pg_postmaster_start_time();
     IF NOT FOUND THEN
         RAISE 'The lease was lost' USING ERRCODE = 'GW001';
     END IF;
     IF known_generation IS NOT NULL AND known_generation::text IS DISTINCT FROM generation THEN
         RAISE 'Pieces may have been deleted' USING ERRCODE = 'GW002';
     END IF;
+    INSERT INTO run_progress VALUES (run_id, batch_number)
+    ON CONFLICT (run) DO UPDATE SET batch = greatest(run_progress.batch, batch_number), at = now();
 
     IF cardinality(digests) > 0 THEN
         INSERT INTO piece (sha256, json)
@@ -70,10 +76,18 @@ BEGIN
         sent.batch := batch_number;
         sent.ended_in := CASE WHEN sent.outcome <> 'running' THEN pg_current_xact_id() END;
         SELECT * INTO kept FROM request WHERE id = sent.id;
-        IF NOT FOUND THEN
+        IF NOT FOUND AND item ? 'has_row' THEN  -- a promotion lost it, or retention took it for ended
+            seqs := array_append(seqs, NULL);
+            conversations := array_append(conversations, NULL);
+            CONTINUE;
+        ELSIF NOT FOUND THEN
             sent.seq := nextval('request_seq_seq');
             kept := sent;
             kept.cost := NULL;
+            IF item ? 'may_be_charged' THEN  -- the row that this leaves keeps `settle_request` from charging it too
+                INSERT INTO unrecorded_charge AS charge (request_id) VALUES (sent.id)
+                ON CONFLICT (request_id) DO UPDATE SET at = now() RETURNING charge.cost INTO kept.cost;
+            END IF;
             sent.user_budgets := CASE sent.outcome WHEN 'running' THEN sent.user_budgets END;
             has_body := item ? 'rest';
             body_pieces := ARRAY(
@@ -165,4 +179,38 @@ BEGIN
     IF cardinality(charges) > 0 THEN
         PERFORM add_spend(charges);
     END IF;
+END $$;
+
+-- What `spend` has for a request without a row. Its gateway may yet write its end, which is then charged the rest.
+ALTER TABLE unrecorded_charge ADD cost double precision;
+
+-- Releases what a request holds. Returns what `spend` must be charged, which is nothing unless it has no row.
+CREATE OR REPLACE FUNCTION settle_request(run_id bigint, ended settlement) RETURNS spend[] LANGUAGE plpgsql AS $$
+DECLARE
+    released holding;
+    logged_outcome text;
+BEGIN
+    FOR released IN DELETE FROM holding WHERE request_id = ended.request_id RETURNING * LOOP
+        IF released.tokens IS NOT NULL AND ended.tokens > 0 THEN
+            PERFORM add_to_minute(released.owner, released.name, released.user_digest, 'tokens', ended.tokens);
+        END IF;
+    END LOOP;
+    IF ended.cost = 0 THEN
+        RETURN '{}';
+    END IF;
+    SELECT outcome INTO logged_outcome FROM request WHERE id = ended.request_id;
+    IF logged_outcome IN ('running', 'interrupted') THEN
+        INSERT INTO holding
+        SELECT ended.request_id, owner, name, user_digest, run_id, false, NULL, ended.cost, ended.day
+        FROM jsonb_populate_recordset(NULL::demand, ended.accounts);
+    ELSIF logged_outcome IS NULL THEN  -- its row has gone, or it was sent without one, as `on_failure: serve` allows
+        INSERT INTO unrecorded_charge (request_id, cost) VALUES (ended.request_id, ended.cost) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            RETURN ARRAY(
+                SELECT (owner, name, user_digest, ended.day, ended.cost)::spend
+                FROM jsonb_populate_recordset(NULL::demand, ended.accounts)
+            );
+        END IF;
+    END IF;
+    RETURN '{}';
 END $$;

@@ -9,7 +9,6 @@ import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
 
-import asyncpg
 import pytest
 
 from gateway.audit.reading import export
@@ -19,6 +18,7 @@ from gateway.audit.record import COLUMNS, AttemptRecord, Finding
 from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from testbed.harness import COMMAND, ROOT
+from testbed.postgres import session
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog
 
@@ -170,20 +170,20 @@ async def test_follow(log):
 async def test_transactions_that_commit_out_of_order(open_log, small_batches):
     log = await open_log("postgres")
     slow = [[await log.add("Slow", outcome="running") for _ in range(4)] for _ in range(2)]
-    connections = [await asyncpg.connect(log.location) for _ in slow]
+    connections = [session(log.location) for _ in slow]
     try:
         for connection, records in zip(connections, slow, strict=True):
-            await connection.execute("BEGIN")
+            connection.execute("BEGIN")
             ending = "UPDATE request SET outcome = 'ok', ended_in = pg_current_xact_id() WHERE id = ANY ($1)"
-            await connection.execute(ending, [each.id for each in records])
+            connection.execute(ending, [[each.id for each in records]])
         quick = await log.add("Quick")
         collected = await lines(log)
         for connection in reversed(connections):
-            await connection.execute("COMMIT")
+            connection.execute("COMMIT")
             collected += await lines(log, collected[-1])
     finally:
         for connection in connections:
-            await connection.close()
+            connection.close()
     last = await log.add("Last")
     collected += await lines(log, collected[-1])
     assert ids(collected) == [each.id for each in (quick, *slow[1], *slow[0], last)]

@@ -28,7 +28,7 @@ def put(db, key):
 def test_a_key_comes_back_as_it_was_stored_and_only_changes_are_read(open_log):
     with open_log() as db:
         first, second = put(db, KEY), put(db, KEY._replace(name="other"))
-        assert keys_changed_since(db, 0) == [KEY._replace(revision=1), second]
+        assert keys_changed_since(db, 0) == [KEY._replace(revision=first.revision), second]
         revoked = put(db, first._replace(revoked_at=KEY.created_at))
         assert keys_changed_since(db, second.revision) == [revoked]
         with pytest.raises(ZeroDivisionError):
@@ -48,7 +48,8 @@ def test_changes_made_at_once_are_all_kept(open_log):
     with open_log() as db, ThreadPoolExecutor(3) as threads:
         put(db, KEY)
         list(threads.map(change_often, range(3)))
-        assert [(key.rules, key.revision) for key in keys_changed_since(db, 0)] == [({"count": 30}, 31)]
+        assert [key.rules for key in keys_changed_since(db, 0)] == [{"count": 30}]
+        assert db.value("SELECT count(*) FROM event") == 31
 
 
 async def test_reading_keys_outlasts_a_lost_connection_and_a_newer_migration(postgres_url):

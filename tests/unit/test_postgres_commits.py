@@ -3,7 +3,6 @@
 import asyncio
 from urllib.parse import urlsplit
 
-import asyncpg
 import pytest
 
 from gateway.audit.commit.postgres_batch import Batch
@@ -12,6 +11,7 @@ from gateway.audit.record import AttemptRecord
 from gateway.audit.writer import Writer
 from gateway.core.account import Account, user_digest
 from testbed.harness import until
+from testbed.postgres import session
 from tests.support.audit_log import record
 from tests.support.stores import AnyLog, following
 
@@ -108,35 +108,35 @@ async def test_a_commit_in_doubt_is_not_taken_for_done_and_its_row_is_ended_late
     ]
 
 
-async def write_directly(connection, log, number, *records):
-    batch = Batch(records, [], {})
-    arguments = log.committer.lease.id, number, batch.digests, batch.contents, batch.records
-    await connection.execute("SELECT FROM write_batch($1, $2, 'on', NULL, $3, $4, $5, '[]')", *arguments)
+def write_directly(connection, log, number, *records):
+    batch, lease = Batch(records, [], {}), log.committer.lease
+    arguments = lease.id, lease.restart, number, batch.digests, batch.contents, batch.records
+    connection.execute("SELECT FROM write_batch($1, $2, $3, 'on', NULL, $4, $5, $6, '[]')", arguments)
 
 
 async def test_a_batch_that_was_given_up_on_cannot_undo_a_later_one(log):
     ended, stale = record("Hello", cost=1.0), running()
     stale.id = ended.id
-    connection = await asyncpg.connect(log.location)
-    await write_directly(connection, log, 2, ended)
-    await write_directly(connection, log, 1, stale)
-    await connection.close()
+    connection = session(log.location)
+    write_directly(connection, log, 2, ended)
+    write_directly(connection, log, 1, stale)
+    connection.close()
     assert log.query("SELECT outcome FROM requests") == log.query("SELECT outcome FROM attempts") == [("ok",)]
 
 
 async def test_follow_misses_no_row_that_commits_late(log):
     other = await AnyLog(log.location).open("other")
-    connection, late = await asyncpg.connect(log.location), record("Late")
-    await connection.execute("BEGIN")
-    await write_directly(connection, other, 1, late)
+    connection, late = session(log.location), record("Late")
+    connection.execute("BEGIN")
+    write_directly(connection, other, 1, late)
     first = await log.add("First")
     async with following(log, Filters(), 10) as next_ids:
         assert await next_ids() == [first.id]
         second = await log.add("Second")
         assert await next_ids() == [second.id]
-        await connection.execute("COMMIT")
+        connection.execute("COMMIT")
         assert await next_ids() == [late.id]
-    await connection.close()
+    connection.close()
     await other.close()
 
 

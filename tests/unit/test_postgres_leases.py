@@ -8,7 +8,7 @@ from gateway.audit.commit.lease import Lease
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.errors import UserError
 from gateway.db.connection import StoreUnavailable
-from gateway.db.postgres.async_connection import connect
+from gateway.db.postgres.async_connection import AsyncConnection
 from gateway.db.postgres.connection import PostgresConnection
 from testbed.postgres import query
 
@@ -111,5 +111,5 @@ def test_a_password_that_breaks_the_url_is_not_quoted(password):
 
 async def test_a_wrong_password_is_not_quoted(postgres):
     with pytest.raises(StoreUnavailable, match="password authentication failed") as caught:
-        await connect(PostgresUrl(postgres.url().replace(postgres.password, "hunter2")))
+        await AsyncConnection(PostgresUrl(postgres.url().replace(postgres.password, "hunter2"))).connected()
     assert "hunter2" not in str(caught.value)

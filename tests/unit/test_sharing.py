@@ -11,7 +11,7 @@ from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
 from gateway.core.errors import ApiError
 from gateway.db.connection import StoreError
-from gateway.db.postgres import async_connection
+from gateway.db.postgres import parameters
 from gateway.db.postgres.async_connection import AsyncConnection
 from gateway.limits.ledger import Charge, Reservation, exceeded
 from gateway.routing.queue import Queue
@@ -63,10 +63,10 @@ async def wait_for(slots, seconds=30, max_queue=100):
 def lose_next_answer(monkeypatch, channel):
     async def commit_and_break(*arguments, **options):
         monkeypatch.undo()
-        await AsyncConnection.fetch_row(channel._link, *arguments, **options)
+        await AsyncConnection.fetch_row(channel._connection, *arguments, **options)
         raise ConnectionResetError
 
-    monkeypatch.setattr(channel._link, "fetch_row", commit_and_break)
+    monkeypatch.setattr(channel._connection, "fetch_row", commit_and_break)
 
 
 @pytest.mark.parametrize("is_settled_first", [False, True])
@@ -165,7 +165,7 @@ async def test_a_ledger_tries_again_although_its_timer_ran_out_during_the_round_
         await asyncio.sleep(0.1)
         raise TimeoutError
 
-    monkeypatch.setattr(one.ledger._link, "fetch_row", stall_and_break)
+    monkeypatch.setattr(one.ledger._connection, "fetch_row", stall_and_break)
     await one.ledger.take("req_2", [RESERVATION])
     assert one.ledger.is_down
     await until(lambda: not one.ledger.is_down)
@@ -328,10 +328,10 @@ async def test_those_who_wait_for_a_slot_learn_of_the_databases_death():
 
 
 async def test_a_host_that_does_not_answer_is_passed_over(postgres_url, monkeypatch):
-    monkeypatch.setattr(async_connection, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(parameters, "CONNECT_SECONDS", 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = postgres_url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},") + "?target_session_attrs=primary"
-        await (await async_connection.connect(PostgresUrl(url))).close()
+        (await AsyncConnection(PostgresUrl(url)).connected()).close()
 
 
 async def test_a_statement_has_its_own_time_and_an_idle_connection_is_kept(postgres_url):

@@ -9,7 +9,7 @@ from testbed.harness import ROOT
 from tests.support.audit_log import Log
 
 SOURCES = set((ROOT / "gateway").rglob("*.py"))
-DRIVERS = ("sqlite3", "asyncpg", "psycopg")
+DRIVERS = ("sqlite3", "psycopg")
 SQL = re.compile(
     r"\b(SELECT|INSERT|UPDATE|DELETE FROM|WHERE|GROUP BY|ORDER BY|PRAGMA|(?<!-)BEGIN|CREATE TABLE|VACUUM)\b"
 )
@@ -58,4 +58,4 @@ def test_a_command_reads_sqlite_without_asyncio_or_a_postgresql_driver(tmp_path)
     log.close()
     program = "import sys, gateway.cli; gateway.cli.main(standalone_mode=False); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", program, "logs", "--database", log.path], text=True).split()
-    assert id in words and not {"asyncio", "asyncpg", "psycopg", "gateway.db.postgres"} & set(words)
+    assert id in words and not {"asyncio", "psycopg", "gateway.db.postgres"} & set(words)

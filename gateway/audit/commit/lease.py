@@ -12,6 +12,8 @@
   also called where that may have happened unseen, so putting back must be harmless where nothing was lost.
 - `is_held` is this process's own, cautious view: while it is true, nobody can have ended the run. Where it is false,
   await `renew` before starting anything.
+- The heartbeat also ends the sessions that have stalled with a lock, and learns of the database's restarts.
+- Its connection is the one on which the gateway hears notifications, and runs errands.
 """
 
 import asyncio
@@ -20,8 +22,10 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from gateway.config.postgres_url import PostgresUrl
+from gateway.core.jsonio import loads
 from gateway.db.connection import StoreError
 from gateway.db.postgres.async_connection import AsyncConnection, store_errors
 
@@ -32,6 +36,7 @@ _TRUSTED_SECONDS = 9  # a little less than lease_length() in the database
 _HEARTBEAT_SECONDS = 2
 _RETRY_SECONDS = 0.5
 _ANSWER_SECONDS = 4
+_RENEW = "CALL committed(json_build_array(renew_run($1, $2), latest_restart()))"
 
 
 class Lease:
@@ -40,8 +45,12 @@ class Lease:
         self.on_regained: list[Callable[[], None]] = []
         self.failure: StoreError | None = None  # why the latest renewal failed
         self.on_failure: list[Callable[[], None]] = []  # called whenever a heartbeat fails
+        self.restart = 0  # the number of the database's latest
+        self.connection = AsyncConnection(url, ("gateways", f"gateway_{self.id}"))  # no long commit delays it
+        self._is_due = asyncio.Event()  # the heartbeat, before its time
+        self.connection.on_lost = self._is_due.set
+        self._session = 0  # of the connection, at the latest renewal
         self._node = node
-        self._connection = AsyncConnection(url)  # its own, so that no long commit delays a heartbeat
         self._turn = asyncio.Lock()
         self._trusted_until = 0.0
         self._heartbeat: asyncio.Task[None] | None = None
@@ -61,12 +70,14 @@ class Lease:
         """Raises `StoreError` unless the lease is held afterwards."""
         sent_at = time.monotonic()
         try:
-            had_row = await self._call("SELECT renew_run($1, $2)", self.id, self._node)
+            had_row, restart = loads(await self.call(_RENEW, self.id, self._node))
         except StoreError as error:
             self.failure = error
             raise
-        # After a failure, the database may have crashed, or the lost answer may have been the one that said so.
-        is_regained = self._heartbeat is not None and (not had_row or self.failure is not None)
+        # After a failure, the lost answer may have been the one that said that the row had gone.
+        is_same_session = (restart, self.connection.sessions) == (self.restart, self._session)
+        is_regained = self._heartbeat is not None and not (had_row and is_same_session and self.failure is None)
+        self.restart, self._session = restart, self.connection.sessions
         self._trusted_until, self.failure = sent_at + _TRUSTED_SECONDS, None
         if is_regained:
             if not had_row:
@@ -74,19 +85,28 @@ class Lease:
             for notify in self.on_regained:
                 notify()
 
+    async def call(self, query: str, *values: object) -> Any:
+        """The first column of a short statement. Raises `StoreError`."""
+        async with self._turn:
+            with store_errors():
+                return next(iter(await self.connection.fetch_row(query, *values, seconds=_ANSWER_SECONDS)), None)
+
     async def end(self) -> None:
         if self._heartbeat:
             self._heartbeat.cancel()
             await asyncio.wait([self._heartbeat])
         self._trusted_until = 0
         with suppress(StoreError):  # the lease then runs out
-            await self._call("SELECT end_run($1)", self.id)
-        self._connection.close()
+            await self.call("CALL committed(end_run($1))", self.id)
+        self.connection.close()
 
     async def _keep(self) -> None:
         pause: float = _HEARTBEAT_SECONDS
         while True:
-            await asyncio.sleep(pause)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._is_due.wait()
+            self._is_due.clear()
             try:
                 await self.renew()
             except StoreError:
@@ -96,6 +116,8 @@ class Lease:
                 continue
             pause = _HEARTBEAT_SECONDS
             try:
+                if stalled := await self.call("SELECT end_stalled_sessions()"):
+                    log.warning("Ended %d database sessions that had stalled while holding a lock", stalled)
                 if interrupted := await self._end_dead_runs():
                     log.warning("Another gateway has died, which interrupted %d requests", interrupted)
             except StoreError as error:
@@ -103,12 +125,6 @@ class Lease:
 
     async def _end_dead_runs(self) -> int:
         interrupted = 0
-        while (count := await self._call("SELECT end_a_dead_run()")) is not None:
+        while (count := await self.call("CALL committed(end_a_dead_run())")) is not None:
             interrupted += count
         return interrupted
-
-    async def _call(self, query: str, *values: object) -> int | None:
-        async with self._turn:
-            with store_errors():
-                answer: int | None = (await self._connection.fetch_row(query, *values, seconds=_ANSWER_SECONDS))[0]
-        return answer

@@ -1,33 +1,48 @@
 """Commits batches of records to PostgreSQL, each in one round trip, without holding up the event loop."""
 
 import asyncio
+import logging
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.audit.body import Digest
 from gateway.audit.commit import CommitInDoubt, FileStatus
 from gateway.audit.commit.lease import LEASE_LOST, Lease
 from gateway.audit.commit.postgres_batch import Batch
 from gateway.audit.events import Event
-from gateway.audit.record import Record
+from gateway.audit.record import Record, timestamp, without_content
 from gateway.audit.seal import prover_at_start
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
+from gateway.core.jsonio import loads
 from gateway.db.connection import StoreError, StoreUnavailable
-from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection, as_store_error, is_refusal
-from gateway.db.postgres.connection import PostgresConnection
+from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection, is_refusal
+from gateway.db.postgres.connection import PostgresConnection, as_store_error
 
 if TYPE_CHECKING:
     from gateway.audit.seal.proving import Prover
 
-_WRITE = "SELECT * FROM write_batch($1, $2, $3, $4::text::uuid, $5, $6, $7, $8)"
+log = logging.getLogger(__name__)
+
+_WRITE = "CALL committed(to_json(write_batch($1, $2, $3, $4, $5, $6, $7, $8, $9)))"
+_AFTER_RESTART = "CALL committed(to_json(look_back($1)))"
+_INTERRUPT = "CALL committed(interrupt_requests($1, $2))"
 _PIECES_CHANGED = "GW002"  # a SQLSTATE
 # For each `audit.sync`, the `synchronous_commit`. With `off`, even a crash of PostgreSQL alone would lose rows.
 _COMMIT_LEVELS = {"normal": "local", "full": "on"}
 _MAX_KNOWN_PIECES = 20_000
-_MAX_TRIES = 4
+_MAX_TRIES = 6
+_REMEMBERED_WRITES = 20_000
+_MAX_IDS_IN_EVENT = 1000
 _ANSWER_SECONDS = 5
 _SLOWEST_BYTES_PER_SECOND = 2 * 2**20
+
+
+class _Written(NamedTuple):
+    batch: int
+    request_id: str
+    has_ended: bool
 
 
 class PostgresCommitter:
@@ -42,7 +57,9 @@ class PostgresCommitter:
         self._batches = 0
         self._piece_ids: dict[Digest, int] = {}
         self._piece_generation: str | None = None
-        self._events_in_doubt: list[Event] = []
+        self._own_events: list[Event] = []  # those of a commit in doubt, and those about a restart
+        self._restart = 0  # the database's latest that has been looked into
+        self._written: deque[_Written] = deque(maxlen=_REMEMBERED_WRITES)
 
     @property
     def troubles(self) -> list[str]:
@@ -50,6 +67,8 @@ class PostgresCommitter:
 
     def watch(self, expect_failure: Callable[[], None]) -> None:
         self.lease.on_failure.append(expect_failure)
+        self.lease.on_regained.append(expect_failure)  # so that an idle gateway too looks into a restart
+        self._connection.on_lost = expect_failure
 
     def commit_at_once(self, records: Sequence[Record], events: Sequence[Event]) -> bool:
         return False
@@ -58,38 +77,42 @@ class PostgresCommitter:
         if is_failing and self.lease.failure:
             # No request waits for a network that is known to be down. The heartbeat finds out when it is back.
             raise StoreUnavailable(str(self.lease.failure))
-        events = [*self._events_in_doubt, *events]
         may_have_committed = False
         try:
             for _ in range(_MAX_TRIES):
                 await self._connection.connected()
                 try:
-                    await self._write(records, events)
+                    if self._restart != self.lease.restart:
+                        await self._look_into_restart()
+                    rowless = await self._write(records, [*self._own_events, *events])
                 except DRIVER_ERRORS as error:
                     may_have_committed |= not is_refusal(error)
                     await self._prepare_to_retry(error)
                     continue
-                self._events_in_doubt, may_have_committed = [], True
-                if self.lease.is_held:
+                self._own_events, events, may_have_committed = [], [], True
+                if not self.lease.is_held:
+                    await self.lease.renew()  # frozen since, perhaps: the rows may say `interrupted` by now
+                elif not rowless:
                     return
-                await self.lease.renew()  # frozen since, perhaps: the rows may say `interrupted` by now
             raise StoreUnavailable("the connection to the database keeps being lost")
         except StoreError as error:
             if not may_have_committed:
                 raise
-            self._events_in_doubt = events
+            self._own_events += events
             raise CommitInDoubt(str(error)) from None
 
     async def close(self, is_complete: bool) -> None:
         self._connection.close()
         await self.lease.end()
 
-    async def _write(self, records: Sequence[Record], events: Sequence[Event]) -> None:
+    async def _write(self, records: Sequence[Record], events: Sequence[Event]) -> list[Record]:
+        """Returns the records whose rows have gone, made ready to be written anew."""
         batch = Batch(records, events, self._piece_ids, self._prover)
         self._batches += 1
-        seqs, piece_ids, generation, conversations = await self._connection.fetch_row(
+        (answer,) = await self._connection.fetch_row(
             _WRITE,
             self.lease.id,
+            self._restart,
             self._batches,
             self._commit_level,
             self._piece_generation if batch.uses_known_pieces else None,
@@ -99,15 +122,41 @@ class PostgresCommitter:
             batch.events,
             seconds=_ANSWER_SECONDS + sum(map(len, batch.contents)) / _SLOWEST_BYTES_PER_SECOND,
         )
+        seqs, piece_ids, generation, conversations = loads(answer).values()
         if batch.proven:
             for proven, conversation_id in zip(batch.proven, conversations, strict=True):
                 proven.note_conversation(conversation_id)
+        rowless = []
         for record, seq, has_ended in zip(records, seqs or (), batch.has_ended, strict=True):
             record.seq, record.is_settled, record.body = seq, has_ended, None
+            if seq is None:
+                rowless.append(_begun_anew(record))
+            else:
+                self._written.append(_Written(self._batches, record.id, has_ended))
         if generation != self._piece_generation or len(self._piece_ids) > _MAX_KNOWN_PIECES:
             self._piece_ids, self._piece_generation = {}, generation
         if generation and piece_ids:
             self._piece_ids.update(zip(batch.digests, piece_ids, strict=True))
+        return rowless
+
+    async def _look_into_restart(self) -> None:
+        """A replica that was promoted may lack the last commits, and so may a database that was restored."""
+        restart = self.lease.restart
+        (answer,) = await self._connection.fetch_row(_AFTER_RESTART, self.lease.id, seconds=_ANSWER_SECONDS)
+        last_batch, has_recovered = loads(answer).values()
+        if has_recovered:
+            log.warning("The database has crashed, or a replica has taken its place")
+            self._own_events.append(Event(timestamp(), "database_recovered", {}))
+        if lost := [each for each in self._written if each.batch > last_batch]:
+            ended = [each.request_id for each in lost if each.has_ended]
+            await self._connection.fetch_row(_INTERRUPT, self.lease.id, ended, seconds=_ANSWER_SECONDS)
+            ids = list(dict.fromkeys(each.request_id for each in lost))
+            log.critical("AUDIT RECORDS LOST: the database lacks the last commits of %d requests", len(ids))
+            detail = {"count": len(ids), "requests": ids[:_MAX_IDS_IN_EVENT]}
+            self._own_events.append(Event(timestamp(), "commits_lost", detail))
+            for _ in lost:
+                self._written.pop()
+        self._restart = restart
 
     async def _prepare_to_retry(self, error: Exception) -> None:
         """Raises where another try would not help. A batch that did commit is not doubled by one."""
@@ -118,6 +167,16 @@ class PostgresCommitter:
             await self.lease.renew()
         elif is_refusal(error) or isinstance(error, TimeoutError):
             raise as_store_error(error)
+
+
+def _begun_anew(record: Record) -> Record:
+    """Its content went with its row, so its next row has none, and a proof of its own."""
+    if record.keeps_content:
+        record.content_missing = "lost"
+    record.keeps_content, record.seal_notes, record.is_in_doubt = False, None, True
+    for attempt in record.attempts:
+        attempt.changes = without_content(attempt.changes)
+    return record
 
 
 async def open_committer(audit: Audit, node: str) -> PostgresCommitter:

@@ -72,6 +72,10 @@ class Batch:
             item["response_digest"] = _bytes_as_text(record.response_digest)
         if record.seq is None:
             item |= self._describe_start(record)
+            if record.is_in_doubt:
+                item["may_be_charged"] = True
+        else:
+            item["has_row"] = True
         if record.keeps_content:
             if has_ended and record.reply_json and not record.is_settled:
                 item["reply"] = self._add_content(record.reply_json)

@@ -54,6 +54,10 @@ class EndOrder(ABC):
     def knows(self, position: Position) -> bool:
         """Whether the position is one in this log."""
 
+    def is_same_log(self, position: Position) -> bool:
+        """As it was when the position was taken, though it may have lost its last commits."""
+        return True
+
     @abstractmethod
     def after(self, position: Position, limit: int) -> list[tuple[End, Position]]:
         """The next ends, each with the position that follows it."""
@@ -103,7 +107,8 @@ class _PostgresEndOrder(EndOrder):
     """A mark is the transaction that ended or last corrected a request, and is open until that has committed.
 
     Rows that came from elsewhere have the mark 0: those of `copy-log` name no transaction, and those of a dump can name
-    one that is yet to come here.
+    one that is yet to come here. A promoted replica gives the numbers of the transactions that it lacks again, so a
+    position notes the database's latest restart.
     """
 
     engine = "PostgreSQL"
@@ -112,6 +117,7 @@ class _PostgresEndOrder(EndOrder):
         SELECT coalesce(max(seq + 0), 0) FROM request
         WHERE ended_in >= {_NEXT_TRANSACTION} OR corrected_in >= {_NEXT_TRANSACTION}
     """
+    _RESTARTS_SINCE = "SELECT max(number), min(first_transaction) FROM restart WHERE number > :known"
     _HAS_ENDED_HERE = "(seq > :last_restored OR xmin = coalesce(corrected_in, ended_in)::xid)"
     _FROM_ELSEWHERE = f"""
         SELECT 0, seq, id FROM request
@@ -120,18 +126,23 @@ class _PostgresEndOrder(EndOrder):
     """
 
     def beginning(self) -> Position:
-        return Position(self.engine, (self._identity(), self._db.value(self._LAST_RESTORED)))
+        restart = self._db.value("SELECT coalesce(max(number), 0) FROM restart")
+        return Position(self.engine, (self._identity(), self._db.value(self._LAST_RESTORED), restart))
 
     def now(self) -> Position:
         return self.beginning().past(End(self._next_mark(), 0), self._open_marks())
 
     def knows(self, position: Position) -> bool:
-        mark, seq, checksum = position.frontier
+        mark, seq, checksum = self._rewound(position).frontier
         found = self._db.rows("SELECT id FROM request WHERE seq = :seq", seq=seq)
         is_same_request = all(_checksum(id) == checksum for (id,) in found)  # unless it has been pruned
-        return position.origin[0] == self._identity() and mark < self._next_mark() and is_same_request
+        return self.is_same_log(position) and mark < self._next_mark() and is_same_request
+
+    def is_same_log(self, position: Position) -> bool:
+        return position.origin[0] == self._identity()
 
     def after(self, position: Position, limit: int) -> list[tuple[End, Position]]:
+        position = self._rewound(position)
         open_marks, frontier = self._open_marks(), position.frontier[:2]
         searches = [(self._marked("="), start) for start in position.pending if start[0] not in open_marks]
         if position.frontier.mark == 0:
@@ -142,6 +153,15 @@ class _PostgresEndOrder(EndOrder):
             for found in self._db.rows(query, mark=str(mark), seq=seq, last_restored=position.origin[1], limit=limit)
         ]
         return [(end, position := position.past(end, open_marks)) for end in sorted(ends)[:limit]]
+
+    def _rewound(self, position: Position) -> Position:
+        """To before the first end since a restart. All that it had passed beyond that has been lost."""
+        identity, last_restored, known_restart, *_ = *position.origin, 0  # the cursors of 0.2.0 name no restart
+        ((restart, mark),) = self._db.rows(self._RESTARTS_SINCE, known=known_restart)
+        if restart is None:
+            return position
+        pending = tuple(start for start in position.pending if start[0] < mark)
+        return Position(self.engine, (identity, last_restored, restart), min(position.frontier, End(mark, 0)), pending)
 
     def _marked(self, comparison: str) -> str:
         return " UNION ALL ".join(

@@ -3,7 +3,8 @@
 import base64
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import msgspec
 
@@ -11,12 +12,16 @@ from gateway.audit.reading.end_order import End, Position, end_order
 from gateway.audit.reading.filters import Filters, matching, matching_among
 from gateway.audit.reading.requests import InvalidCursor, Summary, attempts_of, findings_of, summaries_in_batches
 from gateway.audit.record import COLUMNS, without_content
+from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, loads
-from gateway.db.connection import Connection
+from gateway.db.connection import Connection, StoreUnavailable
+
+T = TypeVar("T")
 
 _BATCH_ENDS = 200
 _BATCH_CHARACTERS = 4 * 2**20  # of content; one request may pass it
 _POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 5  # with a silent server, while following
 _REMEMBERED = 1000  # requests that were followed, whose end may come again as a correction
 _CONTENT = ("response_text", "request_json", "response_json")
 _FLAGS = ("stream", "usage_estimated", "private")
@@ -32,13 +37,18 @@ def followed(db: Connection, filters: Filters, limit: int | None) -> Iterator[li
         position = order.now()
         newest = matching(db, filters, limit)
         ended = db.numbers("SELECT seq FROM request WHERE seq IN :seqs AND outcome <> 'running'", seqs=newest)
-    recent: deque[int] = deque(maxlen=_REMEMBERED)
+    yield from summaries_in_batches(db, ended)
+    recent = deque(ended, maxlen=_REMEMBERED)
+
+    def read_on() -> tuple[list[tuple[End, Position]], list[int], list[list[Summary]]]:
+        ends = order.after(position, _BATCH_ENDS)
+        seqs = matching_among(db, filters, [end.seq for end, _ in ends if end.seq not in recent]) if ends else []
+        return ends, seqs, list(summaries_in_batches(db, seqs))
+
     while True:
-        yield from summaries_in_batches(db, ended)
+        ends, ended, pages = _outlasting_outages(db, position, read_on)
+        yield from pages
         recent += ended
-        with db.snapshot(by_index=True):
-            ends = order.after(position, _BATCH_ENDS)
-            ended = matching_among(db, filters, [end.seq for end, _ in ends if end.seq not in recent]) if ends else []
         if ends:
             position = ends[-1][1]
         else:
@@ -56,16 +66,35 @@ def exported(
             raise InvalidCursor(f"is from a log in {position.engine}, and this one is in {order.engine}")
         if after is not None and not order.knows(position):
             raise InvalidCursor("is from another log, or this one has been restored from a backup")
-    while True:
+
+    def read_on() -> tuple[list[Json], Position] | None:
         with db.snapshot(by_index=True):
             ends = order.after(position, _BATCH_ENDS)
-            lines, position = _read(db, ends, filters, has_bodies) if ends else ([], position)
-        if lines:
-            yield lines
-        if not ends:
-            if not follows:
-                return
+            return _read(db, ends, filters, has_bodies) if ends else None
+
+    while True:
+        if batch := _outlasting_outages(db, position, read_on) if follows else read_on():
+            lines, position = batch
+            if lines:
+                yield lines
+        elif follows:
             db.pause(_POLL_SECONDS)
+        else:
+            return
+
+
+def _outlasting_outages(db: Connection, position: Position, read: Callable[[], T]) -> T:
+    """Read in one snapshot, again and again until the database answers."""
+    db.patience, has_reconnected = _PATIENCE_SECONDS, False
+    while True:
+        try:
+            with db.snapshot(by_index=True):
+                if has_reconnected and not end_order(db).is_same_log(position):
+                    raise UserError(f"{db.database} is now another log, or has been restored from a dump.")
+                return read()
+        except StoreUnavailable as error:
+            db.reconnect_after(error)
+            db.patience, has_reconnected = 2 * db.patience, True  # it may only have been slow
 
 
 def _read(

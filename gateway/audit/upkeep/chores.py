@@ -42,12 +42,12 @@ async def _keep_up(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: 
 
     async def look_after(retention: Audit | None) -> None:
         if retention:
-            await pool.write(lambda db: db.make_room())
-        for spend in (await pool.write(close_dead_runs)).spend:
+            await pool.chore(lambda db: db.make_room())
+        for spend in (await pool.chore(close_dead_runs)).spend:
             on_spend(spend)
-        await pool.write(tidy)
+        await pool.chore(tidy)
         if retention:
-            await pool.write(_prune, retention, node, is_thorough=not was_complete)
+            await pool.chore(_prune, retention, node, is_thorough=not was_complete)
 
     while True:
         await asyncio.sleep(_TICK_SECONDS)
@@ -81,7 +81,7 @@ async def _keep_indexed(pool: Pool) -> None:
     failure = "Indexing the audit log failed, and will be tried again. Searches still work"
     while True:
         await _until_quiet()
-        succeeded = pool.is_displaced or await _succeeds(pool.write(_index, pool), failure)
+        succeeded = pool.is_displaced or await _succeeds(pool.chore(_index, pool), failure)
         await asyncio.sleep(_REST_SECONDS if succeeded else _INDEX_RETRY_SECONDS)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import re
 import select
 import time
@@ -30,17 +31,22 @@ from gateway.db.connection import (
     StoreUnavailable,
     migration_files,
 )
+from gateway.db.postgres.parameters import connection_parameters
 from gateway.db.postgres.sandbox import run_read_only
 from gateway.db.postgres.values import ADAPTERS, bound
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-CONNECT_SECONDS = 5
+NO_ANSWER = "the database did not answer in time"
+_RECONNECT_SECONDS = 0.5
 _CANCEL_SECONDS = 2
+_SETUP_SECONDS = 5
 _MIN_SERVER_VERSION = 14
 # Classes of SQLSTATE that blame a value: data exception, integrity violation, and program limit exceeded.
-BAD_VALUE = ("22", "23", "54")
-_BAD_OPTION = "connection is bad: invalid"
+_BAD_VALUE = ("22", "23", "54")
+_BAD_OPTION = re.compile(r"""(?:connection is bad: |^)((?:invalid|bad value) [^"':]*)""")  # up to the value
 _SESSION = "SET timezone = 'UTC'; SET datestyle = 'ISO'; SET standard_conforming_strings = on"
 # The tables grow and shrink faster than their statistics follow.
 _OTHER_PLANS = ("enable_seqscan", "enable_hashjoin", "enable_mergejoin")
@@ -53,6 +59,9 @@ _BEGIN = f"""
     SET LOCAL jit = off; {_BY_INDEX};
     SET LOCAL idle_in_transaction_session_timeout = '2s'
 """
+# A process that freezes within a statement is not idle. Gateways end its session where their role may, and from
+# version 17 the server can do so itself.
+_TIME_LIMIT = "SET LOCAL transaction_timeout = '10s'"
 _LOCKS: dict[Lock, str] = {
     "log": "SET LOCAL lock_timeout = '2s'; SELECT take_log_lock(); SELECT take_seal_lock()",
     "seal": "SET LOCAL lock_timeout = '10s'; SELECT take_seal_lock()",
@@ -80,15 +89,18 @@ _VALUE_OR_LITERAL = re.compile(r"'[^']*'|(?<![:\w]):([a-z]\w*)")
 
 
 class _Driver(psycopg.Connection[tuple[Any, ...]]):
-    on_waiting: Callable[[], None]  # called ten times a second while the server is silent. It may raise, to give up
+    # Called ten times a second while the server is silent, with the seconds so far. It may raise, to give up.
+    on_waiting: Callable[[float], None]
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         def watched() -> PQGen[T]:
             try:
-                wanted = next(gen)
+                wanted, heard_at = next(gen), time.monotonic()
                 while True:
-                    if not (ready := (yield wanted)):
-                        self.on_waiting()
+                    if ready := (yield wanted):
+                        heard_at = time.monotonic()
+                    else:
+                        self.on_waiting(time.monotonic() - heard_at)
                     wanted = gen.send(ready)
             except StopIteration as finished:
                 result: T = finished.value
@@ -103,26 +115,44 @@ class PostgresConnection(Connection):
     oldest_compatible_version = 5
 
     def __init__(self, database: Database, access: Access) -> None:
-        assert isinstance(database, PostgresUrl)
         super().__init__(database, access)
         self._plans_by_index = False  # in the transaction under way
-        try:
+        self._connect()
+
+    def _connect(self) -> None:
+        assert isinstance(self.database, PostgresUrl)
+        with _store_errors():
             self.driver = _Driver.connect(
-                database.reveal(),
                 autocommit=True,
                 prepare_threshold=None,  # each query is planned for its values
                 context=ADAPTERS,
                 cursor_factory=psycopg.RawCursor,
-                application_name="llm-audit-gateway",
-                client_encoding="UTF8",
-                connect_timeout=CONNECT_SECONDS,
+                **connection_parameters(self.database),
             )
-        except psycopg.Error as error:
-            if isinstance(error, psycopg.ProgrammingError) or _BAD_OPTION in str(error):  # the driver's words quote it
-                raise StoreUnavailable("the URL has a part that is not valid") from None
-            raise _as_store_error(error) from None
-        self.driver.on_waiting = lambda: self.pause(0)
-        self.run_script(_SESSION)
+        self.driver.on_waiting = self._keep_waiting
+        patience, self.patience = self.patience, _SETUP_SECONDS
+        try:
+            self.run_script(_SESSION)  # PgBouncer carries these three from one session to the next
+        except BaseException:
+            self.driver.close()
+            raise
+        finally:
+            self.patience = patience
+
+    def _keep_waiting(self, silent_seconds: float) -> None:
+        self.pause(0)
+        if silent_seconds > self.patience:
+            raise StoreUnavailable(NO_ANSWER)
+
+    def reconnect_after(self, error: StoreUnavailable) -> None:
+        if self.is_reusable:
+            raise error
+        log.warning("Waiting for %s: %s", self.database, error)
+        self.close()
+        while self.driver.closed:
+            self.pause(_RECONNECT_SECONDS)
+            with suppress(StoreUnavailable):
+                self._connect()
 
     def close(self) -> None:
         if self.driver.info.transaction_status == TransactionStatus.ACTIVE:
@@ -191,7 +221,8 @@ class PostgresConnection(Connection):
 
     @contextmanager
     def transaction(self, lock: Lock = "log") -> Iterator[None]:
-        with self._transaction(f"{_BEGIN}; {_LOCKS[lock]}", by_index=True):
+        limit = _TIME_LIMIT if lock in ("log", "keys") and self.driver.info.server_version >= 170_000 else ""
+        with self._transaction(f"{_BEGIN}; {limit}; {_LOCKS[lock]}", by_index=True):
             began = time.monotonic()
             yield
         if lock == "log":
@@ -219,6 +250,8 @@ class PostgresConnection(Connection):
             raise UserError(f"{self.database} needs PostgreSQL {_MIN_SERVER_VERSION} or later.")
         if self.value("SHOW server_encoding") != "UTF8":
             raise UserError(f"{self.database} cannot hold all text. Create the database with ENCODING 'UTF8'.")
+        if (current := self.version()) == len(self.migrations):
+            return Migrated(current, current)  # without the lock, which a frozen process may hold
         with self.exclusive():
             # It gives up sooner than make the gateways that are running wait for their tables.
             self.run_script("SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '10s'")
@@ -257,9 +290,13 @@ class PostgresConnection(Connection):
             return self.driver.execute(translated, [bound(values[name]) for name in names], binary=True)
 
 
-def _as_store_error(error: psycopg.Error) -> StoreError:
+def as_store_error(error: Exception) -> StoreError:
     """Without the server's `DETAIL`, which can quote a row."""
-    kind = StoreError if (error.sqlstate or "").startswith(BAD_VALUE) else StoreUnavailable
+    if not isinstance(error, psycopg.Error):
+        return StoreUnavailable(str(error) or NO_ANSWER)
+    if not error.sqlstate and (bad_option := _BAD_OPTION.search(str(error))):
+        return StoreUnavailable(f"the URL has a part that is not valid ({bad_option[1].strip()})")
+    kind = StoreError if (error.sqlstate or "").startswith(_BAD_VALUE) else StoreUnavailable
     return kind(error.diag.message_primary or str(error).partition("\n")[0])
 
 
@@ -268,7 +305,7 @@ def _store_errors() -> Iterator[None]:
     try:
         yield
     except psycopg.Error as error:
-        raise _as_store_error(error) from None
+        raise as_store_error(error) from None
 
 
 @functools.lru_cache(maxsize=256)

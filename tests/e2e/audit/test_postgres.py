@@ -152,7 +152,7 @@ def test_a_bad_url_is_explained_without_its_password(tmp_path, postgres, spoil, 
 
 
 def test_a_missing_extra_is_explained(postgres):
-    program = "import sys; sys.modules['asyncpg'] = None; import gateway.cli; gateway.cli.main()"
+    program = "import sys; sys.modules['psycopg'] = None; import gateway.cli; gateway.cli.main()"
     command = [sys.executable, "-c", program, "logs", "--database", postgres.url()]
     assert "needs the `postgres` extra" in subprocess.run(command, capture_output=True, text=True).stderr
 
