@@ -398,3 +398,21 @@ async def test_a_first_write_whose_answer_was_lost_is_repeated_with_its_body(pos
     await log.close()
     assert log.query("SELECT outcome FROM request JOIN body ON body.request = seq") == [("cancelled",)]
     await log.intact()
+
+
+def test_the_seal_still_covers_the_released_columns():
+    at_start = "client_request_id endpoint id key_name model node outcome response_digest started_at stream team"
+    at_end = """
+        cached_tokens completion_tokens cost duration_ms error finish_reason first_token_ms prompt_tokens queue_ms
+        status upstream upstream_model usage_estimated waited_for
+    """
+    of_attempt = """
+        changes cost duration_ms error error_code number outcome private prompt_tokens resumed_at started_at status
+        upstream upstream_model upstream_request_id
+    """
+    assert {*at_start.split(), "user_agent"} <= set(format.REQUEST_COLUMNS) - format.END_COLUMNS
+    assert set(at_end.split()) <= set(format.REQUEST_COLUMNS) & format.END_COLUMNS
+    assert set(of_attempt.split()) <= set(format.ATTEMPT_COLUMNS)
+    assert format.SENDER_COLUMNS == ("end_user", "client_ip", "conversation_id")
+    for columns in (format.REQUEST_COLUMNS, format.ATTEMPT_COLUMNS, format.FINDING_COLUMNS):
+        assert list(columns) == sorted(columns)
