@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import random
 import resource
 import subprocess
@@ -102,6 +103,15 @@ async def test_a_broken_download_is_resumed_and_then_never_repeated(host, provid
     assert host.ranges == [None, kept]
     assert path.read_bytes() == CONTENT
     assert left_over(path) == ["m.gguf"]
+
+
+async def test_a_download_goes_through_all_proxy(host, provide, path, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("ALL_PROXY", host.url.partition("/model")[0])
+    host.url = "http://models.example/model"
+    await provide()
+    assert path.read_bytes() == CONTENT
 
 
 async def test_a_server_without_ranges_sends_it_all_again(host, provide, path):

@@ -197,7 +197,8 @@ async def test_https_goes_through_the_proxys_tunnel(start_gateway, tls_upstream,
     assert not any("Proxy-Authorization" in seen.headers for seen in upstream.requests)
 
 
-async def test_http_goes_to_the_proxy_with_its_whole_address(start_gateway, scripted):
+@pytest.mark.parametrize("variable", ["http_proxy", "all_proxy"])
+async def test_http_goes_to_the_proxy_with_its_whole_address(start_gateway, scripted, variable):
     seen = []
 
     async def proxy(request, body):
@@ -205,7 +206,7 @@ async def test_http_goes_to_the_proxy_with_its_whole_address(start_gateway, scri
         return await answer(request, body)
 
     upstream = await scripted(default=proxy)
-    env = {"http_proxy": upstream.url.replace("//", "//me:pw@"), "no_proxy": ""}
+    env = {"http_proxy": "", "no_proxy": ""} | {variable: upstream.url.replace("//", "//me:pw@")}
     gateway = await start_gateway(upstream.config(url="http://llm.example/v1"), env=env)
     assert [(await gateway.chat()).text for _ in range(2)] == [ANSWER] * 2
     assert seen == [("http://llm.example/v1/chat/completions", "Basic bWU6cHc=")] * 2
