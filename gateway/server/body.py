@@ -20,6 +20,7 @@ else:
 
 _SLICE_BYTES = 2**12  # of compressed data
 _MAX_PART_BYTES = 2**22  # the most that a slice of gzip expands to
+_MAX_FRAMES = 10_000  # a body of empty ones would take half a minute
 
 
 def size_to_expect(request: web.BaseRequest, limits: Limits) -> int:
@@ -89,12 +90,14 @@ def _inflate(compressed: bytes | bytearray) -> Iterator[bytes]:
 
 def _unzstd(compressed: bytes | bytearray) -> Iterator[bytes]:
     """A slice can expand to 130 MB, so what comes out is bounded too. One frame may follow another."""
-    decompressor = zstd.ZstdDecompressor()
+    decompressor, frames = zstd.ZstdDecompressor(), 1
     for start in range(0, len(compressed), _SLICE_BYTES):
         rest = compressed[start : start + _SLICE_BYTES]
         while rest or not (decompressor.needs_input or decompressor.eof):
             if decompressor.eof:
-                decompressor = zstd.ZstdDecompressor()
+                decompressor, frames = zstd.ZstdDecompressor(), frames + 1
+            if frames > _MAX_FRAMES:
+                raise ApiError(400, f"The body has more than {_MAX_FRAMES:,} zstd frames")
             yield decompressor.decompress(rest, _MAX_PART_BYTES)
             rest = decompressor.unused_data
     if not decompressor.eof:

@@ -186,7 +186,7 @@ def _add_item(request: ChatRequest, toolbox: Toolbox, item: Json, where: str) ->
         if not (summary := summary_in(item)):
             raise invalid(where, _ENCRYPTED)
         request.add_user([text_part(summary)])
-    elif kind == "tool_search_call" and item.get("execution") == "client":
+    elif kind == "tool_search_call" and item.get("execution") == "client" and item.get("call_id"):
         arguments = dumps(expect(item.get("arguments"), OBJECT, f"{where}.arguments")).decode()
         request.add_tool_call(required_string(item, "call_id", where), TOOL_SEARCH, arguments)
     elif kind in ("function_call", "custom_tool_call"):

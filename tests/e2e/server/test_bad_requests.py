@@ -116,6 +116,7 @@ async def test_encodings_and_content_types(start_gateway, scripted):
     for broken in (body, zstd.compress(body)[:-1], zstd.compress(body) + b"more"):
         refused = await gateway.post(CHAT, broken, headers=ZSTD)
         assert (refused.status, refused.json["error"]["message"]) == (400, "The body is not valid zstd data")
+    assert b"10,000 zstd frames" in (await gateway.post(CHAT, zstd.compress(b"") * 10_001, headers=ZSTD)).body
     assert (await gateway.post(CHAT, body, headers={"Content-Encoding": "br"})).status == 415
 
 
