@@ -99,7 +99,8 @@ class Writer:
         self._unrecorded[reason] = self._unrecorded.get(reason, 0) + 1
         self.unrecorded_total += 1
 
-    async def close(self, is_complete: bool) -> None:
+    async def close(self, is_complete: bool, is_out_of_time: Callable[[], bool] = lambda: True) -> int:
+        """Keeps trying to write what is left, until time is up. Returns how many ends and events were lost."""
         self._is_closed = True
         if self._timer:
             self._timer.cancel()
@@ -107,9 +108,15 @@ class Writer:
             await self._slow_commit
         self._include_updates()
         await self._commit_slowly(*self._take(), is_failing=False)
-        if self.failure:
-            log.error("AUDIT LOG INCOMPLETE: the end of %d requests could not be written", len(self._dirty))
+        while self._count_unwritten() and not is_out_of_time() and "displaced" not in self.troubles:
+            await asyncio.sleep(_RETRY_SECONDS)
+            await self._commit_slowly(*self._take(), is_failing=True)
         await self.committer.close(is_complete and not self.failure)
+        return self._count_unwritten()
+
+    def _count_unwritten(self) -> int:
+        """The `stop` event is not worth waiting for: its absence says only that the log could not be written."""
+        return len(self._dirty) + len(self._unrecorded) + sum(event.kind != "stop" for event in self._events)
 
     def _expect_failure(self) -> None:
         """An idle gateway must find out too that it could not write."""

@@ -19,7 +19,7 @@ import msgspec
 import yaml
 
 from gateway.config.database import Database, parse_database
-from gateway.config.schema import Guard, Model, Upstream, Where
+from gateway.config.schema import Audit, Budget, Guard, Model, Quota, Upstream, Where
 from gateway.core.jsonio import dumps
 
 INVALID: Any = object()
@@ -37,6 +37,12 @@ _DESCRIPTIONS: dict[Any, str] = {
 # Left empty, each of these could mean all or none.
 _NEVER_EMPTY = ("keys", "allow", "upstreams")
 _NEVER_EMPTY_IN: dict[type, tuple[str, ...]] = {Guard: ("keys", "teams")}
+# Left blank, each of these would lift a rule that someone began to write. `null` says outright that there is none.
+_RULES_IN: dict[type, Collection[str]] = {
+    Upstream: ("enabled", "deny", "private", "max_concurrency", "drop_params"),
+    Audit: ("bodies", "keep_days", "keep_bodies_days", "seal_key"),
+    Guard: ("detect", "pattern"),
+}
 _MAX_FILE_BYTES = 2**20
 
 
@@ -158,6 +164,8 @@ class Reader:
             elif name in never_empty and is_empty:
                 advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
                 values[name] = self._refuse((*where, name), f"must not be empty{advice}")
+            elif _is_blank(child) and (issubclass(kind, Quota | Budget) or name in _RULES_IN.get(kind, ())):
+                values[name] = self._refuse((*where, name), "is blank, which would mean no rule: fill it or remove it")
             elif child.tag == _NULL:
                 continue
             elif kind is Upstream and name == "models":
@@ -279,6 +287,10 @@ class Reader:
 def suggest(name: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=0.5)
     return f"; did you mean '{nearest[0]}'?" if nearest else f"; choose from {', '.join(valid)}"
+
+
+def _is_blank(node: yaml.Node) -> bool:
+    return not node.value and (node.tag == _NULL or isinstance(node, yaml.MappingNode))
 
 
 def _line_of(node: yaml.Node) -> int:

@@ -31,6 +31,8 @@ from gateway.core.validate import check_settings
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
+# What shows that a whole list was typed, or pasted, as one name.
+_LIST_SYNTAX = re.compile(r"""[\s,;|"'\u2018\u2019\u201c\u201d\u3001\uff0c]+|^[\[-]""")
 # The gateway sets these itself, from what the client asked for.
 _RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "stream")
 
@@ -52,7 +54,10 @@ def problems_of(config: Config, checks: Checks) -> Problems:
     yield from _within(("teams",), _names([team.name for team in config.teams]))
     for position, upstream in enumerate(config.upstreams):
         yield from _within(("upstreams", position), _upstream(upstream))
+        yield from _within(("upstreams", position), _lists(upstream, ("allow", "deny", "drop_params"), config))
         yield from _within(("upstreams", position), checks.upstream(upstream))
+    for model, fallbacks in config.routing.fallbacks.items():
+        yield from _within(("routing", "fallbacks", model), _names_in_list(fallbacks, config))
     yield from _template_files(config, checks)
     for position, team in enumerate(config.teams):
         yield from _within(("teams", position), _rules(team, config))
@@ -122,7 +127,28 @@ def _secrets(key: Key) -> Problems:
             yield ("key_sha256", position), "must be 64 hexadecimal digits, as `gateway key new` prints"
 
 
+def names_in(typed: str) -> list[str]:
+    """What someone meant who typed a list as one name."""
+    return list(filter(None, _LIST_SYNTAX.split(typed.removesuffix("]") if typed.startswith("[") else typed)))
+
+
+def _lists(section: Rules | Upstream, settings: tuple[str, ...], config: Config) -> Problems:
+    for setting in settings:
+        yield from _within((setting,), _names_in_list(getattr(section, setting) or (), config))
+
+
+def _names_in_list(names: tuple[str, ...], config: Config) -> Problems:
+    """`deny: a, b` is one pattern to YAML, and would deny nothing."""
+    for position, name in enumerate(names):
+        if _LIST_SYNTAX.search(name) and not any(
+            name in (alias, model.name) for upstream in config.upstreams for alias, model in upstream.models.items()
+        ):
+            advice = "Write a list as [first, second]. In a pattern, ? stands for a space or a comma"
+            yield (position,), f"is read as one name, though it looks like a list. {advice}"
+
+
 def _rules(rules: Rules, config: Config) -> Problems:
+    yield from _lists(rules, ("allow", "deny"), config)
     upstream_names = {upstream.name for upstream in config.upstreams}
     for position, name in enumerate(rules.upstreams or ()):
         if name not in upstream_names:

@@ -31,7 +31,11 @@ class Pool:
     `report` or a `chore`, and chores leave room for a report.
     """
 
-    def __init__(self, database: Database, size: int | None = None) -> None:
+    def __init__(
+        self, database: Database, size: int | None = None, is_displaced: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`is_displaced` knows of what only an open file shows, such as that it was overwritten."""
+        self._is_displaced = is_displaced
         size = size or (_SQLITE_SIZE if isinstance(database, Path) else _POSTGRES_SIZE)
         self._long_work = asyncio.Semaphore(max(size - 1, 1))
         self._chores = asyncio.Semaphore(max(size - 2, 1))
@@ -44,7 +48,7 @@ class Pool:
     @property
     def is_displaced(self) -> bool:
         """A file that has taken the log's place is not this gateway's."""
-        return self._connection_class.identity(self._database) != self._identity
+        return self._is_displaced() or self._connection_class.identity(self._database) != self._identity
 
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """It goes on working after a newer gateway has migrated the log, so that revoked keys are still noticed."""

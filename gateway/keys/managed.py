@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from gateway.config.rules import names_in
 from gateway.config.schema import Config, Key
 from gateway.core.errors import UserError
 from gateway.keys.store import StoredKey
@@ -32,9 +33,12 @@ def decoded(stored_keys: Iterable[StoredKey]) -> list[ManagedKey]:
 
 def _key_of(stored: StoredKey) -> Key:
     try:
-        return msgspec.convert(stored.rules | {"name": stored.name}, Key)
+        key = msgspec.convert(stored.rules | {"name": stored.name}, Key)
     except msgspec.ValidationError:
         return Key(name=stored.name, enabled=False)  # a damaged row must neither lift limits nor stop other keys
+    # A key that was stored with `deny: a, b` as one pattern must deny both.
+    meant = (name for pattern in key.deny for name in (pattern, *names_in(pattern)))
+    return msgspec.structs.replace(key, deny=tuple(dict.fromkeys(meant)))
 
 
 class ManagedKeys:

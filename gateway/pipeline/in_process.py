@@ -6,7 +6,6 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps
 from gateway.dialects import dialect_at
 from gateway.keys.principal import Principal
-from gateway.pipeline.bounds import too_large
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.state import Gateway
 from gateway.pipeline.steps import call_model
@@ -36,8 +35,6 @@ class InProcessClient(Client):
         return self._gateway.keyring.confirm(self._principal)
 
     def body_size(self, limits: Limits) -> int:
-        if len(self._body) > limits.max_body_bytes:
-            raise too_large(limits)
         return len(self._body)
 
     async def read_body(self, limits: Limits, seconds: float) -> bytes:

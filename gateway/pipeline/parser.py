@@ -7,7 +7,15 @@ from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.core.pacing import Pacer, in_thread, in_thread_if
-from gateway.pipeline.bounds import LARGE_BYTES, check_call, check_contents, check_outline, check_values, parse_json
+from gateway.pipeline.bounds import (
+    LARGE_BYTES,
+    check_call,
+    check_contents,
+    check_outline,
+    check_values,
+    parse_json,
+    too_large,
+)
 from gateway.pipeline.buffers import Allocation
 from gateway.pipeline.request import Request
 from gateway.routing.catalog import configured_models, models_able_to
@@ -24,7 +32,10 @@ class Parser:
         self._gateway = request.gateway
         self._dialect = request.dialect
         self._recorder = request.recorder
-        self._allocation = Allocation(request.client.body_size(request.gateway.config.limits))
+        # A body that is too large is refused only when it is read, so that the request counts towards the rates.
+        limits = request.gateway.config.limits
+        self._declared_size = request.client.body_size(limits)
+        self._allocation = Allocation(min(self._declared_size, limits.max_body_bytes))
 
     @property
     def is_body_here(self) -> bool:
@@ -33,6 +44,8 @@ class Parser:
 
     async def read_call(self) -> Call:
         gateway = self._gateway
+        if self._declared_size > gateway.config.limits.max_body_bytes:
+            raise too_large(gateway.config.limits)
         if not gateway.buffers.take_if_small(self._allocation):
             await gateway.buffers.wait_for_room(self._allocation, self._recorder.client, gateway.config.timeouts.queue)
         data = await self._request.client.read_body(gateway.config.limits, gateway.config.timeouts.idle)

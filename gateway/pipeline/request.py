@@ -49,7 +49,7 @@ class Client(Receiver):
 
     @abstractmethod
     def body_size(self, limits: Limits) -> int:
-        """The most that the body can come to. Raises `ApiError` where that is known to be too much."""
+        """The most that the body can come to."""
 
     @abstractmethod
     def read_body(self, limits: Limits, seconds: float) -> Awaitable[bytes | bytearray]: ...

@@ -31,7 +31,8 @@ class Gateway:
         self.node = node
         self.started_at = int(time.time())
         self.writer = Writer(committer)
-        self.log = Pool(config.audit.database)  # for all but the writing of records
+        # For all but the writing of records.
+        self.log = Pool(config.audit.database, is_displaced=lambda: "displaced" in committer.troubles)
         self.keyring = Keyring(config)
         self.access = Access(config, self.keyring)
         self.features = Features(self)
@@ -72,17 +73,19 @@ class Gateway:
         self.router.configure(config)
         self.buffers.configure(config.limits.max_buffered_bytes)
 
-    async def close(self) -> None:
+    async def close(self, is_out_of_time: Callable[[], bool] = lambda: True) -> int:
+        """Returns how many requests' ends, and events, could not be written before time was up."""
         await self.router.close()
         features = list(self.features.loaded.values())
         for feature in features:
             await feature.stop()
         if self.peers:
             await self.peers.close()
-        await self.writer.close(is_complete=not self.running)
+        unwritten = await self.writer.close(not self.running, is_out_of_time)
         for feature in features:
             await feature.close()
         await self.log.close()
+        return unwritten
 
     @property
     def refuses_everything(self) -> bool:

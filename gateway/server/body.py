@@ -26,22 +26,22 @@ _MAX_FRAMES = 10_000  # a body of empty ones would take half a minute
 def size_to_expect(request: web.BaseRequest, limits: Limits) -> int:
     """The most that the body can come to, by its headers."""
     length, max_bytes = request.content_length, limits.max_body_bytes
-    if length and length > max_bytes:
-        raise too_large(limits)
     if length is None:
         return max_bytes if request.body_exists else 0
-    return max_bytes if _encoding_of(request) else length
+    return max(length, max_bytes) if "Content-Encoding" in request.headers else length
 
 
 async def read_body(request: web.BaseRequest, limits: Limits, seconds: float) -> bytes | bytearray:
-    content = request.content
+    if (request.content_length or 0) > limits.max_body_bytes:
+        raise too_large(limits)
+    content, encoding = request.content, _encoding_of(request)
     try:
         data: bytes | bytearray = content.read_nowait()
         if not content.at_eof():
             data = await _read_rest(request, bytearray(data), limits.max_body_bytes, seconds)
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError(400, "The body's chunked encoding is broken") from None
-    if len(data) <= limits.max_body_bytes and (encoding := _encoding_of(request)):
+    if len(data) <= limits.max_body_bytes and encoding:
         data = await _decompress(data, encoding, limits.max_body_bytes)
     if len(data) > limits.max_body_bytes:
         raise too_large(limits)

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from aiohttp import web
@@ -68,6 +69,12 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     assert runner.server is not None
     route_directly(runner.server, model_routes(gateway))
     tasks = [asyncio.create_task(reloader.watch())] if watch else []
+    deadline = 0.0
+
+    def is_out_of_time() -> bool:
+        """For stopping: its time is up, or a second signal has come."""
+        return time.monotonic() >= deadline or not stop_signals.empty()
+
     try:
         await gateway.start()
         chores = run_chores(gateway.log, lambda: gateway.config.audit, gateway.node, gateway.add_spend)
@@ -89,22 +96,26 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         else:
             gateway.is_stopping = True
         listening.close()
-        gateway.writer.add_event("stop", {"interrupted": await _drain(gateway, stop_signals, handover)})
+        seconds = gateway.config.timeouts.shutdown
+        log.info("Stopping: %d requests have %g s to finish", len(gateway.running), seconds)
+        deadline = time.monotonic() + seconds
+        gateway.writer.add_event("stop", {"interrupted": await _drain(gateway, is_out_of_time, handover)})
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await runner.cleanup()
-        await gateway.close()
+        unwritten = await gateway.close(is_out_of_time)
+        if unwritten:
+            log.error("AUDIT LOG INCOMPLETE: the last %d writes of requests and events are lost", unwritten)
         process_log.flush()
+    if unwritten:
+        raise SystemExit(1)
 
 
-async def _drain(gateway: Gateway, stop_signals: asyncio.Queue[None], handover: Handover | None) -> int:
-    """Let requests finish, until time is up or a second signal comes. Returns how many had to be ended."""
-    seconds = gateway.config.timeouts.shutdown
-    log.info("Stopping: %d requests have %g s to finish", len(gateway.running), seconds)
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and stop_signals.empty():
+async def _drain(gateway: Gateway, is_out_of_time: Callable[[], bool], handover: Handover | None) -> int:
+    """Let requests finish, until time is up. Returns how many had to be ended."""
+    while not is_out_of_time():
         expects_more = handover is not None and handover.expects_more(is_busy=bool(gateway.running))
         if not (gateway.running or expects_more):
             break

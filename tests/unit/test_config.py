@@ -291,3 +291,40 @@ def test_guards_need_a_name_of_their_own_and_something_to_detect(problems, load)
         (8, "guards[1].name: is used twice"),
         (8, "guards[1]: needs `detect` or `pattern`"),
     ]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "gpt-4o, o3",
+        "gpt-4o o3",
+        "gpt-4o;o3",
+        "[gpt-4o o3]",
+        "'[o3]'",
+        "\u201co3\u201d",
+        "\n      -o3",
+        "|\n      a\n      b",
+    ],
+)
+@pytest.mark.parametrize("section", ["", "keys:\n  - name: app\n    key: secret\n", "teams:\n  - name: lab\n"])
+def test_a_list_typed_as_one_name_is_refused(problems, section, typed):
+    ((_, problem),) = problems(f"{MINIMAL}{section}    deny: {typed}\n")
+    assert "deny[0]: is read as one name" in problem and "[first, second]" in problem
+
+
+def test_a_name_with_a_space_is_taken_where_the_file_has_that_model(load):
+    config = load(f"{MINIMAL}    models: {{My Model: a}}\n    deny: [My Model, 'Your?Model', 'claude[1m]']\n")
+    assert config.upstreams[0].deny == ("My Model", "Your?Model", "claude[1m]")
+
+
+@pytest.mark.parametrize(
+    "rule", ["private_only:", "budget:", "budget: {}", "budget: {month: }", "deny:", "team:", "per_user: {budget: }"]
+)
+def test_a_blank_rule_is_refused(problems, rule):
+    ((line, problem),) = problems(f"{MINIMAL}keys:\n  - name: app\n    key: secret\n    {rule}\n")
+    assert line == 8 and "is blank" in problem
+
+
+def test_null_says_that_there_is_no_rule(load, problems):
+    assert load(f"{MINIMAL}keys:\n  - {{name: app, key: secret, budget: null}}\ntimeouts:\n").keys[0].budget is None
+    assert "audit.keep_days: is blank" in problems(f"{MINIMAL}audit:\n  keep_days:\n")[0][1]

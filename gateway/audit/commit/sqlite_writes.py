@@ -25,7 +25,14 @@ from gateway.audit.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, F
 from gateway.core.jsonio import Json, dumps
 from gateway.db.connection import StoreUnavailable
 from gateway.db.sqlite.connection import LOCK_WAIT_SECONDS, SqliteConnection, as_store_error
-from gateway.db.sqlite.files import OpenFiles, advance_change_counter, checkpoint, refuse_foreign_wal, run_lock_path
+from gateway.db.sqlite.files import (
+    OpenFiles,
+    advance_change_counter,
+    checkpoint,
+    refuse_foreign_wal,
+    run_lock_path,
+    stamp,
+)
 from gateway.db.sqlite.reserve import Reserve
 
 if TYPE_CHECKING:
@@ -102,13 +109,16 @@ class SqliteWrites:
                 self._run = db.value("INSERT INTO run (started_at) VALUES (:now) RETURNING id", now=timestamp())
                 self._run_lock = os.open(run_lock_path(database, self._run), os.O_RDWR | os.O_CREAT, 0o600)
                 fcntl.flock(self._run_lock, fcntl.LOCK_EX)
+                if db.living_runs() == [self._run]:
+                    stamp(db.driver)
+                cookie = db.value("PRAGMA schema_version")
             self.interrupted_at_start = close_dead_runs(db).requests
         except BaseException:
             db.close()
             raise
         self._cursor = db.driver.cursor()
         self._proven: list[Proven] = []  # in the transaction under way
-        self._files = OpenFiles(database)
+        self._files = OpenFiles(database, cookie)
         self._inspecting = threading.Lock()
         self._status = FileStatus()
         self._has_let_go = False
@@ -123,6 +133,8 @@ class SqliteWrites:
     @property
     def is_checkpoint_due(self) -> bool:
         """Sooner on a disk that is filling up, since a checkpoint can need as much space again."""
+        if not self._checkpointed_at:
+            return True  # until the file has its stamp, another log could be copied onto it unnoticed
         status = self._status
         if status.wal_bytes > _WAL_LIMIT_BYTES and time.monotonic() > self._checkpointed_at + _SHRINK_SECONDS:
             return True
@@ -189,6 +201,7 @@ class SqliteWrites:
                 advance_change_counter(self._database)
         with suppress(sqlite3.Error):
             checkpoint(self._database)
+        self.inspect()
 
     def close(self, is_complete: bool) -> None:
         try:

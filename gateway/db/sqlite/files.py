@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +16,8 @@ from gateway.db.connection import Stopped, StoreError
 _HEADER_BYTES = 100
 _FORMAT = slice(18, 20)
 _CHANGE_COUNTER = slice(24, 28)
+_SCHEMA_COOKIE = slice(40, 44)
+_SCHEMA_CHANGES = 2**12  # each adds one to the cookie. No more are expected while a gateway runs
 _WAL_FORMAT, _ROLLBACK_FORMAT = b"\x02\x02", b"\x01\x01"
 
 _kept_open: dict[tuple[int, int], int] = {}  # descriptors, by device and inode
@@ -102,6 +105,14 @@ def advance_change_counter(database: Path) -> None:
         driver.commit()
 
 
+def stamp(driver: sqlite3.Connection) -> None:
+    """Within a transaction: mark the file, so that any other log can be told from it, even one that began as its copy.
+
+    The mark is the schema's cookie, to which SQLite gives no meaning as long as it changes with the schema.
+    """
+    driver.execute(f"PRAGMA schema_version = {2**20 + secrets.randbelow(2**30)}")
+
+
 def refuse_foreign_wal(database: Path) -> None:
     """A copy from `backup` has no write-ahead log until it is opened, so one beside it is the former file's."""
     wal = beside(database, "-wal")
@@ -128,8 +139,11 @@ class OpenFiles:
     copy. Closing a file drops this process's locks on it, so this must outlive the connection.
     """
 
-    def __init__(self, database: Path) -> None:
+    def __init__(self, database: Path, cookie: int) -> None:
+        """`cookie` is the one that `stamp` gave the log. The file itself has it only after the next checkpoint."""
         self._database = database
+        self._cookies = range(cookie, cookie + _SCHEMA_CHANGES)
+        self._is_stamped = False
         self._wal_path, self._shm_path = beside(database, "-wal"), beside(database, "-shm")
         self._file = os.open(database, os.O_RDONLY)
         self._wal = os.open(self._wal_path, os.O_RDWR)
@@ -172,10 +186,13 @@ class OpenFiles:
             return False
 
     def _has_own_header(self) -> bool:
-        """`cp` onto the file keeps its inode. But a backup has another format, and an older copy a lower counter."""
+        """`cp` onto the file keeps its inode. But a backup has another format, an older copy a lower counter, and
+        another log another cookie.
+        """
         known = self._change_counter
         header = os.pread(self._file, _HEADER_BYTES, 0)
-        if header[_FORMAT] != _WAL_FORMAT or header[_CHANGE_COUNTER] < known:
+        is_stamped = int.from_bytes(header[_SCHEMA_COOKIE]) in self._cookies
+        if header[_FORMAT] != _WAL_FORMAT or header[_CHANGE_COUNTER] < known or (self._is_stamped and not is_stamped):
             return False
-        self._change_counter = header[_CHANGE_COUNTER]
+        self._change_counter, self._is_stamped = header[_CHANGE_COUNTER], is_stamped
         return True

@@ -64,6 +64,27 @@ async def test_a_displaced_log_is_noticed_and_no_file_is_damaged(start_gateway, 
     assert ids_in(database) == [*kept, third]
 
 
+@pytest.mark.parametrize("began_as_its_copy", [False, True])
+async def test_another_log_that_is_copied_onto_the_file_is_left_whole(start_gateway, scripted, began_as_its_copy):
+    upstream = await scripted()
+    gateway, other = await start_gateway(upstream.config()), await start_gateway(upstream.config())
+    await other.stop()
+    if began_as_its_copy:
+        await gateway.stop()
+        shutil.copyfile(gateway.database, other.database)
+        await gateway.start()
+    for _ in range(3):  # so that its counter of changes is the higher
+        await (await other.start()).chat()
+        await other.stop()
+    await gateway.chat()
+
+    shutil.copyfile(other.database, gateway.database)
+
+    assert "displaced" in (await health_once(gateway, 503))["audit"]
+    await gateway.stop()
+    assert gateway.database.read_bytes() == other.database.read_bytes()
+
+
 async def test_a_copy_restored_beside_a_dead_gateways_wal_is_refused(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config())
     await gateway.command("backup", "copy.db")

@@ -122,7 +122,7 @@ async def test_a_failover_that_cannot_be_recorded_is_not_sent(start_gateway, scr
 async def test_a_stop_during_an_outage_is_mended_by_the_next_start(start_gateway, scripted):
     gate = asyncio.Event()
     upstream = await scripted(after(gate))
-    gateway = await start_gateway(upstream.config())
+    gateway = await start_gateway(upstream.config(), timeouts={"shutdown": 0.5})
     request = await launch(gateway)
     await until(lambda: upstream.active)
 
@@ -143,3 +143,25 @@ async def test_a_first_start_on_a_full_disk_names_the_cause(small_disk, start_ga
     with full(gateway):
         second = await gateway.command("serve")
     assert second.returncode == 1 and "disk is full" in second.stderr and "Traceback" not in second.stderr
+
+
+@pytest.mark.parametrize("is_unlocked_in_time", [True, False])
+async def test_a_stop_waits_for_a_locked_log(start_gateway, scripted, is_unlocked_in_time):
+    gate = asyncio.Event()
+    upstream = await scripted(paused(gate))
+    gateway = await start_gateway(upstream.config(), timeouts={"shutdown": 60 if is_unlocked_in_time else 0.1})
+    async with gateway.open_stream() as response:
+        with locked(gateway):
+            gate.set()
+            assert (await response.read()).endswith(b"[DONE]\n\n")
+            gateway.process.terminate()
+            if is_unlocked_in_time:
+                await asyncio.sleep(4)  # longer than one try
+                assert gateway.process.poll() is None
+            else:
+                await until(lambda: gateway.process.poll() is not None)
+    await until(lambda: gateway.process.poll() is not None)
+
+    outcome = gateway.sql("SELECT outcome FROM requests")[0]["outcome"]
+    assert (gateway.process.returncode, outcome) == ((0, "ok") if is_unlocked_in_time else (1, "running"))
+    assert ("AUDIT LOG INCOMPLETE" in gateway.log) != is_unlocked_in_time

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from urllib.parse import quote, urlencode
 
 import pytest
@@ -246,3 +248,23 @@ async def test_the_guide_from_nothing_to_two_teams(tmp_path, upstream):
         assert [event["action"] for event in events(gateway, "key")] == [*["add"] * 4, "set", "rotate", "revoke"]
     finally:
         await gateway.close()
+
+
+async def test_a_list_typed_as_one_name_never_means_no_rule(gateway):
+    assert refused(await admin(gateway, "POST", body={"name": "app", "deny": "chat, o3"}), 400, "[first, second]")
+    command = await gateway.command("key", "add", "app", "--set", "deny=chat, o3")
+    assert command.returncode == 1 and "[first, second]" in command.stderr
+
+    stored_earlier = await made(gateway, "app")
+    with closing(sqlite3.connect(gateway.database)) as connection, connection:
+        connection.execute("""UPDATE managed_key SET rules = '{"deny": ["o3, chat"]}', revision = 99""")
+    await admin(gateway, "GET")
+    assert (await gateway.chat(stored_earlier)).status == 403
+
+
+@pytest.mark.parametrize("status, headers", [(413, {}), (415, {"Content-Encoding": "compress"})])
+async def test_a_body_that_is_refused_unread_counts_towards_the_rate(start_gateway, upstream, status, headers):
+    limited = keys("app", requests_per_minute=2)
+    gateway = await start_gateway(upstream.config(), keys=limited, limits={"max_body_mb": 0.001})
+    sent = {"headers": headers, "user": "x" * (2000 if status == 413 else 1)}
+    assert [(await gateway.chat(secret("app"), **sent)).status for _ in range(3)] == [status, status, 429]
