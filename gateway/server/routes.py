@@ -8,6 +8,7 @@ from aiohttp import web
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dialects import ROUTES, dialect_at
+from gateway.dialects.openai import ChatCompletions
 from gateway.pipeline.access import origin_not_allowed
 from gateway.pipeline.features import FEATURES
 from gateway.pipeline.request import Request
@@ -36,10 +37,18 @@ def model_routes(gateway: Gateway) -> dict[str, Handler]:
 
 
 async def _call_model(gateway: Gateway, endpoint: str, request: web.Request) -> web.StreamResponse:
-    dialect = dialect_at(endpoint)
+    work: Callable[[Request], Awaitable[None]]
+    try:
+        dialect, work = dialect_at(endpoint), call_model
+    except OSError as error:  # as with no descriptor left to import it. The request still gets its row and a reply
+        dialect, work = ChatCompletions, partial(_fail, error)
     client = (ByteClient if dialect.streams_bytes else HttpClient)(gateway, request)
-    await Request(gateway, endpoint, dialect, client).serve(call_model)
+    await Request(gateway, endpoint, dialect, client).serve(work)
     return client.response
+
+
+async def _fail(error: OSError, request: Request) -> None:
+    raise error
 
 
 async def _feature(gateway: Gateway, name: str, method_name: str, request: web.Request) -> web.StreamResponse:
