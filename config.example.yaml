@@ -102,6 +102,8 @@ upstreams:                  # tried in this order
     type: openrouter        # reads OPENROUTER_API_KEY; docs/reference/providers.md lists the others
     allow: ["qwen/*"]
     deny: ["*-max"]
+    # api: responses        # by default chat, until a refusal asks for Responses
+    # shared_state: true    # lets every key name the files and containers in this account
     prices:                 # for the names that `allow` lets through
       "qwen/*": {input: 0.1, output: 0.4, cached_input: 0.02}
     models:

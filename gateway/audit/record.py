@@ -1,6 +1,7 @@
 """What is known about one request. It feeds the audit log, the metrics and the process log."""
 
 import functools
+import hashlib
 import random
 import time
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, TypeVar
@@ -59,6 +60,10 @@ def without_content(changes: str) -> str:
     """An attempt's `changes` with `messages.NAME` as `messages.*`, since a name inside a parameter is content."""
     names = [f"{name.partition('.')[0]}.*" if "." in name else name for name in loads(changes)]
     return dumps(list(dict.fromkeys(names))).decode()
+
+
+def provider_id_digest(provider_id: str) -> bytes:
+    return hashlib.sha256(provider_id.encode()).digest()[:20]
 
 
 def milliseconds_since(clock: float) -> float:
@@ -130,6 +135,7 @@ class Record(Struct, eq=False):
     duration_ms: AtEnd[float | None] = None
     attempts: list[AttemptRecord] = field(default_factory=list)
     findings: tuple[Finding, ...] = ()
+    provider_ids: tuple[tuple[bytes, str], ...] = ()  # that the reply passed on: each one's digest and upstream
     # Content, let go of once it is written.
     body: Body | None = None
     reply_json: bytes | None = None

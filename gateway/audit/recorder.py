@@ -6,7 +6,15 @@ from typing import Any
 
 from gateway.audit.body import Body
 from gateway.audit.conversation import earlier_turns, named_conversation
-from gateway.audit.record import LABEL_LENGTH, AttemptRecord, Finding, Record, milliseconds_since, without_content
+from gateway.audit.record import (
+    LABEL_LENGTH,
+    AttemptRecord,
+    Finding,
+    Record,
+    milliseconds_since,
+    provider_id_digest,
+    without_content,
+)
 from gateway.audit.writer import Writer
 from gateway.core.account import Account
 from gateway.core.call import Call
@@ -208,6 +216,9 @@ class AttemptRecorder:
         if names:
             changes = dumps([label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]).decode()
             self._row.changes = changes if self.request.record.keeps_content else without_content(changes)
+
+    def note_provider_ids(self, ids: Iterable[str]) -> None:
+        self.request.record.provider_ids += tuple((provider_id_digest(id), self._row.upstream) for id in set(ids))
 
     def note_resumed(self, delivered_characters: int) -> None:
         self._row.resumed_at = delivered_characters

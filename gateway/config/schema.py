@@ -21,6 +21,7 @@ Days = Annotated[float, Meta(ge=0, le=100_000)]
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
+Api = Literal["chat", "responses"]
 Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
 Problems = Iterator[tuple[Where, str]]
 
@@ -143,6 +144,7 @@ class Model(Section, frozen=True):
     """What every model has. gateway/local/settings.py adds the settings of those that the gateway starts."""
 
     name: str = ""  # the upstream's name for it; loading fills in the client's name where none is given
+    api: Api | None = None  # by default, its upstream's
     template: Text | None = None  # one of BUILT_IN_TEMPLATES, or an absolute path once loaded
     defaults: dict[str, Any] = {}
     overrides: dict[str, Any] = {}
@@ -173,6 +175,8 @@ class Upstream(Section, frozen=True):
     api_key: str | None = None
     credentials: Literal["aws", "google", "azure"] | None = None  # the machine's own, in place of `api_key`
     headers: dict[str, str] = {}
+    api: Api | None = None  # by default chat, until a refusal asks for Responses
+    shared_state: bool = False  # whether requests may name anything that is stored in the provider's account
     allow: tuple[Text, ...] | None = None
     deny: tuple[Text, ...] = ()
     pool: Text | None = None

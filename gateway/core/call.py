@@ -1,12 +1,13 @@
 """A client's request: in the inner form (OpenAI's format, with unknown fields kept), and as it came."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from gateway.core.encoded_messages import EncodedMessages
+from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.operation import Operation, operation_for
 
@@ -20,6 +21,10 @@ class Original(NamedTuple):
     route: str
     body: Json
     headers: Mapping[str, str]  # only those that the dialect says belong to the request
+    dropped: Sequence[str] = ()  # what has been taken out of those two
+    earlier_messages: Sequence[Json] = ()  # in the inner form: the turns from the log that the body follows
+    # Where the body can hold what only the gateway could read: gives the request as an upstream can.
+    make_readable: "Callable[[Original], Original] | None" = None
 
 
 @dataclass(slots=True)
@@ -34,6 +39,8 @@ class Call:
     is_translated: bool = False
     # Whether the last message is the start of the assistant's answer, which is to be continued.
     wants_prefill: bool = False
+    # Where the inner form lacks a part of the conversation: the refusal, unless the request can pass through.
+    untranslatable: ApiError | None = None
     # The bytes of an upload. The body's `file` only describes them.
     upload: bytes | memoryview = b""
     # The server fills in these three.

@@ -59,7 +59,8 @@ class VerbatimEvent(Chunk):
 
     __slots__ = ("_encoded", "data")
 
-    def __init__(self, data: Json, encoded: bytes) -> None:
+    def __init__(self, data: Json, encoded: bytes = b"") -> None:
+        """Without `encoded`, the dialect encodes it."""
         self.data = data
         self._encoded = encoded
 

@@ -1,4 +1,4 @@
-"""Type checks for request fields. Each error names the field and never quotes its value."""
+"""Checks and changes of a request's fields. Each error names the field and never quotes its value."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from gateway.core.errors import invalid
 from gateway.core.jsonio import Json
 
 Types = tuple[type, ...]
+Path = tuple[str | int, ...]
 
 STRING: Types = (str,)
 INTEGER: Types = (int,)
@@ -44,3 +45,18 @@ def expect_items(items: list[Any], types: Types, param: str) -> None:
     for position, item in enumerate(items):
         if type(item) not in types:
             expect(item, types, f"{param}[{position}]")
+
+
+def with_field(holder: Json, path: Path, value: Any) -> Json:
+    """A copy of `holder` that has `value` at `path`, or for None nothing. Only what lies on the way is copied."""
+    changed: Json = _with_value(holder, path, value)
+    return changed
+
+
+def _with_value(holder: Any, path: Path, value: Any) -> Any:
+    step, inner = path[0], path[1:]
+    if isinstance(step, int):
+        return [*holder[:step], _with_value(holder[step], inner, value), *holder[step + 1 :]]
+    if inner and (holder.get(step) is not None or value is not None):
+        value = _with_value(holder.get(step) or {}, inner, value)
+    return holder | {step: value} if value is not None else {name: holder[name] for name in holder if name != step}

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from gateway.core.call import Call
 from gateway.core.call_ids import upstream_call_id
-from gateway.core.errors import invalid
+from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json
 from gateway.core.validate import check_request
@@ -77,6 +77,7 @@ class ChatRequest:
         self.body = {name: sent[name] for name in _CARRIED if sent.get(name) is not None}
         expect_fields(self.body, _CARRIED)
         self.tools: dict[str, Json] = {}
+        self.untranslatable: ApiError | None = None
         self._messages: list[Json] = []
         self._last = -1  # the latest message's position
         # By a message's position and field: texts to join at the end, since adding to a string each time is quadratic.
@@ -204,7 +205,7 @@ class ChatRequest:
             self.body.pop("parallel_tool_calls", None)
         # The messages and tools were built here, from values that the dialect has checked.
         check_request("chat", self.body | {"messages": self.body["messages"][:1], "tools": None})
-        return Call("chat", self.body, list(self._dropped), is_translated=True)
+        return Call("chat", self.body, list(self._dropped), is_translated=True, untranslatable=self.untranslatable)
 
     def _add_message(self, message: Json) -> None:
         self._messages.append(message)

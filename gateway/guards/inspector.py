@@ -66,7 +66,7 @@ class _Search:
         """What each message holds, and what all else does, both in the inner form and as it came."""
         conversation = call.operation.conversation(call.body)
         in_messages = await self._each(conversation, self._logged.messages)
-        _, sent, headers = call.original or ("", {}, {})
+        sent, headers = (call.original.body, call.original.headers) if call.original else ({}, {})
         translated = {name: value for name, value in call.body.items() if name not in sent or value is not sent[name]}
         elsewhere = await self._fields(sent, self._logged.fields, conversation)
         if translated:

@@ -39,11 +39,11 @@ class Gateway:
         self.peers = peers = open_peers(lambda: self.config.audit, committer)
         self.ledger: Ledger
         if peers:
-            self.router = Router(config, self.keyring, peers.slots_of)
+            self.router = Router(config, self.keyring, self.log, peers.slots_of)
             self.ledger = peers.open_ledger(self._note_threshold)
             peers.start(self._cancel_here)
         else:
-            self.router = Router(config, self.keyring)
+            self.router = Router(config, self.keyring, self.log)
             self.ledger = MemoryLedger(self._read_spend, self._note_threshold)
         self.buffers = Buffers(config.limits.max_buffered_bytes)
         self.running: dict[str, Request] = {}

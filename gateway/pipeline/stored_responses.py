@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from gateway.audit.reading import responses
+from gateway.audit.reading.provider_ids import find_givers
 from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
@@ -19,18 +21,20 @@ from gateway.dialects.responses.references import (
     ItemPlace,
     References,
     Restored,
-    as_input,
     digest_of,
     item_not_found,
     items_at,
+    passed_items,
     place_of,
     previous_not_found,
     references_in,
     response_not_found,
     token_in,
     usable_blocks,
+    usable_output,
     without_instructions,
 )
+from gateway.dialects.responses.verbatim import self_contained
 from gateway.pipeline.bounds import LARGE_BYTES, check_contents, too_large
 from gateway.pipeline.buffers import Allocation
 from gateway.pipeline.features import Feature
@@ -53,7 +57,8 @@ class Located(NamedTuple):
     references: References
     previous: LoggedResponse | None
     places: dict[str, ItemPlace]  # by item id
-    responses: dict[str, LoggedResponse]  # by token, the previous one included
+    responses: dict[bytes, LoggedResponse]  # by digest, the previous one included
+    digests: dict[str, bytes]  # by item id, which may also be a provider's
     size: int
 
 
@@ -72,20 +77,25 @@ class StoredResponses(Feature):
         previous_id, item_ids = references
         is_many = len(item_ids) > 1000
         places = await in_thread_if(is_many, lambda: {id: place for id in item_ids if (place := place_of(id))})
-        previous_token = token_in(previous_id or "")
-        found = await self._find(key_name, {place.token for place in places.values()}, previous_token)
-        ended = {token: response for token, response in found.items() if response.outcome != "running"}
-        previous = ended.get(previous_token or "")
+        by_token = {token: digest_of(token) for token in {place.token for place in places.values()}}
+        digests = {id: by_token[place.token] for id, place in places.items()}
+        if others := [id for id in item_ids if id not in places]:
+            givers = await self._read(self._log.read(find_givers, key_name, others))
+            digests |= {id: giver.response_digest for id, giver in givers.items() if giver.response_digest}
+        previous_digest = digest_of(token) if (token := token_in(previous_id or "")) else None
+        found = await self._find(key_name, set(digests.values()), previous_digest)
+        ended = {digest: response for digest, response in found.items() if response.outcome != "running"}
+        previous = ended.get(previous_digest or b"")
         if previous_id and previous is None:
             raise self._unless_unwritten(previous_not_found(previous_id))
         for id in item_ids:
-            if id not in places or places[id].token not in ended:
+            if digests.get(id) not in ended:
                 raise self._unless_unwritten(item_not_found(id))
         size = sum(response.reply_bytes + response.history_bytes for response in ended.values())
         limits = self._gateway.config.limits
         if size > limits.max_body_bytes:
             raise too_large(limits, _WITH_HISTORY)
-        return Located(references, previous, places, ended, size)
+        return Located(references, previous, places, ended, digests, size)
 
     async def restore(self, located: Located, sent: Json) -> tuple[Restored, bool]:
         """Also says whether it is large. It has been held to the limits, together with what was `sent`."""
@@ -118,7 +128,7 @@ class StoredResponses(Feature):
     async def _retrieve(self, response_id: str, key_name: str | None) -> bytes:
         token = token_in(response_id)
         async with self._retrievals:
-            found = (await self._find(key_name, {token}, None)).get(token) if token else None
+            found = (await self._find(key_name, {digest_of(token)}, None)).get(digest_of(token)) if token else None
             if token is None or found is None:
                 raise self._unless_unwritten(response_not_found(response_id))
             # In this order, since the two are deleted together.
@@ -129,14 +139,14 @@ class StoredResponses(Feature):
             is_large = len(sent) + found.reply_bytes > LARGE_BYTES
             return await in_thread_if(is_large, lambda: dumps(_response(token, found, sent, reply)))
 
-    async def _find(self, key_name: str | None, tokens: set[str], measured: str | None) -> dict[str, LoggedResponse]:
-        by_digest = {digest_of(token): token for token in (*tokens, measured) if token}
-        if not (by_digest and self._gateway.config.responses.store):
+    async def _find(
+        self, key_name: str | None, digests: set[bytes], measured: bytes | None
+    ) -> dict[bytes, LoggedResponse]:
+        wanted = list(filter(None, digests | {measured}))
+        if not (wanted and self._gateway.config.responses.store):
             return {}
-        found = await self._read(
-            self._log.read(responses.find, key_name, list(by_digest), digest_of(measured) if measured else None)
-        )
-        return {by_digest[response.digest]: response for response in found}
+        found = await self._read(self._log.read(responses.find, key_name, wanted, measured))
+        return {response.digest: response for response in found}
 
     async def _read(self, reading: Awaitable[T]) -> T:
         try:
@@ -173,6 +183,8 @@ class _ResponsesParser(Parser):
         if not self._is_refused and (references := references_in(sent)):
             await self._restore(references, sent)
         call = await super()._translate(sent)
+        if call.original:
+            call.original = call.original._replace(make_readable=partial(self_contained, restored=dialect.restored))
         if dialect.is_stored:
             recorder.note_response_digest(digest_of(dialect.token))
         return call
@@ -200,21 +212,24 @@ def _rebuild(located: Located, history: History, replies: dict[int, str]) -> tup
         if not history.messages or (previous.reply_bytes and previous.seq not in replies):
             raise previous_not_found(previous_id)
         messages = without_instructions(list(map(loads, history.messages)), loads(history.instructions or '""'))
-        output = list(map(as_input, usable_blocks(loads(replies.get(previous.seq, "null")), previous.is_whole)))
-    places_of = defaultdict(set)
-    for place in located.places.values():
-        places_of[place.token].add(place)
-    at_place: dict[ItemPlace, Json] = {}
-    for token, places in places_of.items():
-        response = located.responses[token]
-        at_place.update(items_at(places, usable_blocks(loads(replies.get(response.seq, "null")), response.is_whole)))
-    for id, place in located.places.items():
-        if place not in at_place:
-            raise item_not_found(id)
-    sizes = {place: len(dumps(item)) for place, item in at_place.items()}
-    size = sum(sizes[located.places[id]] for id in item_ids)
+        output = usable_output(loads(replies.get(previous.seq, "null")), previous.is_whole)
+    ids_in = defaultdict(list)
+    for id, digest in located.digests.items():
+        ids_in[digest].append(id)
+    items: dict[str, Json] = {}
+    for digest, ids in ids_in.items():
+        response = located.responses[digest]
+        reply = loads(replies.get(response.seq, "null"))
+        passed = {item.get("id"): item for item in passed_items(reply) or ()}
+        places = {located.places[id] for id in ids if id in located.places}
+        at_place = dict(items_at(places, usable_blocks(reply, response.is_whole)))
+        for id in ids:
+            if not (item := at_place.get(located.places[id]) if id in located.places else passed.get(id)):
+                raise item_not_found(id)
+            items[id] = item
+    sizes = {id: len(dumps(item)) for id, item in items.items()}
+    size = sum(sizes[id] for id in item_ids)
     size += previous.history_bytes + previous.reply_bytes if previous else 0
-    items = {id: at_place[place] for id, place in located.places.items()}
     return Restored(messages, output, items, history.item_types), size
 
 

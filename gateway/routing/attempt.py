@@ -170,6 +170,8 @@ class Attempt:
         return so_far
 
     def _note_reply(self, reply: Json) -> None:
+        if self._exchange.provider_ids:
+            self._exchange.recorder.note_provider_ids(self._exchange.provider_ids)
         if self._splice:
             self._recorder.note_usage(Usage.of(reply["usage"]))
         self._recorder.note_reply(self._exchange.call.operation.logged_reply(reply))

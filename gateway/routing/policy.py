@@ -111,6 +111,20 @@ def serves(upstream: Upstream, name: str) -> Model | str:
     return settings
 
 
+def second_model(keys: Sequence[Rules], upstream: Upstream, name: str | None) -> str | None:
+    """The upstream's name for a model that a request names besides its own, or None if it is not allowed.
+
+    Without a name the provider picks one, so every model must be allowed.
+    """
+    if name is None and (upstream.deny or any(key.deny for key in keys)):
+        return None
+    name = "*" if name is None else name  # which only a pattern for every name matches
+    settings = serves(upstream, name)
+    if isinstance(settings, str) or any(key_refusal(key, name, settings.name) for key in keys):
+        return None
+    return settings.name
+
+
 def key_refusal(key: Rules, name: str, upstream_name: str | None = None) -> str | None:
     if key.allow is not None and not _first_match(key.allow, name):
         return f"'{name}' is not in the {_noun(key)}'s `allow`"
@@ -131,11 +145,8 @@ def _restriction(keys: Sequence[Rules], upstream: Upstream, requested: str, name
 
 
 def _unlisted(keys: Sequence[Rules], upstream: Upstream, names: Sequence[str]) -> str | None:
-    for name in names:
-        settings = serves(upstream, name)
-        if isinstance(settings, str) or any(key_refusal(key, name, settings.name) for key in keys):
-            return "a name in the request's `models` is not allowed"
-    return None
+    is_allowed = all(second_model(keys, upstream, name) is not None for name in names)
+    return None if is_allowed else "a name in the request's `models` is not allowed"
 
 
 def _noun(rules: Rules) -> str:

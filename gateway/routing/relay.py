@@ -35,6 +35,7 @@ async def relay(
     selection = Selection(router, call, meter, recorder)
     if only:
         selection.prefer(lambda member: member.candidate in only)
+    await selection.look_up_ids()
     history: list[tuple[Failure, Decision]] = []
     resumption: Resumption | None = None
     try:
@@ -42,8 +43,9 @@ async def relay(
             routing, max_bytes = router.config.routing, router.config.limits.max_body_bytes
             async with assignment:
                 repairs = repairs_for(assignment.candidate.target, history) if history else {}
+                fitted = selection.call_for(assignment)
                 splice = resumption.splice_at(assignment.member, max_bytes) if resumption else None
-                result = await Attempt(call, assignment, repairs, splice, recorder, client, max_bytes).run()
+                result = await Attempt(fitted, assignment, repairs, splice, recorder, client, max_bytes).run()
                 if isinstance(result, Answer):
                     return result
                 decision = decide(result, history, routing)

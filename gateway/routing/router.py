@@ -1,11 +1,12 @@
 """The routing state that all requests share, and the configuration that it currently follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
-from gateway.config.schema import Config, Key
+from gateway.config.schema import Config, Key, Rules
 from gateway.core.call import Call
+from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
 from gateway.routing.backend import Backend
 from gateway.routing.policy import Plan, plan
@@ -21,11 +22,12 @@ _ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only")
 
 class Router:
     def __init__(
-        self, config: Config, keyring: Keyring, slots_of: Callable[[str], Slots] = lambda name: Slots()
+        self, config: Config, keyring: Keyring, log: Pool, slots_of: Callable[[str], Slots] = lambda name: Slots()
     ) -> None:
         """`slots_of` gives an upstream's slots by its name."""
         self._slots_of = slots_of
         self._keyring = keyring
+        self.log = log
         self.connections = Connections()
         self.queue = Queue()
         self.pools = Pools()
@@ -46,9 +48,12 @@ class Router:
         for backend in previous.values():
             backend.retire()
 
+    def rules_of(self, key: Key | None) -> Sequence[Rules]:
+        return self._keyring.rules_of(key) if key else []
+
     def plan(self, model: str, key: Key | None, also: list[str] | None = None, guard: str | None = None) -> Plan:
         """The plan under the current file, for a request that began with this key."""
-        rules = self._keyring.rules_of(key) if key else []
+        rules = self.rules_of(key)
         if also:
             return plan(self.config, model, rules, also, guard)
         # Keys with the same rules share their plans, so a thousand keys cost no more than one.

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from itertools import product
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
-from gateway.core.errors import ApiError
+from gateway.core.errors import ApiError, forget_frames
 from gateway.limits.meter import Meter
 from gateway.routing.assignment import Assignment
 from gateway.routing.backend import Member
@@ -15,6 +17,9 @@ from gateway.routing.policy import Candidate, Target
 from gateway.routing.router import Router
 from gateway.routing.spending import Spending
 from gateway.upstreams.slots import Slot, Slots, Waiter
+
+if TYPE_CHECKING:
+    from gateway.routing.shared_account import SharedAccount
 
 _UNNAMED = "unnamed"
 
@@ -28,6 +33,13 @@ class Selection:
         self._recorder = recorder
         self._client = recorder.client
         self._features = call.operation.features(call.body)
+        has_files = "files" in self._features
+        self._account: SharedAccount | None = None
+        if call.is_translated or has_files:
+            self._account = resolve_name("gateway.routing.shared_account:SharedAccount")(
+                router, call, meter.key, has_files
+            )
+        self._fitted: dict[Target, Call] = {}  # the call within the rules of each upstream's account
         self._tried: set[Target] = set()
         self._excluded: set[Target] = set()
         self._refusing_types: tuple[str, ...] = ()
@@ -39,6 +51,15 @@ class Selection:
         # Why upstreams were passed over, for the refusal.
         self._waited_too_long = False
         self._lacking: str | None = None
+        self._beyond_rules: ApiError | None = None
+
+    async def look_up_ids(self) -> None:
+        """First of all: which upstream gave this key each id that the request names."""
+        if self._account:
+            await self._account.look_up(self._recorder.record)
+
+    def call_for(self, assignment: Assignment) -> Call:
+        return self._fitted[assignment.candidate.target] if self._account else self._call
 
     async def next_assignment(self) -> Assignment | None:
         """A slot at the first upstream that is allowed, able, healthy and within budget; None when none is left.
@@ -77,6 +98,8 @@ class Selection:
         is_unable = upstreams_error is not None and upstreams_error.code == "unsupported_feature"
         if error := (is_unable and self._spending.refusal) or upstreams_error or self._spending.refusal:
             return error
+        if self._beyond_rules:
+            return self._beyond_rules
         if self._lacking == _UNNAMED:
             message = (
                 f"An upstream that is not private serves {self._call.operation.plural} only for names in its "
@@ -134,6 +157,12 @@ class Selection:
         if lacking:
             self._lacking = self._lacking or lacking
             return False
+        if self._account:
+            try:
+                self._fitted[candidate.target] = self._account.fit(member)
+            except ApiError as error:
+                self._beyond_rules = self._beyond_rules or forget_frames(error)
+                return False
         return not self._spending.rules_out(candidate)
 
     async def _take_slot(self, members: list[Member]) -> Assignment | None:

@@ -29,7 +29,12 @@ def _upstream_problems(upstream: Upstream) -> Problems:
     if upstream.credentials:
         yield from resolve_name("gateway.upstreams.clouds:credentials_problems")(upstream)
     if upstream.type in TYPES:
-        yield from adapter_class(upstream).config_problems(upstream)
+        adapter = adapter_class(upstream)
+        yield from adapter.config_problems(upstream)
+        if not adapter.has_two_apis(upstream):
+            apis = {("models", name, "api"): model.api for name, model in upstream.models.items()}
+            for where in (where for where, api in (apis | {("api",): upstream.api}).items() if api):
+                yield where, "does not apply to this type of upstream. `type: openai` with a `url` takes it"
     else:
         yield ("type",), f"is not a type of upstream{suggest(upstream.type, TYPES)}"
 

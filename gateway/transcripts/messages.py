@@ -19,6 +19,7 @@ _ATTACHMENTS = (
     "audio",
     "image",
 )
+_TRANSLATED_ITEMS = ("message", "reasoning", "function_call", "custom_tool_call")
 _INDENT = "  "
 _MAX_DEPTH = 8
 _SHORT = 100
@@ -104,6 +105,9 @@ def _parts(message: Json) -> list[Part]:
         parts += (
             _tool_result(item) if isinstance(item, dict) and item.get("type") == "tool_result" else [_content(item)]
         )
+    # Of a response that passed through, what the fields beside these do not say.
+    items = (*_items(message.get("output_items")), *_items(message.get("output_events")))
+    parts += (_content(item) for item in items if isinstance(item, dict) and item.get("type") not in _TRANSLATED_ITEMS)
     if message.get("refusal"):
         parts.append(Part("refusal", as_text(message["refusal"])))
     if isinstance(calls := message.get("tool_calls"), list):

@@ -40,6 +40,8 @@ class Adapter:
 
     # The kinds of call that it can make.
     kinds: Container[str] = ("chat", "completion", "embedding")
+    # The gateway's routes whose requests it can take as they came.
+    own_routes: Container[str] = ()
     # Set by an adapter that must load its models: these say when a request can go, while it waits in the queue.
     own_slots: Slots | None = None
     # A server that people run themselves: it has a health route, and on loopback it is private by default.
@@ -83,6 +85,15 @@ class Adapter:
     @classmethod
     def accepts_name(cls, name: str) -> bool:
         """Whether `name` could be a model of this upstream at all."""
+        return True
+
+    @classmethod
+    def has_two_apis(cls, config: Upstream) -> bool:
+        """Whether `api` can choose between chat and Responses."""
+        return False
+
+    def uses_own_routes(self, model: Model) -> bool:
+        """Whether it does so for this model, in place of a translation."""
         return True
 
     def capabilities_of(self, model: Model) -> Capabilities:

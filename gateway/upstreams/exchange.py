@@ -150,6 +150,7 @@ class Exchange(Struct, eq=False):
     verbatim_reply: Json | None = None
     verbatim_ending: list[Chunk] | None = None
     needs_original: bool = False  # what passed through has fields that a translation would lose
+    provider_ids: list[str] = []  # of what the provider's account holds of that answer, which the key may name later
     passed_on: Callable[[], Json] | None = None  # the reply that describes what `pass_on` has had so far
     _echo: Callable[[], Repetition] | None = None
     _stream: ChunkStream | None = None

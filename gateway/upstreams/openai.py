@@ -5,19 +5,20 @@ from collections.abc import Container
 from contextlib import suppress
 from functools import cached_property, partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import text_of
-from gateway.core.errors import Fault, UpstreamError
-from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.errors import Fault, Repair, UpstreamError
+from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
 from gateway.core.reasoning import TaggedReasoning
 from gateway.core.sse import parse_event
 from gateway.upstreams.base import Adapter
+from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import (
     Endpoint,
@@ -35,6 +36,15 @@ from gateway.upstreams.providers.repairs import Repairs
 from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, Provider, provider_of
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 
+if TYPE_CHECKING:
+    from gateway.upstreams.responses.api import ResponsesApi
+
+# The last of these points to /v1/completions, wrongly.
+_ASKS_FOR_RESPONSES = re.compile(
+    r"(use( the)?|only supported in) /?v1/responses|This is not a chat model", re.IGNORECASE
+)
+_TO_RESPONSES = "responses"
+_MAX_MOVED_MODELS = 1000  # clients can invent model names
 _STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 503}
 _PREFILLS = {known: Capabilities(prefill=known) for known in (True, False, None)}
 _LENGTH_FIELDS = ("context_length", "max_model_len", "context_window", "max_context_length")
@@ -47,6 +57,11 @@ class OpenAi(Adapter):
     kinds: Container[str] = (
         "chat", "completion", "embedding", "rerank", "transcription", "translation", "speech", "image_generation",
     )  # fmt: skip
+
+    def __init__(self, config: Upstream, connections: Connections) -> None:
+        super().__init__(config, connections)
+        self.own_routes = ("/v1/responses",) if self.has_two_apis(config) else ()
+        self._moved: set[str] = set()  # the models for which a refusal has asked for Responses
 
     @classmethod
     def provider_defaults_of(cls, config: Upstream) -> ProviderDefaults | None:
@@ -73,8 +88,24 @@ class OpenAi(Adapter):
         """For a provider's routes that are not under /v1."""
         return Endpoint(self.config, self.http.connections, True, self.credentials)
 
+    @cached_property
+    def _responses(self) -> "ResponsesApi":
+        return resolve_name("gateway.upstreams.responses.api:ResponsesApi")(self)  # type: ignore[no-any-return]
+
+    @classmethod
+    def has_two_apis(cls, config: Upstream) -> bool:
+        return config.type in PROVIDERS
+
+    def uses_own_routes(self, model: Model) -> bool:
+        api = model.api or self.config.api
+        return api == "responses" if api else model.name in self._moved
+
+    def cannot(self, kind: str, features: set[str], model: Model) -> str | None:
+        is_responses = kind == "chat" and (model.api or self.config.api) == "responses"
+        return "n" if is_responses and "n" in features else None
+
     def capabilities_of(self, model: Model) -> Capabilities:
-        if model.name.startswith(self.provider.never_prefills):
+        if model.name.startswith(self.provider.never_prefills) or self.uses_own_routes(model):
             return _PREFILLS[False]
         return _PREFILLS[True if self.provider.prefill else None]
 
@@ -82,6 +113,9 @@ class OpenAi(Adapter):
         if exchange.call.operation.is_passthrough:
             self.repairs.apply(exchange)
             await self.pass_through(exchange, self.prefix + exchange.call.operation.path)
+            return
+        if self._goes_to_responses(exchange):
+            await self._responses.answer(exchange)
             return
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
@@ -107,6 +141,21 @@ class OpenAi(Adapter):
             response.release()
         if exchange.repairs:
             self.repairs.remember(exchange)
+
+    def _goes_to_responses(self, exchange: Exchange) -> bool:
+        if exchange.call.untranslatable:  # routing has found that it can pass through
+            return True
+        if exchange.call.kind != "chat" or not self.uses_own_routes(exchange.model):
+            return False
+        # A model that was moved may still take on chat what Responses lacks, such as several choices.
+        is_settled = exchange.model.api or self.config.api or _TO_RESPONSES in exchange.repairs
+        return bool(is_settled) or self._responses.can_carry(exchange)
+
+    def _asks_for_responses(self, exchange: Exchange, error: UpstreamError) -> bool:
+        is_refused_chat = exchange.call.kind == "chat" and error.status in (400, 404)
+        words = _ASKS_FOR_RESPONSES.search(error.detail or "") if is_refused_chat else None
+        # An error can quote the request, and one client's words must not change another's requests.
+        return bool(self.own_routes and words and words[0] not in dumps(exchange.body).decode())
 
     async def pass_through(self, exchange: Exchange, path: str) -> None:
         # Loaded on first use, as the operations that need it are.
@@ -159,6 +208,12 @@ class OpenAi(Adapter):
         discount_quotation(error, body, exchange.body)
         if exchange.call.operation.is_passthrough:
             return error  # repairs are for the inner form
+        if self._asks_for_responses(exchange, error):  # first, since another repair would cost the reply a feature
+            error.fault = Fault.UNSUPPORTED
+            if not (exchange.model.api or self.config.api) and len(self._moved) < _MAX_MOVED_MODELS:
+                self._moved.add(exchange.model.name)
+                error.repair = Repair(_TO_RESPONSES)
+            return error
         error.repair = repair_for_turns(exchange, error)
         if error.repair is None:
             self.repairs.find(exchange, error, body)

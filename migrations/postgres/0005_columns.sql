@@ -149,6 +149,10 @@ BEGIN
             INSERT INTO reply VALUES (kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'))
             ON CONFLICT DO NOTHING;
         END IF;
+        IF item ? 'provider_ids' THEN
+            INSERT INTO provider_id SELECT kept.seq, digest, upstream
+            FROM jsonb_populate_recordset(NULL::provider_id, item -> 'provider_ids') ON CONFLICT DO NOTHING;
+        END IF;
         IF has_body AND item ? 'error_details' THEN
             INSERT INTO error_detail SELECT kept.seq, key::integer, value FROM jsonb_each_text(item -> 'error_details')
             ON CONFLICT DO NOTHING;

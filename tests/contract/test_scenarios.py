@@ -9,6 +9,7 @@ import pytest_asyncio
 
 from testbed.simulators.anthropic import KEY, OLD, AnthropicSimulator
 from testbed.simulators.replicate import ReplicateSimulator
+from testbed.simulators.responses import PLAIN, ResponsesSimulator
 from testbed.simulators.tgi import TgiSimulator
 from tests.support.schemas import validate
 from tests.support.simulated import Rig
@@ -18,7 +19,8 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.filterwarnin
 
 REAL = ["llamacpp", "openai"]
 COMPLETING = [*REAL, "ollama", "replicate", "tgi", "tgi-template"]
-CHATTING = [*COMPLETING, "anthropic"]
+RESPONDING = ["responses", "responses-llamacpp", "responses-ollama"]
+CHATTING = [*COMPLETING, "anthropic", *RESPONDING]
 every_type = pytest.mark.parametrize("model", CHATTING)
 every_type_and_kind = pytest.mark.parametrize(
     ("model", "kind"), [*product(CHATTING, ["chat"]), *product(COMPLETING, ["completion"])]
@@ -27,13 +29,16 @@ real_server = pytest.mark.parametrize("model", REAL)
 real_model = pytest.mark.parametrize("model", [*REAL, "ollama"])
 either_way = pytest.mark.parametrize("stream", [False, True])
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+LONG_ANSWER = (
+    "The capital of France is Paris. It lies on the Seine, in the north of the country, and is its largest city."
+)
 PROMPT = "Question: What is the capital of France?\nAnswer: The capital of France is"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def gateway(tmp_path_factory, llama_url, ollama_url):
     async with Rig() as rig:
-        cloud = ReplicateSimulator()
+        cloud, account = ReplicateSimulator(), ResponsesSimulator(text=LONG_ANSWER)
         upstreams = [
             {"type": "llamacpp", "url": llama_url, "models": {"llamacpp": "smollm"}},
             {"type": "openai", "url": f"{llama_url}/v1", "models": {"openai": "smollm"}},
@@ -57,6 +62,16 @@ async def gateway(tmp_path_factory, llama_url, ollama_url):
             },
         ]
         named = [upstream | {"name": upstream["type"]} for upstream in upstreams]
+        named += [
+            {"name": name, "type": "openai", "api": "responses", "url": f"{url}/v1", "api_key": account.key}
+            | {"models": {name: model}}
+            for name, url, model in zip(
+                RESPONDING,
+                (await rig.serve(account.app()), llama_url, ollama_url),
+                (PLAIN, "smollm", "smollm"),
+                strict=True,
+            )
+        ]
         yield await rig.gateway(tmp_path_factory.mktemp("scenarios"), named)
 
 
@@ -99,7 +114,7 @@ def ask(client, model, kind, stream):
             if kind == "chat"
             else (client.completions, {"prompt": PROMPT})
         )
-        asked = {"model": model, "stream": stream, "temperature": 0, "max_tokens": 12} | given | fields
+        asked = {"model": model, "stream": stream, "temperature": 0, "max_tokens": 16} | given | fields
         raw = await route.with_raw_response.create(**asked)
         return Answer(kind, raw.headers, [chunk async for chunk in raw.parse()] if stream else [raw.parse()])
 
@@ -132,16 +147,19 @@ async def test_an_answer_is_well_formed_and_recorded(gateway, ask, model, kind, 
     row = await gateway.row(answer.headers["x-request-id"])
     assert (row["outcome"], row["response_text"], row["usage_estimated"]) == ("ok", answer.text, 0)
     assert (row["prompt_tokens"], row["completion_tokens"]) == (usage["prompt_tokens"], usage["completion_tokens"])
-    assert row["upstream"] == answer.headers["x-gateway-upstream"] == model.partition("-")[0]
+    assert row["upstream"] == answer.headers["x-gateway-upstream"] == model.removesuffix("-template")
     validate_parts(answer, kind, stream)
 
 
 @every_type_and_kind
 @either_way
-async def test_the_length_limit(gateway, ask, kind, stream):
-    answer = await ask(max_tokens=2)
+async def test_the_length_limit(gateway, ask, model, kind, stream):
+    if model in RESPONDING:  # the API's lowest limit is 16
+        limit, answer = 16, await ask(max_tokens=2, messages=[{"role": "user", "content": "Tell a long story."}])
+    else:
+        limit, answer = 2, await ask(max_tokens=2)
     assert answer.finish_reasons == ["length"] and len(answer.usages) == (0 if stream else 1)
-    assert (await gateway.row(answer.headers["x-request-id"]))["completion_tokens"] == 2
+    assert (await gateway.row(answer.headers["x-request-id"]))["completion_tokens"] == limit
     validate_parts(answer, kind, stream)
 
 
@@ -167,7 +185,8 @@ async def test_the_clients_stream_helper_follows_a_conversation(client, model):
     assert message.role == "assistant" and "Paris" in message.content
 
 
-@every_type
+# Under /v1, Ollama cuts a long prompt without a word.
+@pytest.mark.parametrize("model", [model for model in CHATTING if model != "responses-ollama"])
 @either_way
 async def test_context_overflow(ask):
     with pytest.raises(openai.BadRequestError) as caught:
@@ -175,7 +194,33 @@ async def test_context_overflow(ask):
     assert caught.value.code == "context_length_exceeded"
 
 
-@real_model
+@pytest.mark.parametrize("model", RESPONDING)
+@either_way
+async def test_a_responses_client_passes_through(client, model, stream):
+    async def create(**fields):
+        asked = {"model": model, "temperature": 0, "max_output_tokens": 16} | fields
+        if not stream:
+            return await client.responses.create(**asked)
+        async with client.responses.stream(**asked) as events:
+            return await events.get_final_response()
+
+    first = await create(input="Hi")
+    assert "Paris" in (await create(input=QUESTION, previous_response_id=first.id)).output_text
+
+
+async def test_an_item_that_a_server_does_not_know_is_translated(gateway):
+    message = {
+        "type": "agent_message",
+        "author": "a",
+        "recipient": "b",
+        "content": [{"type": "input_text", "text": "Hi"}],
+    }
+    for model in RESPONDING[1:]:
+        reply = await gateway.post("/v1/responses", {"model": model, "input": [message], "max_output_tokens": 16})
+        assert [attempt["error_code"] for attempt in await gateway.attempts(reply.id)] == ["unsupported", None]
+
+
+@pytest.mark.parametrize("model", [*REAL, "ollama", "responses-ollama"])
 @either_way
 async def test_response_format(ask):
     schema = {"type": "object", "properties": {"city": {"enum": ["Lyon"]}}, "required": ["city"]}

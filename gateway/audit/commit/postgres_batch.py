@@ -76,6 +76,10 @@ class Batch:
                 item["may_be_charged"] = True
         else:
             item["has_row"] = True
+        if record.provider_ids and has_ended and not record.is_settled:
+            item["provider_ids"] = [
+                {"digest": _bytes_as_text(id), "upstream": name} for id, name in record.provider_ids
+            ]
         if record.keeps_content:
             if has_ended and record.reply_json and not record.is_settled:
                 item["reply"] = self._add_content(record.reply_json)

@@ -52,6 +52,7 @@ _CONVERSATION_ID = 3  # its place among those values
 _SET_USER_BUDGETS = "UPDATE request SET user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
 _INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
+_INSERT_PROVIDER_ID = "INSERT OR IGNORE INTO provider_id VALUES (?, ?, ?)"
 _FINISH_REQUEST = "UPDATE request SET ({}) = ({}) WHERE seq = ?".format(*_names_and_marks(END_COLUMNS))
 _PUT_ATTEMPT = "INSERT OR REPLACE INTO attempt ({}) VALUES ({})".format(
     *_names_and_marks(("request", "number", *ATTEMPT_COLUMNS))
@@ -70,7 +71,7 @@ _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq
 _STATEMENTS = (
     _INSERT_REQUEST, _SET_USER_BUDGETS, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT,
     _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
-    _PUT_PROOF,
+    _INSERT_PROVIDER_ID, _PUT_PROOF,
 )  # fmt: skip
 _place_of = {statement: place for place, statement in enumerate(_STATEMENTS)}.__getitem__
 _seq_of = attrgetter("seq")
@@ -272,6 +273,8 @@ class SqliteWrites:
         if has_ended and not record.is_settled:
             if record.reply_json and record.keeps_content:
                 rows[_INSERT_REPLY].append((record.reply_json, seq))
+            for digest, upstream in record.provider_ids:
+                rows[_INSERT_PROVIDER_ID].append((seq, digest, upstream))
             if record.cost and record.key_name:
                 rows[ADD_KEY_SPEND].append((record.started_at[:10], record.key_name, record.cost))
             if record.cost and record.team:

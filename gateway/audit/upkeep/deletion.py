@@ -86,6 +86,8 @@ class Deleter:
             query = "UPDATE attempt SET changes = :unnamed WHERE request IN :seqs AND changes = :changes"
             db.execute(query, seqs=seqs, changes=changes, unnamed=without_content(changes))
         db.execute(_NOTE_MISSING, seqs=seqs, why="erased" if removal == "erased" else "pruned")
+        if removal != "pruned":
+            db.execute("DELETE FROM provider_id WHERE request IN :seqs", seqs=seqs)
         db.execute("DELETE FROM reply WHERE request IN :seqs", seqs=seqs)
         db.execute("DELETE FROM error_detail WHERE request IN :seqs", seqs=seqs)
         return db.execute("DELETE FROM body WHERE request IN :seqs", seqs=seqs)

@@ -68,6 +68,8 @@ def translate(sent: Json, needs_max_tokens: bool) -> Call:
         _add_message(request, message, f"messages[{position}]")
     call = request.call("messages")
     call.reports_stop = bool(stops)
+    if type(sent.get("thread")) is dict and sent["thread"].get("previous_message_id"):
+        call.untranslatable = invalid("thread", "can be continued only at Anthropic: resend the whole conversation")
     last = call.body["messages"][-1]
     # A user's last turn can leave the end, if it holds only results, which move up to their calls.
     ends_with_assistant = last["role"] == "assistant" and sent["messages"][-1]["role"] != "user"

@@ -6,6 +6,7 @@ from typing import Self
 
 from gateway.core.call import Call
 from gateway.core.call_ids import ClientCallIds
+from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import ARRAY, STRING, expect
 from gateway.core.jsonio import Json, loads_or_none
@@ -14,9 +15,10 @@ from gateway.core.tool_calls import arguments_object
 from gateway.core.usage import Usage
 from gateway.dialects.blocks import Block, BlockDialect, blocks_of
 from gateway.dialects.responses.compaction import TRIGGER, compaction_item, retained_messages
-from gateway.dialects.responses.references import ItemPlace, Restored, created_at, item_id, new_token
+from gateway.dialects.responses.references import ItemPlace, Restored, created_at, item_id, new_token, passed_items
 from gateway.dialects.responses.request import is_compaction, translate, translate_settings
 from gateway.dialects.responses.tools import TOOL_SEARCH, Tool
+from gateway.dialects.responses.verbatim import repeated_tools
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of block: the stem of its `.delta` and `.done` events, and the field that holds all of its text.
@@ -53,6 +55,7 @@ class Responses(BlockDialect):
         """The dialect of an earlier request, ready to give its reply again."""
         dialect = cls("")
         dialect.token, dialect.model = token, model
+        dialect._sent = sent
         _, dialect._tools, dialect._settings = translate_settings(sent)
         return dialect
 
@@ -61,7 +64,7 @@ class Responses(BlockDialect):
         return bool(self._settings["store"])
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
-        self._is_compaction = is_compaction(body)
+        self._sent, self._is_compaction = body, is_compaction(body)
         can_store = self.can_store and not self._is_compaction  # continuing from it would bring the history back
         call, self._tools, self._settings = translate(body, self.max_bytes, can_store, self.restored)
         self.model = call.model
@@ -69,6 +72,8 @@ class Responses(BlockDialect):
 
     def reply(self, reply: Json) -> Json:
         self._note_ending(reply)
+        if self._adopt_output(reply):
+            return self._finished(reply)
         if self._is_compaction:
             self._output.append(compaction_item(self.token, reply))
             return self._finished(reply)
@@ -81,7 +86,7 @@ class Responses(BlockDialect):
         """A response that is running or broke off. As in its stream, it has no tool call but the first."""
         if outcome == "running":
             return self._response("in_progress")
-        if reply:
+        if reply and not self._adopt_output(reply):
             self.model = reply["model"]
             blocks = blocks_of(reply)
             shown = blocks[: 1 + sum(block.kind != "tool" for block in blocks)]
@@ -90,6 +95,18 @@ class Responses(BlockDialect):
         if outcome == "cancelled":
             return self._response("cancelled")
         return self._response("failed") | {"error": {"code": "server_error", "message": error or outcome}}
+
+    def chunks(self, chunks: list[Chunk]) -> bytes:
+        events = [chunk.data for chunk in chunks if isinstance(chunk, VerbatimEvent)]
+        if not events:
+            return super().chunks(chunks)
+        self.ensure_started()
+        for event in events:
+            if event["type"] == "response.output_item.done":
+                self._output.append(event["item"])
+            self.send(encode_event(event | {"sequence_number": self._sequence_number}, event["type"]))
+            self._sequence_number += 1
+        return self.take_events()
 
     def start(self) -> None:
         response = self._response("in_progress")
@@ -162,7 +179,7 @@ class Responses(BlockDialect):
     def stream_end(self, reply: Json) -> bytes:
         self._note_ending(reply)
         self.close_blocks()
-        if self._is_compaction:
+        if not self._adopt_output(reply) and self._is_compaction:
             self._output.append(compaction_item(self.token, reply))
             for stage in ("added", "done"):
                 self._event(f"response.output_item.{stage}", output_index=0, item=self._output[0])
@@ -180,6 +197,13 @@ class Responses(BlockDialect):
         failure = {"code": code, "message": str(error)}
         self._event("response.failed", response=self._response("failed") | {"error": failure})
         return self.take_events() + DONE
+
+    def _adopt_output(self, reply: Json) -> bool:
+        """Where the response has passed through, take its items, and say so."""
+        if (items := passed_items(reply)) is not None:
+            self._output, self.model = items, reply["model"]
+            self._settings |= repeated_tools(self._sent)
+        return items is not None
 
     def _note_ending(self, reply: Json) -> None:
         self.model = reply["model"]
@@ -209,7 +233,8 @@ class Responses(BlockDialect):
             response = self._response("incomplete") | {"incomplete_details": {"reason": reason}}
         else:
             response = self._response("completed") | {"completed_at": int(time.time())}
-        return response | {"usage": _usage(reply["usage"])}
+        native = reply.get("native_response") or {}  # the rest of one that has passed through
+        return response | native | {"usage": _usage(reply["usage"]) | native.get("usage", {})}
 
     def _kind(self, block: Block) -> str:
         if block.kind == "tool" and (tool := self._tool(block)).type != "function":

@@ -130,6 +130,17 @@ def usable_blocks(reply: Json | None, is_whole: bool) -> list[Block]:
     return blocks if is_whole else [block for block in blocks if block.kind != "tool"]
 
 
+def passed_items(reply: Json | None) -> list[Json] | None:
+    """The output of a response that passed through, as its upstream wrote it."""
+    items = reply["choices"][0]["message"].get("output_items") if reply else None
+    return [item for item in items if type(item) is dict] if type(items) is list else None
+
+
+def usable_output(reply: Json | None, is_whole: bool) -> list[Json]:
+    """As input items."""
+    return (is_whole and passed_items(reply)) or list(map(as_input, usable_blocks(reply, is_whole)))
+
+
 def as_input(block: Block) -> Json:
     """A tool keeps the name and the arguments that the upstream gave it, whichever kind the client knows it as."""
     if block.kind == "tool":

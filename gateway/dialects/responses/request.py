@@ -8,6 +8,7 @@ from gateway.core.call import Call
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json, dumps
+from gateway.core.provider_state import CIPHERTEXT_START
 from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, file_part, optional_string, required_string, text_part
 from gateway.dialects.responses.compaction import INSTRUCTION, TRIGGER, summary_in
@@ -40,11 +41,9 @@ _FIELDS = {
 _ENCRYPTED = (
     "was encrypted by a provider, which alone can read it: send its text, or the conversation that it stands for"
 )
-_CIPHERTEXT_START = "gAAAA"  # OpenAI's. What any other model wrote for an agent comes in the same field, unencrypted
-_UNSUPPORTED = {
+_STORED_AT_A_PROVIDER = {
     "conversation": "is not supported: use 'previous_response_id', or resend the whole conversation in 'input'",
     "prompt": "is not supported: send the prompt's text in 'instructions' or 'input'",
-    "background": "is not supported: wait for the reply",
 }
 _CALL_FIELDS = ("type", "id", "status", "call_id", "name", "namespace", "arguments", "parsed_arguments", "input")
 # A response repeats these, though no upstream is given them.
@@ -65,18 +64,18 @@ class Translation(NamedTuple):
 def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | None) -> Translation:
     sent = {name: value for name, value in sent.items() if value is not None}
     expect_fields(sent, _FIELDS | _ONLY_REPEATED)
-    for name, problem in _UNSUPPORTED.items():
-        if sent.get(name):
-            raise invalid(name, problem)
+    if sent.get("background"):
+        raise invalid("background", "is not supported: wait for the reply")
     if any(type(value) is not str for value in sent.get("metadata", {}).values()):
         raise invalid("metadata", "must hold only strings")
     request = ChatRequest(sent, _FIELDS)
     _set_options(request, sent)
-    if sent.get("store") and not can_store:
-        request.drop("store")
     toolbox = Toolbox(request, max_bytes)
     tools = toolbox.add(sent.get("tools", []), "tools")
     request.add_system([text_part(sent.get("instructions", ""))])
+    for name, problem in _STORED_AT_A_PROVIDER.items():
+        if sent.get(name):
+            request.add_user([_unreadable(request, name, problem)])
     if previous_id := sent.get("previous_response_id"):
         if restored is None:
             raise previous_not_found(previous_id)
@@ -95,6 +94,9 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
         _ask_for_summary(request)
     elif "tool_choice" in sent:
         toolbox.choose(sent["tool_choice"])
+    can_store &= request.untranslatable is None  # a later turn would lack that part
+    if sent.get("store") and not can_store:
+        request.drop("store")
     call = request.call("input")
     return Translation(call, toolbox.by_function_name, _settings(sent, call, tools, can_store))
 
@@ -102,6 +104,12 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
 def is_compaction(sent: Json) -> bool:
     items = sent.get("input")
     return type(items) is list and bool(items) and type(items[-1]) is dict and items[-1].get("type") == TRIGGER
+
+
+def _unreadable(request: ChatRequest, where: str, problem: str) -> Json:
+    """Only the provider can read it, so the request has to pass through. The log gets a part in its place."""
+    request.untranslatable = request.untranslatable or invalid(where, problem)
+    return text_part("[Held by the provider]")
 
 
 def _ask_for_summary(request: ChatRequest) -> None:
@@ -183,9 +191,8 @@ def _add_item(request: ChatRequest, toolbox: Toolbox, item: Json, where: str) ->
     elif kind == "agent_message":
         _add_agent_message(request, item, where)
     elif kind == "compaction":
-        if not (summary := summary_in(item)):
-            raise invalid(where, _ENCRYPTED)
-        request.add_user([text_part(summary)])
+        summary = summary_in(item)
+        request.add_user([text_part(summary) if summary else _unreadable(request, where, _ENCRYPTED)])
     elif kind == "tool_search_call" and item.get("execution") == "client" and item.get("call_id"):
         arguments = dumps(expect(item.get("arguments"), OBJECT, f"{where}.arguments")).decode()
         request.add_tool_call(required_string(item, "call_id", where), TOOL_SEARCH, arguments)
@@ -267,9 +274,8 @@ def _part(request: ChatRequest, part: Any, where: str) -> Json | None:
     if kind == "refusal":
         return text_part(required_string(part, "refusal", where))
     if kind == "encrypted_content":
-        if (text := required_string(part, kind, where)).startswith(_CIPHERTEXT_START):
-            raise invalid(where, _ENCRYPTED)
-        return text_part(text)
+        text = required_string(part, kind, where)
+        return _unreadable(request, where, _ENCRYPTED) if text.startswith(CIPHERTEXT_START) else text_part(text)
     if kind == "input_image":
         return _image(request, part, where)
     if kind == "input_file":

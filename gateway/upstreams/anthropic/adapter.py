@@ -10,7 +10,7 @@ from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
 from gateway.upstreams.anthropic.models import Claude
 from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
-from gateway.upstreams.anthropic.reply import EventReader, refuse_discarded, whole_reply
+from gateway.upstreams.anthropic.reply import EventReader, provider_ids_in, refuse_discarded, whole_reply
 from gateway.upstreams.anthropic.request import loses_in_translation, pass_through, translate
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
@@ -27,6 +27,7 @@ _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 
 class Anthropic(Adapter):
     kinds = tuple(_ROUTES)
+    own_routes = tuple(_ROUTES.values())
     uses_templates = False
     provider_defaults = ProviderDefaults("https://api.anthropic.com", "ANTHROPIC_API_KEY")
 
@@ -72,8 +73,7 @@ class Anthropic(Adapter):
         is_verbatim = original is not None and original.route == route
         if original and is_verbatim:
             exchange.needs_original = loses_in_translation(original.body, exchange.call.dropped)
-            exchange.dropped.clear()  # those were the losses of a translation that is not used
-            body = pass_through(original.body, exchange.model, self.config, exchange.dropped)
+            body = pass_through(original, exchange, self.config)
             if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here
                 body = {name: value for name, value in body.items() if name not in _ANSWER_SETTINGS}
             apply_repairs(body, exchange.repairs, exchange.dropped)
@@ -126,6 +126,7 @@ class Anthropic(Adapter):
             return
         if is_verbatim and not exchange.call.stream:
             exchange.verbatim_reply = reply | {"model": exchange.public_name}
+            exchange.provider_ids += provider_ids_in(reply)
         else:
             refuse_discarded(reply)
         exchange.set_reply(whole_reply(reply))

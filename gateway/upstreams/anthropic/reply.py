@@ -11,6 +11,7 @@ from gateway.core.chunks import VerbatimEvent
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import UNREADABLE, Json, dumps
 from gateway.core.normalise import is_count
+from gateway.core.provider_state import ids_given_in
 from gateway.core.sse import encode_event
 from gateway.upstreams.exchange import Exchange
 
@@ -44,6 +45,13 @@ def whole_reply(message: Json) -> Json:
         said["content"] = said["content"] or None
     choice = {"index": 0, "message": said, **_finish(message)}
     return {"id": message.get("id"), "choices": [choice], "usage": usage_of(message.get("usage") or {})}
+
+
+def provider_ids_in(message: Json) -> list[str]:
+    """Of the message, its container, and the files that code has written there. `message` may be a part of one."""
+    blocks = [block for block in message.get("content") or () if block["type"].endswith("code_execution_tool_result")]
+    ids = (message.get("id"), *ids_given_in({"container": message.get("container"), "content": blocks}))
+    return [id for id in ids if type(id) is str]
 
 
 def refuse_discarded(stop: Json) -> None:
@@ -184,6 +192,10 @@ class EventReader:
             raise UpstreamError(Fault.BAD_REPLY, "did not begin its stream with message_start")
         if chunk:
             self._exchange.add_for_the_record(chunk)
+        if kind in ("message_start", "message_delta"):
+            self._exchange.provider_ids += provider_ids_in(event["message" if kind == "message_start" else "delta"])
+        elif kind == "content_block_start":
+            self._exchange.provider_ids += provider_ids_in({"content": [event["content_block"]]})
         if kind == "message_start":
             event["message"]["model"] = self._exchange.public_name
             verbatim = VerbatimEvent(event, encode_event(event, kind))

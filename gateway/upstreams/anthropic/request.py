@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from gateway.config.schema import Model, Upstream
+from gateway.config.schema import Upstream
 from gateway.core import tool_names
-from gateway.core.call import stops_of
+from gateway.core.call import Original, stops_of
 from gateway.core.call_ids import PACKED, fit, unpack
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS
@@ -22,6 +22,7 @@ from gateway.upstreams.anthropic.schemas import fit_schema
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.text import Parameters, unsupported
+from gateway.upstreams.verbatim import with_settings
 
 # Anthropic requires a limit. The older models allow less.
 _DEFAULT_MAX_TOKENS, _OLDER_DEFAULT_MAX_TOKENS = 32_000, 8192
@@ -320,26 +321,15 @@ def _tool_use(call: Json) -> Json:
     return {"type": "tool_use", "id": fit(str(call.get("id"))), "name": call["function"]["name"], "input": given}
 
 
-def pass_through(sent: Json, model: Model, upstream: Upstream, dropped: list[str]) -> Json:
-    body = sent.copy()
-    for name, value in _in_own_terms(model.defaults).items():
-        if sent.get(name) is None:
-            body[name] = value
-    for name, value in _in_own_terms(model.overrides).items():
-        if sent.get(name) not in (None, value):
-            dropped.append(name)
-        body[name] = value
-    for name in (_OWN_NAMES.get(name, name) for name in upstream.drop_params):
-        body.pop(name, None)
-        if sent.get(name) is not None:
-            dropped.append(name)
+def pass_through(original: Original, exchange: Exchange, upstream: Upstream) -> Json:
+    sent, model, dropped = original.body, exchange.model, exchange.dropped
+    body = with_settings(original, exchange, upstream, _in_own_terms)
     body["messages"] = with_usable_call_ids(_without_unsigned_thinking(sent["messages"], dropped), dropped)
     if model.initial_messages:
         system, turns = conversation_of(model.initial_messages, dropped)
         body["messages"] = [*turns, *body["messages"]]
         if system:
             body["system"] = _with_system(system, sent.get("system"))
-    body["model"] = model.name
     return body
 
 
@@ -350,7 +340,7 @@ def loses_in_translation(sent: Json, dropped: list[str]) -> bool:
 
 def _in_own_terms(settings: Json) -> Json:
     renamed = {_OWN_NAMES.get(name, name): value for name, value in settings.items()}
-    return renamed | {"stop_sequences": stops_of(settings)} if "stop" in settings else renamed
+    return renamed | {"stop_sequences": stops_of(settings)} if settings.get("stop") else renamed
 
 
 def _without_unsigned_thinking(messages: list[Json], dropped: list[str]) -> list[Json]:

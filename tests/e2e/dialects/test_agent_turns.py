@@ -207,7 +207,8 @@ def test_a_choice_reaches_into_a_namespace():
 
 async def test_an_upstream_that_takes_no_files_is_passed_over(start_gateway, scripted):
     local, cloud = await scripted(), await scripted()
-    gateway = await start_gateway(local.config("local", type="llamacpp", url=local.url), cloud.config("cloud"))
+    upstreams = local.config("local", type="llamacpp", url=local.url), cloud.config("cloud", shared_state=True)
+    gateway = await start_gateway(*upstreams)
     link = "https://example.com/a.pdf"
     blocks = [
         {"type": "image", "source": {"type": "file", "file_id": "f"}},

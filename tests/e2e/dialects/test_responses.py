@@ -107,7 +107,6 @@ def test_long_names_in_namespaces_stay_short_and_distinct():
     ("fields", "param"),
     [
         ({"input": []}, "input"),
-        ({"conversation": "c"}, "conversation"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": 5}]}, "input[0].id"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),

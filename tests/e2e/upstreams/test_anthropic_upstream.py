@@ -125,7 +125,7 @@ async def test_a_messages_request_and_its_reply_pass_as_they_came(gateway, claud
             {"type": "text", "text": "x-anthropic-billing-header: v1"},
             {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral", "ttl": "1h"}},
         ],
-        "messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}]}],
+        "messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "future", "id": "f"}}]}],
     }
     headers = {"anthropic-beta": f"other,{BETA}", "anthropic-version": "2026-10-21", "Cookie": "mine=1"}
     answer = await messages(headers, **sent)

@@ -1,0 +1,30 @@
+"""Finds the requests whose replies passed on ids from a provider's account."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gateway.audit.record import provider_id_digest
+from gateway.db.connection import Connection, batches
+
+_DIGESTS_PER_READ = 500
+_FIND = """
+    SELECT digest, provider_id.upstream, response_digest FROM provider_id JOIN request ON seq = provider_id.request
+    WHERE digest IN ({digests}) AND key_name IS NOT DISTINCT FROM :key_name ORDER BY seq
+"""
+
+
+class Giver(NamedTuple):
+    upstream: str
+    response_digest: bytes | None  # where the response is stored
+
+
+def find_givers(db: Connection, key_name: str | None, ids: Iterable[str]) -> dict[str, Giver]:
+    """For each of the ids that this key was given, the latest request that gave it."""
+    by_digest = {provider_id_digest(id): id for id in ids}
+    found: dict[str, Giver] = {}
+    with db.snapshot(by_index=True):
+        for some in batches(list(by_digest), _DIGESTS_PER_READ):
+            named = {f"digest{place}": digest for place, digest in enumerate(some)}
+            query = _FIND.format(digests=", ".join(f":{name}" for name in named))
+            found |= {by_digest[digest]: Giver(*giver) for digest, *giver in db.rows(query, key_name=key_name, **named)}
+    return found

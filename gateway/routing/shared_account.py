@@ -1,0 +1,160 @@
+"""Every key shares an upstream's account. These rules keep a request to its key's own state and models there."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from gateway.audit.reading.provider_ids import find_givers
+from gateway.audit.record import Record
+from gateway.config.schema import Key, Upstream
+from gateway.core.call import Call, Original
+from gateway.core.errors import ApiError
+from gateway.core.fields import with_field
+from gateway.core.jsonio import Json
+from gateway.core.provider_state import Named, ciphertext_of, identity_of, reach_of, without_foreign
+from gateway.db.connection import StoreError
+from gateway.routing.backend import Member
+from gateway.routing.policy import second_model
+from gateway.routing.router import Router
+
+_READ_SECONDS = 5
+# A request can do without these: they compare it with a stored one, choose who pays, or use the account's privileges.
+_OPTIONAL_STATE = ("diagnostics", "prompt_cache_options")
+_ACCOUNT_FIELDS = ("billing_policy", "access_programs", "storage_routing")
+_ACCOUNT_HEADERS = ("anthropic-workspace-id", "anthropic-user-profile-id")
+
+
+class SharedAccount:
+    """For one request that may pass through, or that has files."""
+
+    def __init__(self, router: Router, call: Call, key: Key | None, has_files: bool) -> None:
+        self._router = router
+        self._call = call
+        self._key = key
+        self._files = _stored_files(call.body) if has_files else []
+        self._givers: dict[str, Upstream | None] = {}  # of the ids that the request names and its key was given
+
+    @cached_property
+    def _original(self) -> Original:
+        original = self._call.original
+        assert original is not None
+        return original.make_readable(original) if original.make_readable else original
+
+    async def look_up(self, record: Record) -> None:
+        ids = {named.value for named in self._files}
+        if any(map(self._may_pass_through, self._members())):
+            ids.update(named.value for named in reach_of(self._original.body).state)
+            ids.update(map(identity_of, _items_of(self._original)))
+        if not (wanted := list(filter(None, ids))):
+            return
+        with suppress(StoreError, TimeoutError):  # an id is then unknown, which allows nothing
+            async with asyncio.timeout(_READ_SECONDS):
+                givers = await self._router.log.read(find_givers, record.key_name, wanted)
+            by_name = {upstream.name: upstream for upstream in self._router.config.upstreams}
+            self._givers = {id: by_name.get(giver.upstream) for id, giver in givers.items()}
+
+    def fit(self, member: Member) -> Call:
+        """The call as this member may have it. Raises `ApiError` where it has to be passed over."""
+        call, upstream = self._call, member.candidate.upstream
+        for named in self._files:
+            self._require_own(named, upstream)
+        if self._passes_through(member):
+            original = self._without_foreign_items(self._original, upstream)
+            return replace(call, original=self._within_rules(original, upstream))
+        if call.untranslatable:
+            raise call.untranslatable
+        return replace(call, original=None)
+
+    def _members(self) -> Iterator[Member]:
+        for stage in self._router.plan_for(self._call, self._key).stages:
+            yield from (Member(candidate, self._router.backends[candidate.upstream.name]) for candidate in stage)
+
+    def _may_pass_through(self, member: Member) -> bool:
+        return self._call.original is not None and self._call.original.route in member.backend.adapter.own_routes
+
+    def _passes_through(self, member: Member) -> bool:
+        if not self._may_pass_through(member):
+            return False
+        upstream = member.candidate.upstream
+        # A restart forgets which models had to leave chat, but not who wrote what only its own API can read.
+        is_the_writer = self._call.untranslatable and any(_is_same(upstream, one) for one in self._givers.values())
+        return bool(is_the_writer) or member.backend.adapter.uses_own_routes(member.candidate.settings)
+
+    def _without_foreign_items(self, original: Original, upstream: Upstream) -> Original:
+        if not (items := _items_of(original)):
+            return original
+        # What the log does not know, as in a conversation that began elsewhere, is taken for the first choice's.
+        first = next(filter(self._passes_through, self._members()), None)
+        presumed = first.candidate.upstream if first else upstream
+
+        def is_foreign(item: Json) -> bool:
+            is_unreadable = item.get("type") == "reasoning" and not item.get("encrypted_content")
+            identity = identity_of(item)
+            if identity is None:
+                return is_unreadable
+            return not _is_same(upstream, self._givers.get(identity, None if is_unreadable else presumed))
+
+        for item in items:
+            if item.get("type") != "reasoning" and ciphertext_of(item) and is_foreign(item):
+                raise _unsupported("Only the account that encrypted an item of 'input' can read it", "input")
+        dropped = list(original.dropped)
+        body = original.body | {"input": without_foreign(items, is_foreign, dropped)}
+        return original._replace(body=body, dropped=dropped)
+
+    def _within_rules(self, original: Original, upstream: Upstream) -> Original:
+        body, headers, dropped = original.body, original.headers, list(original.dropped)
+        reach = reach_of(body)
+        for named in reach.models:
+            if (name := second_model(self._router.rules_of(self._key), upstream, named.value)) is None:
+                which = "the model in" if named.value else "every model that the provider may pick for"
+                message = f"This key may not use {which} '{named.field}'"
+                raise ApiError(403, message, "model_not_allowed", param=str(named.path[0]))
+            if named.value:
+                body = with_field(body, named.path, name)
+        if not upstream.shared_state:
+            for named in reach.state:
+                if named.path[0] not in _OPTIONAL_STATE:
+                    self._require_own(named, upstream)
+                elif not self._was_given(named, upstream):
+                    body = with_field(body, named.path, None)
+                    dropped.append(named.field)
+            dropped += (name for name in _ACCOUNT_FIELDS if body.get(name) is not None)
+            dropped += (name for name in _ACCOUNT_HEADERS if name in headers)
+            body = {name: value for name, value in body.items() if name not in _ACCOUNT_FIELDS}
+            headers = {name: value for name, value in headers.items() if name not in _ACCOUNT_HEADERS}
+        return original._replace(body=body, headers=headers, dropped=dropped)
+
+    def _was_given(self, named: Named, upstream: Upstream) -> bool:
+        return _is_same(upstream, self._givers.get(named.value or ""))
+
+    def _require_own(self, named: Named, upstream: Upstream) -> None:
+        if not (upstream.shared_state or self._was_given(named, upstream)):
+            message = (
+                f"'{named.field}' names something in the provider's account, which all keys share. "
+                "That needs an id which this key was given there, or `shared_state: true` on the upstream"
+            )
+            raise _unsupported(message, str(named.path[0]))
+
+
+def _stored_files(chat: Json) -> list[Named]:
+    contents = (message.get("content") for message in chat.get("messages") or ())
+    files = (part.get("file") for content in contents if type(content) is list for part in content)
+    return [Named(("file_id",), str(file["file_id"])) for file in files if type(file) is dict and file.get("file_id")]
+
+
+def _items_of(original: Original) -> list[Json]:
+    items = original.body.get("input") if original.route == "/v1/responses" else None
+    return items if type(items) is list else []
+
+
+def _is_same(upstream: Upstream, other: Upstream | None) -> bool:
+    """Whether the two are one account."""
+    return other is not None and all(
+        getattr(upstream, name) == getattr(other, name) for name in ("url", "api_key", "credentials", "headers")
+    )
+
+
+def _unsupported(message: str, param: str) -> ApiError:
+    return ApiError(400, message, "unsupported_feature", param=param)

@@ -1,0 +1,38 @@
+"""A client's own request, for an upstream that speaks the same API."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gateway.config.schema import Upstream
+from gateway.core.call import Original
+from gateway.core.fields import with_field
+from gateway.core.jsonio import Json
+from gateway.upstreams.exchange import Exchange
+
+
+def with_settings(
+    original: Original, exchange: Exchange, upstream: Upstream, in_own_terms: Callable[[Json], Json]
+) -> Json:
+    """A copy of the body, with the model's name and the operator's settings applied.
+
+    The file may name a parameter as chat does, since that is how it is written for every other type of upstream.
+    `in_own_terms` renames those, with a dot for one that lies inside an object.
+    """
+    sent, model = original.body, exchange.model
+    exchange.dropped[:] = original.dropped  # the others were the losses of a translation that is not used
+    body = sent | {"model": model.name}
+    for name, value in in_own_terms(model.defaults).items():
+        if _value_at(sent, name) is None:
+            body = with_field(body, tuple(name.split(".")), value)
+    for name, value in (in_own_terms(model.overrides) | in_own_terms(dict.fromkeys(upstream.drop_params))).items():
+        if _value_at(sent, name) not in (None, value):
+            exchange.dropped.append(name)
+        body = with_field(body, tuple(name.split(".")), value)
+    return body
+
+
+def _value_at(body: Json, name: str) -> Any:
+    value: Any = body
+    for step in name.split("."):
+        value = value.get(step) if type(value) is dict else None
+    return value
