@@ -20,7 +20,7 @@ from testbed.postgres import USER, query, running_postgres
 from testbed.provision import postgresql
 from testbed.scripted import ANSWER
 from tests.contract.test_stores import everything_read, varied_records
-from tests.support import release
+from tests.support import release_b1ffbf0 as release
 from tests.support.faults import paused
 from tests.support.stores import AnyLog
 

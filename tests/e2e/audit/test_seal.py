@@ -9,7 +9,7 @@ import pytest
 
 from testbed.harness import run_command, until
 from testbed.scripted import failure
-from tests.support import release
+from tests.support import release_b1ffbf0 as release
 from tests.support.faults import paused
 from tests.support.own_verifier import verified_head
 from tests.support.sealed_log import KEY, SealedLog
