@@ -131,7 +131,7 @@ async def test_the_wheel_serves_outside_the_checkout(tmp_path, scripted):
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source], check=True)
     subprocess.run([*pip, "install", "--no-deps", "--target", target, *tmp_path.glob("*.whl")], check=True)
     shipped = {path.relative_to(target) for path in target.glob("gateway/**/*")}
-    assert {path.relative_to(source) for path in source.glob("gateway/**/*")} <= shipped
+    assert {path.relative_to(source) for path in source.glob("gateway/**/*") if path.is_file()} <= shipped
     # Without `site`, the dependencies are importable but the editable install of this checkout is not.
     env = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
     command = [sys.executable, "-S", target / "bin" / "gateway"]
