@@ -104,6 +104,7 @@ upstreams:                  # tried in this order
     deny: ["*-max"]
     # api: responses        # by default chat, until a refusal asks for Responses
     # shared_state: true    # lets every key name the files and containers in this account
+    catalogue: false        # no list prices. By default, those of the provider at this address apply
     prices:                 # for the names that `allow` lets through
       "qwen/*": {input: 0.1, output: 0.4, cached_input: 0.02}
     models:

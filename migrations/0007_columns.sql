@@ -1,5 +1,8 @@
 -- New columns of the existing tables, and the views that show them. Each is null in older rows.
 
+ALTER TABLE request ADD COLUMN cost_source TEXT;
+ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
+
 DROP VIEW requests;
 CREATE VIEW requests AS
 SELECT
@@ -30,7 +33,7 @@ SELECT
         FROM body WHERE body.request = seq
     ) AS request_json,
     (SELECT reply.json FROM reply WHERE reply.request = seq) AS response_json,
-    team, conversation_id, waited_for, content_missing
+    team, conversation_id, waited_for, content_missing, cost_source
 FROM request;
 
 DROP VIEW attempts;
@@ -41,5 +44,8 @@ SELECT
     attempt.error || coalesce(
         (SELECT ': ' || text FROM error_detail AS detail WHERE detail.request = seq AND detail.attempt = number), ''
     ) AS error,
-    changes, resumed_at, attempt.cost
+    changes, resumed_at, attempt.cost, billed
 FROM attempt JOIN request ON request.seq = attempt.request;
+
+DROP VIEW events;
+CREATE VIEW events AS SELECT at, node, kind, detail FROM event WHERE kind NOT IN ('rules', 'totals');

@@ -36,7 +36,7 @@ COLUMNS = (
     "id", "started_at", "node", "key_name", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
     "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
-    "team", "conversation_id", "waited_for", "content_missing",
+    "team", "conversation_id", "waited_for", "content_missing", "cost_source",
 )  # fmt: skip
 
 
@@ -94,10 +94,11 @@ class AttemptRecord(Struct, eq=False):
     error_detail: str | None = None
     changes: Column[str] = "[]"  # a JSON list: what was changed in the request so that the upstream would take it
     resumed_at: Column[int | None] = None
-    # While it runs, these two are an estimate for the prompt, which is what counts if the gateway dies.
+    # While it runs, these three are an estimate for the prompt, which is what counts if the gateway dies.
     prompt_tokens: Column[int | None] = None
     cost: Column[float | None] = None
     usage: Usage | None = None  # once it has ended; for traces, and not stored
+    billed: Column[str | None] = None  # a JSON list of `Counts`
 
 
 class Record(Struct, eq=False):
@@ -129,6 +130,7 @@ class Record(Struct, eq=False):
     cached_tokens: AtEnd[int | None] = None
     usage_estimated: AtEnd[bool | None] = None
     cost: AtEnd[float | None] = None
+    cost_source: AtEnd[str | None] = None
     queue_ms: AtEnd[float | None] = None
     waited_for: AtEnd[str | None] = None  # the upstreams in whose queue it last stood
     first_token_ms: AtEnd[float | None] = None

@@ -18,6 +18,7 @@ from gateway.audit.record import (
 from gateway.audit.writer import Writer
 from gateway.core.account import Account
 from gateway.core.call import Call
+from gateway.core.counts import Cost, Counts
 from gateway.core.errors import ApiError, Outcome, UpstreamError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
@@ -198,19 +199,26 @@ class AttemptRecorder:
             raise
         return another
 
-    def expect_cost(self, prompt_tokens: int, cost: float | None) -> None:
-        """What the attempt is charged if the gateway dies before it ends."""
-        self._row.prompt_tokens, self._row.cost = prompt_tokens, cost
+    @property
+    def started_at(self) -> str:
+        return self._row.started_at
 
-    def charge(self, usage: Usage | None, cost: float | None) -> None:
+    def expect_cost(self, prompt: Counts, cost: Cost | None) -> None:
+        """What the attempt is charged if the gateway dies before it ends."""
+        row = self._row
+        row.prompt_tokens, row.billed, row.cost = prompt.prompt, dumps([prompt]).decode(), cost and cost.amount
+
+    def charge(self, usage: Usage | None, calls: list[Counts], cost: Cost | None) -> None:
         """The request has the tokens of the last attempt that had any, and the cost of them all."""
-        record = self.request.record
-        self._row.prompt_tokens, self._row.cost = usage.prompt if usage else None, cost
+        record, row = self.request.record, self._row
+        row.prompt_tokens, row.billed, row.cost = None, None, cost and cost.amount
         if usage:
-            self._row.usage = usage
+            row.usage = usage
+            row.prompt_tokens, row.billed = usage.prompt, dumps(calls).decode()
             self.request.note_usage(usage)
-        if cost is not None:
-            record.cost = (record.cost or 0) + cost
+        if cost:
+            record.cost, record.cost_source = (record.cost or 0) + cost.amount, cost.source
+            record.usage_estimated = record.usage_estimated or cost.is_guess
 
     def note_changes(self, names: list[str]) -> None:
         if names:

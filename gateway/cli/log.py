@@ -1,4 +1,4 @@
-"""The commands that read the audit log: `logs`, `show`, `usage` and `sql`."""
+"""The commands that read the audit log: `logs`, `show` and `sql`."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,15 +9,14 @@ from typing import Any
 import click
 
 from gateway.audit.reading.export import followed
-from gateway.audit.reading.filters import GROUPS, PERIODS, Filters, matching
+from gateway.audit.reading.filters import Filters, matching
 from gateway.audit.reading.requests import Summary, request_detail, request_page, summaries_in_batches
-from gateway.audit.reading.usage import TOTALS, totals
 from gateway.audit.record import COLUMNS
 from gateway.audit.search.matches import find_matches
 from gateway.cli.database import database_option, locate, reading
 from gateway.cli.filters import Command, filter_options, one_value
 from gateway.cli.options import config_option
-from gateway.cli.output import FORMATS, counted, emit, in_batches, json_line, money, one_line, print_rows
+from gateway.cli.output import FORMATS, emit, in_batches, json_line, money, one_line, print_rows
 from gateway.cli.spool import Spool
 from gateway.cli.transcript import print_conversation, print_transcript
 from gateway.config.database import Database
@@ -43,13 +42,13 @@ _LOG_TABLE: dict[str, Callable[[Json], Any]] = {
 }
 
 
-def _log_options(command: Command) -> Command:
+def log_options(command: Command) -> Command:
     format_option = click.option("--format", type=click.Choice(FORMATS), default="table", show_default=True)
     return config_option(database_option(format_option(command)))
 
 
 @click.command()
-@_log_options
+@log_options
 @click.option("-n", "--limit", type=click.IntRange(0), help="How many of the newest to list.  [default: 50]")
 @click.option("--all", "is_unlimited", is_flag=True, help="List every request that passes the filters.")
 @click.option("-f", "--follow", is_flag=True, help="Go on listing requests as they end.")
@@ -85,7 +84,7 @@ def logs(
 @click.command()
 @click.argument("request_id", metavar="[ID]", required=False)
 @click.option("--conversation", metavar="ID", multiple=True, callback=one_value, help="Show all its turns instead.")
-@_log_options
+@log_options
 def show(
     request_id: str | None, conversation: str | None, config_path: Path, database: Database | None, format: str
 ) -> None:
@@ -116,34 +115,8 @@ def show(
 
 
 @click.command()
-@_log_options
-@click.option(
-    "--by", type=click.Choice(list(GROUPS)), multiple=True, default=["model"], help="Repeatable.  [default: model]"
-)
-@filter_options
-def usage(config_path: Path, database: Database | None, format: str, by: tuple[str, ...], **wanted: Any) -> None:
-    """Total the requests, tokens and cost."""
-    by = tuple(dict.fromkeys(by))
-    with reading(locate(config_path, database)) as db:
-        groups = totals(db, Filters(**wanted), *by)
-    columns = [*by, *TOTALS]
-    if format != "table":
-        print_rows(format, columns, in_batches(list(group.values()) for group in groups))
-        return
-    total: Json = {name: sum(group[name] or 0 for group in groups) for name in TOTALS}
-    if total["without_cost"] == total["requests"]:
-        total["cost"] = None
-    rows = [[*(group[name] or "(none)" for name in by), *_figures(group)] for group in groups]
-    rows.append(["total", *[""] * (len(by) - 1), *_figures(total)])
-    optional = ("cached_tokens", "ok", "rejected", "without_cost")
-    print_rows(format, columns, [rows], whole=("conversation", *PERIODS), optional=optional)
-    if total["without_cost"]:
-        emit(f"\nNo cost is known for {total['without_cost']:,} of {counted(total['requests'], 'request')}.\n")
-
-
-@click.command()
 @click.argument("query")
-@_log_options
+@log_options
 def sql(query: str, config_path: Path, database: Database | None, format: str) -> None:
     """Run a read-only SQL query.
 
@@ -158,10 +131,6 @@ def sql(query: str, config_path: Path, database: Database | None, format: str) -
         columns, rows = db.query_read_only(query)
         print_rows(format, columns, in_batches(rows), spool.write, whole=("id", "request_id"))
     spool.drain()
-
-
-def _figures(group: Json) -> list[str | None]:
-    return [money(group[name]) if name == "cost" else f"{group[name]:,}" for name in TOTALS]
 
 
 def _print_requests(format: str, db: Connection, text: str | None, pages: Iterator[list[Summary]]) -> None:

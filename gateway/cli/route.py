@@ -13,6 +13,7 @@ from gateway.config.reader import suggest
 from gateway.config.schema import Config, Rules
 from gateway.core.errors import UserError
 from gateway.keys.keyring import LAPSES, lapse_of
+from gateway.prices.price_list import PriceList
 from gateway.routing.policy import Candidate, plan
 from gateway.server.configuration import load_config
 
@@ -86,6 +87,6 @@ def _describe(candidate: Candidate, requested: str) -> str:
         notes.append(f"fallback {model}")
     if upstream.pool:
         notes.append(f"pool {upstream.pool} with weight {upstream.weight:g}")
-    if settings.is_priced:
+    if (tariff := PriceList(upstream).tariff(model)) and not tariff.is_free:
         notes.append("priced")
     return ", ".join(notes)

@@ -12,10 +12,13 @@ from gateway.cli.against_log import report_against_log
 from gateway.cli.keys import managed_keys_of
 from gateway.cli.options import config_option
 from gateway.cli.output import one_line
-from gateway.config.schema import Config, Key, Quota, Rules, Upstream
+from gateway.config.schema import Config, Key, Upstream
 from gateway.core.errors import UpstreamError, UserError
+from gateway.prices import catalogue
+from gateway.prices.addresses import catalogues_of
+from gateway.prices.price_list import PriceList
 from gateway.routing.policy import serves
-from gateway.routing.unpriced import unpriced_models
+from gateway.routing.unpriced import budget_warnings
 from gateway.server.configuration import load_config
 from gateway.upstreams import TYPES, adapter_class
 from gateway.upstreams.connections import Connections
@@ -68,6 +71,7 @@ def init(config_path: Path) -> None:
 def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int) -> None:
     """Validate the configuration file."""
     config, _ = load_config(config_path)
+    catalogue.load(catalogues_of(config))
     managed = managed_keys_of(config)
     managed.refuse_collisions(config)
     in_file, live = config.keys or (), [key for key, stored in managed.by_name.values() if not stored.revoked_at]
@@ -97,20 +101,33 @@ def _warnings(config: Config, keys: list[Key]) -> Iterator[str]:
             yield f"the guard '{guard.name}' names the key '{name}', which does not exist"
         if guard.action == "keep_private" and not any(upstream.private for upstream in config.upstreams):
             yield f"no upstream is private, so the guard '{guard.name}' refuses whatever it would keep private"
-    teams = {team.name: team for team in config.teams}
-    owners: list[tuple[str, Rules]] = [*(("team", team) for team in config.teams), *(("key", key) for key in keys)]
-    for kind, owner in owners:
-        team_name = owner.team if isinstance(owner, Key) else None
-        if team_name and team_name not in teams:
-            yield f"the managed key '{owner.name}' is refused, since its team '{team_name}' is not in the file"
-        elif _has_budget(owner) or _has_budget(owner.per_user):
-            budget = f"the {'budget' if _has_budget(owner) else '`per_user` budget'} of {kind} '{owner.name}'"
-            for name, models in unpriced_models(config, [owner, teams[team_name]] if team_name else [owner]).items():
-                yield f"{budget} does not limit what has no price at '{name}': {_quoted(models)}"
+    teams = {team.name for team in config.teams}
+    for key in keys:
+        if key.team and key.team not in teams:
+            yield f"the managed key '{key.name}' is refused, since its team '{key.team}' is not in the file"
+    yield from budget_warnings(config, [key for key in keys if key.team is None or key.team in teams])
+    if _has_both_sources(config):
+        yield (
+            "prices come both from the file and from the catalogue, which is in US dollars. If the file's are in"
+            " another currency, set `catalogue: false` on each upstream"
+        )
 
 
-def _has_budget(quota: Quota | None) -> bool:
-    return bool(quota and quota.budget and (quota.budget.day is not None or quota.budget.month is not None))
+def _has_both_sources(config: Config) -> bool:
+    in_file = [
+        price
+        for upstream in config.upstreams
+        for price in (*upstream.prices.values(), *(model.price for model in upstream.models.values()))
+    ]
+    return any(price and not price.is_free for price in in_file) and any(map(_uses_catalogue, config.upstreams))
+
+
+def _uses_catalogue(upstream: Upstream) -> bool:
+    prices = PriceList(upstream)
+    listed = catalogue.listings_of(prices.catalogue) if prices.catalogue else []
+    names = (*upstream.models, *(upstream.allow or ()), *(each.name for each in listed))
+    tariffs = (prices.tariff(name) for name in names if not isinstance(serves(upstream, name), str))
+    return any(tariff and tariff.source == "catalogue" for tariff in tariffs)
 
 
 async def _probe_all(config: Config) -> int:

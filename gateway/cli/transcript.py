@@ -113,7 +113,10 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
         request, prompt_tokens="{:,} in", cached_tokens="{:,} of them cached", completion_tokens="{:,} out"
     )
     yield "tokens", tokens + (" (estimated)" if request["usage_estimated"] else "")
-    yield "cost", money(request["cost"])
+    yield (
+        "cost",
+        f"{money(request['cost'])} ({request['cost_source']})" if request["cost_source"] else money(request["cost"]),
+    )
     yield "time", _joined(request, **_TIMES)
     yield "waited", _joined(request, waited_for="in the queue of {}")
     yield "error", request["error"]

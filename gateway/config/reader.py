@@ -19,12 +19,13 @@ import msgspec
 import yaml
 
 from gateway.config.database import Database, parse_database
-from gateway.config.schema import Audit, Budget, Guard, Model, Quota, Upstream, Where
+from gateway.config.schema import Audit, Budget, Catalogue, Count, Guard, Model, Quota, Upstream, Where
 from gateway.core.jsonio import dumps
 
 INVALID: Any = object()
 _NULL, _MERGE, _STRING, _DATE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str", "timestamp"))
 _VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\}|file:([^}]+)\})?")
+_DIGITS = re.compile(r"[0-9]{1,12}|[0-9]{1,3}(_[0-9]{3}){1,3}")
 _MAX_DEPTH = 40
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DESCRIPTIONS: dict[Any, str] = {
@@ -207,10 +208,12 @@ class Reader:
             return INVALID
         values = {}
         for name, child in entries.items():
-            if key_kind is not str and name not in get_args(key_kind):
+            if key_kind == Count and not _DIGITS.fullmatch(name):
+                self.report((*where, name), "must be a number of tokens, such as 200000")
+            elif key_kind not in (str, Count) and name not in get_args(key_kind):
                 self.report((*where, name), f"is not a setting{suggest(name, get_args(key_kind))}")
             elif (value := self.read(child, value_kind, (*where, name))) is not INVALID:
-                values[name] = value
+                values[int(name) if key_kind == Count else name] = value
         return values
 
     def _read_scalar(self, node: yaml.Node, kind: Any, where: Where) -> Any:
@@ -225,6 +228,10 @@ class Reader:
             except ValueError as error:
                 return self._refuse(where, str(error))
             return self.folder / os.path.expanduser(text) if isinstance(database, Path) else database
+        if kind == Catalogue:
+            if not text or _BOOLEANS.get(text.lower()):
+                return self._refuse(where, "must be a provider, such as openai, or false")
+            return "" if text.lower() in _BOOLEANS else text.lower()
         if kind is Path:
             return self.folder / os.path.expanduser(text) if text else self._refuse(where, "must be a path")
         try:

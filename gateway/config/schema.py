@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
-from msgspec.structs import astuple
 
 from gateway.config.database import Database
 
@@ -20,6 +19,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Days = Annotated[float, Meta(ge=0, le=100_000)]
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
+Catalogue = Annotated[str, Meta(title="a provider, or false")]  # false is read as the empty name
 TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
 Api = Literal["chat", "responses"]
 Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
@@ -118,16 +118,41 @@ class Key(Rules, frozen=True, kw_only=True):
         return [*map(key_digest, self.key), *(digest.lower() for digest in self.key_sha256)]
 
 
-class Price(Section, frozen=True):
-    input: Amount = 0
-    output: Amount = 0
-    cached_input: Amount | None = None  # these two default to `input`
+class Rates(Section, frozen=True, omit_defaults=True):
+    """For a million tokens. gateway/prices/cost.py has what stands in for one that is left out."""
+
+    input: Amount | None = None
+    output: Amount | None = None
+    cached_input: Amount | None = None
     cache_write: Amount | None = None
+    cache_write_1h: Amount | None = None
+    cache_write_12h: Amount | None = None
+    audio_input: Amount | None = None
+    audio_output: Amount | None = None
+    cached_audio: Amount | None = None
+    image_input: Amount | None = None
+    image_output: Amount | None = None
+    cached_image: Amount | None = None
+    reasoning: Amount | None = None
     # For what is not charged by the token.
-    per_minute: Amount = 0
-    per_million_characters: Amount = 0
-    per_image: Amount = 0
-    per_search: Amount = 0
+    per_request: Amount | None = None
+    per_web_search: Amount | None = None
+    per_file_search: Amount | None = None
+    per_minute: Amount | None = None
+    per_million_characters: Amount | None = None
+    per_image: Amount | None = None
+    per_search: Amount | None = None
+
+
+class Price(Rates, frozen=True):
+    above: dict[Count, Rates] = {}  # for the whole request, once its prompt has more tokens than this
+    factors: dict[str, Amount] = {}  # for tokens, by the tier or region that a reply names
+
+    @property
+    def is_free(self) -> bool:
+        return not any(
+            getattr(rates, name) for rates in (self, *self.above.values()) for name in Rates.__struct_fields__
+        )
 
 
 class Capabilities(Section, frozen=True):
@@ -151,10 +176,6 @@ class Model(Section, frozen=True):
     initial_messages: tuple[dict[str, Any], ...] = ()
     price: Price | None = None
     capabilities: Capabilities = Capabilities()
-
-    @property
-    def is_priced(self) -> bool:
-        return self.price is not None and any(astuple(self.price))
 
 
 class Launch(Section, frozen=True):
@@ -186,7 +207,8 @@ class Upstream(Section, frozen=True):
     timeouts: dict[TimeoutName, Amount] = {}
     drop_params: tuple[Text, ...] = ()
     capabilities: Capabilities = Capabilities()
-    prices: dict[str, Price] = {}  # by pattern, for models without a `price`; the first that matches
+    prices: dict[str, Price] = {}  # by pattern, for models without a `price`; the most literal that matches
+    catalogue: Catalogue | None = None  # whose list prices apply; by default, that of the provider at `url`
     models: dict[str, Model] = {}
 
 

@@ -3,20 +3,12 @@
 import functools
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
+from gateway.core.counts import Counts
 from gateway.core.fields import Types
 from gateway.core.jsonio import Json
 from gateway.core.stream import ChunkStream
-
-
-class Units(NamedTuple):
-    """What is charged for besides tokens."""
-
-    seconds: float = 0  # of audio that is transcribed
-    characters: int = 0  # that are spoken
-    images: int = 0
-    searches: int = 0
 
 
 class Operation:
@@ -65,9 +57,9 @@ class Operation:
         """What to reserve for the answer, before its true length is known."""
         return 0
 
-    def count_units(self, body: Json, reply: Json | None = None) -> Units | None:
-        """Without a reply, those that the request is likely to come to."""
-        return None
+    def count_units(self, body: Json, reply: Json | None = None) -> Counts:
+        """What is charged for besides tokens. Without a reply, what the request is likely to come to."""
+        return Counts()
 
     def normalise_usage(self, usage: Any) -> Json | None:
         """The upstream's usage with every required count, or None where it is not worth having."""

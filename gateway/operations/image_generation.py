@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from gateway.core.counts import Counts
 from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import STRING, expect
 from gateway.core.jsonio import Json
 from gateway.core.media import UNKNOWN_TYPE, as_part, describe_inline
 from gateway.core.normalise import expect_text
-from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.passthrough import Passthrough, logged_answer
@@ -40,8 +40,8 @@ class ImageGeneration(Passthrough):
     def likely_answer_tokens(self, body: Json, context_length: int | None = None) -> int:
         return _count(body) * _RESERVED_TOKENS_PER_IMAGE
 
-    def count_units(self, body: Json, reply: Json | None = None) -> Units:
-        return Units(images=len(reply["body"]["data"]) if reply else _count(body))
+    def count_units(self, body: Json, reply: Json | None = None) -> Counts:
+        return Counts(images=len(reply["body"]["data"]) if reply else _count(body))
 
     def read_reply(self, answer: Any, model: str, sent: Json, asked: Json) -> Json:
         if not 0 < len(answer["data"]) <= MAX_IMAGES:

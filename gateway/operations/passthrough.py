@@ -37,7 +37,9 @@ class Passthrough(Operation):
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
-            "prompt_tokens_details": {"cached_tokens": usage.get("cached_tokens")},
+            "prompt_tokens_details": {"cached_tokens": usage.get("cached_tokens")}
+            | _first_details(usage, "prompt_tokens_details", "input_tokens_details", "input_token_details"),
+            "completion_tokens_details": _first_details(usage, "completion_tokens_details", "output_tokens_details"),
             "cost": usage.get("cost"),
         }
 
@@ -51,6 +53,10 @@ def logged_answer(kind: str, *contents: str | list[Json], finish_reason: str | N
     messages = [{"role": "assistant", "content": content} for content in contents]
     choices = [{"index": at, "message": each, "finish_reason": finish_reason} for at, each in enumerate(messages)]
     return {"object": kind, "choices": choices}
+
+
+def _first_details(usage: Json, *names: str) -> Json:
+    return next((usage[name] for name in names if type(usage.get(name)) is dict), {})
 
 
 def _first_count(usage: Json, *names: str) -> int:

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from gateway.core.counts import Counts
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, STRING, expect, expect_items
 from gateway.core.jsonio import Json
 from gateway.core.normalise import is_count
-from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.passthrough import Passthrough
@@ -36,11 +36,11 @@ class Rerank(Passthrough):
         documents = body["documents"]
         return estimate_tokens(body["query"]) * len(documents) + sum(map(estimate_tokens, documents))
 
-    def count_units(self, body: Json, reply: Json | None = None) -> Units:
+    def count_units(self, body: Json, reply: Json | None = None) -> Counts:
         match reply:
             case {"body": {"meta": {"billed_units": {"search_units": searches}}}} if is_count(searches):
-                return Units(searches=searches)
-        return Units(searches=math.ceil(len(body["documents"]) / _DOCUMENTS_PER_SEARCH))
+                return Counts(searches=searches)
+        return Counts(searches=math.ceil(len(body["documents"]) / _DOCUMENTS_PER_SEARCH))
 
     def read_reply(self, answer: Any, model: str, sent: Json, asked: Json) -> Json:
         body = {"results": answer} if type(answer) is list else answer

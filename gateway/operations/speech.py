@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from gateway.core.counts import Counts
 from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import NUMBER, OBJECT, STRING, expect
 from gateway.core.jsonio import Json
 from gateway.core.media import as_part
-from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.passthrough import Passthrough, logged_answer
@@ -34,8 +34,8 @@ class Speech(Passthrough):
     def estimate_prompt_tokens(self, body: Json) -> int:
         return estimate_tokens(body["input"]) + estimate_tokens(body.get("instructions") or "")
 
-    def count_units(self, body: Json, reply: Json | None = None) -> Units:
-        return Units(characters=len(body["input"]))
+    def count_units(self, body: Json, reply: Json | None = None) -> Counts:
+        return Counts(characters=len(body["input"]))
 
     def read_reply(self, answer: Any, model: str, sent: Json, asked: Json) -> Json:
         """`answer` describes the audio that has been passed on, which may not be all."""

@@ -4,12 +4,12 @@ import math
 import re
 from typing import Any
 
+from gateway.core.counts import Counts
 from gateway.core.errors import invalid
 from gateway.core.fields import NUMBER, OBJECT, STRING, expect
 from gateway.core.jsonio import Json
 from gateway.core.media import as_part
 from gateway.core.normalise import expect_text
-from gateway.core.operation import Units
 from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.passthrough import Passthrough, logged_answer
@@ -48,15 +48,15 @@ class Transcription(Passthrough):
     def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
         return super().estimate_usage(body) | {"completion_tokens": estimate_tokens(reply["text"]) if reply else 0}
 
-    def count_units(self, body: Json, reply: Json | None = None) -> Units:
+    def count_units(self, body: Json, reply: Json | None = None) -> Counts:
         """The upstream's own figure where it gives one."""
         guess = body["file"]["seconds"]
         answer = reply and reply["body"]
         if type(answer) is str:
             cues = _CUE_END.findall(answer[-4096:]) if body["response_format"] != "text" else []
             ends = [int(hours or 0) * 3600 + int(minutes) * 60 + int(seconds) for hours, minutes, seconds in cues]
-            return Units(seconds=max([guess, *ends]))
-        return Units(seconds=_stated_seconds(answer or {}) or guess)
+            return Counts(seconds=max([guess, *ends]))
+        return Counts(seconds=_stated_seconds(answer or {}) or guess)
 
     def wants_text(self, body: Json) -> bool:
         return body.get("response_format") in TEXT_FORMATS

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from gateway.config.schema import Config
 from gateway.core.call import Call
+from gateway.prices.addresses import catalogue_of
 from gateway.upstreams.exchange import Answer
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ class Entry(NamedTuple):
 FEATURES = {
     "seal": Entry("gateway.pipeline.sealing:Sealing", lambda config: config.audit.seal_key),
     "managed_keys": Entry("gateway.pipeline.key_service:KeyService", lambda config: config.managed_keys),
+    "pricing": Entry(
+        "gateway.pipeline.pricing:Pricing",
+        lambda config: any(not each.private or catalogue_of(each) for each in config.upstreams),
+    ),
     "guards": Entry("gateway.pipeline.guarding:Guarding", lambda config: config.guards, rule="apply"),
     "stored_responses": Entry("gateway.pipeline.stored_responses:StoredResponses"),
     "tracing": Entry("gateway.tracing:Tracing", lambda config: any(name.startswith("OTEL_") for name in os.environ)),

@@ -10,8 +10,10 @@ from gateway.limits.ledger import Charge
 from gateway.limits.meter import BudgetRefusal, Meter
 from gateway.pipeline.parser import Parser, parser_for
 from gateway.pipeline.request import Request
+from gateway.routing.backend import Member
 from gateway.routing.policy import Plan
 from gateway.routing.relay import relay
+from gateway.routing.spending import may_cost, unpriced_model
 from gateway.upstreams.exchange import Answer
 
 
@@ -84,13 +86,16 @@ async def _answer(request: Request, call: Call, plan: Plan) -> Answer:
 async def _relay_or_estimate(request: Request, call: Call, plan: Plan) -> Answer:
     """Ask upstreams only if the one that would serve the model can answer. A fallback's figure is for another model."""
     router, meter, recorder = request.gateway.router, request.meter, request.recorder
-    able = [each for each in plan.stages[0] if call.kind in router.backends[each.upstream.name].adapter.kinds]
-    if meter.has_budget and any(each.settings.is_priced for each in able):
-        try:
-            await meter.reserve(billed=0, likely=0)
-        except BudgetRefusal:  # the request itself would not go there, so neither does its prompt
-            able = [each for each in able if not each.settings.is_priced]
-    if able:
+    members = [Member(each, router.backends[each.upstream.name]) for each in plan.stages[0]]
+    members = [each for each in members if call.kind in each.backend.adapter.kinds]
+    if meter.has_budget:  # where the request itself would not go, neither does its prompt
+        members = [each for each in members if unpriced_model(call, each) is None]
+        if any(may_cost(call, each) for each in members):
+            try:
+                await meter.reserve(billed=0, likely=0)
+            except BudgetRefusal:
+                members = [each for each in members if not may_cost(call, each)]
+    if able := [each.candidate for each in members]:
         try:
             return await relay(call, meter, router, recorder, request.client, only=able)
         except ApiError as error:

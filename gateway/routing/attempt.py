@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Protocol
 
+from msgspec import to_builtins
+from msgspec.structs import replace
+
 from gateway.audit.recorder import Recorder
+from gateway.core.billing import counts_of
 from gateway.core.call import Call
 from gateway.core.chunks import Chunk
+from gateway.core.counts import Cost, Counts
 from gateway.core.errors import Fault, Outcome, UpstreamError, forget_frames
 from gateway.core.jsonio import Json
 from gateway.core.usage import Usage
-from gateway.prices.cost import cost_of
 from gateway.routing.assignment import Assignment
 from gateway.routing.failures import Failure
 from gateway.routing.model_settings import apply_settings
@@ -77,10 +81,10 @@ class Attempt:
             self._exchange.allow_echo()
         if splice:
             self._exchange.recorder.note_resumed(len(splice.delivered.text))
-        if model.price and call.operation.is_billed:
-            prompt = Usage(call.operation.estimate_prompt_tokens(body))
-            units = call.operation.count_units(body) if call.operation.is_passthrough else None
-            self._exchange.recorder.expect_cost(prompt.prompt, cost_of(prompt, model.price, units))
+        self._prices = assignment.backend.prices
+        if call.operation.is_billed and self._prices.tariff(candidate.model):
+            prompt = self._counts_of_prompt()
+            self._exchange.recorder.expect_cost(prompt, self._cost([prompt]))
 
     async def run(self) -> Answer | Failure:
         try:
@@ -157,12 +161,27 @@ class Attempt:
         """For a whole or partial reply, or without one for the prompt."""
         exchange = self._exchange
         operation = exchange.call.operation
-        if (reply or is_prompt_billed) and operation.is_billed:
-            usage = Usage.of(reply["usage"]) if reply else Usage(operation.estimate_prompt_tokens(exchange.body))
-            units = operation.count_units(exchange.body, reply) if operation.is_passthrough else None
-            exchange.recorder.charge(usage, cost_of(usage, exchange.model.price, units))
+        if not ((reply or is_prompt_billed) and operation.is_billed):
+            exchange.recorder.charge(None, [], None)
+            return
+        if reply:
+            usage = Usage.of(reply["usage"])
+            calls = counts_of(reply, usage)
+            if operation.is_passthrough:
+                calls[0] = replace(calls[0], **to_builtins(operation.count_units(exchange.body, reply)))
         else:
-            exchange.recorder.charge(None, None)
+            calls = [self._counts_of_prompt()]
+            usage = Usage(calls[0].prompt)
+        exchange.recorder.charge(usage, calls, self._cost(calls))
+
+    def _counts_of_prompt(self) -> Counts:
+        operation, body = self._exchange.call.operation, self._exchange.body
+        counts = operation.count_units(body)
+        counts.prompt = operation.estimate_prompt_tokens(body)
+        return counts
+
+    def _cost(self, calls: list[Counts]) -> Cost | None:
+        return self._prices.cost(self._exchange.public_name, calls, self._exchange.recorder.started_at)
 
     def _note_partial(self, partial: Json) -> Json:
         so_far = self._splice.reply_so_far(partial["usage"]) if self._splice else partial

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from gateway.config.schema import Config, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
+from gateway.prices.price_list import PriceList
 from gateway.routing.health import Health, Observations
-from gateway.routing.policy import Candidate
+from gateway.routing.policy import Candidate, needs_prices
 from gateway.routing.queue import Queue
 from gateway.upstreams import adapter_class
 from gateway.upstreams.base import Adapter, ProbeResult
@@ -65,6 +66,8 @@ class Backend:
     def configure(self, upstream: Upstream, config: Config) -> None:
         previous, self.upstream = self.upstream, upstream
         self.timeouts = replace(config.timeouts, **upstream.timeouts)
+        self.prices = PriceList(upstream)
+        self.needs_prices = needs_prices(upstream)
         self.cooldown = config.routing.cooldown
         if _without_routing(upstream) != _without_routing(previous):
             if (upstream.type, upstream.url, upstream.api_key) != (previous.type, previous.url, previous.api_key):

@@ -3,18 +3,18 @@
 The relay, `gateway route`, `check --against-log` and the list of models all decide with `plan`.
 """
 
-import fnmatch
-import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from gateway.config.schema import Config, Model, Rules, Team, Upstream
 from gateway.core.errors import ApiError
+from gateway.core.patterns import first_match
 from gateway.upstreams import adapter_class
+from gateway.upstreams.providers.table import reports_costs
+
+ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only")  # all of a key or team that a plan rests on
 
 
 class Target(NamedTuple):
@@ -99,15 +99,13 @@ def serves(upstream: Upstream, name: str) -> Model | str:
     """The upstream's settings for a model, or the reason that it does not serve it."""
     settings = upstream.models.get(name)
     if settings is None:
-        if (upstream.models or upstream.allow) and not _first_match(upstream.allow or (), name):
+        if (upstream.models or upstream.allow) and not first_match(upstream.allow or (), name):
             return "not in its `models` or `allow`"
         settings = Model(name=name)
     if pattern := _denial(upstream.deny, name, settings.name):
         return f"its `deny` has '{pattern}'"
     if not adapter_class(upstream).accepts_name(settings.name):
         return f"not the form of a {upstream.type} model's name"
-    if settings.price is None and (pattern := _first_match(tuple(upstream.prices), settings.name, name)):
-        return replace(settings, price=upstream.prices[pattern])
     return settings
 
 
@@ -125,8 +123,13 @@ def second_model(keys: Sequence[Rules], upstream: Upstream, name: str | None) ->
     return settings.name
 
 
+def needs_prices(upstream: Upstream) -> bool:
+    """Whether a budget may use only those of its models that have a price."""
+    return not (upstream.private or reports_costs(upstream.type))
+
+
 def key_refusal(key: Rules, name: str, upstream_name: str | None = None) -> str | None:
-    if key.allow is not None and not _first_match(key.allow, name):
+    if key.allow is not None and not first_match(key.allow, name):
         return f"'{name}' is not in the {_noun(key)}'s `allow`"
     if pattern := _denial(key.deny, name, upstream_name or name):
         return f"the {_noun(key)}'s `deny` has '{pattern}'"
@@ -155,14 +158,4 @@ def _noun(rules: Rules) -> str:
 
 def _denial(patterns: tuple[str, ...], *names: str) -> str | None:
     """A denied name stays denied with any suffixes, as in `model:free:nitro`."""
-    return _first_match(patterns, *names, ending=r"(?::|\Z)") if patterns else None
-
-
-def _first_match(patterns: tuple[str, ...], *names: str, ending: str = r"\Z") -> str | None:
-    return next((pattern for pattern in patterns if any(map(_compiled(pattern, ending).match, names))), None)
-
-
-@functools.lru_cache(maxsize=16384)
-def _compiled(pattern: str, ending: str) -> re.Pattern[str]:
-    without_anchor = fnmatch.translate(pattern.replace("[", "[[]"))[:-2]
-    return re.compile(without_anchor + ending, re.IGNORECASE)
+    return first_match(patterns, *names, ending=r"(?::|\Z)") if patterns else None

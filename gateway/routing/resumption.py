@@ -7,6 +7,7 @@ from gateway.config.schema import Routing
 from gateway.core.call import Call
 from gateway.core.errors import Fault
 from gateway.core.jsonio import Json
+from gateway.prices.price_list import price_in_file
 from gateway.routing.backend import Member
 from gateway.routing.failures import Failure
 from gateway.routing.model_settings import apply_settings
@@ -61,7 +62,7 @@ class Resumption:
         )
         is_same_model = (is_sibling and candidate.model == model) or candidate.settings.name == settings.name
         leaves_the_building = upstream.private and not candidate.upstream.private
-        starts_to_cost = candidate.settings.is_priced and not settings.is_priced
+        starts_to_cost = _is_priced_in_file(candidate) and not _is_priced_in_file(self.broken)
         return is_same_model and not leaves_the_building and not starts_to_cost
 
     def _continues_at(self, member: Member) -> bool:
@@ -103,3 +104,8 @@ def _can_be_continued(call: Call) -> bool:
         return type(call.body["prompt"]) is str
     # Upstreams differ in what they make of a final assistant message that the client did not ask to have continued.
     return call.wants_prefill or call.body["messages"][-1]["role"] != "assistant"
+
+
+def _is_priced_in_file(candidate: Candidate) -> bool:
+    price = price_in_file(candidate.upstream, candidate.model)
+    return price is not None and not price.is_free

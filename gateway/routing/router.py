@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import attrgetter
 
 from gateway.config.schema import Config, Key, Rules
 from gateway.core.call import Call
 from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
 from gateway.routing.backend import Backend
-from gateway.routing.policy import Plan, plan
+from gateway.routing.policy import ROUTING_RULES, Plan, plan
 from gateway.routing.pools import Pools
 from gateway.routing.queue import Queue
 from gateway.upstreams.connections import Connections
@@ -17,7 +16,6 @@ from gateway.upstreams.slots import Slots
 
 _MAX_PLANS = 4096  # clients can invent model names
 _CLEANUP_SECONDS = 15
-_ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only")
 
 
 class Router:
@@ -57,7 +55,7 @@ class Router:
         if also:
             return plan(self.config, model, rules, also, guard)
         # Keys with the same rules share their plans, so a thousand keys cost no more than one.
-        cache_key = (model, guard, *map(_ROUTING_RULES, rules))
+        cache_key = (model, guard, *map(ROUTING_RULES, rules))
         found = self._plans.get(cache_key)
         if found is None:
             if len(self._plans) >= _MAX_PLANS:

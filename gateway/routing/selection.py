@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError, forget_frames
+from gateway.core.patterns import first_match
 from gateway.limits.meter import Meter
 from gateway.routing.assignment import Assignment
 from gateway.routing.backend import Member
@@ -120,13 +121,16 @@ class Selection:
     def _next_stage(self) -> list[Member]:
         """The usable members of the first pool, or lone upstream, that has any."""
         resting = []
-        for is_in_rank, stage in product(self._ranks, self._router.plan_for(self._call, self._key).stages):
+        stages = self._router.plan_for(self._call, self._key).stages
+        for is_in_rank, (place, stage) in product(self._ranks, enumerate(stages)):
             members = []
             for candidate in stage:
                 member = Member(candidate, self._router.backends[candidate.upstream.name])
                 if self._excluded and candidate.target in self._excluded:
                     continue
                 if (is_in_rank and not is_in_rank(member)) or not self._suits(member):
+                    continue
+                if self._spending.rules_out(member, place):
                     continue
                 is_resting = member.backend.health.is_resting(candidate.settings.name, self._client)
                 if is_resting and candidate.target not in self._tried and candidate.target != self._last_resort:
@@ -163,7 +167,7 @@ class Selection:
             except ApiError as error:
                 self._beyond_rules = self._beyond_rules or forget_frames(error)
                 return False
-        return not self._spending.rules_out(candidate)
+        return True
 
     async def _take_slot(self, members: list[Member]) -> Assignment | None:
         model = members[0].candidate.model
@@ -232,8 +236,9 @@ class Selection:
 
 
 def _is_private_or_named(candidate: Candidate) -> bool:
-    model, upstream, settings = candidate
-    return bool(upstream.private) or model in upstream.models or settings.price is not None
+    """A list price does not count: it says nothing of what the operator wants sent there."""
+    model, upstream, _ = candidate
+    return bool(upstream.private) or model in upstream.models or first_match(upstream.prices, model) is not None
 
 
 def _may_have_room(slots: Slots, model: str, full: tuple[Slots, ...]) -> bool:

@@ -1,31 +1,53 @@
-"""Holds one request's choice of upstreams to its budgets."""
+"""Holds one request's choice of upstreams to its budgets, which fail closed: what has no price is not free."""
+
+import math
 
 from gateway.audit.recorder import Recorder
-from gateway.config.schema import Price
+from gateway.core.billing import tier_named
 from gateway.core.call import Call
-from gateway.core.usage import Usage
+from gateway.core.errors import ApiError
 from gateway.limits.meter import BudgetRefusal, Meter
-from gateway.prices.cost import cost_of
+from gateway.prices.price_list import Tariff
 from gateway.routing.backend import Member
 from gateway.routing.model_settings import apply_settings
-from gateway.routing.policy import Candidate, Target, serves
+from gateway.routing.policy import Target
 
 
 class Spending:
-    __slots__ = ("_call", "_meter", "_recorder", "_reserved_for", "refusal")
+    __slots__ = ("_call", "_meter", "_private_after", "_recorder", "_refusal", "_reserved_for", "_unpriced")
 
     def __init__(self, call: Call, meter: Meter, recorder: Recorder) -> None:
-        self.refusal: BudgetRefusal | None = None
         self._call = call
         self._meter = meter
         self._recorder = recorder
         self._reserved_for: list[Target] = []
+        self._refusal: BudgetRefusal | None = None
+        self._unpriced: str | None = None  # the first model that was passed over for want of a price
+        self._private_after = math.inf  # the stage after which only private upstreams are left
 
-    def rules_out(self, candidate: Candidate) -> bool:
-        if self.refusal is None:
+    @property
+    def refusal(self) -> ApiError | None:
+        if self._refusal or self._unpriced is None:
+            return self._refusal
+        message = f"No price is known for the model '{self._unpriced}', so a budget cannot count it"
+        return ApiError(403, message, "price_unknown", param="model")
+
+    def rules_out(self, member: Member, stage: int) -> bool:
+        """`stage` is the member's place in the plan."""
+        is_private, refusal = member.candidate.upstream.private, self._refusal
+        if (is_private and not refusal) or not (self._call.operation.is_billed and self._meter.has_budget):
             return False
+        if stage > self._private_after and not is_private:
+            return True
+        unpriced = unpriced_model(self._call, member)
+        if unpriced is not None or (refusal and may_cost(self._call, member)):
+            self._unpriced = self._unpriced or unpriced
+            # Only a price in the file says that the operator has thought of where such a request goes instead.
+            if not all(tariff and tariff.own for tariff in _tariffs(self._call, member).values()):
+                self._private_after = min(self._private_after, stage)
+            return True
         # A budget that is only reserved will soon have room again. That is no reason to send a prompt outside.
-        return bool(self._prices_at(candidate)) or (self.refusal.is_passing and not candidate.upstream.private)
+        return bool(refusal and refusal.is_passing and not is_private)
 
     def covers(self, members: list[Member]) -> bool:
         return not (self._meter.has_deferred or self._lacks_reservation(members))
@@ -36,7 +58,7 @@ class Spending:
             try:
                 await self._reserve(members)
             except BudgetRefusal as refusal:
-                self.refusal = refusal
+                self._refusal = refusal
                 return False
             self._reserved_for = [candidate.target for candidate, _ in members]
         elif self._meter.has_deferred:
@@ -49,31 +71,49 @@ class Spending:
             try:
                 await self._reserve(members)
             except BudgetRefusal as refusal:
-                self.refusal = None if refusal.is_passing else refusal
+                self._refusal = None if refusal.is_passing else refusal
 
     def begin_attempt(self) -> None:
         """The reservation is this attempt's. Another attempt needs its own."""
         self._reserved_for = []
 
     def _lacks_reservation(self, members: list[Member]) -> bool:
-        return self._meter.has_budget and any(
-            candidate.target not in self._reserved_for and self._prices_at(candidate) for candidate, _ in members
+        return (
+            self._meter.has_budget
+            and self._call.operation.is_billed
+            and any(each.candidate.target not in self._reserved_for and may_cost(self._call, each) for each in members)
         )
 
     async def _reserve(self, members: list[Member]) -> None:
-        costs = [0.0]
-        for candidate, backend in members:
-            body, operation = apply_settings(self._call, candidate)[0], self._call.operation
-            context_length = backend.capability("context_length", candidate.settings)
-            usage = Usage(operation.likely_prompt_tokens(body), operation.likely_answer_tokens(body, context_length))
-            units = operation.count_units(body)
-            costs += (cost_of(usage, price, units) or 0 for price in self._prices_at(candidate))
-        await self._meter.reserve(billed=self._recorder.record.cost or 0, likely=max(costs))
+        costs, record, operation = [0.0], self._recorder.record, self._call.operation
+        for member in members:
+            body = apply_settings(self._call, member.candidate)[0]
+            context_length = member.backend.capability("context_length", member.candidate.settings)
+            likely = operation.count_units(body)
+            likely.prompt = operation.likely_prompt_tokens(body)
+            likely.completion = operation.likely_answer_tokens(body, context_length)
+            likely.tier = tier_named(body.get("service_tier"))
+            costs += (each.cost(likely, record.started_at) for each in _tariffs(self._call, member).values() if each)
+        await self._meter.reserve(billed=record.cost or 0, likely=max(costs))
 
-    def _prices_at(self, candidate: Candidate) -> list[Price]:
-        """Those above zero, of the model and of any that the request's `models` lets the upstream choose."""
-        if not self._call.operation.is_billed:
-            return []
-        others = (serves(candidate.upstream, name) for name in self._call.body.get("models") or ())
-        models = [model for model in (candidate.settings, *others) if not isinstance(model, str)]
-        return [model.price for model in models if model.price and model.is_priced]
+
+def unpriced_model(call: Call, member: Member) -> str | None:
+    """A model that the call could use there at a cost which nobody would learn."""
+    if member.backend.needs_prices:
+        return next((name for name, tariff in _tariffs(call, member).items() if tariff is None), None)
+    return None
+
+
+def may_cost(call: Call, member: Member) -> bool:
+    is_private = member.candidate.upstream.private
+    return any(not tariff.is_free if tariff else not is_private for tariff in _tariffs(call, member).values())
+
+
+def _tariffs(call: Call, member: Member) -> dict[str, Tariff | None]:
+    """Of the model, and of any other that the request lets the upstream use."""
+    names = [member.candidate.model, *(call.body.get("models") or ())]
+    if call.original:
+        for field in ("tools", "fallbacks"):  # an advisor is a tool
+            entries = value if type(value := call.original.body.get(field)) is list else ()
+            names += (each["model"] for each in entries if type(each) is dict and type(each.get("model")) is str)
+    return {name: member.backend.prices.tariff(name) for name in names}

@@ -1,5 +1,8 @@
 -- New columns of the existing tables, and the views and functions that handle them. Each is null in older rows.
 
+ALTER TABLE request ADD COLUMN cost_source text;
+ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
+
 CREATE OR REPLACE VIEW requests AS
 SELECT
     id, started_at, node, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream,
@@ -13,7 +16,7 @@ SELECT
     ) AS response_text,
     (SELECT whole_request(body) FROM body WHERE body.request = seq) AS request_json,
     (SELECT reply.json::json FROM reply WHERE reply.request = seq) AS response_json,
-    team, conversation_id, waited_for, content_missing
+    team, conversation_id, waited_for, content_missing, cost_source
 FROM request;
 
 CREATE OR REPLACE VIEW attempts AS
@@ -23,8 +26,10 @@ SELECT
     attempt.error || coalesce(
         (SELECT ': ' || text FROM error_detail AS detail WHERE detail.request = seq AND detail.attempt = number), ''
     ) AS error,
-    changes::json, resumed_at, attempt.cost
+    changes::json, resumed_at, attempt.cost, billed::json
 FROM attempt JOIN request ON request.seq = attempt.request;
+
+CREATE OR REPLACE VIEW events AS SELECT at, node, kind, detail::json FROM event WHERE kind NOT IN ('rules', 'totals');
 
 DROP FUNCTION write_batch;
 
@@ -124,7 +129,7 @@ BEGIN
                 prompt_tokens = sent.prompt_tokens, completion_tokens = sent.completion_tokens,
                 cached_tokens = sent.cached_tokens, usage_estimated = sent.usage_estimated, cost = sent.cost,
                 queue_ms = sent.queue_ms, first_token_ms = sent.first_token_ms, duration_ms = sent.duration_ms,
-                waited_for = sent.waited_for,
+                waited_for = sent.waited_for, cost_source = sent.cost_source,
                 corrected_in = CASE WHEN outcome IN ('running', sent.outcome) THEN corrected_in ELSE sent.ended_in END,
                 ended_in = CASE WHEN sent.outcome <> 'running' THEN coalesce(ended_in, sent.ended_in) END,
                 user_budgets = CASE sent.outcome WHEN 'running' THEN user_budgets END
@@ -138,13 +143,13 @@ BEGIN
             kept.seq, ordinality, upstream, upstream_model, private, started_at, upstream_request_id, duration_ms,
             status, outcome, error_code, error,
             CASE WHEN has_body OR strpos(changes, '.') = 0 THEN changes ELSE without_content(changes) END,
-            resumed_at, prompt_tokens, cost
+            resumed_at, prompt_tokens, cost, billed
         FROM jsonb_populate_recordset(NULL::attempt, item -> 'attempts') WITH ORDINALITY
         ON CONFLICT (request, number) DO UPDATE SET
             upstream_request_id = excluded.upstream_request_id, duration_ms = excluded.duration_ms,
             status = excluded.status, outcome = excluded.outcome, error_code = excluded.error_code,
             error = excluded.error, changes = excluded.changes, resumed_at = excluded.resumed_at,
-            prompt_tokens = excluded.prompt_tokens, cost = excluded.cost;
+            prompt_tokens = excluded.prompt_tokens, cost = excluded.cost, billed = excluded.billed;
         IF has_body AND item ? 'reply' THEN
             INSERT INTO reply VALUES (kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'))
             ON CONFLICT DO NOTHING;

@@ -11,7 +11,7 @@ from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.overview import overview
 from gateway.audit.reading.requests import InvalidCursor, request_content, request_detail, request_page
 from gateway.audit.reading.routing_history import Destination, routing_history
-from gateway.audit.reading.usage import totals
+from gateway.audit.reading.usage import report
 from gateway.audit.record import COLUMNS, AttemptRecord, Record, timestamp
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.spend import Spend, first_of_month, spend_of, spend_since
@@ -97,7 +97,9 @@ async def everything_read(log):
         "content": [
             await log.read(request_content, id, name) for id in ids for name in ("request_json", "response_json")
         ],
-        "totals": [await log.read(totals, Filters(), by) for by in ("key", "team", "user", "upstream", "hour")],
+        "totals": [
+            (await log.read(report, Filters(), [by])).groups for by in ("key", "team", "user", "upstream", "hour")
+        ],
         "overview": (sums, [bucket["requests"] for bucket in figures.buckets], figures.rankings),
         "routed": sorted(await log.read(routing_history), key=lambda group: group.latest_id),
         "keys": await log.read(key_activity),

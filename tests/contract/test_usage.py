@@ -2,10 +2,16 @@
 
 import pytest
 
+from gateway.audit.events import Event
 from gateway.audit.reading.filters import Filters
-from gateway.audit.reading.usage import totals
+from gateway.audit.reading.overview import overview
+from gateway.audit.reading.usage import report
 from gateway.audit.record import AttemptRecord, Finding
+from gateway.audit.upkeep import kept_totals
+from gateway.audit.upkeep.retention import prune
+from gateway.config.schema import Audit
 from tests.support.audit_log import record
+from tests.support.sealed_log import SealedLog
 from tests.support.stores import AnyLog
 
 
@@ -29,7 +35,7 @@ async def test_totals_by_several_things(log):
         ("2026-02", None, 8.0),
         ("2026-02", "red", 1.0),
     ]
-    rows = await log.read(totals, Filters(), "conversation", "month")
+    rows = (await log.read(report, Filters(), ["conversation", "month"])).groups
     assert [(row["conversation"], row["cost"]) for row in rows] == [(None, 8), ("blue", 0.5), ("red", 6), ("red", 1)]
     table = (await log.run("usage", "--by", "team", "--by", "key", "--conversation", "red")).stdout
     assert [line.split()[:3] for line in table.splitlines()] == [
@@ -50,3 +56,51 @@ async def test_filters_for_attempts_guards_and_what_is_missing(log):
     assert [row["id"] for row in await log.rows("logs", *filters)] == [wanted.id]
     (shown,) = await log.rows("show", wanted.id)
     assert [finding["detector"] for finding in shown["findings"]] == ["email"]
+
+
+async def test_totals_are_kept_across_batches_and_prunings(log, monkeypatch):
+    monkeypatch.setattr(kept_totals, "_ROWS_PER_EVENT", 5)
+    await log.write(*(record("Hi", days_ago=n % 9, model=f"m{n % 7}", cost=0.25) for n in range(1100)))
+    before = (await log.read(report, Filters(), ["day", "model"])).groups
+    for days in (1.5, 0.5):
+        await log.maintain(prune, Audit(keep_days=days), "test")
+        after = await log.read(report, Filters(), ["day", "model"])
+        assert (after.groups, after.whole_from) == (before, None)
+    assert after.deleted_requests == 1100 - len(log.query("SELECT 1 FROM requests")) > 900
+    assert (await log.read(overview, 7 * 86400, 86400)).whole_from
+    assert not (await log.read(overview, 3600, 60)).whole_from
+
+
+async def test_a_log_that_was_pruned_before_totals_were_kept_says_from_when_it_is_whole(log):
+    await log.write(events=[Event("2026-03-31 12:00:00.000000", "prune", {"requests": 9, "keep_days": 30})])
+    await log.add("Hi", days_ago=3)
+    await log.maintain(prune, Audit(keep_days=1), "test")
+    assert "whole only from 2026-03-01 12:00:00 UTC" in (await log.run("usage")).stdout
+    assert "whole" not in (await log.run("usage", "--since", "2026-03-02")).stdout
+
+
+async def test_the_seal_covers_kept_totals_and_a_copy_has_them(tmp_path, postgres_url):
+    log = await SealedLog(tmp_path / "gateway.db").open()
+    await log.add("Hi", days_ago=3, cost=1.25)
+    await log.seal()
+    await log.maintain(prune, Audit(keep_days=1), "test")
+    await log.close()
+    await log.intact()
+    assert (await log.command("copy-log", postgres_url))[0] == 0
+    assert [row["cost"] for row in await AnyLog(postgres_url).rows("usage")] == [1.25]
+    log.change("UPDATE event SET detail = replace(detail, '1.25', '0.25') WHERE kind = 'totals'")
+    assert "changed" in await log.problems()
+
+
+async def test_repricing_requests_from_before_their_counts_were_kept(log, tmp_path):
+    def old(upstream, model):
+        attempt = AttemptRecord(upstream, model, False, outcome="ok", prompt_tokens=10**6, cost=9.0)
+        counts = {"prompt_tokens": 10**6, "completion_tokens": 10**6, "cached_tokens": 500_000}
+        return record("Hi", model=model, upstream=upstream, attempts=[attempt], cost=9.0, **counts)
+
+    await log.write(old("cloud", "chat"), old("cloud", "whisper"), old("gone", "other"))
+    prices = "{chat: {input: 2, cached_input: 1, output: 3}, whisper: {per_minute: 1}}"
+    config = tmp_path / "config.yaml"
+    config.write_text(f"upstreams: [{{name: cloud, type: openai, url: 'http://127.0.0.1:1', prices: {prices}}}]")
+    rows = await log.rows("usage", "--reprice", "--config", str(config))
+    assert {row["model"]: row["cost"] for row in rows} == {"chat": 4.5, "whisper": 9, "other": 9}

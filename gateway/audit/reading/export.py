@@ -125,6 +125,7 @@ def _line(request: Json, attempts: list[Json], findings: list[Json], has_bodies:
     line = _typed({name: request[name] for name in (*COLUMNS, *(_CONTENT if has_bodies else ()))})
     line["attempts"] = list(map(_typed, attempts))
     for attempt in line["attempts"]:
+        attempt["billed"] = attempt["billed"] and loads(attempt["billed"])
         if changes := attempt["changes"]:
             attempt["changes"] = loads(changes if has_bodies else without_content(changes))
     return line | {"findings": findings}

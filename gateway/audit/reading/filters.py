@@ -28,7 +28,7 @@ PERIODS = {
     "day": "substr(CAST(started_at AS TEXT), 1, 10)",
     "hour": "substr(CAST(started_at AS TEXT), 1, 13) || ':00'",
 }
-GROUPS = NULLABLE | {"conversation": "conversation_id"} | PERIODS
+GROUPS = NULLABLE | {"upstream_model": "upstream_model", "conversation": "conversation_id"} | PERIODS
 _TESTS: dict[str, str | ByEngine] = {
     "key": "key_name = :key",
     "team": "team = :team",

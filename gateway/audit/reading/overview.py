@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.audit.reading.filters import GROUPS
-from gateway.audit.reading.usage import TOTALS
+from gateway.audit.reading.usage import TOTALS, deleted_through
 from gateway.audit.record import timestamp
 from gateway.core.jsonio import Json, loads
 from gateway.db.connection import Connection
@@ -21,7 +21,7 @@ from gateway.db.connection import Connection
 SAMPLE_ABOVE = 50_000
 _SAMPLE_SIZE = 10_000
 _RANKED_BY = ("key", "team", "model", "upstream")
-_SUMS = {name: TOTALS[name] for name in ("requests", "rejected", "failed")} | {
+_SUMS = {name: TOTALS[name] for name in ("requests", "rejected", "failed", "without_cost")} | {
     # An upstream can report any count, and SQLite's sum of integers fails where it overflows.
     "prompt_tokens": "coalesce(sum(CAST(prompt_tokens AS DOUBLE PRECISION)), 0)",
     "completion_tokens": "coalesce(sum(CAST(completion_tokens AS DOUBLE PRECISION)), 0)",
@@ -44,6 +44,7 @@ class Overview(NamedTuple):
     total: Json  # the same for the whole period
     rankings: dict[str, list[Json]]  # by key, team (if any), model and upstream: `name` and the sums, busiest first
     sample_size: int | None  # how many requests the percentiles rest on, where they are estimates
+    whole_from: str | None  # retention has deleted requests of the period, up to this time
 
 
 def overview(db: Connection, seconds: int, step: int, exact: bool = False) -> Overview:
@@ -58,6 +59,7 @@ def overview(db: Connection, seconds: int, step: int, exact: bool = False) -> Ov
     with db.snapshot():
         for bucket in buckets:
             _count(db.objects(_GROUPS, **bucket), bucket, sums_by_name)
+        deleted = deleted_through(db)
         total = period | _added(buckets)
         if db.engine == "postgres":
             for stretch in (*buckets, total):
@@ -68,7 +70,7 @@ def overview(db: Connection, seconds: int, step: int, exact: bool = False) -> Ov
     rankings = {by: _ranking(sums) for by, sums in sums_by_name.items()}
     if not any(row["name"] for row in rankings["team"]):
         del rankings["team"]
-    return Overview(buckets, total, rankings, len(sample) if sample else None)
+    return Overview(buckets, total, rankings, len(sample) if sample else None, deleted if deleted >= edges[0] else None)
 
 
 def _sample(db: Connection, period: Json) -> list[int]:

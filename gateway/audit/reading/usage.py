@@ -1,9 +1,19 @@
-"""Totals of requests, tokens and cost."""
+"""Totals of requests, tokens and cost, with those that retention kept of the requests that it deleted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from gateway.audit.reading.filters import FAILURES, GROUPS, PERIODS, Filters, condition
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, loads
 from gateway.db.connection import Connection
 
+# It used tokens at an upstream that someone may bill for. So it was neither refused nor free.
+_UNPRICED = """
+    cost IS NULL AND prompt_tokens IS NOT NULL AND EXISTS (
+        SELECT 1 FROM attempt WHERE attempt.request = seq AND attempt.upstream = request.upstream AND NOT private
+    )
+"""
 TOTALS = {
     "requests": "count(*)",
     "ok": "count(*) FILTER (WHERE outcome = 'ok')",
@@ -14,32 +24,108 @@ TOTALS = {
     "completion_tokens": "coalesce(sum(completion_tokens), 0)",
     "cached_tokens": "coalesce(sum(cached_tokens), 0)",
     "cost": "sum(cost)",
-    "without_cost": "count(*) - count(cost)",
+    "without_cost": f"count(*) FILTER (WHERE {_UNPRICED})",
 }
 SELECT_TOTALS = ", ".join(f"{sql} AS {name}" for name, sql in TOTALS.items())
+# Retention keeps TOTALS for each combination of these, in events of this kind. There the seal covers them.
+KEPT_BY = ("day", "key", "team", "model", "upstream", "upstream_model")
+KEPT_TOTALS = "totals"
+_NAME_FILTERS = ("key", "team", "model", "upstream")
+_MIDNIGHT = " 00:00:00.000000"
+_EARLIER_PRUNINGS = f"""
+    SELECT at, detail FROM event WHERE kind = 'prune'
+    AND NOT EXISTS (SELECT 1 FROM event AS kept WHERE kept.kind = '{KEPT_TOTALS}' AND kept.at <= event.at)
+"""
 
 
-def totals(db: Connection, filters: Filters, *by: str) -> list[Json]:
-    """TOTALS for each combination of values of `by`, which are among GROUPS, under those names.
+class Report(NamedTuple):
+    groups: list[Json]
+    whole_from: str | None  # requests that began before this time are missing from it
+    deleted_requests: int  # among those that it counts
 
-    Rows are in the order of their values, but the last of `by` goes costliest first unless it is a period.
-    """
+
+class Sums:
+    """TOTALS for each combination of values of `by`, which are among GROUPS."""
+
+    def __init__(self, by: Sequence[str]) -> None:
+        self.by = by
+        self.groups: dict[tuple[Any, ...], Json] = {}
+
+    def add(self, rows: Iterable[Json]) -> None:
+        for row in rows:
+            group = self.groups.setdefault(tuple(row[name] for name in self.by), dict.fromkeys(TOTALS))
+            for name in TOTALS:
+                if row[name] is not None:
+                    group[name] = (group[name] or 0) + row[name]
+
+    def rows(self) -> list[Json]:
+        """In the order of their values, but the last of `by` goes costliest first unless it is a period."""
+
+        def order(group: Json) -> list[object]:
+            *outer, last = ((group[name] is not None, group[name]) for name in self.by)
+            costliest = (group["cost"] is None, -(group["cost"] or 0), -group["requests"])
+            return [*outer, last] if self.by[-1] in PERIODS else [*outer, costliest, last]
+
+        rows = (dict(zip(self.by, names, strict=True)) | sums for names, sums in self.groups.items())
+        return sorted(map(with_rounded_cost, rows), key=order)
+
+
+def report(db: Connection, filters: Filters, by: Sequence[str], rows: Iterable[Json] | None = None) -> Report:
+    """`rows` take the place of the log's own figures for the requests that it still has."""
+    sums, deleted_requests = Sums(by), 0
+    with db.snapshot():
+        sums.add(grouped(db, by, *condition(db, filters)) if rows is None else rows)
+        gaps = list(_gaps_before_totals_were_kept(db))
+        can_use_kept = _can_use_kept(filters, by)
+        # An event is younger than its requests.
+        query = f"SELECT detail FROM event WHERE kind = '{KEPT_TOTALS}' {'AND at >= :since' if filters.since else ''}"
+        for (detail,) in db.rows(query, since=filters.since):
+            kept = loads(detail)
+            for row in (dict(zip(kept["columns"], values, strict=True)) for values in kept["rows"]):
+                first, last = row["day"] + _MIDNIGHT, min(kept["through"], row["day"] + " 23:59:59.999999")
+                since, until = filters.since or first, filters.until or "9999"
+                if last < since or until <= first or not _has_names(row, filters):
+                    continue
+                if can_use_kept and since <= first and last < until:
+                    sums.add([row | {"month": row["day"][:7]}])
+                    deleted_requests += row["requests"]
+                else:
+                    gaps.append(last)
+    return Report(
+        sums.rows(), max((gap for gap in gaps if gap >= (filters.since or "")), default=None), deleted_requests
+    )
+
+
+def deleted_through(db: Connection) -> str:
+    """The latest time from which retention has deleted a request. Empty if it never has."""
+    latest = db.rows(f"SELECT detail FROM event WHERE kind = '{KEPT_TOTALS}' ORDER BY at DESC LIMIT 1")
+    return max((*(loads(detail)["through"] for (detail,) in latest), *_gaps_before_totals_were_kept(db)), default="")
+
+
+def grouped(db: Connection, by: Sequence[str], where: str, values: Json) -> list[Json]:
     columns = ", ".join(f'{GROUPS[name]} AS "{name}"' for name in by)
     numbers = ", ".join(str(number) for number in range(1, len(by) + 1))
-    with db.snapshot():
-        where, values = condition(db, filters)
-        groups = db.objects(
-            f"SELECT {columns}, {SELECT_TOTALS} FROM request WHERE {where} GROUP BY {numbers}", **values
-        )
-
-    def order(group: Json) -> list[object]:
-        *outer, last = ((group[name] is not None, group[name]) for name in by)
-        costliest = (group["cost"] is None, -(group["cost"] or 0), -group["requests"])
-        return [*outer, last] if by[-1] in PERIODS else [*outer, costliest, last]
-
-    return sorted(map(with_rounded_cost, groups), key=order)
+    return db.objects(f"SELECT {columns}, {SELECT_TOTALS} FROM request WHERE {where} GROUP BY {numbers}", **values)
 
 
 def with_rounded_cost(totals: Json) -> Json:
     """The last digits of a sum depend on its order."""
     return totals | {"cost": totals["cost"] and round(totals["cost"], 12)}
+
+
+def _can_use_kept(filters: Filters, by: Sequence[str]) -> bool:
+    used = {name for name, value in filters._asdict().items() if value} - {"since", "until", "without"}
+    return {*by, *used, *filters.without} <= {*KEPT_BY, "month"}
+
+
+def _has_names(row: Json, filters: Filters) -> bool:
+    return all(getattr(filters, name) in (None, row[name]) for name in _NAME_FILTERS) and not any(
+        row.get(name) is not None for name in filters.without
+    )
+
+
+def _gaps_before_totals_were_kept(db: Connection) -> Iterator[str]:
+    for at, detail in db.rows(_EARLIER_PRUNINGS):
+        pruned = loads(detail)
+        if pruned.get("requests"):
+            yield str(datetime.fromisoformat(at) - timedelta(days=pruned.get("keep_days") or 0))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gateway.audit.record import timestamp
 from gateway.audit.seal.removals import trim
 from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.kept_totals import KeptTotals
 from gateway.audit.upkeep.tidying import NOTE_KEY_USE
 from gateway.config.schema import Audit
 from gateway.db.connection import Connection, batches
@@ -36,8 +37,10 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
             deleter.note_event("prune", counts | settings)
 
     if audit.keep_days is not None:
+        kept = KeptTotals(db, node, seal_key)
         for batch in deleter.batches_of_requests(db.numbers(_ENDED_BEFORE, cutoff=_cutoff(audit.keep_days))):
             with db.transaction():
+                kept.add(batch)
                 deleter.delete_content(batch, "deleted")
                 count("requests", _delete_requests(db, batch))
         if counts["requests"] and db.engine == "sqlite":

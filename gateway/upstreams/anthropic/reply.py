@@ -10,9 +10,9 @@ import msgspec
 from gateway.core.chunks import VerbatimEvent
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import UNREADABLE, Json, dumps
-from gateway.core.normalise import is_count
 from gateway.core.provider_state import ids_given_in
 from gateway.core.sse import encode_event
+from gateway.upstreams.anthropic.usage import is_free_refusal, usage_of
 from gateway.upstreams.exchange import Exchange
 
 _FINISH_REASONS = {
@@ -44,7 +44,8 @@ def whole_reply(message: Json) -> Json:
         said["tool_calls"] = [_tool_call(block, dumps(block["input"]).decode()) for block in calls]
         said["content"] = said["content"] or None
     choice = {"index": 0, "message": said, **_finish(message)}
-    return {"id": message.get("id"), "choices": [choice], "usage": usage_of(message.get("usage") or {})}
+    usage = usage_of(message.get("usage") or {}, any(map(is_free_refusal, (message, *blocks))))
+    return {"id": message.get("id"), "choices": [choice], "usage": usage}
 
 
 def provider_ids_in(message: Json) -> list[str]:
@@ -62,26 +63,12 @@ def refuse_discarded(stop: Json) -> None:
         raise UpstreamError(Fault.SERVER_ERROR, "ran out of time before its answer was finished")
 
 
-def usage_of(counts: Json) -> Json | None:
-    """Anthropic counts what it reads from its cache and writes to it apart from the rest of the prompt."""
-    if not (is_count(counts.get("input_tokens")) and is_count(counts.get("output_tokens"))):
-        return None
-    read, written = counts.get("cache_read_input_tokens") or 0, counts.get("cache_creation_input_tokens") or 0
-    usage = {
-        "prompt_tokens": counts["input_tokens"] + read + written,
-        "completion_tokens": counts["output_tokens"],
-        "prompt_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
-    }
-    if thinking := (counts.get("output_tokens_details") or {}).get("thinking_tokens"):
-        usage["completion_tokens_details"] = {"reasoning_tokens": thinking}
-    return usage
-
-
 class EventTranslator:
     """Turns a stream's events into chunks."""
 
     def __init__(self) -> None:
         self.counts: Json = {}  # the usage so far, in Anthropic's terms
+        self._is_refusal_free = False
         self._block: Json = {}
         self._pieces: list[str] = []  # of the open block's thinking or arguments
         self._calls = 0
@@ -92,6 +79,7 @@ class EventTranslator:
                 self._count(event["message"].get("usage"))
                 return {"id": event["message"].get("id")} | _chunk({"role": "assistant", "content": ""})
             case "content_block_start":
+                self._is_refusal_free |= is_free_refusal(event["content_block"])
                 return self._open(event["content_block"])
             case "content_block_delta":
                 return self._extend(event["delta"])
@@ -99,10 +87,11 @@ class EventTranslator:
                 return self._close()
             case "message_delta":
                 self._count(event.get("usage"))
+                self._is_refusal_free |= is_free_refusal(event["delta"])
                 finish = _finish(event["delta"]) if event["delta"].get("stop_reason") else {}
                 return {
                     "choices": [{"index": 0, "delta": {}, **finish}] if finish else [],
-                    "usage": usage_of(self.counts),
+                    "usage": usage_of(self.counts, self._is_refusal_free),
                 }
         return None
 

@@ -70,6 +70,7 @@ class Provider(NamedTuple):
     reads_signatures: bool = False
     overflows_silently: bool = False  # it may answer an overflow with an empty reply
     lists_models: bool = True  # whether its list has every name that it serves
+    reports_costs: bool = False  # in each reply's usage
     listed_prefix: str = ""  # what its list puts before each name
     loaded_models_path: str | None = None  # from the root: a list of loaded models, with their context lengths
 
@@ -167,6 +168,7 @@ PROVIDERS = {
         (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms"), RequireFormat()),
         Prefill(may_be_ignored=True),
         never_prefills=("openai/",),
+        reports_costs=True,
     ),
     "sglang": Provider(ProviderDefaults("http://localhost:30000/v1"), (FinalAssistantAsUser(),), Prefill((_CONTINUE,))),
     "vllm": Provider(
@@ -176,6 +178,7 @@ PROVIDERS = {
     "xai": Provider(
         ProviderDefaults("https://api.x.ai/v1", "XAI_API_KEY"),
         (_MAX_TOKENS, Reasoning("reasoning_content"), _SHORT_NAMES),
+        reports_costs=True,
     ),
 }
 
@@ -183,3 +186,7 @@ PROVIDERS = {
 def provider_of(type_name: str, url: str | None) -> Provider:
     provider = PROVIDERS.get(type_name, UNKNOWN)
     return UNKNOWN if type_name == GENERIC_TYPE and url not in (None, provider.defaults.url) else provider
+
+
+def reports_costs(type_name: str) -> bool:
+    return PROVIDERS.get(type_name, UNKNOWN).reports_costs

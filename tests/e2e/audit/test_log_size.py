@@ -7,7 +7,7 @@ from bench.log_size import measure
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import request_detail, request_page
 from gateway.audit.reading.times import parse_time
-from gateway.audit.reading.usage import totals
+from gateway.audit.reading.usage import report
 from gateway.db import connect
 from testbed.scripted import completion, reply
 from tests.support.audit_log import Log, record
@@ -37,7 +37,7 @@ async def test_a_conversation_of_200_turns_takes_under_4_mb(start_gateway, scrip
         lambda db, id: request_detail(db, id),
         lambda db, id: request_page(db, Filters(), 50),
         lambda db, id: request_page(db, Filters(key="app", since=parse_time("1d")), 50),
-        lambda db, id: totals(db, Filters(since=parse_time("1d")), "model"),
+        lambda db, id: report(db, Filters(since=parse_time("1d")), ["model"]).groups,
     ],
 )
 def test_the_work_does_not_grow_with_the_log(tmp_path, ask):

@@ -48,7 +48,7 @@ def test_check_warns_of_settings_without_effect(tmp_path):
     ]
 
 
-def test_check_warns_where_a_budget_can_be_escaped(tmp_path):
+def test_check_warns_of_models_that_a_budget_passes_over(tmp_path):
     price = {"input": 1}
     cloud = {"name": "cloud", "type": "openai", "url": "http://cloud.example", "allow": ["gpt-*", "o?", "old-*"]}
     cloud |= {"deny": "old-*", "prices": {"gpt-4*": price}, "models": {"paid": {"price": price}, "bare": "behind"}}
@@ -63,8 +63,9 @@ def test_check_warns_where_a_budget_can_be_escaped(tmp_path):
     keys = [{"name": name, "key": f"secret-{name}", "budget": {"day": 1}} | rule for name, rule in rules.items()]
     (tmp_path / "config.yaml").write_text(yaml.safe_dump({"upstreams": [cloud, own], "keys": keys}))
     assert run_command("check", cwd=tmp_path).stdout.splitlines()[1:] == [
-        "Warning: the budget of key 'any' does not limit what has no price at 'cloud': 'bare', 'gpt-*', 'o?'.",
-        "Warning: the budget of key 'mini' does not limit what has no price at 'cloud': 'gpt-*-mini'.",
+        f"Warning: under the budget of key '{key}', 'cloud' is passed over for what has no price there: {models}."
+        " Give each a `price`, or set `private: true` if the upstream is your own."
+        for key, models in (("any", "'bare', 'gpt-*', 'o?'"), ("mini", "'gpt-*-mini'"))
     ]
 
 
@@ -72,7 +73,7 @@ def test_help_lists_every_command():
     listed = re.findall(r"^  (\w+) ", run_command("--help").stdout.partition("Commands:")[2], re.MULTILINE)
     assert (
         " ".join(listed)
-        == "init check key serve route pull logs show usage export sql prune erase backup verify reseal"
+        == "init check key serve route prices pull logs show usage export sql migrate prune erase backup verify reseal"
     )
 
 

@@ -181,14 +181,15 @@ def test_show_has_names_links_and_function_calls(log):
 
 def test_usage_says_how_many_requests_had_no_cost(log):
     log.add("a", key_name="paid", cost=0.25, prompt_tokens=1000, completion_tokens=5)
-    log.add("b", key_name="paid", prompt_tokens=500, outcome="failed")
-    log.add("c", key_name="free", days_ago=2)
+    outside = [AttemptRecord("gpu", "llama", False, outcome="failed")]
+    log.add("b", key_name="paid", prompt_tokens=500, outcome="failed", attempts=outside)
+    log.add("c", key_name="free", prompt_tokens=0, days_ago=2)
     paid, free = log.rows("usage", "--by", "key")
     assert (paid["key"], paid["requests"], paid["failed"], paid["prompt_tokens"]) == ("paid", 2, 1, 1500)
     assert (paid["cost"], paid["without_cost"], free["cost"]) == (0.25, 1, None)
     assert [row["requests"] for row in log.rows("usage", "--by", "day")] == [1, 2]
     table = log.run("usage", "--by", "upstream").stdout
-    assert re.search(r"total +3 .* 1,500 .* 0.250000", table) and "No cost is known for 2 of 3 requests" in table
+    assert re.search(r"total +3 .* 1,500 .* 0.250000", table) and "No cost is known for 1 of 3 requests" in table
 
 
 @pytest.mark.parametrize("format", ["table", "csv", "jsonl"])

@@ -53,7 +53,7 @@ async def test_a_reserved_budget_moves_a_request_only_to_a_private_upstream(star
     paid, free = await scripted(default=after(gate)), await scripted()
     gateway = await start_gateway(
         paid.config("paid", private=True, models={"chat": PRICED, "other": PRICED}),
-        free.config("cloud", allow=["chat", "other"]),
+        free.config("cloud", allow=["chat", "other"], prices={"*": {}}),
         free.config("box", private=True, allow="other"),
         keys=keys("a", budget={"day": 0.5}),
     )

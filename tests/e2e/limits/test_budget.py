@@ -40,7 +40,7 @@ async def test_a_budget_holds_across_restarts_and_free_models_go_on(start_gatewa
     paid, free = await scripted(), await scripted()
     gateway = await start_gateway(
         paid.config("paid", models={"chat": PRICED, "either": PRICED}),
-        free.config("free", models={"either": {}, "zero": {"price": {"input": 0}}}),
+        free.config("free", private=True, models={"either": {}, "zero": {"price": {"input": 0}}}),
         keys=keys("a", "b", budget={period: 3}),
     )
     assert (await gateway.chat(secret("a"))).status == 200

@@ -123,11 +123,17 @@ async def test_the_commands_give_what_they_gave(unchanged, expected):
     for command, released in expected["commands"].items():
         # A cursor is opaque, `spent` depends on the date, and the release's two engines disagreed on `preview`.
         released = without(released, "cursor", "spent", "preview")
+        if command.startswith("usage"):  # it counted refused and free requests, and every other one has a price
+            released = [row | {"without_cost": 0} for row in released]
         rows = await unchanged.rows(*command.split())
         for row in (*rows, *released):  # the release gave findings in no fixed order
             row.get("findings", []).sort(key=lambda finding: finding["guard"])
         assert as_released(rows, released) == released, command
     assert "No change for" in await unchanged.output("check", "--against-log")
+
+
+async def test_repricing_at_the_same_prices_changes_nothing(unchanged):
+    assert await unchanged.rows("usage", "--reprice") == await unchanged.rows("usage")
 
 
 async def test_the_previews_on_which_both_engines_agreed_stay(unchanged, expected):
