@@ -114,8 +114,8 @@ class Parser:
     def _parse(self, sent: Json) -> Call:
         call = self._dialect.parse(sent, self._callable_models)
         check_call(call, self._gateway.config.limits, self._size * self._dialect.max_growth)
-        prefix = self._dialect.header_prefix
-        call.original = Original(self._recorder.record.endpoint, sent, self._headers_under(prefix) if prefix else {})
+        headers = self._headers_under(prefix) if (prefix := self._dialect.header_prefix) else {}
+        call.original = call.original or Original(self._recorder.record.endpoint, sent, headers)
         return call
 
     def _headers_under(self, prefix: str) -> dict[str, str]:

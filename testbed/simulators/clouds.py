@@ -23,6 +23,7 @@ VERTEX = "/v1/projects/lab/locations/global"
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=(\w+)/(\S+), SignedHeaders=(\S+), Signature=(\w+)")
 _VERTEX_CLAUDE = re.compile(f"{VERTEX}/publishers/anthropic/models/([^/]+):(rawPredict|streamRawPredict)")
 _CHAT_PATHS = ("/openai/v1/chat/completions", f"{VERTEX}/endpoints/openapi/chat/completions")
+_RESPONSES_PATHS = ("/openai/v1/responses", f"{VERTEX}/publishers/openai/v1/responses")
 _PASSWORD = "what-the-machine-was-given"  # for its source of credentials
 
 
@@ -38,9 +39,9 @@ def signature_of(secret, scope, method, raw_path, query, headers, body):
 
 
 class CloudSimulator:
-    """One cloud's front for Claude and for chat models, and the source of a machine's credentials there."""
+    """One cloud's front for Claude, chat and Responses, and the source of a machine's credentials there."""
 
-    def __init__(self, cloud, claude_url, chat_url):
+    def __init__(self, cloud, claude_url, chat_url, responses_url):
         self.cloud = cloud
         self.url = None
         self.lifetime = 3600  # of the tokens that it hands out
@@ -50,7 +51,7 @@ class CloudSimulator:
         self.may_give.set()
         self.times_asked = 0
         self.calls = []  # each one's path and token
-        self._claude_url, self._chat_url = claude_url, chat_url
+        self._claude_url, self._chat_url, self._responses_url = claude_url, chat_url, responses_url
         self._key = rsa.generate_private_key(65537, 2048) if cloud == "google" else None
 
     def app(self):
@@ -104,6 +105,8 @@ class CloudSimulator:
             return web.json_response(refusal, status=403 if self.cloud == "aws" else 401)
         if request.path in _CHAT_PATHS:
             return await _forward(self._chat_url + "/v1/chat/completions", json.loads(data), headers)
+        if request.path in _RESPONSES_PATHS:
+            return await _forward(self._responses_url + "/v1/responses", json.loads(data), headers)
         if request.path == "/anthropic/v1/messages" and self.cloud != "google":
             return await _forward(self._claude_url + "/v1/messages", json.loads(data), headers)
         if named := _VERTEX_CLAUDE.fullmatch(request.path):
@@ -132,6 +135,7 @@ class CloudSimulator:
 async def _forward(url, body, headers):
     """Each cloud has its own names for Claude's models."""
     model = re.search(r"claude-[\w-]+|$", body["model"])[0] or body["model"]
-    sent = {name: value for name, value in headers.items() if name.startswith("anthropic-")} | {"x-api-key": KEY}
+    sent = {name: value for name, value in headers.items() if name.startswith("anthropic-")}
+    sent["Authorization"] = f"Bearer {KEY}"
     async with aiohttp.request("POST", url, json=body | {"model": model}, headers=sent) as reply:
         return web.Response(body=await reply.read(), status=reply.status, content_type=reply.content_type)

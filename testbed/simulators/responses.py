@@ -50,6 +50,7 @@ class ResponsesSimulator:
     key: str = "sk-simulated"  # which is also the account
     text: str = ANSWER
     context: int = 1000
+    compacts: bool = True  # or else it ignores the trigger
     extra_items: list = field(default_factory=list)
     extra_fields: dict = field(default_factory=dict)  # of the response
     refusals: list = field(default_factory=list)
@@ -164,7 +165,7 @@ class ResponsesSimulator:
         } | self.extra_fields
 
     def _output(self, body, items):
-        if items[-1].get("type") == "compaction_trigger":
+        if self.compacts and items[-1].get("type") == "compaction_trigger":
             return [self._encrypted_item("compaction", "cmp")]
         output, reasoning = [], body.get("reasoning", {})
         if body["model"] != PLAIN and reasoning.get("effort") != "none":

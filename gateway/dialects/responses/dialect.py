@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from gateway.core.call import Call
+from gateway.core.call import Call, Original
 from gateway.core.call_ids import ClientCallIds
 from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import ApiError, invalid
@@ -287,7 +287,10 @@ class Compact(Responses):
         if not (given or body.get("previous_response_id")):
             raise invalid("input", "must not be empty")
         self._items = [{"role": "user", "content": given}] if type(given) is str else given
-        return super().parse(body | {"input": [*self._items, {"type": TRIGGER}], "stream": None}, callable_models)
+        triggered = body | {"input": [*self._items, {"type": TRIGGER}], "stream": False}
+        call = super().parse(triggered, callable_models)
+        call.original = Original("/v1/responses", triggered, {})  # which an upstream that can compact also takes
+        return call
 
     def reply(self, reply: Json) -> Json:
         response = super().reply(reply)

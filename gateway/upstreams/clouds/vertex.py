@@ -35,6 +35,7 @@ class _Chat(OpenAi):
 
 class Vertex(Adapter):
     kinds = Anthropic.kinds
+    own_routes = Anthropic.own_routes
     uses_templates = False
     provider_defaults = ProviderDefaults()
 
@@ -49,6 +50,9 @@ class Vertex(Adapter):
         yield from super().config_problems(config)
         if not (config.credentials or config.api_key or config.headers):
             yield (), "needs `credentials: google`"
+
+    def uses_own_routes(self, model: Model) -> bool:
+        return self._adapter_for(model) is self._claude
 
     def capabilities_of(self, model: Model) -> Capabilities:
         return self._adapter_for(model).capabilities_of(model)

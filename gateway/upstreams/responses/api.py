@@ -77,6 +77,9 @@ class ResponsesApi:
             raise unsupported("a request of this shape") from None
         exchange.needs_original = is_verbatim  # no other attempt could go on with the provider's items
         body = _repaired(body, self._remembered.get(exchange.model.name, {}) | exchange.repairs, exchange.dropped)
+        if _asks_for_compaction(body):  # a server may ignore that, which must be known before the client has anything
+            body = _without(body, "stream_options") | {"stream": False}
+            exchange.deadline.allow(exchange.timeouts.total)
         reader = EventReader(exchange, body, is_verbatim)
         async with await adapter.http.post(f"{adapter.prefix}/responses", body, exchange) as response:
             if not 200 <= response.status < 300:
@@ -102,6 +105,8 @@ class ResponsesApi:
         whole = parse_object(await read_body(response, exchange.max_bytes, start))
         if whole.get("error") or whole.get("status") not in (None, "completed", "incomplete"):
             raise self._reported(whole, sent)
+        if _asks_for_compaction(sent) and [item["type"] for item in whole["output"]].count("compaction") != 1:
+            raise UpstreamError(Fault.BAD_REPLY, "did not compact", repair=Repair(_TRANSLATED, False))
         reader.take_whole(whole)
 
     def _take(self, reader: EventReader, sent: Json, frames: list[bytes]) -> bool:
@@ -140,7 +145,13 @@ class ResponsesApi:
             error.is_verdict = True
         elif error.fault in (Fault.BAD_REQUEST, Fault.UNSUPPORTED, Fault.NOT_FOUND):
             _find_repair(error, sent)
+            if _asks_for_compaction(sent):  # few servers can, but any can write a summary
+                error.repair = error.repair or Repair(_TRANSLATED, False)
         return error
+
+
+def _asks_for_compaction(sent: Json) -> bool:
+    return type(sent.get("input")) is list and any(item.get("type") == "compaction_trigger" for item in sent["input"])
 
 
 def _find_repair(error: UpstreamError, sent: Json) -> None:

@@ -11,26 +11,31 @@ from gateway.server.configuration import parse_config
 from gateway.upstreams import clouds
 from testbed.harness import HELLO, run_command, until
 from testbed.scripted import ANSWER
-from testbed.simulators.anthropic import AnthropicSimulator
+from testbed.simulators.anthropic import KEY, AnthropicSimulator
 from testbed.simulators.clouds import VERTEX, CloudSimulator, signature_of
+from testbed.simulators.responses import REASONER, ResponsesSimulator
 
-CLAUDE = "Claude here."
+CLAUDE, NEWEST = "Claude here.", "Responses here."
 MESSAGE = {"model": "claude", "max_tokens": 64, "messages": HELLO}
 every_cloud = pytest.mark.parametrize("name", ["aws", "google", "azure"])
 
 
 def upstreams_at(name, url):
+    newest = {"newest": {"name": REASONER, "api": "responses"}}
     if name == "google":
         models = {
             "claude": "claude-haiku-4-5@20251001",
             "chat": "openai/gpt-oss-120b-maas",
             "gemini": "google/gemini-3",
         }
-        return [{"name": "vertex", "type": "vertex", "url": url + VERTEX, "models": models}]
+        return [
+            {"name": "vertex", "type": "vertex", "url": url + VERTEX, "models": models},
+            {"name": "openai", "type": "openai", "url": f"{url}{VERTEX}/publishers/openai/v1", "models": newest},
+        ]
     chat_type, claude = ("bedrock", "eu.anthropic.claude-haiku-4-5") if name == "aws" else ("azure", "claude-haiku-4-5")
     return [
         {"name": "claude", "type": "anthropic", "url": f"{url}/anthropic", "models": {"claude": claude}},
-        {"name": "chat", "type": chat_type, "url": f"{url}/openai/v1", "models": {"chat": "gpt"}},
+        {"name": "chat", "type": chat_type, "url": f"{url}/openai/v1", "models": {"chat": "gpt"} | newest},
     ]
 
 
@@ -41,7 +46,8 @@ async def chat_models(scripted):
 
 @pytest.fixture
 async def cloud(name, serve, chat_models):
-    cloud = CloudSimulator(name, await serve(AnthropicSimulator(text=CLAUDE).app()), chat_models.url)
+    claude, responses = AnthropicSimulator(text=CLAUDE), ResponsesSimulator(KEY, NEWEST)
+    cloud = CloudSimulator(name, await serve(claude.app()), chat_models.url, await serve(responses.app()))
     cloud.url = await serve(cloud.app())
     return cloud
 
@@ -68,7 +74,10 @@ async def test_one_token_serves_claude_and_chat_models(name, cloud, gateway):
     # Only Vertex's simulator counts tokens. Elsewhere the gateway estimates them, and goes on using the model.
     assert (await gateway.post("/v1/messages/count_tokens", MESSAGE)).json["input_tokens"] > 0
     assert (await gateway.attempts())[0]["outcome"] == ("ok" if name == "google" else "failed")
-    assert (await gateway.post("/v1/messages", MESSAGE)).json["content"][0]["text"] == CLAUDE
+    passed = (await gateway.post("/v1/messages", MESSAGE)).json
+    assert (passed["id"], passed["content"][0]["text"]) == ("msg_01Simulated", CLAUDE)  # not a translation
+    assert (await gateway.post("/v1/messages", MESSAGE | {"model": "chat"})).json["content"][0]["text"] == ANSWER
+    assert (await gateway.chat(model="newest")).text == NEWEST
     assert len(cloud.tokens) == 1
 
 

@@ -239,6 +239,23 @@ async def test_only_its_own_account_gets_a_compaction(respond, first, second, lo
     assert not second.requests and not local.requests
 
 
+async def test_the_compact_route_reaches_the_providers_own_compaction(gateway, first):
+    history = HELLO
+    for _ in range(2):
+        history = (await gateway.post("/v1/responses/compact", {"model": "chat", "input": history})).json["output"]
+        assert [item["type"] for item in history] == ["message", "compaction"]
+        assert history[1]["encrypted_content"] == first.encrypt(history[1]["id"])
+
+
+@either_way
+@pytest.mark.parametrize("is_refused", [False, True])
+async def test_a_server_that_cannot_compact_is_asked_for_a_summary(respond, first, is_refused):
+    first.compacts = False
+    first.refusals += [Refusal("Input did not match any variant")] * is_refused
+    (item,) = (await respond(model="chat", input=[*HELLO, {"type": "compaction_trigger"}])).response["output"]
+    assert (item["type"], item["encrypted_content"].endswith(ANSWER), len(first.requests)) == ("compaction", True, 2)
+
+
 async def test_the_gateways_own_summary_is_sent_as_text(respond, first):
     first.refusals.append(DOWN)
     (summary,) = (await respond(model="backed", input=[*HELLO, {"type": "compaction_trigger"}])).response["output"]
