@@ -7,13 +7,13 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps
 from gateway.limits.batching_meter import BatchingMeter
 from gateway.limits.ledger import Charge
-from gateway.limits.meter import BudgetRefusal, Meter
+from gateway.limits.meter import Meter
 from gateway.pipeline.parser import Parser, parser_for
 from gateway.pipeline.request import Request
 from gateway.routing.backend import Member
 from gateway.routing.policy import Plan
 from gateway.routing.relay import relay
-from gateway.routing.spending import may_cost, unpriced_model
+from gateway.routing.spending import Spending
 from gateway.upstreams.exchange import Answer
 
 
@@ -88,14 +88,7 @@ async def _relay_or_estimate(request: Request, call: Call, plan: Plan) -> Answer
     router, meter, recorder = request.gateway.router, request.meter, request.recorder
     members = [Member(each, router.backends[each.upstream.name]) for each in plan.stages[0]]
     members = [each for each in members if call.kind in each.backend.adapter.kinds]
-    if meter.has_budget:  # where the request itself would not go, neither does its prompt
-        members = [each for each in members if unpriced_model(call, each) is None]
-        if any(may_cost(call, each) for each in members):
-            try:
-                await meter.reserve(billed=0, likely=0)
-            except BudgetRefusal:
-                members = [each for each in members if not may_cost(call, each)]
-    if able := [each.candidate for each in members]:
+    if able := [each.candidate for each in await Spending(call, meter, recorder).affordable(members)]:
         try:
             return await relay(call, meter, router, recorder, request.client, only=able)
         except ApiError as error:

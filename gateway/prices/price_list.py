@@ -1,5 +1,6 @@
 """Which price is in force for a model at an upstream, and what an attempt there costs."""
 
+import re
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from gateway.prices.catalogue import Listing
 
 _FIND = "gateway.prices.catalogue:find"  # named, so that only a file with a cloud upstream imports it
+_DECORATION = r"^.*anthropic[./]|[-@]\d{8}|-v\d+(:\d+)?$"  # a date, and what clouds add to a name
 _MAX_TARIFFS = 4096  # clients can invent names
 _DEARER_REGIONS = ("us",)  # as a reply names them
 
@@ -85,10 +87,8 @@ class PriceList:
         return Cost(amount, tariff.source, is_guess)
 
     def _is_same(self, name: str, reported: str) -> bool:
-        """A reply may name the model with its date."""
         sent = self._upstream.models[name].name if name in self._upstream.models else name
-        suffix = reported.lower().removeprefix(sent.lower())
-        return not suffix or (len(suffix) == len("-20260101") and suffix[1:].isdigit())
+        return re.sub(_DECORATION, "", sent.lower()) == re.sub(_DECORATION, "", reported.lower())
 
 
 def price_in_file(upstream: Upstream, name: str) -> Price | None:

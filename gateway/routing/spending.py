@@ -6,6 +6,7 @@ from gateway.audit.recorder import Recorder
 from gateway.core.billing import tier_named
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.core.provider_state import reach_of
 from gateway.limits.meter import BudgetRefusal, Meter
 from gateway.prices.price_list import Tariff
 from gateway.routing.backend import Member
@@ -14,13 +15,23 @@ from gateway.routing.policy import Target
 
 
 class Spending:
-    __slots__ = ("_call", "_meter", "_private_after", "_recorder", "_refusal", "_reserved_for", "_unpriced")
+    __slots__ = (
+        "_call",
+        "_meter",
+        "_private_after",
+        "_recorder",
+        "_refusal",
+        "_reserved_for",
+        "_second_models",
+        "_unpriced",
+    )
 
     def __init__(self, call: Call, meter: Meter, recorder: Recorder) -> None:
         self._call = call
         self._meter = meter
         self._recorder = recorder
         self._reserved_for: list[Target] = []
+        self._second_models: list[str] | None = None
         self._refusal: BudgetRefusal | None = None
         self._unpriced: str | None = None  # the first model that was passed over for want of a price
         self._private_after = math.inf  # the stage after which only private upstreams are left
@@ -39,15 +50,26 @@ class Spending:
             return False
         if stage > self._private_after and not is_private:
             return True
-        unpriced = unpriced_model(self._call, member)
-        if unpriced is not None or (refusal and may_cost(self._call, member)):
+        unpriced = self._unpriced_at(member)
+        if unpriced is not None or (refusal and self._may_cost(member)):
             self._unpriced = self._unpriced or unpriced
             # Only a price in the file says that the operator has thought of where such a request goes instead.
-            if not all(tariff and tariff.own for tariff in _tariffs(self._call, member).values()):
+            if not all(tariff and tariff.own for tariff in self._tariffs(member).values()):
                 self._private_after = min(self._private_after, stage)
             return True
         # A budget that is only reserved will soon have room again. That is no reason to send a prompt outside.
         return bool(refusal and refusal.is_passing and not is_private)
+
+    async def affordable(self, members: list[Member]) -> list[Member]:
+        """For a call that is free, but whose prompt may go only where a billed call could."""
+        if self._meter.has_budget:
+            members = [each for each in members if self._unpriced_at(each) is None]
+            if any(map(self._may_cost, members)):
+                try:
+                    await self._meter.reserve(billed=0, likely=0)
+                except BudgetRefusal:
+                    return [each for each in members if not self._may_cost(each)]
+        return members
 
     def covers(self, members: list[Member]) -> bool:
         return not (self._meter.has_deferred or self._lacks_reservation(members))
@@ -81,7 +103,7 @@ class Spending:
         return (
             self._meter.has_budget
             and self._call.operation.is_billed
-            and any(each.candidate.target not in self._reserved_for and may_cost(self._call, each) for each in members)
+            and any(each.candidate.target not in self._reserved_for and self._may_cost(each) for each in members)
         )
 
     async def _reserve(self, members: list[Member]) -> None:
@@ -93,27 +115,24 @@ class Spending:
             likely.prompt = operation.likely_prompt_tokens(body)
             likely.completion = operation.likely_answer_tokens(body, context_length)
             likely.tier = tier_named(body.get("service_tier"))
-            costs += (each.cost(likely, record.started_at) for each in _tariffs(self._call, member).values() if each)
+            costs += (each.cost(likely, record.started_at) for each in self._tariffs(member).values() if each)
         await self._meter.reserve(billed=record.cost or 0, likely=max(costs))
 
+    def _unpriced_at(self, member: Member) -> str | None:
+        """A model that the call could use there at a cost which nobody would learn."""
+        if member.backend.needs_prices:
+            return next((name for name, tariff in self._tariffs(member).items() if tariff is None), None)
+        return None
 
-def unpriced_model(call: Call, member: Member) -> str | None:
-    """A model that the call could use there at a cost which nobody would learn."""
-    if member.backend.needs_prices:
-        return next((name for name, tariff in _tariffs(call, member).items() if tariff is None), None)
-    return None
+    def _may_cost(self, member: Member) -> bool:
+        is_private = member.candidate.upstream.private
+        return any(not tariff.is_free if tariff else not is_private for tariff in self._tariffs(member).values())
 
-
-def may_cost(call: Call, member: Member) -> bool:
-    is_private = member.candidate.upstream.private
-    return any(not tariff.is_free if tariff else not is_private for tariff in _tariffs(call, member).values())
-
-
-def _tariffs(call: Call, member: Member) -> dict[str, Tariff | None]:
-    """Of the model, and of any other that the request lets the upstream use."""
-    names = [member.candidate.model, *(call.body.get("models") or ())]
-    if call.original:
-        for field in ("tools", "fallbacks"):  # an advisor is a tool
-            entries = value if type(value := call.original.body.get(field)) is list else ()
-            names += (each["model"] for each in entries if type(each) is dict and type(each.get("model")) is str)
-    return {name: member.backend.prices.tariff(name) for name in names}
+    def _tariffs(self, member: Member) -> dict[str, Tariff | None]:
+        """Of the model, and of any other that the request lets the upstream use, such as an advisor."""
+        names, original = [member.candidate.model, *(self._call.body.get("models") or ())], self._call.original
+        if original and original.route in member.backend.adapter.own_routes:
+            if self._second_models is None:
+                self._second_models = [named.value for named in reach_of(original.body).models if named.value]
+            names += self._second_models
+        return {name: member.backend.prices.tariff(name) for name in names}

@@ -212,3 +212,15 @@ async def test_only_a_cloud_upstream_needs_the_catalogue(start_gateway, scripted
     await gateway.reload(gateway.config | {"upstreams": [upstream.config(catalogue="openai")]})
     assert "The catalogue of prices could not be read: ImportError: out of order" in gateway.log
     assert (await gateway.chat()).status == 200
+
+
+async def test_a_responses_upstream_is_charged_for_its_tier_cache_and_searches(start_gateway, scripted):
+    details = {"cached_tokens": 0, "cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_12h_tokens": 1000}}
+    usage = {"input_tokens": 1000, "output_tokens": 0, "input_tokens_details": details}
+    said = {"type": "message", "id": "m", "role": "assistant", "content": [{"type": "output_text", "text": "Hi"}]}
+    response = {"id": "r", "status": "completed", "output": [said], "usage": usage, "service_tier": "priority"}
+    upstream = await scripted(reply(response | {"tool_usage": {"web_search": {"num_requests": 3}}}))
+    gateway = await start_gateway(upstream.config(catalogue="openai", api="responses"))
+    row = await gateway.row((await gateway.chat(model="gpt-5.6-sol")).id)
+    (listed,) = await rows(gateway, "prices", "gpt-5.6-sol")
+    assert row["cost"] == pytest.approx(listed["other"]["tiers"]["priority"]["input"] * 2.5 / 1000 + 0.03)
