@@ -26,7 +26,7 @@ VIEWS = (ROOT / "docs/reference/views.md").read_text()
 QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", VIEWS, re.DOTALL))
 ANSWERS = {
     "What went to upstreams": [("cloud", "support", "chat", 1)],
-    "Spend per key": [("support", 0.25, 1), ("app", None, 20)],
+    "Spend per key": [("support", 0.25), ("app", None)],
     "The p95": [("gpu", 190.0)],
     "Failovers by cause": [("gpu", "timeout", "cloud", 1)],
     "Each upstream's failure rate": [("gpu", 22, 9.1), ("cloud", 2, 0.0)],
