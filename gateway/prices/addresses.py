@@ -9,7 +9,7 @@ REGION_FACTOR = 1.1  # what providers add for keeping a request within one regio
 
 # By the catalogue's name for each provider.
 _HOSTS = {
-    "anthropic": r"api\.anthropic\.com",
+    "anthropic": r"api\.anthropic\.com|aws-external-anthropic\.[\w-]+\.api\.aws|claude\.googleapis\.com",
     "aws": r"bedrock-runtime\.[\w-]+\.amazonaws\.com|bedrock-mantle\.[\w-]+\.api\.aws",
     "azure": r"[\w-]+\.(openai|services\.ai|cognitiveservices)\.azure\.com",
     "cerebras": r"api\.cerebras\.ai",

@@ -86,6 +86,8 @@ def find(provider: str, model: str) -> Listing | None:
     """None also for a model that is listed without rates."""
     load({provider})
     name = model.lower().removeprefix("models/")
+    if provider == "google":  # Vertex names the publisher, which the catalogue does only for the others
+        name = name.removeprefix("google/")
     for spelling in dict.fromkeys((name, _COMPACT_DATE.sub(r"-\1-\2-\3", name))):
         for names, listing in _loaded[provider]:
             if names.match(spelling):

@@ -228,6 +228,7 @@ def test_a_price_in_the_file_is_for_the_standard_tier_unless_the_file_sets_anoth
         ({"url": None, "type": "gemini"}, "google"),
         ({"url": None, "catalogue": False}, None),
         ({"url": "https://bedrock-mantle.eu-west-1.api.aws/anthropic", "type": "anthropic"}, "aws"),
+        ({"url": "https://aws-external-anthropic.us-west-2.api.aws", "type": "anthropic"}, "anthropic"),
         ({"url": "https://api.openai.com.example.com/v1"}, None),
         ({"type": "deepseek"}, None),
         ({"catalogue": "OpenAI"}, "openai"),
@@ -235,6 +236,12 @@ def test_a_price_in_the_file_is_for_the_standard_tier_unless_the_file_sets_anoth
 )
 def test_the_catalogue_is_that_of_the_provider_at_the_address(settings, provider):
     assert catalogue_of(upstream_with(**settings)) == provider
+
+
+def test_models_are_priced_under_vertexs_names():
+    vertex = {"type": "vertex", "credentials": "google", "url": "https://aiplatform.googleapis.com/v1/projects/p"}
+    assert cost("google/gemini-2.5-pro", Counts(1000), **vertex) == cost("gemini-2.5-pro", Counts(1000), **vertex) > 0
+    assert cost("claude-haiku-4-5@20251001", Counts(10**6), **vertex) == 1
 
 
 @pytest.mark.parametrize(("location", "factor"), [("global", 1), ("europe-west1", 1.1)])
