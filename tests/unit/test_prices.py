@@ -239,8 +239,8 @@ def test_the_catalogue_is_that_of_the_provider_at_the_address(settings, provider
 
 
 def test_models_are_priced_under_vertexs_names():
-    vertex = {"type": "vertex", "credentials": "google", "url": "https://aiplatform.googleapis.com/v1/projects/p"}
-    assert cost("google/gemini-2.5-pro", Counts(1000), **vertex) == cost("gemini-2.5-pro", Counts(1000), **vertex) > 0
+    vertex = {"type": "vertex", "url": "https://aiplatform.googleapis.com/v1/projects/p"}
+    assert cost("google/gemini-2.5-pro", Counts(1000), **vertex) == 0.00075
     assert cost("claude-haiku-4-5@20251001", Counts(10**6), **vertex) == 1
 
 
