@@ -1,5 +1,6 @@
 """The requests and faulty upstreams of testbed/chaos/single.py, on three gateways behind nginx that share a PostgreSQL.
-Gateways are killed and frozen, and PostgreSQL is killed; then a search for anything lost, leaked or overshot.
+Gateways are killed, frozen and cut off, an erasure stalls, and PostgreSQL is killed or replaced by a replica that is
+behind; then a search for anything lost unnoticed, leaked or overshot.
 
     python -m testbed.chaos.cluster                  # about two minutes
     python -m testbed.chaos.cluster --accidents 60
@@ -31,7 +32,8 @@ from testbed.chaos.single import (
     label_of,
     print_report,
 )
-from testbed.harness import GatewayProcess, free_port, serve_app
+from testbed.harness import COMMAND, GatewayProcess, free_port, serve_app, until
+from testbed.network import running_network
 from testbed.nginx import running_balancer
 from testbed.postgres import query, running_postgres
 from testbed.scripted import ScriptedUpstream, after
@@ -49,6 +51,10 @@ ROWS = """
         AS attempts
     FROM requests
 """
+# A request that is settled just after a promotion has lost its row.
+CHARGED_WITHOUT_A_ROW = """
+    SELECT coalesce(sum(cost), 0) AS cost FROM unrecorded_charge WHERE request_id NOT IN (SELECT id FROM request)
+"""
 HELD = """
     SELECT 'a hold on ' || name AS what FROM holding WHERE settled_for IS NULL
     UNION ALL SELECT 'a slot of ' || upstream FROM slot_share WHERE held + wanted > 0
@@ -61,11 +67,13 @@ class ClusterChaos(Chaos):
     def __init__(self, front, nodes, postgres, upstreams, seed):
         super().__init__(front, upstreams, seed)
         self.nodes, self.postgres, self.dice = nodes, postgres, random.Random(seed)
+        self.networks = {}  # between each node and the database
         self.recovers_until = 0
         self.slowest_burial = 0
         self.counts = Counter()
         self.tracebacks = []
         self.found["upstreams above their slots outside a recovery window"] = []
+        self.found["gateways that another's trouble stopped for too long"] = []
         self.found["dead gateways not cleared away in time"] = []
 
     def watch_slots(self, name):
@@ -117,6 +125,53 @@ class ClusterChaos(Chaos):
         await asyncio.to_thread(self.postgres.start)
         await self.recover(RECOVERY_SECONDS)
 
+    async def cut_off_node(self):
+        """Just before the last bytes of a request's final write."""
+        node = self.dice.choice(self.nodes)
+        (run,) = await self.sql("SELECT id FROM run WHERE node = $1", node.config["node"])
+        network, self.recovers_until = self.networks[node], math.inf
+        network.falls_silent_at = b'"outcome":"ok"'
+        await until(lambda: network.is_silent, 60)
+        await self.await_burial(run["id"])
+        await self.expect_health([other for other in self.nodes if other is not node])
+        network.recover()
+        await self.expect_health([node])
+        await self.recover(2)
+
+    async def stall_erasure(self):
+        """Within a statement, while it holds the log's lock."""
+        with running_network(self.postgres.port) as network:
+            network.falls_silent_at = b"DELETE FROM reply"
+            url = network.leading_to(self.postgres.url())
+            erasure = await asyncio.create_subprocess_exec(*COMMAND, "erase", "--user=ann", "--yes", "--database", url)
+            try:
+                await until(lambda: network.is_silent, 60)
+                await asyncio.sleep(4)  # by when the gateways have given up waiting for the lock
+                await self.expect_health(self.nodes, RECOVERY_SECONDS - 4)
+            finally:
+                erasure.kill()
+                await erasure.wait()
+
+    async def promote_replica(self):
+        self.round += 1
+        self.displaced_rounds.add(self.round)
+        await asyncio.sleep(2)  # so that the requests of the round before have ended
+        await asyncio.to_thread(self.postgres.make_replica)
+        await asyncio.sleep(1)
+        self.recovers_until = math.inf
+        await asyncio.to_thread(self.postgres.fail_over)
+        self.round += 1
+        await self.recover(RECOVERY_SECONDS)
+
+    async def expect_health(self, nodes, seconds=RECOVERY_SECONDS):
+        deadline = time.monotonic() + seconds
+        for node in nodes:
+            while (await node.get("/health")).status != 200:
+                if time.monotonic() > deadline:
+                    self.found["gateways that another's trouble stopped for too long"].append(node.config["node"])
+                    break
+                await asyncio.sleep(0.25)
+
     async def recover(self, seconds):
         self.recovers_until = time.monotonic() + seconds
         await asyncio.sleep(seconds)
@@ -138,9 +193,9 @@ class ClusterChaos(Chaos):
         clients = [asyncio.create_task(self.run_client(math.inf)) for _ in range(CLIENTS)]
         try:
             await asyncio.sleep(CALM_SECONDS)
-            for accident in itertools.islice(
-                itertools.cycle((self.kill_node, self.kill_postgres, self.freeze_node)), count
-            ):
+            accidents = self.kill_node, self.kill_postgres, self.freeze_node
+            accidents += self.cut_off_node, self.stall_erasure, self.promote_replica
+            for accident in itertools.islice(itertools.cycle(accidents), count):
                 await accident()
                 self.counts[accident.__name__.replace("_", " ")] += 1
                 await asyncio.sleep(CALM_SECONDS)
@@ -157,18 +212,31 @@ class ClusterChaos(Chaos):
     async def read_log(self):
         self.rows = {row["id"]: row | {"attempts": json.loads(row["attempts"])} for row in await self.sql(ROWS)}
 
+    async def unnoticed_losses(self):
+        """Whole answers whose ends a promotion lost, and that no event names."""
+        events = await self.sql("SELECT detail FROM events WHERE kind = 'commits_lost'")
+        named = {id for event in events for id in json.loads(event["detail"])["requests"]}
+        self.counts["requests that a promotion lost"] = len(named)
+        recorded = {id for id, row in self.rows.items() if row["outcome"] == "ok"}
+        return list({self.id_of[label] for label in self.whole} - recorded - named)
+
     async def budget_findings(self):
         """One gateway overshoots a budget by one request at most."""
         overshot, miscounted = [], []
         counted = {row["name"]: row["sum"] for row in await self.sql("SELECT name, sum(cost) FROM spend GROUP BY 1")}
+        (rowless,) = await self.sql(CHARGED_WITHOUT_A_ROW)
+        surplus = 0
         for name in self.keys:
             costs = [row["cost"] or 0 for row in self.rows.values() if row["key_name"] == name]
             spent, budget = math.fsum(costs), BUDGETS.get(name, math.inf)
             self.counts["budgets used up"] += spent >= budget
             if spent > budget + max(costs, default=0):
                 overshot.append((name, spent))
-            if not math.isclose(spent, counted.get(name, 0), abs_tol=1e-12):
+            surplus += (difference := counted.get(name, 0) - spent)
+            if not -1e-12 <= difference <= rowless["cost"] + 1e-12:
                 miscounted.append((name, spent, counted.get(name)))
+        if not math.isclose(surplus, rowless["cost"], abs_tol=1e-12):
+            miscounted.append(("all keys", surplus, rowless["cost"]))
         return {"budgets overshot by more than one request": overshot, "spend unlike the sum of its rows": miscounted}
 
 
@@ -184,10 +252,14 @@ async def run(folder, accidents, seed):
             upstream.default = chaos.watch_slots(name)
             runner, upstream.url = await serve_app(upstream.app())
             stack.push_async_callback(runner.cleanup)
-        config = config_for(upstreams, CLUSTER_SLOTS, CLUSTER_KEYS) | {"audit": {"database": postgres.url()}}
+        config = config_for(upstreams, CLUSTER_SLOTS, CLUSTER_KEYS)
         for name in ("node-1", "node-2", "node-3"):
             (folder / name).mkdir()
-            nodes.append(GatewayProcess(folder / name, config | {"node": name, "listen": f"127.0.0.1:{free_port()}"}))
+            network = stack.enter_context(running_network(postgres.port))
+            own = {"node": name, "listen": f"127.0.0.1:{free_port()}"}
+            own["audit"] = {"database": network.leading_to(postgres.url())}
+            nodes.append(GatewayProcess(folder / name, config | own))
+            chaos.networks[nodes[-1]] = network
             stack.push_async_callback(nodes[-1].close)
         await asyncio.gather(*(node.start() for node in nodes))
         front.url = await stack.enter_async_context(running_balancer(folder, [node.config["listen"] for node in nodes]))
@@ -197,6 +269,7 @@ async def run(folder, accidents, seed):
         await chaos.read_log()
         tracebacks = chaos.tracebacks + [each for node in nodes for each in node.log.split("Traceback")[1:]]
         findings = chaos.findings() | await chaos.budget_findings() | {"leaked": leaks, "tracebacks": tracebacks}
+        findings["lost without an event"] = await chaos.unnoticed_losses()
         findings["runs that prove nothing, since no answer was whole"] = [] if chaos.whole else [seed]
     figures = {"ms to clear away the slowest dead gateway": round(chaos.slowest_burial * 1000)}
     return {**chaos.counts, **figures, **chaos.traffic()}, findings
@@ -204,7 +277,7 @@ async def run(folder, accidents, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--accidents", type=int, default=6, help="in turn: kill a gateway, kill PostgreSQL, freeze one")
+    parser.add_argument("--accidents", type=int, default=6, help="the six kinds take turns")
     parser.add_argument("--seed", type=int, default=1)
     options = vars(parser.parse_args())
     if not shutil.which("nginx"):

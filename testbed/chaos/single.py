@@ -120,7 +120,7 @@ class Chaos:
         self.gateway, self.upstreams, self.seed = gateway, upstreams, seed
         self.sent = self.kills = 0
         self.private, self.whole, self.damaged, self.hung, self.internal = set(), set(), [], [], []
-        self.round, self.round_of = 0, {}
+        self.round, self.round_of, self.id_of = 0, {}, {}
         self.displaced_rounds, self.unwritable_rounds = set(), set()
         self.is_sending = self.must_refuse = False
         self.sent_during_outage = set()
@@ -169,6 +169,7 @@ class Chaos:
                 asyncio.timeout(dice.random() * 0.1 if leaves else 60),
                 self.gateway.open(path, body, f"sk-{key}", headers) as response,
             ):
+                self.id_of[label] = response.headers.get("x-request-id")
                 if cancels and "x-request-id" in response.headers:  # a balancer's own error has none
                     cancel = f"/v1/requests/{response.headers['x-request-id']}/cancel"
                     await self.gateway.post(cancel, None, f"sk-{key}", {"Connection": "close"})
