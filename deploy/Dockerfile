@@ -1,4 +1,4 @@
-# Untested: this file has never been built. From the repository's root:
+# From the repository's root:
 #   docker build -f deploy/Dockerfile -t gateway .
 FROM python:3.11-slim AS build
 WORKDIR /source

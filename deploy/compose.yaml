@@ -1,12 +1,15 @@
-# PostgreSQL, three gateways and nginx. Untested: this file has never been run. docs/guides/cluster.md says how to use it.
+# PostgreSQL, three gateways and nginx. docs/guides/cluster.md says how to use it, and how far it was checked.
 name: gateway
 
 x-gateway: &gateway
   build: {context: .., dockerfile: deploy/Dockerfile}
   restart: unless-stopped
   stop_grace_period: 60s  # timeouts.shutdown (30 s), and 30 s to cancel predictions and flush the log
+  env_file:  # secrets for the file's ${NAME} values, one NAME=value on each line
+    - {path: ../etc/env, required: false, format: raw}
   environment:
-    DATABASE_URL: postgresql://gateway:${POSTGRES_PASSWORD:?}@postgres/gateway
+    DATABASE_URL: postgresql://gateway@postgres/gateway
+    PGPASSWORD: ${POSTGRES_PASSWORD:?}  # apart from the URL, so that it may hold any character
   volumes:
     - ../etc:/etc/gateway:ro
   depends_on:
