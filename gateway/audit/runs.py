@@ -43,7 +43,11 @@ def close_dead_runs(db: Connection) -> Interrupted:
     """Mark what they left `running` as `interrupted`, and charge it what its attempts are known to cost."""
     interrupted, spend = 0, []
     if not isinstance(db, SqliteConnection):
-        while (count := db.value("SELECT end_a_dead_run()")) is not None:
+        while db.value("SELECT EXISTS (SELECT FROM run WHERE renewed_at < now() - lease_length())"):
+            with db.transaction():
+                count = db.value("SELECT end_a_dead_run()")
+            if count is None:  # it is spared, since the database was away
+                break
             interrupted += count
         return Interrupted(interrupted, [])
     for run, started_at in db.rows("SELECT id, started_at FROM run"):

@@ -42,6 +42,9 @@ class _Errands:
         self._turn = asyncio.Lock()
 
     async def value(self, query: str, *values: object) -> Any:
+        return await asyncio.shield(self._run(query, values))  # to cancel a statement would end the lease's connection
+
+    async def _run(self, query: str, values: tuple[object, ...]) -> Any:
         with store_errors():
             async with asyncio.timeout(_ERRAND_SECONDS), self._turn:
                 return await self._lease.call(query, *values)
