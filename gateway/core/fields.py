@@ -54,6 +54,8 @@ def with_field(holder: Json, path: Path, value: Any) -> Json:
 
 
 def _with_value(holder: Any, path: Path, value: Any) -> Any:
+    if not path:
+        return value
     step, inner = path[0], path[1:]
     if isinstance(step, int):
         return [*holder[:step], _with_value(holder[step], inner, value), *holder[step + 1 :]]

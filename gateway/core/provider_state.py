@@ -50,6 +50,8 @@ def reach_of(body: Json) -> Reach:
     reach = Reach([], [])
     if body.get("fallbacks") == "default":
         reach.models.append(Named(("fallbacks",), None))
+    if type(body.get("models")) is list:  # OpenRouter's fallbacks
+        reach.models.extend(Named(("models", place), str(name)) for place, name in enumerate(body["models"]))
     for path, holder in _objects(body):
         if not _ID_FIELDS.isdisjoint(holder):
             reach.state.extend(_ids_in(holder, path))
@@ -60,21 +62,27 @@ def reach_of(body: Json) -> Reach:
         if is_reference and type(holder.get("id")) is str:
             reach.state.append(Named((*path, "id"), holder["id"]))
         # An earlier turn can say which model wrote it, and that calls none.
-        if ("model" in holder or kind == "image_generation") and (path[0] not in _CONVERSATIONS or "tools" in path):
+        is_setting = path[0] not in _CONVERSATIONS or "tools" in path or kind == "configuration_update"
+        if is_setting and (holder.get("model") is not None or kind == "image_generation"):
             name = holder.get("model")
             reach.models.append(Named((*path, "model"), name if type(name) is str else None))
     return reach
 
 
 def _objects(body: Json) -> Iterator[tuple[Path, Json]]:
-    pending: list[tuple[Path, Any]] = [((), body)]
-    for path, value in pending:
-        is_object = type(value) is dict
-        if is_object:
-            yield path, value
-        for step, inner in value.items() if is_object else enumerate(value):
-            if type(inner) in (dict, list) and (step not in _FREE_FORM or (step == "input" and not path)):
-                pending.append(((*path, step), inner))
+    yield (), body
+    entered: list[tuple[Path, Iterator[tuple[Any, Any]]]] = [((), iter(body.items()))]
+    while entered:
+        outer, members = entered[-1]
+        for step, value in members:
+            if type(value) in (dict, list) and (step not in _FREE_FORM or (step == "input" and not outer)):
+                path = (*outer, step)
+                if type(value) is dict:
+                    yield path, value
+                entered.append((path, iter(value.items()) if type(value) is dict else enumerate(value)))
+                break
+        else:
+            entered.pop()
 
 
 def _ids_in(holder: Json, path: Path) -> Iterator[Named]:

@@ -13,15 +13,16 @@ from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
 from gateway.core.fields import with_field
 from gateway.core.jsonio import Json
-from gateway.core.provider_state import Named, ciphertext_of, identity_of, reach_of, without_foreign
+from gateway.core.provider_state import Named, Reach, ciphertext_of, identity_of, reach_of, without_foreign
 from gateway.db.connection import StoreError
 from gateway.routing.backend import Member
 from gateway.routing.policy import second_model
 from gateway.routing.router import Router
 
 _READ_SECONDS = 5
+_MAX_MODELS = 100
 # A request can do without these: they compare it with a stored one, choose who pays, or use the account's privileges.
-_OPTIONAL_STATE = ("diagnostics", "prompt_cache_options")
+_OPTIONAL_STATE = (("diagnostics", "previous_message_id"), ("prompt_cache_options", "comparison_response_id"))
 _ACCOUNT_FIELDS = ("billing_policy", "access_programs", "storage_routing")
 _ACCOUNT_HEADERS = ("anthropic-workspace-id", "anthropic-user-profile-id")
 
@@ -42,10 +43,14 @@ class SharedAccount:
         assert original is not None
         return original.make_readable(original) if original.make_readable else original
 
+    @cached_property
+    def _reach(self) -> Reach:
+        return reach_of(self._original.body)
+
     async def look_up(self, record: Record) -> None:
         ids = {named.value for named in self._files}
         if any(map(self._may_pass_through, self._members())):
-            ids.update(named.value for named in reach_of(self._original.body).state)
+            ids.update(named.value for named in self._reach.state)
             ids.update(map(identity_of, _items_of(self._original)))
         if not (wanted := list(filter(None, ids))):
             return
@@ -100,12 +105,14 @@ class SharedAccount:
             if item.get("type") != "reasoning" and ciphertext_of(item) and is_foreign(item):
                 raise _unsupported("Only the account that encrypted an item of 'input' can read it", "input")
         dropped = list(original.dropped)
-        body = original.body | {"input": without_foreign(items, is_foreign, dropped)}
-        return original._replace(body=body, dropped=dropped)
+        kept = without_foreign(items, is_foreign, dropped)
+        return original if kept == items else original._replace(body=original.body | {"input": kept}, dropped=dropped)
 
     def _within_rules(self, original: Original, upstream: Upstream) -> Original:
         body, headers, dropped = original.body, original.headers, list(original.dropped)
-        reach = reach_of(body)
+        reach = self._reach if body is self._original.body else reach_of(body)
+        if len(reach.models) > _MAX_MODELS:
+            raise ApiError(400, f"The request names more than {_MAX_MODELS} models")
         for named in reach.models:
             if (name := second_model(self._router.rules_of(self._key), upstream, named.value)) is None:
                 which = "the model in" if named.value else "every model that the provider may pick for"
@@ -115,9 +122,9 @@ class SharedAccount:
                 body = with_field(body, named.path, name)
         if not upstream.shared_state:
             for named in reach.state:
-                if named.path[0] not in _OPTIONAL_STATE:
+                if named.path not in _OPTIONAL_STATE:
                     self._require_own(named, upstream)
-                elif not self._was_given(named, upstream):
+                elif not self._was_given(named, upstream) and named.field not in dropped:
                     body = with_field(body, named.path, None)
                     dropped.append(named.field)
             dropped += (name for name in _ACCOUNT_FIELDS if body.get(name) is not None)

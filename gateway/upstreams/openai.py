@@ -115,7 +115,7 @@ class OpenAi(Adapter):
             await self.pass_through(exchange, self.prefix + exchange.call.operation.path)
             return
         if self._goes_to_responses(exchange):
-            await self._responses.answer(exchange)
+            await self._answer_by_responses(exchange)
             return
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
@@ -141,6 +141,14 @@ class OpenAi(Adapter):
             response.release()
         if exchange.repairs:
             self.repairs.remember(exchange)
+
+    async def _answer_by_responses(self, exchange: Exchange) -> None:
+        try:
+            await self._responses.answer(exchange)
+        except UpstreamError as error:
+            if error.fault is Fault.NOT_FOUND:  # a proxy can pass the refusal on, and lack the route
+                self._moved.discard(exchange.model.name)
+            raise
 
     def _goes_to_responses(self, exchange: Exchange) -> bool:
         if exchange.call.untranslatable:  # routing has found that it can pass through

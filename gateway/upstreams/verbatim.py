@@ -20,7 +20,8 @@ def with_settings(
     """
     sent, model = original.body, exchange.model
     exchange.dropped[:] = original.dropped  # the others were the losses of a translation that is not used
-    body = sent | {"model": model.name}
+    body = {name: value for name, value in sent.items() if name != "model"}
+    body["model"] = model.name  # last, because servers written in Go would otherwise obey a later "Model"
     for name, value in in_own_terms(model.defaults).items():
         if _value_at(sent, name) is None:
             body = with_field(body, tuple(name.split(".")), value)

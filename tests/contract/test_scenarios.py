@@ -198,13 +198,13 @@ async def test_context_overflow(ask):
 @either_way
 async def test_a_responses_client_passes_through(client, model, stream):
     async def create(**fields):
-        asked = {"model": model, "temperature": 0, "max_output_tokens": 16} | fields
+        asked = {"model": model, "temperature": 0, "max_output_tokens": 200} | fields
         if not stream:
             return await client.responses.create(**asked)
         async with client.responses.stream(**asked) as events:
             return await events.get_final_response()
 
-    first = await create(input="Hi")
+    first = await create(input=QUESTION)
     assert "Paris" in (await create(input=QUESTION, previous_response_id=first.id)).output_text
 
 

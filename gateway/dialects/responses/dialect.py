@@ -234,7 +234,7 @@ class Responses(BlockDialect):
         else:
             response = self._response("completed") | {"completed_at": int(time.time())}
         native = reply.get("native_response") or {}  # the rest of one that has passed through
-        return response | native | {"usage": _usage(reply["usage"]) | native.get("usage", {})}
+        return response | native | {"usage": _usage(reply["usage"]) | (native.get("usage") or {})}
 
     def _kind(self, block: Block) -> str:
         if block.kind == "tool" and (tool := self._tool(block)).type != "function":

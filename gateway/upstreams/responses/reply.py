@@ -152,7 +152,8 @@ class EventReader:
         if place is not None:
             self._loose_events.pop(place, None)
         if self._is_verbatim:
-            self._exchange.provider_ids += filter(None, (item.get("id"), identity_of(item), *ids_given_in(item)))
+            ids = (item.get("id"), identity_of(item), *ids_given_in(item))
+            self._exchange.provider_ids += [expect_text(id) for id in ids if id is not None]
         if self._stops.matched is not None:
             return
         if item["type"] in _CALLS:

@@ -1,4 +1,4 @@
-"""The real Claude Code and Codex, set up as docs/guides/clients.md says, on upstreams that have only chat."""
+"""The real Claude Code and Codex, set up as docs/guides/clients.md says."""
 
 import json
 from itertools import pairwise
@@ -8,6 +8,7 @@ import pytest
 
 from gateway.dialects.responses.compaction import INSTRUCTION
 from testbed.scripted import ANSWER
+from testbed.simulators.responses import REASONER, ResponsesSimulator
 from tests.support.clients import KEY, claude_code, codex
 from tests.support.dialect_checks import call, streamed
 
@@ -97,3 +98,19 @@ async def test_codex_that_takes_the_gateway_for_openai(start_gateway, scripted, 
     assert offered == [False, True]
     assert "tool" not in [message["role"] for message in going_on["messages"]]
     assert going_on["messages"][-1]["content"].endswith("I found the tools.")
+
+
+async def test_codex_on_a_responses_upstream(start_gateway, serve, tmp_path):
+    account = ResponsesSimulator(context=10**6)
+    url = await serve(account.app())
+    upstream = {
+        "name": "gpt",
+        "type": "openai",
+        "url": f"{url}/v1",
+        "api_key": account.key,
+        "models": {"chat": REASONER},
+    }
+    agent = codex(await start_gateway(upstream, keys=[{"name": "team", "key": KEY}]), tmp_path)
+    assert await agent.run("Name a city") == account.text
+    reasoning, asked, result = account.requests[-1].body["input"][-3:]
+    assert reasoning["encrypted_content"] and asked["call_id"] == result["call_id"]

@@ -244,6 +244,11 @@ async def test_an_allowed_second_model_gets_the_upstreams_name(messages, claude)
     assert claude.requests[0].body["fallbacks"] == [{"model": "claude-other", "max_tokens": 5}]
 
 
+async def test_a_models_name_in_other_letters_does_not_come_last(messages, claude):
+    await messages(Model="claude-secret")
+    assert [name for name in claude.requests[0].body if name.lower() == "model"] == ["Model", "model"]
+
+
 async def test_the_provider_picks_a_model_only_where_all_are_allowed(tmp_path, claude):
     upstream = {"name": "claude", "type": "anthropic", "url": claude.url, "api_key": "sk-ant"}
     entries = keys("ann") + keys("denied", deny="x") + keys("few", allow="claude*")
@@ -267,6 +272,8 @@ async def test_the_provider_picks_a_model_only_where_all_are_allowed(tmp_path, c
             ]
         },
         {"moderation": {"model": "gpt-image-2"}},
+        {"models": ["gpt", "gpt-image-2"]},
+        {"input": [*HELLO, {"type": "configuration_update", "model": "gpt-image-2"}]},
     ],
 )
 async def test_a_second_model_at_openai_obeys_them_too(respond, gpt, field):

@@ -46,10 +46,16 @@ async def running(tmp_path_factory):
         }
         account = {"type": "openai", "url": first_url, "api_key": first.key}
         models = {"chat": REASONER, "plain": PLAIN, "managed": managed, "twice": REASONER, "backed": REASONER}
-        price = {"input": 1, "output": 2}
+        price = {"input": 1, "output": 2, "per_web_search": 0.01}
         unsettled = {name: name for name in (REASONER, PRO, OLD_PRO, CODEX, PLAIN)}
         upstreams = [
-            {"name": "first", "api": "responses", "models": models, "allow": "gpt-image-*", "prices": {"*": price}}
+            {
+                "name": "first",
+                "api": "responses",
+                "models": models,
+                "allow": "gpt-image-*",
+                "prices": {"*": price, "gpt-image-*": {"output": 1000}},
+            }
             | account,
             {"name": "second", "type": "openai", "url": second_url, "api_key": second.key}
             | {"models": {"twice": {"name": REASONER, "api": "responses"}}},
@@ -140,10 +146,19 @@ async def test_items_pass_through_whole_and_are_recorded(gateway, first, stream)
     assert [item["id"] for item in logged["output_items"]] == [item.id for item in answer.output]
     assert SEARCH in logged["output_items"] and (logged["content"], logged["reasoning_content"]) == (ANSWER, THOUGHT)
     assert (row["prompt_tokens"], row["cached_tokens"]) == (answer.usage.input_tokens, 2)
-    assert row["cost"] == pytest.approx((answer.usage.input_tokens + 2 * answer.usage.output_tokens) / 1e6)
-    assert json.loads(row["response_json"])["tool_usage"] == {"web_search": {"num_requests": 1}}
+    assert row["cost"] == pytest.approx((answer.usage.input_tokens + 2 * answer.usage.output_tokens) / 1e6 + 0.01)
     assert [attempt["changes"] for attempt in await gateway.attempts()] == ["[]"]
     assert "Seine" in (await gateway.command("show", row["id"])).stdout
+
+
+@either_way
+async def test_hosted_tools_and_the_tier_are_billed(gateway, respond, first):
+    drawing = {"input_tokens": 0, "output_tokens": 100}
+    first.extra_fields = {"tool_usage": {"web_search": {"num_requests": 3}, "image_gen": drawing}}
+    reply = await respond(tools=[{"type": "image_generation", "model": "gpt-image-1"}], service_tier="flex")
+    row, usage = await gateway.row(reply.id), reply.response["usage"]
+    assert reply.response["service_tier"] == json.loads(row["response_json"])["service_tier"] == "flex"
+    assert row["cost"] == pytest.approx((usage["input_tokens"] + 2 * usage["output_tokens"]) / 1e6 + 0.03 + 0.1)
 
 
 async def test_a_stream_is_one_response_of_the_gateways(gateway):
@@ -345,6 +360,12 @@ async def test_a_refusal_moves_the_model_for_good(gateway, first, model):
     assert [seen.path for seen in first.requests] == ["/v1/chat/completions", "/v1/responses", "/v1/responses"]
     # What only chat can do still goes there.
     assert (await gateway.chat(model=model, logit_bias={"1": 5})).status == (200 if model == REASONER else 400)
+
+
+async def test_a_model_comes_back_where_the_route_is_missing(gateway, first):
+    first.refusals += [Refusal("Please use /v1/responses instead."), Refusal("Not Found", 404)]
+    assert [(await gateway.chat(model=PLAIN)).status for _ in range(2)] == [404, 200]
+    assert first.requests[-1].path == "/v1/chat/completions"
 
 
 async def test_other_models_stay_on_chat(gateway, first):
