@@ -122,17 +122,18 @@ def fill(database: Path, records: Iterator[Record]) -> str:
 
 @contextmanager
 def serving(folder: Path) -> Iterator[str]:
+    """Gives the link to its dashboard."""
     upstream = "{name: gpu-0, type: openai, url: 'http://127.0.0.1:%d/v1'}"
     with socket.socket() as unused, (folder / "process.log").open("w") as output:
         unused.bind(("127.0.0.1", 0))
         (folder / "config.yaml").write_text(f"listen: 127.0.0.1:0\nupstreams: [{upstream % unused.getsockname()[1]}]")
         with subprocess.Popen([*COMMAND, "serve"], cwd=folder, stdout=output, stderr=output) as process:
             try:
-                while not (found := re.search(r"http://[\d.:]+", log := (folder / "process.log").read_text())):
+                while "Listening on" not in (log := (folder / "process.log").read_text()):
                     if process.poll() is not None:
                         sys.exit(log)
                     time.sleep(0.05)
-                yield found[0]
+                yield subprocess.check_output([*COMMAND, "dashboard"], cwd=folder, text=True).strip()
             finally:
                 process.terminate()
 
@@ -146,8 +147,9 @@ def seconds(work: Callable[[], object], runs: int) -> str:
     return f"{statistics.median(times):.2f} s"
 
 
-def fetch(url: str) -> None:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+def fetch(link: str, page: str) -> None:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
+    with opener.open(link.replace("/ui", page)) as response:
         response.read()
 
 
@@ -185,8 +187,8 @@ def measure(count: int, runs: int, postgres: str | None = None) -> dict[str, str
             there = index(PostgresUrl(postgres), count)
             there |= times([line for line in COMMANDS if "--text" in line], ONCE + ERASURES, f" --database {postgres}")
             results |= {f"PostgreSQL: {title}": figure for title, figure in there.items()}
-        with serving(folder) as url:
-            results |= {f"{title}, over HTTP": seconds(partial(fetch, url + PAGES[title]), runs) for title in PAGES}
+        with serving(folder) as link:
+            results |= {f"{title}, over HTTP": seconds(partial(fetch, link, PAGES[title]), runs) for title in PAGES}
             results |= times(COMMANDS, [*ONCE, "check --against-log", *ERASURES])
         with connect(folder / "gateway.db") as db:
             results["`PRAGMA quick_check` afterwards"] = db.value("PRAGMA quick_check")

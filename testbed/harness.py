@@ -222,6 +222,16 @@ class GatewayProcess:
     async def get(self, path, key=None, headers=None):
         return await self.post(path, None, key, headers, "GET")
 
+    async def dashboard_link(self):
+        printed = await self.command("dashboard")
+        assert printed.returncode == 0, printed.stderr
+        return printed.stdout.strip()
+
+    async def open_dashboard(self):
+        """Without keys: follow the link, and keep its cookie for later requests."""
+        reply = await self.get((await self.dashboard_link()).removeprefix(self.url))
+        self._session.headers["Cookie"] = reply.headers["Set-Cookie"].partition(";")[0]
+
     async def chat(self, key=None, headers=None, **fields):
         return await self.post("/v1/chat/completions", {"model": "chat", "messages": HELLO} | fields, key, headers)
 

@@ -13,6 +13,7 @@ _COMMANDS = {
     "check": "setup:check",
     "key": "keys:key",
     "serve": "serve:serve",
+    "dashboard": "dashboard:dashboard",
     "route": "route:route",
     "prices": "prices:prices",
     "pull": "pull:pull",

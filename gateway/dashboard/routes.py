@@ -40,7 +40,8 @@ _MAX_FORM_BYTES = 64 * 1024
 class Dashboard(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
-        self._sessions = Sessions(gateway.access, gateway.keyring, gateway.peers.sign_ins if gateway.peers else None)
+        shared = gateway.peers.sign_ins if gateway.peers else None
+        self._sessions = Sessions(gateway.access, gateway.keyring, shared, gateway.log)
         gateway.before_keys_change.append(self._sessions.end_lapsed)
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
@@ -78,6 +79,11 @@ class Dashboard(Feature):
         if (name := "/".join(path)) in _STATIC:
             return web.Response(body=self._files[name], content_type=_STATIC[name], charset="utf-8")
         key = await self._sessions.admit(request)
+        if key is None and "token" in request.query:  # it moves to a cookie, out of the address bar
+            target = request.rel_url.without_query_params("token")
+            response = web.Response(status=303, headers={"Location": _valid(target.raw_path_qs)})
+            _set_cookie(request, response, request.query["token"])
+            return response
         frame |= {"node": gateway.node, "viewer": key.name if key else None}
         query = {name: _valid(value) for name, value in request.query.items() if value}
         match path:
@@ -144,16 +150,10 @@ class Dashboard(Feature):
     async def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
         """The form posts to the page that was asked for, so that a link to a request survives signing in."""
         response = web.Response(status=303, headers={"Location": "/ui"})
-        name = cookie_name(request)
         if "sign_out" in form:
-            response.del_cookie(name, path="/ui")
+            response.del_cookie(cookie_name(request), path="/ui")
         else:
-            cookie = await self._sessions.open(form.get("key", "").strip())
-            is_https = request.headers.get("Origin", "").startswith("https:")  # a proxy ends TLS, so ask the browser
-            # Lax, so that a link in a chat or a ticket opens its page. Such a link can only read.
-            response.set_cookie(
-                name, cookie, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Lax", secure=is_https
-            )
+            _set_cookie(request, response, await self._sessions.open(form.get("key", "").strip()))
             if (target := request.rel_url.raw_path_qs).isascii() and target.isprintable():
                 response.headers["Location"] = target
         await self._sessions.close(request)
@@ -175,6 +175,14 @@ class Dashboard(Feature):
             raise ApiError(504, f"The query was stopped after {_QUERY_SECONDS} s. Try a shorter period.") from None
         except StoreError as error:
             raise ApiError(503, f"The audit log cannot be read: {error}") from None
+
+
+def _set_cookie(request: web.Request, response: web.Response, value: str) -> None:
+    is_https = request.headers.get("Origin", "").startswith("https:")  # a proxy ends TLS, so ask the browser
+    # Lax, so that a link in a chat or a ticket opens its page. Such a link can only read.
+    response.set_cookie(
+        cookie_name(request), value, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Lax", secure=is_https
+    )
 
 
 def _html(body: bytes, status: int = 200) -> web.Response:

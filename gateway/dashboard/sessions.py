@@ -1,4 +1,4 @@
-"""Who may see the dashboard: an admin key, a browser that has shown one, or with no keys this machine alone."""
+"""Who may see the dashboard: an admin key, a browser that has shown one, or with no keys one that has a link."""
 
 import asyncio
 import hmac
@@ -10,10 +10,13 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from gateway.audit.dashboard_links import recent_links
+from gateway.audit.record import timestamp
 from gateway.cluster.interface import SignIns
 from gateway.config.schema import Key, is_loopback, key_digest
 from gateway.core.errors import ApiError
 from gateway.db.connection import StoreError
+from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
 from gateway.keys.principal import is_admin
 from gateway.pipeline.access import Access
@@ -27,10 +30,12 @@ _MAX_COOKIES = 8
 class Sessions:
     """A cookie is a random number, so it is no use as a key. Only this process knows it, unless it is `shared`."""
 
-    def __init__(self, access: Access, keyring: Keyring, shared: SignIns | None) -> None:
+    def __init__(self, access: Access, keyring: Keyring, shared: SignIns | None, log: Pool) -> None:
         self._access = access
         self._keyring = keyring
         self._shared = shared
+        self._log = log
+        self._links: dict[str, str] = {}  # as they were last read
         # Those opened or seen here, by the cookie's digest: the key's digest, and when it ends.
         self._open: dict[str, tuple[str, float]] = {}
         self._ended: set[str] = set()  # here, but not yet for the other gateways
@@ -39,12 +44,7 @@ class Sessions:
     async def admit(self, request: web.Request) -> Key | None:
         """The viewer's key, or None where there are no keys. Raises for anyone who may not look."""
         if not self._keyring.is_required:
-            if not _is_local(request):
-                raise ApiError(
-                    403,
-                    "Without keys, the dashboard opens only on the gateway's own machine, as localhost or 127.0.0.1."
-                    " To use it from elsewhere, add a key with the admin role.",
-                )
+            await self._require_link(request)
             return None
         if _shows_key(request):
             return _admin((await self._access.authenticate(request.headers)).key)
@@ -96,6 +96,24 @@ class Sessions:
     async def close(self, request: web.Request) -> None:
         """Another gateway's cookie is unknown here, and so goes on working there."""
         await self._forget([key_digest(cookie) for cookie in _cookies(request)])
+
+    async def _require_link(self, request: web.Request) -> None:
+        """Its token is in the address at first, and then in a cookie."""
+        if not _is_local(request):
+            raise ApiError(
+                403,
+                "Without keys, the dashboard opens only on the gateway's own machine, as localhost or 127.0.0.1."
+                " To use it from elsewhere, add a key with the admin role.",
+            )
+        tokens = [request.query["token"]] if "token" in request.query else _cookies(request)
+        digests = [key_digest(token) for token in tokens]
+        if digests and not self._has_link(digests):
+            self._links = await self._log.report(recent_links)
+        if not self._has_link(digests):
+            raise ApiError(403, "Run `gateway dashboard`, and open the link that it prints. A link lasts 12 hours.")
+
+    def _has_link(self, digests: list[str]) -> bool:
+        return any(self._links.get(digest, "") > timestamp() for digest in digests)
 
     async def _holder_of(self, cookie: str) -> Key | None:
         if self._shared:

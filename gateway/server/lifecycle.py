@@ -14,6 +14,7 @@ from aiohttp import web
 
 from gateway import __version__
 from gateway.audit.commit import open_committer
+from gateway.audit.dashboard_links import LINK_EVENT, new_link
 from gateway.audit.rules import rules_of
 from gateway.audit.upkeep.chores import run_chores
 from gateway.config.schema import Config
@@ -80,14 +81,16 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         chores = run_chores(gateway.log, lambda: gateway.config.audit, gateway.node, gateway.add_spend)
         tasks += map(asyncio.create_task, (chores, drop_stalled_clients(gateway, runner.server), reloader.run()))
         listening = await Listener(gateway, runner.server).listen()
+        host, port = listening.sockets[0].getsockname()[:2]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         start = {"version": __version__, "sha256": sha256, "interrupted": committer.interrupted_at_start}
-        gateway.writer.add_event("start", start)
+        gateway.writer.add_event("start", start | {"address": address})
         gateway.writer.add_event("rules", rules_of(config))
         _tune_memory()
         sys.setswitchinterval(_THREAD_TURN_SECONDS)
-        host, port = listening.sockets[0].getsockname()[:2]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)
+        if not gateway.keyring.is_required:
+            _offer_dashboard(gateway, address)
         await stop_signals.get()
         loop.add_signal_handler(signal.SIGHUP, lambda: None)
         if handover:
@@ -111,6 +114,16 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         process_log.flush()
     if unwritten:
         raise SystemExit(1)
+
+
+def _offer_dashboard(gateway: Gateway, address: str) -> None:
+    """Others may read a process log that is collected, so only a terminal gets the link."""
+    if sys.stderr.isatty():
+        link, detail = new_link(address)
+        gateway.writer.add_event(LINK_EVENT, detail)
+        log.info("The dashboard is at %s", link)
+    else:
+        log.info("`gateway dashboard` prints a link to the dashboard")
 
 
 async def _drain(gateway: Gateway, is_out_of_time: Callable[[], bool], handover: Handover | None) -> int:

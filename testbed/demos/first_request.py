@@ -139,7 +139,9 @@ def show_next_steps(config: Path, port: int | None) -> None:
         body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Name three colours."}]})
         click.secho("\nAsk your own question:", bold=True)
         click.echo(f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}")
-        click.echo(f"\nThe dashboard is at {url}/ui. Serving until Ctrl-C.")
+        click.secho("\nGet a link to the dashboard:", bold=True)
+        click.echo(f"  {shlex.join([os.path.relpath(GATEWAY), 'dashboard', '--config', os.path.relpath(config)])}")
+        click.echo("\nServing until Ctrl-C.")
 
 
 if __name__ == "__main__":

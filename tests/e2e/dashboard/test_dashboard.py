@@ -1,13 +1,20 @@
 """The dashboard over HTTP: who gets in, and what odd input and odd rows do to it."""
 
 import html
+import os
+import pty
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from http.cookies import SimpleCookie
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
+
+import pytest
 
 from gateway.config.schema import key_digest
-from testbed.harness import HELLO
+from testbed.harness import COMMAND, HELLO, free_port
 
 KEYS = [
     {"name": "ops", "key": "sk-ops", "roles": ["admin"]},
@@ -75,9 +82,51 @@ async def test_the_cookie_is_no_key_and_ends_with_the_key_or_its_role(start_gate
         assert await status_with(gateway, cookie.value) == 401
 
 
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+async def test_without_keys_it_takes_a_link_that_the_log_does_not_give_away(start_gateway, scripted, request, engine):
+    database = request.getfixturevalue("postgres_url") if engine == "postgres" else "gateway.db"
+    gateway = await start_gateway((await scripted()).config(), audit={"database": database, "seal_key": "s" * 32})
+    one = f"/ui/requests/{(await gateway.chat()).id}"
+    token = (await gateway.dashboard_link()).removeprefix(f"{gateway.url}/ui?token=")
+    for path in ("/ui", "/ui/live", one, f"{one}/request.json", "/ui?token=%ff", f"/ui?token={key_digest(token)}"):
+        reply = await gateway.get(path)
+        assert reply.status == 403 and b"gateway dashboard" in reply.body and b"Hello" not in reply.body
+    reply = await gateway.get(f"{one}?upto=1&token={token}")
+    assert (reply.status, reply.headers["Location"]) == (303, f"{one}?upto=1")
+    [cookie] = SimpleCookie(reply.headers["Set-Cookie"]).values()
+    assert (await status_with(gateway, cookie.value, one), await status_with(gateway, "guess")) == (200, 403)
+    events = (await gateway.command("sql", "SELECT detail FROM events")).stdout
+    assert key_digest(token) in events and token not in events and "token=" not in gateway.log
+    await gateway.stop()
+    assert "No gateway is running" in (await gateway.command("dashboard")).stderr
+    assert (await gateway.command("verify")).returncode == 0
+
+
+async def test_a_link_expires(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config())
+    path = (await gateway.dashboard_link()).removeprefix(gateway.url)
+    with closing(sqlite3.connect(gateway.database)) as log, log:
+        log.execute("UPDATE event SET detail = json_set(detail, '$.expires', at) WHERE kind = 'dashboard_link'")
+    assert (await gateway.get(path)).status == 403
+
+
+def test_serve_prints_a_link_to_a_terminal(tmp_path):
+    ours, theirs = pty.openpty()
+    arguments = ["serve", "--llamacpp", f"http://127.0.0.1:{free_port()}", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=theirs) as process, open(ours) as terminal:
+        os.close(theirs)
+        try:
+            link = next(line for line in terminal if "dashboard" in line).split()[-1]
+            with build_opener(ProxyHandler({}), HTTPCookieProcessor()).open(link) as page:
+                assert page.url == link.partition("?")[0]
+        finally:
+            process.terminate()
+
+
 async def test_without_keys_only_this_machine_gets_in(start_gateway, scripted):
     upstream = (await scripted()).config()
     gateway = await start_gateway(upstream)
+    await gateway.open_dashboard()
     welcome = [{}, {"Host": "localhost:4000"}, {"Host": "[::1]:4000"}, {"X-Forwarded-For": "127.0.0.1"}]
     refused = [
         *({"Host": host} for host in ("rebound.example", "localhost.example", "127.0.0.1.example", "[")),

@@ -85,6 +85,7 @@ async def test_markup_stays_text_and_no_url_in_a_prompt_is_loaded(start_gateway,
     assert row["outcome"] == "ok"
 
     await page.set_viewport_size({"width": 390, "height": 800})
+    await page.goto(await gateway.dashboard_link())
     lists = ("/requests", f"/requests?text={markup}", "/conversations")
     for path in ("", *lists, f"/conversation?id={row['id']}", f"/requests/{row['id']}"):
         await page.goto(f"{gateway.url}/ui{path}")
@@ -105,7 +106,7 @@ async def test_the_panel_follows_slots_the_queue_and_local_models_without_a_relo
     gateway = await start_gateway(
         local | {"models": {"small": {"model_id": "acme/small"}}}, upstream.config("gpu", max_concurrency=2)
     )
-    await page.goto(f"{gateway.url}/ui")
+    await page.goto(await gateway.dashboard_link())
     panel = page.locator("#upstreams")
     await expect(panel).to_contain_text("small unloaded")
     calls = asyncio.gather(gateway.chat(model="small"), *(gateway.chat() for _ in range(3)))
@@ -131,7 +132,7 @@ async def test_on_a_phone_everything_is_in_reach_and_a_refresh_disturbs_nothing(
         box = await locator.bounding_box()
         return box["x"] + box["width"] <= 390 and await locator.evaluate("e => e.scrollWidth <= e.clientWidth")
 
-    await phone.goto(f"{gateway.url}/ui?period=30d")
+    await phone.goto(f"{await gateway.dashboard_link()}&period=30d")
     await expect(phone.get_by_text("times in UTC")).to_be_visible()
     assert await is_unclipped(phone.get_by_role("cell", name=models[0]))
     await phone.get_by_role("link", name="gpu").first.focus()
@@ -153,6 +154,7 @@ async def test_on_a_phone_everything_is_in_reach_and_a_refresh_disturbs_nothing(
 async def test_a_mistaken_time_keeps_the_form(start_gateway, scripted, page):
     gateway = await start_gateway((await scripted()).config())
     await gateway.chat(user="ann")
+    await page.goto(await gateway.dashboard_link())
     await page.goto(f"{gateway.url}/ui/requests")
     user = page.get_by_role("combobox", name="User")
     assert await user.evaluate("input => input.list.options[0].value") == "ann"

@@ -26,6 +26,7 @@ async def test_the_panel_says_what_is_known(start_gateway, scripted):
         {"name": "local", "type": "tgi", "launch": never_starts, "models": {"small": {"model_id": "acme/small"}}},
         routing={"retries": 0},
     )
+    await gateway.open_dashboard()
     await gateway.chat()
     assert await health_of(gateway, "broken") == "no recent traffic"  # a refusal is the request's fault
     for model in ("chat", "chat", "small"):
@@ -52,6 +53,7 @@ async def test_a_dead_upstream_is_found_without_a_request_and_its_rest_ends(star
     runner, killed.url = await serve_app(killed.app())
     late = {"name": "late", "type": "openai", "url": f"http://127.0.0.1:{port}/v1", "allow": ["other"]}
     gateway = await start_gateway(killed.config("killed", allow=["chat"]), late, routing={"cooldown": 0.2})
+    await gateway.open_dashboard()
     await runner.cleanup()
     for _ in range(3):
         await gateway.chat(model="other")

@@ -45,6 +45,7 @@ async def test_every_number_leads_to_its_rows(log, start_gateway, scripted):
     )
     await log.close()
     gateway = await start_gateway((await scripted()).config(), audit={"database": str(log.location)})
+    await gateway.open_dashboard()
 
     page = await markup_of(gateway, "/ui")
     for series, total in (("requests", 61), ("errors", 3), ("rejected", 2)):
@@ -67,6 +68,7 @@ async def test_a_running_request_counts_at_its_upstream_and_an_empty_model_as_no
     upstream = await scripted(failure(500), after(FOREVER, reply(completion())))
     both = [upstream.config(name, pool="gpus") for name in ("one", "two")]
     gateway = await start_gateway(*both, audit={"database": str(log.location)})
+    await gateway.open_dashboard()
     nameless = await gateway.chat(model="")
     running = asyncio.create_task(gateway.chat())
     await until(lambda: len(upstream.requests) == 2)
@@ -93,6 +95,7 @@ async def test_a_request_reads_the_same_on_its_page_and_in_show(log, start_gatew
         audit={"database": str(log.location)},
         guards=[{"name": "projects", "pattern": r"PROJ-\d{4}", "action": "record"}],
     )
+    await gateway.open_dashboard()
 
     async def expect(answer, *phrases):
         page, shown = await text_of(gateway, f"/ui/requests/{answer.id}"), (await log.run("show", answer.id)).stdout
@@ -151,6 +154,7 @@ async def test_a_conversation_reads_from_top_to_bottom(log, start_gateway, scrip
         audit={"database": str(log.location)},
         routing={"retries": 0},
     )
+    await gateway.open_dashboard()
     named = {"x-conversation-id": "../a b/<c>?#"}
     history = []
     for turn in range(1, 28):
@@ -188,6 +192,7 @@ async def test_the_other_kinds_of_request(log, start_gateway, scripted):
     gateway = await start_gateway(
         upstream.config(models=models), llamacpp(upstream, models=models), audit={"database": str(log.location)}
     )
+    await gateway.open_dashboard()
 
     async def expect(path, body, answer, phrase):
         upstream.default = answer if callable(answer) else reply(answer)
@@ -230,6 +235,7 @@ async def test_a_search_shows_its_words_and_leads_to_them(log, start_gateway, sc
     )
     await log.close()
     gateway = await start_gateway((await scripted()).config(), audit={"database": str(log.location)})
+    await gateway.open_dashboard()
 
     page = await markup_of(gateway, "/ui/requests?text=STRASSE")
     rows = re.findall(r'class="row" href="([^"]*)".*?<b>(.*?)</b>.*?<mark>(.*?)</mark>', page, re.DOTALL)

@@ -236,6 +236,7 @@ async def test_a_pool_shares_one_queue_timeout(start_gateway):
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["cold", "loaded"])
 async def test_max_queue_the_metrics_and_the_dashboard_know_a_launched_models_line(start_gateway, is_loaded):
     gateway = await start_gateway(stand_in(a={}), limits={"max_queue": 2})
+    await gateway.open_dashboard()
     if is_loaded:
         await complete(gateway)
     (gateway.folder / "hold").touch()

@@ -87,6 +87,7 @@ async def test_a_secret_on_the_command_line_is_warned_of(start_gateway):
 
 async def test_a_load_outlasts_first_token_and_the_client_that_began_it(start_gateway):
     gateway = await start_gateway(upstream(), timeouts={"first_token": 1, "keepalive": 0.05})
+    await gateway.open_dashboard()
     (gateway.folder / "hold").touch()
     async with gateway.open_stream():
         (server,) = await until(lambda: servers_of(gateway))

@@ -106,6 +106,7 @@ async def test_gauges_show_slots_the_queue_and_health(start_gateway, scripted):
 
 async def test_an_unwritable_log_shows_in_the_metrics_and_on_the_dashboard(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config())
+    await gateway.open_dashboard()
     await gateway.row((await gateway.chat()).id)
     metric = await scrape(gateway)
     assert (metric("audit_writable"), metric("audit_failed_commits_total"), metric("audit_lag_seconds")) == (1, 0, 0)

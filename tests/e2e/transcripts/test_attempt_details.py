@@ -29,6 +29,7 @@ def test_show(tmp_path):
 
 async def test_the_request_page(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config())
+    await gateway.open_dashboard()
     with closing(Log(gateway.folder)) as log:
         log.write(request := resumed())
     page = (await gateway.get(f"/ui/requests/{request.id}")).body.decode()
