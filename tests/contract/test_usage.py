@@ -1,5 +1,7 @@
 """Totals by several things, and the filters that only the command spells, on both stores."""
 
+import asyncio
+
 import pytest
 
 from gateway.audit.events import Event
@@ -63,7 +65,7 @@ async def test_totals_are_kept_across_batches_and_prunings(log, monkeypatch):
     await log.write(*(record("Hi", days_ago=n % 9, model=f"m{n % 7}", cost=0.25) for n in range(1100)))
     before = (await log.read(report, Filters(), ["day", "model"])).groups
     for days in (1.5, 0.5):
-        await log.maintain(prune, Audit(keep_days=days), "test")
+        await asyncio.gather(*(log.maintain(prune, Audit(keep_days=days), node) for node in "ab"))
         after = await log.read(report, Filters(), ["day", "model"])
         assert (after.groups, after.whole_from) == (before, None)
     assert after.deleted_requests == 1100 - len(log.query("SELECT 1 FROM requests")) > 900
