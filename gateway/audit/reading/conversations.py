@@ -17,6 +17,10 @@ Conversation = Json
 _OF_LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")
 _MESSAGE_BYTES = 64 * 2**20  # in one stretch of a conversation, which a serving gateway may be reading
 _EARLIER_TURNS = 50  # enough to reach back over a subagent's work, to the turn that started it
+_TOTALS = f"""
+    SELECT conversation_id AS id, min(started_at) AS started_at, max(started_at) AS last_at, {SELECT_TOTALS}
+    FROM request NOT INDEXED WHERE seq IN :seqs GROUP BY 1
+"""
 _LATEST_OF_EACH = """
     SELECT seq, id, conversation_id FROM (
         SELECT seq, id, conversation_id FROM request NOT INDEXED
@@ -63,7 +67,8 @@ def conversation_page(db: Connection, filters: Filters, limit: int, before: str 
         where, values = condition(db, filters)
         query = _LATEST_OF_EACH.format(where=where, is_later=db.spell(_IS_LATER))
         found = db.rows(query, **values, before=LARGEST if last is None else last, limit=limit + 1)
-        listed = [_conversation(db, name) | {"request_id": id} for _, id, name in found[:limit]]
+        conversations = _conversations(db, [name for _, _, name in found[:limit]])
+    listed = [conversations[name] | {"request_id": id} for _, id, name in found[:limit]]
     return Page(listed, str(found[limit - 1][0]) if len(found) > limit else None)
 
 
@@ -85,7 +90,8 @@ def conversation_turns(db: Connection, conversation_id: str, first: int, limit: 
         ]
         sizes = piece_sizes(db, sorted(set().union(*histories.values())))
         messages = piece_texts(db, _affordable(sizes))
-        return Turns(_conversation(db, conversation_id), max(first, 1), read[earlier:], read[:earlier], messages)
+        (conversation,) = _conversations(db, [conversation_id]).values()
+        return Turns(conversation, max(first, 1), read[earlier:], read[:earlier], messages)
 
 
 def turn_number(db: Connection, request_id: str) -> int | None:
@@ -101,17 +107,23 @@ def _seqs(db: Connection, conversation_id: str) -> list[int]:
     return db.numbers(f"SELECT seq FROM request WHERE {where}", **values)
 
 
-def _conversation(db: Connection, conversation_id: str) -> Conversation:
-    seqs = _seqs(db, conversation_id)
-    span = "min(started_at) AS started_at, max(started_at) AS last_at"
-    (totals,) = db.objects(f"SELECT {span}, {SELECT_TOTALS} FROM request WHERE seq IN :seqs", seqs=seqs)
-    *early, latest = summaries(db, [*seqs[:2], seqs[-1]])
-    with_tools = {seq for seq, layout in layouts(db, seqs[:2]).items() if "tools" in layout.fields}
-    # Clients ask for a title before the answer, so the second request counts as first if only it is streamed or has
-    # tools.
-    _, first = max(zip(seqs, early, strict=False), key=lambda each: (each[1]["stream"], each[0] in with_tools))
-    of_latest = {name: latest[name] for name in _OF_LATEST}
-    return {"id": first["conversation_id"], **with_rounded_cost(totals), "preview": first["preview"], **of_latest}
+def _conversations(db: Connection, ids: list[str]) -> dict[str, Conversation]:
+    """By their ids. All are read together, since each query can be a round trip."""
+    with db.snapshot(by_index=True):
+        turns = [_seqs(db, id) for id in ids]
+        totals = {row["id"]: row for row in db.objects(_TOTALS, seqs=[seq for seqs in turns for seq in seqs])}
+        early = [seq for seqs in turns for seq in seqs[:2]]
+        with_tools = {seq for seq, layout in layouts(db, early).items() if "tools" in layout.fields}
+        shown = sorted({*early, *(seqs[-1] for seqs in turns)})
+        requests = dict(zip(shown, summaries(db, shown), strict=True))
+    found = {}
+    for seqs in turns:
+        # Clients ask for a title before the answer, so the second request counts as first if only it is streamed or
+        # has tools.
+        first = requests[max(seqs[:2], key=lambda seq: (requests[seq]["stream"], seq in with_tools))]
+        id, of_latest = first["conversation_id"], {name: requests[seqs[-1]][name] for name in _OF_LATEST}
+        found[id] = {**with_rounded_cost(totals[id]), "preview": first["preview"], **of_latest}
+    return found
 
 
 def _affordable(sizes: dict[int, int]) -> list[int]:
