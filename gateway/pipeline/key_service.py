@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.25
 _ANSWER_SECONDS = 5
+_CHANGE_SECONDS = 15  # longer than either engine waits for a lock
+_NO_ANSWER = "the database did not answer in time"
 
 
 class _Changes(NamedTuple):
@@ -69,7 +71,7 @@ class KeyService(Feature):
                     await self._pool.write(self._restore, key)
                 self._newest = newest
         except TimeoutError:
-            raise StoreError("the database did not answer in time") from None
+            raise StoreError(_NO_ANSWER) from None
 
     async def edit(self, author: Author, work: Callable[[KeyEditor], Edited]) -> Edited:
         """The change is in effect here when this returns."""
@@ -77,12 +79,14 @@ class KeyService(Feature):
         try:
             if failure := self._gateway.writer.failure:  # the file may no longer be the one at the log's path
                 raise StoreError(failure)
-            edited = await self._pool.write(
-                lambda db: work(KeyEditor(KeyStore(db, config.audit.seal_key), config, node, author))
-            )
+            async with asyncio.timeout(_CHANGE_SECONDS):
+                edited = await self._pool.write(
+                    lambda db: work(KeyEditor(KeyStore(db, config.audit.seal_key), config, node, author))
+                )
             await self.catch_up()
-        except (StoreError, UserError) as error:
-            raise ApiError(503, f"The keys cannot be changed: {error}", "audit_unavailable", retry_after=1) from None
+        except (StoreError, UserError, TimeoutError) as error:
+            cause = _NO_ANSWER if isinstance(error, TimeoutError) else error
+            raise ApiError(503, f"The keys cannot be changed: {cause}", "audit_unavailable", retry_after=1) from None
         return edited
 
     def _read_changes(self, db: Connection) -> _Changes:
