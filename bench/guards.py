@@ -64,7 +64,7 @@ async def report_floods(megabytes):
     for title, make in FLOODS.items():
         body = {"model": "chat", "messages": [{"role": "user", "content": make(megabytes * 10**6)}]}
         call, recorder = Call("chat", body), Recorder(MagicMock(), "", False)
-        recorder.note_sender({}, None, True)
+        recorder.note_sender({}, True)
         recorder.note_body(body, ["messages"])
         recorder.note_call(call, body)
         began, stall = time.process_time(), 0

@@ -1,6 +1,7 @@
 -- New columns of the existing tables, and the views that show them. Each is null in older rows.
 
 ALTER TABLE request ADD COLUMN cost_source TEXT;
+ALTER TABLE request ADD COLUMN holds_erased INTEGER;  -- its stored response has a turn that was erased
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
 
 DROP VIEW requests;

@@ -21,7 +21,6 @@ from contextlib import suppress
 
 PRELOADED = (
     "aiohttp.web",
-    "aiosqlite",
     "psycopg",
     "click",
     "filelock",

@@ -38,7 +38,7 @@ def named_conversation(headers: Mapping[str, str]) -> str | None:
 
 
 def qualified(name: str, key_name: str | None, end_user: str | None) -> str:
-    """The conversation's id where another key or end user was first to use its name."""
+    """The conversation's id where another key or end user was first to use its name. It stays once theirs is gone."""
     return f"{name}~{sha256(dumps([key_name, end_user])).hexdigest()[:12]}"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.audit.body import Body
 from gateway.audit.conversation import earlier_turns, named_conversation
+from gateway.audit.end_users import USER_FIELDS, end_user_in
 from gateway.audit.record import (
     LABEL_LENGTH,
     AttemptRecord,
@@ -27,7 +28,6 @@ _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
 _LARGE_BYTES = 4 * 2**20
 _GIVE_WAY_SECONDS = 0.02
-_USER_FIELDS = frozenset(("user", "metadata", "safety_identifier"))
 
 
 class Recorder:
@@ -56,15 +56,17 @@ class Recorder:
     def note_key(self, name: str | None, team: str | None) -> None:
         self.record.key_name, self.record.team = name, team
 
-    def note_sender(self, headers: Mapping[str, str], user_header: str | None, keeps_content: bool) -> None:
+    def note_sender(self, headers: Mapping[str, str], keeps_content: bool) -> None:
         """Once the client is authenticated."""
         record = self.record
-        if user_header:
-            record.end_user = label(headers.get(user_header))
         if name := named_conversation(headers):
             record.conversation_name = label(name)
         record.keeps_content = keeps_content
         record.content_missing = "refused" if keeps_content else "not_kept"
+
+    def note_end_user(self, end_user: str | None) -> None:
+        """One that is known before the body is read, and wins over it."""
+        self.record.end_user = end_user
 
     def note_user_budgets(self, accounts: tuple[Account, ...]) -> None:
         self.record.user_budgets = accounts
@@ -77,8 +79,8 @@ class Recorder:
         if type(sent) is dict:
             record.model = label(sent.get("model"))
             record.stream = sent.get("stream") is True
-            if not (record.end_user or _USER_FIELDS.isdisjoint(sent)):
-                record.end_user = _end_user(sent)
+            if not (record.end_user or USER_FIELDS.isdisjoint(sent)):
+                record.end_user = label(end_user_in(sent))
 
     def note_malformed(self, sent: Json) -> None:
         if self.record.body:
@@ -257,9 +259,3 @@ def label(value: object) -> str | None:
         return None
     text = value[:LABEL_LENGTH]
     return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _end_user(sent: Json) -> str | None:
-    metadata = sent.get("metadata")
-    user_id = metadata.get("user_id") if type(metadata) is dict else None
-    return label(sent.get("user")) or label(user_id) or label(sent.get("safety_identifier"))

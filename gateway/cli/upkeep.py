@@ -9,6 +9,7 @@ import click
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep import erasure, retention
+from gateway.audit.upkeep.deletion import upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
 from gateway.audit.upkeep.tidying import tidy
 from gateway.cli.database import changing, database_option, explained, locate, seal_key_of
@@ -18,6 +19,8 @@ from gateway.config.database import Database
 from gateway.config.load import load_audit
 from gateway.core.errors import UserError
 from gateway.db import connect, connection_class
+from gateway.db.connection import Connection
+from gateway.db.sqlite.copies import COPY_NOTICE
 
 
 @click.command()
@@ -39,7 +42,7 @@ def migrate(config_path: Path, database: Database | None) -> None:
     else:
         click.echo(f"Migrated {path} from version {before} to {after}." if before else f"Set up {path}.")
     if copy:
-        click.echo(f"A copy of the log as it was is in {copy}.")
+        click.echo(COPY_NOTICE.format(copy))
 
 
 @click.command()
@@ -62,6 +65,9 @@ def prune(config_path: Path) -> None:
             f"Deleted {counted(pruned.requests, 'request')}, and the content of {pruned.bodies:,} more."
             f" The database went from {_megabytes(before)} to {_megabytes(db.size())}."
         )
+    _name_deleted(pruned.copies)
+    if not pruned.is_complete:
+        click.echo("Scraps are left on disk: another program holds a read open, or auto_vacuum is off.", err=True)
 
 
 @click.command()
@@ -102,19 +108,20 @@ def erase(
     with changing(path) as db:
         chain_if_sealed(db, seal_key)
         db.make_room()
-        count = len(erasure.requests_of(db, subject))
-    whose = f"{subject.kind} {one_line(subject.name)}"
-    if not count and subject.kind != "user":
-        raise UserError(f"Nothing was erased: no request in the log matches {whose}.")
-    if not count:
-        # The id goes first, so this may be the second run of an erasure that did not finish.
-        click.echo(f"No request in the log matches {whose}. Clearing what earlier deletions left on disk.")
-    elif not yes:
-        _confirm(f"Erase the content of {counted(count, 'request')} ({whose})? This cannot be undone.")
+        count, whose = len(erasure.requests_of(db, subject)), f"{subject.kind} {one_line(subject.name)}"
+        if not (count or erasure.has_spend(db, subject)):
+            # A user's id goes first, so this may be the second run of an erasure that did not finish.
+            if not (subject.kind == "user" and erasure.is_unfinished(db)):
+                raise UserError(f"Nothing was erased: no request in the log matches {whose}.{_hints(db, subject)}")
+            click.echo(f"No request in the log matches {whose}. Finishing an earlier erasure.")
+        elif not yes:
+            copies = "".join(f", and delete {copy}" for copy in upgrade_copies(db))
+            _confirm(f"Erase the content of {counted(count, 'request')} ({whose}){copies}? This cannot be undone.")
     with changing(path) as db:
         erased = erasure.erase(db, subject, socket.gethostname(), wait, seal_key)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
+    _name_deleted(erased.copies)
     for place in erased.not_erased:
         click.echo(f"Not erased: {place}.")
     if not erased.is_complete:
@@ -137,6 +144,18 @@ def backup(file: Path, config_path: Path, database: Database | None) -> None:
     with explained(path), connect(path, may_be_older=True) as db:
         db.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
+
+
+def _hints(db: Connection, subject: Subject) -> str:
+    """For an erasure that matches nothing."""
+    hints = [f" Did you mean {one_line(name)}? Letter case counts." for name in erasure.in_other_case(db, subject)]
+    hints += [f" {copy}, a copy made before an upgrade, was not searched." for copy in upgrade_copies(db)]
+    return "".join(hints)
+
+
+def _name_deleted(copies: list[Path]) -> None:
+    for copy in copies:
+        click.echo(f"Deleted {copy}, a copy made before an upgrade.")
 
 
 def _confirm(question: str) -> None:

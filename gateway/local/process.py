@@ -17,6 +17,9 @@ _KEPT_BYTES = 16384
 _SHOWN_CHARACTERS = 1500
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|_PROXY", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 6
+# Whole words, since TGI reads settings such as MAX_TOTAL_TOKENS.
+_WITHHELD_NAME = re.compile("(^|_)(KEY|TOKEN|SECRET|(PG)?PASS(WORD)?|CREDENTIALS?|HEADERS|WEBHOOK)(_|$)", re.IGNORECASE)
+_FOR_DOWNLOADS = ("HF_", "HUGGING_FACE_")
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)[^\s/@]+@")  # such as the database's
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ADDRESS = re.compile(r"(\w+://)?127\.0\.0\.1(:\d+)?")
@@ -27,6 +30,16 @@ def free_port() -> int:
         probe.bind(("127.0.0.1", 0))
         port: int = probe.getsockname()[1]
         return port
+
+
+def inherited_environment() -> dict[str, str]:
+    """This process's, without its secrets. A model's server runs code that came with the model."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_FOR_DOWNLOADS)
+        or not (_WITHHELD_NAME.search(name) or value.startswith(("postgres://", "postgresql://")))
+    }
 
 
 class Process(asyncio.SubprocessProtocol):

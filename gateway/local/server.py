@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from gateway.config.schema import Capabilities, Launch, Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.local.engines import Engine, exposed_secrets
-from gateway.local.process import Process, free_port
+from gateway.local.process import Process, free_port, inherited_environment
 from gateway.upstreams.base import Adapter, require_features
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
@@ -58,7 +58,7 @@ class ModelServer:
         self._connections = connections
         self._process: Process | None = None
         self._spawning: asyncio.Task[None] | None = None
-        self._callers: set[str] = set()
+        self._callers: set[tuple[str, str | None]] = set()
         self._may_log_output = True  # until it has had a prompt that must be kept nowhere
         self._has_crashed = False
 
@@ -96,7 +96,7 @@ class ModelServer:
 
     async def answer(self, exchange: Exchange) -> None:
         require_features(exchange, self._config, self.capabilities)
-        self._callers.add(exchange.recorder.request.client)
+        self._callers.add((exchange.recorder.request.client, exchange.recorder.request.record.end_user))
         self._may_log_output &= exchange.recorder.request.record.keeps_content
         try:
             await self._adapter.answer(exchange)
@@ -113,7 +113,7 @@ class ModelServer:
         if not self._process.exited.done():
             return
         error = await self._failure("lost its model: the server")
-        if len(self._callers) > 1:  # the output may quote another client's prompt
+        if len(self._callers) > 1:  # the output may quote another client's or end user's prompt
             error = UpstreamError(Fault.LAUNCH, f"{error.message}; see the gateway's log")
         if fault is Fault.CONNECT and FRESH_CONNECTION not in exchange.repairs:
             # It died before this request, which gets a second attempt and a new server.
@@ -131,7 +131,9 @@ class ModelServer:
             command += [*engine.arguments(model), engine.host_flag, "127.0.0.1", "--port", str(port)]
             for warning in exposed_secrets(command):
                 log.warning("In the command of model '%s', %s", self._name, warning)
-            process = Process(engine.with_key({**engine.environment(port), **os.environ, **launch.env}, key))
+            process = Process(
+                engine.with_key({**engine.environment(port), **inherited_environment(), **launch.env}, key)
+            )
             config = replace(self._config, url=f"http://127.0.0.1:{port}", api_key=key, launch=None)
             self._adapter = resolve_name(engine.adapter)(config, self._connections)
             await process.start(command, launch.directory)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from multidict import MultiMapping
 
-from gateway.config.schema import Config
+from gateway.audit.end_users import as_end_user
+from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
 from gateway.keys.principal import ANONYMOUS, Principal
@@ -46,6 +47,13 @@ class Access:
         problem = "The API key is not valid" if secret or other else "Send an API key, as 'Authorization: Bearer KEY'"
         raise ApiError(401, problem, "invalid_api_key")
 
+    def user_header(self, key: Key | None) -> str | None:
+        """The header in which the key's requests name their end user, if it has one."""
+        if key is None:
+            return None
+        team = self._keyring.team_of(key)
+        return key.user_header or (team.user_header if team else None)
+
     def may_record_unauthenticated(self) -> bool:
         """Whether one more request without a valid key may have a row, which anyone could fill the disk with."""
         minute = int(time.monotonic() // 60)
@@ -78,6 +86,15 @@ class Access:
     def _is_proxy(self, address: str) -> bool:
         parsed = ipaddress.ip_address(address)
         return any((getattr(parsed, "ipv4_mapped", None) or parsed) in network for network in self._proxies)
+
+
+def user_in_header(headers: Mapping[str, str], name: str) -> str | None:
+    given = headers.get(name, "")
+    try:
+        given.encode()
+    except UnicodeEncodeError:  # replacing what cannot be read would make two people one
+        raise ApiError(400, f"The header {name} must be in UTF-8", "invalid_user_header") from None
+    return as_end_user(given) or None
 
 
 def origin_not_allowed() -> ApiError:

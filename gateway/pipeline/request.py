@@ -16,6 +16,7 @@ from gateway.dialects.base import Dialect
 from gateway.keys.keyring import KeyRefused, keeps_content
 from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.limits.meter import Meter
+from gateway.pipeline.access import user_in_header
 from gateway.routing.attempt import Receiver
 
 if TYPE_CHECKING:
@@ -143,12 +144,13 @@ class Request:
                 recorder.count_only(error.code or "refused")
             raise
         if (key := self.principal.key) is None:
-            recorder.note_sender(headers, None, gateway.config.audit.bodies)
+            recorder.note_sender(headers, gateway.config.audit.bodies)
             return
         team = gateway.keyring.team_of(key)
-        user_header = key.user_header or (team.user_header if team else None)
         recorder.note_key(key.name, key.team)
-        recorder.note_sender(headers, user_header, keeps_content(key.bodies, team, gateway.config))
+        recorder.note_sender(headers, keeps_content(key.bodies, team, gateway.config))
+        if user_header := gateway.access.user_header(key):
+            recorder.note_end_user(user_in_header(headers, user_header))
 
     def _finish_with(self, error: ApiError) -> None:
         status = error.verbatim.status if error.verbatim else error.status

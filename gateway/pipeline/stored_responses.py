@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from gateway.audit.end_users import as_end_user
 from gateway.audit.reading import responses
 from gateway.audit.reading.provider_ids import find_givers
-from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse
+from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse, digest_of
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
@@ -21,7 +22,6 @@ from gateway.dialects.responses.references import (
     ItemPlace,
     References,
     Restored,
-    digest_of,
     item_not_found,
     items_at,
     passed_items,
@@ -35,6 +35,8 @@ from gateway.dialects.responses.references import (
     without_instructions,
 )
 from gateway.dialects.responses.verbatim import self_contained
+from gateway.keys.principal import Principal
+from gateway.pipeline.access import user_in_header
 from gateway.pipeline.bounds import LARGE_BYTES, check_contents, too_large
 from gateway.pipeline.buffers import Allocation
 from gateway.pipeline.features import Feature
@@ -49,6 +51,17 @@ log = logging.getLogger(__name__)
 _WITH_HISTORY = "The request, with the earlier responses that it refers to,"
 _MAX_READS = 4  # at once
 _READ_SECONDS = 10
+
+
+class Asker(NamedTuple):
+    key_name: str | None
+    end_user: str | None
+    has_user_header: bool  # then a request that names nobody is not everybody's
+
+    def may_use(self, response: LoggedResponse) -> bool:
+        """One of its key's."""
+        owner = as_end_user(response.end_user) if response.end_user else None
+        return owner == self.end_user or not (self.has_user_header or (owner and self.end_user))
 
 
 class Located(NamedTuple):
@@ -72,7 +85,7 @@ class StoredResponses(Feature):
     def parser_for(self, request: Request) -> Parser:
         return _ResponsesParser(request)
 
-    async def locate(self, references: References, key_name: str | None) -> Located:
+    async def locate(self, references: References, asker: Asker) -> Located:
         """Raises `ApiError` unless all of it is there, and small enough to be read."""
         previous_id, item_ids = references
         is_many = len(item_ids) > 1000
@@ -80,13 +93,13 @@ class StoredResponses(Feature):
         by_token = {token: digest_of(token) for token in {place.token for place in places.values()}}
         digests = {id: by_token[place.token] for id, place in places.items()}
         if others := [id for id in item_ids if id not in places]:
-            givers = await self._read(self._log.read(find_givers, key_name, others))
+            givers = await self._read(self._log.read(find_givers, asker.key_name, others))
             digests |= {id: giver.response_digest for id, giver in givers.items() if giver.response_digest}
         previous_digest = digest_of(token) if (token := token_in(previous_id or "")) else None
-        found = await self._find(key_name, set(digests.values()), previous_digest)
+        found = await self._find(asker, set(digests.values()), previous_digest)
         ended = {digest: response for digest, response in found.items() if response.outcome != "running"}
         previous = ended.get(previous_digest or b"")
-        if previous_id and previous is None:
+        if previous_id and (previous is None or previous.holds_erased):
             raise self._unless_unwritten(previous_not_found(previous_id))
         for id in item_ids:
             if digests.get(id) not in ended:
@@ -122,13 +135,15 @@ class StoredResponses(Feature):
             await check_contents(whole, limits, Pacer())
         return restored, is_large
 
-    async def retrieve(self, response_id: str, key_name: str | None) -> bytes:
-        return await self._read(self._retrieve(response_id, key_name))
+    async def retrieve(self, response_id: str, principal: Principal, headers: Mapping[str, str]) -> bytes:
+        header = self._gateway.access.user_header(principal.key)
+        asker = Asker(principal.key_name, user_in_header(headers, header) if header else None, bool(header))
+        return await self._read(self._retrieve(response_id, asker))
 
-    async def _retrieve(self, response_id: str, key_name: str | None) -> bytes:
+    async def _retrieve(self, response_id: str, asker: Asker) -> bytes:
         token = token_in(response_id)
         async with self._retrievals:
-            found = (await self._find(key_name, {digest_of(token)}, None)).get(digest_of(token)) if token else None
+            found = (await self._find(asker, {digest_of(token)}, None)).get(digest_of(token)) if token else None
             if token is None or found is None:
                 raise self._unless_unwritten(response_not_found(response_id))
             # In this order, since the two are deleted together.
@@ -139,14 +154,12 @@ class StoredResponses(Feature):
             is_large = len(sent) + found.reply_bytes > LARGE_BYTES
             return await in_thread_if(is_large, lambda: dumps(_response(token, found, sent, reply)))
 
-    async def _find(
-        self, key_name: str | None, digests: set[bytes], measured: bytes | None
-    ) -> dict[bytes, LoggedResponse]:
+    async def _find(self, asker: Asker, digests: set[bytes], measured: bytes | None) -> dict[bytes, LoggedResponse]:
         wanted = list(filter(None, digests | {measured}))
         if not (wanted and self._gateway.config.responses.store):
             return {}
-        found = await self._read(self._log.read(responses.find, key_name, wanted, measured))
-        return {response.digest: response for response in found}
+        found = await self._read(self._log.read(responses.find, asker.key_name, wanted, measured))
+        return {response.digest: response for response in found if asker.may_use(response)}
 
     async def _read(self, reading: Awaitable[T]) -> T:
         try:
@@ -192,7 +205,8 @@ class _ResponsesParser(Parser):
     async def _restore(self, references: References, sent: Json) -> None:
         stored = self._gateway.features.get(StoredResponses)
         gateway, buffers, recorder = self._gateway, self._gateway.buffers, self._recorder
-        located = await stored.locate(references, recorder.record.key_name)
+        record, header = recorder.record, gateway.access.user_header(self._request.principal.key)
+        located = await stored.locate(references, Asker(record.key_name, record.end_user, bool(header)))
         allocation = self._history_allocation = Allocation(located.size)
         if not buffers.take_if_small(allocation):
             await buffers.wait_for_room(allocation, recorder.client, gateway.config.timeouts.queue)

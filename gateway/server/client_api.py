@@ -36,7 +36,7 @@ class ClientApi(Feature):
             if request.query.get("stream", "false").lower() != "false":
                 raise invalid("stream", "is not supported: a stored response is given whole")
             stored = self._gateway.features.load("stored_responses")
-            body: bytes = await stored.retrieve(request.match_info["id"], principal.key_name)
+            body: bytes = await stored.retrieve(request.match_info["id"], principal, request.headers)
             return body
 
         return await self._reply(request, read, _NO_STORE)

@@ -1,6 +1,7 @@
 -- New columns of the existing tables, and the views and functions that handle them. Each is null in older rows.
 
 ALTER TABLE request ADD COLUMN cost_source text;
+ALTER TABLE request ADD COLUMN holds_erased boolean;  -- its stored response has a turn that was erased
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
 
 CREATE OR REPLACE VIEW requests AS
@@ -222,4 +223,46 @@ BEGIN
         END IF;
     END IF;
     RETURN '{}';
+END $$;
+
+-- The conversation of a new request, by the rules in gateway/audit/conversation.py.
+CREATE OR REPLACE FUNCTION conversation_of(sent request, item jsonb, message_ids bigint[]) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    named CONSTANT text := item #>> '{conversation,0}';
+    qualified CONSTANT text := item #>> '{conversation,1}';
+    is_own boolean;  -- null where nobody has the name
+    turn jsonb;
+    history bigint[];
+    continued text;
+BEGIN
+    IF named IS NOT NULL THEN
+        SELECT (key_name, end_user) IS NOT DISTINCT FROM (sent.key_name, sent.end_user) INTO is_own FROM request
+        WHERE conversation_id = named OR id = named LIMIT 1;
+        RETURN CASE
+            WHEN coalesce(is_own, NOT EXISTS (SELECT FROM request WHERE conversation_id = qualified)) THEN named
+            ELSE qualified
+        END;
+    END IF;
+    FOR turn IN SELECT jsonb_array_elements(item -> 'earlier_turns') LOOP
+        history := message_ids[:(turn -> 0)::integer];
+        SELECT conversation_id INTO continued FROM (
+            SELECT
+                seq, conversation_id, pieces[first_message:last_message] = history AS has_same_history,
+                (SELECT turn ->> 1 <> '' AND strpos(json, turn ->> 1) > 0 FROM reply WHERE reply.request = seq)
+                    IS TRUE AS is_quoted
+            FROM request JOIN body ON body.request = seq
+            WHERE last_piece = coalesce(
+                    (SELECT id FROM piece WHERE sha256 = decode(turn ->> 2, 'hex')), history[cardinality(history)]
+                )
+                AND (key_name, end_user) IS NOT DISTINCT FROM (sent.key_name, sent.end_user)
+            ORDER BY seq DESC LIMIT 20
+        ) AS candidates
+        WHERE has_same_history OR is_quoted
+        ORDER BY has_same_history DESC, is_quoted DESC, seq DESC LIMIT 1;
+        IF FOUND THEN
+            RETURN continued;
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN item ? 'earlier_turns' THEN sent.id END;
 END $$;

@@ -54,7 +54,7 @@ async def erase_among_readers(chaos):
     erased = await chaos.gateway.command("erase", "--user", "ann", "--yes")
     for poller in pollers:
         poller.cancel()
-    if erased.returncode:
+    if erased.returncode and "no request in the log matches" not in erased.stderr:  # she may have sent none since
         chaos.found["commands that failed"].append(erased.stderr)
 
 

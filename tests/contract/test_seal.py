@@ -299,12 +299,12 @@ async def test_retention_keeps_the_chain_short_and_hides_nothing(log, monkeypatc
     await log.write(rich(days_ago=20), backdated := rich(days_ago=15), rich())
     await log.seal()
     head = await log.head()
-    assert await log.maintain(prune, Audit(keep_days=30, keep_bodies_days=18), "test") == (30, 1)
+    assert (await log.maintain(prune, Audit(keep_days=30, keep_bodies_days=18), "test"))[:2] == (30, 1)
     assert "Without their content, by retention: 1 request" in await log.intact("--head", head)
     assert verified_head(log, KEY) == await log.head()
     assert "cannot be checked" in await log.problems("--head", first_head)
     log.change(f"UPDATE request SET started_at = '2020-01-01 00:00:00.000000' WHERE id = '{backdated.id}'")
-    assert await log.maintain(prune, Audit(keep_days=1e-9), "test") == (3, 0)
+    assert (await log.maintain(prune, Audit(keep_days=1e-9), "test"))[:2] == (3, 0)
     assert await log.problems() == f"The request {backdated.id} was removed, or moved from its place.\n"
     assert log.query("SELECT count(*) FROM seal_link WHERE kind <> 'event'") == [(1,)]
 
@@ -349,7 +349,7 @@ async def test_a_copy_gives_no_new_request_the_number_of_a_deleted_one(tmp_path,
     await log.write(rich(days_ago=40), rich(days_ago=40))
     await log.seal()
     await log.close()
-    assert await log.maintain(prune, Audit(keep_days=30), "test") == (2, 0)
+    assert (await log.maintain(prune, Audit(keep_days=30), "test"))[:2] == (2, 0)
     assert (await log.command("copy-log", postgres_url))[0] == 0
     copied = await SealedLog(postgres_url).open()
     await copied.write(rich())

@@ -285,7 +285,7 @@ async def test_retention_keeps_spend_and_last_use(log):
         record("Shared", f"Old {n}", days_ago=40, key_name="idle", cost=1.0, user_budgets=(ANN,)) for n in range(510)
     ]
     await log.write(*old, running("Still running", days_ago=40), record("Middle", days_ago=10), record("Shared"))
-    assert await log.maintain(prune, Audit(keep_days=30, keep_bodies_days=7), "operator") == (510, 1)
+    assert (await log.maintain(prune, Audit(keep_days=30, keep_bodies_days=7), "operator"))[:2] == (510, 1)
     await log.maintain(tidy)
     assert log.query("SELECT text FROM messages ORDER BY 1") == [("Shared",), ("Still running",)]
     assert log.query("SELECT (SELECT count(*) FROM piece) AS a, (SELECT count(*) FROM attempt) AS b") == [(2, 3)]

@@ -17,6 +17,7 @@ from gateway.config.schema import Audit
 from gateway.db import connect
 from gateway.db.connection import StoreError
 from gateway.db.sqlite.files import checkpoint
+from gateway.db.sqlite.wal import Patience
 from tests.support.audit_log import Log, bytes_on_disk, record
 
 
@@ -71,7 +72,7 @@ def test_asks_first_and_needs_one_subject(log):
     for subjects in ([], ["--key", "app", "--user", "x"], ["--key", "app", "--key", "other"]):
         assert "exactly one" in log.run("erase", *subjects, "--yes", succeeds=False).stderr
     assert "Nothing was erased" in log.run("erase", "--key", "%", "--yes", succeeds=False).stderr
-    assert "No request in the log matches" in log.run("erase", "--user", "%").stdout
+    assert "no request in the log matches" in log.run("erase", "--user", "%", succeeds=False).stderr
     assert log.query("SELECT text FROM messages") == [("Mine",)]
     log.run("erase", "--key", "app", input="y\n")
     assert log.query("SELECT text FROM messages") == []
@@ -89,6 +90,14 @@ def test_says_so_when_a_reader_keeps_it_from_finishing(log):
 
     assert b"SECRET" not in bytes_on_disk(log.path)
     assert log.query("SELECT detail ->> 'complete' FROM events") == [(0,), (1,)]
+    assert "Nothing was erased" in log.run("erase", "--user", "ann", "--yes", succeeds=False).stderr
+
+
+def test_names_an_id_that_differs_only_in_case(log):
+    log.add("Mine", end_user="Jörg")
+    assert "Did you mean Jörg?" in log.run("erase", "--user", "JÖRG", "--yes", succeeds=False).stderr
+    assert "Did you mean app?" in log.run("erase", "--key", "App", "--yes", succeeds=False).stderr
+    assert log.query("SELECT kind FROM events") == []
 
 
 def test_the_wal_cannot_restart_as_a_checkpoint_begins(log, monkeypatch):
@@ -133,7 +142,7 @@ class Workload:
         self.log.write(new, *ended)
 
 
-def test_secure_delete_alone_would_leave_bytes_behind(log):
+def test_secure_delete_alone_would_leave_bytes_behind(log, monkeypatch):
     """The reason for gateway/db/sqlite/scrub.py, and proof that this workload can catch its absence."""
     workload = Workload(log, 0)
     for _ in range(1500):
@@ -145,8 +154,24 @@ def test_secure_delete_alone_would_leave_bytes_behind(log):
                 deleter.delete_content(batch, "erased")
         db.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
         deleter.sweep_pieces()
-        assert deleter.free_space(timeout=1, scrubs=False)
+        monkeypatch.setattr("gateway.audit.upkeep.deletion.scrub", lambda db, patience: True)
+        assert deleter.free_space(Patience(1))
     assert b"<ann>" in bytes_on_disk(log.path)
+
+
+def test_retention_leaves_no_scraps_and_keeps_the_locks_of_its_process(log):
+    workload = Workload(log, 0)
+    for _ in range(1500):
+        workload.step(["ann", "bob"])
+    with connect(log.path, "write") as db:
+        db.execute("UPDATE request SET started_at = '2020-01-01', outcome = 'ok' WHERE end_user = '<ann>'")
+        assert prune(db, Audit(keep_days=1), "test").is_complete
+    # While the gateway has its lock, the last connection of another process leaves the write-ahead log alone.
+    program = "import sqlite3, sys; log = sqlite3.connect(sys.argv[1]); log.execute('PRAGMA user_version'); log.close()"
+    subprocess.run([sys.executable, "-c", program, log.path], check=True)
+    assert log.path.with_name(f"{log.path.name}-wal").exists()
+    assert b"<ann>" not in bytes_on_disk(log.path)
+    assert log.query("PRAGMA integrity_check") == [("ok",)]
 
 
 @pytest.mark.parametrize("seed, lock_seconds", [(0, 0.1), (1, 0.001)])

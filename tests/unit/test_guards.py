@@ -41,7 +41,7 @@ async def inspect(inspector, route=CHAT, key=None, headers=None, keeps_content=T
     """The call and its findings, after the same steps as in the server."""
     sent = {"model": "chat", "max_tokens": 9} | fields
     dialect, recorder = dialect_at(route)("id"), Recorder(MagicMock(), route, False)
-    recorder.note_sender({}, None, keeps_content)
+    recorder.note_sender({}, keeps_content)
     recorder.note_body(sent, dialect.repeated_fields)
     call = dialect.parse(sent, list)
     call.original = Original(route, sent, headers or {})

@@ -1,9 +1,11 @@
 import fcntl
+import os
 import shutil
 import sqlite3
 import stat
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -150,10 +152,11 @@ def test_a_backup_can_be_erased_as_it_is(path):
     assert b"Hello" not in copy.read_bytes()
 
 
-def test_erase_names_the_copies_that_it_does_not_reach(path):
+def test_erase_leaves_a_backup_alone_whatever_it_is_called(path):
     copy = path.with_name("gateway.db.v1-2026.backup")
     run("backup", copy, "--database", path)
-    assert f"Not erased: {copy}" in run("erase", "--key", "app", "--yes", "--database", path).stdout
+    run("erase", "--key", "app", "--yes", "--database", path)
+    assert b"Hello" in copy.read_bytes()
 
 
 @pytest.fixture
@@ -169,12 +172,29 @@ def test_the_commands_work_on_a_released_file_once_it_is_migrated(released):
     assert f"up to date, at version {latest}" in run("migrate", "--database", released).stdout
     new_columns = "SELECT DISTINCT changes, resumed_at, cost FROM attempts"
     assert run("sql", new_columns, "--format", "csv", "--database", released).stdout.split()[1:] == [",,"]
-    run("erase", "--user", "u-1", "--yes", "--database", released)
+    assert str(copy) in run("erase", "--user", "nobody", "--yes", "--database", released, succeeds=False).stderr
+    assert f"Deleted {copy}" in run("erase", "--user", "u-1", "--yes", "--database", released).stdout
     assert b"Where is my refund?" not in released.read_bytes()
     released.with_name("config.yaml").write_text("audit: {keep_days: 0.000001}")
     run("prune", cwd=released.parent)
     assert query(released, "SELECT count(*) FROM requests") == [(0,)]
-    assert list(released.parent.glob("*.backup")) == [copy]
+    assert not copy.exists()
+
+
+def test_retention_deletes_the_upgrades_copy_once_it_is_older_than_the_shorter_period(released):
+    run("migrate", "--database", released)
+    (copy,) = released.parent.glob("*.backup")
+    released.with_name("config.yaml").write_text("audit: {keep_days: 365, keep_bodies_days: 1}")
+    run("prune", cwd=released.parent)
+    os.utime(copy, (time.time() - 2 * 86400,) * 2)
+    assert f"Deleted {copy}" in run("prune", cwd=released.parent).stdout
+    assert not copy.exists()
+
+
+async def test_serve_says_that_it_made_a_copy(released, start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config(), audit={"database": str(released)})
+    (copy,) = released.parent.glob("*.backup")
+    assert copy.name in gateway.log
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from gateway.audit.conversation import qualified
 from gateway.audit.record import Record
 from gateway.core.jsonio import dumps
 
+Sender = tuple[str | None, str | None]  # the key and the end user
+
 _OWNER = """
     SELECT key_name, end_user FROM request WHERE id = ?1
     UNION ALL SELECT key_name, end_user FROM request WHERE conversation_id = ?1 AND conversation_id != id
@@ -31,14 +33,17 @@ class Conversations:
 
     def __init__(self, cursor: sqlite3.Cursor) -> None:
         self._cursor = cursor
-        self._owners: dict[str, tuple[str | None, str | None]] = {}
+        self._owners: dict[str, Sender] = {}
 
     def id_for(self, record: Record, message_ids: list[int]) -> str | None:
         sender = record.key_name, record.end_user
         if name := record.conversation_name:
-            if name not in self._owners:
-                self._owners[name] = self._cursor.execute(_OWNER, (name,)).fetchone() or sender
-            return name if self._owners[name] == sender else qualified(name, *sender)
+            owner = self._owners.get(name) or self._owner_of(name)
+            if owner is None and not self._owner_of(qualified(name, *sender)):
+                owner = sender
+            if owner:
+                self._owners[name] = owner
+            return name if owner == sender else qualified(name, *sender)
         if record.body is None or record.body.earlier_turns is None:
             return None
         for length, quote, marked_digest in record.body.earlier_turns:
@@ -47,3 +52,7 @@ class Conversations:
             if found := self._cursor.execute(_CONTINUED, values).fetchall():
                 return str(found[0][0])
         return record.id
+
+    def _owner_of(self, conversation_id: str) -> Sender | None:
+        owner: Sender | None = self._cursor.execute(_OWNER, (conversation_id,)).fetchone()
+        return owner

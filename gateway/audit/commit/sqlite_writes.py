@@ -1,6 +1,7 @@
 """Writes batches of records to SQLite."""
 
 import fcntl
+import logging
 import os
 import shutil
 import sqlite3
@@ -25,6 +26,7 @@ from gateway.audit.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, F
 from gateway.core.jsonio import Json, dumps
 from gateway.db.connection import StoreUnavailable
 from gateway.db.sqlite.connection import LOCK_WAIT_SECONDS, SqliteConnection, as_store_error
+from gateway.db.sqlite.copies import COPY_NOTICE
 from gateway.db.sqlite.files import (
     OpenFiles,
     advance_change_counter,
@@ -44,6 +46,8 @@ _at_start, _at_end, _of_attempt = (attrgetter(*names) for names in (START_COLUMN
 def _names_and_marks(columns: Sequence[str]) -> tuple[str, str]:
     return ", ".join(columns), ", ".join("?" * len(columns))
 
+
+log = logging.getLogger(__name__)
 
 _INSERT_REQUEST = "INSERT INTO request (outcome, {}) VALUES ('running', {})".format(
     *_names_and_marks(("seq", "run", "node", "conversation_id", "last_piece", *START_COLUMNS))
@@ -102,7 +106,8 @@ class SqliteWrites:
         refuse_foreign_wal(database)
         self._db = db = SqliteConnection(database, "create")
         try:
-            db.migrate()
+            if copy := db.migrate().copy:
+                log.info("Migrated %s. %s", database, COPY_NOTICE.format(copy))
             self._prover = prover_at_start(db, seal_key, node)
             db.execute(f"PRAGMA synchronous = {sync}")
             db.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")

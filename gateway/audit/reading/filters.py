@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
-from gateway.audit.record import LABEL_LENGTH
+from gateway.audit.end_users import as_end_user, sent_by
 from gateway.audit.search.finding import find
 from gateway.core.errors import Outcome
 from gateway.core.jsonio import Json
@@ -35,7 +35,6 @@ _TESTS: dict[str, str | ByEngine] = {
     "model": "model = :model",
     "upstream": f"{LAST_UPSTREAM} = :upstream",
     "outcome": f"(outcome = :outcome OR :outcome = '{ANY_FAILURE}' AND outcome IN {FAILURES})",
-    "user": "end_user = :user",
     "since": "started_at >= :since",
     "until": "started_at < :until",
     "conversation": ByEngine(
@@ -99,9 +98,10 @@ def condition(db: Connection, filters: Filters) -> tuple[str, Json]:
 
 def _without_text(db: Connection, filters: Filters) -> tuple[str, Json]:
     values = {name: getattr(filters, name) for name in _TESTS if getattr(filters, name)}
-    if filters.user:
-        values["user"] = filters.user[:LABEL_LENGTH]
     tests = [db.spell(_TESTS[name]) for name in values] + [f"{NULLABLE[name]} IS NULL" for name in filters.without]
+    if filters.user:
+        values["user"] = as_end_user(filters.user)
+        tests.append(sent_by(db, values["user"]))
     return " AND ".join(tests) or "true", values
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from hashlib import sha256
 from typing import NamedTuple
 
 from gateway.audit.layout import layouts, piece_sizes, piece_texts
 from gateway.db.connection import Connection, batches
 
 _DIGESTS_PER_READ = 500
+_TIME_DIGITS = 8
 _FIND = """
-    SELECT seq, response_digest, model, outcome, finish_reason, error, started_at, duration_ms,
+    SELECT seq, response_digest, model, outcome, finish_reason, error, started_at, duration_ms, end_user,
+        holds_erased IS NOT NULL,
         coalesce((SELECT octet_length(json) FROM reply WHERE reply.request = seq), 0)
     FROM request
     WHERE response_digest IS NOT NULL AND response_digest IN ({digests}) AND key_name IS NOT DISTINCT FROM :key_name
@@ -29,6 +32,8 @@ class LoggedResponse(NamedTuple):
     error: str | None
     started_at: str
     duration_ms: float | None
+    end_user: str | None
+    holds_erased: bool  # a turn that it went on from
     reply_bytes: int
     history_bytes: int = 0  # unless it was asked for
 
@@ -53,6 +58,11 @@ class History(NamedTuple):
 
 
 NO_HISTORY = History(None, [], [])
+
+
+def digest_of(token: str) -> bytes:
+    """What the log keeps of a response's id. It starts with the time, so that its index grows at one end."""
+    return bytes.fromhex(token[:_TIME_DIGITS]) + sha256(token.encode()).digest()[:20]
 
 
 def find(db: Connection, key_name: str | None, digests: list[bytes], measured: bytes | None) -> list[LoggedResponse]:

@@ -41,13 +41,15 @@ async def _keep_up(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: 
     next_prune, next_check = 0.0, time.monotonic() + _CHECK_SECONDS
 
     async def look_after(retention: Audit | None) -> None:
+        nonlocal was_complete
         if retention:
             await pool.chore(lambda db: db.make_room())
         for spend in (await pool.chore(close_dead_runs)).spend:
             on_spend(spend)
         await pool.chore(tidy)
         if retention:
-            await pool.chore(_prune, retention, node, is_thorough=not was_complete)
+            is_thorough, was_complete = not was_complete, False  # which it stays if this fails
+            was_complete = await pool.chore(_prune, retention, node, is_thorough)
 
     while True:
         await asyncio.sleep(_TICK_SECONDS)
@@ -60,7 +62,7 @@ async def _keep_up(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: 
         succeeded = await _succeeds(look_after(settings if must_prune else None), failure)
         next_check = time.monotonic() + _CHECK_SECONDS
         if must_prune and interval is not None:
-            applied, was_complete = settings, succeeded
+            applied = settings
             next_prune = time.monotonic() + (interval if succeeded else min(interval, _CHECK_SECONDS))
 
 
@@ -69,12 +71,16 @@ def _pruning_interval(audit: Audit) -> float | None:
     return min(max(min(days) * _DAY / 10, 1), 3600) if days else None
 
 
-def _prune(db: Connection, audit: Audit, node: str, is_thorough: bool) -> None:
-    """Deleting is loaded only where retention is set."""
-    if any(
-        pruned := resolve_name("gateway.audit.upkeep.retention:prune")(db, audit, node, audit.seal_key, is_thorough)
-    ):
-        log.info("Retention deleted %d requests, and the content of %d more", *pruned)
+def _prune(db: Connection, audit: Audit, node: str, is_thorough: bool) -> bool:
+    """Deleting is loaded only where retention is set. Returns whether nothing is left to finish."""
+    pruned = resolve_name("gateway.audit.upkeep.retention:prune")(db, audit, node, audit.seal_key, is_thorough)
+    if pruned.requests or pruned.bodies:
+        log.info("Retention deleted %d requests, and the content of %d more", pruned.requests, pruned.bodies)
+    for copy in pruned.copies:
+        log.info("Retention deleted %s, a copy made before an upgrade", copy)
+    if not pruned.is_complete:
+        log.warning("Retention will clear its scraps later: another program holds a read open, or auto_vacuum is off")
+    return bool(pruned.is_complete)
 
 
 async def _keep_indexed(pool: Pool) -> None:

@@ -4,8 +4,10 @@ A gateway waits only seconds for the log's lock, so what to delete is found with
 transactions with pauses.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
+from pathlib import Path
 
 from gateway.audit.events import EVENT_ID, Event, add_event
 from gateway.audit.layout import EACH_PIECE
@@ -18,8 +20,9 @@ from gateway.audit.search.tables import drop_stale_segments, gaps, segments
 from gateway.core.jsonio import Json, dumps
 from gateway.db.connection import ByEngine, Connection, batches
 from gateway.db.sqlite.connection import SqliteConnection
+from gateway.db.sqlite.copies import copies_from_upgrades
 from gateway.db.sqlite.scrub import scrub
-from gateway.db.sqlite.wal import empty_wal, release_free_pages
+from gateway.db.sqlite.wal import Patience, empty_wal, release_free_pages
 
 _BATCH_ROWS = 500
 _BATCH_BYTES = 2 * 2**20
@@ -46,6 +49,10 @@ _UNUSED = """
     WHERE request BETWEEN gap.first AND gap.last
 """
 _USED_AFTER = "SELECT DISTINCT item.atom FROM body CROSS JOIN {} WHERE request > :after AND item.atom IS NOT NULL"
+
+
+def upgrade_copies(db: Connection, made_before: float = math.inf) -> list[Path]:
+    return copies_from_upgrades(db.path, made_before) if isinstance(db, SqliteConnection) else []
 
 
 class Deleter:
@@ -119,12 +126,18 @@ class Deleter:
             deleted.update(doomed.intersection(batch))
         return deleted
 
-    def free_space(self, timeout: float = 0, scrubs: bool = False) -> bool:
+    def free_space(self, patience: Patience) -> bool:
         """Get what was deleted off the disk, where that is this machine's. False if a reader stayed in the way."""
         if not isinstance(self.db, SqliteConnection):
             return True
         release_free_pages(self.db, self._batch_bytes())
-        return (not scrubs or scrub(self.db, timeout)) and empty_wal(self.db, timeout)
+        return scrub(self.db, patience) and empty_wal(self.db, patience)
+
+    def delete_upgrade_copies(self, made_before: float = math.inf) -> list[Path]:
+        copies = upgrade_copies(self.db, made_before)
+        for copy in copies:
+            copy.unlink(missing_ok=True)
+        return copies
 
     def _newest_body(self) -> int:
         """Under the lock no write is under way, so every body that commits later has a higher number."""

@@ -1,17 +1,19 @@
 """Removes what one key, user or request said from the log. The rows and their figures stay."""
 
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from gateway.audit.end_users import as_end_user, sent_by
 from gateway.audit.layout import layouts
-from gateway.audit.record import LABEL_LENGTH
 from gateway.audit.spend import USER_SPEND
 from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.later_responses import end_later_responses
 from gateway.core.account import user_digest
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, loads
 from gateway.db.connection import Connection, batches
 from gateway.db.sqlite.connection import SqliteConnection
-from gateway.db.sqlite.copies import copies_from_upgrades
 from gateway.db.sqlite.scrub import require_pointer_map
+from gateway.db.sqlite.wal import Patience
 
 _COLUMNS = {"key": "key_name", "user": "end_user", "request": "id"}
 _USERS_PER_TRANSACTION = 200
@@ -30,7 +32,7 @@ class Subject(NamedTuple):
 
     @property
     def as_logged(self) -> str:
-        return self.name[:LABEL_LENGTH] if self.kind == "user" else self.name
+        return as_end_user(self.name) if self.kind == "user" else self.name
 
 
 class Erased(NamedTuple):
@@ -38,20 +40,40 @@ class Erased(NamedTuple):
     messages_erased: int
     messages_kept: int  # because other requests hold them too
     is_complete: bool  # otherwise no query finds the text, but a reader has kept its bytes on disk
+    copies: list[Path]  # that upgrades had made, now deleted
     not_erased: list[str]  # where the text may still be
 
 
 def requests_of(db: Connection, subject: Subject, condition: str = "true") -> list[int]:
-    query = f"SELECT seq FROM request WHERE {_COLUMNS[subject.kind]} = :name AND {condition}"
-    return db.numbers(query, name=subject.as_logged)
+    name = subject.as_logged
+    is_theirs = sent_by(db, name) if subject.kind == "user" else f"{_COLUMNS[subject.kind]} = :{subject.kind}"
+    return db.numbers(f"SELECT seq FROM request WHERE {is_theirs} AND {condition}", **{subject.kind: name})
+
+
+def has_spend(db: Connection, subject: Subject) -> bool:
+    """What was counted for users' budgets can outlast their requests."""
+    return any(db.rows(f"SELECT 1 {rows} LIMIT 1", **values) for rows, values in _user_spend(db, subject))
+
+
+def in_other_case(db: Connection, subject: Subject) -> list[str]:
+    """The names in the log that differ from the subject's only in letter case."""
+    column, wanted = _COLUMNS[subject.kind], subject.as_logged.casefold()
+    names = (name for (name,) in db.many_rows(1, f"SELECT DISTINCT {column} FROM request WHERE {column} IS NOT NULL"))
+    return sorted({logged for name in names if (logged := Subject(subject.kind, name).as_logged).casefold() == wanted})
+
+
+def is_unfinished(db: Connection) -> bool:
+    """Whether the latest erasure was interrupted, or left bytes on disk. Any erasure finishes that."""
+    latest = db.value("SELECT detail FROM event WHERE kind = 'erase' ORDER BY at DESC LIMIT 1")
+    return latest is not None and not loads(latest)["complete"]
 
 
 def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key: str | None = None) -> Erased:
-    """Waits up to `timeout` seconds for readers. Not for a process that has the log open in another way."""
+    """Waits up to `timeout` seconds for readers."""
     deleter, not_erased = Deleter(db, node, seal_key), [_LEFT_BY_POSTGRES]
     if isinstance(db, SqliteConnection):
         require_pointer_map(db)
-        not_erased = [f"{copy}, a copy made before an upgrade" for copy in copies_from_upgrades(db.path)]
+        not_erased = []
     seqs = requests_of(db, subject)
     # A user's id is itself among what is erased.
     detail: Json = {"by": subject.kind} | ({} if subject.kind == "user" else {subject.kind: subject.name})
@@ -60,6 +82,7 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
         deleter.note_event("erase", detail | {"complete": False})
     if subject.kind != "request":
         _erase_user_spend(db, subject)
+    end_later_responses(db, seqs)
     theirs: set[int] = set()
     for batch in deleter.batches_of_requests(seqs):
         theirs.update(*(layout.messages for layout in layouts(db, batch).values()))
@@ -68,12 +91,13 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
             db.execute(_FORGET_SENDER, seqs=batch)
     deleted = deleter.sweep_pieces()
     erased, kept = len(theirs & deleted), len(theirs - deleted)
-    is_complete = deleter.free_space(timeout, scrubs=True)
+    copies = deleter.delete_upgrade_copies()
+    is_complete = deleter.free_space(Patience(timeout))
     with db.transaction():
         deleter.note_event(
             "erase", detail | {"messages_erased": erased, "messages_kept": kept, "complete": is_complete}
         )
-    return Erased(len(seqs), erased, kept, is_complete, not_erased)
+    return Erased(len(seqs), erased, kept, is_complete, copies, not_erased)
 
 
 def _erase_user_spend(db: Connection, subject: Subject) -> None:
@@ -81,11 +105,21 @@ def _erase_user_spend(db: Connection, subject: Subject) -> None:
     running = requests_of(db, subject, "user_budgets IS NOT NULL")
     with db.transaction():  # so that they add nothing when they end
         db.execute("UPDATE request SET user_budgets = NULL WHERE seq IN :seqs", seqs=running)
+    for rows, values in _user_spend(db, subject):
+        with db.transaction():
+            db.execute(f"DELETE {rows}", **values)
+
+
+def _user_spend(db: Connection, subject: Subject) -> list[tuple[str, Json]]:
+    """The subject's rows of it, a few at a time: each a query from its FROM on, with its values."""
     table, user = USER_SPEND[db.engine]
-    accounts: list[tuple[str, Json]]
+    accounts: list[tuple[str, Json]] = []
     if subject.kind == "user":
-        accounts = [("true", {"users": [user_digest(subject.as_logged)]})]
-    else:
+        # Older rows have an id for each of Claude Code's sessions.
+        logged = "SELECT DISTINCT end_user FROM request WHERE seq IN :seqs AND end_user IS NOT NULL"
+        names = {subject.as_logged, *(name for (name,) in db.rows(logged, seqs=requests_of(db, subject)))}
+        accounts = [("true", {"users": some}) for some in batches([*map(user_digest, names)], _USERS_PER_TRANSACTION)]
+    elif subject.kind == "key":
         of_key = f"SELECT DISTINCT {user} FROM {table} WHERE owner = 'key' AND name = :key AND {user} <> ''"
         users = {("key", subject.name): [digest for (digest,) in db.rows(of_key, key=subject.name)]}
         in_teams = "SELECT DISTINCT team, end_user FROM request WHERE key_name = :key AND end_user IS NOT NULL"
@@ -97,6 +131,4 @@ def _erase_user_spend(db: Connection, subject: Subject) -> None:
             for some in batches(digests, _USERS_PER_TRANSACTION)
             if name
         ]
-    for condition, values in accounts:
-        with db.transaction():
-            db.execute(f"DELETE FROM {table} WHERE {condition} AND {user} IN :users", **values)
+    return [(f"FROM {table} WHERE {condition} AND {user} IN :users", values) for condition, values in accounts]

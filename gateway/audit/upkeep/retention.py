@@ -1,6 +1,8 @@
 """Deletes what is older than `keep_days` and `keep_bodies_days`."""
 
+import math
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from gateway.audit.record import timestamp
@@ -10,8 +12,10 @@ from gateway.audit.upkeep.kept_totals import KeptTotals
 from gateway.audit.upkeep.tidying import NOTE_KEY_USE
 from gateway.config.schema import Audit
 from gateway.db.connection import Connection, batches
+from gateway.db.sqlite.wal import Patience
 
 _DAY = 86400
+_PATIENCE = Patience(in_all=2, under_lock=0.01)  # requests come first, since there is always a next run
 _ENDINGS_PER_TRANSACTION = 500
 _ENDED_BEFORE = "SELECT seq FROM request WHERE started_at < :cutoff AND outcome <> 'running'"
 _ORPHANED_ENDINGS = """
@@ -22,10 +26,12 @@ _ORPHANED_ENDINGS = """
 class Pruned(NamedTuple):
     requests: int  # deleted whole
     bodies: int  # of requests that remain
+    copies: list[Path]  # that upgrades had made
+    is_complete: bool  # otherwise scraps are left on disk
 
 
 def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, is_thorough: bool = True) -> Pruned:
-    """`is_thorough` also finishes what an interrupted run left, which takes a pass over all bodies."""
+    """`is_thorough` also finishes what an interrupted run left, which takes a pass over the whole log."""
     deleter = Deleter(db, node, seal_key)
     counts = {"requests": 0, "bodies": 0}
 
@@ -52,10 +58,13 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
         for batch in deleter.batches_of_requests(db.numbers(with_body, cutoff=_cutoff(audit.keep_bodies_days))):
             with db.transaction():
                 count("bodies", deleter.delete_content(batch, "pruned"))
+    shortest = min((days for days in (audit.keep_days, audit.keep_bodies_days) if days is not None), default=math.inf)
+    copies = deleter.delete_upgrade_copies(made_before=time.time() - shortest * _DAY)
+    is_complete = True
     if is_thorough or any(counts.values()):
         deleter.sweep_pieces()
-        deleter.free_space()
-    return Pruned(**counts)
+        is_complete = deleter.free_space(_PATIENCE)
+    return Pruned(**counts, copies=copies, is_complete=is_complete)
 
 
 def _delete_requests(db: Connection, seqs: list[int]) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import re
 import sqlite3
 import time
@@ -71,7 +70,6 @@ class SqliteConnection(Connection):
         super().__init__(database, access)
         self.path = database
         self._checkpointed_at = 0.0
-        self._descriptor: int | None = None
         with explained(database):
             if access == "create":
                 database.parent.mkdir(parents=True, exist_ok=True)
@@ -95,8 +93,6 @@ class SqliteConnection(Connection):
 
     def close(self) -> None:
         self.driver.close()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
 
     @classmethod
     def identity(cls, database: Database) -> Hashable:
@@ -111,13 +107,6 @@ class SqliteConnection(Connection):
     def refuse_mixed_files(cls, database: Database) -> None:
         assert isinstance(database, Path)
         refuse_foreign_wal(database)
-
-    @property
-    def descriptor(self) -> int:
-        """Of the file itself. Closing it drops all of this process's locks on the file, so no gateway may use it."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDWR)
-        return self._descriptor
 
     def rows(self, query: str | ByEngine, /, **values: Any) -> list[tuple[Any, ...]]:
         self.pause(0)

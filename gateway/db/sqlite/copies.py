@@ -1,7 +1,8 @@
 """Copies of a SQLite log: those of `gateway backup`, and the one that an upgrade makes."""
 
-import glob
+import math
 import os
+import re
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -10,6 +11,9 @@ from pathlib import Path
 
 from gateway.core.errors import UserError
 from gateway.db.sqlite.files import create_private, explained, uri_of
+
+COPY_NOTICE = "A copy of the log as it was is in {}, until `erase` or retention deletes it."
+_TIME_IN_NAME = "%Y%m%d%H%M%S%f"
 
 
 def copy_database(source: Path, target: Path) -> None:
@@ -27,13 +31,21 @@ def copy_database(source: Path, target: Path) -> None:
 
 
 def copy_before_upgrade(database: Path, version: int) -> Path:
-    copy = database.with_name(f"{database.name}.v{version}-{datetime.now(UTC):%Y%m%d%H%M%S%f}.backup")
+    copy = database.with_name(f"{database.name}.v{version}-{datetime.now(UTC):{_TIME_IN_NAME}}.backup")
     copy_database(database, copy)
     return copy
 
 
-def copies_from_upgrades(database: Path) -> list[Path]:
-    return sorted(database.parent.glob(f"{glob.escape(database.name)}.v*.backup*"))
+def copies_from_upgrades(database: Path, made_before: float = math.inf) -> list[Path]:
+    """With the files that opening one, or a power cut, left beside it. An operator's own copies have other names."""
+    name = re.compile(re.escape(database.name) + r"\.v\d+-(\d{20})\.backup(\.\d+\.part)?(-wal|-shm|-journal)?")
+    found = []
+    for path in sorted(database.parent.iterdir()):
+        if match := name.fullmatch(path.name):
+            named_at = datetime.strptime(match[1], _TIME_IN_NAME).replace(tzinfo=UTC).timestamp()
+            if min(named_at, path.stat().st_mtime) < made_before:  # moving the log can reset the second
+                found.append(path)
+    return found
 
 
 def _removed_afterwards(*paths: Path) -> subprocess.Popen[bytes]:

@@ -20,7 +20,7 @@ _SCHEMA_COOKIE = slice(40, 44)
 _SCHEMA_CHANGES = 2**12  # each adds one to the cookie. No more are expected while a gateway runs
 _WAL_FORMAT, _ROLLBACK_FORMAT = b"\x02\x02", b"\x01\x01"
 
-_kept_open: dict[tuple[int, int], int] = {}  # descriptors, by device and inode
+_kept_open: dict[tuple[int, int, int], int] = {}  # descriptors, by device, inode and flags
 
 
 def beside(database: Path, suffix: str) -> Path:
@@ -123,13 +123,17 @@ def refuse_foreign_wal(database: Path) -> None:
         )
 
 
-def _header_of(database: Path) -> bytes:
+def descriptor_of(database: Path, flags: int) -> int:
     """The file stays open, since closing it would drop the locks of this process's connections to it."""
     status = database.stat()
-    identity = status.st_dev, status.st_ino
+    identity = status.st_dev, status.st_ino, flags
     if identity not in _kept_open:
-        _kept_open[identity] = os.open(database, os.O_RDONLY)
-    return os.pread(_kept_open[identity], _HEADER_BYTES, 0)
+        _kept_open[identity] = os.open(database, flags)
+    return _kept_open[identity]
+
+
+def _header_of(database: Path) -> bytes:
+    return os.pread(descriptor_of(database, os.O_RDONLY), _HEADER_BYTES, 0)
 
 
 class OpenFiles:

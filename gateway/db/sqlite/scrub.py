@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from gateway.core.errors import UserError
 from gateway.db.sqlite.connection import SqliteConnection
-from gateway.db.sqlite.files import touch
-from gateway.db.sqlite.wal import catch_up, lengthening_waits
+from gateway.db.sqlite.files import descriptor_of, touch
+from gateway.db.sqlite.wal import Patience, catch_up, lengthening_waits
 
 _LOCK_SECONDS = 0.1
 _PAGES_PER_READ = 64
@@ -33,15 +33,17 @@ def require_pointer_map(db: SqliteConnection) -> None:
         )
 
 
-def scrub(db: SqliteConnection, timeout: float) -> bool:
-    """False if a reader kept the file from catching up for `timeout` seconds."""
-    file = db.descriptor
-    transactions = _one_pass(db, file, timeout)
+def scrub(db: SqliteConnection, patience: Patience) -> bool:
+    """False if a reader kept the file from catching up, or it has no pointer map."""
+    if not db.value("PRAGMA auto_vacuum"):
+        return False
+    file = descriptor_of(db.path, os.O_RDWR)
+    transactions = _one_pass(db, file, patience)
     # Between transactions, a rebalance can give a page that is still to come the number of one that is done.
-    return bool(transactions == 1 or (transactions and _one_pass(db, file, timeout)))
+    return bool(transactions == 1 or (transactions and _one_pass(db, file, patience)))
 
 
-def _one_pass(db: SqliteConnection, file: int, timeout: float) -> int:
+def _one_pass(db: SqliteConnection, file: int, patience: Patience) -> int:
     """Returns how many transactions it took, or 0. It goes backwards, the way that releasing space moves pages.
 
     What the first transaction does not get to is read without the lock, to find the pages that need it.
@@ -52,12 +54,12 @@ def _one_pass(db: SqliteConnection, file: int, timeout: float) -> int:
     transactions = 0
     while pages or not transactions:
         db.checkpoint()  # the bulk, before the lock is taken
-        for seconds in lengthening_waits(db, timeout):
+        for seconds in lengthening_waits(db, patience):
             with db.transaction():
                 if catch_up(db, seconds):
                     count = db.value("PRAGMA page_count")
                     pages = pages or range(count, 2, -1)
-                    done, end = 0, time.monotonic() + _LOCK_SECONDS
+                    done, end = 0, time.monotonic() + min(_LOCK_SECONDS, patience.under_lock)
                     while done < len(pages) and time.monotonic() < end:
                         if pages[done] <= count:
                             _zero_gap(file, pages[done], page_size, usable)
@@ -70,16 +72,17 @@ def _one_pass(db: SqliteConnection, file: int, timeout: float) -> int:
         transactions += 1
         pages = pages[done:]
         if pages and transactions == 1:  # one page is left, so that this never counts as a single transaction
-            pages = [pages[0], *_pages_with_scraps(file, pages[0] - 1, page_size)]
+            pages = [pages[0], *_pages_with_scraps(db, file, pages[0] - 1, page_size)]
     os.fsync(file)
     return transactions
 
 
-def _pages_with_scraps(file: int, last: int, page_size: int) -> list[int]:
+def _pages_with_scraps(db: SqliteConnection, file: int, last: int, page_size: int) -> list[int]:
     """Backwards. Some may be other kinds of page, which only look like a b-tree's."""
     found = []
     zeroes = bytes(page_size)
     for first in range(3, last + 1, _PAGES_PER_READ):
+        db.pause(0)  # a gateway that is stopping does not wait for the whole file
         data = os.pread(file, min(_PAGES_PER_READ, last + 1 - first) * page_size, (first - 1) * page_size)
         for offset in range(0, len(data) - page_size + 1, page_size):
             start, end = _gap(data, offset)

@@ -7,24 +7,31 @@ catch up. The gateway's requests wait meanwhile, so the lock is held briefly at 
 import os
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gateway.db.sqlite.connection import SqliteConnection
 from gateway.db.sqlite.files import beside, touch
 
 _FIRST_WAIT_SECONDS = 0.05
-_LONGEST_WAIT_SECONDS = 1  # twice this is less than a gateway waits for the lock
 # See sqlite.org/fileformat2.html.
 _HEADER_BYTES = 32
 _FRAME_HEADER_BYTES = 24
 
 
-def lengthening_waits(db: SqliteConnection, timeout: float) -> Iterator[float]:
-    """How long each try may wait for readers under the lock, until `timeout` seconds have passed."""
-    deadline = time.monotonic() + timeout
-    seconds = _FIRST_WAIT_SECONDS
+class Patience(NamedTuple):
+    """With readers, in seconds."""
+
+    in_all: float
+    under_lock: float = 1  # twice this is less than a gateway waits for the lock
+
+
+def lengthening_waits(db: SqliteConnection, patience: Patience) -> Iterator[float]:
+    """How long each try may wait for readers under the lock."""
+    deadline = time.monotonic() + patience.in_all
+    seconds = min(_FIRST_WAIT_SECONDS, patience.under_lock)
     yield seconds
     while time.monotonic() < deadline:
-        seconds = min(2 * seconds, _LONGEST_WAIT_SECONDS)
+        seconds = min(2 * seconds, patience.under_lock)
         yield seconds
         db.pause(seconds / 2)
 
@@ -50,7 +57,7 @@ def release_free_pages(db: SqliteConnection, batch_bytes: int) -> None:
                 db.driver.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
 
-def empty_wal(db: SqliteConnection, timeout: float) -> bool:
+def empty_wal(db: SqliteConnection, patience: Patience) -> bool:
     """Leave nothing in the write-ahead log that is there now. False if a reader stayed in the way.
 
     `wal_checkpoint(TRUNCATE)` cannot have the guard in `checkpoint`. So a commit is made to restart the log, which
@@ -61,7 +68,7 @@ def empty_wal(db: SqliteConnection, timeout: float) -> bool:
         if not old_header:
             return True
         frame_bytes = _FRAME_HEADER_BYTES + db.value("PRAGMA page_size")
-        for seconds in lengthening_waits(db, timeout):
+        for seconds in lengthening_waits(db, patience):
             db.checkpoint()  # the bulk, which needs no lock
             with db.transaction():
                 if catch_up(db, seconds):

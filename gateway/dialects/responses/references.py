@@ -5,7 +5,6 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from hashlib import sha256
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
@@ -43,11 +42,6 @@ def new_token() -> str:
 
 def created_at(token: str) -> int:
     return int(token[:_TIME_DIGITS], 16)
-
-
-def digest_of(token: str) -> bytes:
-    """What the log keeps. It starts with the time, so that its index grows at one end."""
-    return bytes.fromhex(token[:_TIME_DIGITS]) + sha256(token.encode()).digest()[:20]
 
 
 def token_in(response_id: str) -> str | None:

@@ -72,3 +72,13 @@ async def test_erasure_takes_a_request_out_of_its_conversation(talk):
     await talk("Hi", user="carol", headers={"x-conversation-id": "carols-diary"})
     await talk.log.run("erase", "--user", "carol", "--yes")
     assert talk.log.query("SELECT conversation_id, content_missing FROM requests") == [(None, "erased")]
+
+
+async def test_erasing_one_user_does_not_rename_anothers_conversation(talk):
+    named = {"x-conversation-id": "work"}
+    await talk("Hi", user="carol", headers=named)
+    daves = await talk("Hi", user="dave", headers=named)
+    await talk.log.run("erase", "--user", "carol", "--yes")
+    assert await talk("More", user="dave", headers=named) == daves
+    assert await talk("Hi", user="erin", headers=named) == "work"
+    assert await talk("And more", user="dave", headers=named) == daves

@@ -21,6 +21,7 @@ from tests.support.stores import AnyLog
 
 KEYS = [{"name": name, "key": f"sk-{name}"} for name in ("app", "other")]
 KEYS.append({"name": "quiet", "key": "sk-quiet", "bodies": False})
+KEYS.append({"name": "webui", "key": "sk-webui", "user_header": "X-User"})
 TOOLS = [
     {"type": "custom", "name": "patch"},
     {"type": "namespace", "name": "sky", "tools": [{"type": "function", "name": "weather", "parameters": WEATHER}]},
@@ -160,12 +161,9 @@ async def test_what_is_not_found(start, scripted, log):
     assert (quiet.json["store"], dropped_by(quiet)) == (False, {"store"})
     await assert_not_found(gateway, quiet.json, "sk-quiet")
 
-    # As with a resent history, a later request's record has the earlier turns until it is erased too.
-    later = await made(gateway, "Later", previous_response_id=kept.json["id"])
     await log.maintain(erase, Subject("request", kept.id), "test", 10)
     await assert_not_found(gateway, kept.json)
-    await made(gateway, "Last", previous_response_id=later["id"])
-    assert said(upstream) == ["Hello", ANSWER, "Later", ANSWER, "Last"]
+    later = await made(gateway, "Last", previous_response_id=(await made(gateway))["id"])
 
     config = gateway.config
     await gateway.reload(config | {"responses": {"store": False}})
@@ -186,6 +184,42 @@ async def test_what_is_not_found(start, scripted, log):
     await gateway.start()
     await until(lambda: not log.query("SELECT 1 FROM body"))
     await assert_not_found(gateway, later)
+
+
+async def test_an_erased_turn_is_not_sent_again(start, scripted, log):
+    upstream = await scripted()
+    gateway = await start(upstream.config())
+    before = await made(gateway, "Before")
+    erased = await ask(gateway, "Secret", previous_response_id=before["id"])
+    second = await made(gateway, "Second", previous_response_id=erased.json["id"])
+    third = await made(gateway, "Third", previous_response_id=second["id"])
+    quoting = await made(gateway, [*references(erased.json), {"role": "user", "content": "Why?"}])
+    branch = await made(gateway, "Branch", previous_response_id=before["id"])
+    await log.maintain(erase, Subject("request", erased.id), "test", 10)
+    for response in (second, third, quoting):
+        refused = await ask(gateway, previous_response_id=response["id"])
+        assert refused.json["error"]["code"] == "previous_response_not_found"
+        assert (await retrieved(gateway, response)).status == 200
+    await made(gateway, "Last", previous_response_id=branch["id"])
+    assert said(upstream) == ["Before", ANSWER, "Branch", ANSWER, "Last"]
+
+
+async def test_a_response_is_its_end_users(start, scripted):
+    gateway = await start((await scripted()).config())
+
+    async def uses(response, key, headers=None, **fields):
+        ways = [{"input": "More", "previous_response_id": response["id"]}, {"input": references(response)}]
+        answers = [await gateway.post("/v1/responses", {"model": "chat"} | way | fields, key, headers) for way in ways]
+        answers.append(await gateway.get(f"/v1/responses/{response['id']}", key, headers))
+        return [answer.status for answer in answers]
+
+    anns = (await gateway.post("/v1/responses", {"model": "chat", "input": "Hi"}, "sk-webui", {"X-User": "ann"})).json
+    assert await uses(anns, "sk-webui", {"X-User": "ann"}) == [200, 200, 200]
+    assert await uses(anns, "sk-webui", {"X-User": "bob"}) == await uses(anns, "sk-webui") == [400, 404, 404]
+    assert await uses(await made(gateway, key="sk-webui"), "sk-webui", {"X-User": "bob"}) == [400, 404, 404]
+    anns = await made(gateway, user="ann")
+    assert await uses(anns, "sk-app", user="bob") == [400, 404, 200]  # a GET names nobody
+    assert await uses(anns, "sk-app") == await uses(await made(gateway), "sk-app", user="bob") == [200, 200, 200]
 
 
 async def test_guards_and_limits_see_the_history(start, scripted, log):

@@ -1,6 +1,8 @@
 """Keys, origins, client addresses and the list of models."""
 
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 from gateway.config.schema import key_digest
@@ -102,8 +104,18 @@ async def test_end_user(start_gateway, scripted):
         ({}, {"user": "from-body", "metadata": {"user_id": "from-metadata"}}, "from-body"),
         ({}, {"metadata": {"user_id": "from-metadata"}}, "from-metadata"),
         ({}, {"safety_identifier": "from-newer-field"}, "from-newer-field"),
+        ({}, {"metadata": {"user_id": 0}}, "0"),
+        ({"X-User": "Jörg"}, {}, "Jörg"),
+        ({}, {"metadata": {"user_id": '{"device_id":"d1","account_uuid":"","session_id":"5e"}'}}, "d1"),
+        ({}, {"metadata": {"user_id": '{"device_id":"d1","account_uuid":"a-1","session_id":"5e"}'}}, "a-1"),
+        ({}, {"metadata": {"user_id": "user_d1_account__session_5e"}}, "d1"),
+        ({}, {"metadata": {"user_id": "user_d1_account_a-1_session_5e"}}, "a-1"),
     ]:
         assert (await gateway.row((await gateway.chat("k", headers, **fields)).id))["end_user"] == user
+    with closing(HTTPConnection(gateway.url.removeprefix("http://"))) as client:  # which sends headers in Latin-1
+        client.request("POST", "/v1/chat/completions", b"{}", {"x-api-key": "k", "X-User": "Jörg"})
+        refusal = client.getresponse()
+        assert refusal.status == 400 and b"X-User must be in UTF-8" in refusal.read()
 
 
 async def test_models_are_the_configured_and_reported_names_that_the_key_may_call(start_gateway, scripted):

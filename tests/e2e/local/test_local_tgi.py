@@ -71,6 +71,14 @@ async def test_the_key_reaches_the_router_and_no_command_line(start_gateway, tmp
     assert "demands no key" not in gateway.log
 
 
+async def test_a_server_inherits_settings_and_no_secrets(start_gateway):
+    secret = {"OPENAI_API_KEY": "k", "SUPPORT_KEY": "k", "PGPASSWORD": "p", "DB": "postgresql://a:p@127.0.0.1/log"}
+    harmless = {"HF_TOKEN": "hf_x", "MAX_BATCH_TOTAL_TOKENS": "99", "CUDA_VISIBLE_DEVICES": "0"}
+    gateway = await start_gateway(upstream(), env=secret | harmless)
+    assert (await gateway.chat()).status == 200
+    assert servers_of(gateway)[0].environ().keys() & (secret | harmless).keys() == harmless.keys()
+
+
 async def test_a_server_that_its_key_did_not_reach_is_warned_of(start_gateway):
     gateway = await start_gateway(upstream())
     assert (await gateway.chat()).status == 200

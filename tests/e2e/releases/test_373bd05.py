@@ -12,7 +12,7 @@ from testbed.postgres import query
 from tests.support import release_373bd05 as release
 from tests.support.faults import origin, refusal, said
 from tests.support.installation import ENGINES, VIEWS, installed
-from tests.support.varied_traffic import ANSWERED, CLAUDE_CODE_USER, OLDER_CLAUDE_CODE_USER
+from tests.support.varied_traffic import ACCOUNT, ANSWERED, CLAUDE_CODE_USER, OLDER_CLAUDE_CODE_USER
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -201,14 +201,15 @@ async def test_it_is_served_on(log, expected):
 
 async def test_erasure_and_retention_reach_it_and_it_still_verifies(log, expected):
     ids = expected["ids"]
-    for user, label in (
-        ("ann", "second_turn"),
-        (CLAUDE_CODE_USER, "claude_code"),
-        (OLDER_CLAUDE_CODE_USER, "older_claude_code"),
-    ):
+    claude_code = ["claude_code", "older_claude_code"]
+    numbered = ["numeric_user", "numeric_user_id", "numeric_user_served"]
+    for user, labels in ((ACCOUNT, claude_code), (CLAUDE_CODE_USER, claude_code), ("1042", numbered), ("104", [])):
+        assert {row["id"] for row in await log.rows("logs", "--user", user)} == {ids[label] for label in labels}
+    for user, labels in (("ann", ["second_turn"]), (OLDER_CLAUDE_CODE_USER, claude_code), ("1042", numbered)):
         await log.output("erase", "--user", user, "--yes")
-        row = await request_row(log, ids[label])
-        assert (row["content_missing"], row["end_user"], row["request_json"]) == ("erased", None, None)
+        for label in labels:
+            row = await request_row(log, ids[label])
+            assert (row["content_missing"], row["end_user"], row["request_json"]) == ("erased", None, None)
     assert await found(log, "Fix the build") == await found(log, "And when?") == []
     assert await found(log, "refund") == [ids["resent"]]
     await log.output("verify", "--head", released_head(expected))

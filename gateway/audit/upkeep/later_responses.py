@@ -1,0 +1,38 @@
+"""A stored response holds the turns that it went on from, and continuing it would send them upstream again."""
+
+import re
+
+from gateway.audit.reading.responses import digest_of, request_json
+from gateway.audit.record import provider_id_digest
+from gateway.db.connection import Connection, batches
+
+_MARKS_PER_TRANSACTION = 500
+_STORED = "SELECT seq, key_name, response_digest FROM request WHERE seq IN :seqs AND response_digest IS NOT NULL"
+_PROVIDER_IDS = "SELECT digest FROM provider_id WHERE request IN :seqs"
+_LATER = """
+    SELECT seq, response_digest FROM request
+    WHERE seq > :first AND key_name IS NOT DISTINCT FROM :key_name AND response_digest IS NOT NULL ORDER BY seq
+"""
+_ID = re.compile(r'"(?:id|previous_response_id)": ?"([^"]+)"')
+_OWN_ID = re.compile(r"[a-z]+_([0-9a-f]{40})(?:[a-z][0-9]+)?")  # of a response or its item, around the token
+
+
+def end_later_responses(db: Connection, erased: list[int]) -> None:
+    """Mark those that refer to one of these requests, however indirectly. Call it before their content is deleted."""
+    stored = db.rows(_STORED, seqs=erased)
+    digests = {digest for _, _, digest in stored}
+    digests.update(digest for (digest,) in db.rows(_PROVIDER_IDS, seqs=erased))
+    first_of_key = {key_name: seq for seq, key_name, _ in sorted(stored, reverse=True)}
+    holders = []
+    for key_name, first in first_of_key.items():
+        for seq, digest in db.rows(_LATER, first=first, key_name=key_name):
+            if digest not in digests and not digests.isdisjoint(_referred_to(request_json(db, seq) or "")):
+                digests.add(digest)
+                holders.append(seq)
+    for some in batches(holders, _MARKS_PER_TRANSACTION):
+        with db.transaction():
+            db.execute("UPDATE request SET holds_erased = true WHERE seq IN :seqs", seqs=some)
+
+
+def _referred_to(sent: str) -> list[bytes]:
+    return [digest_of(own[1]) if (own := _OWN_ID.fullmatch(id)) else provider_id_digest(id) for id in _ID.findall(sent)]
