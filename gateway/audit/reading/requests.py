@@ -20,6 +20,11 @@ _PREVIEW_CHARACTERS = 200
 _SUMMARY = ", ".join(f"{LAST_UPSTREAM} AS upstream" if name == "upstream" else f"requests.{name}" for name in COLUMNS)
 _SUMMARIES = f"SELECT seq, {_SUMMARY} FROM request CROSS JOIN requests WHERE seq IN :seqs AND requests.id = request.id"
 _OF_REQUESTS = "request_id IN (SELECT id FROM request WHERE seq IN :seqs)"
+# The view has no column by which to keep their order.
+_FINDINGS = """
+    SELECT id AS request_id, guard, detector, action, position FROM request JOIN finding ON finding.request = seq
+    WHERE seq IN :seqs ORDER BY number
+"""
 _RECENT_USERS = """
     SELECT end_user FROM (SELECT seq, end_user FROM request ORDER BY seq DESC LIMIT :requests) AS recent
     WHERE end_user IS NOT NULL GROUP BY end_user ORDER BY max(seq) DESC LIMIT :limit
@@ -95,7 +100,7 @@ def attempts_of(db: Connection, seqs: Sequence[int]) -> dict[str, list[Json]]:
 
 
 def findings_of(db: Connection, seqs: Sequence[int]) -> dict[str, list[Json]]:
-    return _by_request(db.objects(f"SELECT * FROM findings WHERE {_OF_REQUESTS}", seqs=seqs))
+    return _by_request(db.objects(_FINDINGS, seqs=seqs))
 
 
 def recent_users(db: Connection, limit: int) -> list[str]:

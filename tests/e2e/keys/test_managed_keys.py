@@ -39,6 +39,14 @@ async def made(gateway, name, **rules):
     return reply.json["key"]
 
 
+async def store_rules(gateway, name, **rules):
+    """As an earlier release could, which checked less."""
+    await gateway.stop()
+    with closing(sqlite3.connect(gateway.database)) as connection, connection:
+        connection.execute("UPDATE managed_key SET rules = ? WHERE name = ?", (json.dumps(rules), name))
+    await gateway.start()
+
+
 def events(gateway, kind):
     return [json.loads(row["detail"]) for row in gateway.sql("SELECT detail FROM events WHERE kind = ?", kind)]
 
@@ -153,7 +161,8 @@ async def test_commands_on_keys_that_have_changed(start_gateway, upstream):
     for name, change in {"off": {"enabled": False}, "narrow": {"allow": "other"}}.items():
         await gateway.chat(await made(gateway, name))
         await admin(gateway, "PATCH", f"/{name}", change)
-    await made(gateway, "sly", budget={"day": 1}, allow="gpt-\x1b]0;title\x07\nline", deny="x*")
+    await made(gateway, "sly")
+    await store_rules(gateway, "sly", budget={"day": 1}, allow=["gpt-\x1b]0;title\x07\nline"], deny=["x*"])
     printed = (await gateway.command("check", "--against-log")).stdout
     assert "No change for 2 logged requests." in printed
     assert r"'gpt-\x1b]0;title\x07\nline'" in printed
@@ -256,9 +265,7 @@ async def test_a_list_typed_as_one_name_never_means_no_rule(gateway):
     assert command.returncode == 1 and "[first, second]" in command.stderr
 
     stored_earlier = await made(gateway, "app")
-    with closing(sqlite3.connect(gateway.database)) as connection, connection:
-        connection.execute("""UPDATE managed_key SET rules = '{"deny": ["o3, chat"]}', revision = 99""")
-    await admin(gateway, "GET")
+    await store_rules(gateway, "app", deny=["o3, chat"])
     assert (await gateway.chat(stored_earlier)).status == 403
 
 
