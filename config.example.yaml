@@ -74,6 +74,7 @@ keys:
 #   - name: projects
 #     pattern: 'PROJ-\d{4}'
 #     action: block
+#     mask: true            # keep matches out of the log; by default, only secrets and cards
 #     keys: [support]       # by default, everyone
 
 upstreams:                  # tried in this order

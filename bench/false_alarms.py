@@ -12,8 +12,7 @@ import sysconfig
 from pathlib import Path
 
 from gateway.guards.detectors import BUILT_IN
-from gateway.guards.scanner import plain
-from gateway.guards.texts import readings_of, windows_of
+from gateway.guards.texts import plain, readings_of, windows_of
 
 _CONTEXT_BYTES = 30
 

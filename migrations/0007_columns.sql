@@ -2,6 +2,8 @@
 
 ALTER TABLE request ADD COLUMN cost_source TEXT;
 ALTER TABLE request ADD COLUMN holds_erased INTEGER;  -- its stored response has a turn that was erased
+ALTER TABLE request ADD COLUMN request_masked INTEGER;
+ALTER TABLE request ADD COLUMN reply_masked INTEGER;
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
 
 DROP VIEW requests;
@@ -34,7 +36,7 @@ SELECT
         FROM body WHERE body.request = seq
     ) AS request_json,
     (SELECT reply.json FROM reply WHERE reply.request = seq) AS response_json,
-    team, conversation_id, waited_for, content_missing, cost_source
+    team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked
 FROM request;
 
 DROP VIEW attempts;

@@ -1,12 +1,14 @@
 """Splits a request into pieces that are stored once, since chat clients resend the whole conversation every turn."""
 
 from collections.abc import Iterable
+from copy import copy
+from hashlib import sha256
 from typing import Any
 
-from gateway.audit.conversation import EarlierTurn
+from gateway.audit.conversation import EarlierTurn, earlier_turns
 from gateway.audit.history_cache import Encoded, HistoryCache
 from gateway.core.encoded_messages import EncodedMessages
-from gateway.core.jsonio import dumps
+from gateway.core.jsonio import dumps, loads
 
 Digest = bytes
 
@@ -51,6 +53,23 @@ class Body:
         messages = sent.get("messages")
         if type(messages) is list and all(type(message) is dict for message in messages):
             self.set_conversation(messages, sent)
+
+    def rewritten(self, pieces: dict[Digest, bytes], rest: bytes) -> "Body":
+        """With other JSON for these pieces and for the rest. It is the same object where that changes nothing."""
+        if rest == self.rest and all(piece == self.pieces[digest] for digest, piece in pieces.items()):
+            return self
+        new = {digest: sha256(pieces[digest]).digest() if digest in pieces else digest for digest in self.pieces}
+        body = copy(self)
+        body.rest, body._encoded = rest, None
+        body.pieces = {new[digest]: piece for digest, piece in (self.pieces | pieces).items()}
+        body.messages = [new[digest] for digest in self.messages]
+        body.fields = {
+            name: [new[digest] for digest in value] if isinstance(value, list) else new[value]
+            for name, value in self.fields.items()
+        }
+        if self.earlier_turns:  # they are looked for in the log, where they were rewritten too
+            body.earlier_turns = earlier_turns([loads(body.pieces[digest]) for digest in body.messages])
+        return body
 
     def _add(self, values: list[Any]) -> Encoded:
         encoded = _encode(values)

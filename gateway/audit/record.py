@@ -36,7 +36,7 @@ COLUMNS = (
     "id", "started_at", "node", "key_name", "end_user", "client_ip", "user_agent", "client_request_id", "endpoint",
     "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
-    "team", "conversation_id", "waited_for", "content_missing", "cost_source",
+    "team", "conversation_id", "waited_for", "content_missing", "cost_source", "request_masked", "reply_masked",
 )  # fmt: skip
 
 
@@ -118,6 +118,8 @@ class Record(Struct, eq=False):
     response_digest: AtStart[bytes | None] = None  # of the secret by which a client can refer to this request's answer
     model: AtStart[str | None] = None
     stream: AtStart[bool] = False
+    request_masked: AtStart[bool] = False  # the log's request is not all that was sent, so it cannot stand in for it
+    reply_masked: AtEnd[bool] = False  # likewise
     status: AtEnd[int | None] = None
     outcome: AtEnd[Outcome] = "running"
     error: AtEnd[str | None] = None

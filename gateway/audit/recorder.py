@@ -1,11 +1,12 @@
 """Fills in a request's record as the request goes its way. Nothing else sets what the log says."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from gateway.audit.body import Body
 from gateway.audit.conversation import earlier_turns, named_conversation
+from gateway.audit.credentials import Credentials
 from gateway.audit.end_users import USER_FIELDS, end_user_in
 from gateway.audit.record import (
     LABEL_LENGTH,
@@ -24,20 +25,38 @@ from gateway.core.errors import ApiError, Outcome, UpstreamError
 from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
 
+T = TypeVar("T")
+
 _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
 _LARGE_BYTES = 4 * 2**20
 _GIVE_WAY_SECONDS = 0.02
 
 
-class Recorder:
-    __slots__ = ("_is_required", "_writer", "record")
+class Masker(Protocol):
+    """Keeps what a guard matches out of one request's record."""
 
-    def __init__(self, writer: Writer, endpoint: str, is_required: bool) -> None:
+    async def mask_body(self, body: Body) -> Body:
+        """The same object where there is nothing to mask."""
+
+    def mask(self, value: T) -> T: ...
+
+
+MaskerFor = Callable[[Record], Masker | None]
+
+
+class Recorder:
+    __slots__ = ("_credentials", "_is_rationed", "_is_required", "_masker", "_masker_for", "_writer", "record")
+
+    def __init__(self, writer: Writer, endpoint: str, is_required: bool, masker_for: MaskerFor | None = None) -> None:
         """`is_required` says that the request may not be sent without its row."""
         self.record = Record(endpoint)
         self._writer = writer
         self._is_required = is_required
+        self._is_rationed = False
+        self._credentials: Credentials | None = None
+        self._masker_for = masker_for  # until the request has been masked
+        self._masker: Masker | None = None
 
     @property
     def client(self) -> str:
@@ -75,7 +94,9 @@ class Recorder:
         """The client's JSON, before it is known to be valid."""
         record = self.record
         if record.keeps_content:
-            record.body = Body(sent, repeated_fields)
+            credentials = self._credentials = Credentials.of(sent)
+            record.body = Body(credentials.redacted if credentials else sent, repeated_fields)
+            record.request_masked = credentials is not None
         if type(sent) is dict:
             record.model = label(sent.get("model"))
             record.stream = sent.get("stream") is True
@@ -107,6 +128,34 @@ class Recorder:
         """Before the record is first saved."""
         self.record.findings = tuple(findings)
 
+    def note_masked_history(self) -> None:
+        """The request goes on from text that the log has masked."""
+        self.record.request_masked = True
+
+    async def mask_request(self, is_refused: bool = False) -> None:
+        """Before the record is first saved. Without this, a body that a guard might mask is not kept."""
+        record = self.record
+        masker = self._masker_for(record) if self._masker_for else None
+        if masker:
+            if is_refused:
+                self.ration_unsent_body()  # which also bounds the work that refused requests can cause
+            if record.body and (masked := await masker.mask_body(record.body)) is not record.body:
+                record.body, record.request_masked = masked, True
+            self._masker, record.model = masker, masker.mask(record.model)
+        self._masker_for = None
+
+    def masked(self, value: T) -> T:
+        """What the log may keep of a reply, an error, or a name that a client chose."""
+        if value and self._credentials:
+            value = self._credentials.remove_from(value)
+        return self._masker.mask(value) if value and self._masker else value
+
+    def _forget_unmasked(self, masker_for: MaskerFor) -> None:
+        """For a request that ends before it could be searched, as when its client leaves."""
+        record, self._masker_for = self.record, None
+        if masker := masker_for(record):
+            self._masker, record.body, record.model = masker, None, masker.mask(record.model)
+
     def note_wait(self, seconds: float, upstreams: Iterable[str]) -> None:
         self.record.waited_for = ", ".join(upstreams)
         self.record.queue_ms = round((self.record.queue_ms or 0) + seconds * 1000, 3)
@@ -120,7 +169,9 @@ class Recorder:
         if type(choices) is list and choices and type(choices[0]) is dict:
             reason = choices[0].get("finish_reason")
             self.record.finish_reason = reason if type(reason) is str else None
-        self.record.reply_json = dumps(logged_reply)
+        kept = self.masked(logged_reply)
+        self.record.reply_masked = kept is not logged_reply and kept != logged_reply
+        self.record.reply_json = dumps(kept)
 
     def note_usage(self, usage: Usage) -> None:
         record = self.record
@@ -129,6 +180,8 @@ class Recorder:
 
     def begin_attempt(self, upstream: str, upstream_model: str, private: bool) -> "AttemptRecorder":
         """Add a row to `attempts`. Nothing may be sent for it before `commit`."""
+        if self._masker:
+            upstream_model = self._masker.mask(upstream_model)  # it can be the client's own word
         record, row = self.record, AttemptRecord(upstream, upstream_model, private)
         record.attempts.append(row)
         record.upstream, record.upstream_model = upstream, upstream_model
@@ -141,6 +194,8 @@ class Recorder:
 
     async def commit(self) -> None:
         """Return once the record is safely in the log."""
+        if self._masker_for:
+            await self.mask_request()
         is_large = self.record.body is not None and self.record.body.size > _LARGE_BYTES
         if not await self._writer.commit(self.record) and self._is_required:
             raise ApiError(
@@ -153,8 +208,10 @@ class Recorder:
         """For a request that will reach no upstream, and so costs its sender nothing."""
         record = self.record
         is_unsent = record.seq is None and not record.attempts
-        if is_unsent and record.body and not self._writer.refusals.take(record.key_name, record.body.size):
-            record.body = None
+        if is_unsent and record.body and not self._is_rationed:
+            self._is_rationed = True
+            if not self._writer.refusals.take(record.key_name, record.body.size):
+                record.body = None
 
     def count_only(self, reason: str) -> None:
         """Give the request no row."""
@@ -171,8 +228,11 @@ class Recorder:
         record = self.record
         outcome = error.outcome if error else "ok"
         record.status, record.duration_ms = status, milliseconds_since(record.clock)
+        if self._masker_for:
+            self._forget_unmasked(self._masker_for)
         if error:
-            record.error, record.error_detail = error.message[:_MAX_ERROR_LENGTH], error.detail
+            record.error = self.masked(error.message[: 2 * _MAX_ERROR_LENGTH])[:_MAX_ERROR_LENGTH]
+            record.error_detail = self.masked(error.detail)
             self.ration_unsent_body()
         for attempt in record.attempts:
             if attempt.outcome == "running":
@@ -224,7 +284,8 @@ class AttemptRecorder:
 
     def note_changes(self, names: list[str]) -> None:
         if names:
-            changes = dumps([label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]).decode()
+            labels = [label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]
+            changes = dumps(self.request.masked(labels)).decode()
             self._row.changes = changes if self.request.record.keeps_content else without_content(changes)
 
     def note_provider_ids(self, ids: Iterable[str]) -> None:
@@ -249,7 +310,8 @@ class AttemptRecorder:
         row.status, row.upstream_request_id = status, upstream_request_id
         row.duration_ms = milliseconds_since(row.clock)
         if error:
-            row.error_code, row.error, row.error_detail = error.fault.value, error.message, error.detail
+            row.error_code, row.error = error.fault.value, self.request.masked(error.message)
+            row.error_detail = self.request.masked(error.detail)
         row.outcome = outcome
 
 

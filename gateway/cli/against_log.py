@@ -20,7 +20,7 @@ from gateway.config.schema import Config, Guard
 from gateway.core.jsonio import loads_or_none
 from gateway.db.connection import Connection
 from gateway.guards.fields import Fragment, fields_of
-from gateway.guards.verdict import Hit, guards_for, strictest
+from gateway.guards.verdict import PATTERN, Hit, guards_for, strictest
 from gateway.routing.comparison import Change, GuardVerdict, changes_of, named
 
 if TYPE_CHECKING:
@@ -145,6 +145,8 @@ def _try_on(detail: Detail, trial: _Trial, scanner: "Scanner") -> None:
     request = detail.request
     guards = {guard.name: guard for guard in guards_for(trial.guards, request["key_name"], request["team"])}
     hits = {hit for part in _parts(detail) for hit in scanner.scan(Fragment.of(part))} if guards else set()
+    if request["request_masked"]:
+        hits |= _masked_hits(detail, guards)
     trial.searched += 1
     for hit in hits:
         if hit.guard in guards:
@@ -155,6 +157,17 @@ def _try_on(detail: Detail, trial: _Trial, scanner: "Scanner") -> None:
     decider = strictest([guard for name, guard in guards.items() if name in names])
     if decider or any(finding["action"] != "record" for finding in detail.findings):
         trial.deciders[request["id"]] = decider
+
+
+def _masked_hits(detail: Detail, guards: dict[str, Guard]) -> set[Hit]:
+    """What was found stands, since its text is gone. Of a pattern, only for a guard of the same name."""
+    return {
+        Hit(name, finding["detector"])
+        for finding in detail.findings
+        for name, guard in guards.items()
+        if finding["detector"] in guard.detect
+        or (finding["detector"] == PATTERN and guard.pattern and name == finding["guard"])
+    }
 
 
 def _parts(detail: Detail) -> Iterator[object]:

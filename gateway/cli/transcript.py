@@ -14,6 +14,7 @@ from gateway.transcripts.conversation import PositionedMessage, Turn, read_turns
 from gateway.transcripts.messages import Message, Part, changes_of, indented
 from gateway.transcripts.request import (
     UNTRANSLATED,
+    masked_parts,
     read_messages,
     read_replies,
     unlisted_system,
@@ -119,6 +120,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
     )
     yield "time", _joined(request, **_TIMES)
     yield "waited", _joined(request, waited_for="in the queue of {}")
+    yield "masked", masked_parts(request)
     yield "error", request["error"]
 
 

@@ -221,6 +221,7 @@ class Guard(Section, frozen=True):
     action: Literal["record", "keep_private", "block"]
     detect: tuple[Literal["secrets", "email", "card", "iban"], ...] = ()
     pattern: tuple[Text, ...] = ()
+    mask: bool | None = None  # by default, only what `secrets` and `card` match
     # With neither of these, it applies to everyone.
     keys: tuple[Text, ...] | None = None
     teams: tuple[Text, ...] | None = None

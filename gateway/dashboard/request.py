@@ -11,7 +11,14 @@ from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.excerpts import settings, shown
 from gateway.db.connection import Connection
 from gateway.transcripts.messages import changes_of
-from gateway.transcripts.request import fields_in_messages, read_messages, read_replies, unlisted_system, untranslated
+from gateway.transcripts.request import (
+    fields_in_messages,
+    masked_parts,
+    read_messages,
+    read_replies,
+    unlisted_system,
+    untranslated,
+)
 
 _MESSAGES_PER_PAGE = 40
 _MAX_REPLIES = 16
@@ -54,6 +61,7 @@ def _values(detail: Detail, end: int, wanted: str) -> Json:
         "request": request,
         "wanted": wanted,
         "findings": detail.findings,
+        "masked": masked_parts(detail.request),
         "settings": settings(sent, fields_in_messages(detail), wanted),
         "system": [] if start else list(map(show, unlisted_system(request["endpoint"], sent, messages))),
         "messages": list(map(show, read_messages(detail, sent, start, end))),

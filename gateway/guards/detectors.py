@@ -4,27 +4,47 @@ import re
 from collections.abc import Callable, Iterator
 
 from gateway.guards.patterns import compiled
+from gateway.guards.texts import BETWEEN_NAME_AND_VALUE, LONGEST_MATCH, WINDOW
 
 
 class Format:
     """RE2 rules most text out quickly. Python's engine, which can look around a match, goes on from RE2's first.
 
-    So that it stays linear, every repetition in `shape` has a bound.
+    So that it stays linear, every repetition in `shape` has a bound. So `shape` may match only the start of a
+    secret: `whole` matches from the same place, and its last group is then what is masked.
     """
 
     def __init__(
-        self, shape: str, *, before: str = "", after: str = "", is_real: Callable[[bytes], object] = bool
+        self,
+        shape: str,
+        *,
+        before: str = "",
+        after: str = "",
+        whole: str | None = None,
+        is_real: Callable[[bytes], object] = bool,
     ) -> None:
         self._sieve = compiled(shape)
         # As a lookahead, a candidate that fails its check does not hide one that overlaps it.
         self._candidates = re.compile(f"{before}(?=({shape}){after})".encode())
+        self._whole = re.compile(whole.encode()) if whole else None
         self._is_real = is_real
 
-    def spans_in(self, text: bytes) -> Iterator[tuple[int, int]]:
-        if first := self._sieve.search(text):
-            for candidate in self._candidates.finditer(text, first.start()):
+    def spans_in(self, text: bytes, start: int = 0, end: int | None = None) -> Iterator[tuple[int, int]]:
+        end = len(text) if end is None else end
+        if first := self._sieve.search(text, start, end):
+            for candidate in self._candidates.finditer(text, first.start(), end):
                 if self._is_real(candidate[1]):
                     yield candidate.span(1)
+
+    def secrets_in(self, text: bytes) -> Iterator[tuple[int, int]]:
+        """What is to be masked, in a text of any size."""
+        done = 0
+        for window in range(0, len(text), WINDOW):
+            for start, end in self.spans_in(text, window, min(window + WINDOW + LONGEST_MATCH, len(text))):
+                if start < window + WINDOW and (start >= done or not self._whole):
+                    whole = self._whole.match(text, start) if self._whole else None
+                    start, done = whole.span(whole.lastindex or 0) if whole else (start, end)
+                    yield start, done
 
 
 # A word also starts after a URL's %3D or a terminal's colour code.
@@ -34,28 +54,61 @@ _WORD_END = r"(?![A-Za-z0-9])"
 # Each gives the shortest length, and matches the start of a longer token too.
 _TOKENS = {
     "AWS": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?:[^A-Za-z0-9]|$)|ABSK[A-Za-z0-9+/]{100}",
+    "Bedrock": r"bedrock-api-key-[A-Za-z0-9+/]{28}",
     "OpenAI, Anthropic, OpenRouter": r"sk-(?:(?:proj|svcacct|admin|ant|or-v1)-[\w-]{20}|[A-Za-z0-9]{20})",
     "This gateway": r"sk-gw-[\w-]{40}",
-    "Google": r"AIza[\w-]{35}|GOCSPX-[\w-]{28}|ya29\.[\w-]{30}",
-    "Azure": r"AccountKey=[A-Za-z0-9+/]{86}==",
+    "Google": r"AIza[\w-]{35}|GOCSPX-[\w-]{28}|ya29\.[\w-]{30}|AQ\.Ab8RN6[\w-]{40}",
+    "Azure": r"AccountKey=[A-Za-z0-9+/]{86}==|[A-Za-z0-9]{52}JQQJ9[A-Za-z0-9]{27}",
+    "Entra": r"[\w.~-]{3}\dQ~[\w.~-]{31}",
     "GitHub": r"gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{40}",
-    "GitLab": r"gl(?:pat|dt|rt|ptt)-[\w-]{20}",
-    "Slack": r"xox[abeprs]-\d[A-Za-z0-9-]{10}|xapp-\d-[A-Za-z0-9-]{10}|hooks\.slack\.com/services/T\w{8}",
-    "Stripe": r"[sr]k_(?:live|test)_[A-Za-z0-9]{16}|whsec_[A-Za-z0-9]{24}",
+    "GitLab": r"gl(?:pat|dt|rt|ptt|cbt|agent|oas)-[\w-]{20}",
+    "Slack": r"xox[abeprs]-\d[A-Za-z0-9-]{10}|xapp-\d-[A-Za-z0-9-]{10}",
+    "Slack's webhooks": r"hooks\.slack\.com/(?:services/T\w{8}|(?:services|triggers|workflows)/[A-Za-z0-9+/]{43})",
+    "Stripe": r"[sr]k_(?:live|test)_[A-Za-z0-9]{16}|[sr]k_prod_[A-Za-z0-9]{10}|whsec_[A-Za-z0-9]{24}",
     "Hugging Face, Replicate": r"hf_[A-Za-z0-9]{30}|r8_[A-Za-z0-9]{30}",
     "Groq, xAI": r"gsk_[A-Za-z0-9]{40}|xai-[A-Za-z0-9]{40}",
-    "npm, PyPI, Docker": r"npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{40}|dckr_pat_[\w-]{24}",
+    "npm, PyPI, Docker": r"npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{40}|dckr_[po]at_[\w-]{24}",
     "SendGrid, Shopify": r"SG\.[\w-]{22}\.[\w-]{43}|shp(?:at|ca|pa|ss)_[0-9a-f]{32}",
     "DigitalOcean, Vault, age": r"do[opr]_v1_[0-9a-f]{64}|hv[sb]\.[\w-]{24}|AGE-SECRET-KEY-1[A-Z0-9]{58}",
     "JSON Web Token": r"eyJ[\w-]{8,400}\.eyJ[\w-]{8}",
 }
+# The key that follows an AWS id, as in the file that the console hands out, has no form of its own.
+_WHOLE_TOKEN = r"""(?:AKIA|ASIA)[A-Z0-9]{16}[\s,:;"']{1,9}[A-Za-z0-9+/]{40,}|[\w.+/=~-]*[\w+/=~-]"""
 # Code that handles keys has the first line in quotes, with nothing after it.
-_PRIVATE_KEY = r"""-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:[^"'`]|$)|PuTTY-User-Key-File-\d: \w"""
-_IS_SET_TO = r"""(?:["']?[ \t]{0,9}[=:][ \t]{0,9}["']?|\n\x00\n)"""  # the latter parts an object's key from its value
-_AWS_SECRET = rf"(?i:secret_?access_?key){_IS_SET_TO}[A-Za-z0-9+/]{{40}}"
-_ASSIGNMENT = rf"(?:API_?KEY|SECRET|SECRET_KEY|TOKEN|PASSWORD){_IS_SET_TO}[\w+/-]{{16,64}}"
+_PRIVATE_KEY = r"""-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:[^"'`.]|$)|PuTTY-User-Key-File-\d: \w"""
+# Up to its last line. One that was cut off, or is PuTTY's, goes on for as long as lines of base64 do.
+_WHOLE_PRIVATE_KEY = (
+    r"-----BEGIN [A-Z0-9 ]*-----(?:[^-]++|-(?!----))*+-----END [A-Z0-9 ]*-----"
+    r"|[^\n]{0,60}(?:(?s:.{0,200}?)[A-Za-z0-9+/=]{40,}+)*+(?:\s[A-Za-z0-9+/=]+$)?"
+)
+
+# A secret without a form shows by its name.
+_PASSWORD_NAME = r"(?i:pass(?:word|wd|phrase))"
+_KEY_NAME = (
+    r"(?i:(?:api|secret|access|openai|azure|auth|private|master|subscription|encryption|signing)[_-]?key|secret|token)"
+)
+_NO_CURSOR = r"(?i:(?<!next)(?<!next_)(?<!page)(?<!page_)(?<!continuation)(?<!continuation_))"
+_IS_SET_TO = rf"""(?:["']?[ \t]{{0,9}}(?::=|=>|[=:])[ \t]{{0,9}}|{BETWEEN_NAME_AND_VALUE})"""
+_ASSIGNMENT = (
+    rf"""(?:{_KEY_NAME}|_KEY){_IS_SET_TO}["']?[\w+/-]{{16,64}}\(?"""
+    rf"""|{_PASSWORD_NAME}{_IS_SET_TO}(?:"[^"\n]{{8,64}}"?|'[^'\n]{{8,64}}'?|[^\s"']{{8,64}}(?:[ \t]{{1,9}}[\w|=])?)"""
+)
+_AWS_SECRET = rf"""(?i:secret_?access_?key){_IS_SET_TO}["']?[A-Za-z0-9+/]{{40}}"""
+_WHOLE_ASSIGNMENT = (
+    rf"""[\w-]+(?:{BETWEEN_NAME_AND_VALUE}(\S+)"""
+    rf"""|{_IS_SET_TO}(?:"((?:\\"|[^"\n])++)|'([^'\n]+)|([^\s"'`]*[^\s"'`,;])))"""
+)
+_PARTS_OF_ASSIGNMENT = re.compile(rf"""([\w-]+)({_IS_SET_TO})(["']?)(.*)""".encode())
+_NOT_A_PASSWORD = re.compile(
+    rb"[$%{<(\[/~+,;)*`&\\-]|.*(?:\{\{|\$\{)"  # a variable, a path or a template
+    rb"|.*(?:\w[(\[]|::|[,;:)\]}]$)|[A-Za-z_]\w*(?:\.[A-Za-z_]+)+$|[a-z_]+=$"  # code
+    rb"|.*(?:[^\x00-\x7f]|(?i:pass|pwd))|(?i:required|optional|changeme|undefined|incorrect|disabled)$"  # a label
+)
 _URL_PASSWORD = r"://[\w.%+-]{0,64}:[\w.%+!*~=-]{6,128}@\w"
-_PLACEHOLDER = re.compile(rb"passw|secret|example|your|xxx|\*\*\*|\.\.\.", re.IGNORECASE)
+_PLACEHOLDER = re.compile(rb"passw|secret|redacted|example|your|xxx|\*\*\*|\.\.\.", re.IGNORECASE)
+
+_SHORTEST_PASSWORD = 8
+_CAMEL_CASE = re.compile(rb"[a-z]*(?:[A-Z][a-z]{2,}|Id|Of|To|In|Is)+")
 
 _NOT_DOMAINS = frozenset(
     b"png jpg jpeg gif svg webp js ts css json html txt py service socket target timer mount slice".split()
@@ -88,9 +141,34 @@ def _iban_shapes() -> Iterator[str]:
         yield rf"(?:{countries.replace(' ', '|')})\d\d(?: ?[A-Z0-9]{{4}}){{{groups}}}{last_group}"
 
 
-def _is_generated_value(assignment: bytes) -> bool:
-    value = re.split(rb"[=:\0]", assignment, maxsplit=1)[1]
-    return bool(re.search(rb"\d[A-Za-z]", value)) and not _PLACEHOLDER.search(value)
+def _is_secret_value(assignment: bytes) -> bool:
+    parts = _PARTS_OF_ASSIGNMENT.match(assignment)
+    assert parts
+    name, sign, quote, value = parts.groups()
+    is_variable = name.isupper() and b" " not in sign  # of the environment, whose values need no quotes
+    is_literal = bool(quote) or is_variable or b"\0" in sign
+    if not name.lower().startswith(b"pass"):
+        is_generated = _is_generated(value, name.isupper() and name != b"_KEY", is_literal)
+        is_code = not is_literal and re.search(rb"(?i)key|token|\($", value)
+        return is_generated and not is_code and not _PLACEHOLDER.search(value)
+    value, *more_words = value.removesuffix(quote).split() or [b""]
+    if len(value) < _SHORTEST_PASSWORD and not (quote and is_variable):
+        return False
+    is_random = is_literal and _is_generated(value, is_likely=False, is_literal=False)  # whatever symbols it has
+    if _PLACEHOLDER.search(value) or (_NOT_A_PASSWORD.match(value) and not is_random):
+        return False
+    if more_words and not is_variable:  # prose, unless the first word is none
+        return not quote and _is_generated(value, is_likely=True, is_literal=False)
+    is_identifier = re.fullmatch(rb"[A-Za-z_]+\d*", value) and (b"=" in sign or b"_" in value)
+    return is_literal or not is_identifier
+
+
+def _is_generated(value: bytes, is_likely: bool, is_literal: bool) -> bool:
+    """As opposed to words or a name in code, such as `sha256sum_of_file`."""
+    if len(re.findall(rb"\d[A-Za-z]", value)) >= (1 if is_likely else 2):
+        return True
+    has_random_case = len(re.findall(rb"[a-z][A-Z]", value)) > len(value) / 6 and not _CAMEL_CASE.fullmatch(value)
+    return is_literal and has_random_case
 
 
 def _is_real_password(url: bytes) -> bool:
@@ -115,10 +193,11 @@ def _is_iban(written: bytes) -> bool:
 
 BUILT_IN: dict[str, tuple[Format, ...]] = {
     "secrets": (
-        Format("|".join(_TOKENS.values()), before=_WORD_START),
-        Format(f"{_PRIVATE_KEY}|{_AWS_SECRET}"),
-        Format(_ASSIGNMENT, is_real=_is_generated_value),
-        Format(_URL_PASSWORD, is_real=_is_real_password),
+        Format("|".join(_TOKENS.values()), before=_WORD_START, whole=_WHOLE_TOKEN),
+        Format(_AWS_SECRET, whole=_WHOLE_ASSIGNMENT),
+        Format(_PRIVATE_KEY, whole=_WHOLE_PRIVATE_KEY),
+        Format(_ASSIGNMENT, before=_NO_CURSOR, whole=_WHOLE_ASSIGNMENT, is_real=_is_secret_value),
+        Format(_URL_PASSWORD, whole=r"://[^:]*:([^\s/\"'`]+)@", is_real=_is_real_password),
     ),
     "email": (
         Format(

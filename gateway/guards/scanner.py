@@ -1,31 +1,35 @@
 """Runs the detectors of a file's guards over a value, and remembers the result by the value's digest."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gateway.audit.body import Digest
 from gateway.config.schema import Guard
 from gateway.guards.detectors import BUILT_IN
 from gateway.guards.fields import Fragment
 from gateway.guards.patterns import compiled
-from gateway.guards.texts import readings_of, windows_of
-from gateway.guards.verdict import Hit
-
-PATTERN = "pattern"  # in a finding, the detector of any of a guard's own patterns
+from gateway.guards.texts import Reading, plain, readings_of, windows_of
+from gateway.guards.verdict import PATTERN, Hit
 
 _GENERATION_SIZE = 50_000  # the memory holds two
 _QUICK_BYTES = 2**14
 _QUICK_STEPS = 2**21  # at worst, RE2 takes a step for each byte and each instruction of a pattern
-_WIDE_SPACES = ("\N{NO-BREAK SPACE}".encode(), "\N{NARROW NO-BREAK SPACE}".encode())
 
 
 Hits = frozenset[Hit]
 NOTHING: Hits = frozenset()
 
 
+class Match(NamedTuple):
+    start: int
+    end: int
+    detector: str
+
+
 class Scanner:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self._built_in = [
-            (formats, hits)
+            (name, formats, hits)
             for name, formats in BUILT_IN.items()
             if (hits := frozenset(Hit(guard.name, name) for guard in guards if name in guard.detect))
         ]
@@ -62,20 +66,23 @@ class Scanner:
             self._recent[digest] = hits or NOTHING  # one empty set serves them all
         return hits
 
+    def matches(self, text: bytes, wanted: Hits) -> Iterator[Match]:
+        """All of each match, by its place in `text`. They may overlap. Any thread may call this."""
+        readings = Reading.all_of(text)
+        for pattern, hit in self._patterns:
+            for reading in readings if hit in wanted else ():
+                yield from (Match(*reading.place_of(*each.span()), PATTERN) for each in pattern.finditer(reading.text))
+        last = readings[-1].plain()
+        for name, formats, hits in self._built_in:
+            for each in () if hits.isdisjoint(wanted) else formats:
+                yield from (Match(*last.place_of(*span), name) for span in each.secrets_in(last.text))
+
     def _new_in(self, window: bytes, known: Hits) -> set[Hit]:
         readings = readings_of(window)
         found = {hit for pattern, hit in self._patterns if hit not in known and any(map(pattern.search, readings))}
         # Only the last reading, since in the others `\n@app.route` looks like an address.
         text = plain(readings[-1])
-        for formats, hits in self._built_in:
+        for _, formats, hits in self._built_in:
             if not hits <= known and any(next(each.spans_in(text), None) for each in formats):
                 found |= hits
         return found
-
-
-def plain(text: bytes) -> bytes:
-    """Numbers that were copied from a web page have no-break spaces between their groups."""
-    if not text.isascii():
-        for space in _WIDE_SPACES:
-            text = text.replace(space, b" ")
-    return text

@@ -4,8 +4,9 @@ import base64
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
@@ -15,16 +16,19 @@ LONGEST_MATCH = 4000  # windows overlap by at least this much
 MAX_ESCAPE_LEVELS = 8
 
 _BETWEEN_TEXTS = "\n\0\n"  # so that each text has lines of its own, and `\s+` does not lead from one to the next
+BETWEEN_NAME_AND_VALUE = 2 * _BETWEEN_TEXTS  # in an object, where the value is a string
 _CUT_RANGE = 1000
-_SMALLEST_CARD = 10**12  # smaller numbers are settings and token ids
+SMALLEST_CARD = 10**12  # smaller numbers are settings and token ids
 _BINARY = (bytes, bytearray, memoryview, msgspec.Raw)
 _DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
 _SLICE = 2**20
 _LONGEST_KEY = 200  # base64 of up to this length could as well be a key or a number
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\ufffd]")
+_NOT_TEXT = re.compile(r"^%PDF-|[\x00-\x08\x0e-\x1a]")
 _SHORT_ESCAPES = [(rf"\{letter}".encode(), json.loads(rf'"\{letter}"').encode()) for letter in 'nrtbf"/']
 _UNICODE_ESCAPES = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
 _SET_ASIDE = b"\xff"  # UTF-8 never has it
+_ESCAPE = re.compile(rb'\\[\\nrtbf"/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}')
+_WIDE_SPACE = re.compile("\N{NO-BREAK SPACE}|\N{NARROW NO-BREAK SPACE}".encode())
 
 
 def windows_of(value: object) -> Iterator[bytes]:
@@ -50,6 +54,52 @@ def readings_of(window: bytes) -> list[bytes]:
             break
         readings.append(window)
     return readings
+
+
+def plain(text: bytes) -> bytes:
+    """Numbers that were copied from a web page have no-break spaces between their groups."""
+    if not text.isascii():
+        for space in _WIDE_SPACE.pattern.split(b"|"):
+            text = text.replace(space, b" ")
+    return text
+
+
+class Reading:
+    """One of `readings_of`, which can say where a part of it stands in the text as it was written."""
+
+    def __init__(self, text: bytes, source: "Reading | None" = None, changed: re.Pattern[bytes] = _ESCAPE) -> None:
+        """`changed` matches what in `source` has been replaced."""
+        self.text = text
+        self._source = source
+        self._changed = changed
+
+    @classmethod
+    def all_of(cls, text: bytes) -> list["Reading"]:
+        readings: list[Reading] = []
+        for each in readings_of(text):
+            readings.append(cls(each, readings[-1] if readings else None))
+        return readings
+
+    def plain(self) -> "Reading":
+        return self if self.text.isascii() else Reading(plain(self.text), self, _WIDE_SPACE)
+
+    def place_of(self, start: int, end: int) -> tuple[int, int]:
+        if self._source is None:
+            return start, end
+        places, shifts = self._shifts
+        start, end = (place + shifts[bisect_right(places, place) - 1] for place in (start, end))
+        return self._source.place_of(start, end)
+
+    @cached_property
+    def _shifts(self) -> tuple[list[int], list[int]]:
+        """The place after each replacement, and how much further on it is in the source."""
+        assert self._source
+        replace: Callable[[bytes], bytes] = cache(_unescaped if self._changed is _ESCAPE else plain)
+        places, shifts = [0], [0]
+        for found in self._changed.finditer(self._source.text):
+            shifts.append(shifts[-1] + len(found[0]) - len(replace(found[0])))
+            places.append(found.end() - shifts[-1])
+        return places, shifts
 
 
 def _unescaped(text: bytes) -> bytes:
@@ -83,21 +133,21 @@ def _texts(root: object) -> Iterator[str]:
     while pending:
         value = pending.pop()
         if isinstance(value, str):
-            if url := _DATA_URL.match(value):
+            if url := attachment_in(value):
                 yield url[0]
-                yield from _base64_texts(value[url.end() :], url[1])
+                yield from base64_texts(value[url.end() :], url[1])
             else:
                 yield value
         elif isinstance(value, dict):
-            if name := _base64_field(value):
-                yield from _base64_texts(value[name], str(value.get("media_type")))
+            if name := base64_field(value):
+                yield from base64_texts(value[name], str(value.get("media_type")))
                 value = value | {name: None}
-            # A key then comes off the stack just before its value.
-            pending += chain.from_iterable(zip(value.values(), value, strict=True))
+            for name, item in value.items():  # a name then comes off the stack just before its value
+                pending += (item, "", name) if type(item) is str else (item, name)
         elif isinstance(value, list | tuple):
             pending += value
         elif isinstance(value, int):
-            if abs(value) >= _SMALLEST_CARD:
+            if abs(value) >= SMALLEST_CARD:
                 yield str(value)
         elif isinstance(value, _BINARY):
             yield from _file_texts(memoryview(value), "")
@@ -105,11 +155,16 @@ def _texts(root: object) -> Iterator[str]:
             pending.append(msgspec.to_builtins(value, builtin_types=_BINARY, enc_hook=_attributes))
 
 
+def attachment_in(text: str) -> re.Match[str] | None:
+    """The start of a `data:` URL. Its group is the media type."""
+    return _DATA_URL.match(text)
+
+
 def _attributes(value: object) -> object:
     return getattr(value, "__dict__", None) or str(value)
 
 
-def _base64_field(holder: dict[str, Any]) -> str | None:
+def base64_field(holder: dict[str, Any]) -> str | None:
     """Where a document, an image or a sound is given without a `data:` URL."""
     if type(holder.get("data")) is str and (holder.get("type") == "base64" or holder.keys() == {"data", "format"}):
         return "data"
@@ -118,7 +173,7 @@ def _base64_field(holder: dict[str, Any]) -> str | None:
     return None
 
 
-def _base64_texts(encoded: str, media_type: str) -> Iterator[str]:
+def base64_texts(encoded: str, media_type: str) -> Iterator[str]:
     try:
         data = b"".join([base64.b64decode(part, validate=True) for part in _slices(encoded)])
         if len(encoded) <= _LONGEST_KEY:
@@ -150,8 +205,10 @@ def _file_texts(data: bytes | memoryview, media_type: str) -> Iterator[str]:
     """A file counts as text if it says so, or starts like text: clients label `.env` and `.json` in many ways."""
     start = bytes(data[:512])
     decoder = codecs.getincrementaldecoder(json.detect_encoding(start))
-    if media_type.lower().startswith("text/") or not _CONTROL.search(_decoded(decoder("replace"), start)):
-        yield _decoded(decoder("replace"), data)
+    if media_type.lower().startswith("text/") or not _NOT_TEXT.search(_decoded(decoder("replace"), start)):
+        text = _decoded(decoder("replace"), data)
+        is_latin_1 = "\ufffd" in text and text.replace("\ufffd", "").isascii()
+        yield str(data, "latin-1") if is_latin_1 else text
 
 
 def _decoded(decoder: codecs.IncrementalDecoder, data: bytes | memoryview) -> str:

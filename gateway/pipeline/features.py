@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+from gateway.audit.record import Record
+from gateway.audit.recorder import Masker, MaskerFor
 from gateway.config.schema import Config
 from gateway.core.call import Call
 from gateway.prices.addresses import catalogue_of
@@ -23,12 +25,13 @@ Answerer = Callable[["Request", Call], Awaitable[Answer | None]]
 
 
 class Entry(NamedTuple):
-    """`rule`, `answerer` and the values of `routes` name methods of the feature."""
+    """`rule`, `answerer`, `masker` and the values of `routes` name methods of the feature."""
 
     path: str  # of its subclass of `Feature`
     is_configured: Callable[[Config], object] = lambda config: False
     rule: str | None = None
     answerer: str | None = None
+    masker: str | None = None  # only one feature can have it
     routes: Mapping[str, str] = {}
 
 
@@ -40,7 +43,9 @@ FEATURES = {
         "gateway.pipeline.pricing:Pricing",
         lambda config: any(not each.private or catalogue_of(each) for each in config.upstreams),
     ),
-    "guards": Entry("gateway.pipeline.guarding:Guarding", lambda config: config.guards, rule="apply"),
+    "guards": Entry(
+        "gateway.pipeline.guarding:Guarding", lambda config: config.guards, rule="apply", masker="masker_for"
+    ),
     "stored_responses": Entry("gateway.pipeline.stored_responses:StoredResponses"),
     "tracing": Entry("gateway.tracing:Tracing", lambda config: any(name.startswith("OTEL_") for name in os.environ)),
     "metrics": Entry("gateway.pipeline.metrics:Metrics", lambda config: True),
@@ -92,7 +97,11 @@ class Features:
         self.loaded: dict[type[Feature], Feature] = {}
         self.rules: list[Rule] = []
         self.answerers: list[Answerer] = []
+        self._masker_for: MaskerFor | None = None
         self._gateway = gateway
+
+    def masker_for(self, record: Record) -> Masker | None:
+        return self._masker_for(record) if self._masker_for else None
 
     def get(self, feature: type[F]) -> F:
         if feature not in self.loaded:
@@ -112,6 +121,7 @@ class Features:
         configured = [(self.load(name), entry) for name, entry in FEATURES.items() if entry.is_configured(config)]
         self.rules = [getattr(feature, entry.rule) for feature, entry in configured if entry.rule]
         self.answerers = [getattr(feature, entry.answerer) for feature, entry in configured if entry.answerer]
+        self._masker_for = next((getattr(feature, entry.masker) for feature, entry in configured if entry.masker), None)
         for feature in list(self.loaded.values()):
             feature.configure(config)
 

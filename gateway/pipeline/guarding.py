@@ -1,5 +1,7 @@
 """The file's guards, as a rule of the pipeline."""
 
+from gateway.audit.record import Record
+from gateway.audit.recorder import Masker
 from gateway.config.schema import Config
 from gateway.core.call import Call
 from gateway.guards.inspector import Inspector
@@ -13,6 +15,9 @@ class Guarding(Feature):
     def configure(self, config: Config) -> None:
         if config.guards != self._inspector.guards:  # unchanged ones keep their memory of what they have searched
             self._inspector = Inspector(config.guards)
+
+    def masker_for(self, record: Record) -> Masker | None:
+        return self._inspector.masker_for(record.key_name, record.team)
 
     async def apply(self, request: Request, call: Call) -> None:
         await request.meter.catch_up()  # a guard's work is not for a request that is over a limit

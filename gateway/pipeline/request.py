@@ -84,7 +84,8 @@ class Request:
         self.gateway = gateway
         self.client = client
         self.principal = ANONYMOUS  # until it is authenticated
-        self.recorder = Recorder(gateway.writer, endpoint, gateway.config.audit.on_failure == "refuse")
+        is_required = gateway.config.audit.on_failure == "refuse"
+        self.recorder = Recorder(gateway.writer, endpoint, is_required, gateway.features.masker_for)
         self.record = self.recorder.record
         self.recorder.note_connection(client.address, client.headers)
         self.dialect = client.dialect = dialect(self.record.id)

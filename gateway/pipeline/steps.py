@@ -29,10 +29,12 @@ async def call_model(request: Request) -> None:
         await _limit(request, call)
         for rule in gateway.features.rules:
             await rule(request, call)
+        await request.recorder.mask_request()
         plan = _apply_policy(request, call)
         answer = await _answer(request, call, plan)
         await _deliver(request, call, answer)
     except ApiError as error:
+        await request.recorder.mask_request(is_refused=True)
         if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
             await meter.catch_up()
             with suppress(ApiError):
@@ -117,5 +119,6 @@ def _encode_ending(request: Request, answer: Answer) -> bytes:
 def _encode_body(request: Request, call: Call, answer: Answer) -> bytes:
     body = answer.verbatim or request.dialect.reply(answer.reply)
     # Where the log keeps the very reply that the client gets, it is encoded already.
-    encoded = request.record.reply_json if body is call.operation.logged_reply(answer.reply) else None
+    is_logged = body is call.operation.logged_reply(answer.reply) and not request.record.reply_masked
+    encoded = request.record.reply_json if is_logged else None
     return encoded or (body if isinstance(body, bytes) else dumps(body))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping
 from functools import partial
@@ -11,6 +12,7 @@ from gateway.audit.end_users import as_end_user
 from gateway.audit.reading import responses
 from gateway.audit.reading.provider_ids import find_givers
 from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse, digest_of
+from gateway.audit.record import Finding
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
@@ -49,6 +51,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _WITH_HISTORY = "The request, with the earlier responses that it refers to,"
+_MASK = re.compile(rb"\[redacted[]:]|;base64,|\"file_data\"")  # a file may hold it unseen
 _MAX_READS = 4  # at once
 _READ_SECONDS = 10
 
@@ -135,6 +138,9 @@ class StoredResponses(Feature):
             await check_contents(whole, limits, Pacer())
         return restored, is_large
 
+    async def findings(self, located: Located) -> list[Finding]:
+        return await self._read(self._log.read(responses.findings, list(located.responses.values())))
+
     async def retrieve(self, response_id: str, principal: Principal, headers: Mapping[str, str]) -> bytes:
         header = self._gateway.access.user_header(principal.key)
         asker = Asker(principal.key_name, user_in_header(headers, header) if header else None, bool(header))
@@ -198,6 +204,9 @@ class _ResponsesParser(Parser):
         call = await super()._translate(sent)
         if call.original:
             call.original = call.original._replace(make_readable=partial(self_contained, restored=dialect.restored))
+        # Whatever the guards are by now, and although the text that they found may be masked.
+        keepers = (finding.guard for finding in recorder.record.findings if finding.action == "keep_private")
+        call.kept_private_by = next(keepers, None)
         if dialect.is_stored:
             recorder.note_response_digest(digest_of(dialect.token))
         return call
@@ -211,6 +220,9 @@ class _ResponsesParser(Parser):
         if not buffers.take_if_small(allocation):
             await buffers.wait_for_room(allocation, recorder.client, gateway.config.timeouts.queue)
         self._dialect.restored, is_large = await stored.restore(located, sent)
+        recorder.note_findings(await stored.findings(located))
+        if self._dialect.restored.is_masked:
+            recorder.note_masked_history()
         buffers.note_arrived(allocation, located.size)
         self._is_large |= is_large
         self._pacer = Pacer()  # the wait for the log was no work
@@ -244,7 +256,14 @@ def _rebuild(located: Located, history: History, replies: dict[int, str]) -> tup
     sizes = {id: len(dumps(item)) for id, item in items.items()}
     size = sum(sizes[id] for id in item_ids)
     size += previous.history_bytes + previous.reply_bytes if previous else 0
-    return Restored(messages, output, items, history.item_types), size
+    may_be_masked = any(response.is_masked for response in located.responses.values())
+    is_masked = may_be_masked and _has_masked_text([messages, output, items])
+    return Restored(messages, output, items, history.item_types, is_masked), size
+
+
+def _has_masked_text(restored: object) -> bool:
+    """A row also counts as masked for a tool's credential, which is not restored."""
+    return bool(_MASK.search(dumps(restored)))
 
 
 def _response(token: str, found: LoggedResponse, sent: str, reply: str | None) -> Json:

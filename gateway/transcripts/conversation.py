@@ -18,7 +18,7 @@ Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "comp
 _BASES_TRIED = 50
 _FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
 _CALLS = ("tool_call", "function_call")
-_NOT_TEXT = (*_CALLS, "reasoning", "attachment")
+_NOT_TEXT = (*_CALLS, "reasoning", "attachment", "data")
 _INSTRUCTIONS = ("system", "developer")
 _LEFT_OUT = Message("left out", [Part("text", "This message is too large to show here. The request itself has it.")])
 

@@ -20,6 +20,14 @@ _ATTACHMENTS = (
     "image",
 )
 _TRANSLATED_ITEMS = ("message", "reasoning", "function_call", "custom_tool_call")
+_TRANSLATED_PARTS = ("output_text", "refusal")
+# The fields of an answer that `_parts` reads, or that only say the same in another way.
+_KNOWN_FIELDS = (
+    "role", "name", "content", "refusal", "tool_calls", "function_call", "reasoning", "reasoning_content",
+    "reasoning_details", "thinking_blocks",
+)  # fmt: skip
+_BLOCK_LISTS = ("provider_blocks", "output_items", "output_events")  # of an answer that passed through
+OPAQUE = ("encrypted_content", "encrypted_index", "signature")
 _INDENT = "  "
 _MAX_DEPTH = 8
 _SHORT = 100
@@ -65,11 +73,40 @@ def read_choices(reply: Any) -> list[Message] | None:
     choices = reply.get("choices") if isinstance(reply, dict) else None
     if not isinstance(choices, list):
         return None
-    return [
-        read_message(choice.get("message") or {"role": "assistant", "content": choice.get("text")})
-        for choice in choices
-        if isinstance(choice, dict)
-    ]
+    # Beside the choices, a list is such as the sources of a search. Anything else there is a figure or a label.
+    lists = {name: value for name, value in reply.items() if isinstance(value, list) and name != "choices"}
+    return [_answer(choice, lists) for choice in choices if isinstance(choice, dict)]
+
+
+def _answer(choice: Json, beside: Json) -> Message:
+    """What the provider did or added comes first, whatever its type, since the text rests on it."""
+    stored = choice.get("message") or {"role": "assistant", "content": choice.get("text")}
+    message = read_message(stored)
+    others = []
+    for name, value in (beside | stored if isinstance(stored, dict) else beside).items():
+        if name in _BLOCK_LISTS:
+            others += [part for block in _items(value) for part in _untranslated(block)]
+        elif value and name not in _KNOWN_FIELDS:
+            others.append(Part("data", indented(value, OPAQUE), name))
+    return message._replace(parts=others + message.parts)
+
+
+def _untranslated(block: Any) -> list[Part]:
+    match block:
+        case {"type": "message", "content": list(parts)}:
+            cited = (part.get("annotations") for part in parts if isinstance(part, dict))
+            unknown = (part for part in parts if isinstance(part, dict) and part.get("type") not in _TRANSLATED_PARTS)
+            return [*(Part("data", indented(each), "annotations") for each in cited if each), *map(_data, unknown)]
+        case {"type": str(kind)} if kind in _TRANSLATED_ITEMS:
+            return []
+        case dict():
+            return [_data(block)]
+    return [Part("data", as_text(block))]
+
+
+def _data(item: Json) -> Part:
+    fields = {name: value for name, value in item.items() if name != "type"}
+    return Part("data", indented(fields, OPAQUE), _label(item.get("type")))
 
 
 def with_resumptions(reply: Message, attempts: list[Json]) -> Message:
@@ -105,9 +142,6 @@ def _parts(message: Json) -> list[Part]:
         parts += (
             _tool_result(item) if isinstance(item, dict) and item.get("type") == "tool_result" else [_content(item)]
         )
-    # Of a response that passed through, what the fields beside these do not say.
-    items = (*_items(message.get("output_items")), *_items(message.get("output_events")))
-    parts += (_content(item) for item in items if isinstance(item, dict) and item.get("type") not in _TRANSLATED_ITEMS)
     if message.get("refusal"):
         parts.append(Part("refusal", as_text(message["refusal"])))
     if isinstance(calls := message.get("tool_calls"), list):
@@ -139,8 +173,7 @@ def _content(item: Any) -> Part:
         case {"type": str(kind)} if kind in _ATTACHMENTS:
             return _attachment(kind, item)
         case dict():
-            fields = {name: value for name, value in item.items() if name != "type"}
-            return Part("data", indented(fields), _label(item.get("type")))
+            return _data(item)
     return Part("text", as_text(item))
 
 

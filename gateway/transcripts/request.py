@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.audit.reading.requests import Detail
 from gateway.core.jsonio import Json
-from gateway.transcripts.messages import Message, Part, indented, read_choices, read_message, with_resumptions
+from gateway.transcripts.messages import OPAQUE, Message, Part, indented, read_choices, read_message, with_resumptions
 
 # By the endpoint: what stands for "user", and for "assistant".
 _ROLES = {
@@ -45,7 +45,6 @@ _ITEM_PARTS = (
     "input_audio",
 )  # fmt: skip
 _TOOLS = (None, "", "custom", "function", "namespace")
-_OPAQUE = ("encrypted_content", "encrypted_index", "signature")
 UNTRANSLATED = "Only an upstream that speaks the client's own API is sent these."
 
 _WHY_MISSING = {
@@ -127,7 +126,7 @@ def untranslated(endpoint: str, sent: Any, messages: list[Any]) -> list[Message]
     else:
         return []
     return [
-        Message(str(part.get("type")), [Part("data", indented(part, _OPAQUE))], name=where)
+        Message(str(part.get("type")), [Part("data", indented(part, OPAQUE))], name=where)
         for where, part in (*_others(sent.get("tools"), _TOOLS, "tools"), *found)
     ]
 
@@ -175,6 +174,10 @@ def why_no_content(request: Json) -> str:
     # Rows from before the cause was recorded have none.
     cause = _WHY_MISSING.get(request["content_missing"], "it was not kept, or has been pruned or erased")
     return f"The log holds no content for this request: {cause}."
+
+
+def masked_parts(request: Json) -> str:
+    return " and ".join(f"the {part}" for part in ("request", "reply") if request[f"{part}_masked"])
 
 
 def what_was_found(finding: Json) -> str:

@@ -2,6 +2,7 @@
 
 ALTER TABLE request ADD COLUMN cost_source text;
 ALTER TABLE request ADD COLUMN holds_erased boolean;  -- its stored response has a turn that was erased
+ALTER TABLE request ADD COLUMN request_masked boolean, ADD COLUMN reply_masked boolean;
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
 
 CREATE OR REPLACE VIEW requests AS
@@ -17,7 +18,7 @@ SELECT
     ) AS response_text,
     (SELECT whole_request(body) FROM body WHERE body.request = seq) AS request_json,
     (SELECT reply.json::json FROM reply WHERE reply.request = seq) AS response_json,
-    team, conversation_id, waited_for, content_missing, cost_source
+    team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked
 FROM request;
 
 CREATE OR REPLACE VIEW attempts AS
@@ -130,7 +131,7 @@ BEGIN
                 prompt_tokens = sent.prompt_tokens, completion_tokens = sent.completion_tokens,
                 cached_tokens = sent.cached_tokens, usage_estimated = sent.usage_estimated, cost = sent.cost,
                 queue_ms = sent.queue_ms, first_token_ms = sent.first_token_ms, duration_ms = sent.duration_ms,
-                waited_for = sent.waited_for, cost_source = sent.cost_source,
+                waited_for = sent.waited_for, cost_source = sent.cost_source, reply_masked = sent.reply_masked,
                 corrected_in = CASE WHEN outcome IN ('running', sent.outcome) THEN corrected_in ELSE sent.ended_in END,
                 ended_in = CASE WHEN sent.outcome <> 'running' THEN coalesce(ended_in, sent.ended_in) END,
                 user_budgets = CASE sent.outcome WHEN 'running' THEN user_budgets END

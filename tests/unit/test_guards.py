@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from unittest.mock import MagicMock
 
 import pytest
+from msgspec.structs import replace
 
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Guard, Key
@@ -96,6 +97,121 @@ def test_each_format_is_found():
 )
 def test_near_matches_are_not(text):
     assert detectors(text) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "token = base64url_decode(segment)",
+        "api_key = settings.openai_api_key_2024v1",
+        "secret = sha256sum_of_the_file",
+        f'"next_page_token": "{FILLER[:40]}"',
+        "password = getpass.getpass()",
+        "password = credentials",
+        "connect(user=name, password=entered_value)",
+        "password: Optional[str] = None",
+        "password: HiddenText | None",
+        "private_key: Ed25519X448PrivateKey,",
+        'print("Password: " + typed + "!")',
+        '"password": "Must have eight letters"',
+        "Password: authentication failed for this user",
+        "DB_PASSWORD=${FROM_THE_VAULT}",
+        'password = "[redacted:pattern]"',
+        {"required": ["login_identifier", "password"], "about": "the password", "additionalProperties": False},
+        {"password": {"description": "Anything", "type": "string"}},
+    ],
+)
+def test_names_without_a_secret_are_not(text):
+    assert detectors(text) == []
+
+
+def masked(value, guard=ALL):
+    return Inspector((guard,)).masker_for(None, None).mask(value)
+
+
+@pytest.mark.parametrize(
+    ("written", "secret"),
+    [
+        *(
+            ("Use {}.", secret)
+            for secret in (
+                f"sk-ant-api03-{FILLER}-x_AA",
+                f"AQ.Ab8RN6{FILLER[:44]}",
+                f"bedrock-api-key-YmVkcm9jay5hbWF6b25hd3MuY29t{FILLER}+/x==",
+                f"abc8Q~{FILLER[:20]}.~{FILLER[:12]}",
+                f"{FILLER[:52]}JQQJ9{FILLER[:27]}",
+                f"glcbt-64_{FILLER[:20]}",
+                f"glagent-{FILLER[:50]}",
+                f"gloas-{FILLER[:64]}",
+                f"dckr_oat_{FILLER[:32]}",
+                f"rk_prod_{FILLER[:10]}",
+                f"eyJ{FILLER[:20]}.eyJ{FILLER}.{FILLER[:43]}",
+                f"{AWS_KEY},{FILLER[:40]}",
+                f"{KEY_HEADER}\nProc-Type: 4,ENCRYPTED\n\n{FILLER[:64]}\nab==\n{KEY_HEADER.replace('BEGIN', 'END')}",
+                f"{KEY_HEADER}\n  2\t{FILLER[:64]}\n  3\t{FILLER[:64]}",
+                f"PuTTY-User-Key-File-3: ssh-rsa\nPrivate-Lines: 2\n{FILLER[:64]}\nab==\nPrivate-MAC: {'0f' * 32}",
+            )
+        ),
+        *(("https://{}", f"hooks.slack.com/{kind}/{FILLER[:50]}") for kind in ("services", "triggers", "workflows")),
+        ('api_key = "{}"', FILLER),
+        ('{{"apiKey": "{}", "n": 1}}', FILLER[:32]),
+        ("AZURE_OPENAI_KEY={}\nNEXT=1", "0f3a" * 8),
+        ("aws_secret_access_key = {}", FILLER[:40]),
+        ("API_KEY={}", "vKqWzLpXnRtYbGhMdF"),
+        ("db:\n  password: {}\n  port: 1", "correct-horse-battery"),
+        ("DB_PASSWORD={} ./run", "Tr!cky#Horse"),
+        ("connect(password='{}')", "swordfish"),
+        ("password: '{}'", "$9k(Q4z!]x"),
+        ('PASSWORD="{}"', "tall green horse staple"),
+        ("postgres://app:{}@db/app", FILLER[:9]),
+    ],
+)
+def test_the_whole_secret_is_masked_and_no_more(written, secret):
+    text, expected = written.format(secret), written.format("[redacted:secrets]")
+    for _ in range(3):
+        assert (detectors(text), masked(text), detectors(expected)) == (["secrets"], expected, [])
+        text, expected = (json.dumps({"é": f"🙂\n{each}"}) for each in (text, expected))
+
+
+def test_masking_reaches_what_the_search_does():
+    note = f"größe\nKEY={AWS_KEY}\n" + "More.\n" * 40
+    kept = encoded(note.replace(AWS_KEY, "[redacted:secrets]"))
+    for encoding in ("utf-8", "utf-16", "latin-1"):
+        assert masked({"file_data": encoded(note, encoding)}) == {"file_data": kept}
+        assert masked(f"data:;base64,{encoded(note, encoding)}") == f"data:;base64,{kept}"
+    assert masked({AWS_KEY: int(CARD), "seed": int(CARD), "password": "swordfish"}) == {
+        "[redacted:secrets]": "[redacted:card]",
+        "seed": int(CARD),
+        "password": "[redacted:secrets]",
+    }
+    assert json.loads(masked({"arguments": f'{{"card": {CARD}}}'})["arguments"]) == {"card": "[redacted:card]"}
+    assert masked("é\xa0" + "\xa0".join(["3782", "822463", "10005"]) + "!") == "é\xa0[redacted:card]!"
+    for start in range(WINDOW - 30, WINDOW + 10, 7):
+        assert masked(f"{'.' * start} {AWS_KEY} {'.' * WINDOW}").strip(". ") == "[redacted:secrets]"
+
+
+def test_mask_decides_for_all_that_a_guard_finds():
+    text = f"{CARD} {EMAIL} {IBAN} PROJ-1234"
+    assert masked(text) == f"[redacted:card] {EMAIL} {IBAN} PROJ-1234"
+    assert (
+        masked(text, replace(ALL, mask=True)) == "[redacted:card] [redacted:email] [redacted:iban] [redacted:pattern]"
+    )
+    assert Inspector((replace(ALL, mask=False),)).masker_for(None, None) is None
+
+
+async def test_a_request_that_ends_before_it_is_masked_keeps_no_body():
+    recorder = Recorder(MagicMock(), CHAT, False, lambda record: Inspector((ALL,)).masker_for(None, None))
+    recorder.note_sender({}, None, True)
+    recorder.note_body({"model": AWS_KEY, "messages": [user(AWS_KEY)]}, ["messages"])
+    recorder.finish(499, ApiError(499, "The client left", outcome="cancelled"))
+    assert (recorder.record.body, recorder.record.model) == (None, "[redacted:secrets]")
+
+
+async def test_a_redacted_credential_is_searched_each_time():
+    inspector = Inspector((ALL,))
+    for token, count in (("harmless", 0), (AWS_KEY, 1), ("harmless", 0)):
+        tools = [{"type": "mcp", "server_label": "a", "authorization": token}]
+        assert len((await inspect(inspector, RESPONSES, input="Hi", tools=tools))[1]) == count
 
 
 def test_escapes_hide_nothing():

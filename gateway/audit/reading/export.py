@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 5  # with a silent server, while following
 _REMEMBERED = 1000  # requests that were followed, whose end may come again as a correction
 _CONTENT = ("response_text", "request_json", "response_json")
-_FLAGS = ("stream", "usage_estimated", "private")
+_FLAGS = ("stream", "usage_estimated", "private", "request_masked", "reply_masked")
 # The tables' errors are the gateway's own words. The views add the upstream's, which can quote the prompt.
 _WITHOUT_CONTENT = f"SELECT seq, {', '.join(COLUMNS)} FROM request WHERE seq IN :seqs"
 _OWN_ERRORS = "SELECT request, number, error FROM attempt WHERE request IN :seqs"

@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from gateway.audit.layout import layouts, piece_sizes, piece_texts
+from gateway.audit.record import Finding
 from gateway.db.connection import Connection, batches
 
 _DIGESTS_PER_READ = 500
@@ -13,7 +14,8 @@ _TIME_DIGITS = 8
 _FIND = """
     SELECT seq, response_digest, model, outcome, finish_reason, error, started_at, duration_ms, end_user,
         holds_erased IS NOT NULL,
-        coalesce((SELECT octet_length(json) FROM reply WHERE reply.request = seq), 0)
+        coalesce((SELECT octet_length(json) FROM reply WHERE reply.request = seq), 0),
+        request_masked IS TRUE OR reply_masked IS TRUE
     FROM request
     WHERE response_digest IS NOT NULL AND response_digest IN ({digests}) AND key_name IS NOT DISTINCT FROM :key_name
         AND EXISTS (SELECT 1 FROM body WHERE body.request = seq)
@@ -35,6 +37,7 @@ class LoggedResponse(NamedTuple):
     end_user: str | None
     holds_erased: bool  # a turn that it went on from
     reply_bytes: int
+    is_masked: bool
     history_bytes: int = 0  # unless it was asked for
 
     @property
@@ -78,6 +81,15 @@ def find(db: Connection, key_name: str | None, digests: list[bytes], measured: b
 
 def replies(db: Connection, seqs: list[int]) -> dict[int, str]:
     return dict(db.rows("SELECT request, json FROM reply WHERE request IN :seqs", seqs=seqs))
+
+
+def findings(db: Connection, responses: list[LoggedResponse]) -> list[Finding]:
+    """What a request that goes on from these inherits: what kept them private, and what may have been masked."""
+    masked = {response.seq for response in responses if response.is_masked}
+    query = "SELECT DISTINCT request, guard, detector, action FROM finding WHERE request IN :seqs"
+    rows = db.rows(query, seqs=[response.seq for response in responses])
+    kept = {row[1:] for row in rows if row[0] in masked or row[3] == "keep_private"}
+    return [Finding(guard, detector, action, None) for guard, detector, action in sorted(kept)]
 
 
 def history(db: Connection, seq: int, item_types: Sequence[str]) -> History:

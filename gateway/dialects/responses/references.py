@@ -21,6 +21,7 @@ _ITEM_ID = re.compile(f"(?:msg|rs|fc|ctc|tsc)_({_TOKEN})([txrc])(0|[1-9][0-9]{{0
 _LETTERS = {"text": "t", "refusal": "x", "reasoning": "r", "tool": "c"}
 _KINDS = {letter: kind for kind, letter in _LETTERS.items()}
 ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
+MASKED_TEXT = "masked_text"  # among the dropped parameters
 _QUOTED_CHARACTERS = 100
 
 
@@ -70,6 +71,7 @@ class Restored(NamedTuple):
     output: list[Json]  # of the previous response, as input items
     items: dict[str, Json]  # by id
     left_out: list[str]  # the types of the previous request's items that its messages do not hold
+    is_masked: bool = False  # the log has `[redacted]` in place of some of it
 
 
 def is_reference(item: Json) -> bool:

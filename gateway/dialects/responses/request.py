@@ -14,6 +14,7 @@ from gateway.dialects.chat_request import ChatRequest, file_part, optional_strin
 from gateway.dialects.responses.compaction import INSTRUCTION, TRIGGER, summary_in
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
+    MASKED_TEXT,
     Restored,
     is_reference,
     item_not_found,
@@ -85,6 +86,8 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
             _add_item(request, toolbox, item, "previous_response_id")
         for kind in restored.left_out:
             request.drop(kind, "previous_response_id.")
+    if restored and restored.is_masked:
+        request.drop(MASKED_TEXT)
     given = sent["input"][:-1] if is_compaction(sent) else sent.get("input", [])
     for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
         where = f"input[{position}]"

@@ -4,7 +4,7 @@ from gateway.core.call import Original
 from gateway.core.jsonio import Json
 from gateway.core.provider_state import ciphertext_of, without_foreign
 from gateway.dialects.responses.compaction import summary_in
-from gateway.dialects.responses.references import Restored, is_reference, place_of
+from gateway.dialects.responses.references import MASKED_TEXT, Restored, is_reference, place_of
 
 _CREDENTIALS = ("authorization", "headers")
 
@@ -18,6 +18,8 @@ def self_contained(original: Original, restored: Restored | None) -> Original:
     if restored:
         given = [*restored.output, *(restored.items[item["id"]] if is_reference(item) else item for item in given)]
         dropped += (f"previous_response_id.{kind}" for kind in restored.left_out)
+        if restored.is_masked:
+            dropped.append(MASKED_TEXT)
         has_older_turns = any(message["role"] == "assistant" for message in restored.messages)
         if has_older_turns and any(item.get("type") == "reasoning" for item in restored.output):
             dropped.append("previous_response_id.reasoning")  # the log has those turns as messages

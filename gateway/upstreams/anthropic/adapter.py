@@ -129,7 +129,7 @@ class Anthropic(Adapter):
             exchange.provider_ids += provider_ids_in(reply)
         else:
             refuse_discarded(reply)
-        exchange.set_reply(whole_reply(reply))
+        exchange.set_reply(whole_reply(reply, exchange.verbatim_reply is not None))
 
     async def _read_events(self, response: Response, exchange: Exchange, is_verbatim: bool) -> None:
         reader = EventReader(exchange, is_verbatim)

@@ -1,6 +1,7 @@
 """Anthropic's replies and events in the inner form. A value of the wrong type raises one of `normalise.MALFORMED`."""
 
 import re
+from contextlib import suppress
 from itertools import takewhile
 from operator import attrgetter, itemgetter, methodcaller
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import UNREADABLE, Json, dumps
 from gateway.core.provider_state import ids_given_in
 from gateway.core.sse import encode_event
+from gateway.upstreams.anthropic.untranslated import UntranslatedEvents, untranslated_in
 from gateway.upstreams.anthropic.usage import is_free_refusal, usage_of
 from gateway.upstreams.exchange import Exchange
 
@@ -34,7 +36,8 @@ _MAX_FRAMES = 128  # so that one which cannot be read makes little work
 _data_of = itemgetter(slice(len(_FRAME_START), None))
 
 
-def whole_reply(message: Json) -> Json:
+def whole_reply(message: Json, is_verbatim: bool = False) -> Json:
+    """`is_verbatim` says that the client gets `message` itself, so that this is only for the log."""
     blocks = message["content"]
     said: Json = {"content": "".join(block["text"] for block in blocks if block["type"] == "text")}
     if thinking := [block for block in blocks if block["type"] in THINKING]:
@@ -43,6 +46,8 @@ def whole_reply(message: Json) -> Json:
     if calls := [block for block in blocks if block["type"] == "tool_use"]:
         said["tool_calls"] = [_tool_call(block, dumps(block["input"]).decode()) for block in calls]
         said["content"] = said["content"] or None
+    if is_verbatim and (others := untranslated_in(message)):
+        said["provider_blocks"] = others
     choice = {"index": 0, "message": said, **_finish(message)}
     usage = usage_of(message.get("usage") or {}, any(map(is_free_refusal, (message, *blocks))))
     return {"id": message.get("id"), "choices": [choice], "usage": usage}
@@ -157,6 +162,7 @@ class EventReader:
         self._exchange = exchange
         self._is_verbatim = is_verbatim
         self._translator = EventTranslator()
+        self._untranslated = UntranslatedEvents()
         self._ending: list[VerbatimEvent] = []  # held back, so that a stream that fails now never looks whole
 
     def take(self, event: Json, frame: bytes) -> None:
@@ -181,6 +187,8 @@ class EventReader:
             raise UpstreamError(Fault.BAD_REPLY, "did not begin its stream with message_start")
         if chunk:
             self._exchange.add_for_the_record(chunk)
+        if self._untranslated.take(event):
+            self._exchange.stream.accumulator.count_held(event)
         if kind in ("message_start", "message_delta"):
             self._exchange.provider_ids += provider_ids_in(event["message" if kind == "message_start" else "delta"])
         elif kind == "content_block_start":
@@ -212,6 +220,9 @@ class EventReader:
             stop = {"type": "message_stop"}
             missing = [] if self.has_ended else [VerbatimEvent(stop, encode_event(stop, stop["type"]))]
             exchange.verbatim_ending = [*self._ending, *missing]
+            if blocks := self._untranslated.blocks():
+                with suppress(UpstreamError):  # they have been counted towards the limit once already
+                    exchange.stream.accumulator.add({"choices": [{"index": 0, "delta": {"provider_blocks": blocks}}]})
         if not exchange.has_every_finish and (partial := exchange.partial_reply()):
             # The first event counted the prompt exactly, with its cached part.
             counts = self._translator.counts | {"output_tokens": partial["usage"]["completion_tokens"]}

@@ -56,7 +56,7 @@ async def test_each_action(start_gateway, scripted):
         error, row = reply.json["error"], await gateway.row(reply.id)
         assert (error["code"], row["outcome"], row["error"]) == ("blocked_by_guard", "rejected", error["message"])
         assert guard in error["message"]
-    assert CARD in (await gateway.row(blocked.id))["request_json"]
+    assert f"{EMAIL} pays with [redacted:card]" in (await gateway.row(blocked.id))["request_json"]
     assert len(cloud.requests) == len(gpu.requests) == 2
 
     metrics = (await gateway.get("/metrics")).body.decode()
