@@ -56,6 +56,7 @@ keys:
     key: ${SUPPORT_KEY}
     allow: ["chat*"]
     private_only: true      # never sent to an upstream that is not private, on any fallback
+    priority: high          # in the queue; or normal, or low
     max_concurrency: 8
     requests_per_minute: 120
     budget: {day: 5, month: 50}

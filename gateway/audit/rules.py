@@ -12,7 +12,7 @@ from gateway.config.schema import Config
 from gateway.core.jsonio import Json
 
 _OF_UPSTREAM = ("name", "type", "allow", "deny", "pool", "private")
-_OF_TEAM = ("name", "allow", "deny", "upstreams", "private_only")
+_OF_TEAM = ("name", "allow", "deny", "upstreams", "private_only", "priority")
 _OF_KEY = (*_OF_TEAM, "team")
 
 

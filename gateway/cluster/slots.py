@@ -1,19 +1,28 @@
 """Upstreams' slots, counted across gateways by the upstream's name.
 
 A gateway tells the database how many it holds and how many it wants, and keeps its own line. The database gives free
-slots to the gateways in turn, and notifies one whose turn has come.
+slots to the highest priority that waits, within it to the gateways in turn, and notifies one whose turn has come.
 """
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.audit.commit.lease import Lease
 from gateway.cluster.channel import Channel, unreachable
 from gateway.config.postgres_url import PostgresUrl
+from gateway.core.call import Priority
 from gateway.core.jsonio import Json
 from gateway.db.connection import StoreError
 from gateway.upstreams.slots import Slot, Slots
+
+_NO_SHARE = 0, [0 for _ in Priority]
+
+
+class _Ask(NamedTuple):
+    model: str
+    priority: Priority
+    answer: asyncio.Future[Slot | None]
 
 
 class SlotChannel(Channel):
@@ -44,8 +53,8 @@ class SlotChannel(Channel):
         return message if message or is_reclaim else None
 
     def receive(self, answer: Any) -> None:
-        for name, given in answer.items():
-            self._upstreams[name].receive(given)
+        for name, (given, waiting) in answer.items():
+            self._upstreams[name].receive(given, waiting)
 
     def fail(self, error: StoreError) -> None:
         for slots in self._upstreams.values():
@@ -59,9 +68,11 @@ class SharedSlots(Slots):
         self._max_active: int | None = None
         super().__init__()
         self._channel = channel
-        self._asks: list[tuple[str, asyncio.Future[Slot | None]]] = []  # each with its model
+        self._asks: list[_Ask] = []
         self._asks_sent = 0
-        self._told: tuple[int, int] | None = None  # the slots held and wanted, as the database has them
+        self._told: tuple[int, list[int]] | None = (
+            None  # the slots held, and wanted by priority, as the database has them
+        )
         self._is_report_due = False  # although this gateway's share is as it was
 
     @property
@@ -81,11 +92,11 @@ class SharedSlots(Slots):
     def has_room(self, model: str) -> bool:
         return not self.must_ask and super().has_room(model)
 
-    async def ask(self, model: str) -> Slot | None:
-        if self.queue:
+    async def ask(self, model: str, priority: Priority = Priority.NORMAL) -> Slot | None:
+        if any(self.queue.lengths[: priority + 1]):
             return None  # others were here first
         answer: asyncio.Future[Slot | None] = asyncio.get_running_loop().create_future()
-        self._asks.append((model, answer))
+        self._asks.append(_Ask(model, priority, answer))
         self._channel.send_soon()
         try:
             return await answer
@@ -108,25 +119,26 @@ class SharedSlots(Slots):
             return None
         self._told = held, waiting = self._share()
         self._asks_sent, self._is_report_due = len(self._asks), False
-        return {"max_active": self.max_active, "held": held, "waiting": waiting, "asking": self._asks_sent}
+        asking = [sum(ask.priority is priority for ask in self._asks) for priority in Priority]
+        return {"max_active": self.max_active, "held": held, "waiting": waiting, "asking": asking}
 
-    def receive(self, given: int) -> None:
+    def receive(self, given: int, waiting: list[int]) -> None:
         """What nobody wants any more goes back in the next round."""
         assert self._told is not None
-        held, waiting = self._told
-        self._told = held + given, max(waiting - given, 0)
+        self._told = self._told[0] + given, waiting
         active_at_most = self.active + given
-        while self.active < active_at_most and (waiter := self.queue.first()):
-            waiter.offer(self.take)
         asks, self._asks = self._asks[: self._asks_sent], self._asks[self._asks_sent :]
-        for model, answer in asks:
-            if not answer.done():
-                answer.set_result(self.take(model) if self.active < active_at_most else None)
+        for priority in Priority:
+            while self.active < active_at_most and (waiter := self.queue.first()) and waiter.priority is priority:
+                waiter.offer(self.take)
+            for ask in asks:
+                if ask.priority is priority and not ask.answer.done():
+                    ask.answer.set_result(self.take(ask.model) if self.active < active_at_most else None)
         self.hand_out()
 
     def fail(self) -> None:
         asks, self._asks = self._asks, []
-        for _, answer in asks:
+        for _, _, answer in asks:
             if answer.done():
                 continue
             if self._channel.serves_alone():
@@ -141,8 +153,8 @@ class SharedSlots(Slots):
         self._is_report_due = True
         self._channel.send_soon()
 
-    def _share(self) -> tuple[int, int]:
-        return (0, 0) if self._max_active is None else (self.active, self.waiting)
+    def _share(self) -> tuple[int, list[int]]:
+        return _NO_SHARE if self._max_active is None else (self.active, self.queue.lengths.copy())
 
     def _has_news(self) -> bool:
-        return self._share() != (self._told or (0, 0))
+        return self._share() != (self._told or _NO_SHARE)

@@ -98,6 +98,7 @@ class Rules(Quota, frozen=True, kw_only=True):
     deny: tuple[Text, ...] = ()
     upstreams: tuple[Text, ...] | None = None
     private_only: bool = False
+    priority: Literal["high", "normal", "low"] | None = None
     per_user: Quota | None = None
     user_header: Text | None = None
     bodies: bool | None = None

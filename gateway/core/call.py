@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,6 +14,14 @@ from gateway.core.operation import Operation, operation_for
 
 _LONG_CONVERSATION = 8
 _content_of, _role_of = itemgetter("content"), itemgetter("role")
+
+
+class Priority(IntEnum):
+    """In the order in which they are served."""
+
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
 
 
 class Original(NamedTuple):
@@ -43,7 +52,8 @@ class Call:
     untranslatable: ApiError | None = None
     # The bytes of an upload. The body's `file` only describes them.
     upload: bytes | memoryview = b""
-    # The server fills in these three.
+    # The pipeline fills in the rest.
+    priority: Priority = Priority.NORMAL
     kept_private_by: str | None = None  # the guard for which it may go only to private upstreams
     original: Original | None = None
     encoded_messages: EncodedMessages | None = None

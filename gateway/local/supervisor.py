@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
+from gateway.core.call import Priority
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.upstreams.slots import Slot, Slots, Waiter
 
@@ -172,7 +173,7 @@ class Supervisor(Slots, Generic[S]):
 
     @property
     def waiting(self) -> int:
-        return len(self.queue) - self.queue.count(_CLAIMANT)
+        return len(self.queue) - self.queue.count(_CLAIMANT, Priority.NORMAL)
 
     def has_room(self, model: str) -> bool:
         if not super().has_room(model):
@@ -215,11 +216,13 @@ class Supervisor(Slots, Generic[S]):
                 causes[launchable.key] = self._make_way_for(launchable)
             waiter.note_cause(self, is_load=causes.get(launchable.key, False))
 
-    def note_timeout(self, model: str) -> None:
+    def note_timeout(self, waiter: Waiter) -> None:
         """Requests that give up would never outlast a busy model. One stray request is not worth a swap; two are."""
-        key = self._models[model].key
+        if waiter.priority is Priority.LOW:
+            return
+        key = self._models[waiter.model].key
         if key in self._turned_away and key not in self._instances and key not in self._claims:
-            self._claims[key] = asyncio.create_task(self._claim(model))
+            self._claims[key] = asyncio.create_task(self._claim(waiter.model))
             self._claims[key].add_done_callback(lambda _: self._claims.pop(key))
         self._turned_away.add(key)
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from gateway.core.errors import ApiError
 
 MAX_WAITING_PER_CLIENT = 1000
+# Low requests hold their room through long waits, so they are one client, which never gets more than half.
+LOW_REQUESTS = "\0"
 # A body below this share of the room never waits: 64 KB by default, which its connection would buffer in any case.
 _SMALL_SHARE = 1 / 4096
 
@@ -99,7 +101,7 @@ class Buffers:
 
     def _is_within_share(self, account: _Account, do_others_wait: bool) -> bool:
         # Announcing a body costs nothing, so unfinished uploads never get more than half.
-        counted = account.held if do_others_wait else account.arriving
+        counted = account.held if do_others_wait or account.client == LOW_REQUESTS else account.arriving
         return not counted or counted + next(iter(account.waiting)).wanted <= self._max_bytes / 2
 
     def _resize(self, allocation: Allocation, account: _Account, held: int, arriving: int) -> None:

@@ -6,7 +6,7 @@ from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps
 from gateway.dialects import dialect_at
 from gateway.keys.principal import Principal
-from gateway.pipeline.request import Client, Request
+from gateway.pipeline.request import PRIORITY_HEADER, Client, Request
 from gateway.pipeline.state import Gateway
 from gateway.pipeline.steps import call_model
 
@@ -16,8 +16,8 @@ class InProcessClient(Client):
 
     status = 200
 
-    def __init__(self, gateway: Gateway, principal: Principal, body: bytes) -> None:
-        self.headers = {}
+    def __init__(self, gateway: Gateway, principal: Principal, body: bytes, is_low: bool = False) -> None:
+        self.headers = {PRIORITY_HEADER: "low"} if is_low else {}
         self.reply_headers = {}
         self.reply = bytearray()
         self._gateway = gateway

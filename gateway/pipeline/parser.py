@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from gateway.core.call import Call, Original
+from gateway.core.call import Call, Original, Priority
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.core.pacing import Pacer, in_thread, in_thread_if
@@ -16,7 +16,7 @@ from gateway.pipeline.bounds import (
     parse_json,
     too_large,
 )
-from gateway.pipeline.buffers import Allocation
+from gateway.pipeline.buffers import LOW_REQUESTS, Allocation
 from gateway.pipeline.request import Request
 from gateway.routing.catalog import configured_models, models_able_to
 
@@ -47,7 +47,9 @@ class Parser:
         if self._declared_size > gateway.config.limits.max_body_bytes:
             raise too_large(gateway.config.limits)
         if not gateway.buffers.take_if_small(self._allocation):
-            await gateway.buffers.wait_for_room(self._allocation, self._recorder.client, gateway.config.timeouts.queue)
+            timeouts, is_low = gateway.config.timeouts, self._request.priority is Priority.LOW
+            client, seconds = (LOW_REQUESTS, timeouts.total) if is_low else (self._recorder.client, timeouts.queue)
+            await gateway.buffers.wait_for_room(self._allocation, client, seconds)
         data = await self._request.client.read_body(gateway.config.limits, gateway.config.timeouts.idle)
         gateway.buffers.note_arrived(self._allocation, len(data))
         self._pacer, self._size, self._is_large = Pacer(), len(data), len(data) > LARGE_BYTES

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from gateway.audit.recorder import Recorder
 from gateway.config.schema import Limits
+from gateway.core.call import Priority
 from gateway.core.errors import ApiError, forget_frames
 from gateway.core.jsonio import Json
 from gateway.core.shortage import shortage_behind
@@ -18,6 +19,7 @@ from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.limits.meter import Meter
 from gateway.pipeline.access import user_in_header
 from gateway.routing.attempt import Receiver
+from gateway.routing.policy import priority_of
 
 if TYPE_CHECKING:
     from gateway.pipeline.state import Gateway
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for it
+PRIORITY_HEADER = "x-gateway-priority"
 
 
 class Client(Receiver):
@@ -79,6 +82,7 @@ class Client(Receiver):
 
 class Request:
     meter: Meter  # of a request that calls a model
+    priority = Priority.NORMAL
 
     def __init__(self, gateway: "Gateway", endpoint: str, dialect: type[Dialect], client: Client) -> None:
         self.gateway = gateway
@@ -133,6 +137,15 @@ class Request:
         if self._stopped_by is None:
             self._stopped_by = reason
             self.task.cancel()
+
+    def set_priority(self) -> None:
+        """Its key's or team's, which the client may lower."""
+        if (key := self.principal.key) and (key.priority or key.team):
+            self.priority = priority_of(self.gateway.router.rules_of(key))
+        if asked := self.client.headers.get(PRIORITY_HEADER):
+            if asked.upper() not in Priority.__members__:
+                raise ApiError(400, f"The header {PRIORITY_HEADER} must be high, normal or low", "invalid_priority")
+            self.priority = max(self.priority, Priority[asked.upper()])
 
     async def _authenticate(self) -> None:
         gateway, recorder, headers = self.gateway, self.recorder, self.client.headers

@@ -53,7 +53,9 @@ async def _receive(request: Request, parser: Parser) -> Call:
     except ApiError:
         await parser.note_refused_call()
         raise
+    request.set_priority()
     call = await parser.read_call()
+    call.priority = request.priority
     if request.gateway.is_stopping:
         raise ApiError(503, "The gateway is stopping", "shutting_down", retry_after=1)
     return call

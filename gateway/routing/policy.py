@@ -9,12 +9,15 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from gateway.config.schema import Config, Model, Rules, Team, Upstream
+from gateway.core.call import Priority
 from gateway.core.errors import ApiError
 from gateway.core.patterns import first_match
 from gateway.upstreams import adapter_class
 from gateway.upstreams.providers.table import reports_costs
 
-ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only")  # all of a key or team that a plan rests on
+# All of a key or team that a plan rests on.
+ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only", "priority")
+_TOO_LOW = "not `private`, and a `low` request stays on its model's private upstreams"
 
 
 class Target(NamedTuple):
@@ -50,6 +53,7 @@ class Plan:
     is_forbidden: bool
     is_drained: bool  # an upstream would be in it, but is not enabled
     guard: str | None  # the guard that kept an upstream out of it
+    is_too_low: bool  # the request's priority kept one out
 
     def refusal(self) -> ApiError:
         """The error for a plan without stages."""
@@ -58,13 +62,21 @@ class Plan:
         if self.guard:
             message = f"The guard '{self.guard}' keeps this request private, and no private upstream serves its model"
             return ApiError(403, message, "blocked_by_guard")
+        if self.is_too_low:
+            message = f"A low request for '{self.model}' may use only private upstreams, and this key may use none"
+            return ApiError(403, message, "model_not_allowed", param="model")
         if self.is_forbidden:
             return ApiError(403, f"This key may not use the model '{self.model}'", "model_not_allowed", param="model")
         return ApiError(404, f"No upstream serves the model '{self.model}'", "model_not_found", param="model")
 
 
 def plan(
-    config: Config, model: str, keys: Sequence[Rules] = (), also: Sequence[str] = (), guard: str | None = None
+    config: Config,
+    model: str,
+    keys: Sequence[Rules] = (),
+    also: Sequence[str] = (),
+    guard: str | None = None,
+    is_low: bool = False,
 ) -> Plan:
     """The plan that all of `keys`, and the teams among them, allow.
 
@@ -74,6 +86,7 @@ def plan(
     exclusions = []
     is_drained = False
     narrowed_by = None
+    stays_private = (is_low or priority_of(keys) is Priority.LOW) and has_private_upstream(config, model)
     for name in dict.fromkeys((model, *config.routing.fallbacks.get(model, ()))):
         for position, upstream in enumerate(config.upstreams):
             stage = stages.setdefault((name, upstream.pool or position), [])
@@ -86,13 +99,27 @@ def plan(
                 reason = f"not `private`, and the guard '{guard}' keeps the request private"
                 exclusions.append(Exclusion(name, upstream.name, reason, True))
                 narrowed_by = guard
+            elif stays_private and not upstream.private:
+                exclusions.append(Exclusion(name, upstream.name, _TOO_LOW, True))
             elif not upstream.enabled:
                 exclusions.append(Exclusion(name, upstream.name, "it has `enabled: false`", False))
                 is_drained = True
             else:
                 stage.append(Candidate(name, upstream, settings))
     is_forbidden = any(key_refusal(key, model) for key in keys) or any(each.is_for_this_key for each in exclusions)
-    return Plan(model, [stage for stage in stages.values() if stage], exclusions, is_forbidden, is_drained, narrowed_by)
+    is_too_low = any(each.reason is _TOO_LOW for each in exclusions)
+    usable = [stage for stage in stages.values() if stage]
+    return Plan(model, usable, exclusions, is_forbidden, is_drained, narrowed_by, is_too_low)
+
+
+def priority_of(keys: Sequence[Rules]) -> Priority:
+    """The lowest that a key or its team names."""
+    return max((Priority[key.priority.upper()] for key in keys if key.priority), default=Priority.NORMAL)
+
+
+def has_private_upstream(config: Config, model: str) -> bool:
+    """Whether the file gives the model one, enabled or not."""
+    return any(upstream.private and not isinstance(serves(upstream, model), str) for upstream in config.upstreams)
 
 
 def serves(upstream: Upstream, name: str) -> Model | str:

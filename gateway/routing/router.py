@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gateway.config.schema import Config, Key, Rules
-from gateway.core.call import Call
+from gateway.core.call import Call, Priority
 from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
 from gateway.routing.backend import Backend
@@ -49,22 +49,24 @@ class Router:
     def rules_of(self, key: Key | None) -> Sequence[Rules]:
         return self._keyring.rules_of(key) if key else []
 
-    def plan(self, model: str, key: Key | None, also: list[str] | None = None, guard: str | None = None) -> Plan:
+    def plan(
+        self, model: str, key: Key | None, also: list[str] | None = None, guard: str | None = None, is_low: bool = False
+    ) -> Plan:
         """The plan under the current file, for a request that began with this key."""
         rules = self.rules_of(key)
         if also:
-            return plan(self.config, model, rules, also, guard)
+            return plan(self.config, model, rules, also, guard, is_low)
         # Keys with the same rules share their plans, so a thousand keys cost no more than one.
-        cache_key = (model, guard, *map(ROUTING_RULES, rules))
+        cache_key = (model, guard, is_low, *map(ROUTING_RULES, rules))
         found = self._plans.get(cache_key)
         if found is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            found = self._plans[cache_key] = replace(plan(self.config, model, rules, (), guard), exclusions=[])
+            found = self._plans[cache_key] = replace(plan(self.config, model, rules, (), guard, is_low), exclusions=[])
         return found
 
     def plan_for(self, call: Call, key: Key | None) -> Plan:
-        return self.plan(call.model, key, call.body.get("models"), call.kept_private_by)
+        return self.plan(call.model, key, call.body.get("models"), call.kept_private_by, call.priority is Priority.LOW)
 
     async def close(self) -> None:
         for backend in self.backends.values():

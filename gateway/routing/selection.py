@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from gateway.audit.recorder import Recorder
-from gateway.core.call import Call
+from gateway.core.call import Call, Priority
 from gateway.core.errors import ApiError, forget_frames
 from gateway.core.patterns import first_match
 from gateway.limits.meter import Meter
@@ -179,20 +179,26 @@ class Selection:
         slots = member.backend.slots
         if not slots.must_ask:
             return self._assign(member, slots.take(model))
-        if (slot := await slots.ask(model)) is None:
+        if (slot := await slots.ask(model, self._call.priority)) is None:
             self._full += (slots,)
             return None
         return await self._assign_if_still_wanted(slot, waited_for=None)
 
     async def _wait_for_slot(self, members: list[Member]) -> Assignment | None:
-        """Stand in the queue, for what is left of the longest `timeouts.queue` among the members."""
+        """Stand in the queue, for what is left of the longest `timeouts.queue` among the members.
+
+        A low request has `timeouts.total` instead, for its waits at all stages together.
+        """
         self._recorder.save()  # so that a request in the queue is in the log
         router, backends, now = self._router, [backend for _, backend in members], asyncio.get_running_loop().time()
         self._waits_since = self._waits_since or now
         queue_seconds = max(backend.timeouts.queue for backend in backends)
         total_seconds = max(queue_seconds, *(backend.timeouts.total for backend in backends))
+        priority, user = self._call.priority, self._recorder.record.end_user
+        if priority is Priority.LOW:
+            queue_seconds = total_seconds = max(backend.timeouts.total for backend in backends)
         model, wanted = members[0].candidate.model, [backend.slots for backend in backends]
-        waiter = Waiter(self._client, model, wanted, queue_seconds - self._waited, self._recorder.record.end_user)
+        waiter = Waiter(self._client, model, wanted, queue_seconds - self._waited, user, priority)
         try:
             seconds_left = self._waits_since + total_seconds - now
             slot = await router.queue.wait(waiter, router.config.limits.max_queue, seconds_left)
@@ -203,7 +209,9 @@ class Selection:
             return assignment
         if waiter.has_timed_out:
             self._excluded.update(candidate.target for candidate, _ in members)
-            self._waited_too_long, self._waited, self._waits_since = True, 0.0, 0.0
+            self._waited_too_long = True
+            if priority is not Priority.LOW:
+                self._waited = self._waits_since = 0.0
         return None
 
     async def _assign_if_still_wanted(self, slot: Slot, waited_for: list[Member] | None) -> Assignment | None:

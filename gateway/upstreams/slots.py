@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import TypeVar
 
+from gateway.core.call import Priority
+
 _FOR_EVER = 1e9  # seconds
 K = TypeVar("K")
 V = TypeVar("V")
@@ -44,7 +46,7 @@ class Slots:
         """Whether other gateways share the slots, so that only `ask` can tell whether one is free."""
         return False
 
-    async def ask(self, model: str) -> Slot | None:
+    async def ask(self, model: str, priority: Priority = Priority.NORMAL) -> Slot | None:
         """A slot, if one is free now. However long the answer takes, that is no time in the queue."""
         return self.take(model) if self.has_room(model) else None
 
@@ -65,7 +67,7 @@ class Slots:
         while (waiter := self.queue.first()) and self.has_room(waiter.model):
             waiter.offer(self.take)
 
-    def note_timeout(self, model: str) -> None:
+    def note_timeout(self, waiter: "Waiter") -> None:
         """A request has waited here in vain."""
 
 
@@ -76,10 +78,17 @@ class Waiter:
     """
 
     def __init__(
-        self, client: str, model: str, wanted: Sequence[Slots], seconds: float = _FOR_EVER, user: str | None = None
+        self,
+        client: str,
+        model: str,
+        wanted: Sequence[Slots],
+        seconds: float = _FOR_EVER,
+        user: str | None = None,
+        priority: Priority = Priority.NORMAL,
     ) -> None:
         self.client = client
         self.user = user
+        self.priority = priority
         self.model = model
         self.waited = 0.0
         self.has_timed_out = False
@@ -147,7 +156,7 @@ class Waiter:
             self.has_timed_out = True
             self.dismiss()
             for slots in self._wanted:
-                slots.note_timeout(self.model)
+                slots.note_timeout(self)
 
     def _leave(self, was_served: bool) -> None:
         queues, self._queues = self._queues, []
@@ -167,59 +176,76 @@ class Waiter:
 
 
 class FairQueue:
-    """Clients take turns, and within each client's turns its users. A batch job cannot starve a person."""
+    """Higher priorities go first. Within one, clients take turns, and within each client's turns its users."""
 
     def __init__(self) -> None:
-        # Clients and users are in the order of their turns, and each user's waiters oldest first.
-        self._clients: dict[str, dict[str | None, dict[Waiter, None]]] = {}
-        self._length = 0
+        # By priority. Clients and users are in the order of their turns, and each user's waiters oldest first.
+        self._clients: list[dict[str, dict[str | None, dict[Waiter, None]]]] = [{} for _ in Priority]
+        self.lengths = [0 for _ in Priority]
 
     def __len__(self) -> int:
-        return self._length
+        return sum(self.lengths)
 
-    def count(self, client: str) -> int:
-        return sum(map(len, self._clients.get(client, {}).values()))
+    def count(self, client: str, priority: Priority) -> int:
+        return sum(map(len, self._clients[priority].get(client, {}).values()))
 
     def add(self, waiter: Waiter) -> None:
-        self._clients.setdefault(waiter.client, {}).setdefault(waiter.user, {})[waiter] = None
-        self._length += 1
+        self._clients[waiter.priority].setdefault(waiter.client, {}).setdefault(waiter.user, {})[waiter] = None
+        self.lengths[waiter.priority] += 1
 
     def remove(self, waiter: Waiter, was_served: bool) -> None:
-        users = self._clients[waiter.client]
+        clients = self._clients[waiter.priority]
+        users = clients[waiter.client]
         own = users[waiter.user]
         # Each keeps its place while its first request waits, even if a later one, for another model, is served.
         ends_users_turn = was_served and _first(own) is waiter
         ends_clients_turn = ends_users_turn and _first(users) == waiter.user
         del own[waiter]
-        self._length -= 1
+        self.lengths[waiter.priority] -= 1
         _move_back_or_drop(users, waiter.user, ends_users_turn)
-        _move_back_or_drop(self._clients, waiter.client, ends_clients_turn)
+        _move_back_or_drop(clients, waiter.client, ends_clients_turn)
 
     def first(self) -> Waiter | None:
-        return _first(_first(_first(self._clients.values()).values())) if self._length else None
+        for clients in self._clients:
+            if clients:
+                return _first(_first(_first(clients.values()).values()))
+        return None
 
     def in_turn(self) -> list[Waiter]:
-        return _interleaved(_interleaved(users.values()) for users in self._clients.values())
+        return [
+            waiter
+            for clients in self._clients
+            for waiter in _interleaved(_interleaved(users.values()) for users in clients.values())
+        ]
 
     def put_first(self, is_favoured: Callable[[Waiter], bool]) -> None:
-        """Move these waiters ahead of their users' other ones, and those users and clients to the front."""
+        """Move these waiters ahead of their users' other ones, and those users and clients ahead in their priority."""
         waiters = sorted(self.in_turn(), key=is_favoured, reverse=True)
-        self._clients, self._length = {}, 0
+        self._clients, self.lengths = [{} for _ in Priority], [0 for _ in Priority]
         for waiter in waiters:
             self.add(waiter)
 
     def least_entitled(self, newcomer: Waiter) -> Waiter:
-        """Who leaves a queue that the newcomer has made too long: the newest of whoever has the most places."""
-        counts = {client: self.count(client) for client in self._clients}
-        client = _yielding(counts, newcomer.client)
-        users = self._clients[client]
+        """Who leaves a queue that the newcomer has made too long.
+
+        In the lowest priority that waits, it is the newest of whoever has the most places.
+        """
+        lowest = max(priority for priority in Priority if self.lengths[priority])
+        is_at_stake = newcomer.priority is lowest
+        counts = {client: self.count(client, lowest) for client in self._clients[lowest]}
+        client = _yielding(counts, newcomer.client) if is_at_stake else _greediest(counts)
+        users = self._clients[lowest][client]
         lengths = {user: len(waiters) for user, waiters in users.items()}
-        user = _yielding(lengths, newcomer.user) if client == newcomer.client else max(lengths, key=lengths.__getitem__)
+        user = _yielding(lengths, newcomer.user) if is_at_stake and client == newcomer.client else _greediest(lengths)
         return next(reversed(users[user]))
 
 
+def _greediest(places: dict[K, int]) -> K:
+    return max(places, key=places.__getitem__)
+
+
 def _yielding(places: dict[K, int], newcomer: K) -> K:
-    greediest = max(places, key=places.__getitem__)
+    greediest = _greediest(places)
     holds_every_other_place = len(places) == 2 and places[newcomer] == 1
     return greediest if places[greediest] > places[newcomer] or holds_every_other_place else newcomer
 

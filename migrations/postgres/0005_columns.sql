@@ -33,6 +33,70 @@ FROM attempt JOIN request ON request.seq = attempt.request;
 
 CREATE OR REPLACE VIEW events AS SELECT at, node, kind, detail::json FROM event WHERE kind NOT IN ('rules', 'totals');
 
+-- Slots are wanted by priority: high, normal and low.
+ALTER TABLE slot_share DROP COLUMN wanted, ADD COLUMN by_priority integer[] NOT NULL DEFAULT '{0,0,0}';
+ALTER TABLE slot_share
+ADD COLUMN wanted integer GENERATED ALWAYS AS (by_priority[1] + by_priority[2] + by_priority[3]) STORED;
+
+-- Whom the free slots are due to. Within a priority it is one each in turn, beginning with the gateway that was served
+-- the longest ago. Where the gateways' files disagree, the lowest limit counts.
+CREATE OR REPLACE FUNCTION slots_due(of_upstream text) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    free integer;
+BEGIN
+    SELECT least(min(max_active) - sum(held), sum(wanted)) INTO free FROM slot_share
+    WHERE upstream = of_upstream AND held + wanted > 0;
+    IF coalesce(free, 0) <= 0 THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(
+        SELECT run FROM slot_share, unnest(by_priority) WITH ORDINALITY AS line (requests, priority),
+            generate_series(1, least(requests, free)) AS turn
+        WHERE upstream = of_upstream ORDER BY priority, turn, served_at, run LIMIT free
+    );
+END $$;
+
+-- For each upstream, gives the number of slots granted, and how many requests of each priority are left waiting.
+-- Those that only ask come after those of their priority that wait, and are not kept.
+CREATE OR REPLACE FUNCTION update_slots(run_id bigint, own_epoch bigint, is_reclaim boolean, sent jsonb) RETURNS json
+LANGUAGE plpgsql SET lock_timeout = '3s' SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    told record;
+    wants integer[];
+    given integer;
+    grants jsonb := '{}';
+BEGIN
+    PERFORM enter_channel(run_id, 'slots', own_epoch, is_reclaim);
+    FOR told IN
+        SELECT * FROM jsonb_to_recordset(sent)
+            AS (upstream text, max_active numeric, held integer, waiting integer[], asking integer[])
+        ORDER BY hashtext(upstream)
+    LOOP
+        PERFORM pg_advisory_xact_lock(1280068937, hashtext(told.upstream));
+        wants := ARRAY(SELECT waiting + asking FROM unnest(told.waiting, told.asking) AS line (waiting, asking));
+        INSERT INTO slot_share (upstream, run, max_active, held, by_priority)
+        VALUES (told.upstream, run_id, told.max_active, told.held, wants)
+        ON CONFLICT (upstream, run) DO UPDATE SET
+            max_active = excluded.max_active, held = excluded.held, by_priority = excluded.by_priority;
+        given := 0;
+        IF 0 < ANY (wants) THEN
+            given := cardinality(array_positions(slots_due(told.upstream), run_id));
+            wants := ARRAY(
+                SELECT greatest(0, least(waiting, sum(waiting + asking) OVER (ORDER BY priority) - asking - given))
+                FROM unnest(told.waiting, told.asking) WITH ORDINALITY AS line (waiting, asking, priority)
+                ORDER BY priority
+            );
+            UPDATE slot_share SET
+                held = held + given, by_priority = wants,
+                served_at = CASE WHEN given > 0 THEN clock_timestamp() ELSE served_at END
+            WHERE (upstream, run) = (told.upstream, run_id);
+        END IF;
+        grants := grants || jsonb_build_object(told.upstream, jsonb_build_array(given, wants));
+        PERFORM pg_notify('gateway_' || run, 'slots') FROM unnest(slots_due(told.upstream)) AS run;
+    END LOOP;
+    RETURN grants;
+END $$;
+
 DROP FUNCTION write_batch;
 
 -- Each record is a request's whole state, so writing it twice changes nothing, and its true end replaces

@@ -57,11 +57,11 @@ async def rest_of(response):
     return Reply(response.status, response.headers, await response.read())
 
 
-async def launch(gateway, key=None, **fields):
+async def launch(gateway, key=None, headers=None, **fields):
     """Start a chat request, and return its task once the gateway has it in the log."""
     count = "SELECT count(*) AS n FROM requests WHERE client_request_id = ?"
     label = uuid.uuid4().hex
-    task = asyncio.create_task(gateway.chat(key, {"x-request-id": label}, **fields))
+    task = asyncio.create_task(gateway.chat(key, {"x-request-id": label} | (headers or {}), **fields))
     await until(lambda: gateway.sql(count, label)[0]["n"])
     return task
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.core.errors import ApiError
-from gateway.pipeline.buffers import Allocation, Buffers
+from gateway.pipeline.buffers import LOW_REQUESTS, Allocation, Buffers
 
 
 async def ask(buffers, client, size, has_arrived=True):
@@ -43,6 +43,12 @@ async def test_bodies_that_are_only_announced_leave_half_to_others():
     assert [task.done() for _, task in asked] == [True, True, False, True]
     buffers.note_arrived(asked[0][0], 1)
     await asked[2][1]
+
+
+async def test_low_requests_leave_half_to_others():
+    buffers = Buffers(100)
+    asked = [await ask(buffers, client, 25) for client in (*[LOW_REQUESTS] * 3, "a", "a")]
+    assert [task.done() for _, task in asked] == [True, True, False, True, True]
 
 
 async def test_a_wait_that_ends_gives_up_its_place():

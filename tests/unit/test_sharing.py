@@ -9,6 +9,7 @@ from gateway.audit.record import timestamp
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
+from gateway.core.call import Priority
 from gateway.core.errors import ApiError
 from gateway.db.connection import StoreError
 from gateway.db.postgres import parameters
@@ -54,10 +55,10 @@ async def money(node):
     return balance.spent_today, balance.reserved_cost
 
 
-async def wait_for(slots, seconds=30, max_queue=100):
+async def wait_for(slots, seconds=30, max_queue=100, priority=Priority.NORMAL):
     """As routing does it."""
-    free = await slots.ask("model") if slots.must_ask else None
-    return free or await Queue().wait(Waiter("client", "model", [slots], seconds), max_queue, 30)
+    free = await slots.ask("model", priority) if slots.must_ask else None
+    return free or await Queue().wait(Waiter("client", "model", [slots], seconds, priority=priority), max_queue, 30)
 
 
 def lose_next_answer(monkeypatch, channel):
@@ -287,6 +288,24 @@ async def test_nodes_take_turns_and_never_exceed_the_slots(nodes, postgres_url):
         slot.release()
     await requests
     assert most <= 2 and set(served[30:]) == {0}
+
+
+async def test_priority_holds_across_nodes(nodes, postgres_url):
+    served = []
+
+    async def request(number, priority):
+        slot = await wait_for(nodes[number].slots(1), priority=priority)
+        served.append(priority)
+        slot.release()
+
+    blocker = await wait_for(nodes[0].slots(1))
+    high, normal, low = Priority
+    asked = [(0, low), (0, low), (1, low), (1, normal), (1, normal), (2, normal), (2, high), (2, high), (0, normal)]
+    requests = asyncio.gather(*(request(*each) for each in asked))
+    await until(lambda: query(postgres_url, "SELECT sum(wanted) FROM slot_share") == [{"sum": len(asked)}])
+    blocker.release()
+    await requests
+    assert served == sorted(priority for _, priority in asked)
 
 
 async def test_cancelling_reaches_only_the_node_and_key_that_it_names(nodes, postgres_url):

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from gateway.core.call import Priority
 from gateway.core.errors import Fault, UpstreamError
 from gateway.local.supervisor import Launchable, Supervisor
 from gateway.routing.queue import Queue
@@ -315,3 +316,17 @@ async def test_any_mix_of_requests_and_departures_is_served_within_the_limit(mac
         await asyncio.wait(tasks)
     assert {type(task.exception()) for task in tasks if not task.cancelled()} <= {type(None), QueueTimeout}
     assert machine.most_in_memory == limit
+
+
+async def test_a_low_request_swaps_no_model_out_from_under_those_who_wait(machine_with):
+    machine, done = machine_with(slots=1), asyncio.Event()
+    running = await machine.begin("a", done)
+    low = asyncio.create_task(
+        machine.queue.wait(Waiter("job", "b", [machine.supervisor], priority=Priority.LOW), 9, LONG)
+    )
+    await settle()
+    later = await machine.begin("a")
+    done.set()
+    await asyncio.gather(running, later)
+    (await low).release()
+    assert machine.events[:3] == ["start a", "use a", "use a"]
