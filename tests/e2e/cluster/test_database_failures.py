@@ -95,7 +95,8 @@ async def test_a_gateway_that_is_cut_off_within_a_statement_delays_nobody(
     network.falls_silent_at = statement
     stuck = asyncio.create_task(sick.chat("sk-app"))
     await until(lambda: network.is_silent)
-    assert (await well.chat("sk-app")).status == 200
+    assert [(await well.chat("sk-app")).status for _ in range(2)] == [200, 200]
+    assert (await well.get("/health")).json == {"status": "ok"} and "CANNOT BE WRITTEN" not in well.log
     await sick.stop(signal.SIGKILL)
     await asyncio.gather(stuck, return_exceptions=True)
 
