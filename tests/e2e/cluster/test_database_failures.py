@@ -157,6 +157,8 @@ async def test_a_promotion_is_noted_and_the_seal_and_an_export_go_on(start_node,
         async with gateway.open_stream("sk-app") as across:
             lost = [end_lost.headers["x-request-id"], *[(await gateway.chat("sk-app")).id for _ in range(20)]]
             assert [await next_id() for _ in lost] == lost
+            # One that was settled after the promotion would be charged without a row.
+            await until(lambda: len(query(url, "SELECT FROM holding")) == 1)
             server.fail_over()
             (noted,) = await until(lambda: events(url, "commits_lost"))
             gates[1].set()
