@@ -8,6 +8,7 @@ from gateway.audit.body import Body
 from gateway.audit.conversation import earlier_turns, named_conversation
 from gateway.audit.credentials import Credentials
 from gateway.audit.end_users import USER_FIELDS, end_user_in
+from gateway.audit.ownership import Owner
 from gateway.audit.record import (
     LABEL_LENGTH,
     AttemptRecord,
@@ -31,6 +32,7 @@ _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
 _LARGE_BYTES = 4 * 2**20
 _GIVE_WAY_SECONDS = 0.02
+_NOBODY = Owner()
 
 
 class Masker(Protocol):
@@ -46,11 +48,12 @@ MaskerFor = Callable[[Record], Masker | None]
 
 
 class Recorder:
-    __slots__ = ("_credentials", "_is_rationed", "_is_required", "_masker", "_masker_for", "_writer", "record")
+    __slots__ = ("_credentials", "_is_rationed", "_is_required", "_masker", "_masker_for", "_writer", "owner", "record")
 
     def __init__(self, writer: Writer, endpoint: str, is_required: bool, masker_for: MaskerFor | None = None) -> None:
         """`is_required` says that the request may not be sent without its row."""
         self.record = Record(endpoint)
+        self.owner = _NOBODY
         self._writer = writer
         self._is_required = is_required
         self._is_rationed = False
@@ -60,8 +63,8 @@ class Recorder:
 
     @property
     def client(self) -> str:
-        """Who takes turns in the queue: the key, or without keys the address."""
-        return self.record.key_name or self.record.client_ip or ""
+        """Who takes turns in the queue: the person, the key, or without keys the address."""
+        return self.owner.person or self.record.key_name or self.record.client_ip or ""
 
     def note_connection(self, client_ip: str | None, headers: Mapping[str, str]) -> None:
         record = self.record
@@ -72,8 +75,9 @@ class Recorder:
         if "traceparent" in headers:
             record.trace_context = headers["traceparent"], headers.get("tracestate")
 
-    def note_key(self, name: str | None, team: str | None) -> None:
-        self.record.key_name, self.record.team = name, team
+    def note_key(self, name: str, team: str | None, owner: Owner) -> None:
+        record, self.owner = self.record, owner
+        record.key_name, record.team, record.end_user = name, team, owner.person
 
     def note_sender(self, headers: Mapping[str, str], keeps_content: bool) -> None:
         """Once the client is authenticated."""

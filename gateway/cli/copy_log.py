@@ -9,7 +9,15 @@ import click
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep.copying import Copy
-from gateway.cli.database import changing, database_option, explained, locate, parse_database, seal_key_of
+from gateway.cli.database import (
+    changing,
+    database_option,
+    explained,
+    locate,
+    parse_database,
+    record_reading,
+    seal_key_of,
+)
 from gateway.cli.options import config_option
 from gateway.cli.output import counted
 from gateway.config.database import Database
@@ -36,6 +44,7 @@ def copy(url: str, config_path: Path, database: Database | None) -> None:
     with changing(source) as old:
         chain_if_sealed(old, seal_key)
         close_dead_runs(old)
+        record_reading(config_path, database, "copy")
         with old.snapshot():
             copying = Copy(old)
             rows, is_hidden = sum(copying.sizes.values()), not sys.stderr.isatty()

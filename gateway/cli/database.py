@@ -1,18 +1,25 @@
 """How the commands find and open the audit log."""
 
+import getpass
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
 
+from gateway.audit.readings import Reading, What, add_readings
 from gateway.audit.seal import KEY_VARIABLE
+from gateway.audit.seal.chain import Chain, chain_if_sealed
+from gateway.audit.seal.sealing import Sealer
 from gateway.config import database as location
 from gateway.config.database import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY, Database
 from gateway.core.errors import UserError
 from gateway.db import connect
 from gateway.db.connection import Connection, StoreError
+
+_RECORDING_SECONDS = 5
 
 
 def parse_database(text: str) -> Database:
@@ -91,6 +98,36 @@ def reading(database: Database) -> Iterator[Connection]:
 def changing(database: Database) -> Iterator[Connection]:
     with explained(database), connect(database, "write") as db:
         yield db
+
+
+def record_reading(
+    config_path: Path, database: Database | None, what: What, requests: Sequence[str] | None = None
+) -> None:
+    """Before content is printed or copied. Whoever can open the log can read it anyway, so a failure stops nothing."""
+    try:
+        seal_key = seal_key_of(config_path, database)
+        with changing(locate(config_path, database)) as db:
+            db.patience = _RECORDING_SECONDS
+            chain = chain_if_sealed(db, seal_key)
+            add_readings(db, [Reading(system_user(), "command", what, requests)], socket.gethostname(), seal_key)
+            seal_now(chain)
+    except UserError as error:
+        cause = str(error).partition("\n")[0]
+        click.echo(f"This reading is not recorded in the log. {cause}", err=True)
+
+
+def seal_now(chain: Chain | None) -> None:
+    """No gateway may be running to seal what a command has added."""
+    if chain:
+        with suppress(StoreError):
+            Sealer(chain.tables, chain.key).catch_up(seconds=1)
+
+
+def system_user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
 
 
 def is_yet_to_be_made(database: Database) -> bool:

@@ -8,7 +8,7 @@ import click
 from gateway.audit.reading.export import exported
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import InvalidCursor
-from gateway.cli.database import database_option, locate, reading
+from gateway.cli.database import database_option, locate, reading, record_reading
 from gateway.cli.filters import filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import emit, json_line
@@ -30,6 +30,8 @@ def export(
     if wanted["outcome"] == "running":
         raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
     with reading(locate(config_path, database)) as db:
+        if not no_bodies or wanted["text"]:
+            record_reading(config_path, database, "export")
         try:
             for lines in exported(db, Filters(**wanted), after, not no_bodies, follow):
                 emit("".join(map(json_line, lines)))

@@ -1,18 +1,15 @@
 """`gateway key`. Its commands need no running gateway, and of the file's secrets only the seal's key."""
 
-import getpass
-import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 import yaml
 
 from gateway.audit.seal.chain import chain_if_sealed
-from gateway.audit.seal.sealing import Sealer
-from gateway.cli.database import explained, is_yet_to_be_made, reading, seal_key_of
+from gateway.cli.database import explained, is_yet_to_be_made, reading, seal_key_of, seal_now, system_user
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
 from gateway.config.load import load_key_settings
@@ -20,8 +17,8 @@ from gateway.config.schema import Config, key_digest
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps
 from gateway.db import connect
-from gateway.db.connection import Access, StoreError
-from gateway.keys.editor import Author, KeyEditor, new_secret
+from gateway.db.connection import Access
+from gateway.keys.editor import Author, KeyEditor, new_secret, refuse_reserved
 from gateway.keys.listing import all_keys, describe
 from gateway.keys.managed import ManagedKeys, decoded
 from gateway.keys.rules import Nodes, node_of_yaml, nodes_of_json
@@ -47,6 +44,10 @@ def new(name: str) -> None:
     """Print a new key, and the entry for it that goes in the file."""
     if not name or not name.isprintable():
         raise UserError("A key's name must be printable text.")
+    try:
+        refuse_reserved(name)
+    except ApiError as error:
+        raise UserError(error.message) from None
     secret = new_secret()
     entry = yaml.safe_dump([{"name": name, "key_sha256": key_digest(secret)}], sort_keys=False, allow_unicode=True)
     click.echo(f"The key, shown only this once:\n\n  {secret}\n\nIts entry in the configuration file:\n\nkeys:")
@@ -139,19 +140,10 @@ def _editing(config_path: Path, access: Access = "write") -> Iterator[KeyEditor]
     with explained(database), connect(database, access) as db:
         chain = chain_if_sealed(db, seal_key)
         try:
-            yield KeyEditor(KeyStore(db, seal_key), config, socket.gethostname(), Author(_user(), "command"))
+            yield KeyEditor(KeyStore(db, seal_key), config, socket.gethostname(), Author(system_user(), "command"))
         except ApiError as error:
             raise UserError(visible(error.message)) from None
-        if chain:
-            with suppress(StoreError):  # no gateway may be running to seal the change
-                Sealer(chain.tables, chain.key).catch_up(seconds=1)
-
-
-def _user() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"uid {os.getuid()}"
+        seal_now(chain)
 
 
 def _nodes(settings: tuple[str, ...], options: dict[str, str | None]) -> Nodes:

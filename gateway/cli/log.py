@@ -11,9 +11,10 @@ import click
 from gateway.audit.reading.export import followed
 from gateway.audit.reading.filters import Filters, matching
 from gateway.audit.reading.requests import Summary, request_detail, request_page, summaries_in_batches
+from gateway.audit.readings import What, ids_of
 from gateway.audit.record import COLUMNS
 from gateway.audit.search.matches import find_matches
-from gateway.cli.database import database_option, locate, reading
+from gateway.cli.database import database_option, locate, reading, record_reading
 from gateway.cli.filters import Command, filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, in_batches, json_line, money, one_line, print_rows
@@ -70,13 +71,18 @@ def logs(
     filters = Filters(**wanted)
     count = None if is_unlimited else _DEFAULT_LIMIT if limit is None else limit
     with reading(locate(config_path, database)) as db:
+        what: What = "search" if filters.text else "list"
         if follow:
+            record_reading(config_path, database, what)
             with suppress(KeyboardInterrupt):
                 _print_requests(format, db, filters.text, followed(db, filters, count))
             return
         found = matching(db, filters, None if count is None else count + 1)
         has_older = count is not None and len(found) > count
-        _print_requests(format, db, filters.text, summaries_in_batches(db, found[1:] if has_older else found))
+        listed = found[1:] if has_older else found
+        if listed or filters.text:
+            record_reading(config_path, database, what, ids_of(db, listed))
+        _print_requests(format, db, filters.text, summaries_in_batches(db, listed))
         if has_older and limit is None:
             click.echo(f"These are the newest {count}. --limit or --all lists more.", err=True)
 
@@ -96,6 +102,8 @@ def show(
         raise click.UsageError("Give either a request's ID or --conversation ID.")
     with reading(locate(config_path, database)) as db:
         if conversation:
+            if turns := matching(db, Filters(conversation=conversation)):
+                record_reading(config_path, database, "conversation", ids_of(db, turns))
             print_conversation(db, conversation, format)
             return
         if request_id == "last":
@@ -104,6 +112,7 @@ def show(
     if detail is None:
         named = f"The log has no request {one_line(request_id or '')}".rstrip()
         raise UserError(f"{named}. `gateway logs` lists them.")
+    record_reading(config_path, database, "request", [detail.request["id"]])
     lists = {"attempts": detail.attempts, "findings": detail.findings}
     if format == "table":
         print_transcript(detail)
@@ -128,6 +137,7 @@ def sql(query: str, config_path: Path, database: Database | None, format: str) -
     path = locate(config_path, database)
     spool = Spool()
     with reading(path) as db:
+        record_reading(config_path, database, "sql")
         columns, rows = db.query_read_only(query)
         print_rows(format, columns, in_batches(rows), spool.write, whole=("id", "request_id"))
     spool.drain()

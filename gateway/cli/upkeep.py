@@ -12,7 +12,7 @@ from gateway.audit.upkeep import erasure, retention
 from gateway.audit.upkeep.deletion import upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
 from gateway.audit.upkeep.tidying import tidy
-from gateway.cli.database import changing, database_option, explained, locate, seal_key_of
+from gateway.cli.database import changing, database_option, explained, locate, record_reading, seal_key_of
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
 from gateway.config.database import Database
@@ -142,6 +142,7 @@ def backup(file: Path, config_path: Path, database: Database | None) -> None:
     """
     path = locate(config_path, database)
     with explained(path), connect(path, may_be_older=True) as db:
+        record_reading(config_path, database, "backup")
         db.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
 

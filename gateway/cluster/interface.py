@@ -1,9 +1,10 @@
 """What a gateway shares with the others on its database. On SQLite there are none, and all of it stays in memory."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gateway.audit.commit import Committer
+from gateway.audit.ownership import Row
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
 from gateway.limits.ledger import Ledger, OnThreshold
@@ -37,11 +38,8 @@ class Peers(Protocol):
     def start(self, on_cancelled: Callable[[str], None]) -> None:
         """`on_cancelled` is given the id of each request that another gateway cancels here."""
 
-    async def cancel(self, request_id: str, key_name: str | None) -> bool:
-        """Cancel another gateway's request, if it is this key's; None is any key. Says whether it was running."""
-
-    async def cancel_all(self, endpoint: str, key_name: str | None) -> bool:
-        """Cancel other gateways' requests to this route with this key; None is no key. Says whether any ran."""
+    async def cancel(self, column: Literal["id", "endpoint"], value: str, is_allowed: Callable[[Row], bool]) -> bool:
+        """Cancel other gateways' requests that have this value, where that is allowed. Says whether any ran."""
 
     async def close(self) -> None: ...
 

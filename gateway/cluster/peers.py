@@ -2,19 +2,20 @@
 
 import asyncio
 import hashlib
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from gateway.audit.commit import Committer
 from gateway.audit.commit.lease import Lease
 from gateway.audit.commit.postgres import PostgresCommitter
+from gateway.audit.ownership import Row
 from gateway.cluster.channel import Channel
 from gateway.cluster.ledger import SharedLedger
 from gateway.cluster.slots import SharedSlots, SlotChannel
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import key_digest
+from gateway.core.jsonio import loads
 from gateway.db.connection import StoreError
 from gateway.db.postgres.async_connection import store_errors
 from gateway.limits.ledger import OnThreshold
@@ -23,10 +24,13 @@ _ERRAND_SECONDS = 10
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 0.5
 _SWEEP_SECONDS = 30
-_REQUEST_ID = re.compile(r"req_[0-9a-f]+")
 
-_CANCEL_ONE = "CALL committed(cancel_request($1, $2, $3))"
-_CANCEL_ALL = "CALL committed(cancel_requests_to($1, $2, $3))"
+_RUNNING = """
+    SELECT coalesce(json_agg(running), '[]')::text FROM (
+        SELECT id, key_name, team, end_user FROM request WHERE outcome = 'running' AND run <> $1 AND {} = $2
+    ) AS running
+"""
+_CANCEL = "CALL committed(cancel_requests($1))"
 _CANCELLED = "SELECT ARRAY(SELECT request_id FROM cancellation WHERE run = $1)"
 _FORGET_CANCELLED = "CALL committed(forget_cancellations($1, $2))"
 _SIGN_IN = "INSERT INTO dashboard_session VALUES ($1, $2, now() + make_interval(secs => $3)) RETURNING true"
@@ -98,13 +102,12 @@ class PostgresPeers:
         jobs = [self._obey(on_cancelled), self._sweep(), self._poll()]
         self._tasks = [asyncio.create_task(job) for job in jobs]
 
-    async def cancel(self, request_id: str, key_name: str | None) -> bool:
-        if not _REQUEST_ID.fullmatch(request_id):
+    async def cancel(self, column: Literal["id", "endpoint"], value: str, is_allowed: Callable[[Row], bool]) -> bool:
+        if not (value.isascii() and value.isprintable()):
             return False  # it may not even be text that the database takes
-        return bool(await self._errands.value(_CANCEL_ONE, self._lease.id, request_id, key_name))
-
-    async def cancel_all(self, endpoint: str, key_name: str | None) -> bool:
-        return bool(await self._errands.value(_CANCEL_ALL, self._lease.id, endpoint, key_name))
+        running = loads(await self._errands.value(_RUNNING.format(column), self._lease.id, value))
+        ids = [row["id"] for row in running if is_allowed(row)]
+        return bool(ids and await self._errands.value(_CANCEL, ids))
 
     async def close(self) -> None:
         for task in self._tasks:

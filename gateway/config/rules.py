@@ -80,6 +80,8 @@ def problems_of_rules(key: Key, config: Config) -> Problems:
     if key.team is not None and key.team not in teams:
         advice = suggest(key.team, teams) if teams else "; the file has no `teams`"
         yield ("team",), f"is not the name of a team{advice}"
+    if "team_admin" in key.roles and key.team is None:
+        yield ("roles",), "`team_admin` needs a `team`"
 
 
 def _within(outer: Where, problems: Problems) -> Problems:

@@ -22,6 +22,7 @@ Count = Annotated[int, Meta(ge=0)]
 Catalogue = Annotated[str, Meta(title="a provider, or false")]  # false is read as the empty name
 TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
 Api = Literal["chat", "responses"]
+Role = Literal["metrics", "viewer", "auditor", "team_admin", "operator", "admin"]
 Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
 Problems = Iterator[tuple[Where, str]]
 
@@ -112,7 +113,7 @@ class Key(Rules, frozen=True, kw_only=True):
     key: tuple[Text, ...] = ()
     key_sha256: tuple[Text, ...] = ()
     team: Text | None = None
-    roles: tuple[Literal["metrics", "admin"], ...] = ()
+    roles: tuple[Role, ...] = ()
 
     @property
     def digests(self) -> list[str]:

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 
 import yaml
+from aiohttp import web
 
 from gateway.config.schema import Rules
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
+from gateway.dashboard.rendering import url
+from gateway.dashboard.visit import Visit, redirect
 from gateway.keys.editor import COMMAND_ONLY_RULES, Author, Edited, KeyEditor
 from gateway.keys.listing import describe
 from gateway.keys.rules import nodes_of_json, nodes_of_yaml, refusal
+from gateway.keys.viewer import Viewer
 from gateway.pipeline.key_service import read_keys, service_of
 from gateway.pipeline.state import Gateway
 
@@ -18,11 +22,37 @@ _FIELDS = ("team", "expires")  # the other rules share one box of YAML
 _EDITABLE = {*Rules.__struct_fields__, *_FIELDS} - {"name", *COMMAND_ONLY_RULES}
 
 
-async def page(gateway: Gateway, query: dict[str, str]) -> Json:
+async def show(visit: Visit) -> web.Response:
+    return await _page(visit, visit.query, {})
+
+
+async def submit(visit: Visit) -> web.Response:
+    form, author = visit.query, Author.of(visit.viewer, "dashboard")
+    try:
+        stored, secret = await service_of(visit.gateway).edit(author, _work(form))
+    except ApiError as error:
+        if error.status == 404:
+            raise
+        # What was typed is kept, unless it would overwrite a change that its author has not seen.
+        typed = {"fields": form} if form["action"] in ("add", "set") and error.code != "key_changed" else {}
+        query = {} if form["action"] == "add" else {"name": form.get("name", "")}
+        return await _page(visit, query, typed | {"problem": error.message}, error.status)
+    if secret:  # in this reply alone, since a redirect would need it kept somewhere
+        return await _page(visit, {"name": stored.name}, {"secret": secret})
+    return redirect(url("/ui/keys", name=stored.name))
+
+
+async def _page(visit: Visit, query: dict[str, str], outcome: Json, status: int = 200) -> web.Response:
+    values = await _values(visit.gateway, visit.viewer, query) | {"problem": None, "secret": None} | outcome
+    return await visit.render("keys_one.html" if "name" in query else "keys.html", values, status)
+
+
+async def _values(gateway: Gateway, viewer: Viewer, query: dict[str, str]) -> Json:
     """The list, or with `name` one key."""
     config = gateway.config
-    keys, activities = await read_keys(gateway)
-    values: Json = {"is_managed": config.managed_keys, "teams": [team.name for team in config.teams]}
+    keys, activities = await read_keys(gateway, viewer)
+    teams = [team.name for team in config.teams if viewer.controls.has_team(team.name)]
+    values: Json = {"is_managed": config.managed_keys, "teams": teams}
     if "name" in query:
         found = next((each for each in keys if each[0].name == query["name"]), None)
         if found is None:
@@ -44,10 +74,6 @@ async def page(gateway: Gateway, query: dict[str, str]) -> Json:
         "next_start": end if end < len(keys) else None,
         "fields": {},
     }
-
-
-async def submit(gateway: Gateway, viewer: str, form: dict[str, str]) -> Edited:
-    return await service_of(gateway).edit(Author(viewer, "dashboard"), _work(form))
 
 
 def _work(form: dict[str, str]) -> Callable[[KeyEditor], Edited]:

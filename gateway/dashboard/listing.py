@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from itertools import islice
+from operator import attrgetter
 
+from aiohttp import web
+
+from gateway.audit.ownership import Scope
 from gateway.audit.reading.conversations import conversation_page
 from gateway.audit.reading.filters import ANY_FAILURE, NULLABLE, OUTCOMES, Filters
-from gateway.audit.reading.requests import InvalidCursor, Page, recent_users, request_page
+from gateway.audit.reading.requests import InvalidCursor, Page, recent_users, request_page, strip_content
 from gateway.audit.reading.times import parse_time
+from gateway.audit.readings import What
 from gateway.audit.search.matches import find_matches
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json
 from gateway.dashboard.rendering import brief_time
+from gateway.dashboard.visit import Visit
 from gateway.db.connection import Connection
+from gateway.keys.viewer import Viewer
 from gateway.pipeline.state import Gateway
 from gateway.routing.catalog import named_in
 
@@ -21,39 +28,58 @@ _SUGGESTED_USERS = 200
 _CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": tuple(NULLABLE)}
 
 
-def known_names(gateway: Gateway) -> dict[str, list[str]]:
+async def show_requests(visit: Visit) -> web.Response:
+    return await visit.page("requests.html", requests, known=_known_names(visit.gateway, visit.viewer.rows))
+
+
+async def show_conversations(visit: Visit) -> web.Response:
+    return await visit.page("conversations.html", conversations, known=_known_names(visit.gateway, visit.viewer.rows))
+
+
+def _known_names(gateway: Gateway, scope: Scope) -> dict[str, list[str]]:
     """Suggestions for the filters."""
     config = gateway.config
-    newest_managed = islice(reversed(gateway.keyring.managed.by_name), _SUGGESTED_MANAGED_KEYS)
+    newest_managed = islice(reversed(gateway.keyring.managed.by_name.values()), _SUGGESTED_MANAGED_KEYS)
+    keys = [*(config.keys or ()), *sorted((each.key for each in newest_managed), key=attrgetter("name"))]
     return {
-        "key": [key.name for key in config.keys or ()] + sorted(newest_managed),
-        "team": [team.name for team in config.teams],
-        "model": list(named_in(config)),
-        "upstream": [upstream.name for upstream in config.upstreams],
-        "guard": [guard.name for guard in config.guards],
+        "key": [key.name for key in keys if scope.has_team(key.team)],
+        "team": [team.name for team in config.teams if scope.has_team(team.name)],
+        "model": list(named_in(config)) if scope.is_all else [],
+        "upstream": [upstream.name for upstream in config.upstreams if scope.is_all],
+        "guard": [guard.name for guard in config.guards if scope.is_all],
     }
 
 
-def requests(db: Connection, query: dict[str, str]) -> Json:
-    return _listing(db, request_page, query, request_column="id")
+def requests(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:
+    values = _listing(db, viewer, request_page, query, request_column="id")
+    what: What = "search" if "text" in query else "list"
+    strip_content(db, [row for row in values["rows"] if not viewer.reads(what, row)])
+    return values
 
 
-def conversations(db: Connection, query: dict[str, str]) -> Json:
-    return _listing(db, conversation_page, query, request_column="request_id")
+def conversations(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:
+    values = _listing(db, viewer, conversation_page, query, request_column="request_id")
+    for row in values["rows"]:
+        is_found = row["request_id"] in values["matches"]
+        what: What = "search" if is_found else "list"
+        if not viewer.reads(what, row, row["request_id" if is_found else "opening_id"]):
+            row["preview"] = None
+    return values
 
 
 def _listing(
     db: Connection,
+    viewer: Viewer,
     read: Callable[[Connection, Filters, int, str | None], Page],
     query: dict[str, str],
     request_column: str,
 ) -> Json:
     """After a mistake nothing is listed, and the form stays as it was typed."""
-    chosen = {name: query[name] for name in Filters._fields if name in query}
+    chosen = {name: query[name] for name in Filters._fields if name in query and name != "scope"}
     filters, mistakes = _filters(chosen)
     before = query.get("before")
     try:
-        page = Page([], None) if mistakes else read(db, filters, _ROWS_PER_PAGE, before)
+        page = Page([], None) if mistakes else read(db, viewer.narrowed(filters), _ROWS_PER_PAGE, before)
     except InvalidCursor as error:
         raise ApiError(400, f"'before' must be {error}.") from None
     request_ids = [row[request_column] for row in page.rows]
@@ -66,7 +92,7 @@ def _listing(
         "until": filters.until and brief_time(filters.until),
         "before": before,
         "choices": _CHOICES,
-        "users": recent_users(db, _SUGGESTED_USERS),
+        "users": recent_users(db, _SUGGESTED_USERS, viewer.rows),
     }
 
 

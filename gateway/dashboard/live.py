@@ -3,7 +3,11 @@
 import time
 from typing import NamedTuple
 
+from aiohttp import web
+
 from gateway.core.jsonio import Json
+from gateway.dashboard.rendering import render
+from gateway.dashboard.visit import Visit, html
 from gateway.pipeline.state import Gateway
 from gateway.routing.backend import Backend
 from gateway.routing.health import FAILURES_TO_REST, MAX_FAILURES, Incident
@@ -15,6 +19,13 @@ _FAILURE_MINUTES = 5
 class Verdict(NamedTuple):
     state: str
     reason: str
+
+
+async def show(visit: Visit) -> web.Response:
+    visit.viewer.require_all_rows()
+    for backend in visit.gateway.router.backends.values():
+        backend.check_if_quiet()
+    return html(render("live.html", {"live": panel(visit.gateway)}))
 
 
 def panel(gateway: Gateway) -> Json:

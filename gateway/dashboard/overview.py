@@ -3,12 +3,17 @@
 import heapq
 from collections.abc import Callable
 
+from aiohttp import web
+
 from gateway.audit.reading.overview import overview
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard.charts import charts
+from gateway.dashboard.live import panel
 from gateway.dashboard.rendering import brief_time
+from gateway.dashboard.visit import Visit
 from gateway.db.connection import Connection
+from gateway.keys.viewer import Viewer
 
 # The seconds in the period, and in one bar.
 _PERIODS = {"1h": (3600, 60), "24h": (86400, 1800), "7d": (7 * 86400, 3 * 3600), "30d": (30 * 86400, 86400)}
@@ -20,14 +25,18 @@ _ORDERS: dict[str, Callable[[Json], tuple[float, ...]]] = {
 }
 
 
-def summary(db: Connection, query: dict[str, str]) -> Json:
+async def show(visit: Visit) -> web.Response:
+    return await visit.page("overview.html", summary, live=panel(visit.gateway) if visit.viewer.rows.is_all else None)
+
+
+def summary(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:
     period = query.get("period", "24h")
     if period not in _PERIODS:
         raise ApiError(400, f"The period must be one of {', '.join(_PERIODS)}.")
     if query.get("rank", "cost") not in _ORDERS:
         raise ApiError(400, f"The ranking must be by one of {', '.join(_ORDERS)}.")
     seconds, step = _PERIODS[period]
-    found = overview(db, seconds, step, "exact" in query)
+    found = overview(db, seconds, step, "exact" in query, viewer.rows)
     rank = query.get("rank", "cost" if found.total["cost"] else "requests")
     return found._asdict() | {
         "period": period,

@@ -2,14 +2,26 @@
 
 from datetime import datetime
 from functools import partial
+from urllib.parse import quote
+
+from aiohttp import web
 
 from gateway.audit.reading.conversations import turn_number
-from gateway.audit.reading.requests import ContentColumn, Detail, request_content, request_detail
+from gateway.audit.reading.requests import (
+    ContentColumn,
+    Detail,
+    detail_without_content,
+    request_content,
+    request_detail,
+    request_row,
+)
 from gateway.audit.record import timestamp
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.excerpts import settings, shown
+from gateway.dashboard.visit import Visit
 from gateway.db.connection import Connection
+from gateway.keys.viewer import Viewer
 from gateway.transcripts.messages import changes_of
 from gateway.transcripts.request import (
     fields_in_messages,
@@ -24,23 +36,44 @@ _MESSAGES_PER_PAGE = 40
 _MAX_REPLIES = 16
 _MAX_UNTRANSLATED = 100
 _FILES: dict[str, ContentColumn] = {"request.json": "request_json", "response.json": "response_json"}
-_NO_SUCH_REQUEST = "The log has no request with that id. It may have been pruned."
 
 
-def page(db: Connection, request_id: str, query: dict[str, str]) -> Json:
-    detail = request_detail(db, request_id)
-    if detail is None:
-        raise ApiError(404, _NO_SUCH_REQUEST)
+async def show(visit: Visit) -> web.Response:
+    return await visit.page("request.html", page)
+
+
+async def download(visit: Visit) -> web.Response:
+    request_id, file = visit.query["id"], visit.query["file"]
+    if file not in _FILES:
+        raise ApiError(404, "There is no such page.")
+
+    def stored_json(db: Connection) -> bytes:
+        visit.viewer.require_content("download", _row(db, visit.viewer, request_id))
+        if not (content := request_content(db, request_id, _FILES[file])):
+            raise ApiError(404, "The log does not hold this content.")
+        return content
+
+    headers = {"Content-Disposition": f"attachment; filename={quote(request_id, safe='')}-{file}"}
+    body = await visit.read(stored_json)
+    return web.Response(body=body, content_type="application/json", charset="utf-8", headers=headers)
+
+
+def page(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:
+    with db.snapshot(by_index=True):
+        row = _row(db, viewer, query["id"])
+        is_read = viewer.reads("request", row)
+        detail = (is_read and request_detail(db, row["id"])) or detail_without_content(db, row)
     end = _last_shown(len(detail.messages), whole_number(query, "upto"), whole_number(query, "message"))
     values = _values(detail, end, query.get("text", ""))
-    return values | {"turn": turn_number(db, request_id)}
+    return values | {"is_withheld": not is_read, "turn": turn_number(db, row["id"]) if is_read else None}
 
 
-def stored_json(db: Connection, request_id: str, file: str) -> bytes:
-    content = request_content(db, request_id, _FILES[file])
-    if not content:
-        raise ApiError(404, _NO_SUCH_REQUEST if content is None else "The log does not hold this content.")
-    return content
+def _row(db: Connection, viewer: Viewer, request_id: str) -> Json:
+    """Another's request looks the same as none."""
+    row = request_row(db, request_id)
+    if row is None or not viewer.rows.has(row):
+        raise ApiError(404, "The log has no request with that id. It may have been pruned.")
+    return row
 
 
 def _last_shown(count: int, upto: int | None, wanted: int | None) -> int:

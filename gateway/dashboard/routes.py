@@ -1,10 +1,9 @@
-"""The dashboard's HTTP side. Reading the log and rendering what was read both leave the event loop free."""
+"""The dashboard's HTTP side: its pages and forms, and signing in and out."""
 
 import asyncio
-from collections.abc import Callable
+import hmac
 from importlib import resources
-from typing import TypeVar
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 
@@ -14,11 +13,24 @@ from gateway.dashboard import conversation, keys, listing, live, overview
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
 from gateway.dashboard.sessions import SESSION_SECONDS, Sessions, cookie_name, refuse_other_sites
-from gateway.db.connection import Connection, StoreError
+from gateway.dashboard.visit import Page, Visit, html, redirect
+from gateway.db.connection import StoreError
 from gateway.pipeline.features import Feature
 from gateway.pipeline.state import Gateway
 
-T = TypeVar("T")
+# Each asks its visit's `viewer` what it may show, and has a line in tests/e2e/keys/test_roles.py.
+PAGES: dict[str, Page] = {
+    "/ui": overview.show,
+    "/ui/live": live.show,
+    "/ui/keys": keys.show,
+    "/ui/requests": listing.show_requests,
+    "/ui/requests/{id}": request_page.show,
+    "/ui/requests/{id}/{file}": request_page.download,
+    "/ui/conversations": listing.show_conversations,
+    "/ui/conversation": conversation.show,  # its id is the client's own text, which a path could not always hold
+}
+# A form has an `action`, and the frame's `token`.
+FORMS: dict[str, Page] = {"/ui/keys": keys.submit}
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -32,8 +44,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _STATIC = {"style.css": "text/css", "dashboard.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_QUERY_SECONDS = 30  # a reader holds back checkpoints
-_READS_AT_ONCE = 2
 _MAX_FORM_BYTES = 64 * 1024
 
 
@@ -43,7 +53,6 @@ class Dashboard(Feature):
         shared = gateway.peers.sign_ins if gateway.peers else None
         self._sessions = Sessions(gateway.access, gateway.keyring, shared, gateway.log)
         gateway.before_keys_change.append(self._sessions.end_lapsed)
-        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -53,11 +62,11 @@ class Dashboard(Feature):
             response = await self._answer(request, frame)
         except StoreError:  # the viewer may not be admitted yet, and so is not told the cause
             problem = "Sign-ins are kept in the database, which cannot be reached."
-            response = _html(render("problem.html", {"problem": problem, "status": 503}), 503)
+            response = html(render("problem.html", {"problem": problem, "status": 503}), 503)
         except ApiError as error:
-            asks_for_key = error.status == 401 or error.code == "role_required"
+            asks_for_key = error.status == 401 or (error.code == "role_required" and "viewer" not in frame)
             page = "login.html" if asks_for_key else "problem.html"
-            response = _html(render(page, frame | {"problem": error.message, "status": error.status}), error.status)
+            response = html(render(page, frame | {"problem": error.message, "status": error.status}), error.status)
             if error.status == 401:
                 response.headers["WWW-Authenticate"] = "Bearer"
             elif error.status == 405:
@@ -69,74 +78,26 @@ class Dashboard(Feature):
         gateway = self._gateway
         path = [_valid(part) for part in request.path.split("/")[2:] if part]
         refuse_other_sites(request)
+        form = None
         if request.method == "POST" and gateway.keyring.is_required:
             form = await self._read_form(request)
-            if path == ["keys"] and "action" in form:
-                return await self._change_key(request, frame, form)
-            return await self._sign_in_or_out(request, form)
-        if request.method not in ("GET", "HEAD"):
+            if "action" not in form:
+                return await self._sign_in_or_out(request, form)
+        elif request.method not in ("GET", "HEAD"):
             raise ApiError(405, "This page can only be read.")
-        if (name := "/".join(path)) in _STATIC:
+        elif (name := "/".join(path)) in _STATIC:
             return web.Response(body=self._files[name], content_type=_STATIC[name], charset="utf-8")
-        key = await self._sessions.admit(request)
-        if key is None and "token" in request.query:  # it moves to a cookie, out of the address bar
-            target = request.rel_url.without_query_params("token")
-            response = web.Response(status=303, headers={"Location": _valid(target.raw_path_qs)})
+        viewer, token = await self._sessions.admit(request)
+        if viewer.name is None and "token" in request.query:  # it moves to a cookie, out of the address bar
+            response = redirect(_valid(request.rel_url.without_query_params("token").raw_path_qs))
             _set_cookie(request, response, request.query["token"])
             return response
-        frame |= {"node": gateway.node, "viewer": key.name if key else None}
-        query = {name: _valid(value) for name, value in request.query.items() if value}
-        match path:
-            case []:
-                frame["live"] = live.panel(gateway)
-                return await self._page("overview.html", frame, lambda db: overview.summary(db, query))
-            case ["live"]:
-                for backend in gateway.router.backends.values():
-                    backend.check_if_quiet()
-                return _html(render("live.html", {"live": live.panel(gateway)}))
-            case ["keys"]:
-                frame["token"] = key and self._sessions.form_token(request, key)
-                return await self._keys_page(frame, query, {})
-            case ["requests"]:
-                frame["known"] = listing.known_names(gateway)
-                return await self._page("requests.html", frame, lambda db: listing.requests(db, query))
-            case ["conversations"]:
-                frame["known"] = listing.known_names(gateway)
-                return await self._page("conversations.html", frame, lambda db: listing.conversations(db, query))
-            case ["conversation"]:  # its id is the client's own text, which a path could not always hold
-                return await self._page("conversation.html", frame, lambda db: conversation.page(db, query))
-            case ["requests", id]:
-                return await self._page("request.html", frame, lambda db: request_page.page(db, id, query))
-            case ["requests", id, "request.json" | "response.json" as file]:
-                body = await self._read(lambda db: request_page.stored_json(db, id, file))
-                download = {"Content-Disposition": f"attachment; filename={quote(id, safe='')}-{file}"}
-                return web.Response(body=body, content_type="application/json", charset="utf-8", headers=download)
-        raise ApiError(404, "There is no such page.")
-
-    async def _change_key(self, request: web.Request, frame: Json, form: dict[str, str]) -> web.Response:
-        viewer = await self._sessions.admit(request)
-        assert viewer is not None
-        frame |= {"node": self._gateway.node, "viewer": viewer.name}
-        self._sessions.require_token(request, viewer, form.get("token", ""))
-        frame["token"] = form["token"]
-        try:
-            stored, secret = await keys.submit(self._gateway, viewer.name, form)
-        except ApiError as error:
-            if error.status == 404:
-                raise
-            # What was typed is kept, unless it would overwrite a change that its author has not seen.
-            typed = {"fields": form} if form["action"] in ("add", "set") and error.code != "key_changed" else {}
-            query = {} if form["action"] == "add" else {"name": form.get("name", "")}
-            return await self._keys_page(frame, query, typed | {"problem": error.message}, error.status)
-        if secret:  # in this reply alone, since a redirect would need it kept somewhere
-            return await self._keys_page(frame, {"name": stored.name}, {"secret": secret})
-        return web.Response(status=303, headers={"Location": f"/ui/keys?{urlencode({'name': stored.name})}"})
-
-    async def _keys_page(self, frame: Json, query: dict[str, str], outcome: Json, status: int = 200) -> web.Response:
-        async with self._reads:
-            values = frame | await keys.page(self._gateway, query) | {"problem": None, "secret": None} | outcome
-        template = "keys_one.html" if "name" in query else "keys.html"
-        return _html(await asyncio.to_thread(render, template, values), status)
+        frame |= {"node": gateway.node, "viewer": viewer, "token": token}
+        if form and not hmac.compare_digest(form.get("token", "").encode(), token.encode()):
+            raise ApiError(403, "The form is not from this sign-in. Load the page again.")
+        page, named = _find(FORMS if form else PAGES, path)
+        query = form or {name: _valid(value) for name, value in request.query.items() if value}
+        return await page(Visit(gateway, viewer, query | named, frame))
 
     async def _read_form(self, request: web.Request) -> dict[str, str]:
         if (request.content_length or _MAX_FORM_BYTES) >= _MAX_FORM_BYTES:
@@ -149,7 +110,7 @@ class Dashboard(Feature):
 
     async def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
         """The form posts to the page that was asked for, so that a link to a request survives signing in."""
-        response = web.Response(status=303, headers={"Location": "/ui"})
+        response = redirect("/ui")
         if "sign_out" in form:
             response.del_cookie(cookie_name(request), path="/ui")
         else:
@@ -158,23 +119,6 @@ class Dashboard(Feature):
                 response.headers["Location"] = target
         await self._sessions.close(request)
         return response
-
-    async def _page(self, template: str, frame: Json, read: Callable[[Connection], Json]) -> web.Response:
-        def rendered(db: Connection) -> tuple[bytes, int]:
-            values = frame | read(db)
-            return render(template, values), values.get("status", 200)
-
-        return _html(*await self._read(rendered))
-
-    async def _read(self, read: Callable[[Connection], T]) -> T:
-        """A browser that leaves cancels its handler, and that stops the query, as the time limit does."""
-        try:
-            async with asyncio.timeout(_QUERY_SECONDS), self._reads:
-                return await self._gateway.log.report(read)
-        except TimeoutError:
-            raise ApiError(504, f"The query was stopped after {_QUERY_SECONDS} s. Try a shorter period.") from None
-        except StoreError as error:
-            raise ApiError(503, f"The audit log cannot be read: {error}") from None
 
 
 def _set_cookie(request: web.Request, response: web.Response, value: str) -> None:
@@ -185,8 +129,14 @@ def _set_cookie(request: web.Request, response: web.Response, value: str) -> Non
     )
 
 
-def _html(body: bytes, status: int = 200) -> web.Response:
-    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
+def _find(pages: dict[str, Page], path: list[str]) -> tuple[Page, dict[str, str]]:
+    """With the parts of the path that its pattern names."""
+    for pattern, page in pages.items():
+        wanted = pattern.split("/")[2:]
+        pairs = list(zip(wanted, path, strict=False))
+        if len(wanted) == len(path) and all(part == given or part.startswith("{") for part, given in pairs):
+            return page, {part[1:-1]: given for part, given in pairs if part.startswith("{")}
+    raise ApiError(404, "There is no such page.")
 
 
 def _valid(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Who may see the dashboard: an admin key, a browser that has shown one, or with no keys one that has a link."""
+"""Who may see the dashboard: a key with a role, a browser that has shown one, or with no keys one that has a link."""
 
 import asyncio
 import hmac
@@ -18,7 +18,8 @@ from gateway.core.errors import ApiError
 from gateway.db.connection import StoreError
 from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
-from gateway.keys.principal import is_admin
+from gateway.keys.principal import ANONYMOUS, Principal
+from gateway.keys.viewer import Viewer
 from gateway.pipeline.access import Access
 
 SESSION_SECONDS = 12 * 3600
@@ -41,23 +42,24 @@ class Sessions:
         self._ended: set[str] = set()  # here, but not yet for the other gateways
         self._announcing: set[asyncio.Task[None]] = set()
 
-    async def admit(self, request: web.Request) -> Key | None:
-        """The viewer's key, or None where there are no keys. Raises for anyone who may not look."""
+    async def admit(self, request: web.Request) -> tuple[Viewer, str]:
+        """Who is looking, and the token for their forms. Raises for anyone who may not look."""
         if not self._keyring.is_required:
             await self._require_link(request)
-            return None
+            return Viewer.of(ANONYMOUS), ""
         if _shows_key(request):
-            return _admin((await self._access.authenticate(request.headers)).key)
+            key = (await self._access.authenticate(request.headers)).key
+            return _viewer_of(key), _form_token(request.headers.get("Authorization"), request.headers.get("x-api-key"))
         for cookie in _cookies(request):
             if key := await self._holder_of(cookie):
-                return key
+                return _viewer_of(key), _form_token(cookie)
         raise ApiError(401, "")
 
     async def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
         self._keyring.require_verifiable(digest)
-        _admin(self._keyring.by_digest(digest))
+        _viewer_of(self._keyring.by_digest(digest))
         cookie = secrets.token_urlsafe(32)
         if self._shared:
             await self._shared.add(cookie, digest, SESSION_SECONDS)
@@ -67,31 +69,12 @@ class Sessions:
     def end_lapsed(self) -> None:
         """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
         for cookie_digest, (digest, _) in list(self._open.items()):
-            if not is_admin(self._keyring.by_digest(digest)):
+            if not _opens_pages(self._keyring.by_digest(digest)):
                 self._end(cookie_digest)
         if self._ended:
             task = asyncio.create_task(self._try_to_announce_ends())
             self._announcing.add(task)
             task.add_done_callback(self._announcing.discard)
-
-    def form_token(self, request: web.Request, viewer: Key) -> str:
-        """Proof that a form came from a page that this sign-in was given, which no other site can read.
-
-        It is keyed with the viewer's own secret, so that it holds at every gateway.
-        """
-        headers = request.headers
-        if _shows_key(request):
-            shown = [headers.get("Authorization"), headers.get("x-api-key")]
-        else:
-            shown = [next((each for each in _cookies(request) if key_digest(each) in self._open), None)]
-            if shown == [None]:
-                raise ApiError(401, "")
-        secret = ascii(shown).encode()
-        return hmac.new(secret, f"form {viewer.name}".encode(), "sha256").hexdigest()
-
-    def require_token(self, request: web.Request, viewer: Key, token: str) -> None:
-        if not hmac.compare_digest(token.encode(), self.form_token(request, viewer).encode()):
-            raise ApiError(403, "The form is not from this sign-in. Load the page again.")
 
     async def close(self, request: web.Request) -> None:
         """Another gateway's cookie is unknown here, and so goes on working there."""
@@ -125,7 +108,7 @@ class Sessions:
         digest, ends_at = self._open.get(key_digest(cookie), ("", 0))
         self._keyring.require_verifiable(digest)
         key = self._keyring.by_digest(digest)
-        if is_admin(key) and ends_at >= time.time():
+        if _opens_pages(key) and ends_at >= time.time():
             return key
         if digest:
             await self._forget([key_digest(cookie)])
@@ -170,12 +153,24 @@ def refuse_other_sites(request: web.Request) -> None:
         raise ApiError(403, "The dashboard does not answer other sites' pages.")
 
 
-def _admin(key: Key | None) -> Key:
+def _opens_pages(key: Key | None) -> bool:
+    return key is not None and Viewer.of(Principal(key)).opens_pages
+
+
+def _viewer_of(key: Key | None) -> Viewer:
     if key is None:
         raise ApiError(401, "That key is not valid.")
-    if not is_admin(key):
-        raise ApiError(403, "That key does not have the admin role.", "role_required")
-    return key
+    if not _opens_pages(key):
+        raise ApiError(403, "That key has no role that opens the dashboard, such as admin.", "role_required")
+    return Viewer.of(Principal(key))
+
+
+def _form_token(*secrets: str | None) -> str:
+    """Proof that a form came from a page that this sign-in was given, which no other site can read.
+
+    It is keyed with the viewer's own secret, so that it holds at every gateway.
+    """
+    return hmac.new(ascii(secrets).encode(), b"form", "sha256").hexdigest()
 
 
 def _shows_key(request: web.Request) -> bool:

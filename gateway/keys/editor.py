@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
+from gateway.audit.ownership import EVERYTHING, PERSONAL_KEY_PREFIX, Scope, is_personal
 from gateway.audit.record import timestamp
-from gateway.config.schema import Config, key_digest
+from gateway.config.schema import Config, Key, Team, key_digest
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.keys.keyring import keeps_content
-from gateway.keys.rules import SECRET_SETTINGS, Nodes, read_rules, refusal, require_rule
+from gateway.keys.rules import SECRET_SETTINGS, Nodes, nodes_of_json, read_rules, refusal, require_rule
 from gateway.keys.store import KeyChange, KeyStore, Secret, StoredKey
+from gateway.keys.viewer import Viewer, role_required
 
 # Whoever steals an admin key must not be able to make another, or to change whether a key's prompts are logged.
 # A new key may join any team of the file, though, and so has that team's `bodies`.
@@ -22,8 +24,15 @@ _ENDED_SECRETS_KEPT = 10  # so that a client which still sends one is logged und
 
 
 class Author(NamedTuple):
-    name: str  # of the admin key, or of the system's user
+    name: str | None  # of the key, the person or the system's user
     via: Literal["command", "api", "dashboard"]
+    controls: Scope = EVERYTHING
+    reads_content: bool = True
+
+    @classmethod
+    def of(cls, viewer: Viewer, via: Literal["api", "dashboard"]) -> "Author":
+        viewer.require_keys()
+        return cls(viewer.name, via, viewer.controls, viewer.content.is_all)
 
 
 class Edited(NamedTuple):
@@ -48,7 +57,11 @@ class KeyEditor:
         """`reuses_name` accepts the log and spend of a revoked or removed key of this name."""
         self._check_name(name)
         self._check_permitted(nodes)
+        if "team" not in nodes and len(teams := self._author.controls.teams) == 1:
+            nodes = nodes | nodes_of_json({"team": teams[0]})
+        self._check_team(nodes["team"].value if "team" in nodes else None)
         rules, secret = read_rules(nodes, self._config), new_secret()
+        self._check_user_header(rules, {})
         has_history = self._store.has_history(name)
 
         def decide(former: StoredKey | None) -> KeyChange:
@@ -61,7 +74,7 @@ class KeyEditor:
                     " log and spend. Choose another name, or use `gateway key add --reuse-name`",
                     "key_exists",
                 )
-            key = StoredKey(name, rules, _renewed(former.secrets if former else (), secret, grace=0), timestamp())
+            key = StoredKey(name, rules, renewed_secrets(former.secrets if former else (), secret), timestamp())
             return self._noted("add", key, {"rules": rules, "reused_name": bool(former or has_history)})
 
         return Edited(self._store.change(name, decide, self._node), secret)
@@ -74,11 +87,14 @@ class KeyEditor:
             require_rule(rule)
         if not named:
             raise refusal("Name at least one rule to change")
+        if "team" in named:
+            self._check_team(nodes["team"].value if "team" in nodes else None)
         given = read_rules(nodes, self._config)
 
         def change(key: StoredKey) -> KeyChange:
             self._check_has_no_roles(key)
             rules = {rule: value for rule, value in key.rules.items() if rule not in named} | given
+            self._check_user_header(rules, key.rules)
             if self._keeps_bodies(rules) != self._keeps_bodies(key.rules):
                 self._require_command("A move that changes the key's `bodies` is made only with `gateway key`")
             changed = [rule for rule in sorted(named) if rules.get(rule) != key.rules.get(rule)]
@@ -96,18 +112,26 @@ class KeyEditor:
             self._check_has_no_roles(key)
             if key.rules.get("bodies") is False:
                 self._require_command("A key that has `bodies: false` is rotated only with `gateway key`")
-            return self._noted("rotate", key._replace(secrets=_renewed(key.secrets, secret, grace)), {"grace": grace})
+            since = key.secrets[0].since if self._author.reads_content else timestamp()
+            renewed = renewed_secrets(key.secrets, secret, grace, since)
+            return self._noted("rotate", key._replace(secrets=renewed), {"grace": grace})
 
         return Edited(self._change(name, change, revision), secret)
 
     def revoke(self, name: str) -> Edited:
-        return Edited(self._change(name, lambda key: self._noted("revoke", key._replace(revoked_at=timestamp()), {})))
+        def change(key: StoredKey) -> KeyChange:
+            if key.rules.get("roles") and not self._author.controls.is_all:
+                raise role_required("operator", "admin")
+            return self._noted("revoke", key._replace(revoked_at=timestamp()), {})
+
+        return Edited(self._change(name, change))
 
     def _change(self, name: str, change: Callable[[StoredKey], KeyChange], revision: int | None = None) -> StoredKey:
         def decide(key: StoredKey | None) -> KeyChange:
-            if self._is_in_file(name):
+            controls, in_file = self._author.controls, self._in_file(name)
+            if in_file and controls.has_team(in_file.team):
                 raise ApiError(409, f"The key '{name}' is in the file, and can be changed only there", "key_in_file")
-            if key is None:
+            if key is None or in_file or not controls.has_team(key.rules.get("team")):
                 raise ApiError(404, f"There is no key '{name}'", "key_not_found")
             if key.revoked_at:
                 raise ApiError(409, f"The key '{name}' was revoked", "key_revoked")
@@ -123,8 +147,8 @@ class KeyEditor:
         author = self._author
         return KeyChange(key, {"action": action, "key": key.name, "by": author.name, "via": author.via} | detail)
 
-    def _is_in_file(self, name: str) -> bool:
-        return any(key.name == name for key in self._config.keys or ())
+    def _in_file(self, name: str) -> Key | None:
+        return next((key for key in self._config.keys or () if key.name == name), None)
 
     def _check_name(self, name: str) -> None:
         # A name of dots alone could not stand in a URL's path.
@@ -132,8 +156,22 @@ class KeyEditor:
             raise refusal(
                 f"name: must be 1 to {_MAX_NAME_LENGTH} printable characters, not only dots, with no space at an end"
             )
-        if self._is_in_file(name):
+        refuse_reserved(name)
+        if self._in_file(name):
             raise ApiError(409, f"The file has a key '{name}' already", "key_exists")
+
+    def _check_team(self, team: object) -> None:
+        """Before the rules are read, whose errors would suggest other teams' names."""
+        controls = self._author.controls
+        if not controls.is_all and team not in controls.teams:
+            raise ApiError(403, f"team: must be {' or '.join(controls.teams)}", "role_required", param="team")
+
+    def _check_user_header(self, rules: Json, before: Json) -> None:
+        """Every other rule of a key can only narrow its team's. This one replaces it."""
+        team = self._team_of(rules)
+        is_changed = rules.get("user_header") not in (None, before.get("user_header"))
+        if is_changed and team and team.user_header and not self._author.controls.is_all:
+            raise ApiError(403, "user_header: is set by the team", "role_required", param="user_header")
 
     def _check_permitted(self, rules: Collection[str]) -> None:
         for rule in (*COMMAND_ONLY_RULES, *SECRET_SETTINGS):
@@ -149,15 +187,24 @@ class KeyEditor:
             raise ApiError(403, message, "not_over_http")
 
     def _keeps_bodies(self, rules: Json) -> bool:
-        team = next((team for team in self._config.teams if team.name == rules.get("team")), None)
-        return keeps_content(rules.get("bodies"), team, self._config)
+        return keeps_content(rules.get("bodies"), self._team_of(rules), self._config)
+
+    def _team_of(self, rules: Json) -> Team | None:
+        return next((team for team in self._config.teams if team.name == rules.get("team")), None)
 
 
-def _renewed(former: tuple[Secret, ...], secret: str, grace: float) -> tuple[Secret, ...]:
+def refuse_reserved(name: str) -> None:
+    if name == "replay" or is_personal(name):
+        raise refusal(f"name: `replay`, `sso` and names that start with `{PERSONAL_KEY_PREFIX}` are the gateway's own")
+
+
+def renewed_secrets(
+    former: tuple[Secret, ...], secret: str, grace: float = 0, since: str | None = None
+) -> tuple[Secret, ...]:
     """No old secret outlasts this grace, whatever an earlier rotation gave it."""
     now = time.time()
-    ends = [(digest, now + grace if ends_at is None else min(ends_at, now + grace)) for digest, ends_at in former]
-    lasting = [Secret(digest, end) for digest, end in ends if end > now]
+    ends = [(old, now + grace if old.ends_at is None else min(old.ends_at, now + grace)) for old in former]
+    lasting = [old._replace(ends_at=end) for old, end in ends if end > now]
     # 0 is in the past on every gateway's clock.
-    ended = [Secret(digest, 0) for digest, end in ends if end <= now]
-    return (Secret(key_digest(secret)), *lasting, *ended[:_ENDED_SECRETS_KEPT])
+    ended = [Secret(old.digest, 0) for old, end in ends if end <= now]
+    return (Secret(key_digest(secret), None, since), *lasting, *ended[:_ENDED_SECRETS_KEPT])

@@ -37,7 +37,10 @@ class Keyring:
         self.require_verifiable(digest)
         if key and problem:
             raise KeyRefused(key, problem)
-        return Principal(key, digest) if key else None
+        if key is None:
+            return None
+        managed = self.managed.by_digest.get(digest)
+        return Principal(key, digest, managed.secret(digest).since if managed else None)
 
     def confirm(self, principal: Principal) -> Principal:
         """For work that was accepted earlier: the principal with its present rules, if it would still be accepted."""
@@ -48,7 +51,7 @@ class Keyring:
         self.require_verifiable(principal.digest)
         if problem := self.problem_with(principal):
             raise KeyRefused(principal.key, problem)
-        return Principal(self.current(principal.key), principal.digest)
+        return Principal(self.current(principal.key), principal.digest, principal.since)
 
     def require_verifiable(self, digest: str) -> None:
         if self.managed.is_cut_off and digest in self.managed.by_digest:

@@ -10,17 +10,20 @@ import msgspec
 from gateway.config.rules import names_in
 from gateway.config.schema import Config, Key
 from gateway.core.errors import UserError
-from gateway.keys.store import StoredKey
+from gateway.keys.store import Secret, StoredKey
 
 
 class ManagedKey(NamedTuple):
     key: Key
     stored: StoredKey
 
+    def secret(self, digest: str) -> Secret:
+        return next(secret for secret in self.stored.secrets if secret.digest == digest)
+
     def problem_with(self, digest: str) -> str | None:
         if self.stored.revoked_at:
             return "The API key was revoked"
-        ends_at = next(secret.ends_at for secret in self.stored.secrets if secret.digest == digest)
+        ends_at = self.secret(digest).ends_at
         if ends_at is not None and time.time() >= ends_at:
             return "The API key was rotated, and this is an old secret"
         return None
@@ -57,7 +60,7 @@ class ManagedKeys:
                 for secret in before.stored.secrets:
                     del self.by_digest[secret.digest]
             self.by_name[stored.name] = managed
-            for digest, ends_at in stored.secrets:
+            for digest, ends_at, _ in stored.secrets:
                 self.by_digest[digest] = managed
                 if ends_at is not None and ends_at > now:
                     heapq.heappush(self._graces, (ends_at, stored.name))

@@ -2,28 +2,35 @@
 
 from msgspec import Struct
 
+from gateway.audit.ownership import Owner
 from gateway.config.schema import Key
-from gateway.core.errors import ApiError
+
+
+class PersonalKey(Key, frozen=True, kw_only=True):
+    """One that a person made, or what stands for their token. Its calls are theirs, whoever the client names."""
+
+    owner: str
+    label: str = ""
+    signed_in_at: float = 0  # its owner's last sign-in, in seconds since the epoch
 
 
 class Principal(Struct, frozen=True):
     key: Key | None = None  # None on a gateway without keys
-    digest: str = ""  # of the secret that was shown; a key can have several
+    digest: str = ""  # of the secret that was shown; a key can have several, and a token has none
+    since: str | None = None  # as in `Owner`
 
     @property
     def key_name(self) -> str | None:
         return self.key.name if self.key else None
 
-    def require_role(self, *roles: str) -> None:
-        """Any one of them. A gateway without keys has no roles, and asks for none."""
-        if self.key and not any(role in self.key.roles for role in roles):
-            names = " or ".join(f"`{role}`" for role in roles)
-            raise ApiError(403, f"This key needs the {names} role", "role_required")
+    @property
+    def person(self) -> str | None:
+        return self.key.owner if isinstance(self.key, PersonalKey) else None
+
+    @property
+    def owner(self) -> Owner:
+        """Whose stored things it opens. People share the key name `sso`, so never go by `key_name` for that."""
+        return Owner(person=person) if (person := self.person) else Owner(self.key_name, None, self.since)
 
 
 ANONYMOUS = Principal()
-
-
-def is_admin(key: Key | None) -> bool:
-    """Who may open the dashboard, change keys, and cancel anyone's request."""
-    return key is not None and "admin" in key.roles

@@ -36,6 +36,7 @@ _RECENT_USES = ByEngine(
 class Secret(NamedTuple):
     digest: str
     ends_at: float | None = None  # in seconds since the epoch; None until a rotation replaces it
+    since: str | None = None  # as in `Owner`
 
 
 class StoredKey(NamedTuple):

@@ -10,7 +10,7 @@ from gateway.audit.end_users import as_end_user
 from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
-from gateway.keys.principal import ANONYMOUS, Principal
+from gateway.keys.principal import ANONYMOUS, PersonalKey, Principal
 
 UNAUTHENTICATED_ROWS_PER_MINUTE = 60
 _MAX_PROXY_HOPS = 32
@@ -49,7 +49,7 @@ class Access:
 
     def user_header(self, key: Key | None) -> str | None:
         """The header in which the key's requests name their end user, if it has one."""
-        if key is None:
+        if key is None or isinstance(key, PersonalKey):
             return None
         team = self._keyring.team_of(key)
         return key.user_header or (team.user_header if team else None)

@@ -13,6 +13,7 @@ from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, all_keys
 from gateway.keys.managed import ManagedKey, ManagedKeys, decoded
 from gateway.keys.store import KeyActivity, KeyStore, StoredKey, key_activity, keys_changed_after, keys_changed_since
+from gateway.keys.viewer import Viewer
 from gateway.pipeline.features import Feature
 from gateway.pipeline.state import Gateway
 
@@ -131,7 +132,9 @@ def service_of(gateway: Gateway) -> KeyService:
     return gateway.features.get(KeyService)
 
 
-async def read_keys(gateway: Gateway) -> tuple[list[Listed], dict[str, KeyActivity]]:
+async def read_keys(gateway: Gateway, viewer: Viewer) -> tuple[list[Listed], dict[str, KeyActivity]]:
+    """Those that the viewer manages."""
+    viewer.require_keys()
     config = gateway.config
     service = service_of(gateway) if config.managed_keys else None
     try:
@@ -141,4 +144,5 @@ async def read_keys(gateway: Gateway) -> tuple[list[Listed], dict[str, KeyActivi
     except (StoreError, UserError) as error:
         raise ApiError(503, f"The audit log cannot be read: {error}", "audit_unavailable") from None
     managed = list(service.keys.by_name.values()) if service else []
-    return await asyncio.to_thread(all_keys, config, managed), activities
+    keys = await asyncio.to_thread(all_keys, config, managed)
+    return [listed for listed in keys if viewer.controls.has_team(listed[0].team)], activities

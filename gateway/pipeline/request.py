@@ -153,7 +153,7 @@ class Request:
             self.principal = await self.client.authenticate()
         except ApiError as error:
             if isinstance(error, KeyRefused):
-                recorder.note_key(error.key.name, error.key.team)
+                recorder.note_key(error.key.name, error.key.team, Principal(error.key).owner)
             if not gateway.access.may_record_unauthenticated():
                 recorder.count_only(error.code or "refused")
             raise
@@ -161,7 +161,7 @@ class Request:
             recorder.note_sender(headers, gateway.config.audit.bodies)
             return
         team = gateway.keyring.team_of(key)
-        recorder.note_key(key.name, key.team)
+        recorder.note_key(key.name, key.team, self.principal.owner)
         recorder.note_sender(headers, keeps_content(key.bodies, team, gateway.config))
         if user_header := gateway.access.user_header(key):
             recorder.note_end_user(user_in_header(headers, user_header))

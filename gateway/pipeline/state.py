@@ -1,10 +1,14 @@
 """The running gateway: what its requests and pages share."""
 
 import time
-from collections.abc import Awaitable, Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from typing import Literal
+
+from msgspec.structs import asdict
 
 from gateway.audit.commit import Committer
+from gateway.audit.ownership import Scope
 from gateway.audit.record import Record
 from gateway.audit.spend import Spend, first_of_month, spend_of, spend_since
 from gateway.audit.writer import Writer
@@ -15,7 +19,8 @@ from gateway.core.errors import ApiError
 from gateway.db.connection import StoreError
 from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
-from gateway.keys.principal import Principal, is_admin
+from gateway.keys.principal import Principal
+from gateway.keys.viewer import Viewer
 from gateway.limits.ledger import Ledger, Threshold
 from gateway.limits.memory_ledger import DailySpend, MemoryLedger
 from gateway.pipeline.access import Access
@@ -111,25 +116,18 @@ class Gateway:
                 request.stop(ApiError(401, problem, "invalid_api_key", outcome="cancelled"))
 
     async def cancel(self, principal: Principal, request_id: str) -> None:
-        """One of the principal's own requests, or for an admin anyone's, at whichever gateway it runs."""
-        owner = None if is_admin(principal.key) else principal.key_name
-        if request := self.running.get(request_id):
-            is_found = owner in (None, request.record.key_name)
-        else:
-            is_found = self.peers is not None and await _elsewhere(self.peers.cancel(request_id, owner))
-        # Another key's request looks the same as none, so that ids cannot be probed.
-        if not is_found:
+        """One that the principal controls, at whichever gateway it runs."""
+        scope = Viewer.of(principal).controls
+        is_here = self._cancel_all_here("id", request_id, scope)
+        # Another's request looks the same as none, so that ids cannot be probed.
+        if not (is_here or await self._cancel_elsewhere("id", request_id, scope)):
             raise ApiError(404, "No request of this key with that id is running", "request_not_found")
-        self._cancel_here(request_id)
 
     async def cancel_all(self, principal: Principal, endpoint: str) -> bool:
         """The principal's own requests to this route. Says whether there were any."""
-        own = (endpoint, principal.key_name)
-        here = [id for id, each in self.running.items() if (each.record.endpoint, each.record.key_name) == own]
-        for request_id in here:
-            self._cancel_here(request_id)
-        is_found_elsewhere = self.peers is not None and await _elsewhere(self.peers.cancel_all(*own))
-        return bool(here) or is_found_elsewhere
+        scope = Scope(owner=principal.owner._replace(since=None))
+        is_found_here = self._cancel_all_here("endpoint", endpoint, scope)
+        return await self._cancel_elsewhere("endpoint", endpoint, scope) or is_found_here
 
     def add_spend(self, spend: Spend) -> None:
         if isinstance(self.ledger, MemoryLedger):
@@ -138,6 +136,20 @@ class Gateway:
     def note_finished(self, record: Record) -> None:
         for observe in self.observers:
             observe(record)
+
+    def _cancel_all_here(self, column: Literal["id", "endpoint"], value: str, scope: Scope) -> bool:
+        records = [each.record for each in self.running.values() if getattr(each.record, column) == value]
+        ids = [record.id for record in records if scope.has(asdict(record))]
+        for request_id in ids:
+            self._cancel_here(request_id)
+        return bool(ids)
+
+    async def _cancel_elsewhere(self, column: Literal["id", "endpoint"], value: str, scope: Scope) -> bool:
+        try:
+            return self.peers is not None and await self.peers.cancel(column, value, scope.has)
+        except StoreError:
+            message = "The database cannot be reached, so requests at other gateways cannot be cancelled"
+            raise ApiError(503, message, "audit_unavailable", retry_after=1) from None
 
     def _cancel_here(self, request_id: str) -> None:
         if request := self.running.get(request_id):
@@ -153,11 +165,3 @@ class Gateway:
         self.writer.add_event("budget", detail | {"period": period, "percent": percent, "budget": budget})
         for observe in self.budget_thresholds:
             observe(threshold)
-
-
-async def _elsewhere(cancelling: Awaitable[bool]) -> bool:
-    try:
-        return await cancelling
-    except StoreError:
-        message = "The database cannot be reached, so requests at other gateways cannot be cancelled"
-        raise ApiError(503, message, "audit_unavailable", retry_after=1) from None

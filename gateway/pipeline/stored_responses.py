@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from gateway.audit.end_users import as_end_user
+from gateway.audit.ownership import Owner
 from gateway.audit.reading import responses
 from gateway.audit.reading.provider_ids import find_givers
 from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse, digest_of
@@ -57,14 +58,14 @@ _READ_SECONDS = 10
 
 
 class Asker(NamedTuple):
-    key_name: str | None
+    owner: Owner
     end_user: str | None
     has_user_header: bool  # then a request that names nobody is not everybody's
 
     def may_use(self, response: LoggedResponse) -> bool:
-        """One of its key's."""
-        owner = as_end_user(response.end_user) if response.end_user else None
-        return owner == self.end_user or not (self.has_user_header or (owner and self.end_user))
+        """One of its owner's."""
+        named = as_end_user(response.end_user) if response.end_user else None
+        return named == self.end_user or not (self.has_user_header or (named and self.end_user))
 
 
 class Located(NamedTuple):
@@ -96,7 +97,7 @@ class StoredResponses(Feature):
         by_token = {token: digest_of(token) for token in {place.token for place in places.values()}}
         digests = {id: by_token[place.token] for id, place in places.items()}
         if others := [id for id in item_ids if id not in places]:
-            givers = await self._read(self._log.read(find_givers, asker.key_name, others))
+            givers = await self._read(self._log.read(find_givers, asker.owner, others))
             digests |= {id: giver.response_digest for id, giver in givers.items() if giver.response_digest}
         previous_digest = digest_of(token) if (token := token_in(previous_id or "")) else None
         found = await self._find(asker, set(digests.values()), previous_digest)
@@ -143,7 +144,7 @@ class StoredResponses(Feature):
 
     async def retrieve(self, response_id: str, principal: Principal, headers: Mapping[str, str]) -> bytes:
         header = self._gateway.access.user_header(principal.key)
-        asker = Asker(principal.key_name, user_in_header(headers, header) if header else None, bool(header))
+        asker = Asker(principal.owner, user_in_header(headers, header) if header else None, bool(header))
         return await self._read(self._retrieve(response_id, asker))
 
     async def _retrieve(self, response_id: str, asker: Asker) -> bytes:
@@ -164,7 +165,7 @@ class StoredResponses(Feature):
         wanted = list(filter(None, digests | {measured}))
         if not (wanted and self._gateway.config.responses.store):
             return {}
-        found = await self._read(self._log.read(responses.find, asker.key_name, wanted, measured))
+        found = await self._read(self._log.read(responses.find, asker.owner, wanted, measured))
         return {response.digest: response for response in found if asker.may_use(response)}
 
     async def _read(self, reading: Awaitable[T]) -> T:
@@ -215,7 +216,7 @@ class _ResponsesParser(Parser):
         stored = self._gateway.features.get(StoredResponses)
         gateway, buffers, recorder = self._gateway, self._gateway.buffers, self._recorder
         record, header = recorder.record, gateway.access.user_header(self._request.principal.key)
-        located = await stored.locate(references, Asker(record.key_name, record.end_user, bool(header)))
+        located = await stored.locate(references, Asker(recorder.owner, record.end_user, bool(header)))
         allocation = self._history_allocation = Allocation(located.size)
         if not buffers.take_if_small(allocation):
             await buffers.wait_for_room(allocation, recorder.client, gateway.config.timeouts.queue)

@@ -57,7 +57,7 @@ class Selection:
     async def look_up_ids(self) -> None:
         """First of all: which upstream gave this key each id that the request names."""
         if self._account:
-            await self._account.look_up(self._recorder.record)
+            await self._account.look_up(self._recorder.owner)
 
     def call_for(self, assignment: Assignment) -> Call:
         return self._fitted[assignment.candidate.target] if self._account else self._call

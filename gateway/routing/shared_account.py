@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from gateway.audit.ownership import Owner
 from gateway.audit.reading.provider_ids import find_givers
-from gateway.audit.record import Record
 from gateway.config.schema import Key, Upstream
 from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
@@ -47,7 +47,7 @@ class SharedAccount:
     def _reach(self) -> Reach:
         return reach_of(self._original.body)
 
-    async def look_up(self, record: Record) -> None:
+    async def look_up(self, owner: Owner) -> None:
         ids = {named.value for named in self._files}
         if any(map(self._may_pass_through, self._members())):
             ids.update(named.value for named in self._reach.state)
@@ -56,7 +56,7 @@ class SharedAccount:
             return
         with suppress(StoreError, TimeoutError):  # an id is then unknown, which allows nothing
             async with asyncio.timeout(_READ_SECONDS):
-                givers = await self._router.log.read(find_givers, record.key_name, wanted)
+                givers = await self._router.log.read(find_givers, owner, wanted)
             by_name = {upstream.name: upstream for upstream in self._router.config.upstreams}
             self._givers = {id: by_name.get(giver.upstream) for id, giver in givers.items()}
 

@@ -12,6 +12,7 @@ from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import describe
 from gateway.keys.managed import decoded
 from gateway.keys.rules import nodes_of_json, refusal
+from gateway.keys.viewer import Viewer
 from gateway.pipeline.bounds import parse_json
 from gateway.pipeline.features import Feature
 from gateway.pipeline.key_service import read_keys, service_of
@@ -30,26 +31,27 @@ class AdminApi(Feature):
         headers = {"Cache-Control": "no-store"}
         methods = _METHODS[len(request.match_info)]
         try:
-            await self._admin_of(request)
+            viewer = await self._viewer_of(request)
             if request.method not in methods:
                 headers["Allow"] = ", ".join(methods)
                 raise ApiError(405, f"This route takes {' or '.join(methods)}")
             if request.method == "GET":
-                return json_response(await self._listing(), headers)
+                return json_response(await self._listing(viewer), headers)
             return json_response(await self._edit(request), headers, 200 if request.match_info else 201)
         except ApiError as error:
             return error_response(error, headers)
 
-    async def _admin_of(self, request: web.Request) -> Author:
+    async def _viewer_of(self, request: web.Request) -> Viewer:
         principal = await self._gateway.access.authenticate(request.headers)
         if principal.key is None:
             raise ApiError(404, "This gateway has no keys", "no_keys")
-        principal.require_role("admin")
-        return Author(principal.key.name, "api")
+        viewer = Viewer.of(principal)
+        viewer.require_keys()
+        return viewer
 
-    async def _listing(self) -> bytes:
+    async def _listing(self, viewer: Viewer) -> bytes:
         config = self._gateway.config
-        keys, activities = await read_keys(self._gateway)
+        keys, activities = await read_keys(self._gateway, viewer)
         return await asyncio.to_thread(
             lambda: dumps({"object": "list", "data": [describe(key, config, activities) for key in keys]})
         )
@@ -62,7 +64,8 @@ class AdminApi(Feature):
         if type(body) is not dict or is_deeper_than(body, _MAX_DEPTH):
             raise refusal("The body must be a JSON object of rules")
         # The key is looked at again, since it may have been revoked while the body came.
-        edited = await service_of(gateway).edit(await self._admin_of(request), _work(request, body))
+        author = Author.of(await self._viewer_of(request), "api")
+        edited = await service_of(gateway).edit(author, _work(request, body))
         described = describe(decoded([edited.stored])[0], gateway.config, {})
         del described["last_used"], described["spent"]
         return described | ({"key": edited.secret} if edited.secret else {})

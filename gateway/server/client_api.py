@@ -55,7 +55,7 @@ class ClientApi(Feature):
         return client.response
 
     async def abort(self, request: web.Request) -> web.StreamResponse:
-        """Cancels all of the key's requests to the route above this one."""
+        """Cancels all of the caller's requests to the route above this one."""
         access, endpoint = self._gateway.access, request.path.removesuffix("/abort")
         headers = access.cors_headers(request.headers)
         if request.method == "HEAD":  # which must change nothing

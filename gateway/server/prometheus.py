@@ -22,6 +22,7 @@ from prometheus_client import (
 from gateway import __version__
 from gateway.audit.record import Record
 from gateway.core.errors import ApiError
+from gateway.keys.viewer import Viewer
 from gateway.limits.ledger import Threshold
 from gateway.pipeline.features import Feature
 from gateway.pipeline.metrics import Metrics
@@ -160,7 +161,7 @@ class Prometheus(Feature):
 
     async def scrape(self, request: web.Request) -> web.StreamResponse:
         try:
-            (await self._gateway.access.authenticate(request.headers)).require_role("metrics", "admin")
+            Viewer.of(await self._gateway.access.authenticate(request.headers)).require_metrics()
         except ApiError as error:
             return error_response(error, {})
         self._gateway.features.get(Metrics).count_batch()

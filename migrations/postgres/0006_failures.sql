@@ -106,26 +106,16 @@ FOR EACH STATEMENT EXECUTE FUNCTION note_pruned_charges();
 
 -- Cancelling other gateways' requests. These say whether any was running.
 
-CREATE FUNCTION announce_cancellations(requests cancellation[]) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION cancel_requests(ids text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    requests cancellation[] := ARRAY(
+        SELECT (run, id)::cancellation FROM request WHERE outcome = 'running' AND id = ANY (ids)
+    );
 BEGIN
     INSERT INTO cancellation SELECT * FROM unnest(requests) ON CONFLICT DO NOTHING;
     PERFORM pg_notify('gateway_' || run, 'cancel') FROM unnest(requests);
     RETURN FOUND;
 END $$;
-
-CREATE FUNCTION cancel_request(run_id bigint, request_id text, of_key text) RETURNS boolean LANGUAGE sql AS $$
-    SELECT announce_cancellations(ARRAY(
-        SELECT (run, id)::cancellation FROM request
-        WHERE outcome = 'running' AND run <> run_id AND id = request_id AND (of_key IS NULL OR key_name = of_key)
-    ))
-$$;
-
-CREATE FUNCTION cancel_requests_to(run_id bigint, route text, of_key text) RETURNS boolean LANGUAGE sql AS $$
-    SELECT announce_cancellations(ARRAY(
-        SELECT (run, id)::cancellation FROM request
-        WHERE outcome = 'running' AND run <> run_id AND endpoint = route AND key_name IS NOT DISTINCT FROM of_key
-    ))
-$$;
 
 CREATE FUNCTION forget_cancellations(run_id bigint, ids text[]) RETURNS boolean LANGUAGE sql AS $$
     DELETE FROM cancellation WHERE run = run_id AND request_id = ANY (ids) RETURNING true

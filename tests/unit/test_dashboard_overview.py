@@ -10,6 +10,8 @@ from gateway.audit.reading import overview as module
 from gateway.dashboard.charts import charts
 from gateway.dashboard.overview import summary
 from gateway.dashboard.rendering import compact, duration, money, render
+from gateway.keys.principal import ANONYMOUS
+from gateway.keys.viewer import Viewer
 from tests.support.audit_log import Log, record
 
 
@@ -38,7 +40,7 @@ def test_a_busy_period_samples_its_percentiles_but_never_its_money(log, monkeypa
     monkeypatch.setattr(module, "_SAMPLE_SIZE", 999)
     log.write(*(record("a", key_name="app" if n % 4 else "batch", first_token_ms=n) for n in range(4000)))
     log.add("a", key_name="rare", cost=70)
-    sampled, exact = log.read(summary, {}), log.read(summary, {"exact": "1"})
+    sampled, exact = (log.read(summary, Viewer.of(ANONYMOUS), query) for query in ({}, {"exact": "1"}))
     assert sampled["total"]["requests"] == 4001
     assert sampled["total"]["p95"] == pytest.approx(3800, rel=0.01)
     ranking = [(row["name"], row["requests"], row["cost"]) for row in sampled["leaders"]["key"]]

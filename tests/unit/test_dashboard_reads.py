@@ -10,7 +10,9 @@ from gateway.audit.reading import requests
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import request_page
 from gateway.core.errors import ApiError
-from gateway.dashboard import routes
+from gateway.keys.principal import ANONYMOUS
+from gateway.keys.viewer import Viewer
+from gateway.pipeline import readings
 from tests.support.audit_log import Log
 from tests.support.stores import pool_of
 
@@ -27,11 +29,11 @@ def log(tmp_path):
 @pytest.fixture
 async def dashboard(log):
     async with pool_of(log.path) as pool:
-        yield routes.Dashboard(SimpleNamespace(access=None, keyring=None, peers=None, before_keys_change=[], log=pool))
+        yield readings.Readings(SimpleNamespace(log=pool))
 
 
 async def list_requests(dashboard):
-    return await dashboard._read(lambda db: request_page(db, Filters(), 1))
+    return await dashboard.read(Viewer.of(ANONYMOUS), lambda db: request_page(db, Filters(), 1))
 
 
 def no_read_is_open(log):
@@ -41,7 +43,7 @@ def no_read_is_open(log):
 
 async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch):
     monkeypatch.setattr(requests, "_SUMMARIES", ENDLESS)
-    monkeypatch.setattr(routes, "_QUERY_SECONDS", 0.2)
+    monkeypatch.setattr(readings, "_QUERY_SECONDS", 0.2)
     with pytest.raises(ApiError) as raised:
         await list_requests(dashboard)
     assert raised.value.status == 504

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from gateway.audit.ownership import Owner, Scope
 from gateway.audit.record import timestamp
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota, key_digest
@@ -312,12 +313,13 @@ async def test_cancelling_reaches_only_the_node_and_key_that_it_names(nodes, pos
     one, other, third = nodes
     for request_id in ("req_1", "req_2"):
         query(postgres_url, ADD_ROW, request_id, one.lease.id)
-    for request_id, key_name in (("req_1", "b"), ("req_3", "a"), ("\0\udcff", None)):
-        assert not await other.peers.cancel(request_id, key_name)
-    assert not await other.peers.cancel_all("/route", None)
-    assert await other.peers.cancel("req_1", "a")
+    of_a, of_b, of_nobody = (Scope(owner=Owner(key_name)).has for key_name in ("a", "b", None))
+    for request_id, is_allowed in (("req_1", of_b), ("req_3", of_a), ("\0\udcff", of_a)):
+        assert not await other.peers.cancel("id", request_id, is_allowed)
+    assert not await other.peers.cancel("endpoint", "/route", of_nobody)
+    assert await other.peers.cancel("id", "req_1", of_a)
     await until(lambda: one.cancelled == ["req_1"])
-    assert await other.peers.cancel_all("/route", "a")
+    assert await other.peers.cancel("endpoint", "/route", of_a)
     await until(lambda: "req_2" in one.cancelled and not query(postgres_url, "SELECT FROM cancellation"))
     assert other.cancelled == third.cancelled == []
 

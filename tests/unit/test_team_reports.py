@@ -9,6 +9,8 @@ from gateway.dashboard import listing, overview
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
 from gateway.db import connect
+from gateway.keys.principal import ANONYMOUS
+from gateway.keys.viewer import Viewer
 from gateway.server.logs import ProcessLog
 from gateway.server.prometheus import Traffic
 from tests.support.audit_log import Log, record
@@ -44,13 +46,14 @@ def test_the_commands(log):
 def test_the_dashboard_shows_teams_only_where_there_are_some(log):
     def shown(teams, **query):
         with connect(log.path) as db:
-            listed = listing.requests(db, query)
+            viewer = Viewer.of(ANONYMOUS)
+            listed = listing.requests(db, viewer, query)
             contexts = {
-                "overview.html": overview.summary(db, {}) | LIVE,
+                "overview.html": overview.summary(db, viewer, {}) | LIVE,
                 "requests.html": listed | {"known": {"team": teams, "guard": []}},
-                "request.html": request_page.page(db, listed["rows"][0]["id"], {}),
+                "request.html": request_page.page(db, viewer, {"id": listed["rows"][0]["id"]}),
             }
-        return [render(name, context).decode() for name, context in contexts.items()]
+        return [render(name, context | {"viewer": viewer}).decode() for name, context in contexts.items()]
 
     log.add("Hello")
     assert not any("team" in page.lower() for page in shown([]))

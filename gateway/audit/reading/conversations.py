@@ -5,13 +5,15 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from gateway.audit.layout import layouts, piece_sizes, piece_texts
+from gateway.audit.ownership import EVERYTHING, Scope
 from gateway.audit.reading.filters import Filters, condition
 from gateway.audit.reading.requests import Page, Summary, attempts_of, findings_of, seq_of, summaries
 from gateway.audit.reading.usage import SELECT_TOTALS, with_rounded_cost
 from gateway.core.jsonio import Json
 from gateway.db.connection import LARGEST, ByEngine, Connection
 
-# Its `id`, TOTALS, `started_at` and `last_at`; the `preview` of its first request; and `_OF_LATEST` of its latest.
+# Its `id`, TOTALS, `started_at` and `last_at`; the `preview` of its first request, which `opening_id` names; and
+# `_OF_LATEST` of its latest.
 Conversation = Json
 
 _OF_LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")
@@ -60,14 +62,14 @@ class Turns(NamedTuple):
 def conversation_page(db: Connection, filters: Filters, limit: int, before: str | None = None) -> Page:
     """Each `Conversation` that has a request which passes the filters, by the latest such request.
 
-    Its totals are those of all its requests, and `request_id` is that latest one's.
+    Its totals are those of all its requests in the scope, and `request_id` is that latest one's.
     """
     last = seq_of(before)
     with db.snapshot():
         where, values = condition(db, filters)
         query = _LATEST_OF_EACH.format(where=where, is_later=db.spell(_IS_LATER))
         found = db.rows(query, **values, before=LARGEST if last is None else last, limit=limit + 1)
-        conversations = _conversations(db, [name for _, _, name in found[:limit]])
+        conversations = _conversations(db, [name for _, _, name in found[:limit]], filters.scope)
     listed = [conversations[name] | {"request_id": id} for _, id, name in found[:limit]]
     return Page(listed, str(found[limit - 1][0]) if len(found) > limit else None)
 
@@ -102,15 +104,15 @@ def turn_number(db: Connection, request_id: str) -> int | None:
     return None
 
 
-def _seqs(db: Connection, conversation_id: str) -> list[int]:
-    where, values = condition(db, Filters(conversation=conversation_id))
+def _seqs(db: Connection, conversation_id: str, scope: Scope = EVERYTHING) -> list[int]:
+    where, values = condition(db, Filters(conversation=conversation_id, scope=scope))
     return db.numbers(f"SELECT seq FROM request WHERE {where}", **values)
 
 
-def _conversations(db: Connection, ids: list[str]) -> dict[str, Conversation]:
+def _conversations(db: Connection, ids: list[str], scope: Scope = EVERYTHING) -> dict[str, Conversation]:
     """By their ids. All are read together, since each query can be a round trip."""
     with db.snapshot(by_index=True):
-        turns = [_seqs(db, id) for id in ids]
+        turns = [_seqs(db, id, scope) for id in ids]
         totals = {row["id"]: row for row in db.objects(_TOTALS, seqs=[seq for seqs in turns for seq in seqs])}
         early = [seq for seqs in turns for seq in seqs[:2]]
         with_tools = {seq for seq, layout in layouts(db, early).items() if "tools" in layout.fields}
@@ -122,7 +124,12 @@ def _conversations(db: Connection, ids: list[str]) -> dict[str, Conversation]:
         # has tools.
         first = requests[max(seqs[:2], key=lambda seq: (requests[seq]["stream"], seq in with_tools))]
         id, of_latest = first["conversation_id"], {name: requests[seqs[-1]][name] for name in _OF_LATEST}
-        found[id] = {**with_rounded_cost(totals[id]), "preview": first["preview"], **of_latest}
+        found[id] = {
+            **with_rounded_cost(totals[id]),
+            "preview": first["preview"],
+            "opening_id": first["id"],
+            **of_latest,
+        }
     return found
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
 from gateway.audit.end_users import as_end_user, sent_by
+from gateway.audit.ownership import EVERYTHING, Scope
 from gateway.audit.search.finding import find
 from gateway.core.errors import Outcome
 from gateway.core.jsonio import Json
@@ -66,6 +67,7 @@ class Filters(NamedTuple):
     tried: str | None = None  # an upstream of any attempt, where `upstream` is the last
     guard: str | None = None  # one that found something
     without: tuple[str, ...] = ()  # of NULLABLE: those that the request lacks
+    scope: Scope = EVERYTHING  # what the one who asks may see
 
 
 def matching(db: Connection, filters: Filters, limit: int | None = None, before: int | None = None) -> list[int]:
@@ -78,17 +80,17 @@ def matching(db: Connection, filters: Filters, limit: int | None = None, before:
         if first is None:
             return []
         last = min(last, newest)
-    scope = _Scope(db, *_without_text(db, filters), first, last)
+    candidates = _Candidates(db, *_without_text(db, filters), first, last)
     if filters.text:
-        return find(db, scope, filters.text, limit)
-    return scope.between(first, last, LARGEST if limit is None else min(limit, LARGEST))[::-1]
+        return find(db, candidates, filters.text, limit)
+    return candidates.between(first, last, LARGEST if limit is None else min(limit, LARGEST))[::-1]
 
 
 def matching_among(db: Connection, filters: Filters, seqs: Sequence[int]) -> list[int]:
     """Those of a few requests that pass the filters, oldest first."""
     where, values = _without_text(db, filters)
-    scope = _Scope(db, f"seq IN :few AND {where}", values | {"few": seqs}, 0, LARGEST)
-    return find(db, scope, filters.text) if filters.text else scope.among(seqs)[::-1]
+    candidates = _Candidates(db, f"seq IN :few AND {where}", values | {"few": seqs}, 0, LARGEST)
+    return find(db, candidates, filters.text) if filters.text else candidates.among(seqs)[::-1]
 
 
 def condition(db: Connection, filters: Filters) -> tuple[str, Json]:
@@ -102,10 +104,11 @@ def _without_text(db: Connection, filters: Filters) -> tuple[str, Json]:
     if filters.user:
         values["user"] = as_end_user(filters.user)
         tests.append(sent_by(db, values["user"]))
-    return " AND ".join(tests) or "true", values
+    in_scope, scope_values = filters.scope.condition()
+    return " AND ".join([*tests, in_scope]), values | scope_values
 
 
-class _Scope:
+class _Candidates:
     """The requests from `first` to `last` for which a condition holds, newest first."""
 
     def __init__(self, db: Connection, where: str, values: Json, first: int, last: int) -> None:

@@ -12,6 +12,7 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
+from gateway.audit.ownership import EVERYTHING, Scope
 from gateway.audit.reading.filters import GROUPS
 from gateway.audit.reading.usage import TOTALS, deleted_through
 from gateway.audit.record import timestamp
@@ -31,11 +32,11 @@ _SUMS = {name: TOTALS[name] for name in ("requests", "rejected", "failed", "with
 _SELECT_SUMS = ", ".join(f"{sql} AS {name}" for name, sql in _SUMS.items())
 _IN_PERIOD = "started_at >= :since AND started_at < :until"
 _NAMES = ", ".join(f'{GROUPS[by]} AS "{by}"' for by in _RANKED_BY)
-_GROUPS = f"SELECT {_NAMES}, {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD} GROUP BY 1, 2, 3, 4"
+_GROUPS = f"SELECT {_NAMES}, {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD} AND {{}} GROUP BY 1, 2, 3, 4"
 _PERCENTILES = f"""
     SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY first_token_ms) AS p50,
         percentile_disc(0.95) WITHIN GROUP (ORDER BY first_token_ms) AS p95
-    FROM request WHERE {_IN_PERIOD}
+    FROM request WHERE {_IN_PERIOD} AND {{}}
 """
 
 
@@ -47,7 +48,7 @@ class Overview(NamedTuple):
     whole_from: str | None  # retention has deleted requests of the period, up to this time
 
 
-def overview(db: Connection, seconds: int, step: int, exact: bool = False) -> Overview:
+def overview(db: Connection, seconds: int, step: int, exact: bool = False, scope: Scope = EVERYTHING) -> Overview:
     """The last `seconds`, in buckets that end at multiples of `step`. The first and the last are partial."""
     start = int(time.time()) - seconds
     first_edge = (start // step + 1) * step
@@ -56,17 +57,19 @@ def overview(db: Connection, seconds: int, step: int, exact: bool = False) -> Ov
     buckets: list[Json] = [{"since": since, "until": until} for since, until in pairwise(edges)]
     sums_by_name: dict[str, dict[str | None, Json]] = {by: {} for by in _RANKED_BY}
     sample = None
+    where, values = scope.condition()
     with db.snapshot():
         for bucket in buckets:
-            _count(db.objects(_GROUPS, **bucket), bucket, sums_by_name)
+            _count(db.objects(_GROUPS.format(where), **bucket, **values), bucket, sums_by_name)
         deleted = deleted_through(db)
         total = period | _added(buckets)
         if db.engine == "postgres":
             for stretch in (*buckets, total):
-                stretch |= db.objects(_PERCENTILES, **stretch)[0]
+                stretch |= db.objects(_PERCENTILES.format(where), **stretch, **values)[0]
         else:
-            sample = _sample(db, period) if total["requests"] > SAMPLE_ABOVE and not exact else None
-            _add_percentiles(buckets, total, _waits_by_bucket(db, period, sample, first_edge - step, step))
+            is_sampled = total["requests"] > SAMPLE_ABOVE and scope.is_all and not exact
+            sample = _sample(db, period) if is_sampled else None
+            _add_percentiles(buckets, total, _waits_by_bucket(db, period, scope, sample, first_edge - step, step))
     rankings = {by: _ranking(sums) for by, sums in sums_by_name.items()}
     if not any(row["name"] for row in rankings["team"]):
         del rankings["team"]
@@ -82,15 +85,16 @@ def _sample(db: Connection, period: Json) -> list[int]:
 
 
 def _waits_by_bucket(
-    db: Connection, period: Json, sample: list[int] | None, origin: int, step: int
+    db: Connection, period: Json, scope: Scope, sample: list[int] | None, origin: int, step: int
 ) -> dict[int, list[float]]:
     """The times to first token, in order."""
+    where, values = scope.condition()
     query = f"""
         SELECT (strftime('%s', substr(started_at, 1, 19)) - :origin) / :step, json_group_array(first_token_ms)
         FROM request {"NOT INDEXED WHERE seq IN :sample AND" if sample else "WHERE"} {_IN_PERIOD}
-            AND first_token_ms IS NOT NULL GROUP BY 1
+            AND {where} AND first_token_ms IS NOT NULL GROUP BY 1
     """
-    rows = db.rows(query, **period, sample=sample, origin=origin, step=step)
+    rows = db.rows(query, **period, **values, sample=sample, origin=origin, step=step)
     return {index: sorted(loads(values)) for index, values in rows}
 
 

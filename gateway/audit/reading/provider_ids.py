@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gateway.audit.ownership import Owner
 from gateway.audit.record import provider_id_digest
 from gateway.db.connection import Connection, batches
 
 _DIGESTS_PER_READ = 500
 _FIND = """
     SELECT digest, provider_id.upstream, response_digest FROM provider_id JOIN request ON seq = provider_id.request
-    WHERE digest IN ({digests}) AND key_name IS NOT DISTINCT FROM :key_name ORDER BY seq
+    WHERE digest IN ({digests}) AND {owned} ORDER BY seq
 """
 
 
@@ -18,13 +19,14 @@ class Giver(NamedTuple):
     response_digest: bytes | None  # where the response is stored
 
 
-def find_givers(db: Connection, key_name: str | None, ids: Iterable[str]) -> dict[str, Giver]:
-    """For each of the ids that this key was given, the latest request that gave it."""
+def find_givers(db: Connection, owner: Owner, ids: Iterable[str]) -> dict[str, Giver]:
+    """For each of the ids that this owner was given, the latest request that gave it."""
     by_digest = {provider_id_digest(id): id for id in ids}
     found: dict[str, Giver] = {}
+    owned, values = owner.condition()
     with db.snapshot(by_index=True):
         for some in batches(list(by_digest), _DIGESTS_PER_READ):
             named = {f"digest{place}": digest for place, digest in enumerate(some)}
-            query = _FIND.format(digests=", ".join(f":{name}" for name in named))
-            found |= {by_digest[digest]: Giver(*giver) for digest, *giver in db.rows(query, key_name=key_name, **named)}
+            query = _FIND.format(owned=owned, digests=", ".join(f":{name}" for name in named))
+            found |= {by_digest[digest]: Giver(*giver) for digest, *giver in db.rows(query, **values, **named)}
     return found

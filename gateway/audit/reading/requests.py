@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from gateway.audit.layout import layouts
+from gateway.audit.ownership import EVERYTHING, Scope
 from gateway.audit.reading.filters import LAST_UPSTREAM, Filters, matching
-from gateway.audit.record import COLUMNS
+from gateway.audit.record import COLUMNS, without_content
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.db.connection import Connection, batches
 
@@ -26,8 +27,8 @@ _FINDINGS = """
     WHERE seq IN :seqs ORDER BY number
 """
 _RECENT_USERS = """
-    SELECT end_user FROM (SELECT seq, end_user FROM request ORDER BY seq DESC LIMIT :requests) AS recent
-    WHERE end_user IS NOT NULL GROUP BY end_user ORDER BY max(seq) DESC LIMIT :limit
+    SELECT end_user FROM (SELECT seq, key_name, team, end_user FROM request ORDER BY seq DESC LIMIT :requests) AS recent
+    WHERE end_user IS NOT NULL AND {} GROUP BY end_user ORDER BY max(seq) DESC LIMIT :limit
 """
 
 
@@ -88,6 +89,29 @@ def request_detail(db: Connection, request_id: str) -> Detail | None:
     return Detail(request, messages, loads_or_none(request["response_json"] or "null"), attempts, findings)
 
 
+def request_row(db: Connection, request_id: str) -> Json | None:
+    """Its COLUMNS, without content: a table's errors are the gateway's own words, where a view adds the upstream's."""
+    return next(iter(db.objects(f"SELECT {', '.join(COLUMNS)} FROM request WHERE id = :id", id=request_id)), None)
+
+
+def detail_without_content(db: Connection, row: Json) -> Detail:
+    """For a `request_row`."""
+    seq = db.value("SELECT seq FROM request WHERE id = :id", id=row["id"])
+    attempts, findings = attempts_of(db, [seq])[row["id"]], findings_of(db, [seq])[row["id"]]
+    own_errors = dict(db.rows("SELECT number, error FROM attempt WHERE request = :seq", seq=seq))
+    for attempt in attempts:
+        attempt["error"] = own_errors.get(attempt["number"])
+        attempt["changes"] = attempt["changes"] and without_content(attempt["changes"])
+    return Detail(row | {"request_json": None, "response_json": None}, [], None, attempts, findings)
+
+
+def strip_content(db: Connection, summaries: list[Summary]) -> None:
+    failed = [summary["id"] for summary in summaries if summary["error"]]
+    own_errors = dict(db.rows("SELECT id, error FROM request WHERE id IN :ids", ids=failed)) if failed else {}
+    for summary in summaries:
+        summary |= {"preview": None, "error": own_errors.get(summary["id"])}
+
+
 def request_content(db: Connection, request_id: str, column: ContentColumn) -> bytes | None:
     """The JSON as it is stored. Empty if it was not kept, and None if there is no such request."""
     found = db.rows(f"SELECT utf8({column}) FROM requests WHERE id = :id", id=request_id)
@@ -103,9 +127,10 @@ def findings_of(db: Connection, seqs: Sequence[int]) -> dict[str, list[Json]]:
     return _by_request(db.objects(_FINDINGS, seqs=seqs))
 
 
-def recent_users(db: Connection, limit: int) -> list[str]:
+def recent_users(db: Connection, limit: int, scope: Scope = EVERYTHING) -> list[str]:
     """The end users of the newest requests, latest first."""
-    return [name for (name,) in db.rows(_RECENT_USERS, requests=_RECENT_REQUESTS, limit=limit)]
+    where, values = scope.condition()
+    return [name for (name,) in db.rows(_RECENT_USERS.format(where), **values, requests=_RECENT_REQUESTS, limit=limit)]
 
 
 def _by_request(rows: list[Json]) -> dict[str, list[Json]]:

@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from gateway.audit.layout import layouts, piece_sizes, piece_texts
+from gateway.audit.ownership import Owner
 from gateway.audit.record import Finding
 from gateway.db.connection import Connection, batches
 
@@ -17,7 +18,7 @@ _FIND = """
         coalesce((SELECT octet_length(json) FROM reply WHERE reply.request = seq), 0),
         request_masked IS TRUE OR reply_masked IS TRUE
     FROM request
-    WHERE response_digest IS NOT NULL AND response_digest IN ({digests}) AND key_name IS NOT DISTINCT FROM :key_name
+    WHERE response_digest IS NOT NULL AND response_digest IN ({digests}) AND {owned}
         AND EXISTS (SELECT 1 FROM body WHERE body.request = seq)
 """
 _HAS_ITEM = "SELECT 1 FROM piece WHERE id IN :ids AND strpos(json, :type) > 0 LIMIT 1"
@@ -68,14 +69,15 @@ def digest_of(token: str) -> bytes:
     return bytes.fromhex(token[:_TIME_DIGITS]) + sha256(token.encode()).digest()[:20]
 
 
-def find(db: Connection, key_name: str | None, digests: list[bytes], measured: bytes | None) -> list[LoggedResponse]:
-    """Those that this key made. `measured` is the one whose `history_bytes` are wanted."""
+def find(db: Connection, owner: Owner, digests: list[bytes], measured: bytes | None) -> list[LoggedResponse]:
+    """Those that this owner made. `measured` is the one whose `history_bytes` are wanted."""
     found = []
+    owned, values = owner.condition()
     with db.snapshot(by_index=True):
         for some in batches(digests, _DIGESTS_PER_READ):
             named = {f"digest{place}": digest for place, digest in enumerate(some)}
-            query = _FIND.format(digests=", ".join(f":{name}" for name in named))
-            found += [LoggedResponse(*row) for row in db.rows(query, key_name=key_name, **named)]
+            query = _FIND.format(owned=owned, digests=", ".join(f":{name}" for name in named))
+            found += [LoggedResponse(*row) for row in db.rows(query, **values, **named)]
         return [_measured(db, response) if response.digest == measured else response for response in found]
 
 

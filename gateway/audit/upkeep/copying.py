@@ -60,7 +60,7 @@ class Copy:
         target = cast("PostgresConnection", db)
         with target.exclusive():
             earlier = target.rows("SELECT detail FROM event WHERE kind = 'copy'")
-            if any(loads(detail)["rows"] == expected for (detail,) in earlier):
+            if any(_apart_from_events(loads(detail)["rows"]) == _apart_from_events(expected) for (detail,) in earlier):
                 return Copied(dict(expected), is_new=False)
             _require_empty(target, list(expected))
             events_before = _count(target, "event")  # a gateway may have been started on it, to try
@@ -80,6 +80,11 @@ class Copy:
         for row in self._source.iterate(f"SELECT {'rowid AS id, *' if has_ids else '*'} FROM {_quoted(table)}"):
             yield _reshaped(table, row)
             on_progress(1)
+
+
+def _apart_from_events(sizes: dict[str, int]) -> dict[str, int]:
+    """Each run adds its reading to the source."""
+    return {name: size for name, size in sizes.items() if name not in ("event", "event_tag", "seal_link")}
 
 
 def _require_empty(target: Connection, names: list[str]) -> None:

@@ -171,7 +171,7 @@ class SqliteConnection(Connection):
         if self.free_bytes < AMPLE_BYTES or time.monotonic() > self._checkpointed_at + _CHECKPOINT_SECONDS:
             self.checkpoint()
             self._checkpointed_at = time.monotonic()
-        with self.write_lock(LOCK_WAIT_SECONDS if lock == "keys" else _UPKEEP_LOCK_WAIT_SECONDS):
+        with self.write_lock(LOCK_WAIT_SECONDS if lock in ("keys", "events") else _UPKEEP_LOCK_WAIT_SECONDS):
             began = time.monotonic()
             yield
         self.pause(min(0.005 + time.monotonic() - began, 0.5))
