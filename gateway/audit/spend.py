@@ -1,10 +1,12 @@
 """What keys, teams and users have spent, by day. It is kept apart from the requests, so pruning refills no budget."""
 
 from collections.abc import Iterator
+from datetime import date
 from typing import NamedTuple
 
 from gateway.audit.record import timestamp
 from gateway.core.account import Account
+from gateway.core.periods import PERIODS, start_of
 from gateway.db.connection import ByEngine, Connection
 
 # A table of `owner`, `name`, `user_digest`, `day` and `cost`.
@@ -39,8 +41,15 @@ class Spend(NamedTuple):
     cost: float
 
 
-def first_of_month() -> str:
-    return f"{timestamp()[:7]}-01"
+def period_starts() -> dict[str, str]:
+    """The first day of each period that is running."""
+    today = date.fromisoformat(timestamp()[:10])
+    return {period: start_of(period, today).isoformat() for period in PERIODS}
+
+
+def first_counted_day() -> str:
+    """No budget counts what was spent before it."""
+    return min(period_starts().values())
 
 
 def spend_since(db: Connection, day: str) -> Iterator[Spend]:

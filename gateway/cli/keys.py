@@ -30,7 +30,9 @@ _set_option = click.option(
     "--set", "settings", metavar="RULE=YAML", multiple=True, help="A rule as in the file, such as 'budget={day: 5}'."
 )
 _team_option = click.option("--team", metavar="NAME", help="One of the file's teams.")
-_expires_option = click.option("--expires", metavar="WHEN", help="A date, through which it is valid in UTC, or a time.")
+_expires_option = click.option(
+    "--expires", metavar="WHEN", help="A date, through which it is valid in UTC, a time, or an age such as 90d."
+)
 
 
 @click.group()
@@ -159,7 +161,7 @@ def _nodes(settings: tuple[str, ...], options: dict[str, str | None]) -> Nodes:
 
 
 def _row(described: Json, is_for_people: bool) -> list[object]:
-    last_used, spent = described["last_used"], list(described["spent"].values())
+    last_used, spent = described["last_used"], [described["spent"][period] for period in ("day", "month")]
     if is_for_people:
         last_used, spent = last_used and last_used[:19], list(map(money, spent))
     rules = {rule: value for rule, value in described["rules"].items() if rule != "team"}

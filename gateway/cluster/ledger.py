@@ -168,8 +168,7 @@ class SharedLedger(Channel):
         """So that an outage does not refill a budget. Its thresholds are announced once the database is back."""
         ledger = MemoryLedger(_no_spend, on_threshold=lambda threshold: None)
         for account, (day, balance) in self._last_seen.items():
-            ledger.add_spend(account, f"{day[:8]}00", balance.spent_this_month - balance.spent_today)
-            ledger.add_spend(account, day, balance.spent_today)
+            ledger.carry_over(account, day, balance)
         return ledger
 
 
@@ -183,7 +182,11 @@ def _encode_account(account: Account) -> Json:
 
 def _encode_budget(account: Account, quota: Quota) -> Json:
     budget = quota.budget or _NO_BUDGET
-    return _encode_account(account) | {"day_budget": budget.day, "month_budget": budget.month}
+    return _encode_account(account) | {
+        "day_budget": budget.day,
+        "week_budget": budget.week,
+        "month_budget": budget.month,
+    }
 
 
 def _encode_reservation(reservation: Reservation) -> Json:

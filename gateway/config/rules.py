@@ -162,7 +162,8 @@ def _rules(rules: Rules, config: Config) -> Problems:
         try:
             expiry_of(rules.expires)
         except ValueError:
-            yield ("expires",), "must be a date or a time, such as 2027-06-30 or 2027-06-30T18:00:00Z"
+            advice = "A managed key can also be given an age, such as 90d or 3mo"
+            yield ("expires",), f"must be a date or a time, such as 2027-06-30 or 2027-06-30T18:00:00Z. {advice}"
 
 
 def _guard(guard: Guard, config: Config, checks: Checks) -> Problems:

@@ -79,6 +79,7 @@ class Audit(Section, frozen=True):
 
 class Budget(Section, frozen=True):
     day: Amount | None = None
+    week: Amount | None = None
     month: Amount | None = None
 
 

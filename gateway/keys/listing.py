@@ -34,7 +34,11 @@ def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivit
         "revoked_at": stored and stored.revoked_at,
         "grace_ends_at": timestamp(grace_ends) if grace_ends > time.time() else None,
         "last_used": activity.last_used,
-        "spent": {"day": round(activity.spent_today, 12), "month": round(activity.spent_this_month, 12)},
+        "spent": {
+            "day": round(activity.spent_today, 12),
+            "week": round(activity.spent_this_week, 12),
+            "month": round(activity.spent_this_month, 12),
+        },
     }
 
 

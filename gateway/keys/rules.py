@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from gateway.audit.reading.times import time_after
 from gateway.config.load import size_problem
 from gateway.config.reader import INVALID, Reader
 from gateway.config.rules import problems_of_rules
@@ -49,6 +50,8 @@ def read_rules(nodes: Nodes, config: Config) -> Json:
     for name in nodes.keys() - _RULES:
         if name in Key.__struct_fields__:
             raise refusal(f"{name}: cannot be set; a key keeps its name, and the gateway makes its secret")
+    if isinstance(expires := nodes.get("expires"), yaml.ScalarNode) and (end := time_after(expires.value)):
+        nodes = nodes | {"expires": _text(end)}
     reader = Reader(Path(), expands=False)
     entries = [(_text(name), node) for name, node in (nodes | {"name": _text(_BLANK.name)}).items()]
     key = reader.read(yaml.MappingNode("tag:yaml.org,2002:map", entries), Key, ())

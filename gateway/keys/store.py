@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gateway.audit.events import Event, add_event
 from gateway.audit.record import timestamp
 from gateway.audit.seal import prover_of
-from gateway.audit.spend import SPEND, first_of_month
+from gateway.audit.spend import SPEND, first_counted_day, period_starts
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import ByEngine, Connection
 
@@ -66,6 +66,7 @@ class KeyChange(NamedTuple):
 class KeyActivity(NamedTuple):
     last_used: str | None = None  # when its latest request started, leaving out those refused with 401
     spent_today: float = 0
+    spent_this_week: float = 0
     spent_this_month: float = 0
 
 
@@ -84,12 +85,14 @@ def keys_changed_after(db: Connection, newest: StoredKey | None) -> list[StoredK
 
 def key_activity(db: Connection) -> dict[str, KeyActivity]:
     """By the key's name. A key that was never used is left out."""
+    starts = period_starts()
+    by_period = ", ".join(f"coalesce(sum(cost) FILTER (WHERE day >= :{period}), 0)" for period in starts)
     spend = f"""
-        SELECT name, coalesce(sum(cost) FILTER (WHERE day = :today), 0), sum(cost) FROM {db.spell(SPEND)}
-        WHERE owner = 'key' AND user_digest = '' AND day >= :month GROUP BY 1
+        SELECT name, {by_period} FROM {db.spell(SPEND)}
+        WHERE owner = 'key' AND user_digest = '' AND day >= :first GROUP BY 1
     """
     with db.snapshot():
-        spent = {name: sums for name, *sums in db.rows(spend, today=timestamp()[:10], month=first_of_month())}
+        spent = {name: sums for name, *sums in db.rows(spend, first=first_counted_day(), **starts)}
         used = dict(db.rows(f"SELECT key_name, max(at) FROM {_uses(db)} WHERE key_name IS NOT NULL GROUP BY 1"))
     return {name: KeyActivity(used.get(name), *spent.get(name, ())) for name in used.keys() | spent.keys()}
 

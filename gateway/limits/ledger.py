@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from gateway.config.schema import Quota
 from gateway.core.account import Account
+from gateway.core.periods import PERIODS, Period
 
 Limit = Literal["requests_per_minute", "max_concurrency", "tokens_per_minute", "spent", "reserved"]
 
@@ -38,8 +39,13 @@ class Balance(NamedTuple):
     tokens: Minute = Minute()  # of requests that have ended
     reserved_tokens: int = 0
     spent_today: float = 0
+    spent_this_week: float = 0
     spent_this_month: float = 0
     reserved_cost: float = 0
+
+    @property
+    def spent(self) -> dict[Period, float]:
+        return {"day": self.spent_today, "week": self.spent_this_week, "month": self.spent_this_month}
 
 
 class Charge(NamedTuple):
@@ -54,7 +60,7 @@ class Threshold(NamedTuple):
     """A share of a budget that a charge has reached."""
 
     account: Account
-    period: Literal["day", "month"]
+    period: Period
     percent: int
     budget: float
 
@@ -86,30 +92,26 @@ def exceeded(reservation: Reservation, balance: Balance) -> Limit | None:
     tokens = balance.tokens.used + balance.reserved_tokens
     if reservation.tokens is not None and quota.tokens_per_minute and tokens >= quota.tokens_per_minute:
         return "tokens_per_minute"
-    if reservation.cost is not None and spent_period(quota, balance, reservation.billed):
+    if reservation.cost is not None and spent_periods(quota, balance, reservation.billed):
         return "spent"
-    if reservation.cost is not None and spent_period(quota, balance, reservation.billed + balance.reserved_cost):
+    if reservation.cost is not None and spent_periods(quota, balance, reservation.billed + balance.reserved_cost):
         return "reserved"
     return None
 
 
-def spent_period(quota: Quota, balance: Balance, more: float) -> Literal["month", "day"] | None:
-    budget = quota.budget
-    if budget and budget.month is not None and balance.spent_this_month + more >= budget.month:
-        return "month"
-    if budget and budget.day is not None and balance.spent_today + more >= budget.day:
-        return "day"
-    return None
+def spent_periods(quota: Quota, balance: Balance, more: float) -> list[Period]:
+    """Those whose budget would be spent with this much more."""
+    return [
+        period
+        for period, spent in balance.spent.items()
+        if (budget := getattr(quota.budget, period, None)) is not None and spent + more >= budget
+    ]
 
 
 def thresholds_crossed(account: Account, quota: Quota, before: Balance, after: Balance) -> Iterator[Threshold]:
-    if quota.budget is None:
-        return
-    periods: tuple[tuple[Literal["day", "month"], float | None, float, float], ...] = (
-        ("day", quota.budget.day, before.spent_today, after.spent_today),
-        ("month", quota.budget.month, before.spent_this_month, after.spent_this_month),
-    )
-    for period, budget, earlier, later in periods:
-        for percent in THRESHOLDS:
-            if budget and earlier < budget * percent / 100 <= later:
-                yield Threshold(account, period, percent, budget)
+    earlier, later = before.spent, after.spent
+    for period in PERIODS:
+        if budget := getattr(quota.budget, period, None):
+            for percent in THRESHOLDS:
+                if earlier[period] < budget * percent / 100 <= later[period]:
+                    yield Threshold(account, period, percent, budget)

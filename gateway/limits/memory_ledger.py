@@ -1,13 +1,16 @@
 """The ledger of one gateway. Counts go by names, so a reload or a rotation resets nothing."""
 
+import functools
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import date
 
 from gateway.audit.record import timestamp
 from gateway.config.schema import Quota
 from gateway.core.account import Account
+from gateway.core.periods import PERIODS, Period, start_of
 from gateway.limits.ledger import Balance, Charge, Minute, OnThreshold, Reservation, exceeded, thresholds_crossed
 
 MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
@@ -69,30 +72,39 @@ class _Holding:
 
 
 class _Spend:
-    """By day and by month. Those before the latest are kept a while, for a clock that is set back."""
+    """By period. Those before the latest are kept a while, for a clock that is set back."""
 
     __slots__ = ("_by_period",)
 
     def __init__(self) -> None:
-        self._by_period: dict[str, float] = {}
+        self._by_period: dict[tuple[Period, str], float] = {}
 
     def add(self, day: str, cost: float) -> None:
-        for period in day, day[:7]:
-            if period in self._by_period:
-                self._by_period[period] += cost
-            else:
-                self._by_period[period] = cost
-                alike = sorted(other for other in self._by_period if len(other) == len(period))
-                for outdated in alike[:-_KEPT_PERIODS]:
-                    del self._by_period[outdated]
+        for period in _periods_of(day):
+            self.add_to(period, cost)
 
-    def as_of(self, today: str) -> tuple[float, float]:
-        return self._by_period.get(today, 0), self._by_period.get(today[:7], 0)
+    def add_to(self, period: tuple[Period, str], cost: float) -> None:
+        if period in self._by_period:
+            self._by_period[period] += cost
+        else:
+            self._by_period[period] = cost
+            alike = sorted(other for other in self._by_period if other[0] == period[0])
+            for outdated in alike[:-_KEPT_PERIODS]:
+                del self._by_period[outdated]
+
+    def as_of(self, today: str) -> list[float]:
+        return [self._by_period.get(period, 0) for period in _periods_of(today)]
+
+
+@functools.lru_cache(maxsize=64)
+def _periods_of(day: str) -> list[tuple[Period, str]]:
+    """Each with its first day."""
+    return [(period, start_of(period, date.fromisoformat(day)).isoformat()) for period in PERIODS]
 
 
 class MemoryLedger:
     def __init__(self, read_spend: Callable[[Account], Awaitable[DailySpend]], on_threshold: OnThreshold) -> None:
-        """`read_spend` gives this month's days from the log, for a user who is no longer in memory."""
+        """`read_spend` gives the days that still count from the log, for a user who is no longer in memory."""
         self._read_spend = read_spend
         self._on_threshold = on_threshold
         self._activity: OrderedDict[Account, _Activity] = OrderedDict()  # the least recently used first
@@ -106,6 +118,11 @@ class MemoryLedger:
         if account.user and self._has_forgotten_users and account not in self._users_spend:
             return  # the log has it, with the rest of that user's
         self._spend_of(account).add(day, cost)
+
+    def carry_over(self, account: Account, day: str, balance: Balance) -> None:
+        """Count what another ledger's balance had as spent on that day."""
+        for period in _periods_of(day):
+            self._spend_of(account).add_to(period, balance.spent[period[0]])
 
     async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
         for reservation in reservations:
@@ -140,16 +157,17 @@ class MemoryLedger:
 
     def _balance(self, account: Account, quota: Quota, own: _Holding | None, now: float) -> Balance:
         spend = (self._users_spend if account.user else self._spend).get(account)
-        today, month = spend.as_of(timestamp()[:10]) if spend else (0, 0)
+        today, week, month = spend.as_of(timestamp()[:10]) if spend else (0, 0, 0)
         activity = self._activity.get(account)
         if activity is None:
-            return Balance(spent_today=today, spent_this_month=month)
+            return Balance(spent_today=today, spent_this_week=week, spent_this_month=month)
         return Balance(
             active=activity.active,
             requests=activity.requests.read(quota.requests_per_minute, now) if activity.requests else Minute(),
             tokens=activity.tokens.read(quota.tokens_per_minute, now) if activity.tokens else Minute(),
             reserved_tokens=activity.reserved_tokens,
             spent_today=today,
+            spent_this_week=week,
             spent_this_month=month,
             reserved_cost=max(activity.reserved_cost - (own.cost if own else 0), 0),
         )

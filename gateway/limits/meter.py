@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time
 from typing import NamedTuple
 
 from gateway.config.schema import Key, Quota, Rules, Team
 from gateway.core.account import Account, user_digest
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.core.periods import ADJECTIVES, end_of
 from gateway.keys.keyring import Keyring
-from gateway.limits.ledger import Balance, Charge, Ledger, Limit, Reservation, exceeded, spent_period
+from gateway.limits.ledger import Balance, Charge, Ledger, Limit, Reservation, exceeded, spent_periods
 
 _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "remaining", "reset"))
 _TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))
@@ -234,12 +235,10 @@ def _refusal(reservation: Reservation, balance: Balance, limit: Limit) -> ApiErr
             refusal = BudgetRefusal(429, message, "budget_exceeded", retry_after=1)
             refusal.is_passing = True
             return refusal
-    assert quota.budget is not None
     now = datetime.now(UTC)
-    today = now.replace(hour=0, minute=0, second=0, microsecond=0)
-    if spent_period(quota, balance, reservation.billed) == "month":
-        period, amount, end = "monthly", quota.budget.month, (today.replace(day=1) + timedelta(days=31)).replace(day=1)
-    else:
-        period, amount, end = "daily", quota.budget.day, today + timedelta(days=1)
-    message = f"{who} has spent its {period} budget of {amount:g}"
-    return BudgetRefusal(429, message, "budget_exceeded", retry_after=(end - now).total_seconds(), is_final=True)
+    # A week can end after its month, and the client has to wait for the last.
+    ends = {period: end_of(period, now.date()) for period in spent_periods(quota, balance, reservation.billed)}
+    period = max(reversed(ends), key=ends.__getitem__)
+    message = f"{who} has spent its {ADJECTIVES[period]} budget of {getattr(quota.budget, period):g}"
+    wait = datetime.combine(ends[period], time(), UTC) - now
+    return BudgetRefusal(429, message, "budget_exceeded", retry_after=wait.total_seconds(), is_final=True)

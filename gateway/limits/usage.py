@@ -24,7 +24,7 @@ async def usage_of(key: Key | None, keyring: Keyring, ledger: Ledger) -> Json:
 async def _describe(ledger: Ledger, account: Account, rules: Rules) -> Json:
     balance = await ledger.balance(account)
     return {
-        "spent": {"day": round(balance.spent_today, 12), "month": round(balance.spent_this_month, 12)},
+        "spent": {period: round(spent, 12) for period, spent in balance.spent.items()},
         "reserved": round(balance.reserved_cost, 12),
         "budget": to_builtins(rules.budget or Budget()),
         **{name: getattr(rules, name) for name in _LIMITS},

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from gateway.audit.commit import Committer
 from gateway.audit.ownership import Scope
 from gateway.audit.record import Record
-from gateway.audit.spend import Spend, first_of_month, spend_of, spend_since
+from gateway.audit.spend import Spend, first_counted_day, spend_of, spend_since
 from gateway.audit.writer import Writer
 from gateway.cluster.interface import open_peers
 from gateway.config.schema import Config
@@ -62,7 +62,7 @@ class Gateway:
     async def start(self) -> None:
         """Before the first request. Raises `UserError` if the configuration cannot be used."""
         if isinstance(self.ledger, MemoryLedger):  # a shared one reads the log's own figures
-            for spend in await self.log.read(spend_since, first_of_month()):
+            for spend in await self.log.read(spend_since, first_counted_day()):
                 self.add_spend(spend)
         await self.features.prepare(self.config)
         self.features.configure(self.config)
@@ -156,7 +156,7 @@ class Gateway:
             request.stop(ApiError(CLIENT_LEFT, "The request was cancelled", "request_cancelled", outcome="cancelled"))
 
     async def _read_spend(self, account: Account) -> DailySpend:
-        return await self.log.read(spend_of, account, first_of_month())
+        return await self.log.read(spend_of, account, first_counted_day())
 
     def _note_threshold(self, threshold: Threshold) -> None:
         # Events are never erased, so they do not say which user it was.

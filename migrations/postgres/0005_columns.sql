@@ -331,3 +331,135 @@ BEGIN
     END LOOP;
     RETURN CASE WHEN item ? 'earlier_turns' THEN sent.id END;
 END $$;
+
+-- Budgets for a week, which can begin in the month before. 0002_sharing.sql explains these functions.
+ALTER TYPE demand ADD ATTRIBUTE week_budget double precision;
+ALTER TYPE tally ADD ATTRIBUTE spent_this_week double precision;
+ALTER TYPE standing ADD ATTRIBUTE spent_this_week double precision;
+
+CREATE OR REPLACE FUNCTION tally_of(asked demand, asker text) RETURNS tally LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    today CONSTANT date := (clock_timestamp() AT TIME ZONE 'UTC')::date;
+    first_day CONSTANT date := today - (extract(day FROM today)::integer - 1);
+    monday CONSTANT date := today - (extract(isodow FROM today)::integer - 1);
+    counts tally;
+BEGIN
+    SELECT
+        active, reserved_tokens, ended_tokens, reserved_cost,
+        written_today + unwritten_today, written_this_month + unwritten_this_month, written_this_week + unwritten_this_week
+    INTO counts
+    FROM (
+        SELECT
+            count(*) FILTER (WHERE is_active AND NOT has_ended) AS active,
+            coalesce(sum(tokens) FILTER (WHERE NOT has_ended), 0) AS reserved_tokens,
+            coalesce(sum(used_tokens) FILTER (WHERE has_ended AND tokens IS NOT NULL), 0) AS ended_tokens,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for IS NULL AND request_id <> asker), 0)
+                AS reserved_cost,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for = today), 0) AS unwritten_today,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for >= monday), 0) AS unwritten_this_week,
+            coalesce(sum(uncharged) FILTER (WHERE NOT has_ended AND settled_for >= first_day), 0) AS unwritten_this_month
+        FROM (
+            SELECT
+                request_id, is_active, tokens, settled_for,
+                -- A frozen gateway's `interrupted` request may still be running.
+                coalesce(logged.outcome NOT IN ('running', 'interrupted'), settled_for IS NOT NULL) AS has_ended,
+                coalesce(logged.prompt_tokens, 0)::numeric + coalesce(logged.completion_tokens, 0) AS used_tokens,
+                greatest(holding.cost - coalesce(logged.cost, 0), 0) AS uncharged
+            FROM holding LEFT JOIN LATERAL (SELECT * FROM request WHERE id = request_id LIMIT 1) AS logged ON true
+            WHERE (owner, name, user_digest) = (asked.owner, asked.name, asked.user_digest)
+        ) AS holdings
+    ) AS held, (
+        SELECT
+            greatest(coalesce(sum(cost) FILTER (WHERE day = today), 0), 0) AS written_today,
+            greatest(coalesce(sum(cost) FILTER (WHERE day >= monday), 0), 0) AS written_this_week,
+            greatest(coalesce(sum(cost) FILTER (WHERE day >= first_day), 0), 0) AS written_this_month
+        FROM (
+            SELECT day, cost FROM spend
+            WHERE (owner, name, user_digest) = (asked.owner, asked.name, asked.user_digest)
+                AND day >= least(first_day, monday)
+            UNION ALL  -- its earlier attempts, which the demand has as `billed`
+            SELECT (started_at AT TIME ZONE 'UTC')::date, -cost FROM request WHERE id = asker AND asked.billed > 0
+        ) AS charges
+    ) AS spent;
+    RETURN counts;
+END $$;
+
+CREATE OR REPLACE FUNCTION standing_of(asked demand, held tally, moment timestamptz) RETURNS standing LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    requests minute_count := (0, 0, 0);
+    tokens minute_count := (0, 0, 0);
+BEGIN
+    IF asked.requests_per_minute IS NOT NULL THEN
+        requests := count_minute(asked, 'requests', asked.requests_per_minute, moment);
+    END IF;
+    IF asked.tokens_per_minute IS NOT NULL THEN
+        tokens := count_minute(asked, 'tokens', asked.tokens_per_minute - held.ended_tokens, moment);
+        IF held.ended_tokens > 0 THEN  -- their minute begins when they are settled, in a moment
+            tokens.used := tokens.used + held.ended_tokens;
+            tokens.empties_in := 60;
+            tokens.frees_in := CASE WHEN held.ended_tokens >= asked.tokens_per_minute THEN 60 ELSE tokens.frees_in END;
+        END IF;
+    END IF;
+    RETURN (
+        held.active, requests, tokens, held.reserved_tokens, held.spent_today, held.spent_this_month, held.reserved_cost,
+        held.spent_this_week
+    )::standing;
+END $$;
+
+CREATE OR REPLACE FUNCTION is_exceeded(asked demand, counts standing) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (
+    asked.is_start AND ((counts.requests).used >= asked.requests_per_minute OR counts.active >= asked.max_concurrency)
+    OR asked.tokens IS NOT NULL AND (counts.tokens).used + counts.reserved_tokens >= asked.tokens_per_minute
+    OR asked.cost IS NOT NULL AND (
+        counts.spent_this_month + (asked.billed + counts.reserved_cost) >= asked.month_budget
+        OR counts.spent_this_week + (asked.billed + counts.reserved_cost) >= asked.week_budget
+        OR counts.spent_today + (asked.billed + counts.reserved_cost) >= asked.day_budget
+    )
+) IS TRUE;
+
+CREATE OR REPLACE FUNCTION reach_thresholds(settlements settlement[], percents integer[]) RETURNS threshold[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    today CONSTANT date := (clock_timestamp() AT TIME ZONE 'UTC')::date;
+    charged record;
+    asked demand;
+    counts tally;
+    share threshold;
+    reached threshold[] := '{}';
+BEGIN
+    FOR charged IN
+        SELECT (array_agg(request_id ORDER BY ordinality))[1] AS request_id, account
+        FROM unnest(settlements) WITH ORDINALITY, jsonb_array_elements(accounts) AS account GROUP BY account
+    LOOP
+        asked := jsonb_populate_record(NULL::demand, charged.account);
+        CONTINUE WHEN coalesce(asked.day_budget, asked.week_budget, asked.month_budget) IS NULL;
+        counts := tally_of(asked, '');
+        FOR share IN
+            SELECT asked.owner, asked.name, asked.user_digest, period, first_day, percent, budget, charged.request_id
+            FROM unnest(percents) AS percent, (VALUES
+                ('day', today, asked.day_budget, counts.spent_today),
+                ('week', today - (extract(isodow FROM today)::integer - 1), asked.week_budget, counts.spent_this_week),
+                ('month', today - (extract(day FROM today)::integer - 1), asked.month_budget, counts.spent_this_month)
+            ) AS periods (period, first_day, budget, spent)
+            WHERE budget > 0 AND spent >= budget * percent / 100 ORDER BY period, percent
+        LOOP
+            INSERT INTO threshold SELECT (share).* ON CONFLICT DO NOTHING;
+            reached := reached || ARRAY(
+                SELECT threshold FROM threshold
+                WHERE (owner, name, user_digest, period, first_day, percent, budget, request_id) = (
+                    share.owner, share.name, share.user_digest, share.period, share.first_day, share.percent,
+                    share.budget, share.request_id
+                )
+            );
+        END LOOP;
+    END LOOP;
+    RETURN reached;
+END $$;
+
+-- What was announced about a week outlasts the days of its month that came before it.
+CREATE OR REPLACE FUNCTION forget_thresholds() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM threshold WHERE (owner, name, user_digest) = (OLD.owner, OLD.name, OLD.user_digest)
+        AND first_day <= OLD.day;
+    RETURN NULL;
+END $$;

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import time
+from datetime import date, timedelta
 from types import SimpleNamespace
 
 import pytest
 
 from gateway.audit.record import timestamp
+from gateway.audit.spend import period_starts
 from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.limits import memory_ledger
@@ -69,6 +71,7 @@ async def books(request, monkeypatch, postgres):
         (Reservation(KEY, Quota(max_concurrency=7), is_start=True), "max_concurrency"),
         (Reservation(USER, Quota(tokens_per_minute=650), tokens=100), "tokens_per_minute"),
         (Reservation(TEAM, Quota(budget=Budget(month=0.65)), cost=0.1), "reserved"),
+        (Reservation(TEAM, Quota(budget=Budget(week=0.65)), cost=0.1), "reserved"),
     ],
 )
 async def test_a_burst_gets_exactly_what_the_limit_allows(books, reservation, limit):
@@ -149,6 +152,35 @@ async def test_only_the_current_period_counts(books):
     taken = await books.take(Reservation(KEY, Quota(budget=Budget(day=1, month=1)), cost=1))
     assert (await books.settle(taken, cost=100, day="2001-01-01")).spent_this_month == 0
     assert books.thresholds() == []
+
+
+async def test_a_week_counts_from_monday(books):
+    reservation = Reservation(USER, Quota(budget=Budget(week=10)), cost=0)
+    monday = date.fromisoformat(period_starts()["week"])
+    await books.settle(await books.take(reservation), cost=100, day=str(monday - timedelta(1)))
+    assert (await books.settle(await books.take(reservation), cost=8, day=str(monday))).spent_this_week == 8
+    await books.settle(await books.take(reservation), cost=2)
+    assert (await books.take(reservation)).limit == "spent"
+    assert sorted(books.thresholds()) == [(USER, "week", 80, 10), (USER, "week", 100, 10)]
+
+
+async def test_the_shared_week_outlasts_its_month(postgres):
+    url = postgres.create_database()
+
+    def set_clock(old, new):
+        for name in ("tally_of", "reach_thresholds"):
+            [row] = query(url, f"SELECT pg_get_functiondef('{name}'::regproc) AS source")
+            query(url, row["source"].replace(old, new))
+
+    async with running_nodes(url, 1) as [node]:
+        books, reservation = Books([node.ledger], None, None), Reservation(USER, Quota(budget=Budget(week=10)), cost=0)
+        set_clock("clock_timestamp()", "timestamptz '2099-01-01 12:00Z'")  # a Thursday
+        await books.settle(await books.take(reservation), cost=100, day="2098-12-28")
+        await books.settle(await books.take(reservation), cost=8, day="2098-12-29")
+        query(url, "DELETE FROM spend WHERE day < '2098-12-29'")  # as upkeep does
+        balance = await books.settle(await books.take(reservation), cost=1, day="2099-01-01")
+        assert balance.spent == {"day": 1, "week": 9, "month": 1}
+        assert node.thresholds == [(USER, "week", 80, 10)]
 
 
 async def test_each_threshold_is_announced_once(books):

@@ -14,7 +14,7 @@ from gateway.audit.reading.routing_history import Destination, routing_history
 from gateway.audit.reading.usage import report
 from gateway.audit.record import COLUMNS, AttemptRecord, Record, timestamp
 from gateway.audit.runs import close_dead_runs
-from gateway.audit.spend import Spend, first_of_month, spend_of, spend_since
+from gateway.audit.spend import Spend, first_counted_day, spend_of, spend_since
 from gateway.audit.upkeep.erasure import Subject, erase, requests_of
 from gateway.audit.upkeep.retention import prune
 from gateway.audit.upkeep.tidying import tidy
@@ -60,7 +60,7 @@ async def found(log, **filters):
 
 
 async def spent(log):
-    return {account: cost for _, account, cost in await log.read(spend_since, first_of_month())}
+    return {account: cost for _, account, cost in await log.read(spend_since, first_counted_day())}
 
 
 def varied_records():
@@ -103,7 +103,7 @@ async def everything_read(log):
         "overview": (sums, [bucket["requests"] for bucket in figures.buckets], figures.rankings),
         "routed": sorted(await log.read(routing_history), key=lambda group: group.latest_id),
         "keys": await log.read(key_activity),
-        "spend": [await log.read(spend_of, account, first_of_month()) for account in (ANN, Account("team", "lab"))],
+        "spend": [await log.read(spend_of, account, first_counted_day()) for account in (ANN, Account("team", "lab"))],
     }
 
 

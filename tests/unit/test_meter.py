@@ -11,7 +11,7 @@ from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
 from gateway.limits import memory_ledger
-from gateway.limits.ledger import Charge
+from gateway.limits.ledger import Balance, Charge
 from gateway.limits.memory_ledger import MemoryLedger
 from gateway.limits.meter import Meter
 
@@ -84,9 +84,30 @@ async def test_only_the_current_period_counts(office):
     account = Account("key", "a")
     office.ledger.add_spend(account, "2001-01-01", 100)
     await office.start(Key(name="a", budget=Budget(day=1, month=1)), reserve=0)
-    office.ledger.add_spend(account, TODAY[:8] + "00", 5)  # an earlier day of this month, even on its first
+    office.ledger.carry_over(account, TODAY, Balance(spent_this_month=5))
     await office.start(Key(name="a", budget=Budget(day=1)), reserve=0)
     assert "monthly" in (await office.refusal(Key(name="a", budget=Budget(day=1, month=5)), reserve=0)).message
+
+
+@pytest.mark.parametrize(
+    ("today", "spent"),
+    [("2026-12-31", (4, 6, 7)), ("2027-01-01", (8, 14, 8)), ("2027-01-03", (0, 14, 8)), ("2027-01-04", (0, 0, 8))],
+)
+async def test_a_week_runs_from_monday_across_the_end_of_a_month(office, monkeypatch, today, spent):
+    account = Account("key", "a")
+    for day, cost in {"2026-12-27": 1, "2026-12-28": 2, "2026-12-31": 4, "2027-01-01": 8}.items():
+        if day <= today:
+            office.ledger.add_spend(account, day, cost)
+    monkeypatch.setattr(memory_ledger, "timestamp", lambda: today)
+    assert tuple((await office.ledger.balance(account)).spent.values()) == spent
+
+
+@pytest.mark.parametrize(("today", "period", "days"), [(27, "monthly", 5), (30, "weekly", 5)])
+async def test_a_refusal_names_the_spent_period_that_ends_last(office, monkeypatch, today, period, days):
+    clock = SimpleNamespace(now=lambda zone: datetime(2026, 12, today, tzinfo=zone), combine=datetime.combine)
+    monkeypatch.setattr("gateway.limits.meter.datetime", clock)
+    refusal = await office.refusal(Key(name="a", budget=Budget(day=0, week=0, month=0)), reserve=0)
+    assert (period in refusal.message, refusal.retry_after) == (True, days * 86400)
 
 
 async def test_each_threshold_is_crossed_once(office):

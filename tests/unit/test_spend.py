@@ -6,7 +6,7 @@ import pytest
 
 from gateway.audit.record import AttemptRecord, timestamp
 from gateway.audit.runs import close_dead_runs
-from gateway.audit.spend import spend_of, spend_since
+from gateway.audit.spend import period_starts, spend_of, spend_since
 from gateway.audit.upkeep.erasure import Subject, requests_of
 from gateway.audit.upkeep.retention import prune
 from gateway.audit.upkeep.tidying import tidy
@@ -97,10 +97,19 @@ def test_a_users_counters_are_erased_after_their_requests_are_gone(log):
 
 
 def test_users_counters_of_past_months_are_deleted(log):
-    add(log, "ann", cost=1, days_ago=32)
+    add(log, "ann", cost=1, days_ago=38)
     add(log, "bob", cost=1)
     log.maintain(tidy)
     assert [spend.account for spend in log.read(spend_since, "")] == [KEY, KEY, TEAM, TEAM, *budgets_of("bob")]
+
+
+@pytest.mark.parametrize(("today", "kept"), [("2027-01-03", ["2026-12-28"]), ("2027-01-04", [])])
+def test_users_counters_outlast_their_month_until_the_week_is_over(log, monkeypatch, today, kept):
+    days = [(day, "key", "app", "digest", 1) for day in ("2026-12-27", "2026-12-28")]
+    log.maintain(lambda db: db.insert("user_spend (day, owner, name, user, cost)", days))
+    monkeypatch.setattr("gateway.audit.spend.timestamp", lambda: today)
+    log.maintain(tidy)
+    assert [spend.day for spend in log.read(spend_since, "")] == kept
 
 
 def test_key_activity_outlasts_pruning(log):
@@ -114,6 +123,8 @@ def test_key_activity_outlasts_pruning(log):
     earlier.started_at = f"{timestamp()[:7]}-01 00:00:00"
     log.write(earlier)
     assert log.read(key_activity) == {
-        "idle": KeyActivity(idle.started_at, 0, 0),
-        "app": KeyActivity(latest.started_at, 7 if timestamp()[8:10] == "01" else 3, 7),
+        "idle": KeyActivity(idle.started_at, 0, 0, 0),
+        "app": KeyActivity(
+            latest.started_at, *(7 if day <= earlier.started_at else 3 for day in period_starts().values())
+        ),
     }

@@ -26,6 +26,7 @@ _UNITS = {
 _MAX_LENGTH = 1000
 _AMOUNT = r"(?:([0-9]+(?:\.[0-9]+)?) ?|an? )([a-z]+)\b ?"
 _CLOCK = r"(?:(?P<day>.+?),? (?:at )?)??(?P<clock>[0-9]{1,2}(?::[0-9]{2}){0,2}) ?(?P<half>[ap]m)?"
+_MONTH_OR_MINUTE = re.compile(r"[0-9] ?M\b")
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 # 01/02/2026 is not among them, since countries read it differently.
 _DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y-%m", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
@@ -34,8 +35,7 @@ _DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y-%m", "%d %b %Y", "%d %B %Y", "%b %d
 def parse_time(text: str) -> str:
     """The log's form of an age (`90m`, `1 hour`), a day, a time of day, or both. It is UTC unless it says."""
     words = " ".join(text.lower().split()).removesuffix(" utc")
-    is_month_or_minute = re.search(r"[0-9] ?M\b", text)
-    if len(words) <= _MAX_LENGTH and not is_month_or_minute:
+    if len(words) <= _MAX_LENGTH and not _MONTH_OR_MINUTE.search(text):
         if (age := _age(words)) is not None:
             return timestamp(max(0, time.time() - age))
         with suppress(ValueError, OverflowError):
@@ -45,6 +45,17 @@ def parse_time(text: str) -> str:
     raise UserError(
         f"{text.strip()[:100]!r} is not a time. Try 30m, '1 hour', 7d, today, 14:05, 2026-01-31 or '2026-01-31 14:05'."
     )
+
+
+def time_after(age: str) -> str | None:
+    """When an age such as `90d` will have passed from now, in ISO 8601. None for anything but an age."""
+    words = " ".join(age.lower().split())
+    if len(words) > _MAX_LENGTH or _MONTH_OR_MINUTE.search(age) or re.search("now|ago|last|past", words):
+        return None
+    if (seconds := _age(words)) is not None:
+        with suppress(ValueError, OverflowError, OSError):
+            return datetime.fromtimestamp(time.time() + seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return None
 
 
 def _age(words: str) -> float | None:

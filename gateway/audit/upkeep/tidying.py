@@ -1,6 +1,6 @@
 """What is due now and then, whatever the settings."""
 
-from gateway.audit.spend import USER_SPEND, first_of_month
+from gateway.audit.spend import USER_SPEND, first_counted_day
 from gateway.db.connection import ByEngine, Connection
 
 _ROWS_PER_TRANSACTION = 1000
@@ -16,17 +16,17 @@ NOTE_KEY_USE = """
 
 
 def tidy(db: Connection) -> None:
-    _delete_users_past_months(db)
+    _delete_users_past_spend(db)
     if db.engine == "sqlite":  # PostgreSQL has an index for it
         _note_key_use(db)
 
 
-def _delete_users_past_months(db: Connection) -> None:
+def _delete_users_past_spend(db: Connection) -> None:
     (table, user), row = USER_SPEND[db.engine], db.spell(_ROW_ID)
-    past = f"SELECT {row} FROM {table} WHERE {user} <> '' AND day < :month LIMIT {_ROWS_PER_TRANSACTION}"
-    while db.value(f"SELECT EXISTS ({past})", month=first_of_month()):
+    past = f"SELECT {row} FROM {table} WHERE {user} <> '' AND day < :first LIMIT {_ROWS_PER_TRANSACTION}"
+    while db.value(f"SELECT EXISTS ({past})", first=first_counted_day()):
         with db.transaction():
-            db.execute(f"DELETE FROM {table} WHERE {row} IN ({past})", month=first_of_month())
+            db.execute(f"DELETE FROM {table} WHERE {row} IN ({past})", first=first_counted_day())
 
 
 def _note_key_use(db: Connection) -> None:

@@ -6,11 +6,13 @@ import re
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from urllib.parse import quote, urlencode
 
 import pytest
 
+from gateway.config.schema import expiry_of
 from testbed.harness import ROOT, GatewayProcess, until
 from testbed.scripted import after
 from tests.support.faults import keys, refusal, secret
@@ -275,3 +277,15 @@ async def test_a_body_that_is_refused_unread_counts_towards_the_rate(start_gatew
     gateway = await start_gateway(upstream.config(), keys=limited, limits={"max_body_mb": 0.001})
     sent = {"headers": headers, "user": "x" * (2000 if status == 413 else 1)}
     assert [(await gateway.chat(secret("app"), **sent)).status for _ in range(3)] == [status, status, 429]
+
+
+async def test_a_key_that_is_given_an_age_keeps_the_time_at_which_it_ends(gateway):
+    await gateway.command("key", "add", "visitor", "--expires", "90d")
+    await made(gateway, "guest", expires="2 weeks")
+    listed = map(json.loads, (await gateway.command("key", "list", "--format", "jsonl")).stdout.splitlines())
+    ends = {key["name"]: key["rules"]["expires"] for key in listed if key["source"] == "managed"}
+    days = {name: round((expiry_of(end) - time.time()) / 86400, 2) for name, end in ends.items()}
+    assert days == {"visitor": 90, "guest": 14}
+    for unclear in ("3M", "90", "90d ago", "99999y"):
+        refused = await admin(gateway, "POST", body={"name": "other", "expires": unclear})
+        assert refused.status == 400 and "an age, such as 90d" in refused.json["error"]["message"]

@@ -175,8 +175,8 @@ async def test_people_can_see_their_own_spend_and_limits(start_gateway, scripted
     for name in "abb":
         await gateway.chat(secret(name))
     usage = (await gateway.get("/v1/usage", secret("a"))).json
-    assert (usage["key"], usage["team"], usage["spent"]) == ("a", "lab", {"day": 1, "month": 1})
-    assert (usage["budget"], usage["requests_per_minute"]) == ({"day": 5, "month": None}, 9)
+    assert (usage["key"], usage["team"], usage["spent"]) == ("a", "lab", {"day": 1, "week": 1, "month": 1})
+    assert (usage["budget"], usage["requests_per_minute"]) == ({"day": 5, "week": None, "month": None}, 9)
     assert (usage["team_usage"]["spent"]["month"], usage["team_usage"]["budget"]["month"]) == (3, 50)
     assert (await gateway.get("/v1/usage")).status == 401
 

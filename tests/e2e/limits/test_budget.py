@@ -35,7 +35,9 @@ async def test_cost_is_the_answering_upstreams_price_or_its_own_figure(start_gat
     assert await cost_of(sse(ROLE, text("Half an answer"), CUT), stream=True) > 0
 
 
-@pytest.mark.parametrize(("period", "stop"), [("day", signal.SIGTERM), ("month", signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("period", "stop"), [("day", signal.SIGTERM), ("week", signal.SIGTERM), ("month", signal.SIGKILL)]
+)
 async def test_a_budget_holds_across_restarts_and_free_models_go_on(start_gateway, scripted, period, stop):
     paid, free = await scripted(), await scripted()
     gateway = await start_gateway(
