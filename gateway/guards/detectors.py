@@ -102,7 +102,8 @@ _PARTS_OF_ASSIGNMENT = re.compile(rf"""([\w-]+)({_IS_SET_TO})(["']?)(.*)""".enco
 _NOT_A_PASSWORD = re.compile(
     rb"[$%{<(\[/~+,;)*`&\\-]|.*(?:\{\{|\$\{)"  # a variable, a path or a template
     rb"|.*(?:\w[(\[]|::|[,;:)\]}]$)|[A-Za-z_]\w*(?:\.[A-Za-z_]+)+$|[a-z_]+=$"  # code
-    rb"|.*(?:[^\x00-\x7f]|(?i:pass|pwd))|(?i:required|optional|changeme|undefined|incorrect|disabled)$"  # a label
+    rb"|.*(?:[^\x00-\x7f]|(?i:pass|pwd))"  # a label
+    rb"|(?i:required|optional|undefined|incorrect|disabled|changeme|postgres)$"  # a state or a default
 )
 _URL_PASSWORD = r"://[\w.%+-]{0,64}:[\w.%+!*~=-]{6,128}@\w"
 _PLACEHOLDER = re.compile(rb"passw|secret|redacted|example|your|xxx|\*\*\*|\.\.\.", re.IGNORECASE)

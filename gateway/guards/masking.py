@@ -14,17 +14,26 @@ from gateway.guards.fields import Fragment
 from gateway.guards.patterns import compiled
 from gateway.guards.scanner import Hits, Match, Scanner
 from gateway.guards.search import Search
-from gateway.guards.texts import BETWEEN_NAME_AND_VALUE, SMALLEST_CARD, attachment_in, base64_field, base64_texts
+from gateway.guards.texts import (
+    BETWEEN_NAME_AND_VALUE,
+    SMALLEST_CARD,
+    attachment_in,
+    base64_field,
+    base64_texts,
+    readings_of,
+)
 
 # A secret that only its name gave away is followed: it is masked wherever else the request or its answer has it.
 _MAX_FOLLOWED = 200
-_FOLLOWED_BYTES = range(8, 257)
-_LONGEST_WORD = 11  # a password such as `postgres` is not followed
+_FOLLOWED_BYTES = range(6, 257)
 
 
 class _Followed(NamedTuple):
     detectors: dict[bytes, str]  # by the secret
     expression: Any
+
+    def may_be_in(self, encoded: bytes) -> bool:
+        return any(map(self.expression.search, readings_of(encoded)[:2]))  # JSON escapes a quote or a backslash
 
 
 class GuardMasker:
@@ -44,7 +53,7 @@ class GuardMasker:
         return await in_thread_if(body.size > self._scanner.quick_bytes, self._masked_body, body, caught)
 
     def mask(self, value: Any) -> Any:
-        is_followed = self._followed and self._followed.expression.search(dumps(value))
+        is_followed = self._followed and self._followed.may_be_in(dumps(value))
         if not is_followed and self._scanner.scan(Fragment.of(value)).isdisjoint(self._hits):
             return value
         masked = self._masked(value)
@@ -56,7 +65,7 @@ class GuardMasker:
         if self._follow_seen() and self._followed:
             rest = self._masked(rest)
             for digest, piece in (body.pieces | pieces).items():
-                if self._followed.expression.search(piece):
+                if self._followed.may_be_in(piece):
                     pieces[digest] = dumps(self._masked(loads(piece)))
         return body.rewritten(pieces, dumps(rest))
 
@@ -124,9 +133,8 @@ class GuardMasker:
         return b"".join([*parts, data[done:]]).decode(errors="replace") if parts else text
 
     def _see(self, secret: bytes, detector: str) -> None:
-        is_word = len(secret) <= _LONGEST_WORD and secret.isalpha() and secret[1:].islower()
         is_text = secret.decode(errors="ignore").encode() == secret
-        if len(secret) in _FOLLOWED_BYTES and is_text and not is_word and len(self._seen) < _MAX_FOLLOWED:
+        if len(secret) in _FOLLOWED_BYTES and is_text and len(self._seen) < _MAX_FOLLOWED:
             self._seen.setdefault(secret, detector)
 
     def _followed_in(self, data: bytes) -> Iterator[Match]:

@@ -190,6 +190,14 @@ def test_masking_reaches_what_the_search_does():
         assert masked(f"{'.' * start} {AWS_KEY} {'.' * WINDOW}").strip(". ") == "[redacted:secrets]"
 
 
+@pytest.mark.parametrize("password", ["swordfish", "assistant", 'x9k"Q4z!\\7p'])
+def test_a_password_is_masked_where_it_is_repeated_without_its_name(password):
+    masker = Inspector((ALL,)).masker_for(None, None)
+    masker.mask(f"password = '{password}'")
+    answer = masker.mask({"role": "assistant", "content": f"Change {password} now"})
+    assert answer == {"role": "assistant", "content": "Change [redacted:secrets] now"}
+
+
 def test_mask_decides_for_all_that_a_guard_finds():
     text = f"{CARD} {EMAIL} {IBAN} PROJ-1234"
     assert masked(text) == f"[redacted:card] {EMAIL} {IBAN} PROJ-1234"
@@ -201,7 +209,7 @@ def test_mask_decides_for_all_that_a_guard_finds():
 
 async def test_a_request_that_ends_before_it_is_masked_keeps_no_body():
     recorder = Recorder(MagicMock(), CHAT, False, lambda record: Inspector((ALL,)).masker_for(None, None))
-    recorder.note_sender({}, None, True)
+    recorder.note_sender({}, True)
     recorder.note_body({"model": AWS_KEY, "messages": [user(AWS_KEY)]}, ["messages"])
     recorder.finish(499, ApiError(499, "The client left", outcome="cancelled"))
     assert (recorder.record.body, recorder.record.model) == (None, "[redacted:secrets]")
