@@ -21,7 +21,7 @@ class TokenCount(Operation):
         return CHAT.conversation(body)
 
     def estimate_reply(self, body: Json) -> Json:
-        return {"input_tokens": CHAT.estimate_prompt_tokens(body)}
+        return {"input_tokens": CHAT.likely_prompt_tokens(body)}
 
     def estimate_usage(self, body: Json, reply: Json | None = None) -> Json:
         return {"prompt_tokens": 0, "total_tokens": 0}

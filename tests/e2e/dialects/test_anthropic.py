@@ -234,3 +234,7 @@ async def test_count_tokens_is_an_estimate_that_asks_no_upstream(gateway, upstre
     assert not upstream.requests
     await gateway.row()
     assert [row["outcome"] for row in gateway.sql("SELECT * FROM requests ORDER BY id")] == ["ok", "ok", "rejected"]
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    async with client_of(gateway) as client:
+        counted = await client.messages.count_tokens(model="chat", messages=[{"role": "user", "content": [image]}])
+    assert counted.input_tokens == 1604
