@@ -18,6 +18,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 FLAGS = ("stream", "usage_estimated", "private")
 DURATION = re.compile(r"[\d,]+ ms|(?:(?<= yes)|(?<= no))  +[\d.]+")  # in words, or after an attempt's `private`
+PORT = re.compile(r'(?<="address":"127\.0\.0\.1:)\d+')  # in a `start` event
 TIME = re.compile(r"\d{4}-\d\d-\d\d([ T])\d\d:\d\d:\d\d(\.\d+)?")
 
 
@@ -52,6 +53,7 @@ class Side:
         if isinstance(value, str):
             for id, label in self._labels.items():
                 value = value.replace(id, label)
+            value = PORT.sub("<port>", value)
             return TIME.sub(lambda time: re.sub(r"\d", "0", time[0]), value)
         return value
 
@@ -120,7 +122,7 @@ FILTERS = [
     (["--key", "Zürich"], "same_name_other_key non_ascii"),
     (["--team", "research"], "team_spend rotated_key"),
     (["--user", "Åsa O'Neil"], "named_user"),
-    (["--user", CLAUDE_CODE_USER], "claude_code"),
+    (["--user", CLAUDE_CODE_USER], "claude_code older_claude_code"),
     (["--conversation", "ticket-881"], "tool_call tool_result"),
     (["--model", "nönesuch"], "unknown_model"),
     (["--upstream", "cloud"], "failover cached key_spend team_spend user_spend"),
