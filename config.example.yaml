@@ -31,6 +31,7 @@ routing:
   cooldown: 10
   resume: same_model        # which upstreams may finish a broken stream; or never, or any
   fallbacks: {}             # such as {chat: [big]}
+  splits: {}                # such as {chat: {chat: 90, big: 10}}
 
 responses:
   store: true               # clients of the Responses API can refer to earlier responses

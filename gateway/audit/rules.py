@@ -30,7 +30,7 @@ def rules_of(config: Config) -> Json:
         "keys": config.keys and [some(key, _OF_KEY) for key in config.keys],
         "managed_keys": config.managed_keys,
         "teams": [some(team, _OF_TEAM) for team in config.teams],
-        "routing": {"fallbacks": config.routing.fallbacks},
+        "routing": {"fallbacks": config.routing.fallbacks} | some(config.routing, ("splits",)),
     }
 
 

@@ -14,7 +14,7 @@ from gateway.config.schema import Config, Rules
 from gateway.core.errors import UserError
 from gateway.keys.keyring import LAPSES, lapse_of
 from gateway.prices.price_list import PriceList
-from gateway.routing.policy import Candidate, plan
+from gateway.routing.policy import Candidate, plan, sides_of
 from gateway.server.configuration import load_config
 
 _RulesT = TypeVar("_RulesT", bound=Rules)
@@ -33,8 +33,14 @@ def route(model: str, key_name: str | None, team_name: str | None, guard_name: s
     """
     config, _ = load_config(config_path)
     rules = _rules(config, config_path, key_name, team_name)
-    decided = plan(config, model, rules, guard=_keeper(config, config_path, guard_name) if guard_name else None)
+    guard = _keeper(config, config_path, guard_name) if guard_name else None
+    decided = plan(config, model, rules, guard=guard)
     if decided.stages:
+        for side, share in sides_of(config, model).items():
+            candidates = plan(config, model, rules, guard=guard, side=side).candidates_for(side)
+            names = ", ".join(each.upstream.name for each in candidates)
+            fate = f"go first to {side}, at {names}" if names else f"would go to {side}, but it is not allowed"
+            click.echo(one_line(f"{share:g}% of conversations {fate}"))
         click.echo("Tried in this order:")
     for number, stage in enumerate(decided.stages, 1):
         for candidate in stage:

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import math
 import os
 import re
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from gateway.config.schema import (
     is_loopback,
 )
 from gateway.core.errors import ApiError
+from gateway.core.patterns import first_match
 from gateway.core.validate import check_settings
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -58,6 +60,8 @@ def problems_of(config: Config, checks: Checks) -> Problems:
         yield from _within(("upstreams", position), checks.upstream(upstream))
     for model, fallbacks in config.routing.fallbacks.items():
         yield from _within(("routing", "fallbacks", model), _names_in_list(fallbacks, config))
+    for model, shares in config.routing.splits.items():
+        yield from _within(("routing", "splits", model), _split(model, shares, config))
     yield from _template_files(config, checks)
     for position, team in enumerate(config.teams):
         yield from _within(("teams", position), _rules(team, config))
@@ -147,6 +151,18 @@ def _names_in_list(names: tuple[str, ...], config: Config) -> Problems:
         ):
             advice = "Write a list as [first, second]. In a pattern, ? stands for a space or a comma"
             yield (position,), f"is read as one name, though it looks like a list. {advice}"
+
+
+def _split(model: str, shares: dict[str, float], config: Config) -> Problems:
+    if not math.isclose(total := sum(shares.values()), 100):
+        yield (), f"the shares are percentages, and must add up to 100, not {total:g}"
+    for name in dict.fromkeys((model, *shares)):
+        if not any(
+            name in each.models or first_match(each.allow or (() if each.models else ("*",)), name)
+            for each in config.upstreams
+        ):
+            known = [alias for each in config.upstreams for alias in each.models]
+            yield (), f"no upstream serves the model '{name}'{suggest(name, known) if known else ''}"
 
 
 def _rules(rules: Rules, config: Config) -> Problems:

@@ -65,6 +65,7 @@ class Routing(Section, frozen=True):
     cooldown: Amount = 10
     resume: Literal["never", "same_model", "any"] = "same_model"
     fallbacks: dict[str, tuple[Text, ...]] = {}
+    splits: dict[str, dict[str, Amount]] = {}  # for each model, the percentage of its conversations that each side gets
 
 
 class Audit(Section, frozen=True):

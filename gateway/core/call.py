@@ -54,6 +54,7 @@ class Call:
     upload: bytes | memoryview = b""
     # The pipeline fills in the rest.
     priority: Priority = Priority.NORMAL
+    side: str | None = None  # the other model to which a split sends it first
     kept_private_by: str | None = None  # the guard for which it may go only to private upstreams
     original: Original | None = None
     encoded_messages: EncodedMessages | None = None

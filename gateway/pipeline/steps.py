@@ -1,6 +1,7 @@
 """The steps of every call of a model, whoever makes it. Start reading at `call_model`."""
 
 from contextlib import suppress
+from pkgutil import resolve_name
 
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
@@ -71,6 +72,8 @@ def _apply_policy(request: Request, call: Call) -> Plan:
     plan = request.gateway.router.plan_for(call, request.principal.key)
     if not plan.stages:
         raise plan.refusal()
+    if shares := request.gateway.config.routing.splits.get(call.model):
+        call.side = resolve_name("gateway.routing.splits:other_side")(shares, call, request.record)
     return plan
 
 

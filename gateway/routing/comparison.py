@@ -5,7 +5,7 @@ from enum import Enum
 from gateway.audit.reading.routing_history import Destination, RequestGroup
 from gateway.config.schema import Config, Key, Rules
 from gateway.keys.managed import ManagedKey
-from gateway.routing.policy import plan
+from gateway.routing.policy import plan, sides_of
 
 
 class Change(Enum):
@@ -103,9 +103,15 @@ def _stages(config: Config, logged: RequestGroup, managed: Key | None, verdict: 
             return [], f"{refusal.status}: no upstream that serves the model is enabled"
         reasons = dict.fromkeys(each.reason for each in found.exclusions if each.is_for_this_key)
         return [], f"{refusal.status}: {'; '.join(reasons) or 'no upstream serves the model'}"
+    # Any request could be on any side of a split, so those count as one more choice within the first stage.
+    split = [
+        each
+        for side in sides_of(config, logged.model)
+        for each in plan(config, logged.model, rules, logged.also, guard, side=side).candidates_for(side)
+    ]
     return [
         [Destination(upstream.name, settings.name, bool(upstream.private)) for _, upstream, settings in stage]
-        for stage in found.stages
+        for stage in (found.stages[0] + split, *found.stages[1:])
     ], ""
 
 

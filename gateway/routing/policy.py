@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    model: str  # the name that clients use: the one requested, or a fallback's
+    model: str  # the name that clients use: the one requested, a split's or a fallback's
     upstream: Upstream
     settings: Model
 
@@ -55,6 +55,9 @@ class Plan:
     guard: str | None  # the guard that kept an upstream out of it
     is_too_low: bool  # the request's priority kept one out
 
+    def candidates_for(self, *models: str | None) -> list[Candidate]:
+        return [candidate for stage in self.stages for candidate in stage if candidate.model in models]
+
     def refusal(self) -> ApiError:
         """The error for a plan without stages."""
         if self.is_drained:
@@ -77,17 +80,19 @@ def plan(
     also: Sequence[str] = (),
     guard: str | None = None,
     is_low: bool = False,
+    side: str | None = None,
 ) -> Plan:
     """The plan that all of `keys`, and the teams among them, allow.
 
     `also` is the request's own `models` list, and `guard` names the guard that keeps the request private.
+    `side` is the model that a split puts ahead of the one that was named.
     """
     stages: dict[tuple[str, str | int], list[Candidate]] = {}
     exclusions = []
     is_drained = False
     narrowed_by = None
     stays_private = (is_low or priority_of(keys) is Priority.LOW) and has_private_upstream(config, model)
-    for name in dict.fromkeys((model, *config.routing.fallbacks.get(model, ()))):
+    for name in dict.fromkeys((side or model, model, *config.routing.fallbacks.get(model, ()))):
         for position, upstream in enumerate(config.upstreams):
             stage = stages.setdefault((name, upstream.pool or position), [])
             settings = serves(upstream, name)
@@ -110,6 +115,11 @@ def plan(
     is_too_low = any(each.reason is _TOO_LOW for each in exclusions)
     usable = [stage for stage in stages.values() if stage]
     return Plan(model, usable, exclusions, is_forbidden, is_drained, narrowed_by, is_too_low)
+
+
+def sides_of(config: Config, model: str) -> dict[str, float]:
+    """The other models to which a split sends some of this one's conversations, with their shares."""
+    return {side: share for side, share in config.routing.splits.get(model, {}).items() if share and side != model}
 
 
 def priority_of(keys: Sequence[Rules]) -> Priority:

@@ -50,23 +50,33 @@ class Router:
         return self._keyring.rules_of(key) if key else []
 
     def plan(
-        self, model: str, key: Key | None, also: list[str] | None = None, guard: str | None = None, is_low: bool = False
+        self,
+        model: str,
+        key: Key | None,
+        also: list[str] | None = None,
+        guard: str | None = None,
+        is_low: bool = False,
+        side: str | None = None,
     ) -> Plan:
         """The plan under the current file, for a request that began with this key."""
         rules = self.rules_of(key)
         if also:
-            return plan(self.config, model, rules, also, guard, is_low)
+            return plan(self.config, model, rules, also, guard, is_low, side)
         # Keys with the same rules share their plans, so a thousand keys cost no more than one.
-        cache_key = (model, guard, is_low, *map(ROUTING_RULES, rules))
+        cache_key = (model, guard, is_low, side, *map(ROUTING_RULES, rules))
         found = self._plans.get(cache_key)
         if found is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            found = self._plans[cache_key] = replace(plan(self.config, model, rules, (), guard, is_low), exclusions=[])
+            found = self._plans[cache_key] = replace(
+                plan(self.config, model, rules, (), guard, is_low, side), exclusions=[]
+            )
         return found
 
     def plan_for(self, call: Call, key: Key | None) -> Plan:
-        return self.plan(call.model, key, call.body.get("models"), call.kept_private_by, call.priority is Priority.LOW)
+        return self.plan(
+            call.model, key, call.body.get("models"), call.kept_private_by, call.priority is Priority.LOW, call.side
+        )
 
     async def close(self) -> None:
         for backend in self.backends.values():

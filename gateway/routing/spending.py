@@ -17,6 +17,7 @@ from gateway.routing.policy import Target
 class Spending:
     __slots__ = (
         "_call",
+        "_is_side_refused",
         "_meter",
         "_private_after",
         "_recorder",
@@ -33,6 +34,7 @@ class Spending:
         self._reserved_for: list[Target] = []
         self._second_models: list[str] | None = None
         self._refusal: BudgetRefusal | None = None
+        self._is_side_refused = False
         self._unpriced: str | None = None  # the first model that was passed over for want of a price
         self._private_after = math.inf  # the stage after which only private upstreams are left
 
@@ -45,6 +47,11 @@ class Spending:
 
     def rules_out(self, member: Member, stage: int) -> bool:
         """`stage` is the member's place in the plan."""
+        if member.candidate.model == self._call.side:  # its fate says nothing of the model that was named
+            is_refused = self._is_side_refused or self._refusal is not None
+            return self._meter.has_budget and (
+                self._unpriced_at(member) is not None or (is_refused and self._may_cost(member))
+            )
         is_private, refusal = member.candidate.upstream.private, self._refusal
         if (is_private and not refusal) or not (self._call.operation.is_billed and self._meter.has_budget):
             return False
@@ -80,7 +87,10 @@ class Spending:
             try:
                 await self._reserve(members)
             except BudgetRefusal as refusal:
-                self._refusal = refusal
+                if members[0].candidate.model == self._call.side:
+                    self._is_side_refused = True
+                else:
+                    self._refusal = refusal
                 return False
             self._reserved_for = [candidate.target for candidate, _ in members]
         elif self._meter.has_deferred:
