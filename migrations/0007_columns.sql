@@ -6,6 +6,9 @@ ALTER TABLE request ADD COLUMN request_masked INTEGER;
 ALTER TABLE request ADD COLUMN reply_masked INTEGER;
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
 
+-- The few requests that had several attempts, whose cost may be shared between upstreams.
+CREATE INDEX attempt_second ON attempt (request) WHERE number = 2;
+
 DROP VIEW requests;
 CREATE VIEW requests AS
 SELECT

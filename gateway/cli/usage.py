@@ -1,6 +1,7 @@
 """`gateway usage`."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,7 @@ def usage(
     by, filters = tuple(dict.fromkeys(by)), Filters(**wanted)
     repricer = _repricer(config_path) if reprice else None
     with reading(locate(config_path, database)) as db:
-        found = report(db, filters, by, repriced(db, filters, by, repricer) if repricer else None)
+        found = report(db, filters, by, partial(repriced, price=repricer) if repricer else None)
     if format == "table":
         _print_table(by, found.groups)
     else:

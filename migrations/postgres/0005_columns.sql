@@ -5,6 +5,9 @@ ALTER TABLE request ADD COLUMN holds_erased boolean;  -- its stored response has
 ALTER TABLE request ADD COLUMN request_masked boolean, ADD COLUMN reply_masked boolean;
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
 
+-- The few requests that had several attempts, whose cost may be shared between upstreams.
+CREATE INDEX attempt_second ON attempt (request) WHERE number = 2;
+
 CREATE OR REPLACE VIEW requests AS
 SELECT
     id, started_at, node, key_name, end_user, client_ip, user_agent, client_request_id, endpoint, model, stream,

@@ -1,10 +1,12 @@
 """Totals by several things, and the filters that only the command spells, on both stores."""
 
 import asyncio
+import json
 
 import pytest
 
 from gateway.audit.events import Event
+from gateway.audit.ownership import Scope
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.overview import overview
 from gateway.audit.reading.usage import report
@@ -71,6 +73,54 @@ async def test_totals_are_kept_across_batches_and_prunings(log, monkeypatch):
     assert after.deleted_requests == 1100 - len(log.query("SELECT 1 FROM requests")) > 900
     assert (await log.read(overview, 7 * 86400, 86400)).whole_from
     assert not (await log.read(overview, 3600, 60)).whole_from
+
+
+async def test_each_upstream_has_the_cost_that_it_bills(log, tmp_path):
+    def attempt(upstream, outcome, cost):
+        billed = '[{"prompt":1000000}]'
+        return AttemptRecord(
+            upstream, f"{upstream}-1", False, outcome=outcome, prompt_tokens=9, cost=cost, billed=billed
+        )
+
+    def request(*attempts):
+        last = {"upstream": attempts[-1].upstream, "upstream_model": attempts[-1].upstream_model, "prompt_tokens": 9}
+        return record("Hi", days_ago=3, attempts=list(attempts), cost=sum(each.cost or 0 for each in attempts), **last)
+
+    slow = attempt("slow", "failed", 1.0)
+    await log.write(request(slow, attempt("quick", "ok", 2.0)), request(slow, attempt("odd", "ok", None)))
+    await log.write(request(attempt("quick", "ok", 2.0)))
+    expected = {"quick": (2, 4.0, 0), "slow": (0, 2.0, 0), "odd": (1, None, 1)}
+    config = tmp_path / "config.yaml"
+    prices = {"slow": {"*": {"input": 1}}, "quick": {"*": {"input": 2}}, "odd": {}}
+    upstreams = [
+        {"name": name, "type": "openai", "url": "http://127.0.0.1:1", "prices": prices[name]} for name in prices
+    ]
+    config.write_text(json.dumps({"upstreams": upstreams}))
+
+    def figures(rows, name="upstream"):
+        return {row[name]: (row["requests"], row["cost"], row["without_cost"]) for row in rows}
+
+    assert figures(await log.rows("usage", "--by", "upstream", "--reprice", "--config", str(config))) == expected
+    for _ in ("before retention", "after"):
+        assert figures((await log.read(report, Filters(), ["upstream"])).groups) == expected
+        assert figures((await log.read(report, Filters(), ["key"])).groups, "key") == {"app": (3, 6.0, 1)}
+        assert figures((await log.read(report, Filters(upstream="slow"), ["key"])).groups, "key") == {"app": (0, 2, 0)}
+        month = await log.read(overview, 30 * 86400, 86400)
+        ranked = [row | {"cost": row["cost"] if row["with_cost"] else None} for row in month.rankings["upstream"]]
+        assert figures(ranked, "name") == expected
+        assert (month.total["cost"], month.total["without_cost"], month.whole_from) == (6, 1, None)
+        assert sum(bucket["cost"] for bucket in month.buckets) == 6
+        await log.maintain(prune, Audit(keep_days=1), "test")
+
+
+async def test_kept_totals_hold_no_name_that_was_never_served_and_obey_a_scope(log):
+    refused = {"outcome": "rejected", "upstream": None, "upstream_model": None, "days_ago": 3, "team": "red"}
+    await log.write(record("Hi", model="Ann has flu", **refused), record("Hi", **refused), record("Hi", team="blue"))
+    await log.maintain(prune, Audit(keep_days=1), "test")
+    assert "Ann" not in str(log.query("SELECT detail FROM event"))
+    for team, counts in {"red": {"chat": 1, None: 1}, "blue": {"chat": 1}}.items():
+        found = await log.read(report, Filters(scope=Scope(teams=(team,))), ["model"])
+        assert ({row["model"]: row["requests"] for row in found.groups}, found.whole_from) == (counts, None)
 
 
 async def test_a_log_that_was_pruned_before_totals_were_kept_says_from_when_it_is_whole(log):

@@ -8,7 +8,7 @@ from gateway.audit.layout import layouts, piece_sizes, piece_texts
 from gateway.audit.ownership import EVERYTHING, Scope
 from gateway.audit.reading.filters import Filters, condition
 from gateway.audit.reading.requests import Page, Summary, attempts_of, findings_of, seq_of, summaries
-from gateway.audit.reading.usage import SELECT_TOTALS, with_rounded_cost
+from gateway.audit.reading.usage import TOTALS, selection_of, with_rounded_cost
 from gateway.core.jsonio import Json
 from gateway.db.connection import LARGEST, ByEngine, Connection
 
@@ -20,7 +20,8 @@ _OF_LATEST = ("key_name", "team", "end_user", "model", "upstream", "outcome")
 _MESSAGE_BYTES = 64 * 2**20  # in one stretch of a conversation, which a serving gateway may be reading
 _EARLIER_TURNS = 50  # enough to reach back over a subagent's work, to the turn that started it
 _TOTALS = f"""
-    SELECT conversation_id AS id, min(started_at) AS started_at, max(started_at) AS last_at, {SELECT_TOTALS}
+    SELECT conversation_id AS id, min(started_at) AS started_at, max(started_at) AS last_at,
+        {selection_of(TOTALS)}
     FROM request NOT INDEXED WHERE seq IN :seqs GROUP BY 1
 """
 _LATEST_OF_EACH = """

@@ -13,14 +13,23 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.audit.ownership import EVERYTHING, Scope
-from gateway.audit.reading.filters import GROUPS
-from gateway.audit.reading.usage import TOTALS, deleted_through
+from gateway.audit.reading.filters import Filters
+from gateway.audit.reading.usage import (
+    IS_SHARED,
+    TOTALS,
+    columns_of,
+    gaps_before_totals_were_kept,
+    kept_totals,
+    selection_of,
+    shares,
+)
 from gateway.audit.record import timestamp
 from gateway.core.jsonio import Json, loads
 from gateway.db.connection import Connection
 
 SAMPLE_ABOVE = 50_000
 _SAMPLE_SIZE = 10_000
+_DAY = 86400
 _RANKED_BY = ("key", "team", "model", "upstream")
 _SUMS = {name: TOTALS[name] for name in ("requests", "rejected", "failed", "without_cost")} | {
     # An upstream can report any count, and SQLite's sum of integers fails where it overflows.
@@ -29,10 +38,10 @@ _SUMS = {name: TOTALS[name] for name in ("requests", "rejected", "failed", "with
     "cost": "coalesce(sum(cost), 0)",
     "with_cost": "count(cost)",
 }
-_SELECT_SUMS = ", ".join(f"{sql} AS {name}" for name, sql in _SUMS.items())
 _IN_PERIOD = "started_at >= :since AND started_at < :until"
-_NAMES = ", ".join(f'{GROUPS[by]} AS "{by}"' for by in _RANKED_BY)
-_GROUPS = f"SELECT {_NAMES}, {_SELECT_SUMS} FROM request WHERE {_IN_PERIOD} AND {{}} GROUP BY 1, 2, 3, 4"
+_GROUPS = f"""
+    SELECT {columns_of(_RANKED_BY)}, {selection_of(_SUMS)} FROM request WHERE {_IN_PERIOD} AND {{}} GROUP BY 1, 2, 3, 4
+"""
 _PERCENTILES = f"""
     SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY first_token_ms) AS p50,
         percentile_disc(0.95) WITHIN GROUP (ORDER BY first_token_ms) AS p95
@@ -59,10 +68,12 @@ def overview(db: Connection, seconds: int, step: int, exact: bool = False, scope
     sample = None
     where, values = scope.condition()
     with db.snapshot():
+        kept, gaps = _kept_by_day(db, Filters(**period, scope=scope), has_daily_buckets=step == _DAY)
         for bucket in buckets:
-            _count(db.objects(_GROUPS.format(where), **bucket, **values), bucket, sums_by_name)
-        deleted = deleted_through(db)
-        total = period | _added(buckets)
+            groups = db.objects(_GROUPS.format(where), **bucket, **values)
+            bucket |= _count(groups + kept[bucket["since"][:10]], sums_by_name)
+        moved = _count(_moves_between_upstreams(db, where, period | values), sums_by_name)
+        total = period | _added([*buckets, moved])
         if db.engine == "postgres":
             for stretch in (*buckets, total):
                 stretch |= db.objects(_PERCENTILES.format(where), **stretch, **values)[0]
@@ -73,7 +84,32 @@ def overview(db: Connection, seconds: int, step: int, exact: bool = False, scope
     rankings = {by: _ranking(sums) for by, sums in sums_by_name.items()}
     if not any(row["name"] for row in rankings["team"]):
         del rankings["team"]
-    return Overview(buckets, total, rankings, len(sample) if sample else None, deleted if deleted >= edges[0] else None)
+    whole_from = max((gap for gap in gaps if gap >= edges[0]), default=None)
+    return Overview(buckets, total, rankings, len(sample) if sample else None, whole_from)
+
+
+def _kept_by_day(db: Connection, filters: Filters, has_daily_buckets: bool) -> tuple[dict[str, list[Json]], list[str]]:
+    """The groups that retention kept, and the times up to which it has left gaps."""
+    kept, gaps = defaultdict(list), list(gaps_before_totals_were_kept(db))
+    for row, last, is_within in kept_totals(db, filters):
+        if is_within and has_daily_buckets and filters.scope.owner is None:
+            kept[row["day"]].append(_as_group(row))
+        else:
+            gaps.append(last)
+    return kept, gaps
+
+
+def _moves_between_upstreams(db: Connection, where: str, values: Json) -> list[Json]:
+    """Groups that take a shared cost from the request's last upstream, and give it to those that bill it."""
+    taken = [
+        group | dict.fromkeys(_SUMS, 0) | {"cost": -group["cost"], "with_cost": -group["with_cost"]}
+        for group in db.objects(_GROUPS.format(f"{where} AND {IS_SHARED}"), **values)
+    ]
+    return [*taken, *map(_as_group, shares(db, _RANKED_BY, f"{_IN_PERIOD} AND {where}", values))]
+
+
+def _as_group(totals: Json) -> Json:
+    return totals | {"cost": totals["cost"] or 0, "with_cost": int(totals["cost"] is not None)}
 
 
 def _sample(db: Connection, period: Json) -> list[int]:
@@ -108,15 +144,15 @@ def _percentiles(ordered: list[float]) -> Json:
     return {f"p{rank}": ordered[math.ceil(len(ordered) * rank / 100) - 1] if ordered else None for rank in (50, 95)}
 
 
-def _count(groups: list[Json], bucket: Json, sums_by_name: dict[str, dict[str | None, Json]]) -> None:
-    """Add one bucket's groups to it, and to each ranking."""
-    bucket |= _added(groups)
+def _count(groups: list[Json], sums_by_name: dict[str, dict[str | None, Json]]) -> Json:
+    """Add the groups to each ranking, and return their sums."""
     for by, sums in sums_by_name.items():
         members = defaultdict(list)
         for group in groups:
             members[group[by]].append(group)
         for name, own in members.items():
             sums[name] = _added([sums[name], *own] if name in sums else own)
+    return _added(groups)
 
 
 def _ranking(sums: dict[str | None, Json]) -> list[Json]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.audit.reading.filters import GROUPS, Filters, matching
-from gateway.audit.reading.usage import SELECT_TOTALS
+from gateway.audit.reading.filters import Filters, matching
+from gateway.audit.reading.usage import NO_TOTALS, TOTALS, columns_of, numbers_to, selection_of
 from gateway.core.counts import Counts
 from gateway.core.jsonio import Json
 from gateway.db.connection import Connection, batches
@@ -37,21 +37,23 @@ class Billed(NamedTuple):
 def repriced(
     db: Connection, filters: Filters, by: Sequence[str], price: Callable[[Billed], float | None]
 ) -> Iterator[Json]:
-    """A row of totals for each request."""
-    columns = ", ".join(f'{GROUPS[name]} AS "{name}"' for name in by)
-    groups = ", ".join(str(number) for number in range(1, len(by) + 2))
-    query = f"SELECT seq, {columns}, {SELECT_TOTALS} FROM request WHERE seq IN :seqs GROUP BY {groups}"
+    """A row of totals for each request, and one with the cost of each of its attempts."""
+    totals, groups = selection_of(TOTALS), numbers_to(len(by) + 1)
+    query = f"SELECT seq, {columns_of(by)}, {totals} FROM request WHERE seq IN :seqs GROUP BY {groups}"
     for seqs in batches(matching(db, filters), _REQUESTS_AT_ONCE):
         attempts = defaultdict(list)
         for attempt in db.objects(_ATTEMPTS, seqs=seqs):
             attempts[attempt["seq"]].append(attempt)
         for row in db.objects(query, seqs=seqs):
-            costs = [(price(billed), is_private) for billed, is_private in _billed(row, attempts[row["seq"]])]
-            if known := [cost for cost, _ in costs if cost is not None]:
-                row |= {"cost": sum(known), "without_cost": 0}
-            elif costs:
-                row |= {"cost": None, "without_cost": int(not costs[-1][1])}
+            costs = [(each, price(each), is_private) for each, is_private in _billed(row, attempts[row["seq"]])]
+            if costs:
+                _, last_cost, is_private = costs[-1]
+                row |= {"cost": None, "without_cost": int(last_cost is None and not is_private)}
             yield row
+            for billed, cost, _ in costs:
+                if cost is not None:
+                    names = {"upstream": billed.upstream, "upstream_model": billed.upstream_model}
+                    yield row | NO_TOTALS | names | {"cost": cost}
 
 
 def _billed(request: Json, attempts: list[Json]) -> Iterator[tuple[Billed, bool]]:

@@ -1,6 +1,6 @@
 """Totals of requests, tokens and cost, with those that retention kept of the requests that it deleted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -26,7 +26,19 @@ TOTALS = {
     "cost": "sum(cost)",
     "without_cost": f"count(*) FILTER (WHERE {_UNPRICED})",
 }
-SELECT_TOTALS = ", ".join(f"{sql} AS {name}" for name, sql in TOTALS.items())
+NO_TOTALS = dict.fromkeys(TOTALS, 0) | {"cost": None}
+# Its cost may be that of several upstreams, so it is taken from its attempts. The first release priced none of those.
+IS_SHARED = """cost IS NOT NULL AND seq IN (
+    SELECT request FROM attempt JOIN attempt AS later USING (request)
+    WHERE later.number = 2 AND attempt.cost IS NOT NULL
+)"""
+_SHARES = """
+    SELECT {names}, sum(cost) AS cost,
+        count(*) FILTER (WHERE cost IS NULL AND outcome = 'ok' AND prompt_tokens IS NOT NULL AND NOT private)
+            AS without_cost
+    FROM (SELECT seq, {columns} FROM request WHERE {where}) AS shared JOIN attempt ON request = seq GROUP BY {numbers}
+"""
+_OF_ATTEMPT = ("upstream", "upstream_model")
 # Retention keeps TOTALS for each combination of these, in events of this kind. There the seal covers them.
 KEPT_BY = ("day", "key", "team", "model", "upstream", "upstream_model")
 KEPT_TOTALS = "totals"
@@ -36,6 +48,8 @@ _EARLIER_PRUNINGS = f"""
     SELECT at, detail FROM event WHERE kind = 'prune'
     AND NOT EXISTS (SELECT 1 FROM event AS kept WHERE kept.kind = '{KEPT_TOTALS}' AND kept.at <= event.at)
 """
+
+Source = Callable[[Connection, Filters, Sequence[str]], Iterable[Json]]
 
 
 class Report(NamedTuple):
@@ -70,42 +84,68 @@ class Sums:
         return sorted(map(with_rounded_cost, rows), key=order)
 
 
-def report(db: Connection, filters: Filters, by: Sequence[str], rows: Iterable[Json] | None = None) -> Report:
-    """`rows` take the place of the log's own figures for the requests that it still has."""
+def report(db: Connection, filters: Filters, by: Sequence[str], source: Source | None = None) -> Report:
+    """`source` takes the place of the log's own figures for the requests that it still has."""
     sums, deleted_requests = Sums(by), 0
     with db.snapshot():
-        sums.add(grouped(db, by, *condition(db, filters)) if rows is None else rows)
-        gaps = list(_gaps_before_totals_were_kept(db))
+        # An upstream also bills for requests that another went on to answer.
+        wider, finer = filters._replace(upstream=None), (*by, "upstream") if filters.upstream else by
+        rows = (source or _as_logged)(db, wider, tuple(dict.fromkeys(finer)))
+        sums.add(row for row in rows if not filters.upstream or row["upstream"] == filters.upstream)
+        gaps = list(gaps_before_totals_were_kept(db))
         can_use_kept = _can_use_kept(filters, by)
-        # An event is younger than its requests.
-        query = f"SELECT detail FROM event WHERE kind = '{KEPT_TOTALS}' {'AND at >= :since' if filters.since else ''}"
-        for (detail,) in db.rows(query, since=filters.since):
-            kept = loads(detail)
-            for row in (dict(zip(kept["columns"], values, strict=True)) for values in kept["rows"]):
-                first, last = row["day"] + _MIDNIGHT, min(kept["through"], row["day"] + " 23:59:59.999999")
-                since, until = filters.since or first, filters.until or "9999"
-                if last < since or until <= first or not _has_names(row, filters):
-                    continue
-                if can_use_kept and since <= first and last < until:
-                    sums.add([row | {"month": row["day"][:7]}])
-                    deleted_requests += row["requests"]
-                else:
-                    gaps.append(last)
+        for row, last, is_within in kept_totals(db, filters):
+            if can_use_kept and is_within:
+                sums.add([row | {"month": row["day"][:7]}])
+                deleted_requests += row["requests"]
+            else:
+                gaps.append(last)
     return Report(
         sums.rows(), max((gap for gap in gaps if gap >= (filters.since or "")), default=None), deleted_requests
     )
 
 
-def deleted_through(db: Connection) -> str:
-    """The latest time from which retention has deleted a request. Empty if it never has."""
-    latest = db.rows(f"SELECT detail FROM event WHERE kind = '{KEPT_TOTALS}' ORDER BY at DESC LIMIT 1")
-    return max((*(loads(detail)["through"] for (detail,) in latest), *_gaps_before_totals_were_kept(db)), default="")
+def kept_totals(db: Connection, filters: Filters) -> Iterator[tuple[Json, str, bool]]:
+    """Each row that may hold such requests, the latest that one began, and whether all are within the period."""
+    # An event is younger than its requests.
+    query = f"SELECT detail FROM event WHERE kind = '{KEPT_TOTALS}' {'AND at >= :since' if filters.since else ''}"
+    for (detail,) in db.rows(query, since=filters.since):
+        kept = loads(detail)
+        for row in (dict(zip(kept["columns"], values, strict=True)) for values in kept["rows"]):
+            first, last = row["day"] + _MIDNIGHT, min(kept["through"], row["day"] + " 23:59:59.999999")
+            since, until = filters.since or first, filters.until or "9999"
+            if since <= last and first < until and _has_names(row, filters):
+                yield row, last, since <= first and last < until
 
 
 def grouped(db: Connection, by: Sequence[str], where: str, values: Json) -> list[Json]:
-    columns = ", ".join(f'{GROUPS[name]} AS "{name}"' for name in by)
-    numbers = ", ".join(str(number) for number in range(1, len(by) + 1))
-    return db.objects(f"SELECT {columns}, {SELECT_TOTALS} FROM request WHERE {where} GROUP BY {numbers}", **values)
+    """A request counts for its last upstream, and each attempt's cost for its own. A group can have several rows."""
+    totals = TOTALS | {"cost": f"sum(cost) FILTER (WHERE NOT ({IS_SHARED}))"}
+    query = f"SELECT {columns_of(by)}, {selection_of(totals)} FROM request WHERE {where} GROUP BY {numbers_to(len(by))}"
+    return db.objects(query, **values) + shares(db, by, where, values)
+
+
+def shares(db: Connection, by: Sequence[str], where: str, values: Json) -> list[Json]:
+    """What the attempts cost of the requests for which IS_SHARED holds."""
+    query = _SHARES.format(
+        names=", ".join(f'{"attempt" if name in _OF_ATTEMPT else "shared"}."{name}"' for name in by),
+        columns=columns_of(by),
+        where=f"{where} AND {IS_SHARED}",
+        numbers=numbers_to(len(by)),
+    )
+    return [NO_TOTALS | row for row in db.objects(query, **values) if row["cost"] is not None or row["without_cost"]]
+
+
+def columns_of(by: Sequence[str]) -> str:
+    return ", ".join(f'{GROUPS[name]} AS "{name}"' for name in by)
+
+
+def selection_of(totals: dict[str, str]) -> str:
+    return ", ".join(f"{sql} AS {name}" for name, sql in totals.items())
+
+
+def numbers_to(last: int) -> str:
+    return ", ".join(map(str, range(1, last + 1)))
 
 
 def with_rounded_cost(totals: Json) -> Json:
@@ -113,18 +153,24 @@ def with_rounded_cost(totals: Json) -> Json:
     return totals | {"cost": totals["cost"] and round(totals["cost"], 12)}
 
 
+def _as_logged(db: Connection, filters: Filters, by: Sequence[str]) -> list[Json]:
+    return grouped(db, by, *condition(db, filters))
+
+
 def _can_use_kept(filters: Filters, by: Sequence[str]) -> bool:
-    used = {name for name, value in filters._asdict().items() if value} - {"since", "until", "without"}
-    return {*by, *used, *filters.without} <= {*KEPT_BY, "month"}
+    used = {name for name, value in filters._asdict().items() if value} - {"since", "until", "without", "scope"}
+    return filters.scope.owner is None and {*by, *used, *filters.without} <= {*KEPT_BY, "month"}
 
 
 def _has_names(row: Json, filters: Filters) -> bool:
-    return all(getattr(filters, name) in (None, row[name]) for name in _NAME_FILTERS) and not any(
-        row.get(name) is not None for name in filters.without
+    return (
+        all(getattr(filters, name) in (None, row[name]) for name in _NAME_FILTERS)
+        and not any(row.get(name) is not None for name in filters.without)
+        and (filters.scope.has_team(row["team"]) or filters.scope.owner is not None)
     )
 
 
-def _gaps_before_totals_were_kept(db: Connection) -> Iterator[str]:
+def gaps_before_totals_were_kept(db: Connection) -> Iterator[str]:
     for at, detail in db.rows(_EARLIER_PRUNINGS):
         pruned = loads(detail)
         if pruned.get("requests"):

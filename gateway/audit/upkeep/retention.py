@@ -42,9 +42,9 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
             settings = {"keep_days": audit.keep_days, "keep_bodies_days": audit.keep_bodies_days}
             deleter.note_event("prune", counts | settings)
 
-    if audit.keep_days is not None:
+    if audit.keep_days is not None and (expired := db.numbers(_ENDED_BEFORE, cutoff=_cutoff(audit.keep_days))):
         kept = KeptTotals(db, node, seal_key)
-        for batch in deleter.batches_of_requests(db.numbers(_ENDED_BEFORE, cutoff=_cutoff(audit.keep_days))):
+        for batch in deleter.batches_of_requests(expired):
             with db.transaction():
                 kept.add(batch)
                 deleter.delete_content(batch, "deleted")
