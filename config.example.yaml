@@ -62,6 +62,7 @@ keys:
     requests_per_minute: 120
     budget: {day: 5, month: 50}
     user_header: X-OpenWebUI-User-Id
+    # cache: {seconds: 3600}  # answers an identical request from the log
 
 # A key with `team: research` is also held to that team's rules: see docs/guides/teams.md.
 # teams:

@@ -150,7 +150,7 @@ class Proxy:
         self.sent += result["requests"]
         if since is not None:
             self._check_rows(since, calls, result["requests"])
-        units = tokens if shape.is_paced else calls
+        units = tokens if shape.is_paced else max(calls, result["requests"])  # a cache makes fewer calls
         return Round(result["requests"], cpu * 1000 / units, result["p50_ms"], result["p99_ms"], self.memory_mb())
 
     def _run_wrk(self, shape, seconds):

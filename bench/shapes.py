@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 
-from bench.bodies import agent, chat, growing_chat
+from bench.bodies import agent, chat, growing_chat, prose
 from bench.upstream import MODES
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 GUARDS = {"guards": [{"name": "all", "detect": ["secrets", "email", "card", "iban"], "action": "record"}]}
 SEAL = {"audit": {"seal_key": "0123456789abcdef" * 4}}
+CACHE = {"keys": [{"name": "key-0", "key": "sk-bench-0", "cache": {"seconds": 3600}}]}
 
 
 @dataclass(frozen=True)
@@ -68,4 +69,9 @@ SHAPES |= {
     f"{name}-{feature}": replace(SHAPES[name], title=f"{SHAPES[name].title}, {wording}", settings=settings)
     for feature, wording, settings in (("guards", "with guards", GUARDS), ("seal", "sealed", SEAL))
     for name in ("small", "history")
+}
+REPEATED = chat() | {"messages": [{"role": "user", "content": prose("Always the same.", 1000)}]}
+SHAPES |= {
+    "cache-miss": replace(SHAPES["small"], title="1 KB prompt, a miss of the cache", settings=CACHE),
+    "cache-hit": Shape("1 KB prompt, a hit of the cache", "plain", 32, [REPEATED], settings=CACHE),
 }

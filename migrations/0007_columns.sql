@@ -4,6 +4,9 @@ ALTER TABLE request ADD COLUMN cost_source TEXT;
 ALTER TABLE request ADD COLUMN holds_erased INTEGER;  -- its stored response has a turn that was erased
 ALTER TABLE request ADD COLUMN request_masked INTEGER;
 ALTER TABLE request ADD COLUMN reply_masked INTEGER;
+ALTER TABLE request ADD COLUMN cached_from TEXT;
+ALTER TABLE reply ADD COLUMN cache_digest BLOB;  -- by which an identical request finds it
+CREATE INDEX reply_cache ON reply (cache_digest) WHERE cache_digest IS NOT NULL;
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
 
 -- The few requests that had several attempts, whose cost may be shared between upstreams.
@@ -39,7 +42,8 @@ SELECT
         FROM body WHERE body.request = seq
     ) AS request_json,
     (SELECT reply.json FROM reply WHERE reply.request = seq) AS response_json,
-    team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked
+    team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked,
+    cached_from
 FROM request;
 
 DROP VIEW attempts;

@@ -37,6 +37,7 @@ COLUMNS = (
     "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
     "team", "conversation_id", "waited_for", "content_missing", "cost_source", "request_masked", "reply_masked",
+    "cached_from",
 )  # fmt: skip
 
 
@@ -120,6 +121,7 @@ class Record(Struct, eq=False):
     stream: AtStart[bool] = False
     request_masked: AtStart[bool] = False  # the log's request is not all that was sent, so it cannot stand in for it
     reply_masked: AtEnd[bool] = False  # likewise
+    cached_from: AtStart[str | None] = None  # the id of the request whose answer it got
     status: AtEnd[int | None] = None
     outcome: AtEnd[Outcome] = "running"
     error: AtEnd[str | None] = None
@@ -143,6 +145,7 @@ class Record(Struct, eq=False):
     # Content, let go of once it is written.
     body: Body | None = None
     reply_json: bytes | None = None
+    cache_digest: bytes | None = None  # by which an identical request finds the reply
     content_missing: ContentMissing = "refused"  # in case there is no body
     # The committer's notes: the row's number once it exists, and how far the record has got.
     seq: int | None = None

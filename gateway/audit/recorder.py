@@ -177,6 +177,15 @@ class Recorder:
         self.record.reply_masked = kept is not logged_reply and kept != logged_reply
         self.record.reply_json = dumps(kept)
 
+    def offer_to_cache(self, digest: bytes) -> None:
+        """After `note_reply`, for a whole answer. The digest is stored with the reply, and goes when that does."""
+        if not self.record.reply_masked:
+            self.record.cache_digest = digest
+
+    def note_cache_hit(self, original_id: str) -> None:
+        """Before the record is first saved. It has no tokens, since no model read or wrote any."""
+        self.record.cached_from, self.record.cost = original_id, 0.0
+
     def note_usage(self, usage: Usage) -> None:
         record = self.record
         record.prompt_tokens, record.completion_tokens = usage.prompt, usage.completion

@@ -119,6 +119,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
         f"{money(request['cost'])} ({request['cost_source']})" if request["cost_source"] else money(request["cost"]),
     )
     yield "time", _joined(request, **_TIMES)
+    yield "cached", _joined(request, cached_from="from {}")
     yield "waited", _joined(request, waited_for="in the queue of {}")
     yield "masked", masked_parts(request)
     yield "error", request["error"]

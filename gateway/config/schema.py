@@ -91,6 +91,10 @@ class Quota(Section, frozen=True, kw_only=True):
     budget: Budget | None = None
 
 
+class Caching(Section, frozen=True):
+    seconds: Annotated[float, Meta(ge=0, le=1e9)]
+
+
 class Rules(Quota, frozen=True, kw_only=True):
     """What a key and a team can both have. A request must satisfy its key's and its team's."""
 
@@ -105,6 +109,7 @@ class Rules(Quota, frozen=True, kw_only=True):
     per_user: Quota | None = None
     user_header: Text | None = None
     bodies: bool | None = None
+    cache: Caching | None = None
 
 
 class Team(Rules, frozen=True, kw_only=True):

@@ -55,6 +55,7 @@ class Call:
     # The pipeline fills in the rest.
     priority: Priority = Priority.NORMAL
     side: str | None = None  # the other model to which a split sends it first
+    digest: bytes | None = None  # for the cache: what identical requests have in common
     kept_private_by: str | None = None  # the guard for which it may go only to private upstreams
     original: Original | None = None
     encoded_messages: EncodedMessages | None = None

@@ -15,7 +15,7 @@ from gateway.keys.principal import ANONYMOUS, PersonalKey, Principal
 UNAUTHENTICATED_ROWS_PER_MINUTE = 60
 _MAX_PROXY_HOPS = 32
 _EXPOSED_HEADERS = (
-    "retry-after, x-should-retry, x-request-id, x-gateway-upstream, x-gateway-dropped-params,"
+    "retry-after, x-should-retry, x-request-id, x-gateway-upstream, x-gateway-dropped-params, x-gateway-cache,"
     " x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests,"
     " x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )

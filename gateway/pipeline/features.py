@@ -46,6 +46,11 @@ FEATURES = {
     "guards": Entry(
         "gateway.pipeline.guarding:Guarding", lambda config: config.guards, rule="apply", masker="masker_for"
     ),
+    "cache": Entry(
+        "gateway.cache.answerer:Cache",
+        lambda config: config.managed_keys or any(each.cache for each in (*(config.keys or ()), *config.teams)),
+        answerer="answer",
+    ),
     "stored_responses": Entry("gateway.pipeline.stored_responses:StoredResponses"),
     "tracing": Entry("gateway.tracing:Tracing", lambda config: any(name.startswith("OTEL_") for name in os.environ)),
     "metrics": Entry("gateway.pipeline.metrics:Metrics", lambda config: True),

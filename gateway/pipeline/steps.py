@@ -82,8 +82,8 @@ async def _answer(request: Request, call: Call, plan: Plan) -> Answer:
     if call.stream:
         request.client.start_keepalives(gateway.config.timeouts.keepalive)
     for answerer in gateway.features.answerers:
-        await request.meter.take_deferred()  # those limits would otherwise be applied only with an attempt's budget
         if answer := await answerer(request, call):
+            await request.meter.take_deferred()  # those limits would otherwise be applied with an attempt's budget
             return answer
     if call.operation.can_estimate_reply:
         return await _relay_or_estimate(request, call, plan)
@@ -111,7 +111,11 @@ async def _deliver(request: Request, call: Call, answer: Answer) -> None:
     last_bytes = _encode_ending(request, answer) if is_stream else _encode_body(request, call, answer)
     # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
     request.recorder.finish(200)
-    await request.recorder.commit_end()
+    if request.record.cached_from:
+        await request.recorder.commit()  # the row's first, and so one that has to succeed
+        client.reply_headers["x-gateway-cache"] = "hit"
+    else:
+        await request.recorder.commit_end()
     await (client.end_stream(last_bytes) if is_stream else client.send_whole(last_bytes))
 
 

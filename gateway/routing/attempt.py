@@ -122,6 +122,8 @@ class Attempt:
         self._assignment.note_answer(is_whole=True)
         self._charge(own.reply)
         self._note_reply(answer.reply)
+        if (digest := self._exchange.call.digest) and not self._splice:
+            self._recorder.offer_to_cache(self._assignment.candidate.digest_with(digest))
         self._end("ok")
 
     def _fail(self, error: UpstreamError) -> Failure:

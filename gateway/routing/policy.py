@@ -5,6 +5,7 @@ The relay, `gateway route`, `check --against-log` and the list of models all dec
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from gateway.upstreams.providers.table import reports_costs
 
 # All of a key or team that a plan rests on.
 ROUTING_RULES = attrgetter("allow", "deny", "upstreams", "private_only", "priority")
+_SHAPES_ANSWERS = attrgetter("name", "type", "url", "api", "headers", "drop_params", "capabilities")
 _TOO_LOW = "not `private`, and a `low` request stays on its model's private upstreams"
 
 
@@ -35,6 +37,11 @@ class Candidate(NamedTuple):
     @property
     def target(self) -> Target:
         return Target(self.model, self.upstream.name)
+
+    def digest_with(self, request_digest: bytes) -> bytes:
+        """Of a request as it is answered here, so that no answer is cached past a change of what shaped it."""
+        shaping = self.model, self.settings, _SHAPES_ANSWERS(self.upstream)
+        return sha256(request_digest + ascii(shaping).encode()).digest()
 
 
 class Exclusion(NamedTuple):

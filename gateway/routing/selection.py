@@ -59,6 +59,14 @@ class Selection:
         if self._account:
             await self._account.look_up(self._recorder.owner)
 
+    async def would_allow(self, candidate: Candidate) -> bool:
+        """Whether every rule would let the request go there, for an answer that needs no attempt."""
+        await self.look_up_ids()
+        if candidate not in self._router.plan_for(self._call, self._key).candidates_for(candidate.model):
+            return False
+        member = Member(candidate, self._router.backends[candidate.upstream.name])
+        return self._suits(member) and bool(await self._spending.affordable([member]))
+
     def call_for(self, assignment: Assignment) -> Call:
         return self._fitted[assignment.candidate.target] if self._account else self._call
 

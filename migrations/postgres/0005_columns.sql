@@ -3,6 +3,9 @@
 ALTER TABLE request ADD COLUMN cost_source text;
 ALTER TABLE request ADD COLUMN holds_erased boolean;  -- its stored response has a turn that was erased
 ALTER TABLE request ADD COLUMN request_masked boolean, ADD COLUMN reply_masked boolean;
+ALTER TABLE request ADD COLUMN cached_from text;
+ALTER TABLE reply ADD COLUMN cache_digest bytea;  -- by which an identical request finds it
+CREATE INDEX reply_cache ON reply (cache_digest, request) WHERE cache_digest IS NOT NULL;
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
 
 -- The few requests that had several attempts, whose cost may be shared between upstreams.
@@ -21,7 +24,8 @@ SELECT
     ) AS response_text,
     (SELECT whole_request(body) FROM body WHERE body.request = seq) AS request_json,
     (SELECT reply.json::json FROM reply WHERE reply.request = seq) AS response_json,
-    team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked
+    team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked,
+    cached_from
 FROM request;
 
 CREATE OR REPLACE VIEW attempts AS
@@ -220,8 +224,9 @@ BEGIN
             error = excluded.error, changes = excluded.changes, resumed_at = excluded.resumed_at,
             prompt_tokens = excluded.prompt_tokens, cost = excluded.cost, billed = excluded.billed;
         IF has_body AND item ? 'reply' THEN
-            INSERT INTO reply VALUES (kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'))
-            ON CONFLICT DO NOTHING;
+            INSERT INTO reply VALUES (
+                kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'), (item ->> 'cache_digest')::bytea
+            ) ON CONFLICT DO NOTHING;
         END IF;
         IF item ? 'provider_ids' THEN
             INSERT INTO provider_id SELECT kept.seq, digest, upstream

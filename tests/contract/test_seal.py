@@ -286,7 +286,9 @@ async def test_erasure_is_sealed_and_deletes_the_salts(log):
     assert verified_head(log, KEY) == await log.head()
     salted = "SELECT request FROM request_proof WHERE sender_salt IS NOT NULL OR content_salt IS NOT NULL ORDER BY 1"
     assert log.query(salted) == [(2,), (3,)]
-    change(log, ["UPDATE request SET end_user = 'eve' WHERE seq = 1; INSERT INTO reply VALUES (4, '[]')"])
+    change(
+        log, ["UPDATE request SET end_user = 'eve' WHERE seq = 1; INSERT INTO reply (request, json) VALUES (4, '[]')"]
+    )
     assert len((await log.problems()).splitlines()) == 2
 
 

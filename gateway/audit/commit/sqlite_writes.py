@@ -68,7 +68,7 @@ _PUT_PROOF = """
 """
 _INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
 _INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
-_INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT) FROM body WHERE request = ?"
+_INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT), ? FROM body WHERE request = ?"
 _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
 # In the order in which they run.
@@ -277,7 +277,7 @@ class SqliteWrites:
         # An end is written again if the client fails to take the last bytes. These must not be.
         if has_ended and not record.is_settled:
             if record.reply_json and record.keeps_content:
-                rows[_INSERT_REPLY].append((record.reply_json, seq))
+                rows[_INSERT_REPLY].append((record.reply_json, record.cache_digest, seq))
             for digest, upstream in record.provider_ids:
                 rows[_INSERT_PROVIDER_ID].append((seq, digest, upstream))
             if record.cost and record.key_name:

@@ -47,6 +47,8 @@ class Erased(NamedTuple):
 def requests_of(db: Connection, subject: Subject, condition: str = "true") -> list[int]:
     name = subject.as_logged
     is_theirs = sent_by(db, name) if subject.kind == "user" else f"{_COLUMNS[subject.kind]} = :{subject.kind}"
+    if subject.kind == "request":
+        is_theirs = f"({is_theirs} OR cached_from = :request)"  # those are copies of it
     return db.numbers(f"SELECT seq FROM request WHERE {is_theirs} AND {condition}", **{subject.kind: name})
 
 

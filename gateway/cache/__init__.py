@@ -1,0 +1,1 @@
+"""Answers a request from the log, where an identical one was answered before."""
