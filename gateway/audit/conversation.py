@@ -1,9 +1,14 @@
 """What a committer needs to tell which conversation a request belongs to.
 
 A client may name the conversation in a header. Otherwise the request joins that of the earlier request which it
-continues: one of the same key and end user that sent the same last message, and either the same history before it or
-got the answer that is now quoted. The second test allows for clients that trim the history or rewrite the system text.
-A client that marks its last message for a prompt cache sent that earlier message with the mark, too.
+continues: one of the same key and end user that sent the same last message. The best evidence wins:
+
+1. It sent the same history, and got the answer that is now quoted.
+2. It got that answer. This allows for clients that trim the history or rewrite the system text.
+3. It sent the same history, which already had an answer. Many people open with the same words.
+
+Where several conversations have equal evidence, none is joined by it. A client that marks its last message for a prompt
+cache sent that earlier message with the mark, too.
 """
 
 from collections.abc import Mapping
@@ -26,8 +31,9 @@ class EarlierTurn(NamedTuple):
     """A request that the history suggests was made."""
 
     length: int  # it sent this many of the messages
-    quote: str  # what its reply's JSON holds; empty where nothing is known
+    quote: str  # what its reply's JSON holds, without spaces and escaped line breaks; empty where nothing is known
     marked_digest: str | None  # of its last message with a cache mark, in hexadecimal, if this request's has one
+    follows_answer: bool
 
 
 def named_conversation(headers: Mapping[str, str]) -> str | None:
@@ -46,9 +52,15 @@ def earlier_turns(messages: list[Any]) -> list[EarlierTurn]:
     """Likeliest first: the last two turns, and the first, which is all that is left where the middle was edited."""
     latest = _answers(messages, range(len(messages) - 1, 0, -1), count=2)
     first = _answers(messages, range(1, latest[-1]), count=1) if latest else []
+    positions = latest + first
     return [
-        EarlierTurn(position, _quote(messages[position]), _marked_digest(messages[position - 1], like=messages[-1]))
-        for position in latest + first
+        EarlierTurn(
+            position,
+            _quote(messages[position]),
+            _marked_digest(messages[position - 1], like=messages[-1]),
+            follows_answer=position != positions[-1],
+        )
+        for position in positions
     ]
 
 
@@ -82,9 +94,11 @@ def _marked_digest(message: Any, like: Any) -> str | None:
 
 
 def _quote(answer: dict[str, Any]) -> str:
-    match answer.get("tool_calls"):
-        case [{"id": str(said)}, *_]:
+    """A whole answer keeps its closing quotation mark, or `No` would be found in `Nobody knows`."""
+    match answer:
+        case {"tool_calls": [{"id": str(said)}, *_]} | {"function_call": {"name": str(said)}}:
             pass
         case _:
             said = text_of(answer)
-    return dumps(said[:_QUOTED_CHARACTERS].strip()).decode()[1:-1]
+    quote = dumps(said[:_QUOTED_CHARACTERS]).decode()[1:-1].replace("\\n", "").replace(" ", "")
+    return f'{quote}"' if quote and len(said) <= _QUOTED_CHARACTERS else quote

@@ -142,8 +142,8 @@ def paragraphs_of(message: Message) -> list[str]:
 
 def _paragraph(part: Part) -> str:
     match part.kind:
-        case "text":
-            return part.text
+        case "text" | "tool_text":
+            return part.readable
         case "reasoning" | "refusal":
             return f"[{part.kind}] {part.text}"
         case "resumption":
@@ -153,7 +153,7 @@ def _paragraph(part: Part) -> str:
         case "function_call":
             return f"[function call] {_call(part)}"
         case "tool_result":
-            return f"[{part.name or 'result'} of {part.call_id}]\n{part.text}"
+            return f"[{part.name or 'result'} of {part.call_id}]\n{part.readable}"
         case "data":
             return f"[{part.name}]\n{part.text}" if part.name else part.text
         case "attachment" if part.sha256:
@@ -199,9 +199,12 @@ def _print_heading(conversation: Conversation) -> None:
     sender = _joined(conversation, key_name="key {}", team="team {}", end_user="user {}")
     figures = _joined(conversation, prompt_tokens="{:,} tokens in", completion_tokens="{:,} out")
     totals = [counted(conversation["requests"], "turn"), f"{conversation['failed']:,} failed", figures]
+    totals += _cost(conversation)
+    if conversation["without_cost"]:
+        totals.append(f"no cost is known for {counted(conversation['without_cost'], 'turn')}")
     period = f"{conversation['started_at'][:19]} to {conversation['last_at'][:19]} UTC"
     emit(styled(f"conversation {one_line(conversation['id'])}", bold=True) + "\n")
-    for line in filter(None, (sender, period, ", ".join(totals + _cost(conversation)))):
+    for line in filter(None, (sender, period, ", ".join(totals))):
         emit(f"  {one_line(line)}\n")
 
 

@@ -4,7 +4,8 @@ from collections.abc import Container
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gateway.audit.search.folding import spans
+from gateway.audit.search.folding import fold, spans
+from gateway.audit.search.texts import spellings
 from gateway.core.jsonio import Json, as_text
 from gateway.transcripts.messages import Message, Part
 
@@ -16,7 +17,7 @@ _MAX_MARKS = 200  # in one part
 _SEARCHED_CHARACTERS = 2**20  # folding holds the interpreter's lock
 _LEAD_CHARACTERS = 200  # before a match that is far into a text
 _LABELS = {"reasoning": "Reasoning", "refusal": "Refusal"}
-_STYLES = {"tool_call": "call", "function_call": "call", "tool_result": "result"}
+_STYLES = {"tool_call": "call", "function_call": "call", "tool_result": "result", "tool_text": "text"}
 
 
 class Excerpt(NamedTuple):
@@ -64,6 +65,18 @@ def marked(text: str, wanted: str) -> list[tuple[str, bool]]:
     return [*pieces, (text[done:], False)]
 
 
+def says(message: Message, wanted: str) -> bool:
+    return any(_spelling_with(part, wanted) for part in message.parts[:_MAX_PARTS])
+
+
+def _spelling_with(part: Part, wanted: str) -> str | None:
+    """A search also reads through the escapes of JSON that is cut short, and finds its punctuation."""
+    if not (needle := fold(wanted)):
+        return None
+    texts = (part.readable, *spellings(part.text))
+    return next((text for text in texts if needle in fold(text[:_SEARCHED_CHARACTERS])), None)
+
+
 def _window(text: str, room: int, wanted: str) -> tuple[int, int]:
     if len(text) > room:
         start, end = next(spans(text[:_SEARCHED_CHARACTERS], wanted), (0, 0))
@@ -74,7 +87,7 @@ def _window(text: str, room: int, wanted: str) -> tuple[int, int]:
 
 
 def _excerpt(part: Part, room: int, wanted: str) -> Excerpt:
-    text = part.readable
+    text = _spelling_with(part, wanted) or part.readable
     if part.size is not None and not part.sha256:
         text = f"{part.media_type}, " if part.media_type else ""
         text += f"{part.size:,} bytes as sent"

@@ -43,6 +43,13 @@ def money(cost: float | None) -> str:
     return f"{cost:,.{decimals}f}"
 
 
+def total_cost(totals: Json) -> str:
+    """Of a sum of requests, some of which may have had no known cost."""
+    if not totals["without_cost"]:
+        return money(totals["cost"])
+    return f"≥ {money(totals['cost'])}" if totals["cost"] else "unknown"
+
+
 def duration(milliseconds: float | None) -> str:
     if milliseconds is None:
         return NOTHING
@@ -85,7 +92,7 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {"whole": whole, "compact": compact, "money": money, "duration": duration}
-_templates.globals |= {"NOTHING": NOTHING, "UNTRANSLATED": UNTRANSLATED}
+_templates.globals |= {"NOTHING": NOTHING, "UNTRANSLATED": UNTRANSLATED, "total_cost": total_cost}
 _templates.globals |= {
     function.__name__: function
     for function in (url, requests_url, message_url, match_url, marked, what_was_found, where_found, why_no_content)

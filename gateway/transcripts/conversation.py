@@ -17,6 +17,7 @@ Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "comp
 
 _BASES_TRIED = 50
 _FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
+_SUMMARY_ENDING = 60  # characters, by which a summary is known again
 _CALLS = ("tool_call", "function_call")
 _NOT_TEXT = (*_CALLS, "reasoning", "attachment", "data")
 _INSTRUCTIONS = ("system", "developer")
@@ -46,6 +47,7 @@ class Turn(NamedTuple):
     reply: list[Message]  # one for each choice
     attempts: list[Json]
     findings: list[Json]
+    is_compared: bool  # with the turn just before it, at least
 
     @property
     def failed_attempts(self) -> list[Json]:
@@ -61,8 +63,8 @@ class Turn(NamedTuple):
                 return f"Turn {self.base} was sent again."
             case "regenerated":
                 return f"Another reply to turn {self.base} was asked for."
-            case "separate":
-                return "A side request or a fresh start: it does not go on from the turns above."
+            case "separate" if self.is_compared:
+                return "It does not repeat the history of the turns just before it."
         if self.edit is None:
             return None
         kept, removed, inserted = self.edit
@@ -91,19 +93,14 @@ def read_turns(turns: Turns) -> list[Turn]:
     earlier, listed = every[: len(turns.earlier)], every[len(turns.earlier) :]
 
     candidates = list(filter(_is_chat, earlier))
-    bases: dict[int, _ParsedTurn] = {}
-    for turn in filter(_is_chat, listed):
-        if base := _base(turn, candidates[-_BASES_TRIED:]):
-            bases[turn.number] = base
-        candidates.append(turn)
-    last_built_on = {base.number: number for number, base in bases.items()}
-
+    without_content = {turn.number for turn in every if turn.stored.history is None}
     read = []
     for turn in listed:
-        base = bases.get(turn.number)
-        if base and not _shares_messages(turn, base) and last_built_on[base.number] > turn.number:
-            base = None  # the base's history lives on, so this is no summary of it
-        read.append(_turn(turn, base))
+        is_compared = _is_chat(turn) and bool(candidates)
+        base = _base(turn, candidates[-_BASES_TRIED:]) if is_compared else None
+        read.append(_turn(turn, base, is_compared and turn.number - 1 not in without_content))
+        if _is_chat(turn):
+            candidates.append(turn)
     return read
 
 
@@ -130,10 +127,13 @@ class _Reader:
         return self._parsed_message(read_message(stored), _attached(stored))
 
     def _parsed_message(self, message: Message, attached: int = 0) -> _ParsedMessage:
-        text = "".join(part.text for part in message.parts if part.kind not in _NOT_TEXT).strip()
         calls = tuple(_call(part) for part in message.parts if part.kind in _CALLS)
-        content_id = (message.role, message.result_of, text, calls, attached)
+        content_id = (message.role, message.result_of, _text(message), calls, attached)
         return _ParsedMessage(message, self._content_ids.setdefault(content_id, len(self._content_ids)))
+
+
+def _text(message: Message) -> str:
+    return "".join(part.text for part in message.parts if part.kind not in _NOT_TEXT).strip()
 
 
 def _call(part: Part) -> tuple[str, str | bytes]:
@@ -158,13 +158,12 @@ def _is_chat(turn: _ParsedTurn) -> bool:
 def _base(turn: _ParsedTurn, candidates: list[_ParsedTurn]) -> _ParsedTurn | None:
     """Of those that share the most with it, the latest."""
     history = {parsed.content_id for parsed in turn.history}
-    if candidates and candidates[-1].choices and candidates[-1].content_ids <= history:
+    if candidates[-1].choices and candidates[-1].content_ids <= history:
         return candidates[-1]
-    base = max(reversed(candidates), key=lambda earlier: len(earlier.content_ids & history), default=None)
-    if base is None or base.content_ids.isdisjoint(history):
-        return None
-    # With only its instructions left, a history was either replaced by a summary or never was this one.
-    return base if _shares_messages(turn, base) or _is_much_shorter(turn, base) else None
+    if _takes_up_summary(turn, candidates[-1]):
+        return candidates[-1]
+    base = max(reversed(candidates), key=lambda earlier: len(earlier.content_ids & history))
+    return base if _shares_messages(turn, base) else None
 
 
 def _shares_messages(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
@@ -173,11 +172,22 @@ def _shares_messages(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
     )
 
 
-def _is_much_shorter(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
-    return len(base.history) + bool(base.choices) - len(turn.history) >= _FEWEST_COMPACTED
+def _takes_up_summary(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
+    """Whether the base asked for a summary, which now stands in a much shorter history.
+
+    A request for a title or for follow-up questions quotes a reply too, but with its question.
+    """
+    if not base.choices or len(base.history) + 1 - len(turn.history) < _FEWEST_COMPACTED:
+        return False
+    question = _text(base.history[-1].message)
+    ending = _text(base.choices[0].message).removesuffix("</summary>").strip()[-_SUMMARY_ENDING:]
+    if not ending or "summar" not in question.lower():
+        return False
+    new = (parsed.message for parsed in turn.history if parsed.content_id not in base.content_ids)
+    return any(ending in text and question not in text for text in map(_text, new))
 
 
-def _turn(turn: _ParsedTurn, base: _ParsedTurn | None) -> Turn:
+def _turn(turn: _ParsedTurn, base: _ParsedTurn | None, is_compared: bool) -> Turn:
     stored = turn.stored
     kind: Kind
     if base:
@@ -187,7 +197,8 @@ def _turn(turn: _ParsedTurn, base: _ParsedTurn | None) -> Turn:
         edit, new = None, range(len(turn.history))
     reply = [with_resumptions(choice.message, stored.attempts) for choice in turn.choices]
     messages, base_number = _placed(turn.history, new), base.number if base else None
-    return Turn(turn.number, stored.request, kind, base_number, edit, messages, reply, stored.attempts, stored.findings)
+    attempts, findings = stored.attempts, stored.findings
+    return Turn(turn.number, stored.request, kind, base_number, edit, messages, reply, attempts, findings, is_compared)
 
 
 def _difference(turn: _ParsedTurn, base: _ParsedTurn) -> tuple[Kind, Edit | None, range]:
@@ -208,8 +219,11 @@ def _difference(turn: _ParsedTurn, base: _ParsedTurn) -> tuple[Kind, Edit | None
     inserted = [position for position in range(same, end) if position not in kept]
     removed = sorted(set(range(same, len(old))) - set(kept.values()))
     edit = Edit(same + len(kept), _placed(old, removed), _placed(history, inserted))
-    has_lost_start = bool(kept) or not _shares_messages(turn, base)
-    is_compacted = has_lost_start and len(removed) - len(inserted) >= _FEWEST_COMPACTED
+    # A history that was only trimmed, or wound back, has nothing that stands in for what it lost.
+    has_stand_in = any(message.role not in _INSTRUCTIONS for _, message in edit.inserted)
+    last_kept = max(kept.values(), default=0)
+    shortened_by = sum(position < last_kept for position in removed) - len(inserted)
+    is_compacted = (has_stand_in and shortened_by >= _FEWEST_COMPACTED) or _takes_up_summary(turn, base)
     return "compacted" if is_compacted else "edited", edit, range(end, len(history))
 
 

@@ -35,8 +35,10 @@ _SHORT = 100
 
 class Part(NamedTuple):
     kind: Literal[
-        "text", "reasoning", "refusal", "tool_call", "function_call", "tool_result", "attachment", "data", "resumption"
-    ]
+        "text", "reasoning", "refusal", "tool_call", "function_call", "attachment", "data", "resumption",
+        "tool_result",  # a block within a message
+        "tool_text",  # the text of a tool's own message
+    ]  # fmt: skip
     text: str  # for a call, its arguments; for an attachment, its address, unless it was sent inline
     name: str = ""  # of the function, of the type of an attachment or of data, or of the upstream that resumed
     call_id: str = ""
@@ -47,10 +49,12 @@ class Part(NamedTuple):
 
     @property
     def readable(self) -> str:
-        """The text, with a call's arguments unescaped, and what is known of audio or an image that is not kept."""
+        """The text, with a tool's JSON unescaped, and what is known of audio or an image that is not kept."""
         if self.sha256:
             facts = filter(None, (self.text, self.media_type, f"{self.size:,} bytes"))
             return f"{', '.join(facts)}\nSHA-256 {self.sha256}"
+        if self.kind in ("tool_result", "tool_text"):
+            return indented(self.text, unescapes=True) if _escaped_json(self.text) else self.text
         return readable_arguments(self.text) if self.kind in ("tool_call", "function_call") else self.text
 
 
@@ -65,7 +69,10 @@ def read_message(stored: Any) -> Message:
     if not isinstance(stored, dict):
         return Message("unreadable", [Part("text", as_text(stored))])
     role = _label(stored.get("role")) or "no role"
-    return Message(role, _parts(stored), _label(stored.get("name")), _label(stored.get("tool_call_id")))
+    parts = _parts(stored)
+    if role in ("tool", "function"):
+        parts = [part._replace(kind="tool_text") if part.kind == "text" else part for part in parts]
+    return Message(role, parts, _label(stored.get("name")), _label(stored.get("tool_call_id")))
 
 
 def read_choices(reply: Any) -> list[Message] | None:
@@ -219,25 +226,34 @@ def readable_arguments(arguments: str) -> str:
     return indented(parsed) if parsed and isinstance(parsed, dict) else arguments
 
 
-def indented(value: Any, opaque: Container[str] = ()) -> str:
-    """JSON as indented lines, its strings unescaped. Of a long string under a name in `opaque`, only its length."""
-    return "\n".join(_lines(value, opaque, depth=0))
+def indented(value: Any, opaque: Container[str] = (), unescapes: bool = False) -> str:
+    """JSON as indented lines, its strings unescaped. Of a long string under a name in `opaque`, only its length.
+
+    With `unescapes`, so is a string that is itself JSON with escapes, as a tool's result often is.
+    """
+    return "\n".join(_lines(value, opaque, 0, unescapes))
 
 
-def _lines(value: Any, opaque: Container[str], depth: int) -> Iterator[str]:
-    if isinstance(value, str):
+def _escaped_json(text: str) -> Any:
+    return loads_or_none(text) if "\\" in text else None
+
+
+def _lines(value: Any, opaque: Container[str], depth: int, unescapes: bool) -> Iterator[str]:
+    if unescapes and isinstance(value, str) and depth < _MAX_DEPTH and (inner := _escaped_json(value)):
+        yield from _lines(inner, opaque, depth + 1, unescapes)
+    elif isinstance(value, str):
         yield from (value or '""').split("\n")
     elif _fits_a_line(value) or depth == _MAX_DEPTH:
         yield dumps(value).decode()
     elif isinstance(value, list):
         for item in value:
-            first, *rest = _lines(item, opaque, depth + 1)
+            first, *rest = _lines(item, opaque, depth + 1, unescapes)
             yield f"- {first}"
             yield from (_INDENT + line for line in rest)
     else:
         for name, item in value.items():
             is_opaque = name in opaque and isinstance(item, str) and len(item) > _SHORT
-            lines = [f"({len(item):,} characters)"] if is_opaque else list(_lines(item, opaque, depth + 1))
+            lines = [f"({len(item):,} characters)"] if is_opaque else list(_lines(item, opaque, depth + 1, unescapes))
             if len(lines) == 1 and (isinstance(item, str) or _fits_a_line(item)):
                 yield f"{name}: {lines[0]}"
             else:

@@ -308,6 +308,7 @@ DECLARE
     turn jsonb;
     history bigint[];
     continued text;
+    equally_likely integer;
 BEGIN
     IF named IS NOT NULL THEN
         SELECT (key_name, end_user) IS NOT DISTINCT FROM (sent.key_name, sent.end_user) INTO is_own FROM request
@@ -319,11 +320,13 @@ BEGIN
     END IF;
     FOR turn IN SELECT jsonb_array_elements(item -> 'earlier_turns') LOOP
         history := message_ids[:(turn -> 0)::integer];
-        SELECT conversation_id INTO continued FROM (
+        SELECT min(conversation_id), count(DISTINCT conversation_id) INTO continued, equally_likely FROM (
             SELECT
-                seq, conversation_id, pieces[first_message:last_message] = history AS has_same_history,
-                (SELECT turn ->> 1 <> '' AND strpos(json, turn ->> 1) > 0 FROM reply WHERE reply.request = seq)
-                    IS TRUE AS is_quoted
+                conversation_id, pieces[first_message:last_message] = history AS has_same_history,
+                (
+                    SELECT turn ->> 1 <> '' AND strpos(replace(replace(json, E'\\n', ''), ' ', ''), turn ->> 1) > 0
+                    FROM reply WHERE reply.request = seq
+                ) IS TRUE AS is_quoted
             FROM request JOIN body ON body.request = seq
             WHERE last_piece = coalesce(
                     (SELECT id FROM piece WHERE sha256 = decode(turn ->> 2, 'hex')), history[cardinality(history)]
@@ -331,9 +334,9 @@ BEGIN
                 AND (key_name, end_user) IS NOT DISTINCT FROM (sent.key_name, sent.end_user)
             ORDER BY seq DESC LIMIT 20
         ) AS candidates
-        WHERE has_same_history OR is_quoted
-        ORDER BY has_same_history DESC, is_quoted DESC, seq DESC LIMIT 1;
-        IF FOUND THEN
+        WHERE is_quoted OR has_same_history AND (turn -> 3)::boolean
+        GROUP BY is_quoted, has_same_history ORDER BY is_quoted DESC, has_same_history DESC LIMIT 1;
+        IF equally_likely = 1 THEN
             RETURN continued;
         END IF;
     END LOOP;

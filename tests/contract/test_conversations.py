@@ -77,8 +77,8 @@ async def test_each_turn_tells_only_what_changed(log):
         turn("Q1 A1 Q2 A2b Q3 A3 Q4b", "A4b"),
         turn("Q1 A1 [cleared] A2b Q3 A3 Q4b A4b Q5", "A5"),
         turn("Summary Q5 A5 Q1", "A6"),
-        turn("Summary Q5 A5 Q1 A6 Q7", "A7b"),
-        turn("Whole-summary", "A8"),
+        turn("Summary Q5 A5 Q1 A6 Summarise", "A7b"),
+        turn("So-far:A7b", "A8"),
     ]
     await log.write(*sent)
     turns = await read(log)
@@ -95,8 +95,8 @@ async def test_each_turn_tells_only_what_changed(log):
         ("edited", 9, "Q4b"),
         ("edited", 10, "Q5"),
         ("compacted", 11, "Q1"),
-        ("continued", 12, "Q7"),
-        ("compacted", 13, "Whole-summary"),
+        ("continued", 12, "Summarise"),
+        ("compacted", 13, "So-far:A7b"),
     ]
     assert [(edit.kept, texts(edit.removed), texts(edit.inserted)) for edit in (each.edit for each in turns[9:12])] == [
         (7, "Q4 A4", ""),
@@ -108,6 +108,40 @@ async def test_each_turn_tells_only_what_changed(log):
     assert turns[0].findings[0]["guard"] == "secrets" and turns[0].reply[0].parts[0].text == "A1"
     assert await read(log, 9, 3) == turns[8:11] and await read(log, 99) == []
     assert await log.read(turn_number, sent[8].id) == 9
+
+
+@pytest.mark.parametrize(
+    "words, system, kind",
+    [
+        ("Subtask", SYSTEM, "separate"),  # or a new first message: nothing tells them apart
+        ("Give-a-title-to:Summarise-it/A4", SYSTEM, "separate"),
+        ("Q3 A3 Summarise-it A4 Q5", SYSTEM, "edited"),  # a window that slides
+        ("Q1 A1 Q2b", {"role": "system", "content": "It is noon."}, "edited"),
+        ("Q1+files A1 Q2b", SYSTEM, "edited"),
+        ("Q1 So-far:A4", SYSTEM, "compacted"),  # as Codex does it
+        ("So-far A3 Summarise-it A4 Q5", SYSTEM, "compacted"),
+    ],
+)
+async def test_a_turn_is_compacted_only_where_something_stands_in_for_what_went(log, words, system, kind):
+    await log.write(turn("Q1 A1 Q2 A2 Q3 A3 Summarise-it", "A4"), turn(words, system=system))
+    last = (await read(log))[-1]
+    assert last.kind == kind and "fresh start" not in last.note
+
+
+async def test_a_turn_with_nothing_to_compare_it_with_has_no_note(log):
+    pruned = Record("/v1/chat/completions", key_name="app", conversation_name="work", outcome="ok")
+    await log.write(turn("Q1", "A1"), pruned, turn("Q2 A2 Q3"))
+    assert [each.note for each in await read(log)] == [None, None, None]
+
+
+async def test_paging_skips_no_conversation_that_goes_on_meanwhile(log):
+    await log.write(*(turn("Q1", name=name) for name in "abcd"))
+    listed, cursor = [], None
+    for _ in "abcd":
+        (row,), cursor = await log.read(conversation_page, Filters(), 1, cursor)
+        listed.append(row["id"])
+        await log.write(turn("Q1 A9 Q2", name="a"), turn("Q1 A9 Q2", name="b"))
+    assert listed == list("dcba") and cursor is None
 
 
 async def test_a_message_that_is_respelt_is_the_same_and_another_image_is_not(log):

@@ -1,6 +1,7 @@
-"""The dashboard's pages, read without a browser."""
+"""The dashboard's pages, read with a browser and without."""
 
 import html
+import os
 import re
 
 
@@ -22,3 +23,29 @@ def link_in(markup, text):
     """Where the first link with this text leads."""
     links = re.findall(r'<a [^>]*?href="([^"]*)"[^>]*>(.*?)</a>', markup, re.DOTALL)
     return next(html.unescape(target) for target, inside in links if words_of(inside) == text)
+
+
+class Window:
+    """A browser's page that is worked by keyboard, and checks that each page fits."""
+
+    def __init__(self, page, folder):
+        self.page, self._folder = page, folder
+        self.complaints = []  # a breach of the Content-Security-Policy would be among them
+        page.on("pageerror", lambda error: self.complaints.append(error))
+        page.on("console", lambda line: "Failed to load resource" in line.text or self.complaints.append(line.text))
+
+    async def open(self, path, key="sk-ops"):
+        await self.page.set_extra_http_headers({"Authorization": f"Bearer {key}"})
+        await self.page.goto(path)
+        await self.look()
+
+    async def enter(self, locator):
+        async with self.page.expect_navigation():
+            await locator.press("Enter")
+        await self.look()
+
+    async def look(self):
+        assert await self.page.evaluate("document.documentElement.scrollWidth <= innerWidth"), self.page.url
+        if os.environ.get("GATEWAY_TEST_SCREENSHOTS"):
+            count = len(list(self._folder.glob("*.png")))
+            await self.page.screenshot(path=self._folder / f"{count}.png", full_page=True)

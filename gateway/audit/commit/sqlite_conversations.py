@@ -13,18 +13,21 @@ _OWNER = """
     UNION ALL SELECT key_name, end_user FROM request WHERE conversation_id = ?1 AND conversation_id != id
     LIMIT 1
 """
-_CONTINUED = """
-    SELECT conversation_id FROM (
+_CONTINUED = r"""
+    SELECT min(conversation_id), count(DISTINCT conversation_id) FROM (
         SELECT
-            seq, conversation_id, messages = CAST(?4 AS TEXT) AS has_same_history,
-            (SELECT ?5 != '' AND instr(json, ?5) FROM reply WHERE reply.request = seq) IS TRUE AS is_quoted
+            conversation_id, messages = CAST(?4 AS TEXT) AS has_same_history,
+            (
+                SELECT ?5 != '' AND instr(replace(replace(json, '\n', ''), ' ', ''), ?5)
+                FROM reply WHERE reply.request = seq
+            ) IS TRUE AS is_quoted
         FROM request JOIN body ON body.request = seq
         WHERE last_piece = coalesce((SELECT id FROM piece WHERE sha256 = ?6), ?1)
             AND key_name IS ?2 AND end_user IS ?3
         ORDER BY seq DESC LIMIT 20
     )
-    WHERE has_same_history OR is_quoted
-    ORDER BY has_same_history DESC, is_quoted DESC, seq DESC LIMIT 1
+    WHERE is_quoted OR has_same_history AND ?7
+    GROUP BY is_quoted, has_same_history ORDER BY is_quoted DESC, has_same_history DESC LIMIT 1
 """
 
 
@@ -46,11 +49,12 @@ class Conversations:
             return name if owner == sender else qualified(name, *sender)
         if record.body is None or record.body.earlier_turns is None:
             return None
-        for length, quote, marked_digest in record.body.earlier_turns:
+        for length, quote, marked_digest, follows_answer in record.body.earlier_turns:
             marked = marked_digest and bytes.fromhex(marked_digest)
-            values = (message_ids[length - 1], *sender, dumps(message_ids[:length]), quote, marked)
-            if found := self._cursor.execute(_CONTINUED, values).fetchall():
-                return str(found[0][0])
+            values = (message_ids[length - 1], *sender, dumps(message_ids[:length]), quote, marked, follows_answer)
+            for conversation_id, equally_likely in self._cursor.execute(_CONTINUED, values).fetchall():
+                if equally_likely == 1:
+                    return str(conversation_id)
         return record.id
 
     def _owner_of(self, conversation_id: str) -> Sender | None:

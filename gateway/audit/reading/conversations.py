@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gateway.audit.layout import layouts, piece_sizes, piece_texts
 from gateway.audit.ownership import EVERYTHING, Scope
-from gateway.audit.reading.filters import Filters, condition
+from gateway.audit.reading.filters import Filters, condition, matching
 from gateway.audit.reading.requests import Page, Summary, attempts_of, findings_of, seq_of, summaries
 from gateway.audit.reading.usage import TOTALS, selection_of, with_rounded_cost
 from gateway.core.jsonio import Json
@@ -29,7 +29,7 @@ _LATEST_OF_EACH = """
         SELECT seq, id, conversation_id FROM request NOT INDEXED
         WHERE seq < :before AND conversation_id >= '' AND {where}
     ) AS candidate
-    WHERE (SELECT seq FROM request WHERE ({where}) IS TRUE AND {is_later} LIMIT 1) IS NULL
+    WHERE (SELECT seq FROM request WHERE (seq <= :newest AND {where}) IS TRUE AND {is_later} LIMIT 1) IS NULL
     ORDER BY seq DESC LIMIT :limit
 """
 # Each is worded for its engine's index. IS TRUE, above, keeps the filters from becoming joins or index conditions.
@@ -63,16 +63,25 @@ class Turns(NamedTuple):
 def conversation_page(db: Connection, filters: Filters, limit: int, before: str | None = None) -> Page:
     """Each `Conversation` that has a request which passes the filters, by the latest such request.
 
-    Its totals are those of all its requests in the scope, and `request_id` is that latest one's.
+    Its totals are those of all its requests in the scope, and `request_id` is that latest one's. Later pages keep the
+    order that the first one had, since a conversation that goes on would move to a page that has been read.
     """
-    last = seq_of(before)
+    last, newest = (LARGEST, LARGEST) if before is None else _read_cursor(before)
     with db.snapshot():
         where, values = condition(db, filters)
         query = _LATEST_OF_EACH.format(where=where, is_later=db.spell(_IS_LATER))
-        found = db.rows(query, **values, before=LARGEST if last is None else last, limit=limit + 1)
+        found = db.rows(query, **values, before=last, newest=newest, limit=limit + 1)
         conversations = _conversations(db, [name for _, _, name in found[:limit]], filters.scope)
     listed = [conversations[name] | {"request_id": id} for _, id, name in found[:limit]]
-    return Page(listed, str(found[limit - 1][0]) if len(found) > limit else None)
+    if len(found) <= limit:
+        return Page(listed, None)
+    return Page(listed, f"{found[limit - 1][0]}-{found[0][0] if before is None else newest}")
+
+
+def _read_cursor(cursor: str) -> tuple[int, int]:
+    """The `seq` at which the last page ended, and that at which the first began."""
+    last, _, newest = cursor.partition("-")
+    return seq_of(last), seq_of(newest) if newest else LARGEST
 
 
 def conversation_turns(db: Connection, conversation_id: str, first: int, limit: int) -> Turns | None:
@@ -103,6 +112,12 @@ def turn_number(db: Connection, request_id: str) -> int | None:
     for seq, conversation_id in db.rows(query, id=request_id):
         return sum(other < seq for other in _seqs(db, conversation_id)) + 1
     return None
+
+
+def first_turn_with(db: Connection, filters: Filters) -> int | None:
+    """The number of the first request of `filters.conversation` that passes. Later ones resend what it said."""
+    found = matching(db, filters)
+    return _seqs(db, filters.conversation or "").index(found[0]) + 1 if found else None
 
 
 def _seqs(db: Connection, conversation_id: str, scope: Scope = EVERYTHING) -> list[int]:

@@ -52,15 +52,15 @@ class Detail(NamedTuple):
 def request_page(db: Connection, filters: Filters, limit: int, before: str | None = None) -> Page:
     """The newest requests, or those that follow a cursor."""
     with db.snapshot():
-        found = matching(db, filters, limit + 1, seq_of(before))
+        found = matching(db, filters, limit + 1, None if before is None else seq_of(before))
         listed = found[::-1][:limit]
         return Page(summaries(db, listed), str(listed[-1]) if len(found) > limit else None)
 
 
-def seq_of(cursor: str | None) -> int | None:
-    if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+def seq_of(cursor: str) -> int:
+    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
         raise InvalidCursor("a whole number")
-    return None if cursor is None else int(cursor)
+    return int(cursor)
 
 
 def summaries(db: Connection, seqs: Sequence[int]) -> list[Summary]:

@@ -40,7 +40,7 @@ def texts_of(stored: str) -> Iterator[str]:
         elif type(value) is list:
             pending += reversed(value)
         elif type(value) is str:
-            yield from _readings(value)
+            yield from spellings(value)
 
 
 def says(stored: str, needle: str) -> bool:
@@ -79,7 +79,7 @@ def _is_binary(value: Any, fields: Json) -> bool:
     )
 
 
-def _readings(text: str) -> list[str]:
+def spellings(text: str) -> list[str]:
     """A tool's arguments, and often its result, are JSON inside a string, with escapes of their own."""
     if ";base64," in text:
         text = _DATA_URL.sub(" ", text)

@@ -43,6 +43,31 @@ async def test_a_history_joins_the_request_that_it_continues(talk):
     assert talk.log.query(f"SELECT key_name, requests FROM conversations WHERE id = '{first}'") == [("ann", 4)]
 
 
+async def test_people_who_open_with_the_same_words_are_kept_apart(talk):
+    greeting = "Hello! How can I help?"
+    anns, bobs = await talk("Hi", says=greeting), await talk("Hi", says=greeting)
+    tax = await talk("Hi", greeting, "About tax", says="Ask away.")
+    rash = await talk("Hi", greeting, "About a rash", says="Ask away.")
+    assert len({anns, bobs, tax, rash}) == 4  # nothing tells who was greeted when
+    assert await talk("Hi", greeting, "About tax", "Ask away.", "Thanks", says="Welcome!") == tax
+    assert await talk("Hi", greeting, "About a rash", "Ask away.", "Thanks", says="Welcome!") == rash
+    assert await talk("About tax", "Ask away.", "Thanks", "Welcome!", "Trimmed") == tax
+
+
+async def test_an_answer_that_was_never_given_joins_nothing(talk):
+    asked = await talk("Is it spam?", says="No, it is not.")
+    assert await talk("Is it spam?", "Yes", "And this?") != asked
+    assert await talk("Is it spam?", "No", "And that?") != asked
+    second = await talk("Is it spam?", "No, it is not.", "Why?", says="It is signed.")
+    assert second == asked == await talk("Is it spam?", "No, it is not.", "Why?", "Reworded by hand", "I see")
+
+
+async def test_a_client_that_rewrites_every_answer_is_followed_from_its_second_turn(talk):
+    await talk("Hi", says="One")
+    second = await talk("Hi", "Bot: One", "More", says="Two")
+    assert await talk("Hi", "Bot: One", "More", "Bot: Two", "Go on") == second
+
+
 async def test_a_cache_mark_may_move_to_each_new_message(talk):
     def marked(text):
         return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
