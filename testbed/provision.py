@@ -20,6 +20,7 @@ LLAMA_CPP_BUILD = "9222"
 NODE_VERSION = "22.22.3"
 OLLAMA_VERSION = "0.24.0"
 POSTGRESQL_VERSION = "18.6"
+PROMETHEUS_VERSION = "2.34.0"
 WHISPER_CPP_VERSION = "1.8.3"
 
 
@@ -36,6 +37,11 @@ def ollama() -> Path:
 def whisper_server() -> Path:
     """The whisper-server on PATH, or else conda-forge's CPU build."""
     return _program("whisper-server", "whisper.cpp", WHISPER_CPP_VERSION, build="h*")
+
+
+def promtool() -> Path:
+    """The promtool on PATH, or else that of conda-forge's Prometheus."""
+    return _program("promtool", "prometheus", PROMETHEUS_VERSION, build="*")
 
 
 def postgresql() -> Path:
@@ -193,5 +199,5 @@ def _report(message: str) -> None:
 
 
 if __name__ == "__main__":
-    print(llama_server(), ollama(), whisper_server(), postgresql(), claude_code(), codex(), sep="\n")
+    print(llama_server(), ollama(), whisper_server(), postgresql(), promtool(), claude_code(), codex(), sep="\n")
     print(small_model(), small_model("starcoder"), embedding_model(), reranking_model(), whisper_model(), sep="\n")
