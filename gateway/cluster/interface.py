@@ -7,6 +7,7 @@ from gateway.audit.commit import Committer
 from gateway.audit.ownership import Row
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
+from gateway.core.jsonio import Json
 from gateway.limits.ledger import Ledger, OnThreshold
 from gateway.upstreams.slots import Slots
 
@@ -30,6 +31,13 @@ class Peers(Protocol):
     @property
     def is_cut_off(self) -> bool:
         """Whether limits or slots cannot be shared just now."""
+
+    @property
+    def run(self) -> int:
+        """This gateway's, among the nodes."""
+
+    def report(self, status: Callable[[], Json]) -> None:
+        """Keep telling the others."""
 
     def open_ledger(self, on_threshold: OnThreshold) -> Ledger: ...
 

@@ -15,7 +15,7 @@ from gateway.cluster.ledger import SharedLedger
 from gateway.cluster.slots import SharedSlots, SlotChannel
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import key_digest
-from gateway.core.jsonio import loads
+from gateway.core.jsonio import Json, loads
 from gateway.db.connection import StoreError
 from gateway.db.postgres.async_connection import store_errors
 from gateway.limits.ledger import OnThreshold
@@ -76,6 +76,7 @@ class PostgresPeers:
         """`serves_alone` says whether requests go on while the database is away."""
         self._url = url
         self._lease = lease
+        self.run = lease.id
         self._serves_alone = serves_alone
         self._errands = _Errands(lease)
         self.sign_ins = SharedSignIns(self._errands)
@@ -87,6 +88,9 @@ class PostgresPeers:
     @property
     def is_cut_off(self) -> bool:
         return any(channel.is_down for channel in self._channels)
+
+    def report(self, status: Callable[[], Json]) -> None:
+        self._lease.report(status)
 
     def open_ledger(self, on_threshold: OnThreshold) -> SharedLedger:
         ledger = SharedLedger(self._url, self._lease, on_threshold, self._serves_alone)

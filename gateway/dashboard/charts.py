@@ -48,7 +48,7 @@ def charts(buckets: list[Json], seconds: int) -> dict[str, Chart]:
         "rejected": _chart(
             buckets, times, [Series("rejected", "rejected", "warn")], whole, compact, outcome="rejected"
         ),
-        "first_token": _chart(buckets, times, waits, duration, duration, is_stacked=False),
+        "first_token": _chart(buckets, times, waits, duration, duration, is_stacked=False, having="first_token"),
     }
 
 
@@ -59,9 +59,9 @@ def _chart(
     exactly: Format,
     briefly: Format,
     is_stacked: bool = True,
-    outcome: str | None = None,
+    **filters: str,
 ) -> Chart:
-    """`outcome` is that of the requests which the bars count."""
+    """`filters` choose the requests which the bars count."""
     heights = [[bucket[each.field] or 0 for each in series] for bucket in buckets]
     highest = max(sum(values) if is_stacked else max(values) for values in heights)
     top = _round_up(highest if exactly is money else max(highest, 2))
@@ -75,7 +75,7 @@ def _chart(
                 y -= height
                 marks.append((each.colour, round(y, 2), round(height, 2)))
         numbers = ", ".join(f"{each.label} {exactly(bucket[each.field])}" for each in series)
-        url = requests_url(since=brief_time(bucket["since"]), until=brief_time(bucket["until"]), outcome=outcome)
+        url = requests_url(since=brief_time(bucket["since"]), until=brief_time(bucket["until"]), **filters)
         columns.append(Column(round(index * width, 2), marks, f"{bucket['since'][5:16]} UTC: {numbers}", url))
     lines = [] if is_stacked else [(each.colour, _path(buckets, each.field, top)) for each in series]
     return Chart(series, columns, width, lines, [briefly(top), briefly(top / 2), "0"] if highest else [], times)

@@ -25,7 +25,7 @@ from gateway.routing.catalog import named_in
 _ROWS_PER_PAGE = 50
 _SUGGESTED_MANAGED_KEYS = 500
 _SUGGESTED_USERS = 200
-_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "without": tuple(NULLABLE)}
+_CHOICES = {"outcome": (*OUTCOMES, ANY_FAILURE), "having": ("first_token",), "without": tuple(NULLABLE)}
 
 
 async def show_requests(visit: Visit) -> web.Response:

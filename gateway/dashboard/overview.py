@@ -26,7 +26,8 @@ _ORDERS: dict[str, Callable[[Json], tuple[float, ...]]] = {
 
 
 async def show(visit: Visit) -> web.Response:
-    return await visit.page("overview.html", summary, live=panel(visit.gateway) if visit.viewer.rows.is_all else None)
+    live = await panel(visit.gateway) if visit.viewer.rows.is_all else None
+    return await visit.page("overview.html", summary, live=live)
 
 
 def summary(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:

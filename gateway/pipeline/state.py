@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
+from gateway import __version__
 from gateway.audit.commit import Committer
 from gateway.audit.ownership import Scope
 from gateway.audit.record import Record
@@ -16,6 +17,7 @@ from gateway.cluster.interface import open_peers
 from gateway.config.schema import Config
 from gateway.core.account import Account
 from gateway.core.errors import ApiError
+from gateway.core.jsonio import Json
 from gateway.db.connection import StoreError
 from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
@@ -28,6 +30,7 @@ from gateway.pipeline.buffers import Buffers
 from gateway.pipeline.features import Features
 from gateway.pipeline.request import CLIENT_LEFT, Request
 from gateway.routing.router import Router
+from gateway.routing.status import status_of
 
 
 class Gateway:
@@ -66,6 +69,8 @@ class Gateway:
                 self.add_spend(spend)
         await self.features.prepare(self.config)
         self.features.configure(self.config)
+        if self.peers:
+            self.peers.report(self.status)
 
     async def reconfigure(self, config: Config) -> None:
         """Raises `UserError`, and changes nothing, if `config` cannot be used."""
@@ -96,6 +101,17 @@ class Gateway:
     def refuses_everything(self) -> bool:
         is_failing = self.writer.failure is not None or (self.peers is not None and self.peers.is_cut_off)
         return self.is_stopping or (is_failing and self.config.audit.on_failure == "refuse")
+
+    def status(self) -> Json:
+        """This gateway's share of what the operator sees."""
+        now, queued = time.monotonic(), len(self.router.queue)
+        return {
+            "version": __version__,
+            "active": len(self.running) - queued,
+            "queued": queued,
+            "is_log_unwritable": self.writer.failure is not None,
+            "upstreams": [status_of(backend, now) for backend in self.router.backends.values()],
+        }
 
     @contextmanager
     def changing_keys(self, names: Container[str] | None = None) -> Iterator[None]:

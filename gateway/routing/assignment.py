@@ -7,6 +7,7 @@ from typing import Self
 from gateway.core.errors import Fault, UpstreamError
 from gateway.routing.backend import Member
 from gateway.routing.failures import Decision, Step
+from gateway.routing.health import Observations
 from gateway.upstreams.slots import Slot
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,17 @@ _NOT_THE_UPSTREAMS_FAULT = (Fault.BAD_REQUEST, Fault.CONTEXT, Fault.UNSUPPORTED,
 class Assignment:
     """A slot; an adapter that no reload closes meanwhile; and the one probe of an upstream whose rest is over."""
 
-    __slots__ = ("_client", "_probes", "adapter", "backend", "candidate", "is_last_resort", "member", "slot")
+    __slots__ = (
+        "_client",
+        "_probes",
+        "_streams_at",
+        "adapter",
+        "backend",
+        "candidate",
+        "is_last_resort",
+        "member",
+        "slot",
+    )
 
     def __init__(self, member: Member, slot: Slot, client: str, is_last_resort: bool) -> None:
         self.member = member
@@ -25,6 +36,7 @@ class Assignment:
         self.slot = slot
         self.is_last_resort = is_last_resort
         self._client = client
+        self._streams_at: Observations | None = None  # a reload may replace the backend's
 
     async def __aenter__(self) -> Self:
         self.adapter = self.backend.borrow()
@@ -34,11 +46,16 @@ class Assignment:
     async def __aexit__(self, *exception: object) -> None:
         for probe in self._probes:
             probe.is_probed = False
+        if self._streams_at:
+            self._streams_at.streams -= 1
         self.slot.release()
         self.backend.give_back(self.adapter)
 
     def note_answer(self, is_whole: bool) -> None:
         self.backend.observed.answered_at = time.monotonic()
+        if not is_whole:
+            self._streams_at = self.backend.observed
+            self._streams_at.streams += 1
         if self.backend.health.answered(self.candidate.settings.name, self._client, is_whole):
             self.backend.queue.wake_all()
 

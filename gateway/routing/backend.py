@@ -29,6 +29,7 @@ _CHECK_SECONDS = 5
 _CHECK_SECONDS_AT_A_PROVIDER = 20
 # A proxy may hide the health route, or a key may not open it: requests will tell.
 _HIDDEN_ROUTE = (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST)
+_NO_ROUTES = "answers 404 to everything"
 _NO_ANSWER = "did not answer its health check in time"
 
 
@@ -49,6 +50,7 @@ class Backend:
         self._calls: Counter[Adapter] = Counter()
         self._watcher: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
+        self._slow_checks = 0  # in a row
         self._listing: asyncio.Task[dict[str, int | None]] | None = None
         self._listing_expires = 0.0
         self._is_retired = False
@@ -62,6 +64,11 @@ class Backend:
     @property
     def is_watched(self) -> bool:
         return bool(self.adapter.is_self_hosted and self.upstream.url)
+
+    @property
+    def state(self) -> str:
+        """As `Health.state`, and also `down` by a check that routing does not act on."""
+        return "down" if self.observed.failing_check(time.monotonic()) else self.health.state
 
     def configure(self, upstream: Upstream, config: Config) -> None:
         previous, self.upstream = self.upstream, upstream
@@ -115,7 +122,7 @@ class Backend:
         return await asyncio.shield(self._listing)
 
     def check_if_quiet(self) -> None:
-        """For someone who is looking: probe an upstream that has no watcher. Routing does not act on the result."""
+        """Probe an upstream that has no watcher. Routing does not act on the result."""
         if self.is_watched or not self.upstream.enabled or (self._checking and not self._checking.done()):
             return
         pause = _CHECK_SECONDS if self.upstream.private else _CHECK_SECONDS_AT_A_PROVIDER
@@ -123,19 +130,37 @@ class Backend:
         if now - self.observed.answered_at > _CHECK_SECONDS and now - self.observed.checked_at > pause:
             self._checking = asyncio.create_task(self._check())
 
+    async def _keep_checking(self) -> None:
+        await asyncio.sleep(_CHECK_SECONDS)
+        while True:
+            self.check_if_quiet()
+            await asyncio.sleep(1)
+
     async def _check(self) -> None:
-        problem = None
+        problem, slow_checks, self._slow_checks = None, self._slow_checks, 0
         try:
             async with asyncio.timeout(self.timeouts.connect):
                 await self.adapter.probe()
         except TimeoutError:
-            problem = _NO_ANSWER
+            problem, self._slow_checks = _NO_ANSWER, slow_checks + 1
+            if not slow_checks:
+                return  # a busy server may miss one
         except UpstreamError as error:
-            if error.fault not in (*_HIDDEN_ROUTE, Fault.RATE_LIMITED, Fault.BAD_REPLY, Fault.OVERLOADED):
+            if error.fault in _HIDDEN_ROUTE:
+                problem = await self._problem_behind(error.fault)
+            elif error.fault not in (Fault.RATE_LIMITED, Fault.BAD_REPLY, Fault.OVERLOADED):
                 problem = error.message
         except Exception:
             log.exception("The health check of upstream '%s' failed", self.upstream.name)
         self.observed.note_check(problem)
+
+    async def _problem_behind(self, fault: Fault) -> str | None:
+        """Where the health route was refused. A proxy whose server has gone may answer 404 to every route."""
+        if fault is Fault.NOT_FOUND and self.upstream.private:
+            with suppress(UpstreamError, TimeoutError):
+                async with asyncio.timeout(self.timeouts.connect):
+                    return None if await self.adapter.has_any_route() else _NO_ROUTES
+        return None
 
     async def _list_models(self) -> dict[str, int | None]:
         with suppress(UpstreamError, TimeoutError):
@@ -151,8 +176,10 @@ class Backend:
         self._listing = None
         if self.is_watched:
             self._watcher = asyncio.create_task(self._watch())
-        else:
-            self.probed.set()
+            return
+        self.probed.set()
+        if self.upstream.private:
+            self._watcher = asyncio.create_task(self._keep_checking())
 
     def _stop(self) -> None:
         for task in filter(None, (self._watcher, self._checking)):
@@ -171,6 +198,7 @@ class Backend:
             try:
                 async with asyncio.timeout(self.timeouts.connect):
                     self._note_up(await self.adapter.probe())
+                self.observed.note_check(None)
                 doubts = 0
             except (UpstreamError, TimeoutError) as error:
                 fault = error.fault if isinstance(error, UpstreamError) else Fault.TIMEOUT
@@ -178,6 +206,8 @@ class Backend:
                     pass  # the gateway's own trouble says nothing about the upstream
                 elif fault in _HIDDEN_ROUTE:
                     self._note_up(self.report)
+                    self.probed.set()
+                    self.observed.note_check(await self._problem_behind(fault))
                 else:
                     doubts += 1
                     if fault in (Fault.CONNECT, Fault.UNAVAILABLE) or doubts > 1 or not self.probed.is_set():
@@ -189,7 +219,6 @@ class Backend:
             await asyncio.sleep(max(min(pause, self.cooldown), 0.1))
 
     def _note_up(self, report: ProbeResult) -> None:
-        self.observed.note_check(None)
         has_changed = self.health.is_down or report != self.report
         if self.health.is_down:
             log.info("Upstream '%s' is up", self.upstream.name)

@@ -191,7 +191,7 @@ def _present_state(gateway: Gateway) -> CollectorRegistry:
     loaded = gauge("model_loaded", "1 while a model that the gateway starts is loaded.", ("upstream", "model"))
     for name, backend in gateway.router.backends.items():
         for state in _HEALTH_STATES:
-            health.labels(name, state).set(state == backend.health.state)
+            health.labels(name, state).set(state == backend.state)
         active.labels(name).set(backend.slots.active)
         waiting.labels(name).set(backend.slots.waiting)
         if backend.slots.limit is not None:

@@ -48,6 +48,8 @@ class Adapter:
     is_self_hosted: ClassVar[bool] = False
     # Whether the routes start at the server's root, so that a `/v1` at the end of `url` is dropped.
     routes_start_at_root: ClassVar[bool] = True
+    # Routes that take requests, of which a working server has at least one.
+    main_routes: tuple[str, ...] = ("/v1/chat/completions",)
     # Whether it renders chats itself, with a model's `template`. Otherwise the server applies its own.
     uses_templates: ClassVar[bool] = True
     # Its own address and key variable, where the file need name no more than the type.
@@ -124,6 +126,15 @@ class Adapter:
             if not (error.fault is Fault.NOT_FOUND and self.is_at_cloud):
                 raise
         return ProbeResult()
+
+    async def has_any_route(self) -> bool:
+        """Some servers answer 404 to the wrong method too, so the last resort is a POST with nothing in it."""
+        for method, body, paths in (("GET", None, ("/v1/models", *self.main_routes)), ("POST", {}, self.main_routes)):
+            for path in paths:
+                async with await self.http.request(method, path, body) as response:
+                    if response.status != 404:
+                        return True
+        return False
 
     @property
     def is_at_cloud(self) -> bool:

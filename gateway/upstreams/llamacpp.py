@@ -37,6 +37,7 @@ _MAX_PROPS_BYTES = 4 * 2**20
 
 class LlamaCpp(OpenAi):
     is_self_hosted = True
+    main_routes = ("/v1/chat/completions", "/v1/embeddings")
     routes_start_at_root = True
     prefix = "/v1"
     kinds = ("chat", "completion", "embedding", "token_count", "rerank", "transcription", *_NATIVE_KINDS)

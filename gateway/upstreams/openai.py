@@ -54,6 +54,15 @@ class OpenAi(Adapter):
     routes_start_at_root = False
     uses_templates = False
     prefix = ""
+    main_routes: tuple[str, ...] = (
+        "/chat/completions",
+        "/responses",
+        "/embeddings",
+        "/rerank",
+        "/audio/speech",
+        "/audio/transcriptions",
+        "/images/generations",
+    )
     kinds: Container[str] = (
         "chat", "completion", "embedding", "rerank", "transcription", "translation", "speech", "image_generation",
     )  # fmt: skip

@@ -12,6 +12,7 @@ _IGNORED = ("chunking_strategy", "include[]", "known_speaker_names[]", "known_sp
 
 class WhisperCpp(OpenAi):
     is_self_hosted = True
+    main_routes = ("/inference",)
     routes_start_at_root = True
     kinds = ("transcription", "translation")
 

@@ -120,3 +120,25 @@ END $$;
 CREATE FUNCTION forget_cancellations(run_id bigint, ids text[]) RETURNS boolean LANGUAGE sql AS $$
     DELETE FROM cancellation WHERE run = run_id AND request_id = ANY (ids) RETURNING true
 $$;
+
+-- What each gateway last said of itself. It outlasts the lease, so that a dead gateway can be shown.
+CREATE TABLE node_status (
+    run bigint PRIMARY KEY,
+    name text NOT NULL,
+    status text NOT NULL,  -- a JSON object
+    started_at timestamptz NOT NULL DEFAULT now(),
+    seen_at timestamptz NOT NULL DEFAULT now()
+) WITH (fillfactor = 20);
+
+-- Null is for a gateway that stops in good order.
+CREATE FUNCTION report_status(run_id bigint, node_name text, reported text) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '1s' AS $$
+BEGIN
+    DELETE FROM node_status WHERE seen_at < now() - interval '1 day' OR run = run_id AND reported IS NULL;
+    IF reported IS NOT NULL THEN
+        PERFORM set_config('synchronous_commit', 'off', true);
+        INSERT INTO node_status VALUES (run_id, node_name, reported)
+        ON CONFLICT (run) DO UPDATE SET status = reported, seen_at = now();
+    END IF;
+    RETURN true;
+END $$;

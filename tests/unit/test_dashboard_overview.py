@@ -46,15 +46,32 @@ def test_a_busy_period_samples_its_percentiles_but_never_its_money(log, monkeypa
     ranking = [(row["name"], row["requests"], row["cost"]) for row in sampled["leaders"]["key"]]
     assert ranking == [("rare", 1, 70), ("app", 3000, 0), ("batch", 1000, 0)]
     assert (exact["total"]["p95"], exact["sample_size"]) == (3799, None)
-    frame = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}
+    frame = {
+        "live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None, "is_partial": False, "gateways": []}
+    }
     assert "estimated from a sample of 1,001" in render("overview.html", frame | sampled).decode()
 
 
 @pytest.mark.parametrize("limit, shown", [(None, "no limit"), (0, "no model loaded"), (4, "0 of 4")])
 def test_the_live_panel_tells_no_limit_from_no_model(limit, shown):
     upstream = {"name": "gpu", "type": "llamacpp", "private": True, "state": "up", "local_models": {}, "models": []}
-    upstream |= {"active": 0, "waiting": 0, "limit": limit, "enabled": True, "reason": "", "last_error": None}
-    live = {"upstreams": [upstream], "active": 0, "queued": 0, "audit_failure": None}
+    upstream |= {
+        "active": 0,
+        "waiting": 0,
+        "limit": limit,
+        "enabled": True,
+        "reason": "",
+        "last_error": None,
+        "seen_by": [],
+    }
+    live = {
+        "upstreams": [upstream],
+        "active": 0,
+        "queued": 0,
+        "audit_failure": None,
+        "is_partial": False,
+        "gateways": [],
+    }
     page = render("live.html", {"live": live}).decode()
     assert [text for text in ("no limit", "no model loaded", "0 of 4") if text in page] == [shown]
 

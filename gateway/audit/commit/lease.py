@@ -13,6 +13,7 @@
 - `is_held` is this process's own, cautious view: while it is true, nobody can have ended the run. Where it is false,
   await `renew` before starting anything.
 - The heartbeat also ends the sessions that have stalled with a lock, and learns of the database's restarts.
+- It carries the gateway's status to `node_status`, for the dashboard and the alerts.
 - Its connection is the one on which the gateway hears notifications, and runs errands.
 """
 
@@ -25,7 +26,7 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.config.postgres_url import PostgresUrl
-from gateway.core.jsonio import loads
+from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import StoreError
 from gateway.db.postgres.async_connection import AsyncConnection, store_errors
 
@@ -37,6 +38,7 @@ _HEARTBEAT_SECONDS = 2
 _RETRY_SECONDS = 0.5
 _ANSWER_SECONDS = 4
 _RENEW = "CALL committed(json_build_array(renew_run($1, $2), latest_restart()))"
+_REPORT = "CALL committed(report_status($1, $2, $3))"
 
 
 class Lease:
@@ -51,6 +53,7 @@ class Lease:
         self.connection.on_lost = self._is_due.set
         self._session = 0  # of the connection, at the latest renewal
         self._node = node
+        self._status: Callable[[], Json] | None = None
         self._turn = asyncio.Lock()
         self._trusted_until = 0.0
         self._heartbeat: asyncio.Task[None] | None = None
@@ -65,6 +68,11 @@ class Lease:
         interrupted = await self._end_dead_runs()
         self._heartbeat = asyncio.create_task(self._keep())
         return interrupted
+
+    def report(self, status: Callable[[], Json]) -> None:
+        """From now on, with each heartbeat."""
+        self._status = status
+        self._is_due.set()
 
     async def renew(self) -> None:
         """Raises `StoreError` unless the lease is held afterwards."""
@@ -97,6 +105,7 @@ class Lease:
             await asyncio.wait([self._heartbeat])
         self._trusted_until = 0
         with suppress(StoreError):  # the lease then runs out
+            await self.call(_REPORT, self.id, self._node, None)
             await self.call("CALL committed(end_run($1))", self.id)
         self.connection.close()
 
@@ -120,6 +129,8 @@ class Lease:
                     log.warning("Ended %d database sessions that had stalled while holding a lock", stalled)
                 if interrupted := await self._end_dead_runs():
                     log.warning("Another gateway has died, which interrupted %d requests", interrupted)
+                if self._status:
+                    await self.call(_REPORT, self.id, self._node, dumps(self._status()).decode())
             except StoreError as error:
                 log.warning("The look for dead gateways failed, and will be tried again: %s", error)
 

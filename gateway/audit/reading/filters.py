@@ -47,6 +47,7 @@ _TESTS: dict[str, str | ByEngine] = {
         postgres="conversation_id = :conversation",
     ),
     "tried": "EXISTS (SELECT 1 FROM attempt WHERE attempt.request = seq AND attempt.upstream = :tried)",
+    "having": "first_token_ms IS NOT NULL",
     "guard": "seq IN (SELECT request FROM finding WHERE guard = :guard)",
 }
 
@@ -66,6 +67,7 @@ class Filters(NamedTuple):
     conversation: str | None = None
     tried: str | None = None  # an upstream of any attempt, where `upstream` is the last
     guard: str | None = None  # one that found something
+    having: str | None = None  # `first_token`: a streamed answer began
     without: tuple[str, ...] = ()  # of NULLABLE: those that the request lacks
     scope: Scope = EVERYTHING  # what the one who asks may see
 

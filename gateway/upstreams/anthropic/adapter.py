@@ -26,6 +26,7 @@ _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 
 
 class Anthropic(Adapter):
+    main_routes = ("/v1/messages",)
     kinds = tuple(_ROUTES)
     own_routes = tuple(_ROUTES.values())
     uses_templates = False

@@ -39,6 +39,7 @@ _FAULTS = (
 
 class Ollama(Adapter):
     is_self_hosted = True
+    main_routes = ("/api/chat",)
     uses_templates = False
     provider_defaults = ProviderDefaults("http://127.0.0.1:11434")
 

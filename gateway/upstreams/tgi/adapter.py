@@ -47,6 +47,7 @@ _NO_TEMPLATE = re.compile("Template error: template not found")
 class Tgi(Adapter):
     kinds = ("chat", "completion")
     is_self_hosted = True
+    main_routes = ("/generate", "/v1/chat/completions")
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)

@@ -4,11 +4,13 @@ import re
 import sys
 from types import SimpleNamespace
 
-from gateway.dashboard.live import FRESH_SECONDS, _verdict
-from gateway.routing.health import Health, Observations
+from aiohttp import web
+
+from gateway.routing.health import FRESH_SECONDS, Health, Observations
+from gateway.routing.status import _verdict
 from testbed.harness import free_port, serve_app
 from testbed.scripted import ScriptedUpstream, answer, failure
-from tests.support.faults import eventually, llamacpp
+from tests.support.faults import eventually, llamacpp, origin
 from tests.support.pages import markup_of, words_of
 
 
@@ -69,10 +71,49 @@ async def test_a_dead_upstream_is_found_without_a_request_and_its_rest_ends(star
 
 def test_an_old_answer_says_nothing_about_the_present():
     backend = SimpleNamespace(
-        observed=Observations(), health=Health(), is_watched=False, slots=SimpleNamespace(active=0)
+        observed=Observations(), health=Health(), upstream=SimpleNamespace(url=None), slots=SimpleNamespace(active=0)
     )
     backend.observed.answered_at = 1000
     assert _verdict(backend, 1000 + FRESH_SECONDS - 1).state == "up"
     assert _verdict(backend, 1045) == ("no recent traffic", "answered 45 s ago")
     backend.slots.active = 1
     assert _verdict(backend, 1045).state == "no answer yet"
+    backend.observed.streams = 1
+    assert _verdict(backend, 1045) == ("up", "is in the middle of an answer")
+
+
+async def test_every_private_upstream_is_checked_unasked_and_routing_does_not_act_on_it(start_gateway, scripted, serve):
+    seen = []
+
+    async def only_a_post(request):
+        seen.append((request.method, request.path, await request.text()))
+        return web.Response(status=400 if seen[-1][:2] == ("POST", "/v1/chat/completions") else 404)
+
+    async def refuses_its_list(request):
+        return web.Response(status=503)
+
+    hiding, sick = web.Application(), await scripted()
+    hiding.router.add_route("*", "/{path:.*}", only_a_post)
+    sick._get = refuses_its_list
+    urls = {
+        "sick": await serve(sick.app()),
+        "dead": f"http://127.0.0.1:{free_port()}",
+        "empty": await serve(web.Application()),
+        "hiding": await serve(hiding),
+    }
+    upstreams = [{"name": name, "type": "openai", "url": f"{url}/v1", "private": True} for name, url in urls.items()]
+    upstreams += [{"name": f"{name}_llama", "type": "llamacpp", "url": urls[name]} for name in ("empty", "hiding")]
+    starts = {"command": [sys.executable, "-c", "open('started', 'w')"]}
+    upstreams.append({"name": "local", "type": "tgi", "launch": starts, "models": {"small": {"model_id": "a/b"}}})
+    gateway = await start_gateway(*upstreams, {"name": "cloud", "type": "openai", "url": f"{urls['dead']}/v1"})
+
+    async def down():
+        return set(re.findall(r'state="down",upstream="(\w+)"} 1', (await gateway.get("/metrics")).body.decode()))
+
+    await eventually(down, lambda names: names == {"sick", "dead", "empty", "empty_llama"})
+    await gateway.open_dashboard()
+    assert (await health_of(gateway, "empty")).endswith("it answers 404 to everything")
+    assert [await health_of(gateway, name) for name in ("hiding", "hiding_llama")] == ["up passes its health check"] * 2
+    assert {body for _, _, body in seen} == {"", "{}"} and not (gateway.folder / "started").exists()
+    assert origin(await gateway.chat()) == "sick"
+    assert "sick" not in await down()
