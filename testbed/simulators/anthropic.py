@@ -26,7 +26,7 @@ ALIASES = {"claude-haiku-latest": OLD}  # which the list leaves out
 THOUGHT = "They ask about a place."
 SAMPLING = ("temperature", "top_p", "top_k")
 COUNTED = {"model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "cache_control"}
-FIELDS = COUNTED | {"max_tokens", "stream", "stop_sequences", "metadata", *SAMPLING}
+FIELDS = COUNTED | {"max_tokens", "stream", "stop_sequences", "metadata", "speed", "inference_geo", *SAMPLING}
 BLOCKS = {"text", "image", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"}
 BETA = "context-management-2025-06-27"
 
@@ -54,6 +54,7 @@ class AnthropicSimulator:
 
     text: str = ANSWER
     context: int = 1000
+    max_bytes: int = 2**19  # the service's limit is 128 MB
     stop_reason: str | None = None
     cache: dict = field(default_factory=dict)  # further counts of the usage
     extra_blocks: list = field(default_factory=list)
@@ -80,6 +81,8 @@ class AnthropicSimulator:
                 raise Refusal("CORS requests are not allowed for this Organization", 401, "authentication_error")
             if "anthropic-version" not in request.headers:
                 raise Refusal("anthropic-version: header is required")
+            if (request.content_length or 0) > self.max_bytes:
+                raise Refusal("Request exceeds the maximum allowed number of bytes.", 413, "request_too_large")
             if self.refusals and request.method == "POST":
                 raise self.refusals.pop(0)
             return await handler(request)

@@ -17,18 +17,20 @@ class Claude(NamedTuple):
     is_newest: bool = False  # it takes no forced tool call, and its signatures cover the system prompt and tools
     prefills: bool = False
     max_output: int = 64_000
+    takes_speed: bool = False
+    takes_geo: bool = True
 
 
-_WITH_BUDGET = Claude(("enabled", "disabled"), (), is_new=False, prefills=True)
+_WITH_BUDGET = Claude(("enabled", "disabled"), (), is_new=False, prefills=True, takes_geo=False)
 MODELS = {
     "claude-haiku-4-5": _WITH_BUDGET._replace(max_output=8192),
     "claude-opus-4-5": _WITH_BUDGET._replace(efforts=ALL_EFFORTS[:3]),
     "claude-sonnet-4-6": Claude(("enabled", "adaptive", "disabled"), (*ALL_EFFORTS[:3], "max"), is_new=False),
     "claude-opus-4-7": Claude(),
     "claude-sonnet-5": Claude(thinks_unasked=True),
-    "claude-opus-5": Claude(thinks_unasked=True),
+    "claude-opus-5": Claude(thinks_unasked=True, takes_speed=True),
     "claude-sonnet-5-5": Claude(("adaptive", "between_tools"), thinks_unasked=True, is_newest=True),
-    "claude-opus-5-5": Claude(("adaptive",), thinks_unasked=True, is_newest=True),
+    "claude-opus-5-5": Claude(("adaptive",), thinks_unasked=True, is_newest=True, takes_speed=True),
     "claude-fable-5-1": Claude(("adaptive",), thinks_unasked=True, is_newest=True),
 }
 # Deployments' names, which say nothing of their models.
@@ -56,6 +58,10 @@ def faults_in_settings(body, version):
         yield f"thinking cannot be turned off at the effort '{effort}'."
     if model.is_newest and body.get("tool_choice", {}).get("type") in ("any", "tool"):
         yield 'tool_choice: type "tool" and "any" are not supported for this model.'
+    if body.get("speed") == "fast" and not model.takes_speed:
+        yield f"'{body['model']}' does not support the `speed` parameter."
+    if "inference_geo" in body and not model.takes_geo:
+        yield f"'{body['model']}' does not support inference_geo."
     user = body.get("metadata", {}).get("user_id") or ""
     if len(user) > 512:
         yield "metadata.user_id: String should have at most 512 characters"

@@ -88,7 +88,7 @@ class Anthropic(Adapter):
             if response.status != 200:
                 error = self._error(response.status, await read_error(response), is_verbatim, retry_after_of(response))
                 asked = original.body if original and is_verbatim else exchange.body
-                error.repair = repair_for(error, body, asked, is_verbatim)
+                error.repair = repair_for(error, body, asked, is_verbatim, exchange.repairs)
                 raise error
             if not is_verbatim:
                 self._remember(exchange)

@@ -5,6 +5,7 @@ import re
 from gateway.core import tool_names
 from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.core.jsonio import Json
+from gateway.upstreams.anthropic.own_request import repair_of_own
 from gateway.upstreams.efforts import efforts_offered
 
 STATUS_OF_TYPE = {
@@ -53,12 +54,12 @@ def classify(error: UpstreamError, body: object) -> UpstreamError:
     return error
 
 
-def repair_for(error: UpstreamError, sent: Json, asked: Json, is_clients_own: bool) -> Repair | None:
-    """A client that speaks Anthropic's API gets the refusal, unless it comes of the gateway's own changes."""
+def repair_for(error: UpstreamError, sent: Json, asked: Json, is_clients_own: bool, made: Json) -> Repair | None:
+    """`made` are the repairs that `sent` has had."""
     words = (error.detail or "") if error.status == 400 else ""
     if "thinking" in sent and _MISSING_THINKING.search(words):  # the tool call under way is another model's
         return Repair("thinking")
-    if not is_clients_own and (repair := _repair_of_translation(words, sent, asked)):
+    if repair := repair_of_own(words, sent, made) if is_clients_own else _repair_of_translation(words, sent, asked):
         return repair
     if not _NOT_TAKEN.search(words):
         return None

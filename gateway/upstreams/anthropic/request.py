@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS
 from gateway.core.tool_calls import arguments_object
 from gateway.upstreams.anthropic.models import Claude
+from gateway.upstreams.anthropic.own_request import fitted, hashed_user
 from gateway.upstreams.anthropic.refusals import ALWAYS_THINKS, EFFORTS_OFFERED, HASHED_USER, LOOSE_TOOLS
 from gateway.upstreams.anthropic.reply import THINKING
 from gateway.upstreams.anthropic.schemas import fit_schema
@@ -70,7 +70,7 @@ def translate(exchange: Exchange, repairs: Json) -> Json:
     if user := given.take("user") or given.take("safety_identifier"):
         body["metadata"] = {"user_id": user}
         if "@" in str(user) or len(str(user)) > _MAX_USER_LENGTH or HASHED_USER in repairs:
-            body["metadata"] = {"user_id": hashlib.sha256(str(user).encode()).hexdigest()}
+            body["metadata"] = {"user_id": hashed_user(user)}
             given.note_changed("user" if inner.get("user") else "safety_identifier")
     if stops := stops_of(inner):
         if not all(stop.strip() for stop in stops):
@@ -133,10 +133,10 @@ def _set_format(body: Json, given: Parameters) -> None:
 
 def _fitted(schema: Json, parameter: str, given: Parameters) -> Any:
     keywords: dict[str, None] = {}
-    fitted = fit_schema(schema, keywords)
+    schema = fit_schema(schema, keywords)
     for keyword in keywords:
         given.note_changed(f"{parameter}.{keyword}")
-    return fitted
+    return schema
 
 
 def _set_thinking(body: Json, given: Parameters, model: Claude, repairs: Json) -> None:
@@ -330,7 +330,7 @@ def pass_through(original: Original, exchange: Exchange, upstream: Upstream) -> 
         body["messages"] = [*turns, *body["messages"]]
         if system:
             body["system"] = _with_system(system, sent.get("system"))
-    return body
+    return fitted(body, exchange.repairs, dropped) if exchange.repairs else body
 
 
 def loses_in_translation(sent: Json, dropped: list[str]) -> bool:

@@ -123,6 +123,47 @@ async def test_efforts_are_learnt_where_the_name_says_nothing(gateway, claude, m
     assert (dropped(answers[1]), claude.requests[-1].body["output_config"]) == ({"reasoning_effort"}, {"effort": sent})
 
 
+def own_format(schema):
+    return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+
+
+def strict_tool(schema):
+    return {"tools": [{"name": "weather", "input_schema": schema, "strict": True}]}
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "names"),
+    [
+        (NEW, own_format(BOUNDED), {f"output_config.format.{keyword}" for keyword in KEYWORDS}),
+        (NEW, strict_tool(BOUNDED), {f"tools.{keyword}" for keyword in KEYWORDS}),
+        (NEW, strict_tool(RECURSIVE), {"tools.strict"}),
+        (NEW, {"metadata": {"user_id": "ada@example.com"}}, {"metadata.user_id"}),
+        (NEW, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"thinking"}),
+        (OLD, {"output_config": {"effort": "high"}}, {"output_config.effort"}),
+        ("claude-sonnet-4-6", {"output_config": {"effort": "xhigh"}}, {"output_config.effort"}),
+        ("claude-sonnet-5-5", {"thinking": {"type": "disabled"}}, {"thinking"}),
+        ("planner", {"thinking": {"type": "disabled"}}, {"thinking"}),
+        (NEW, {"output_config": {"effort": "xhigh"}, "metadata": {"user_id": "ada"}}, set()),
+    ],
+)
+async def test_a_messages_request_is_fitted_once_it_is_refused(gateway, claude, model, fields, names):
+    answer = await gateway.post("/v1/messages", {"model": model, "max_tokens": 2000, "messages": HELLO} | fields)
+    assert (answer.headers["x-gateway-upstream"], answer.status, dropped(answer)) == ("claude", 200, names)
+    assert claude.requests[0].body.items() >= fields.items()
+
+
+@pytest.mark.parametrize(("field", "able"), [({"speed": "fast"}, "claude-opus-5"), ({"inference_geo": "us"}, NEW)])
+async def test_speed_and_region_are_never_given_up(gateway, claude, field, able):
+    asked = {"max_tokens": 99, "messages": HELLO} | field
+    assert [(await gateway.post("/v1/messages", asked | {"model": name})).status for name in (OLD, able)] == [400, 200]
+    assert all(seen.body.items() >= field.items() for seen in claude.requests)
+
+
+async def test_a_request_that_is_too_large_for_it_passes_it_over(gateway, claude):
+    claude.max_bytes = 10
+    assert await trail(gateway, await gateway.chat(model=OLD)) == [("claude", "unsupported"), ("spare", "ok")]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_tools_name_is_fitted_and_restored(gateway, claude, stream):
     name = "mcp.tickets/search"
