@@ -228,7 +228,9 @@ BEGIN
                 kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'), (item ->> 'cache_digest')::bytea
             ) ON CONFLICT DO NOTHING;
         END IF;
-        IF item ? 'provider_ids' THEN
+        IF item ? 'provider_ids' AND EXISTS (
+            SELECT FROM request WHERE seq = kept.seq AND content_missing IS DISTINCT FROM 'erased'
+        ) THEN
             INSERT INTO provider_id SELECT kept.seq, digest, upstream
             FROM jsonb_populate_recordset(NULL::provider_id, item -> 'provider_ids') ON CONFLICT DO NOTHING;
         END IF;

@@ -56,7 +56,9 @@ _CONVERSATION_ID = 3  # its place among those values
 _SET_USER_BUDGETS = "UPDATE request SET user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
 _INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
-_INSERT_PROVIDER_ID = "INSERT OR IGNORE INTO provider_id VALUES (?, ?, ?)"
+_INSERT_PROVIDER_ID = """
+    INSERT OR IGNORE INTO provider_id SELECT seq, ?, ? FROM request WHERE seq = ? AND content_missing IS NOT 'erased'
+"""
 _FINISH_REQUEST = "UPDATE request SET ({}) = ({}) WHERE seq = ?".format(*_names_and_marks(END_COLUMNS))
 _PUT_ATTEMPT = "INSERT OR REPLACE INTO attempt ({}) VALUES ({})".format(
     *_names_and_marks(("request", "number", *ATTEMPT_COLUMNS))
@@ -279,7 +281,7 @@ class SqliteWrites:
             if record.reply_json and record.keeps_content:
                 rows[_INSERT_REPLY].append((record.reply_json, record.cache_digest, seq))
             for digest, upstream in record.provider_ids:
-                rows[_INSERT_PROVIDER_ID].append((seq, digest, upstream))
+                rows[_INSERT_PROVIDER_ID].append((digest, upstream, seq))
             if record.cost and record.key_name:
                 rows[ADD_KEY_SPEND].append((record.started_at[:10], record.key_name, record.cost))
             if record.cost and record.team:

@@ -2,16 +2,19 @@
 
 import re
 
+from gateway.audit.ownership import Owner, is_personal
 from gateway.audit.reading.responses import digest_of, request_json
 from gateway.audit.record import provider_id_digest
 from gateway.db.connection import Connection, batches
 
 _MARKS_PER_TRANSACTION = 500
-_STORED = "SELECT seq, key_name, response_digest FROM request WHERE seq IN :seqs AND response_digest IS NOT NULL"
+_STORED = """
+    SELECT seq, key_name, end_user, response_digest FROM request WHERE seq IN :seqs AND response_digest IS NOT NULL
+"""
 _PROVIDER_IDS = "SELECT digest FROM provider_id WHERE request IN :seqs"
 _LATER = """
     SELECT seq, response_digest FROM request
-    WHERE seq > :first AND key_name IS NOT DISTINCT FROM :key_name AND response_digest IS NOT NULL ORDER BY seq
+    WHERE seq > :first AND {owned} AND response_digest IS NOT NULL ORDER BY seq
 """
 _ID = re.compile(r'"(?:id|previous_response_id)": ?"([^"]+)"')
 _OWN_ID = re.compile(r"[a-z]+_([0-9a-f]{40})(?:[a-z][0-9]+)?")  # of a response or its item, around the token
@@ -20,12 +23,16 @@ _OWN_ID = re.compile(r"[a-z]+_([0-9a-f]{40})(?:[a-z][0-9]+)?")  # of a response 
 def end_later_responses(db: Connection, erased: list[int]) -> None:
     """Mark those that refer to one of these requests, however indirectly. Call it before their content is deleted."""
     stored = db.rows(_STORED, seqs=erased)
-    digests = {digest for _, _, digest in stored}
+    digests = {digest for *_, digest in stored}
     digests.update(digest for (digest,) in db.rows(_PROVIDER_IDS, seqs=erased))
-    first_of_key = {key_name: seq for seq, key_name, _ in sorted(stored, reverse=True)}
+    first_of_owner = {
+        Owner(person=user) if is_personal(key_name) and user else Owner(key_name): seq
+        for seq, key_name, user, _ in sorted(stored, reverse=True)
+    }
     holders = []
-    for key_name, first in first_of_key.items():
-        for seq, digest in db.rows(_LATER, first=first, key_name=key_name):
+    for owner, first in first_of_owner.items():
+        owned, values = owner.condition()
+        for seq, digest in db.rows(_LATER.format(owned=owned), first=first, **values):
             if digest not in digests and not digests.isdisjoint(_referred_to(request_json(db, seq) or "")):
                 digests.add(digest)
                 holders.append(seq)

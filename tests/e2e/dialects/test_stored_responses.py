@@ -204,6 +204,16 @@ async def test_an_erased_turn_is_not_sent_again(start, scripted, log):
     assert said(upstream) == ["Before", ANSWER, "Branch", ANSWER, "Last"]
 
 
+async def test_an_erased_turn_is_followed_across_a_persons_keys(start, scripted, log):
+    gateway = await start((await scripted()).config())
+    erased = await ask(gateway, "Secret")
+    await made(gateway, "Second", previous_response_id=erased.json["id"])
+    await gateway.stop()
+    log.change("UPDATE request SET end_user = 'ann', key_name = 'sso.' || seq")
+    await log.maintain(erase, Subject("request", erased.id), "test", 10)
+    assert log.query("SELECT holds_erased IS NOT NULL FROM request ORDER BY seq") == [(False,), (True,)]
+
+
 async def test_a_response_is_its_end_users(start, scripted):
     gateway = await start((await scripted()).config())
 

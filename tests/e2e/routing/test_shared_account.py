@@ -1,14 +1,17 @@
 """A request that passes through reaches only its key's own state and models in the provider's account."""
 
+import asyncio
+
 import pytest
 import pytest_asyncio
 
-from testbed.harness import HELLO
+from testbed.harness import HELLO, until
 from testbed.scripted import ScriptedUpstream, reply, sse
 from testbed.simulators import anthropic
 from testbed.simulators.responses import REASONER, ResponsesSimulator
 from tests.support.faults import keys, secret
 from tests.support.simulated import Rig, dropped, reset
+from tests.support.stores import AnyLog
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -197,6 +200,41 @@ async def test_given_ids_are_copied_written_and_erased_on_both_engines(tmp_path,
         gateway.write_config(gateway.config | {"audit": {"database": postgres_url}})
         await gateway.start()
         assert await status("bob") == 200 and await is_erased("bob") and await is_erased("ann")
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+async def test_given_ids_outlast_the_content_but_not_the_request(tmp_path, claude, request, engine):
+    async def count_after_pruning(**keep):
+        gateway.write_config(gateway.config | {"audit": audit | keep})
+        assert (await gateway.command("prune")).returncode == 0
+        return len(log.query("SELECT digest FROM provider_id"))
+
+    async def when_erased(request, body):
+        await is_erased.wait()
+        return await claude_answers(request, body)
+
+    log = AnyLog(request.getfixturevalue("postgres_url") if engine == "postgres" else tmp_path / "log.db")
+    audit, is_erased = {"database": str(log.location)}, asyncio.Event()
+    upstream = {"name": "claude", "type": "anthropic", "url": claude.url, "api_key": "sk-ant"}
+    body = {"model": "claude", "max_tokens": 9, "messages": HELLO}
+    async with Rig() as rig:
+        gateway = await rig.gateway(tmp_path, [upstream], keys=keys("ann") + keys("bob"), audit=audit)
+        await gateway.post("/v1/messages", body, secret("ann"))
+        claude.script.append(when_erased)
+        running = asyncio.create_task(gateway.post("/v1/messages", body, secret("bob")))
+        await until(lambda: len(claude.requests) == 2)
+        assert (await gateway.command("erase", "--key", "bob", "--yes")).returncode == 0
+        is_erased.set()
+        assert (await running).status == 200
+        await gateway.stop()
+        assert [await count_after_pruning(keep_bodies_days=0), await count_after_pruning(keep_days=0)] == [3, 0]
+
+
+async def test_a_large_request_is_held_to_the_same_rules(respond, gpt):
+    large = {"metadata": {"note": "x" * 300_000}}
+    assert (await respond(**large)).status == 200
+    assert (await respond(conversation="conv_x", **large)).status == 400
+    assert (await respond("denied", moderation={"model": "gpt-image-2"}, **large)).status == 403
 
 
 @pytest.mark.parametrize("field", ["conversation", "prompt"])
