@@ -32,6 +32,7 @@ class Original(NamedTuple):
     headers: Mapping[str, str]  # only those that the dialect says belong to the request
     dropped: Sequence[str] = ()  # what has been taken out of those two
     earlier_messages: Sequence[Json] = ()  # in the inner form: the turns from the log that the body follows
+    is_large: bool = False  # going through all of it would hold up other requests
     # Where the body can hold what only the gateway could read: gives the request as an upstream can.
     make_readable: "Callable[[Original], Original] | None" = None
 

@@ -102,6 +102,10 @@ def ids_given_in(item: Json) -> list[str]:
     return [named.value for named in reach_of({"item": item, "cited": cited}).state if named.value]
 
 
+def is_hosted(item: Json) -> bool:
+    return item.get("type") in _HOSTED
+
+
 def identity_of(item: Json) -> str | None:
     """What tells who wrote an item. Some clients send encrypted content back without its id."""
     if encrypted := ciphertext_of(item):
@@ -128,7 +132,7 @@ def without_foreign(items: list[Json], is_foreign: Callable[[Json], bool], dropp
         elif item.get("role") == "user":
             lacks_reasoning = False
         is_unusable = lacks_reasoning or is_foreign(item)
-        if is_unusable and (kind == "reasoning" or kind in _HOSTED):
+        if is_unusable and (kind == "reasoning" or is_hosted(item)):
             dropped.append(f"input.{kind}")
         elif is_unusable and "id" in item:
             dropped.append("input.id")

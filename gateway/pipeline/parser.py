@@ -118,6 +118,8 @@ class Parser:
         check_call(call, self._gateway.config.limits, self._size * self._dialect.max_growth)
         headers = self._headers_under(prefix) if (prefix := self._dialect.header_prefix) else {}
         call.original = call.original or Original(self._recorder.record.endpoint, sent, headers)
+        if self._is_large:
+            call.original = call.original._replace(is_large=True)
         return call
 
     def _headers_under(self, prefix: str) -> dict[str, str]:

@@ -18,7 +18,7 @@ from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.core.pacing import Pacer, in_thread_if
-from gateway.db.connection import StoreError
+from gateway.db.connection import Connection, StoreError
 from gateway.dialects.responses.dialect import Responses
 from gateway.dialects.responses.references import (
     ITEMS_WITH_TOOLS,
@@ -42,6 +42,7 @@ from gateway.keys.principal import Principal
 from gateway.pipeline.access import user_in_header
 from gateway.pipeline.bounds import LARGE_BYTES, check_contents, too_large
 from gateway.pipeline.buffers import Allocation
+from gateway.pipeline.earlier_items import MAX_TURNS, items_before
 from gateway.pipeline.features import Feature
 from gateway.pipeline.parser import Parser
 from gateway.pipeline.request import Request
@@ -139,6 +140,24 @@ class StoredResponses(Feature):
             await check_contents(whole, limits, Pacer())
         return restored, is_large
 
+    async def with_earlier_items(self, restored: Restored, located: Located, owner: Owner) -> tuple[Restored, int]:
+        """For a response that passed through. Also gives the size that this adds."""
+        turns = sum(message["role"] == "assistant" for message in restored.messages)
+        has_passed = any("id" in item for item in restored.output)
+        if not (located.previous and has_passed and turns < MAX_TURNS):
+            return restored, 0
+        limits = self._gateway.config.limits
+
+        def read(db: Connection, previous: LoggedResponse) -> tuple[Restored, int]:
+            items = items_before(db, owner, previous, limits.max_body_bytes - previous.reply_bytes)
+            text = dumps(items)
+            # A mask may hide what the messages never held, and then nothing would name it.
+            if not items or len(items) > limits.max_messages or (b"[redacted" in text and not restored.is_masked):
+                return restored, 0
+            return restored._replace(earlier=items), len(text)
+
+        return await self._read(self._log.read(read, located.previous))
+
     async def findings(self, located: Located) -> list[Finding]:
         return await self._read(self._log.read(responses.findings, list(located.responses.values())))
 
@@ -220,12 +239,13 @@ class _ResponsesParser(Parser):
         allocation = self._history_allocation = Allocation(located.size)
         if not buffers.take_if_small(allocation):
             await buffers.wait_for_room(allocation, recorder.client, gateway.config.timeouts.queue)
-        self._dialect.restored, is_large = await stored.restore(located, sent)
+        restored, is_large = await stored.restore(located, sent)
+        self._dialect.restored, added = await stored.with_earlier_items(restored, located, recorder.owner)
         recorder.note_findings(await stored.findings(located))
         if self._dialect.restored.is_masked:
             recorder.note_masked_history()
-        buffers.note_arrived(allocation, located.size)
-        self._is_large |= is_large
+        buffers.note_arrived(allocation, located.size + added)
+        self._is_large |= is_large or added > LARGE_BYTES
         self._pacer = Pacer()  # the wait for the log was no work
         self._pacer.is_slow = self._is_large
 

@@ -30,7 +30,6 @@ class Selection:
         self._router = router
         self._call = call
         self._key = meter.key
-        self._spending = Spending(call, meter, recorder)
         self._recorder = recorder
         self._client = recorder.client
         self._features = call.operation.features(call.body)
@@ -40,6 +39,7 @@ class Selection:
             self._account = resolve_name("gateway.routing.shared_account:SharedAccount")(
                 router, call, meter.key, has_files
             )
+        self._spending = Spending(call, meter, recorder, self._account.second_models if self._account else None)
         self._fitted: dict[Target, Call] = {}  # the call within the rules of each upstream's account
         self._tried: set[Target] = set()
         self._excluded: set[Target] = set()

@@ -1,12 +1,12 @@
 """Holds one request's choice of upstreams to its budgets, which fail closed: what has no price is not free."""
 
 import math
+from collections.abc import Callable
 
 from gateway.audit.recorder import Recorder
 from gateway.core.billing import tier_named
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
-from gateway.core.provider_state import reach_of
 from gateway.limits.meter import BudgetRefusal, Meter
 from gateway.prices.price_list import Tariff
 from gateway.routing.backend import Member
@@ -27,12 +27,14 @@ class Spending:
         "_unpriced",
     )
 
-    def __init__(self, call: Call, meter: Meter, recorder: Recorder) -> None:
+    def __init__(
+        self, call: Call, meter: Meter, recorder: Recorder, second_models: Callable[[Member], list[str]] | None = None
+    ) -> None:
         self._call = call
         self._meter = meter
         self._recorder = recorder
         self._reserved_for: list[Target] = []
-        self._second_models: list[str] | None = None
+        self._second_models = second_models
         self._refusal: BudgetRefusal | None = None
         self._is_side_refused = False
         self._unpriced: str | None = None  # the first model that was passed over for want of a price
@@ -140,9 +142,7 @@ class Spending:
 
     def _tariffs(self, member: Member) -> dict[str, Tariff | None]:
         """Of the model, and of any other that the request lets the upstream use, such as an advisor."""
-        names, original = [member.candidate.model, *(self._call.body.get("models") or ())], self._call.original
-        if original and original.route in member.backend.adapter.own_routes:
-            if self._second_models is None:
-                self._second_models = [named.value for named in reach_of(original.body).models if named.value]
-            names += self._second_models
+        names = [member.candidate.model, *(self._call.body.get("models") or ())]
+        if self._second_models:
+            names += self._second_models(member)
         return {name: member.backend.prices.tariff(name) for name in names}

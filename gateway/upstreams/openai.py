@@ -160,7 +160,7 @@ class OpenAi(Adapter):
             raise
 
     def _goes_to_responses(self, exchange: Exchange) -> bool:
-        if exchange.call.untranslatable:  # routing has found that it can pass through
+        if (original := exchange.call.original) and original.route in self.own_routes:  # routing lets it pass through
             return True
         if exchange.call.kind != "chat" or not self.uses_own_routes(exchange.model):
             return False

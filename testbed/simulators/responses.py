@@ -20,6 +20,7 @@ from testbed.simulators.common import (
 )
 
 PLAIN, REASONER, PRO, OLD_PRO, CODEX = "gpt-4.1", "gpt-6-sol", "gpt-5-pro", "gpt-5.2-pro", "gpt-5.3-codex"
+OLD_REASONER = "gpt-5.4"
 NOT_ON_CHAT = {
     PRO: "This model is only supported in v1/responses and not in v1/chat/completions.",
     CODEX: "This model is not supported in the v1/chat/completions endpoint. Use the v1/responses endpoint instead.",
@@ -86,6 +87,12 @@ class ResponsesSimulator:
             raise Refusal(
                 f"Function tools with reasoning_effort are not supported for {REASONER} in /v1/chat/completions. "
                 "To use function tools, use /v1/responses or set reasoning_effort to 'none'.",
+                param="reasoning_effort",
+            )
+        if body["model"] == OLD_REASONER and body.get("tools") and body.get("reasoning_effort", "none") != "none":
+            raise Refusal(
+                f"Function tools with reasoning_effort are not supported for {OLD_REASONER} in /v1/chat/completions. "
+                "Please use /v1/responses instead.",
                 param="reasoning_effort",
             )
         return await answer(request, body)
@@ -186,7 +193,7 @@ class ResponsesSimulator:
 
 
 def check_settings(body):
-    if body["model"] not in (PLAIN, REASONER, *NOT_ON_CHAT):
+    if body["model"] not in (PLAIN, REASONER, OLD_REASONER, *NOT_ON_CHAT):
         raise Refusal(f"The model `{body['model']}` does not exist.", 404, "model_not_found")
     if "previous_response_id" in body:
         raise Refusal("Previous response not found.", code="previous_response_not_found")

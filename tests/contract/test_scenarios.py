@@ -220,7 +220,7 @@ async def test_an_item_that_a_server_does_not_know_is_translated(gateway):
         assert [attempt["error_code"] for attempt in await gateway.attempts(reply.id)] == ["unsupported", None]
 
 
-@pytest.mark.parametrize("model", [*REAL, "ollama", "responses-ollama"])
+@pytest.mark.parametrize("model", [*REAL, "ollama", "responses-llamacpp", "responses-ollama"])
 @either_way
 async def test_response_format(ask):
     schema = {"type": "object", "properties": {"city": {"enum": ["Lyon"]}}, "required": ["city"]}

@@ -9,13 +9,15 @@ from gateway.db.connection import Connection, batches
 
 _DIGESTS_PER_READ = 500
 _FIND = """
-    SELECT digest, provider_id.upstream, response_digest FROM provider_id JOIN request ON seq = provider_id.request
+    SELECT digest, provider_id.upstream, upstream_model, response_digest
+    FROM provider_id JOIN request ON seq = provider_id.request
     WHERE digest IN ({digests}) AND {owned} ORDER BY seq
 """
 
 
 class Giver(NamedTuple):
     upstream: str
+    upstream_model: str | None
     response_digest: bytes | None  # where the response is stored
 
 

@@ -72,6 +72,7 @@ class Restored(NamedTuple):
     items: dict[str, Json]  # by id
     left_out: list[str]  # the types of the previous request's items that its messages do not hold
     is_masked: bool = False  # the log has `[redacted]` in place of some of it
+    earlier: list[Json] | None = None  # the items that `messages` stand for, where all of them were read
 
 
 def is_reference(item: Json) -> bool:

@@ -8,7 +8,7 @@ from gateway.core.call import Call
 from gateway.core.errors import invalid
 from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields
 from gateway.core.jsonio import Json, dumps
-from gateway.core.provider_state import CIPHERTEXT_START
+from gateway.core.provider_state import CIPHERTEXT_START, ciphertext_of
 from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, file_part, optional_string, required_string, text_part
 from gateway.dialects.responses.compaction import INSTRUCTION, TRIGGER, summary_in
@@ -51,6 +51,10 @@ _CALL_FIELDS = ("type", "id", "status", "call_id", "name", "namespace", "argumen
 _ONLY_REPEATED = {"max_tool_calls": INTEGER, "prompt_cache_key": STRING, "safety_identifier": STRING}
 # A response must give a number for each. Where the request has none, these are OpenAI's defaults.
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+_KINDS_IN_MESSAGES = (
+    "message", "agent_message", "reasoning", "function_call", "function_call_output", "custom_tool_call",
+    "custom_tool_call_output",
+)  # fmt: skip
 _TEXT_KINDS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _INLINE_AUDIO = re.compile(r"data:audio/([\w-]{1,32})[^,]{0,100};base64,")
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav"}
@@ -84,7 +88,8 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
             request.add_earlier(message)
         for item in restored.output:
             _add_item(request, toolbox, item, "previous_response_id")
-        for kind in restored.left_out:
+        lost = (item["type"] for item in restored.earlier or () if not _is_in_messages(item))
+        for kind in (*restored.left_out, *lost):
             request.drop(kind, "previous_response_id.")
     if restored and restored.is_masked:
         request.drop(MASKED_TEXT)
@@ -102,6 +107,12 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
         request.drop("store")
     call = request.call("input")
     return Translation(call, toolbox.by_function_name, _settings(sent, call, tools, can_store))
+
+
+def _is_in_messages(item: Json) -> bool:
+    if item.get("type") == "compaction":
+        return summary_in(item) is not None
+    return (item.get("type") or "message") in _KINDS_IN_MESSAGES and not ciphertext_of(item)
 
 
 def is_compaction(sent: Json) -> bool:

@@ -20,11 +20,12 @@ def self_contained(original: Original, restored: Restored | None) -> Original:
         dropped += (f"previous_response_id.{kind}" for kind in restored.left_out)
         if restored.is_masked:
             dropped.append(MASKED_TEXT)
-        has_older_turns = any(message["role"] == "assistant" for message in restored.messages)
-        if has_older_turns and any(item.get("type") == "reasoning" for item in restored.output):
-            dropped.append("previous_response_id.reasoning")  # the log has those turns as messages
+        if restored.earlier is not None:
+            given = restored.earlier + given
+        elif any(message["role"] == "assistant" for message in restored.messages):
+            dropped.append("previous_response_id.items")  # those turns go as messages
     items = without_foreign(list(map(_readable, given)), lambda item: bool(place_of(str(item.get("id")))), dropped)
-    messages = restored.messages if restored else ()
+    messages = restored.messages if restored and restored.earlier is None else ()
     return original._replace(body=sent | {"input": items}, dropped=dropped, earlier_messages=messages)
 
 

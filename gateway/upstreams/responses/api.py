@@ -55,6 +55,7 @@ _WITHOUT = "responses.without:"
 _WITHOUT_ITEMS = "responses.items"
 _TRANSLATED = "responses.translated"
 _EFFORTS = "responses.efforts"
+_CHAT_FORMAT = "responses.response_format"
 _MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 
 
@@ -84,6 +85,8 @@ class ResponsesApi:
         async with await adapter.http.post(f"{adapter.prefix}/responses", body, exchange) as response:
             if not 200 <= response.status < 300:
                 raise self._refusal(response.status, await read_error(response), body, retry_after_of(response))
+            if response.headers.get("Server") == "llama.cpp" and _chat_format(body) and "response_format" not in body:
+                raise UpstreamError(Fault.UNSUPPORTED, "ignores text.format", repair=Repair(_CHAT_FORMAT))
             try:
                 await self._read(response, exchange, reader, body)
             except MALFORMED:
@@ -154,6 +157,14 @@ def _asks_for_compaction(sent: Json) -> bool:
     return type(sent.get("input")) is list and any(item.get("type") == "compaction_trigger" for item in sent["input"])
 
 
+def _chat_format(sent: Json) -> Json | None:
+    """A JSON format as chat has it, which is the only way that llama-server reads one."""
+    match sent.get("text"):
+        case {"format": {"type": "json_schema" | "json_object" as kind, **fields}}:
+            return {"type": kind} | ({kind: fields} if fields else {})
+    return None
+
+
 def _find_repair(error: UpstreamError, sent: Json) -> None:
     words = f"{error.code} {error.detail}"
 
@@ -196,6 +207,8 @@ def _repaired(body: Json, repairs: Json, dropped: list[str]) -> Json:
     if wanted in EFFORTS and wanted not in repairs.get(_EFFORTS, EFFORTS):
         body = with_field(body, ("reasoning", "effort"), nearest_effort(wanted, repairs[_EFFORTS]))
         dropped.append("reasoning.effort")
+    if _CHAT_FORMAT in repairs and (chat_format := _chat_format(body)):
+        body["response_format"] = chat_format
     if _WITHOUT_ITEMS in repairs:
         body["input"] = without_foreign(body["input"], lambda item: True, dropped)
     return body

@@ -11,7 +11,17 @@ from testbed.harness import HELLO, run_command
 from testbed.scripted import ANSWER as LOCAL_ANSWER
 from testbed.scripted import ScriptedUpstream
 from testbed.simulators.common import ANSWER
-from testbed.simulators.responses import CODEX, OLD_PRO, PLAIN, PRO, REASONER, THOUGHT, Refusal, ResponsesSimulator
+from testbed.simulators.responses import (
+    CODEX,
+    OLD_PRO,
+    OLD_REASONER,
+    PLAIN,
+    PRO,
+    REASONER,
+    THOUGHT,
+    Refusal,
+    ResponsesSimulator,
+)
 from tests.support.dialect_checks import WEATHER, events_of
 from tests.support.schemas import validate
 from tests.support.simulated import Rig, dropped, finish_reason, reset
@@ -47,7 +57,7 @@ async def running(tmp_path_factory):
         account = {"type": "openai", "url": first_url, "api_key": first.key}
         models = {"chat": REASONER, "plain": PLAIN, "managed": managed, "twice": REASONER, "backed": REASONER}
         price = {"input": 1, "output": 2, "per_web_search": 0.01}
-        unsettled = {name: name for name in (REASONER, PRO, OLD_PRO, CODEX, PLAIN)}
+        unsettled = {name: name for name in (REASONER, OLD_REASONER, PRO, OLD_PRO, CODEX, PLAIN)}
         upstreams = [
             {
                 "name": "first",
@@ -187,16 +197,51 @@ async def test_earlier_responses_come_from_the_log(respond, first):
     assert first.requests[-1].body["input"][1:-1] == opening["output"]
     reply = await respond(previous_response_id=asking["id"], input=[result_of(asking)], tools=[TOOL])
     sent = first.requests[-1].body
-    assert [item.get("content") for item in sent["input"][:3]] == ["Hello", ANSWER, "And now?"]
-    assert sent["input"][3:] == [*asking["output"], result_of(asking)] and "previous_response_id" not in sent
+    assert sent["input"] == [*first.requests[-2].body["input"], *asking["output"], result_of(asking)]
+    assert "previous_response_id" not in sent
     assert (reply.response["previous_response_id"], reply.response["store"]) == (asking["id"], True)
-    assert dropped(reply) == {"previous_response_id.reasoning"}
+    assert not dropped(reply)
 
     references = [{"type": "item_reference", "id": item["id"]} for item in asking["output"]]
     assert (await respond(input=[*HELLO, *references, result_of(asking)])).status == 200
     assert first.requests[-1].body["input"] == after_call(asking)
     unstored = (await respond(store=False)).response["output"][-1]["id"]
     assert (await respond(input=[{"id": unstored}])).status == 404
+
+
+async def test_older_turns_are_whole_or_named(gateway, respond, first, second, local):
+    first.extra_items.append(SEARCH)
+    opening = await respond()
+    first.extra_items.clear()
+    latest = opening
+    for _ in range(3):
+        latest = await respond(previous_response_id=latest.response["id"])
+    assert first.requests[-1].body["input"][:4] == [*HELLO, *opening.response["output"]] and not dropped(latest)
+
+    previous = {"previous_response_id": latest.response["id"]}
+    first.refusals += [DOWN, DOWN]
+    assert dropped(await respond(model="twice", **previous)) == {"input.reasoning", "input.web_search_call", "input.id"}
+    assert "gAAAA" not in json.dumps(second.requests[-1].body)
+    on_chat = await respond(model="backed", **previous)
+    assert dropped(on_chat) >= {"previous_response_id.web_search_call", "previous_response_id.reasoning"}
+    assert "previous_response_id.items" in dropped(await respond(previous_response_id=on_chat.response["id"]))
+
+    references = [{"id": item["id"]} for item in opening.response["output"]]
+    referring = await respond(input=[*HELLO, *references, *HELLO])
+    assert dropped(await respond(previous_response_id=referring.response["id"])) == {"previous_response_id.items"}
+    assert first.requests[-1].body["input"][1]["content"] == ANSWER
+
+
+async def test_a_conversation_that_has_moved_stays_after_a_restart(running, first, tmp_path):
+    upstream = {"name": "openai", "type": "openai", "url": running[4], "api_key": first.key}
+    async with Rig() as rig:
+        gateway = await rig.gateway(tmp_path, [upstream])
+        asking = (await gateway.post("/v1/responses", {"model": REASONER, "input": HELLO, "tools": [TOOL]})).json
+        await gateway.stop()
+        await gateway.start()
+        for model, path in ((REASONER, "/v1/responses"), (PLAIN, "/v1/chat/completions")):
+            reply = await gateway.post("/v1/responses", {"model": model, "input": after_call(asking)})
+            assert (first.requests[-1].path, bool(dropped(reply))) == (path, model == PLAIN)
 
 
 @either_way
@@ -351,7 +396,7 @@ async def test_anthropics_sdk_runs_a_tool_loop(gateway, stream):
     assert (answer.content[0].text, answer.stop_reason) == (ANSWER, "end_turn")
 
 
-@pytest.mark.parametrize("model", [REASONER, PRO, OLD_PRO, CODEX])
+@pytest.mark.parametrize("model", [REASONER, OLD_REASONER, PRO, OLD_PRO, CODEX])
 async def test_a_refusal_moves_the_model_for_good(gateway, first, model):
     reply = await gateway.chat(model=model, tools=[FUNCTION], reasoning_effort="high")
     assert finish_reason(reply) == "tool_calls" and not dropped(reply)
@@ -359,7 +404,9 @@ async def test_a_refusal_moves_the_model_for_good(gateway, first, model):
     assert (await gateway.chat(model=model)).text == ANSWER
     assert [seen.path for seen in first.requests] == ["/v1/chat/completions", "/v1/responses", "/v1/responses"]
     # What only chat can do still goes there.
-    assert (await gateway.chat(model=model, logit_bias={"1": 5})).status == (200 if model == REASONER else 400)
+    assert (await gateway.chat(model=model, logit_bias={"1": 5})).status == (
+        200 if model in (REASONER, OLD_REASONER) else 400
+    )
 
 
 async def test_a_model_comes_back_where_the_route_is_missing(gateway, first):
