@@ -5,7 +5,7 @@ ALTER TABLE request ADD COLUMN holds_erased INTEGER;  -- its stored response has
 ALTER TABLE request ADD COLUMN request_masked INTEGER;
 ALTER TABLE request ADD COLUMN reply_masked INTEGER;
 ALTER TABLE request ADD COLUMN cached_from TEXT;
-ALTER TABLE reply ADD COLUMN cache_digest BLOB;  -- by which an identical request finds it
+ALTER TABLE reply ADD COLUMN cache_digest TEXT;  -- by which an identical request finds it
 CREATE INDEX reply_cache ON reply (cache_digest) WHERE cache_digest IS NOT NULL;
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
 

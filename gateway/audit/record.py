@@ -145,7 +145,7 @@ class Record(Struct, eq=False):
     # Content, let go of once it is written.
     body: Body | None = None
     reply_json: bytes | None = None
-    cache_digest: bytes | None = None  # by which an identical request finds the reply
+    cache_digest: str | None = None  # by which an identical request finds the reply
     content_missing: ContentMissing = "refused"  # in case there is no body
     # The committer's notes: the row's number once it exists, and how far the record has got.
     seq: int | None = None

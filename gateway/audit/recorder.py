@@ -177,7 +177,7 @@ class Recorder:
         self.record.reply_masked = kept is not logged_reply and kept != logged_reply
         self.record.reply_json = dumps(kept)
 
-    def offer_to_cache(self, digest: bytes) -> None:
+    def offer_to_cache(self, digest: str) -> None:
         """After `note_reply`, for a whole answer. The digest is stored with the reply, and goes when that does."""
         if not self.record.reply_masked:
             self.record.cache_digest = digest

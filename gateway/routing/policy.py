@@ -38,10 +38,10 @@ class Candidate(NamedTuple):
     def target(self) -> Target:
         return Target(self.model, self.upstream.name)
 
-    def digest_with(self, request_digest: bytes) -> bytes:
+    def digest_with(self, request_digest: bytes) -> str:
         """Of a request as it is answered here, so that no answer is cached past a change of what shaped it."""
         shaping = self.model, self.settings, _SHAPES_ANSWERS(self.upstream)
-        return sha256(request_digest + ascii(shaping).encode()).digest()
+        return sha256(request_digest + ascii(shaping).encode()).hexdigest()
 
 
 class Exclusion(NamedTuple):

@@ -4,7 +4,7 @@ ALTER TABLE request ADD COLUMN cost_source text;
 ALTER TABLE request ADD COLUMN holds_erased boolean;  -- its stored response has a turn that was erased
 ALTER TABLE request ADD COLUMN request_masked boolean, ADD COLUMN reply_masked boolean;
 ALTER TABLE request ADD COLUMN cached_from text;
-ALTER TABLE reply ADD COLUMN cache_digest bytea;  -- by which an identical request finds it
+ALTER TABLE reply ADD COLUMN cache_digest text;  -- by which an identical request finds it
 CREATE INDEX reply_cache ON reply (cache_digest, request) WHERE cache_digest IS NOT NULL;
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
 
@@ -225,7 +225,7 @@ BEGIN
             prompt_tokens = excluded.prompt_tokens, cost = excluded.cost, billed = excluded.billed;
         IF has_body AND item ? 'reply' THEN
             INSERT INTO reply VALUES (
-                kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'), (item ->> 'cache_digest')::bytea
+                kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'), item ->> 'cache_digest'
             ) ON CONFLICT DO NOTHING;
         END IF;
         IF item ? 'provider_ids' AND EXISTS (

@@ -84,7 +84,7 @@ class Batch:
             if has_ended and record.reply_json and not record.is_settled:
                 item["reply"] = self._add_content(record.reply_json)
                 if record.cache_digest:
-                    item["cache_digest"] = _bytes_as_text(record.cache_digest)
+                    item["cache_digest"] = record.cache_digest
             details = [record.error_detail if has_ended else None, *[each.error_detail for each in record.attempts]]
             if any(details):
                 item["error_details"] = {number: text for number, text in enumerate(details) if text}

@@ -80,6 +80,11 @@ async def test_a_hit_has_its_own_row_and_goes_with_its_original(start_gateway, s
     assert (await gateway.command("erase", "--request", first.id, "--yes")).returncode == 0
     assert sql("SELECT * FROM reply") == []
     assert await hits(gateway, CI, CI, seed=1) == [False, True]
+    assert await asyncio.gather(*(hits(gateway, CI, seed=seed) for seed in (1, 2, 1))) == [[True], [False], [True]]
+
+    gateway.write_config({"upstreams": [priced], "keys": KEYS, "audit": audit | {"keep_bodies_days": 0}})
+    assert (await gateway.command("prune")).returncode == 0
+    assert sql("SELECT * FROM reply") == [] and await hits(gateway, CI, seed=1) == [False]
     assert (await gateway.command("verify")).returncode == 0
 
 
