@@ -19,16 +19,31 @@ PORTABLE = re.compile(r"[a-zA-Z0-9_-]+")
 PACKED = "call_gw_"
 
 
+class Detail(NamedTuple):
+    """One of a message's `reasoning_details`, with the place of its text in the message's reasoning."""
+
+    fields: dict[str, str | int | None]
+    start: int = 0
+    end: int = 0
+    checksum: int = 0
+
+
 class CallId(NamedTuple):
     original: str  # as the upstream gave it
     signature: str | None = None  # of the thoughts that led to the call
+    details: list[Detail] | None = None  # likewise, from a router
+
+    @property
+    def is_signed(self) -> bool:
+        return bool(self.signature or self.details)
 
 
-def pack(call_id: str, signature: str | None = None) -> str:
-    """A `PORTABLE` id from which `unpack` gets both back. One that needs no packing stays as it is."""
-    if signature is None and PORTABLE.fullmatch(call_id):
+def pack(call_id: str, signature: str | None = None, details: list[Detail] | None = None) -> str:
+    """A `PORTABLE` id from which `unpack` gets them all back. One that needs no packing stays as it is."""
+    if signature is None and not details and PORTABLE.fullmatch(call_id):
         return call_id
-    return PACKED + base64.urlsafe_b64encode(dumps((call_id, signature))).decode().rstrip("=")
+    packed = (call_id, signature, details) if details else (call_id, signature)
+    return PACKED + base64.urlsafe_b64encode(dumps(packed)).decode().rstrip("=")
 
 
 def unpack(call_id: str) -> CallId:
@@ -54,7 +69,7 @@ def fit(call_id: str, accepted: re.Pattern[str] = PORTABLE) -> str:
 def with_original_ids(messages: list[Json], dropped: list[str]) -> list[Json]:
     """Chat messages for an upstream that takes any id, and has no use for a signature."""
     calls = (call for message in messages for call in message.get("tool_calls") or ())
-    if any(unpack(str(call.get("id"))).signature for call in calls):
+    if any(unpack(str(call.get("id"))).is_signed for call in calls):
         dropped.append("messages.thought_signature")
     return with_call_ids(messages, lambda call_id: unpack(call_id).original)
 
@@ -91,5 +106,5 @@ def upstream_call_id(client_id: str) -> str:
     """The id as the upstream wrote it, since some models read the function's name from it."""
     if not client_id.startswith(PACKED):
         return client_id
-    original, signature = unpack(client_id)
-    return client_id if signature or not original else original  # a signature is for the adapter to take out
+    packed = unpack(client_id)
+    return client_id if packed.is_signed or not packed.original else packed.original  # adapters take a signature out

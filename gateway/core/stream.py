@@ -9,6 +9,7 @@ from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED, normalise_envelope, normalise_message, normalise_usage
 from gateway.core.reasoning import TaggedReasoning
 from gateway.core.repetition import Repetition
+from gateway.core.signed_reasoning import SignedReasoning
 from gateway.core.tool_calls import CallNumbering
 
 # A server that puts a changing field in every chunk, other than OpenAI's padding, has no shape to learn.
@@ -35,6 +36,7 @@ class ChunkStream:
         self.expected_choices = 1
         self.repetition: Repetition | None = None  # what the answer has to start with, and the client must not get
         self.tagged_reasoning: TaggedReasoning | None = None  # for an only choice, until its answer proper begins
+        self.signed_reasoning: SignedReasoning | None = None  # for an only choice
         self.tool_names: dict[str, str] | None = None  # the client's, by those that the upstream was given
         self._tool_calls: dict[int, CallNumbering] = {}  # for each choice that has begun
         self._finishes: dict[int, ParsedChunk] = {}
@@ -186,6 +188,8 @@ class ChunkStream:
             self._tool_calls[index] = CallNumbering()
         calls = self._tool_calls[index]
         changed |= self.form.normalise_streamed(choice, is_first, calls)
+        if self.signed_reasoning:
+            changed |= self.signed_reasoning.carry(self.form.delta_of(choice))
         if results := choice.get("content_filter_results"):
             self.is_filtered |= _objects(results)
         if choice.get("finish_reason"):

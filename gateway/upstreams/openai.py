@@ -16,6 +16,7 @@ from gateway.core.errors import Fault, Repair, UpstreamError
 from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
 from gateway.core.reasoning import TaggedReasoning
+from gateway.core.signed_reasoning import SignedReasoning
 from gateway.core.sse import parse_event
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
@@ -243,7 +244,7 @@ class OpenAi(Adapter):
             if self.provider.overflows_silently and exchange.call.kind == "chat" and _is_empty(reply):
                 raise _silent_overflow()
             if exchange.call.is_translated:
-                _move_tagged_reasoning(reply, exchange)
+                _translate_reasoning(reply, exchange)
         except MALFORMED:
             raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
         exchange.set_reply(reply)
@@ -251,7 +252,7 @@ class OpenAi(Adapter):
     async def _take_stream(self, response: Response, start: bytes, exchange: Exchange) -> None:
         stream = exchange.stream
         if exchange.call.is_translated:
-            stream.tagged_reasoning = _tagged_reasoning(exchange)
+            stream.tagged_reasoning, stream.signed_reasoning = _tagged_reasoning(exchange), SignedReasoning()
         rest = await stream_frames(response, exchange, partial(self._take, exchange), start)
         if rest and (event := parse_event(rest)) and (event.data.strip() == b"[DONE]" or loads_or_none(event.data)):
             self._take(exchange, [rest])
@@ -300,11 +301,13 @@ def _tagged_reasoning(exchange: Exchange) -> TaggedReasoning | None:
     )
 
 
-def _move_tagged_reasoning(reply: Json, exchange: Exchange) -> None:
+def _translate_reasoning(reply: Json, exchange: Exchange) -> None:
     for choice in reply["choices"]:
-        if (message := choice.get("message")) and (tagged := _tagged_reasoning(exchange)):
+        if message := choice.get("message"):
             normalise_message(message)
-            tagged.move(message, is_last=True)
+            if tagged := _tagged_reasoning(exchange):
+                tagged.move(message, is_last=True)
+            SignedReasoning().carry(message)
 
 
 def _is_empty(reply: Json) -> bool:

@@ -81,10 +81,10 @@ def test_openai_is_known_not_to_prefill_only_without_a_url():
 def test_a_packed_id_is_portable_and_gives_back_both_parts():
     packed = call_ids.pack("functions.é:0", "a+/==")
     assert call_ids.PORTABLE.fullmatch(packed)
-    assert call_ids.unpack(packed) == ("functions.é:0", "a+/==")
+    assert call_ids.unpack(packed) == ("functions.é:0", "a+/==", None)
     assert re.fullmatch("[A-Z0-9]{9}", call_ids.fit(packed))
     for other in ("call_1", "call_gw_", "call_gw_é", "call_gw_a", "call_gw_WzFd"):
-        assert call_ids.unpack(other) == (other, None)
+        assert call_ids.unpack(other) == (other, None, None)
 
 
 def test_a_strict_order_gives_every_call_its_result():

@@ -236,7 +236,7 @@ def with_usable_call_ids(turns: list[Json], dropped: list[str]) -> list[Json]:
         if field is None:
             return block
         given = str(block.get(field))
-        short = fit(given) if given.startswith(PACKED) and unpack(given).signature else given
+        short = fit(given) if given.startswith(PACKED) and unpack(given).is_signed else given
         uses[short] += field == "id"
         usable = f"{short}_{uses[short]}" if uses[short] > 1 else short
         return block if usable == given else block | {field: usable}

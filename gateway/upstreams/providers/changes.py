@@ -9,6 +9,7 @@ from gateway.core import call_ids, tool_names
 from gateway.core.errors import Fault, UpstreamError
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS, signature_of, thinking_of
+from gateway.core.signed_reasoning import details_in, restored
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 
 # Without one of these the answer would mean something else, unless it has one of the values beside it.
@@ -285,6 +286,25 @@ class Signatures(Change, frozen=True):
 
 def _signature(call: Json) -> str | None:
     return signature_of(call) or call_ids.unpack(str(call.get("id"))).signature
+
+
+class ReasoningDetails(Change, frozen=True):
+    """Takes them out of call ids, and puts them back in their message."""
+
+    are_read: bool
+
+    def apply(self, body: Json) -> list[str]:
+        if not any(str(call.get("id")).startswith(call_ids.PACKED) for call in _calls(body)):
+            return []
+        is_whole, messages = True, []
+        for message in body["messages"]:
+            if (packed := details_in(message)) and not message.get("reasoning_details"):
+                details = restored(packed, message) if self.are_read else []
+                is_whole &= len(details) == len(packed)
+                message = message | {"reasoning_details": details} if details else message
+            messages.append(message)
+        body["messages"] = messages
+        return [] if is_whole else ["messages.reasoning_details"]
 
 
 class CallIds(Change, frozen=True):

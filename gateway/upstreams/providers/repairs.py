@@ -20,6 +20,7 @@ from gateway.upstreams.providers.changes import (
     LowerLimit,
     NoThinkingBeforeForcedCall,
     Reasoning,
+    ReasoningDetails,
     Rename,
     Signatures,
     StrictOrder,
@@ -42,7 +43,8 @@ class Repairs:
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
         # Signatures come first, because they are read from the ids.
-        row = (Signatures(provider.reads_signatures), CallIds(), *provider.changes)
+        signed = (Signatures(provider.reads_signatures), ReasoningDetails(provider.reads_reasoning_details))
+        row = (*signed, CallIds(), *provider.changes)
         by_kind = {"chat": row, **provider.other_changes}
         self._known = {kind: {change.subject: change for change in changes} for kind, changes in by_kind.items()}
         self._learnt: dict[tuple[str, str], Changes] = {}

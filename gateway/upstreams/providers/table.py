@@ -68,6 +68,7 @@ class Provider(NamedTuple):
     never_prefills: tuple[str, ...] = ()  # how the names start of the models that are known not to
     other_changes: Mapping[str, tuple[Change, ...]] = {}  # to other kinds of call
     reads_signatures: bool = False
+    reads_reasoning_details: bool = False
     overflows_silently: bool = False  # it may answer an overflow with an empty reply
     lists_models: bool = True  # whether its list has every name that it serves
     reports_costs: bool = False  # in each reply's usage
@@ -77,7 +78,7 @@ class Provider(NamedTuple):
 
 # The type of any server of this format. It is its namesake's row only at that provider's address.
 GENERIC_TYPE = "openai"
-UNKNOWN = Provider(reads_signatures=True)
+UNKNOWN = Provider(reads_signatures=True, reads_reasoning_details=True)
 
 _EVERY_MODEL = ("",)
 _MAX_TOKENS = Rename("max_completion_tokens", "max_tokens")
@@ -168,6 +169,7 @@ PROVIDERS = {
         (Reasoning("reasoning"), DisablePlugin("context-compression", older_field="transforms"), RequireFormat()),
         Prefill(may_be_ignored=True),
         never_prefills=("openai/",),
+        reads_reasoning_details=True,
         reports_costs=True,
     ),
     "sglang": Provider(ProviderDefaults("http://localhost:30000/v1"), (FinalAssistantAsUser(),), Prefill((_CONTINUE,))),

@@ -245,6 +245,33 @@ async def test_reasoning_however_it_is_marked(rig):
     assert asked.json["content"][0]["text"] == (await rig.front.chat(model="odd")).text == "<think>Hm.</think>\n\nYes."
 
 
+@pytest.mark.parametrize(("dialect", "stream"), EVERY_WAY[2:])
+async def test_a_routers_signed_reasoning_comes_back_with_its_call(rig, dialect, stream):
+    thought = {"type": "reasoning.text", "format": "anthropic-claude-v1", "index": 0}
+    sealed = {"type": "reasoning.encrypted", "data": "CiQB", "id": "tool_1", "index": 1}
+    details = [thought | {"text": "Hm, hm.", "signature": "Et8B"}, sealed]
+    call = {"id": "tool_1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    deltas = [
+        *({"reasoning": piece, "reasoning_details": [thought | {"text": piece}]} for piece in ("Hm,", " hm", ".")),
+        {"reasoning_details": [thought | {"signature": "Et8B"}]},
+        {"reasoning_details": [sealed], "tool_calls": [call | {"index": 0}]},
+    ]
+    message = {"reasoning": "Hm, hm.", "reasoning_details": details, "tool_calls": [call]}
+    whole = reply(completion(choices=[{"index": 0, "message": message, "finish_reason": "tool_calls"}]))
+    rig.odd.default = sse(ROLE, *map(chunk, deltas), chunk(finish_reason="tool_calls"), DONE) if stream else whole
+    conversation = Conversation(rig.front.url, dialect, stream, tools=True)
+    conversation.add_result((await conversation.ask("odd")).call_ids[0], "Go on")
+    history = json.dumps(conversation.history, default=lambda item: item.to_dict())
+    for returned, expected in [(history, details), (history.replace("hm.", "ha."), [sealed])]:
+        conversation.history = json.loads(returned)
+        await conversation.ask("odd")
+        (said,) = (each for each in rig.odd.requests[-1].body["messages"] if each["role"] == "assistant")
+        assert (said["reasoning_details"], said["tool_calls"][0]["id"]) == (expected, "tool_1")
+    conversation.history = json.loads(history)
+    await conversation.ask("groq/thinker")
+    assert "call_gw_" not in str(sent(rig, "groq")) and "reasoning_details" not in str(sent(rig, "groq"))
+
+
 async def test_no_filters_verdict_is_lost(rig):
     results = {"content_filter_results": {"violence": {"filtered": True}}}
     verdict = chunk(choices=[{"index": 0, "finish_reason": "content_filter"} | results])
