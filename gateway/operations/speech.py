@@ -11,6 +11,7 @@ from gateway.core.usage import estimate_tokens
 from gateway.core.validate import COMMON_FIELDS
 from gateway.operations.passthrough import Passthrough, logged_answer
 
+_AUDIO_TOKENS_PER_TOKEN = 6  # no reply counts them. A minute of speech is about 1,300, and its text 220
 _OWN_FIELDS = {"instructions": STRING, "response_format": STRING, "speed": NUMBER, "voice": STRING + OBJECT}
 
 
@@ -35,7 +36,8 @@ class Speech(Passthrough):
         return estimate_tokens(body["input"]) + estimate_tokens(body.get("instructions") or "")
 
     def count_units(self, body: Json, reply: Json | None = None) -> Counts:
-        return Counts(characters=len(body["input"]))
+        spoken = _AUDIO_TOKENS_PER_TOKEN * estimate_tokens(body["input"])
+        return Counts(characters=len(body["input"]), completion=spoken, audio_output=spoken)
 
     def read_reply(self, answer: Any, model: str, sent: Json, asked: Json) -> Json:
         """`answer` describes the audio that has been passed on, which may not be all."""

@@ -60,7 +60,7 @@ def _listing(model: types.ModelInfo, maker: types.Provider, has_tiers: bool) -> 
         start = datetime.combine(day, hour, UTC)
         by_tier = {tier: _price(model.get_prices(start, context)) for tier, context in contexts.items()}
         periods.append(Period(day.isoformat(), hour.isoformat(), by_tier))
-    is_priced = _can_be_priced(model.id, periods[-1].by_tier[STANDARD])
+    is_priced = periods[-1].by_tier[STANDARD] != Price() or model.id.endswith(":free")  # no rates does not mean free
     has_peak = maker.id == "deepseek" and _DEEPSEEK_PEAK in times
     return Listing(_name(model), _expression(model.match), periods if is_priced else [], has_peak)
 
@@ -70,13 +70,6 @@ def _name(model: types.ModelInfo) -> str:
     clauses = model.match.or_ if isinstance(model.match, types.ClauseOr) else [model.match]
     exact = (each.equals for each in clauses if isinstance(each, types.ClauseEquals))
     return model.id if model.is_match(model.id) else next(exact, model.id)
-
-
-def _can_be_priced(name: str, price: Price) -> bool:
-    """A model without rates is not thereby free, and speech comes without a count of its tokens."""
-    if "tts" in name:
-        return bool(price.per_million_characters)
-    return price != Price() or name.endswith(":free")
 
 
 def _price(listed: types.ModelPrice) -> Price:

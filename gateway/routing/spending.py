@@ -125,7 +125,7 @@ class Spending:
             context_length = member.backend.capability("context_length", member.candidate.settings)
             likely = operation.count_units(body)
             likely.prompt = operation.likely_prompt_tokens(body)
-            likely.completion = operation.likely_answer_tokens(body, context_length)
+            likely.completion += operation.likely_answer_tokens(body, context_length)
             likely.tier = tier_named(body.get("service_tier"))
             costs += (each.cost(likely, record.started_at) for each in self._tariffs(member).values() if each)
         await self._meter.reserve(billed=record.cost or 0, likely=max(costs))

@@ -66,7 +66,7 @@ CACHING = {"cached": 50_000, "cache_write": 10_000, "cache_write_1h": 6000}
         ("openai", "gpt-audio", Counts(1000, 500, audio_input=600, audio_output=400), 0.0468),
         ("openai", "whisper-1", Counts(seconds=120), 0.012),
         ("openai", "tts-1", Counts(10, characters=1000), 0.015),
-        ("openai", "gpt-4o-mini-tts", Counts(10, characters=1000), None),
+        ("openai", "gpt-4o-mini-tts", Counts(10, 1000, audio_output=1000, characters=1000), 0.012006),
         ("openai", "gpt-4o-mini-2027-01-01", Counts(1000), None),
     ],
 )
@@ -132,7 +132,7 @@ def test_a_name_finds_the_model_that_the_package_finds():
         for name in (f"{model.id}{end}" for model in provider.models for end in ("", "-20260101", "x")):
             ours, theirs = catalogue.find(provider.id, name), provider.find_model(name, all_providers=providers)
             assert ours is None or theirs.is_match(ours.name) or ours.name == theirs.id
-            assert ours or not (theirs and theirs.get_prices(datetime.now(UTC)).output_mtok) or "tts" in theirs.id
+            assert ours or not (theirs and theirs.get_prices(datetime.now(UTC)).output_mtok)
 
 
 def claude(usage, **message):

@@ -133,6 +133,14 @@ async def test_uploads_are_passed_on_limited_and_priced(scripted, start_gateway)
     assert HELLO_WAV[2000:2064] not in all_stored(gateway) and inline[3000:3064].encode() not in all_stored(gateway)
 
 
+async def test_speech_that_is_priced_by_tokens_is_charged_for_its_audio(scripted, start_gateway):
+    upstream = await scripted(default=audio(b"sound"))
+    gateway = await start_gateway(upstream.config(models={"tts": {"price": {"input": 1e6, "output": 2e6}}}))
+    await gateway.openai().audio.speech.create(**SAY)
+    row = await gateway.row()
+    assert (row["cost"], row["usage_estimated"]) == (3 + 2 * 18, True)
+
+
 async def test_speech_is_streamed_and_a_cut_is_never_whole(scripted, start_gateway):
     go_on = asyncio.Event()
     first, second = await scripted(), await scripted(default=audio(b"other"))
