@@ -19,7 +19,7 @@ import msgspec
 import yaml
 
 from gateway.config.database import Database, parse_database
-from gateway.config.schema import Audit, Budget, Catalogue, Count, Guard, Model, Quota, Upstream, Where
+from gateway.config.schema import Audit, Budget, Catalogue, Count, Guard, Model, Price, Quota, Upstream, Where
 from gateway.core.jsonio import dumps
 
 INVALID: Any = object()
@@ -43,6 +43,7 @@ _RULES_IN: dict[type, Collection[str]] = {
     Upstream: ("enabled", "deny", "private", "max_concurrency", "drop_params"),
     Audit: ("bodies", "keep_days", "keep_bodies_days", "seal_key"),
     Guard: ("detect", "pattern"),
+    Price: ("input", "output"),  # what is free counts against no budget
 }
 _MAX_FILE_BYTES = 2**20
 

@@ -35,6 +35,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 # What shows that a whole list was typed, or pasted, as one name.
 _LIST_SYNTAX = re.compile(r"""[\s,;|"'\u2018\u2019\u201c\u201d\u3001\uff0c]+|^[\[-]""")
+_LOOKS_LIKE_A_LIST = "is read as one name, though it looks like a list. Write a list as [first, second]"
 # The gateway sets these itself, from what the client asked for.
 _RESERVED_PARAMETERS = ("model", "models", "messages", "prompt", "input", "stream")
 
@@ -149,8 +150,7 @@ def _names_in_list(names: tuple[str, ...], config: Config) -> Problems:
         if _LIST_SYNTAX.search(name) and not any(
             name in (alias, model.name) for upstream in config.upstreams for alias, model in upstream.models.items()
         ):
-            advice = "Write a list as [first, second]. In a pattern, ? stands for a space or a comma"
-            yield (position,), f"is read as one name, though it looks like a list. {advice}"
+            yield (position,), f"{_LOOKS_LIKE_A_LIST}. In a pattern, ? stands for a space or a comma"
 
 
 def _split(model: str, shares: dict[str, float], config: Config) -> Problems:
@@ -189,6 +189,9 @@ def _guard(guard: Guard, config: Config, checks: Checks) -> Problems:
         if problem := checks.pattern(pattern):
             yield ("pattern", position), problem
     # A managed key may be made later, so `gateway check` only warns of a name that it does not know.
+    for position, name in enumerate(guard.keys or () if config.managed_keys else ()):
+        if re.search("[,;]", name) and all(key.name != name for key in config.keys or ()):  # a space is usual in one
+            yield ("keys", position), _LOOKS_LIKE_A_LIST
     named = {"key": () if config.managed_keys else guard.keys, "team": guard.teams}
     for noun, owners in (("key", config.keys or ()), ("team", config.teams)):
         known = [owner.name for owner in owners]

@@ -325,6 +325,14 @@ def test_a_blank_rule_is_refused(problems, rule):
     assert line == 8 and "is blank" in problem
 
 
+def test_a_guards_managed_keys_and_a_price_cannot_silently_be_none(load, problems):
+    guard = MINIMAL + "managed_keys: true\nguards:\n  - name: g\n    action: block\n    detect: secrets\n    keys: "
+    assert "looks like a list" in problems(f"{guard}app, web\n")[0][1]
+    assert load(f"{guard}build server\n").guards[0].keys == ("build server",)
+    priced = "upstreams: [{name: a, type: openai, url: 'http://a', models: {chat: {price: {input: 1, output: }}}}]"
+    assert "price.output: is blank" in problems(priced)[0][1]
+
+
 def test_null_says_that_there_is_no_rule(load, problems):
     assert load(f"{MINIMAL}keys:\n  - {{name: app, key: secret, budget: null}}\ntimeouts:\n").keys[0].budget is None
     assert "audit.keep_days: is blank" in problems(f"{MINIMAL}audit:\n  keep_days:\n")[0][1]
