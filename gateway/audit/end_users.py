@@ -1,6 +1,7 @@
 """Who a request's end user is, and which rows are theirs."""
 
 import re
+from hashlib import sha256
 
 from gateway.audit.record import LABEL_LENGTH
 from gateway.core.jsonio import Json
@@ -11,9 +12,11 @@ USER_FIELDS = frozenset(("user", "metadata", "safety_identifier"))
 # Claude Code's id names a device, perhaps an account, and a session. The second form is that of before 2.1.78.
 _CLAUDE_CODE_DEVICE = re.compile(r'^\{.*"device_id": ?"([^"]+)"|^user_([0-9a-f]+)_account_[0-9a-f-]*_session_')
 _CLAUDE_CODE_ACCOUNT = re.compile(r'"account_uuid": ?"([^"]+)"|_account_([0-9a-f-]+)_session_')
+_SHORTENED = re.compile(f".{{{LABEL_LENGTH}}}~[0-9a-f]{{16}}", re.DOTALL)
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
-# Up to 0.2.0, the log kept Claude Code's whole id, and had a number only in the body. A sealed row cannot be corrected.
+# Up to 0.2.0, the log kept Claude Code's whole id and only the start of a long one, and had a number only in the body.
+# A sealed row cannot be corrected.
 _IN_CLAUDE_CODE_ID = """strpos(end_user, :user) > 0 AND (
     strpos(replace(end_user, ' ', ''), '"device_id":"' || :user || '"') > 0
     OR strpos(replace(end_user, ' ', ''), '"account_uuid":"' || :user || '"') > 0
@@ -39,11 +42,13 @@ _NUMBER_IN_BODY = ByEngine(
 
 def as_end_user(given: str) -> str:
     """An id as the log keeps it. Of Claude Code's, that is the account, or without a sign-in the device."""
-    given = given[:LABEL_LENGTH]
-    if device := _CLAUDE_CODE_DEVICE.match(given):
-        stable = _CLAUDE_CODE_ACCOUNT.search(given) or device
+    start = given[:LABEL_LENGTH]
+    if device := _CLAUDE_CODE_DEVICE.match(start):
+        stable = _CLAUDE_CODE_ACCOUNT.search(start) or device
         return stable[1] or stable[2]
-    return given
+    if len(given) <= LABEL_LENGTH or _SHORTENED.fullmatch(given):
+        return given
+    return f"{start}~{sha256(given.encode(errors='replace')).hexdigest()[:16]}"
 
 
 def end_user_in(sent: Json) -> str | None:
@@ -58,4 +63,4 @@ def end_user_in(sent: Json) -> str | None:
 def sent_by(db: Connection, end_user: str) -> str:
     """SQL that holds for a `request` of this end user, who is given to it as the value `user`."""
     in_older_rows = _NUMBER_IN_BODY if _NUMBER.fullmatch(end_user) else _IN_CLAUDE_CODE_ID
-    return f"(end_user = :user OR {db.spell(in_older_rows)})"
+    return f"(end_user IN (:user, substr(:user, 1, {LABEL_LENGTH})) OR {db.spell(in_older_rows)})"

@@ -105,7 +105,7 @@ class Recorder:
             record.model = label(sent.get("model"))
             record.stream = sent.get("stream") is True
             if not (record.end_user or USER_FIELDS.isdisjoint(sent)):
-                record.end_user = label(end_user_in(sent))
+                record.end_user = end_user_in(sent)
 
     def note_malformed(self, sent: Json) -> None:
         if self.record.body:

@@ -13,7 +13,7 @@ from gateway.audit.ownership import Owner
 from gateway.audit.reading import responses
 from gateway.audit.reading.provider_ids import find_givers
 from gateway.audit.reading.responses import NO_HISTORY, History, LoggedResponse, digest_of
-from gateway.audit.record import Finding
+from gateway.audit.record import LABEL_LENGTH, Finding
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads
@@ -66,7 +66,8 @@ class Asker(NamedTuple):
     def may_use(self, response: LoggedResponse) -> bool:
         """One of its owner's."""
         named = as_end_user(response.end_user) if response.end_user else None
-        return named == self.end_user or not (self.has_user_header or (named and self.end_user))
+        is_same = named in (self.end_user, self.end_user and self.end_user[:LABEL_LENGTH])  # as up to 0.2.0
+        return is_same or not (self.has_user_header or (named and self.end_user))
 
 
 class Located(NamedTuple):

@@ -51,6 +51,7 @@ async def _keep_up(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: 
             is_thorough, was_complete = not was_complete, False  # which it stays if this fails
             was_complete = await pool.chore(_prune, retention, node, is_thorough)
 
+    await _succeeds(pool.chore(_follow_up_erasures), "Responses that hold an erased turn could not be looked for")
     while True:
         await asyncio.sleep(_TICK_SECONDS)
         settings, now = audit(), time.monotonic()
@@ -64,6 +65,11 @@ async def _keep_up(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: 
         if must_prune and interval is not None:
             applied = settings
             next_prune = time.monotonic() + (interval if succeeded else min(interval, _CHECK_SECONDS))
+
+
+def _follow_up_erasures(db: Connection) -> None:
+    if db.value("SELECT EXISTS (SELECT 1 FROM event WHERE kind = 'erase')"):
+        resolve_name("gateway.audit.upkeep.later_responses:catch_up")(db)
 
 
 def _pruning_interval(audit: Audit) -> float | None:

@@ -16,6 +16,9 @@ _LATER = """
     SELECT seq, response_digest FROM request
     WHERE seq > :first AND {owned} AND response_digest IS NOT NULL ORDER BY seq
 """
+_UNMARKED = """
+    SELECT seq FROM request WHERE content_missing = 'erased' AND response_digest IS NOT NULL AND holds_erased IS NULL
+"""
 _ID = re.compile(r'"(?:id|previous_response_id)": ?"([^"]+)"')
 _OWN_ID = re.compile(r"[a-z]+_([0-9a-f]{40})(?:[a-z][0-9]+)?")  # of a response or its item, around the token
 
@@ -36,9 +39,16 @@ def end_later_responses(db: Connection, erased: list[int]) -> None:
             if digest not in digests and not digests.isdisjoint(_referred_to(request_json(db, seq) or "")):
                 digests.add(digest)
                 holders.append(seq)
-    for some in batches(holders, _MARKS_PER_TRANSACTION):
+    # They are marked too, and last, which says that this has been done for them.
+    for some in batches([*holders, *(seq for seq, _, _ in stored)], _MARKS_PER_TRANSACTION):
         with db.transaction():
             db.execute("UPDATE request SET holds_erased = true WHERE seq IN :seqs", seqs=some)
+
+
+def catch_up(db: Connection) -> None:
+    """For the erasures of a version that marked nothing."""
+    if erased := db.numbers(_UNMARKED):
+        end_later_responses(db, erased)
 
 
 def _referred_to(sent: str) -> list[bytes]:

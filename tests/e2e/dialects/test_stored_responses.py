@@ -211,7 +211,34 @@ async def test_an_erased_turn_is_followed_across_a_persons_keys(start, scripted,
     await gateway.stop()
     log.change("UPDATE request SET end_user = 'ann', key_name = 'sso.' || seq")
     await log.maintain(erase, Subject("request", erased.id), "test", 10)
-    assert log.query("SELECT holds_erased IS NOT NULL FROM request ORDER BY seq") == [(False,), (True,)]
+    assert log.query("SELECT holds_erased IS NOT NULL FROM request ORDER BY seq") == [(True,), (True,)]
+
+
+async def test_nor_is_one_that_an_earlier_version_erased(start, scripted, log):
+    upstream = await scripted()
+    gateway = await start(upstream.config())
+    erased = await ask(gateway, "Secret")
+    later = await made(gateway, "Later", previous_response_id=erased.json["id"])
+    await log.maintain(erase, Subject("request", erased.id), "test", 10)
+    await gateway.stop()
+    log.change("UPDATE request SET holds_erased = NULL")
+    gateway = await start(upstream.config())
+    await until(lambda: len(log.query("SELECT 1 FROM request WHERE holds_erased")) == 2)
+    refused = await ask(gateway, previous_response_id=later["id"])
+    assert refused.json["error"]["code"] == "previous_response_not_found"
+
+
+async def test_long_ids_that_start_alike_are_two_users(start, scripted, log):
+    gateway = await start((await scripted()).config())
+    ann, bob = ("x" * 300 + name for name in ("ann", "bob"))
+    anns, _ = await made(gateway, user=ann), await made(gateway, user=bob)
+    assert (await ask(gateway, user=bob, previous_response_id=anns["id"])).status == 400
+    older = await ask(gateway, user=ann, previous_response_id=anns["id"])
+    log.change(f"UPDATE request SET end_user = substr(end_user, 1, 256) WHERE id = '{older.id}'")
+    assert (await ask(gateway, user=ann, previous_response_id=older.json["id"])).status == 200
+    assert (await log.maintain(erase, Subject("user", ann), "test", 10)).requests == 3
+    ((as_logged,),) = log.query("SELECT DISTINCT end_user FROM requests WHERE end_user IS NOT NULL")
+    assert (await log.maintain(erase, Subject("user", as_logged), "test", 10)).requests == 2
 
 
 async def test_a_response_is_its_end_users(start, scripted):

@@ -96,7 +96,7 @@ async def test_a_user_that_would_be_refused_is_hashed(gateway, claude, user):
     answers = [await gateway.chat(model=OLD, user=user) for _ in range(2)]
     first, second = (seen.body["metadata"]["user_id"] for seen in claude.requests)
     assert (dropped(answers[0]), len(first), first) == ({"user"}, 64, second)
-    assert (await gateway.row(answers[0].id))["end_user"] == user[:256]
+    assert (await gateway.row(answers[0].id))["end_user"].partition("~")[0] == user[:256]
 
 
 async def test_so_is_one_that_is_refused_for_a_new_reason(gateway, claude):
