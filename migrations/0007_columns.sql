@@ -7,6 +7,8 @@ ALTER TABLE request ADD COLUMN reply_masked INTEGER;
 ALTER TABLE request ADD COLUMN cached_from TEXT;
 ALTER TABLE reply ADD COLUMN cache_digest TEXT;  -- by which an identical request finds it
 CREATE INDEX reply_cache ON reply (cache_digest) WHERE cache_digest IS NOT NULL;
+ALTER TABLE request ADD COLUMN batch_id TEXT;
+ALTER TABLE request ADD COLUMN replay_of TEXT;
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
 
 -- The few requests that had several attempts, whose cost may be shared between upstreams.
@@ -43,7 +45,7 @@ SELECT
     ) AS request_json,
     (SELECT reply.json FROM reply WHERE reply.request = seq) AS response_json,
     team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked,
-    cached_from
+    cached_from, batch_id, replay_of
 FROM request;
 
 DROP VIEW attempts;

@@ -12,7 +12,7 @@ from gateway.audit.seal import prover_of
 from gateway.core.jsonio import Json, loads
 from gateway.db.connection import Connection
 
-What = Literal["request", "download", "conversation", "list", "search", "export", "sql", "backup", "copy"]
+What = Literal["request", "download", "conversation", "list", "search", "export", "sql", "backup", "copy", "replay"]
 
 _OF_ONE_REQUEST = ("request", "download")
 _MAX_NAMED = 1000

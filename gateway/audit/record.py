@@ -16,6 +16,7 @@ from gateway.core.usage import Usage
 
 if TYPE_CHECKING:
     from gateway.audit.seal.proving import Notes
+    from gateway.config.schema import Key
 
 INTERRUPTION = "The gateway stopped before the request ended"  # the `error` that a dead gateway's requests are given
 LABEL_LENGTH = 256  # of a client's text that has a column of its own, such as `end_user`
@@ -37,7 +38,7 @@ COLUMNS = (
     "model", "stream", "status", "outcome", "error", "upstream", "upstream_model", "finish_reason", "prompt_tokens",
     "completion_tokens", "cached_tokens", "usage_estimated", "cost", "queue_ms", "first_token_ms", "duration_ms",
     "team", "conversation_id", "waited_for", "content_missing", "cost_source", "request_masked", "reply_masked",
-    "cached_from",
+    "cached_from", "batch_id", "replay_of",
 )  # fmt: skip
 
 
@@ -117,6 +118,9 @@ class Record(Struct, eq=False):
     conversation_name: str | None = None  # from the client's header; the committer works out `conversation_id`
     trace_context: tuple[str, str | None] | None = None  # the headers `traceparent` and `tracestate`; not stored
     response_digest: AtStart[bytes | None] = None  # of the secret by which a client can refer to this request's answer
+    batch_id: AtStart[str | None] = None
+    replay_of: AtStart[str | None] = None
+    replayed_key: "Key | None" = None  # that request's, whose guards apply; not stored
     model: AtStart[str | None] = None
     stream: AtStart[bool] = False
     request_masked: AtStart[bool] = False  # the log's request is not all that was sent, so it cannot stand in for it

@@ -19,6 +19,7 @@ from gateway.audit.record import (
     without_content,
 )
 from gateway.audit.writer import Writer
+from gateway.config.schema import Key
 from gateway.core.account import Account
 from gateway.core.call import Call
 from gateway.core.counts import Cost, Counts
@@ -90,6 +91,13 @@ class Recorder:
     def note_end_user(self, end_user: str | None) -> None:
         """One that is known before the body is read, and wins over it."""
         self.record.end_user = end_user
+
+    def note_batch(self, batch_id: str) -> None:
+        self.record.batch_id = batch_id
+
+    def note_replay(self, request_id: str, key: Key | None, owner: Owner) -> None:
+        """It may refer to what the original could, such as an earlier response."""
+        self.record.replay_of, self.record.replayed_key, self.owner = request_id, key, owner
 
     def note_user_budgets(self, accounts: tuple[Account, ...]) -> None:
         self.record.user_budgets = accounts

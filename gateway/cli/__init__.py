@@ -22,6 +22,8 @@ _COMMANDS = {
     "usage": "usage:usage",
     "export": "export:export",
     "sql": "log:sql",
+    "batch": "batch:batch",
+    "replay": "replay:replay",
     "migrate": "upkeep:migrate",
     "prune": "upkeep:prune",
     "erase": "upkeep:erase",

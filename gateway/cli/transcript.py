@@ -106,7 +106,7 @@ def _facts(request: Json) -> Iterator[tuple[str, str | None]]:
         "from",
         _joined(request, key_name="key {}", team="team {}", end_user="user {}", client_ip="{}", user_agent="{}"),
     )
-    yield "part of", _joined(request, conversation_id="conversation {}")
+    yield "part of", _joined(request, conversation_id="conversation {}", batch_id="{}", replay_of="a replay of {}")
     yield "their id", request["client_request_id"]
     yield "asked", _joined(request, endpoint="{}", model="model {}") + (", streamed" if request["stream"] else "")
     yield "upstream", _joined(request, upstream="{}", upstream_model="model {}", finish_reason="finish_reason {}")

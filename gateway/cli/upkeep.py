@@ -9,6 +9,7 @@ import click
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep import erasure, retention
+from gateway.audit.upkeep.batch_files import has_files
 from gateway.audit.upkeep.deletion import upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
 from gateway.audit.upkeep.tidying import tidy
@@ -109,7 +110,7 @@ def erase(
         chain_if_sealed(db, seal_key)
         db.make_room()
         count, whose = len(erasure.requests_of(db, subject)), f"{subject.kind} {one_line(subject.name)}"
-        if not (count or erasure.has_spend(db, subject)):
+        if not (count or erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged)):
             # A user's id goes first, so this may be the second run of an erasure that did not finish.
             if not (subject.kind == "user" and erasure.is_unfinished(db)):
                 raise UserError(f"Nothing was erased: no request in the log matches {whose}.{_hints(db, subject)}")
@@ -121,6 +122,8 @@ def erase(
         erased = erasure.erase(db, subject, socket.gethostname(), wait, seal_key)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
+    if erased.has_lines:
+        click.echo("Erased their lines and results in the files of batches, whether run or not.")
     _name_deleted(erased.copies)
     for place in erased.not_erased:
         click.echo(f"Not erased: {place}.")

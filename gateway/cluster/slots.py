@@ -16,7 +16,14 @@ from gateway.core.jsonio import Json
 from gateway.db.connection import StoreError
 from gateway.upstreams.slots import Slot, Slots
 
-_NO_SHARE = 0, [0 for _ in Priority]
+
+class _Share(NamedTuple):
+    held: int
+    waiting: list[int]  # by priority
+    preemptible: int  # of those held
+
+
+_NO_SHARE = _Share(0, [0 for _ in Priority], 0)
 
 
 class _Ask(NamedTuple):
@@ -53,8 +60,8 @@ class SlotChannel(Channel):
         return message if message or is_reclaim else None
 
     def receive(self, answer: Any) -> None:
-        for name, (given, waiting) in answer.items():
-            self._upstreams[name].receive(given, waiting)
+        for name, (given, waiting, to_preempt) in answer.items():
+            self._upstreams[name].receive(given, waiting, to_preempt)
 
     def fail(self, error: StoreError) -> None:
         for slots in self._upstreams.values():
@@ -70,9 +77,7 @@ class SharedSlots(Slots):
         self._channel = channel
         self._asks: list[_Ask] = []
         self._asks_sent = 0
-        self._told: tuple[int, list[int]] | None = (
-            None  # the slots held, and wanted by priority, as the database has them
-        )
+        self._told: _Share | None = None  # as the database has it
         self._is_report_due = False  # although this gateway's share is as it was
 
     @property
@@ -111,21 +116,24 @@ class SharedSlots(Slots):
             self._channel.send_soon()
 
     def note_turn(self) -> None:
-        if self.queue:
+        if self.queue or self._preemptible:
             self._report_soon()
 
     def report(self, is_reclaim: bool) -> Json | None:
         if not (self._asks or self._is_report_due or self._has_news() or (is_reclaim and self._told)):
             return None
-        self._told = held, waiting = self._share()
+        self._told = self._share()
         self._asks_sent, self._is_report_due = len(self._asks), False
         asking = [sum(ask.priority is priority for ask in self._asks) for priority in Priority]
-        return {"max_active": self.max_active, "held": held, "waiting": waiting, "asking": asking}
+        return self._told._asdict() | {"max_active": self.max_active, "asking": asking}
 
-    def receive(self, given: int, waiting: list[int]) -> None:
+    def receive(self, given: int, waiting: list[int], to_preempt: int) -> None:
         """What nobody wants any more goes back in the next round."""
         assert self._told is not None
-        self._told = self._told[0] + given, waiting
+        to_preempt -= self._told.held - self.active  # those that were released meanwhile will do
+        while self._preemptible and len(self._preempted) < to_preempt:
+            self._preempt(next(reversed(self._preemptible)))
+        self._told = self._told._replace(held=self._told.held + given, waiting=waiting)
         active_at_most = self.active + given
         asks, self._asks = self._asks[: self._asks_sent], self._asks[self._asks_sent :]
         for priority in Priority:
@@ -153,8 +161,14 @@ class SharedSlots(Slots):
         self._is_report_due = True
         self._channel.send_soon()
 
-    def _share(self) -> tuple[int, list[int]]:
-        return _NO_SHARE if self._max_active is None else (self.active, self.queue.lengths.copy())
+    def _preempt_for_waiters(self) -> None:
+        if not self.must_ask:  # otherwise the database says when, since it knows of all that wait
+            super()._preempt_for_waiters()
+
+    def _share(self) -> _Share:
+        if self._max_active is None:
+            return _NO_SHARE
+        return _Share(self.active, self.queue.lengths.copy(), len(self._preemptible) + len(self._preempted))
 
     def _has_news(self) -> bool:
         return self._share() != (self._told or _NO_SHARE)

@@ -39,6 +39,8 @@ class Limits(Section, frozen=True, dict=True):
     max_messages: Positive = 20_000
     max_tools: Positive = 2000
     max_buffered_mb: Annotated[float, Meta(gt=0, le=1e6)] = 256
+    max_file_mb: Annotated[float, Meta(gt=0, le=1e6)] = 200
+    max_stored_mb: Annotated[float, Meta(ge=0, le=1e9)] = 1000  # of one key's or person's files
     max_connections: Positive | None = None  # by default, from the process's limit on open files
 
     @cached_property

@@ -81,6 +81,7 @@ class Fault(StrEnum):
     BAD_REPLY = "bad_reply"
     LAUNCH = "launch_failed"
     DIVERGED = "diverged"
+    PREEMPTED = "preempted"  # a line of a batch gave its slot up
     OVERLOADED = "gateway_overloaded"  # the gateway's own trouble, such as a lack of file descriptors
 
 

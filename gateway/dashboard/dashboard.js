@@ -74,7 +74,19 @@ function readOut(chart) {
   });
 }
 
+// The progress of batches, for as long as any is unfinished.
+async function keepProgressCurrent(card) {
+  while (card.querySelector(".in_progress, .cancelling")) {
+    await new Promise((resolve) => setTimeout(resolve, 2 * PAUSE_MS));
+    const response = document.hidden ? null : await fetch(location.href).catch(() => null);
+    if (!response?.ok) continue;
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    patch(card, page.querySelector("[data-refreshes]"));
+  }
+}
+
 if (panel) keepCurrent();
+document.querySelectorAll("[data-refreshes]").forEach(keepProgressCurrent);
 document.querySelectorAll(".chart:has(.plot)").forEach(readOut);
 // A match may be far down in a message that scrolls by itself.
 addEventListener("load", () => {

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 Access = Literal["read", "write", "create"]
 # Whom a transaction keeps waiting. `log` is every writer. SQLite has only that one.
-Lock = Literal["log", "seal", "index", "keys", "events"]
+Lock = Literal["log", "seal", "index", "keys", "events", "batches"]
 
 LARGEST = 2**63 - 1
 AMPLE_BYTES = 256 * 2**20  # of free space on the disk

@@ -1,12 +1,14 @@
 """The keys that clients may use, and their teams."""
 
+import math
 import time
 from typing import Literal
 
+from gateway.audit.ownership import TOKEN_KEY
 from gateway.config.schema import Config, Key, Rules, Team, expiry_of, key_digest
 from gateway.core.errors import ApiError
 from gateway.keys.managed import ManagedKeys
-from gateway.keys.principal import Principal
+from gateway.keys.principal import ANONYMOUS, PersonalKey, Principal
 
 LAPSES = {"disabled": "is disabled", "expired": "has expired"}
 
@@ -52,6 +54,19 @@ class Keyring:
         if problem := self.problem_with(principal):
             raise KeyRefused(principal.key, problem)
         return Principal(self.current(principal.key), principal.digest, principal.since)
+
+    def resume(self, key_name: str | None, person: str | None, team: str | None) -> Principal:
+        """As `confirm`, for work that was stored under a key's name. It outlasts a rotation."""
+        if key_name is None:
+            return self.confirm(ANONYMOUS)
+        if key := self._by_name.get(key_name):
+            return self.confirm(Principal(key, key.digests[0]))
+        if managed := self.managed.by_name.get(key_name):
+            newest = max(managed.stored.secrets, key=lambda secret: secret.ends_at or math.inf)
+            return self.confirm(Principal(managed.key, newest.digest, newest.since))
+        if key_name == TOKEN_KEY and person:
+            return self.confirm(Principal(PersonalKey(name=key_name, team=team, owner=person)))
+        raise KeyRefused(Key(name=key_name, team=team), "The key was removed")
 
     def require_verifiable(self, digest: str) -> None:
         if self.managed.is_cut_off and digest in self.managed.by_digest:

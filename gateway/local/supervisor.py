@@ -215,6 +215,8 @@ class Supervisor(Slots, Generic[S]):
                     continue
                 causes[launchable.key] = self._make_way_for(launchable)
             waiter.note_cause(self, is_load=causes.get(launchable.key, False))
+        if self._preemptible:
+            self._preempt_for_waiters()
 
     def note_timeout(self, waiter: Waiter) -> None:
         """Requests that give up would never outlast a busy model. One stray request is not worth a swap; two are."""
@@ -225,6 +227,14 @@ class Supervisor(Slots, Generic[S]):
             self._claims[key] = asyncio.create_task(self._claim(waiter.model))
             self._claims[key].add_done_callback(lambda _: self._claims.pop(key))
         self._turned_away.add(key)
+
+    def _delays(self, slot: Slot, waiter: Waiter) -> bool:
+        if waiter.waits_for_load:
+            return False
+        if not super().has_room(waiter.model):  # `max_concurrency` is for all the models together
+            return True
+        holding, wanted = self._holdings[slot], self._instances.get(self._models[waiter.model].key)
+        return holding is wanted if wanted else holding in self._draining
 
     def _make_way_for(self, launchable: Launchable[S]) -> bool:
         """Begin what a model without a free slot needs. True if it waits for its own load, not for others."""

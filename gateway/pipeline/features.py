@@ -66,6 +66,21 @@ FEATURES = {
             "GET /goinfer/completion/abort": "abort",
         },
     ),
+    "batches": Entry("gateway.batches.service:Batches"),
+    "batch_api": Entry(
+        "gateway.server.batch_api:BatchApi",
+        routes={
+            "POST /v1/files": "upload",
+            "GET /v1/files": "list_files",
+            "GET /v1/files/{id}": "file",
+            "DELETE /v1/files/{id}": "delete",
+            "GET /v1/files/{id}/content": "content",
+            "POST /v1/batches": "create",
+            "GET /v1/batches": "list_batches",
+            "GET /v1/batches/{id}": "batch",
+            "POST /v1/batches/{id}/cancel": "cancel",
+        },
+    ),
     "admin_api": Entry(
         "gateway.server.admin:AdminApi",
         routes={

@@ -17,8 +17,9 @@ class Guarding(Feature):
             self._inspector = Inspector(config.guards)
 
     def masker_for(self, record: Record) -> Masker | None:
-        return self._inspector.masker_for(record.key_name, record.team)
+        key = record.replayed_key
+        return self._inspector.masker_for(*((key.name, key.team) if key else (record.key_name, record.team)))
 
     async def apply(self, request: Request, call: Call) -> None:
         await request.meter.catch_up()  # a guard's work is not for a request that is over a limit
-        await self._inspector.apply(call, request.principal.key, request.recorder)
+        await self._inspector.apply(call, request.record.replayed_key or request.principal.key, request.recorder)

@@ -25,6 +25,11 @@ from gateway.upstreams.exchange import Answer, Deadline, Exchange
 class Receiver(Protocol):
     """Where an answer goes."""
 
+    @property
+    def is_preemptible(self) -> bool:
+        """Whether it gives up a private upstream's slot to a request that waits."""
+        return False
+
     def set_origin(self, upstream: str, dropped: list[str], is_resumed: bool = False) -> None: ...
 
     async def send(self, chunks: list[Chunk]) -> None: ...
@@ -76,6 +81,7 @@ class Attempt:
             deliver_at_once=self._delivery.send_at_once if is_stream else None,
             is_prefill=is_prefill,
             is_resumed=splice is not None,
+            is_preemptible=client.is_preemptible and bool(upstream.private),
         )
         if is_prefill and not assignment.adapter.capabilities_of(model).prefill:  # only the file says that it can
             self._exchange.allow_echo()
@@ -105,12 +111,16 @@ class Attempt:
         exchange = self._exchange
         try:
             with exchange.deadline:
-                await self._assignment.adapter.answer(exchange)
+                if exchange.is_preemptible:
+                    with exchange.slot.slots.preemptible(exchange.slot, exchange.deadline.preempt):
+                        await self._assignment.adapter.answer(exchange)
+                else:
+                    await self._assignment.adapter.answer(exchange)
             if not exchange.is_answered:
                 raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
         except UpstreamError as error:
             # What breaks off after its last finish_reason lacks only the usage or the end marker.
-            if not (exchange.has_every_finish and error.fault in (Fault.RESET, Fault.TIMEOUT)):
+            if not (exchange.has_every_finish and error.fault in (Fault.RESET, Fault.TIMEOUT, Fault.PREEMPTED)):
                 await exchange.flush_content()
                 raise
         return exchange.conclude()
@@ -128,13 +138,14 @@ class Attempt:
 
     def _fail(self, error: UpstreamError) -> Failure:
         exchange, is_committed = self._exchange, self._delivery.is_committed
-        partial = exchange.partial_reply()
+        is_preempted = error.fault is Fault.PREEMPTED  # which is not the client's to pay for
+        partial = None if is_preempted else exchange.partial_reply()
         self._charge(partial, exchange.was_sent and _may_be_billed(error, exchange.status))
         delivered = None
         if partial and is_committed:
             so_far = self._note_partial(partial)
             delivered = self._delivered(so_far)
-        self._end("truncated" if is_committed else "failed", error)
+        self._end("truncated" if is_committed else "cancelled" if is_preempted else "failed", error)
         assignment = self._assignment
         return Failure(
             assignment.candidate.target, error, is_committed, assignment.is_last_resort, delivered, exchange.cleanups

@@ -32,7 +32,7 @@ class Failure(NamedTuple):
 
 
 class Step(Enum):
-    REPAIR = auto()  # the same upstream again, with the error's repair; this uses no retry
+    REPAIR = auto()  # the same upstream again, with the error's repair if it has one; this uses no retry
     RETRY = auto()  # the same upstream again, after a pause
     NEXT = auto()
     NEXT_PRIVATE = auto()  # from now on only private upstreams, and none of this one's type
@@ -74,6 +74,8 @@ def decide(failure: Failure, history: History, routing: Routing) -> Decision:
         case Fault.BAD_REQUEST:
             # It may be about this server's own rules, but a guess is no reason to send a prompt outside.
             step = Step.GIVE_UP if error.is_verdict else Step.NEXT_PRIVATE
+        case Fault.PREEMPTED:
+            return Decision(Step.GIVE_UP if failure.is_committed else Step.REPAIR)
         case Fault.OVERLOADED:
             step = Step.GIVE_UP
         case _:

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -16,7 +17,7 @@ from gateway import __version__
 from gateway.audit.commit import open_committer
 from gateway.audit.dashboard_links import LINK_EVENT, new_link
 from gateway.audit.rules import rules_of
-from gateway.audit.upkeep.chores import run_chores
+from gateway.audit.upkeep.chores import run_chores, watch_for_batches
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.pipeline.state import Gateway
@@ -80,6 +81,10 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await gateway.start()
         chores = run_chores(gateway.log, lambda: gateway.config.audit, gateway.node, gateway.add_spend)
         tasks += map(asyncio.create_task, (chores, drop_stalled_clients(gateway, runner.server), reloader.run()))
+        batches = partial(gateway.features.load, "batches")
+        tasks.append(
+            asyncio.create_task(watch_for_batches(gateway.log, lambda: batches().look(), lambda: batches().sweep()))
+        )
         listening = await Listener(gateway, runner.server).listen()
         host, port = listening.sockets[0].getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

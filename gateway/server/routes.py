@@ -72,7 +72,7 @@ async def _anything_else(gateway: Gateway, request: web.Request) -> web.StreamRe
             return error_response(origin_not_allowed(), headers)
         asked = request.headers.get("Access-Control-Request-Headers", "")
         headers["Access-Control-Allow-Headers"] = asked if asked.isascii() else ""
-        headers |= {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+        headers |= {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
         return web.Response(status=204, headers=headers)
     if request.path in ROUTES:
         if request.headers.get("Upgrade", "").lower() == "websocket":  # on this status Codex turns to POST at once
@@ -80,6 +80,6 @@ async def _anything_else(gateway: Gateway, request: web.Request) -> web.StreamRe
         else:
             error = ApiError(405, "This route takes POST")
         return error_response(error, headers | {"Allow": "POST"}, dialect_at(request.path))
-    lacks_v1 = f"/v1{request.path}" in (*ROUTES, "/v1/models")
+    lacks_v1 = f"/v1{request.path}" in (*ROUTES, "/v1/models", "/v1/files", "/v1/batches")
     hint = "; the base URL should end in /v1" if lacks_v1 else ""
     return error_response(ApiError(404, f"There is no such route{hint}", "unknown_route"), headers)

@@ -50,7 +50,7 @@ class Deadline:
         self._timeouts = timeouts
         self._is_stream = is_stream
         self._has_content = self._is_paused = False
-        self._missed: str | None = None
+        self._missed: UpstreamError | None = None
 
     def __enter__(self) -> None:
         task = asyncio.current_task()
@@ -62,7 +62,7 @@ class Deadline:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._alarm.close()
         if self._missed and isinstance(error, asyncio.CancelledError) and self._task.uncancel() == 0:
-            raise UpstreamError(Fault.TIMEOUT, self._missed) from None
+            raise self._missed from None
 
     def restart(self) -> None:
         now, timeouts = self._loop.time(), self._timeouts
@@ -89,17 +89,23 @@ class Deadline:
             wait = self._timeouts.idle if self._has_content else self._timeouts.first_token
             self._alarm.set(min(self._loop.time() + wait, self._ends_at))
 
+    def preempt(self) -> None:
+        self._interrupt(Fault.PREEMPTED, "was needed for a request that waited")
+
     def _expire(self) -> None:
         if self._alarm.due >= self._ends_at:
-            self._missed = "did not finish in time (timeouts.total)"
+            self._interrupt(Fault.TIMEOUT, "did not finish in time (timeouts.total)")
         elif self._is_paused:
             self._alarm.set(min(self._loop.time() + self._timeouts.idle, self._ends_at))
-            return
         elif self._has_content:
-            self._missed = "stalled (timeouts.idle)"
+            self._interrupt(Fault.TIMEOUT, "stalled (timeouts.idle)")
         else:
-            self._missed = "sent no token in time (timeouts.first_token)"
-        self._task.cancel()
+            self._interrupt(Fault.TIMEOUT, "sent no token in time (timeouts.first_token)")
+
+    def _interrupt(self, fault: Fault, message: str) -> None:
+        if self._missed is None:
+            self._missed = UpstreamError(fault, message)
+            self._task.cancel()
 
 
 class Answer(NamedTuple):
@@ -139,6 +145,7 @@ class Exchange(Struct, eq=False):
     # Whether the upstream is known to continue the last message, and is to be asked to in its own way.
     is_prefill: bool
     is_resumed: bool = False
+    is_preemptible: bool = False  # it may be abandoned for another request, which then waits for the upstream to notice
     deliver_at_once: Callable[[list[Chunk]], bool] | None = None  # does nothing where `deliver` would have to wait
 
     was_sent: bool = False  # the upstream may have the prompt

@@ -63,7 +63,7 @@ class LlamaCpp(OpenAi):
             body.get("echo") or body.get("suffix") or body.get("logprobs") is not None
         ):
             return OpenAi.answer(_Completing(self, body), exchange)
-        if exchange.call.reports_stop and self._can_match_stops(body):
+        if exchange.call.reports_stop and self._can_stream_plainly(body):
             return OpenAi.answer(_Stopping(self, stops_of(body)), exchange)
         return super().answer(exchange)
 
@@ -73,7 +73,7 @@ class LlamaCpp(OpenAi):
             rephrase_infill(exchange)
         await super().pass_through(exchange, call.operation.path if call.kind in _NATIVE_KINDS else path)
 
-    def _can_match_stops(self, body: Json) -> bool:
+    def _can_stream_plainly(self, body: Json) -> bool:
         """The operator's settings can rule out one stream of plain text with running counts."""
         is_plain = (body.get("n") or 1) == 1 and not body.get("logprobs")
         return is_plain and {"stream", "timings_per_token"}.isdisjoint(self.config.drop_params)
@@ -82,6 +82,9 @@ class LlamaCpp(OpenAi):
         body = exchange.body
         if exchange.call.kind == "chat":
             rephrase_chat(exchange)
+        has_one_text = exchange.call.kind == "chat" or type(body.get("prompt")) is str
+        if exchange.is_preemptible and has_one_text and self._can_stream_plainly(body):
+            body["stream"] = True  # otherwise it looks only once a second whether its client has gone
         super().prepare(exchange)
         for name, own_name in _OWN_NAMES.items():
             if name in body:

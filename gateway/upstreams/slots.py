@@ -1,7 +1,8 @@
 """An upstream's slots, and its queue of waiting requests."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import TypeVar
@@ -31,6 +32,9 @@ class Slots:
         self.max_active: int | None = None
         self.active = 0
         self.queue = FairQueue()
+        # The slots that lines of batches hold, oldest first, each with what makes its line give it up.
+        self._preemptible: dict[Slot, Callable[[], None]] = {}
+        self._preempted: set[Slot] = set()  # and not yet released
 
     @property
     def limit(self) -> int | None:
@@ -60,15 +64,50 @@ class Slots:
 
     def release(self, slot: Slot) -> None:
         self.active -= 1
+        self._preempted.discard(slot)
         self.hand_out()
+
+    @contextmanager
+    def preemptible(self, slot: Slot, give_up: Callable[[], None]) -> Iterator[None]:
+        """Within it, `give_up` is called if a request that is not low has to wait for the slot."""
+        self._preemptible[slot] = give_up
+        try:
+            self.hand_out()
+            yield
+        finally:
+            self._preemptible.pop(slot, None)
 
     def hand_out(self) -> None:
         """Give what is free to those whose turn it is."""
         while (waiter := self.queue.first()) and self.has_room(waiter.model):
             waiter.offer(self.take)
+        if self._preemptible:
+            self._preempt_for_waiters()
 
     def note_timeout(self, waiter: "Waiter") -> None:
         """A request has waited here in vain."""
+
+    def _preempt_for_waiters(self) -> None:
+        """One slot for each, at one of the upstreams that it waits for. The youngest line has the least to lose."""
+        on_their_way = len(self._preempted)
+        for waiter in self.queue.in_turn() if any(self.queue.lengths[: Priority.LOW]) else ():
+            other = waiter.preempts_at
+            if waiter.priority is Priority.LOW or (other and other is not self and other._preempted):
+                continue
+            if on_their_way:
+                on_their_way -= 1
+            elif slot := next((each for each in reversed(self._preemptible) if self._delays(each, waiter)), None):
+                self._preempt(slot)
+            else:
+                continue
+            waiter.preempts_at = self
+
+    def _delays(self, slot: Slot, waiter: "Waiter") -> bool:
+        return True
+
+    def _preempt(self, slot: Slot) -> None:
+        self._preempted.add(slot)
+        self._preemptible.pop(slot)()
 
 
 class Waiter:
@@ -92,6 +131,7 @@ class Waiter:
         self.model = model
         self.waited = 0.0
         self.has_timed_out = False
+        self.preempts_at: Slots | None = None
         self._wanted = wanted
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()

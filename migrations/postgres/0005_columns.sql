@@ -6,6 +6,7 @@ ALTER TABLE request ADD COLUMN request_masked boolean, ADD COLUMN reply_masked b
 ALTER TABLE request ADD COLUMN cached_from text;
 ALTER TABLE reply ADD COLUMN cache_digest text;  -- by which an identical request finds it
 CREATE INDEX reply_cache ON reply (cache_digest, request) WHERE cache_digest IS NOT NULL;
+ALTER TABLE request ADD COLUMN batch_id text, ADD COLUMN replay_of text COLLATE "C";
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
 
 -- The few requests that had several attempts, whose cost may be shared between upstreams.
@@ -25,7 +26,7 @@ SELECT
     (SELECT whole_request(body) FROM body WHERE body.request = seq) AS request_json,
     (SELECT reply.json::json FROM reply WHERE reply.request = seq) AS response_json,
     team, conversation_id, waited_for, content_missing, cost_source, request_masked, reply_masked,
-    cached_from
+    cached_from, batch_id, replay_of
 FROM request;
 
 CREATE OR REPLACE VIEW attempts AS
@@ -45,6 +46,19 @@ ALTER TABLE slot_share DROP COLUMN wanted, ADD COLUMN by_priority integer[] NOT 
 ALTER TABLE slot_share
 ADD COLUMN wanted integer GENERATED ALWAYS AS (by_priority[1] + by_priority[2] + by_priority[3]) STORED;
 
+ALTER TABLE slot_share ADD COLUMN preemptible integer NOT NULL DEFAULT 0;  -- of those held, by lines of batches
+
+-- How many slots each gateway must take back from lines, so that there is one for each request that is not low.
+CREATE FUNCTION slots_to_preempt(of_upstream text) RETURNS TABLE (holder bigint, slots bigint) LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT run, least(preemptible, lacking - earlier)::bigint FROM (
+        SELECT run, preemptible, sum(preemptible) OVER (ORDER BY run) - preemptible AS earlier,
+            sum(by_priority[1] + by_priority[2]) OVER () - greatest(min(max_active) OVER () - sum(held) OVER (), 0)
+                AS lacking
+        FROM slot_share WHERE upstream = of_upstream AND held + wanted > 0
+    ) AS share WHERE preemptible > 0 AND lacking > earlier;
+END $$;
+
 -- Whom the free slots are due to. Within a priority it is one each in turn, beginning with the gateway that was served
 -- the longest ago. Where the gateways' files disagree, the lowest limit counts.
 CREATE OR REPLACE FUNCTION slots_due(of_upstream text) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -63,28 +77,32 @@ BEGIN
     );
 END $$;
 
--- For each upstream, gives the number of slots granted, and how many requests of each priority are left waiting.
--- Those that only ask come after those of their priority that wait, and are not kept.
+-- For each upstream, gives the number of slots granted, how many requests of each priority are left waiting, and
+-- how many slots to preempt. Those that only ask come after those of their priority that wait, and are not kept.
 CREATE OR REPLACE FUNCTION update_slots(run_id bigint, own_epoch bigint, is_reclaim boolean, sent jsonb) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '3s' SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     told record;
     wants integer[];
     given integer;
+    lacking record;
+    to_preempt integer;
     grants jsonb := '{}';
 BEGIN
     PERFORM enter_channel(run_id, 'slots', own_epoch, is_reclaim);
     FOR told IN
-        SELECT * FROM jsonb_to_recordset(sent)
-            AS (upstream text, max_active numeric, held integer, waiting integer[], asking integer[])
+        SELECT * FROM jsonb_to_recordset(sent) AS (
+            upstream text, max_active numeric, held integer, waiting integer[], asking integer[], preemptible integer
+        )
         ORDER BY hashtext(upstream)
     LOOP
         PERFORM pg_advisory_xact_lock(1280068937, hashtext(told.upstream));
         wants := ARRAY(SELECT waiting + asking FROM unnest(told.waiting, told.asking) AS line (waiting, asking));
-        INSERT INTO slot_share (upstream, run, max_active, held, by_priority)
-        VALUES (told.upstream, run_id, told.max_active, told.held, wants)
+        INSERT INTO slot_share (upstream, run, max_active, held, by_priority, preemptible)
+        VALUES (told.upstream, run_id, told.max_active, told.held, wants, told.preemptible)
         ON CONFLICT (upstream, run) DO UPDATE SET
-            max_active = excluded.max_active, held = excluded.held, by_priority = excluded.by_priority;
+            max_active = excluded.max_active, held = excluded.held, by_priority = excluded.by_priority,
+            preemptible = excluded.preemptible;
         given := 0;
         IF 0 < ANY (wants) THEN
             given := cardinality(array_positions(slots_due(told.upstream), run_id));
@@ -98,7 +116,17 @@ BEGIN
                 served_at = CASE WHEN given > 0 THEN clock_timestamp() ELSE served_at END
             WHERE (upstream, run) = (told.upstream, run_id);
         END IF;
-        grants := grants || jsonb_build_object(told.upstream, jsonb_build_array(given, wants));
+        to_preempt := 0;
+        IF EXISTS (SELECT FROM slot_share WHERE upstream = told.upstream AND preemptible > 0) THEN
+            FOR lacking IN SELECT * FROM slots_to_preempt(told.upstream) LOOP
+                IF lacking.holder = run_id THEN
+                    to_preempt := lacking.slots;
+                ELSE
+                    PERFORM pg_notify('gateway_' || lacking.holder, 'slots');
+                END IF;
+            END LOOP;
+        END IF;
+        grants := grants || jsonb_build_object(told.upstream, jsonb_build_array(given, wants, to_preempt));
         PERFORM pg_notify('gateway_' || run, 'slots') FROM unnest(slots_due(told.upstream)) AS run;
     END LOOP;
     RETURN grants;

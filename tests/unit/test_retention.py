@@ -49,6 +49,7 @@ async def until(condition):
 
 
 def test_prune_applies_both_limits_and_gives_space_back(log, tmp_path):
+    empty = log.read(lambda db: db.size())
     log.write(*(record("Shared", f"{n} " + "old " * 2000, days_ago=40, cost=1.0) for n in range(600)))
     stuck = log.add("Still running", days_ago=40, outcome="running")
     middle = log.add("Shared", "Middle", days_ago=10, error="Refused", error_detail="Middle")
@@ -66,7 +67,8 @@ def test_prune_applies_both_limits_and_gives_space_back(log, tmp_path):
     ]
     assert log.query("SELECT text FROM messages ORDER BY 1") == [("New",), ("Shared",), ("Still running",)]
     assert log.query("SELECT (SELECT count(*) FROM piece), (SELECT count(*) FROM attempt)") == [(3, 3)]
-    assert sum(file.stat().st_size for file in tmp_path.glob("gateway.db*")) < 300_000
+    size = sum(file.stat().st_size for file in tmp_path.glob("gateway.db*"))
+    assert size < empty + 2**15 + 2**14  # the index of the write-ahead log, and a few pages
     assert sum(cost for _, _, cost in log.read(spend_since, "2000")) == 600
     ((detail,),) = log.query("SELECT detail FROM events WHERE kind = 'prune'")
     assert json.loads(detail) == {"requests": 600, "bodies": 1, "keep_days": 30, "keep_bodies_days": 7}

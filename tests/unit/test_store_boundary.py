@@ -48,7 +48,7 @@ def test_only_connections_and_commits_import_a_driver():
 
 
 def test_only_the_store_holds_sql():
-    assert holders_of_sql(SOURCES - within("db", "audit", "cluster", "keys/store.py")) == []
+    assert holders_of_sql(SOURCES - within("db", "audit", "cluster", "batches", "keys/store.py")) == []
     assert "requests.py" in holders_of_sql(within("audit"))
 
 

@@ -30,6 +30,10 @@ class Committer(Protocol):
     interrupted_at_start: int  # requests that dead gateways had left running
 
     @property
+    def run(self) -> int:
+        """Its id among `Connection.living_runs`."""
+
+    @property
     def file_status(self) -> FileStatus | None:
         """Where the log's files are on this machine."""
 

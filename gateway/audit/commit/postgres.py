@@ -50,6 +50,7 @@ class PostgresCommitter:
 
     def __init__(self, url: PostgresUrl, sync: str, node: str, prover: "Prover | None") -> None:
         self.lease = Lease(url, node)
+        self.run = self.lease.id
         self.interrupted_at_start = 0
         self._prover = prover
         self._connection = AsyncConnection(url)

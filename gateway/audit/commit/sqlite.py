@@ -36,6 +36,7 @@ async def open_committer(audit: Audit, node: str) -> "SqliteCommitter":
 class SqliteCommitter:
     def __init__(self, writes: SqliteWrites, sync: str) -> None:
         self.interrupted_at_start = writes.interrupted_at_start
+        self.run = writes.run
         self._writes = writes
         self._commits_wait_for_disk = sync == "full"
         self._loop = asyncio.get_running_loop()

@@ -114,10 +114,10 @@ class SqliteWrites:
             db.execute(f"PRAGMA synchronous = {sync}")
             db.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")
             with db.write_lock():
-                self._run = db.value("INSERT INTO run (started_at) VALUES (:now) RETURNING id", now=timestamp())
-                self._run_lock = os.open(run_lock_path(database, self._run), os.O_RDWR | os.O_CREAT, 0o600)
+                self.run = db.value("INSERT INTO run (started_at) VALUES (:now) RETURNING id", now=timestamp())
+                self._run_lock = os.open(run_lock_path(database, self.run), os.O_RDWR | os.O_CREAT, 0o600)
                 fcntl.flock(self._run_lock, fcntl.LOCK_EX)
-                if db.living_runs() == [self._run]:
+                if db.living_runs() == [self.run]:
                     stamp(db.driver)
                 cookie = db.value("PRAGMA schema_version")
             self.interrupted_at_start = close_dead_runs(db).requests
@@ -216,14 +216,14 @@ class SqliteWrites:
             if self.inspect().displacement:
                 self._let_go()
             elif is_complete:
-                self._cursor.execute("DELETE FROM run WHERE id = ?", (self._run,))
+                self._cursor.execute("DELETE FROM run WHERE id = ?", (self.run,))
         except sqlite3.OperationalError:
             pass  # the next start finds the run dead, and deletes it
         finally:
             self._cursor.close()  # its last statement would keep the file open, and the WAL from being merged
             self._db.close()
             self._files.close()
-            run_lock_path(self._database, self._run).unlink(missing_ok=True)
+            run_lock_path(self._database, self.run).unlink(missing_ok=True)
             os.close(self._run_lock)
 
     def _require_writable(self) -> None:
@@ -316,7 +316,7 @@ class SqliteWrites:
             if body.earlier_turns is not None:
                 last_piece = messages[-1]
         conversation_id = conversations.id_for(record, messages)
-        rows[_INSERT_REQUEST].append((seq, self._run, self._node, conversation_id, last_piece, *_at_start(record)))
+        rows[_INSERT_REQUEST].append((seq, self.run, self._node, conversation_id, last_piece, *_at_start(record)))
         if record.user_budgets:
             rows[_SET_USER_BUDGETS].append((dumps(record.user_budgets), seq))
         for number, finding in enumerate(record.findings, 1):

@@ -36,6 +36,7 @@ _TESTS: dict[str, str | ByEngine] = {
     "model": "model = :model",
     "upstream": f"{LAST_UPSTREAM} = :upstream",
     "outcome": f"(outcome = :outcome OR :outcome = '{ANY_FAILURE}' AND outcome IN {FAILURES})",
+    "batch": "batch_id = :batch",
     "since": "started_at >= :since",
     "until": "started_at < :until",
     "conversation": ByEngine(
@@ -68,6 +69,7 @@ class Filters(NamedTuple):
     tried: str | None = None  # an upstream of any attempt, where `upstream` is the last
     guard: str | None = None  # one that found something
     having: str | None = None  # `first_token`: a streamed answer began
+    batch: str | None = None
     without: tuple[str, ...] = ()  # of NULLABLE: those that the request lacks
     scope: Scope = EVERYTHING  # what the one who asks may see
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pkgutil import resolve_name
 
 from gateway.audit.runs import close_dead_runs
@@ -24,6 +25,11 @@ _QUIET_CHECKS = 2  # in a row, before indexing begins
 _REST_SECONDS = 10  # between looks at an index that was up to date
 _INDEX_RETRY_SECONDS = 60
 _BUSY_SHARE = 0.6  # of a core, above which requests leave no time for indexing
+_BATCH_SECONDS = 2
+_BATCH_WORK = """
+    SELECT EXISTS (SELECT 1 FROM batch WHERE ended_at IS NULL),
+        EXISTS (SELECT 1 FROM batch_file WHERE expires_at <= :now)
+"""
 
 
 async def run_chores(pool: Pool, audit: Callable[[], Audit], node: str, on_spend: Callable[[Spend], None]) -> None:
@@ -87,6 +93,18 @@ def _prune(db: Connection, audit: Audit, node: str, is_thorough: bool) -> bool:
     if not pruned.is_complete:
         log.warning("Retention will clear its scraps later: another program holds a read open, or auto_vacuum is off")
     return bool(pruned.is_complete)
+
+
+async def watch_for_batches(pool: Pool, on_unfinished: Callable[[], None], on_expired: Callable[[], None]) -> None:
+    """One look at two indexes is all that batches cost until there is one, or a file of one to delete."""
+    while True:
+        with suppress(StoreError):  # the other chores report it
+            has_unfinished, has_expired = await pool.read(lambda db: db.rows(_BATCH_WORK, now=int(time.time()))[0])
+            if has_unfinished:
+                on_unfinished()
+            if has_expired:
+                on_expired()
+        await asyncio.sleep(_BATCH_SECONDS)
 
 
 async def _keep_indexed(pool: Pool) -> None:

@@ -1,11 +1,13 @@
 """Removes what one key, user or request said from the log. The rows and their figures stay."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gateway.audit.end_users import as_end_user, sent_by
 from gateway.audit.layout import layouts
 from gateway.audit.spend import USER_SPEND
+from gateway.audit.upkeep.batch_files import erase_files
 from gateway.audit.upkeep.deletion import Deleter
 from gateway.audit.upkeep.later_responses import end_later_responses
 from gateway.core.account import user_digest
@@ -18,6 +20,9 @@ from gateway.db.sqlite.wal import Patience
 _COLUMNS = {"key": "key_name", "user": "end_user", "request": "id"}
 _USERS_PER_TRANSACTION = 200
 _FORGET_SENDER = "UPDATE request SET end_user = NULL, client_ip = NULL, conversation_id = NULL WHERE seq IN :seqs"
+_REPLAYS = """
+    SELECT seq FROM request WHERE replay_of IN (SELECT id FROM request WHERE seq IN :seqs) AND replay_of IS NOT NULL
+"""
 _LEFT_BY_POSTGRES = (
     "the bytes that PostgreSQL leaves in its data files, WAL, replicas and backups, where no query finds them."
     " docs/guides/postgresql.md says how to clear them"
@@ -42,6 +47,7 @@ class Erased(NamedTuple):
     is_complete: bool  # otherwise no query finds the text, but a reader has kept its bytes on disk
     copies: list[Path]  # that upgrades had made, now deleted
     not_erased: list[str]  # where the text may still be
+    has_lines: bool  # some of it was in the files of batches
 
 
 def requests_of(db: Connection, subject: Subject, condition: str = "true") -> list[int]:
@@ -82,11 +88,13 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
     detail["requests"] = len(seqs)
     with db.transaction():
         deleter.note_event("erase", detail | {"complete": False})
+    if has_lines := erase_files(db, subject.kind, subject.as_logged, seqs):
+        seqs = requests_of(db, subject)  # with those of lines that began meanwhile
     if subject.kind != "request":
         _erase_user_spend(db, subject)
     end_later_responses(db, seqs)
     theirs: set[int] = set()
-    for batch in deleter.batches_of_requests(seqs):
+    for batch in _with_replays(deleter, seqs):
         theirs.update(*(layout.messages for layout in layouts(db, batch).values()))
         with db.transaction():
             deleter.delete_content(batch, "erased")
@@ -99,7 +107,13 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
         deleter.note_event(
             "erase", detail | {"messages_erased": erased, "messages_kept": kept, "complete": is_complete}
         )
-    return Erased(len(seqs), erased, kept, is_complete, copies, not_erased)
+    return Erased(len(seqs), erased, kept, is_complete, copies, not_erased, has_lines)
+
+
+def _with_replays(deleter: Deleter, seqs: list[int]) -> Iterator[list[int]]:
+    """Replays are looked for last, when no more of them can begin."""
+    yield from deleter.batches_of_requests(seqs)
+    yield from deleter.batches_of_requests(deleter.db.numbers(_REPLAYS, seqs=seqs))
 
 
 def _erase_user_spend(db: Connection, subject: Subject) -> None:

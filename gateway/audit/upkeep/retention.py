@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gateway.audit.record import timestamp
 from gateway.audit.seal.removals import trim
+from gateway.audit.upkeep.batch_files import prune_batches
 from gateway.audit.upkeep.deletion import Deleter
 from gateway.audit.upkeep.kept_totals import KeptTotals
 from gateway.audit.upkeep.tidying import NOTE_KEY_USE
@@ -18,6 +19,11 @@ _DAY = 86400
 _PATIENCE = Patience(in_all=2, under_lock=0.01)  # requests come first, since there is always a next run
 _ENDINGS_PER_TRANSACTION = 500
 _ENDED_BEFORE = "SELECT seq FROM request WHERE started_at < :cutoff AND outcome <> 'running'"
+_REPLAYS_WITHOUT_ORIGINAL = """
+    SELECT seq FROM request AS replay WHERE replay_of IS NOT NULL AND outcome <> 'running'
+        AND EXISTS (SELECT 1 FROM body WHERE body.request = replay.seq)
+        AND NOT EXISTS (SELECT 1 FROM request JOIN body ON body.request = request.seq WHERE id = replay.replay_of)
+"""
 _ORPHANED_ENDINGS = """
     SELECT id FROM ending WHERE request NOT IN (SELECT seq FROM request) AND id < (SELECT max(id) FROM ending)
 """
@@ -58,10 +64,14 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
         for batch in deleter.batches_of_requests(db.numbers(with_body, cutoff=_cutoff(audit.keep_bodies_days))):
             with db.transaction():
                 count("bodies", deleter.delete_content(batch, "pruned"))
+    for batch in deleter.batches_of_requests(db.numbers(_REPLAYS_WITHOUT_ORIGINAL)):
+        with db.transaction():
+            count("bodies", deleter.delete_content(batch, "pruned"))
     shortest = min((days for days in (audit.keep_days, audit.keep_bodies_days) if days is not None), default=math.inf)
     copies = deleter.delete_upgrade_copies(made_before=time.time() - shortest * _DAY)
+    files = prune_batches(db, _cutoff(shortest), _cutoff(math.inf if audit.keep_days is None else audit.keep_days))
     is_complete = True
-    if is_thorough or any(counts.values()):
+    if is_thorough or files or any(counts.values()):
         deleter.sweep_pieces()
         is_complete = deleter.free_space(_PATIENCE)
     return Pruned(**counts, copies=copies, is_complete=is_complete)

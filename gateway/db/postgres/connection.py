@@ -67,6 +67,7 @@ _LOCKS: dict[Lock, str] = {
     "seal": "SET LOCAL lock_timeout = '10s'; SELECT take_seal_lock()",
     "index": "SET LOCAL lock_timeout = '10s'; SELECT take_index_lock()",
     "keys": "SET LOCAL lock_timeout = '3s'; SELECT pg_advisory_xact_lock(1280068935, 21)",
+    "batches": "SET LOCAL lock_timeout = '10s'; SELECT pg_advisory_xact_lock(1280068935, 27)",
     "events": "SET LOCAL lock_timeout = '3s'",  # adding one keeps nobody waiting
 }
 _BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off"

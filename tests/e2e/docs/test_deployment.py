@@ -82,7 +82,7 @@ async def test_through_real_nginx(start_gateway, scripted, put_behind_nginx):
 
 def test_the_numbers_fit_the_gateways_defaults():
     timeouts = Timeouts()
-    assert number_after("client_max_body_size", SNIPPET) > Limits().max_body_mb
+    assert number_after("client_max_body_size", SNIPPET) > max(Limits().max_body_mb, Limits().max_file_mb)
     assert number_after("proxy_read_timeout", SNIPPET) > timeouts.queue + timeouts.total
     assert number_after("send_timeout", SNIPPET) == number_after("client_body_timeout", SNIPPET) == timeouts.idle
     assert number_after("TimeoutStopSec", UNIT) >= timeouts.shutdown + 30

@@ -14,6 +14,7 @@ from gateway.dialects import ROUTES as MODEL_ROUTES
 from gateway.pipeline.features import FEATURES
 from testbed.harness import run_command, until
 from testbed.scripted import FOREVER, after, failure
+from tests.support.batches import line, start_batch
 from tests.support.pages import markup_of, text_of
 
 ROLES = ("metrics", "viewer", "auditor", "team_admin", "operator", "admin")
@@ -43,6 +44,17 @@ WALK = {
     "GET /v1/usage": {"/v1/usage": EVERYONE},
     "POST /v1/requests/{id}/cancel": {"/v1/requests/{theirs}/cancel": NOBODY},
     "GET /goinfer/completion/abort": {"/goinfer/completion/abort": EVERYONE},
+    "POST /v1/files": {"/v1/files": EVERYONE},
+    "GET /v1/files": {"/v1/files": EVERYONE},
+    "GET /v1/files/{id}": {"/v1/files/{file}": NOBODY},
+    "DELETE /v1/files/{id}": {"/v1/files/{file}": NOBODY},
+    "GET /v1/files/{id}/content": {"/v1/files/{file}/content": NOBODY},
+    "POST /v1/batches": {"/v1/batches": EVERYONE},
+    "GET /v1/batches": {"/v1/batches": EVERYONE},
+    "GET /v1/batches/{id}": {"/v1/batches/{batch}": NOBODY},
+    "POST /v1/batches/{id}/cancel": {"/v1/batches/{batch}/cancel": NOBODY},
+    "GET /ui/batches": {"/ui/batches": SOME_ROWS},
+    "GET /ui/replays/{id}": {"/ui/replays/{replay}": ALL_ROWS},
     "* /admin/keys": {"/admin/keys": SOME_KEYS},
     "* /admin/keys/{name:[^/]+}": {"DELETE /admin/keys/lab": SOME_KEYS, "DELETE /admin/keys/outside": ALL_KEYS},
     "* /admin/keys/{name:[^/]+}/{action:rotate}": {"POST /admin/keys/outside/rotate": ALL_KEYS},
@@ -118,6 +130,9 @@ async def test_every_route_with_every_role(start, upstream, audit):
         "theirs": await say(gateway, "sk-foreign", "A private offer", user="foreign-user"),
         "response": (await gateway.post("/v1/responses", {"model": "chat", "input": "private"}, "sk-lab")).json["id"],
     }
+    batch = await start_batch(gateway.openai("sk-foreign"), [line("A private line")])
+    replayed = await gateway.command("replay", "--model", "chat", "--key", "lab", "--outside")
+    names |= {"batch": batch.id, "file": batch.input_file_id, "replay": replayed.stderr.split("/")[-1].strip()}
     upstream.script.append(failure(400, "I will not say 'A private word'"))
     names["failed"] = await say(gateway, "sk-lab", "A private word")
     assert "will not say" in await text_of(gateway, f"/ui/requests/{names['failed']}", "sk-auditor")
@@ -137,7 +152,7 @@ async def test_every_route_with_every_role(start, upstream, audit):
                 assert reply.status < 500 and (reply.status not in (403, 404)) == (role in admitted), where
                 assert role in READERS or not re.search(rb"(?i)a private|will not say", reply.body), where
                 assert role in ALL_ROWS | {"metrics"} or b"foreign" not in reply.body, where
-    assert {reading["by"] for reading in await readings(gateway)} == READERS
+    assert {reading["by"] for reading in await readings(gateway) if reading["via"] != "command"} == READERS
     assert (await gateway.command("verify")).returncode == 0
 
 

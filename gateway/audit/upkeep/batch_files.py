@@ -1,0 +1,127 @@
+"""Deletes the files of batches, whether or not a gateway has loaded that feature.
+
+A line that an unfinished batch still has to answer keeps its row, and loses only its data.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby
+
+from gateway.audit.record import timestamp
+from gateway.db.connection import Connection, batches
+
+_ROWS_PER_TRANSACTION = 1000
+_BYTES_PER_TRANSACTION = 2**20
+_SIZES = "SELECT number, coalesce(length(data), 0) FROM file_line WHERE file = :file"
+_IN_USE = "SELECT id FROM batch WHERE ended_at IS NULL AND :file IN (input_file, output_file, error_file)"
+_RECOUNT = """
+    UPDATE batch_file SET bytes = (SELECT coalesce(sum(length(data)), 0) FROM file_line WHERE file = :file)
+    WHERE id = :file
+"""
+_OF_REQUESTS = "request_id IN (SELECT id FROM request WHERE seq IN :seqs)"
+_LINES_OF_REQUESTS = f"""
+    SELECT file, number FROM file_line WHERE data IS NOT NULL AND {_OF_REQUESTS}
+    UNION SELECT input_file, number FROM batch JOIN file_line ON file IN (output_file, error_file) WHERE {_OF_REQUESTS}
+"""
+_NEVER = timestamp(0)
+_COLUMNS = {"key": "key_name", "user": "end_user"}
+
+
+def batch_using(db: Connection, file: str) -> str | None:
+    found: str | None = db.value(_IN_USE, file=file)
+    return found
+
+
+def delete_file(db: Connection, file: str) -> None:
+    """It expires first, so that a gateway finishes a deletion that was interrupted."""
+    with db.transaction("batches"):
+        db.execute("UPDATE batch_file SET expires_at = 0, filename = '' WHERE id = :file", file=file)
+        is_in_use = batch_using(db, file) is not None
+    if is_in_use:
+        _blank(db, file, db.many_rows(2, f"{_SIZES} AND data IS NOT NULL", file=file))
+        return
+    for numbers in in_portions(db.many_rows(2, _SIZES, file=file)):
+        with db.transaction("batches"):
+            db.execute("DELETE FROM file_line WHERE file = :file AND number IN :numbers", file=file, numbers=numbers)
+    with db.transaction("batches"):
+        db.execute("DELETE FROM batch_file WHERE id = :file", file=file)
+
+
+def delete_expired_files(db: Connection, made_before: str = _NEVER) -> int:
+    query = "SELECT id FROM batch_file WHERE expires_at <= :now OR started_at < :made_before"
+    expired = db.rows(query, now=int(time.time()), made_before=made_before)
+    for (file,) in expired:
+        delete_file(db, file)
+    return len(expired)
+
+
+def prune_batches(db: Connection, content_before: str, rows_before: str) -> int:
+    """Returns how many files and batches lost anything."""
+    count = delete_expired_files(db, content_before)
+    if db.rows("SELECT 1 FROM batch LIMIT 1"):
+        with db.transaction("batches"):
+            with_content = "metadata IS NOT NULL AND started_at < :cutoff"
+            count += db.execute(f"UPDATE batch SET metadata = NULL WHERE {with_content}", cutoff=content_before)
+            ended = "ended_at IS NOT NULL AND started_at < :cutoff"
+            count += db.execute(f"DELETE FROM batch WHERE {ended}", cutoff=rows_before)
+    return count
+
+
+def has_files(db: Connection, kind: str, name: str) -> bool:
+    tables = {"key": ("batch_file", "batch"), "user": ("batch_file", "batch", "file_line")}.get(kind, ())
+    return any(db.rows(f"SELECT 1 FROM {table} WHERE {_COLUMNS[kind]} = :name LIMIT 1", name=name) for table in tables)
+
+
+def erase_files(db: Connection, kind: str, name: str, seqs: list[int]) -> bool:
+    """All that a key or a user sent, whether it has run or not, and the lines and results of these requests.
+
+    Says whether there was any.
+    """
+    had_files = has_files(db, kind, name)
+    if had_files:
+        theirs = f"WHERE {_COLUMNS[kind]} = :name"
+        for (file,) in db.rows(
+            f"SELECT id FROM batch_file {theirs} UNION SELECT input_file FROM batch {theirs}", name=name
+        ):
+            delete_file(db, file)
+        with db.transaction("batches"):
+            db.execute(f"UPDATE batch_file SET end_user = NULL {theirs}", name=name)
+            db.execute(f"UPDATE batch SET end_user = NULL, metadata = NULL {theirs}", name=name)
+    of_requests = db.many_rows(2, _LINES_OF_REQUESTS, seqs=seqs)
+    _blank_lines(db, of_requests)
+    # A result that arrives while this runs is found in the next round. Once its line is blank, none is stored.
+    of_user = "SELECT file, number FROM file_line WHERE end_user = :name"
+    while kind == "user" and (lines := db.many_rows(2, of_user, name=name)):
+        _blank_lines(db, lines)
+    return had_files or bool(of_requests)
+
+
+def blank_data(db: Connection, file: str, numbers: list[int]) -> None:
+    """Within a transaction."""
+    query = "UPDATE file_line SET data = NULL, end_user = NULL WHERE file = :file AND number IN :numbers"
+    db.execute(query, file=file, numbers=numbers)
+
+
+def in_portions(sizes: Iterable[Iterable[int]]) -> Iterator[list[int]]:
+    """From lines' numbers and sizes, the numbers in order, as many at a time as suit one short transaction."""
+    for some in batches(sorted(map(tuple, sizes)), _ROWS_PER_TRANSACTION):
+        portions = (total // _BYTES_PER_TRANSACTION for total in accumulate(size for _, size in some))
+        for _, lines in groupby(zip(portions, some, strict=True), key=lambda pair: pair[0]):
+            yield [number for _, (number, _) in lines]
+
+
+def _blank_lines(db: Connection, lines: Iterable[Iterable[object]]) -> None:
+    by_file = defaultdict(list)
+    for file, number in lines:
+        by_file[str(file)].append(number)
+    for file, numbers in by_file.items():
+        _blank(db, file, db.many_rows(2, f"{_SIZES} AND number IN :numbers", file=file, numbers=numbers))
+
+
+def _blank(db: Connection, file: str, sizes: Iterable[Iterable[int]]) -> None:
+    for numbers in in_portions(sizes):
+        with db.transaction("batches"):
+            blank_data(db, file, numbers)
+    with db.transaction("batches"):
+        db.execute(_RECOUNT, file=file)

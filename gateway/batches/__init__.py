@@ -1,0 +1,1 @@
+"""Files, batches and replays: work for idle hours, kept as rows in the log."""

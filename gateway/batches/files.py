@@ -1,0 +1,167 @@
+"""Files in the log: a row for each, and one for each of its lines."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gateway.audit.ownership import Owner
+from gateway.audit.record import timestamp
+from gateway.audit.upkeep.batch_files import batch_using, in_portions
+from gateway.config.schema import Audit, Limits
+from gateway.core.errors import ApiError
+from gateway.db.connection import AMPLE_BYTES, Connection
+
+DAY = 86400
+FILE_SECONDS = 30 * DAY
+MAX_FILES = 10_000  # of one owner
+_MIN_LINE_BYTES = 64  # what a line counts for, since its row takes as much. No request is shorter
+_LINES_PER_READ = 1000
+
+_VISIBLE = "is_whole AND expires_at > :now AND purpose <> 'replay'"
+_STORED = f"""
+    SELECT count(*), coalesce(sum(greatest(bytes, {_MIN_LINE_BYTES} * lines)), 0) FROM batch_file
+    WHERE expires_at > :now
+"""
+
+
+class File(NamedTuple):
+    id: str
+    key_name: str | None
+    end_user: str | None
+    purpose: str
+    filename: str
+    started_at: str
+    expires_at: int
+    is_whole: bool = False
+    bytes: int = 0
+    lines: int = 0
+    outline: str | None = None
+
+    @classmethod
+    def new(cls, key_name: str | None, end_user: str | None, purpose: str, seconds: float) -> "File":
+        now = time.time()
+        return cls(new_id("file-"), key_name, end_user, purpose, "", timestamp(now), int(now + seconds) + 1)
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    custom_id: str | None
+    end_user: str | None
+    request_id: str | None
+    is_masked: bool
+    data: bytes | None
+
+
+def new_id(prefix: str) -> str:
+    """Ordered by time, so that a list can go on after one that has been deleted."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(8)}"
+
+
+def unix_time(moment: str) -> int:
+    return int(datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp())
+
+
+def lifetime(audit: Audit, wanted: int) -> int:
+    """How many seconds a file lasts."""
+    return int(min([wanted, *(days * DAY for days in (audit.keep_days, audit.keep_bodies_days) if days is not None)]))
+
+
+def require_room(db: Connection, owner: Owner, limits: Limits, more_bytes: int = 0, more_files: int = 0) -> None:
+    owned, values = owner.condition()
+    ((count, size),) = db.rows(f"{_STORED} AND {owned}", **values, now=int(time.time()))
+    if size + more_bytes > limits.max_stored_mb * 2**20:
+        message = f"Your files would pass the limit of {limits.max_stored_mb:g} MB (limits.max_stored_mb). Delete some"
+        raise ApiError(413, message, "storage_limit_exceeded")
+    if more_files and count + more_files > MAX_FILES:
+        raise ApiError(413, f"You may keep {MAX_FILES:,} files. Delete some", "storage_limit_exceeded")
+    if db.free_bytes - more_bytes < AMPLE_BYTES:  # the rest is for the records of requests
+        raise ApiError(507, "The log's disk has too little room for files", "insufficient_storage")
+
+
+def begin_file(db: Connection, owner: Owner, file: File, limits: Limits, expected_bytes: int) -> None:
+    with db.transaction("batches"):
+        require_room(db, owner, limits, expected_bytes, more_files=1)
+        db.insert("batch_file", [file])
+
+
+def append_upload(db: Connection, owner: Owner, file: File, lines: Sequence[Line], limits: Limits) -> None:
+    with db.transaction("batches"):
+        _require_alive(db, file)
+        add_lines(db, file.id, lines)
+        require_room(db, owner, limits)
+
+
+def end_file(db: Connection, file: File) -> None:
+    query = """
+        UPDATE batch_file SET is_whole = true, filename = :filename, expires_at = :expires_at, outline = :outline
+        WHERE id = :id
+    """
+    with db.transaction("batches"):
+        _require_alive(db, file)
+        db.execute(query, **file._asdict())
+
+
+def abandon_file(db: Connection, file: File) -> None:
+    with db.transaction("batches"):
+        db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=file.id)
+
+
+def add_lines(db: Connection, file: str, lines: Sequence[Line]) -> None:
+    """Within a transaction."""
+    db.insert("file_line", lines)
+    query = "UPDATE batch_file SET bytes = bytes + :bytes, lines = lines + :lines WHERE id = :file"
+    db.execute(query, file=file, bytes=sum(len(line.data or b"") for line in lines), lines=len(lines))
+
+
+def find_file(db: Connection, owner: Owner, id: str) -> File:
+    owned, values = owner.condition()
+    query = f"SELECT * FROM batch_file WHERE id = :id AND {owned} AND {_VISIBLE}"
+    if rows := db.rows(query, id=id, **values, now=int(time.time())):
+        return File(*rows[0])
+    raise ApiError(404, "You have no file with that id. It may have expired", "file_not_found")
+
+
+def list_files(
+    db: Connection, owner: Owner, limit: int, after: str | None, purpose: str | None, is_ascending: bool
+) -> list[File]:
+    owned, values = owner.condition()
+    tests = [owned, _VISIBLE]
+    if after:
+        tests.append("id > :after" if is_ascending else "id < :after")
+    if purpose:
+        tests.append("purpose = :purpose")
+    query = f"SELECT * FROM batch_file WHERE {' AND '.join(tests)} ORDER BY id {'' if is_ascending else 'DESC'}"
+    values |= {"now": int(time.time()), "after": after, "purpose": purpose, "limit": limit}
+    return [File(*row) for row in db.rows(f"{query} LIMIT :limit", **values)]
+
+
+def expire_file(db: Connection, owner: Owner, id: str) -> None:
+    with db.transaction("batches"):
+        if batch := batch_using(db, find_file(db, owner, id).id):
+            raise ApiError(409, f"The batch {batch} still needs this file. Cancel it first", "file_in_use")
+        db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=id)
+
+
+def read_lines(db: Connection, file: str, numbers: list[int]) -> list[Line]:
+    query = "SELECT * FROM file_line WHERE file = :file AND number IN :numbers ORDER BY number"
+    return [Line(*row) for row in db.rows(query, file=file, numbers=numbers)]
+
+
+def read_on(db: Connection, owner: Owner, file: str, after: int) -> list[Line]:
+    """The next portion of a download, which fails if the file has gone meanwhile."""
+    query = """
+        SELECT number, coalesce(length(data), 0) FROM file_line WHERE file = :file AND number > :after
+        ORDER BY number LIMIT :limit
+    """
+    with db.snapshot(by_index=True):
+        find_file(db, owner, file)
+        sizes = db.many_rows(2, query, file=file, after=after, limit=_LINES_PER_READ)
+        return read_lines(db, file, next(in_portions(sizes), []))
+
+
+def _require_alive(db: Connection, file: File) -> None:
+    if not db.value("SELECT expires_at FROM batch_file WHERE id = :id", id=file.id):
+        raise ApiError(409, "The file was erased or pruned while it arrived", "file_not_found")

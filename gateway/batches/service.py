@@ -1,0 +1,91 @@
+"""Takes on the batches that no living gateway runs, and deletes the files that have expired."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from gateway.audit.upkeep.batch_files import delete_expired_files
+from gateway.batches import store
+from gateway.batches.runner import Runner
+from gateway.batches.store import Batch
+from gateway.core.errors import UserError
+from gateway.db.connection import Connection, StoreError
+from gateway.pipeline.features import Feature
+from gateway.pipeline.state import Gateway
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.5
+_LAST_SAVE_SECONDS = 5
+_AFTER_CRASH_SECONDS = 30
+
+
+class Batches(Feature):
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(gateway)
+        self.writing = asyncio.Lock()
+        self._runners: dict[Runner, asyncio.Task[None]] = {}
+        self._has_news = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+        self._sweeper: asyncio.Task[None] | None = None
+
+    def look(self) -> None:
+        """The log has a batch that is unfinished, or has changed."""
+        self._has_news.set()
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+
+    def sweep(self) -> None:
+        """The log has a file that has expired."""
+        if self._sweeper is None or self._sweeper.done():
+            self._sweeper = asyncio.create_task(self._sweep())
+
+    async def stop(self) -> None:
+        if self._runners:  # each stores the results that it has
+            await asyncio.wait(self._runners.values(), timeout=_LAST_SAVE_SECONDS)
+        tasks = [task for task in (self._watcher, self._sweeper, *self._runners.values()) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _watch(self) -> None:
+        while self._runners or self._has_news.is_set():
+            self._has_news.clear()
+            with suppress(StoreError, UserError):  # the runners and the chores say so, and this is asked for again
+                await self._look()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._has_news.wait()
+
+    async def _look(self) -> None:
+        gateway, run = self._gateway, self._gateway.writer.committer.run
+        under_way = {runner: list(runner.running) for runner in self._runners}
+        ids = {runner.batch.id for runner in under_way}
+
+        def read(db: Connection) -> tuple[dict[str, Batch], dict[Runner, list[int]], list[Batch]]:
+            erased = {runner: store.blank_lines(db, runner.batch, numbers) for runner, numbers in under_way.items()}
+            return {batch.id: batch for batch in store.unfinished_batches(db)}, erased, store.claimable(db, run, ids)
+
+        unfinished, erased, claimable = await gateway.log.read(read)
+        for runner in under_way:
+            runner.note_state(unfinished.get(runner.batch.id), erased[runner])
+        if claimable and not (gateway.refuses_everything or gateway.is_handing_over):
+            async with self.writing:
+                claimed = await gateway.log.write(store.claim, run, ids)
+            for batch in claimed:
+                runner = Runner(gateway, batch, self.writing)
+                self._runners[runner] = asyncio.create_task(self._run(runner))
+
+    async def _run(self, runner: Runner) -> None:
+        try:
+            await runner.run()
+        except Exception:
+            log.exception("Batch %s failed inside the gateway, and will be carried on", runner.batch.id)
+            await asyncio.sleep(_AFTER_CRASH_SECONDS)
+        finally:
+            del self._runners[runner]
+            self._has_news.set()
+
+    async def _sweep(self) -> None:
+        with suppress(StoreError, UserError):
+            await self._gateway.log.chore(delete_expired_files)
