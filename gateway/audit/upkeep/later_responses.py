@@ -40,7 +40,7 @@ def end_later_responses(db: Connection, erased: list[int]) -> None:
                 digests.add(digest)
                 holders.append(seq)
     # They are marked too, and last, which says that this has been done for them.
-    for some in batches([*holders, *(seq for seq, _, _ in stored)], _MARKS_PER_TRANSACTION):
+    for some in batches([*holders, *(seq for seq, *_ in stored)], _MARKS_PER_TRANSACTION):
         with db.transaction():
             db.execute("UPDATE request SET holds_erased = true WHERE seq IN :seqs", seqs=some)
 
