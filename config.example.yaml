@@ -82,6 +82,13 @@ keys:
 #     mask: true            # keep matches out of the log; by default, only secrets and cards
 #     keys: [support]       # by default, everyone
 
+# Each is at /mcp/NAME, for keys with a rule such as `mcp: ["tickets/*"]`: see docs/guides/tools.md.
+# mcp_servers:
+#   - name: tickets
+#     url: https://tickets.internal/mcp
+#     headers: {Authorization: "Bearer ${TICKETS}"}
+#     deny: ["delete_*"]
+
 upstreams:                  # tried in this order
   - name: gpu-1
     type: llamacpp

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 CLAUDE_CODE_VERSION = "2.1.358"
 CODEX_VERSION = "0.177.4"
 LLAMA_CPP_BUILD = "9222"
+MCP_CONFORMANCE_VERSION = "0.2.0-alpha.12"
 NODE_VERSION = "22.22.3"
 OLLAMA_VERSION = "0.24.0"
 POSTGRESQL_VERSION = "18.6"
@@ -62,6 +63,13 @@ def claude_code() -> Path:
 def codex() -> Path:
     """OpenAI's build of Codex."""
     return min(_npm_package("@openai/codex", CODEX_VERSION).glob("@openai/codex-*/vendor/*/bin/codex"))
+
+
+def mcp_conformance() -> list[Path]:
+    """The command of MCP's conformance suite, with a Node that is new enough for it."""
+    modules = _npm_package("@modelcontextprotocol/conformance", MCP_CONFORMANCE_VERSION)
+    node = _installed(cache_directory(), "nodejs", NODE_VERSION, "*") / "node"
+    return [node, modules / "@modelcontextprotocol/conformance/dist/index.js"]
 
 
 def small_model(pre_tokenizer: str = "smollm") -> Path:
@@ -200,4 +208,5 @@ def _report(message: str) -> None:
 
 if __name__ == "__main__":
     print(llama_server(), ollama(), whisper_server(), postgresql(), promtool(), claude_code(), codex(), sep="\n")
+    print(*mcp_conformance())
     print(small_model(), small_model("starcoder"), embedding_model(), reranking_model(), whisper_model(), sep="\n")

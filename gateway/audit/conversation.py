@@ -38,9 +38,13 @@ class EarlierTurn(NamedTuple):
 
 def named_conversation(headers: Mapping[str, str]) -> str | None:
     for header in filter(headers.__contains__, _HEADERS):
-        if name := headers[header].strip():
-            return name.replace("~", "%7E")  # so that no client can send another's `qualified` name
+        if name := conversation_named(headers[header]):
+            return name
     return None
+
+
+def conversation_named(name: str) -> str | None:
+    return name.strip().replace("~", "%7E") or None  # so that no client can send another's `qualified` name
 
 
 def qualified(name: str, key_name: str | None, end_user: str | None) -> str:

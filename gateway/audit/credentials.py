@@ -29,7 +29,7 @@ _IN_ADDRESS = re.compile(r"(?<=://)[^/?#]+(?=@)|(?<==)[^&#]+|(?<=/)[\w=-]{32,}+(
 _CONTENT = frozenset((
     "messages", "system", "instructions", "prompt", "content", "output", "action", "documents", "query", "text",
     "suffix", "input_prefix", "input_suffix", "input_extra", "properties", "$defs", "definitions", "schema",
-    "response_format", "chat_template_kwargs",
+    "response_format", "chat_template_kwargs", "arguments",
 ))  # fmt: skip
 _MARKS_OF_CONTENT = frozenset(("role", "call_id", "summary", "function", "input_schema"))
 _USUAL = _CONTENT | {"model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "temperature", "top_p"}

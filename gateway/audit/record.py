@@ -16,6 +16,7 @@ from gateway.core.usage import Usage
 
 if TYPE_CHECKING:
     from gateway.audit.seal.proving import Notes
+    from gateway.audit.tool_calls import ToolCall
     from gateway.config.schema import Key
 
 INTERRUPTION = "The gateway stopped before the request ended"  # the `error` that a dead gateway's requests are given
@@ -145,6 +146,7 @@ class Record(Struct, eq=False):
     duration_ms: AtEnd[float | None] = None
     attempts: list[AttemptRecord] = field(default_factory=list)
     findings: tuple[Finding, ...] = ()
+    tool_calls: "tuple[ToolCall, ...]" = ()  # an MCP call from the start, and those in a reply at the end
     provider_ids: tuple[tuple[bytes, str], ...] = ()  # that the reply passed on: each one's digest and upstream
     # Content, let go of once it is written.
     body: Body | None = None
@@ -157,6 +159,7 @@ class Record(Struct, eq=False):
     is_settled: bool = False
     is_in_doubt: bool = False  # a commit's answer was lost, so the row may exist although `seq` is None
     is_lost: bool = False
+    is_exempt: bool = False
     seal_notes: "Notes | None" = None
 
 

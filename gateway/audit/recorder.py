@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from gateway.audit.body import Body
-from gateway.audit.conversation import earlier_turns, named_conversation
+from gateway.audit.conversation import conversation_named, earlier_turns, named_conversation
 from gateway.audit.credentials import Credentials
 from gateway.audit.end_users import USER_FIELDS, end_user_in
 from gateway.audit.ownership import Owner
@@ -18,6 +18,7 @@ from gateway.audit.record import (
     provider_id_digest,
     without_content,
 )
+from gateway.audit.tool_calls import ToolCall, calls_in
 from gateway.audit.writer import Writer
 from gateway.config.schema import Key
 from gateway.core.account import Account
@@ -49,7 +50,17 @@ MaskerFor = Callable[[Record], Masker | None]
 
 
 class Recorder:
-    __slots__ = ("_credentials", "_is_rationed", "_is_required", "_masker", "_masker_for", "_writer", "owner", "record")
+    __slots__ = (
+        "_credentials",
+        "_is_rationed",
+        "_is_required",
+        "_masker",
+        "_masker_for",
+        "_replys_calls",
+        "_writer",
+        "owner",
+        "record",
+    )
 
     def __init__(self, writer: Writer, endpoint: str, is_required: bool, masker_for: MaskerFor | None = None) -> None:
         """`is_required` says that the request may not be sent without its row."""
@@ -61,6 +72,7 @@ class Recorder:
         self._credentials: Credentials | None = None
         self._masker_for = masker_for  # until the request has been masked
         self._masker: Masker | None = None
+        self._replys_calls: tuple[ToolCall, ...] = ()  # until the end, since another attempt can give another reply
 
     @property
     def client(self) -> str:
@@ -98,6 +110,10 @@ class Recorder:
     def note_replay(self, request_id: str, key: Key | None, owner: Owner) -> None:
         """It may refer to what the original could, such as an earlier response."""
         self.record.replay_of, self.record.replayed_key, self.owner = request_id, key, owner
+
+    def note_conversation(self, name: str) -> None:
+        """For a client that names it in the body. A header comes first."""
+        self.record.conversation_name = self.record.conversation_name or label(conversation_named(name))
 
     def note_user_budgets(self, accounts: tuple[Account, ...]) -> None:
         self.record.user_budgets = accounts
@@ -153,7 +169,7 @@ class Recorder:
                 self.ration_unsent_body()  # which also bounds the work that refused requests can cause
             if record.body and (masked := await masker.mask_body(record.body)) is not record.body:
                 record.body, record.request_masked = masked, True
-            self._masker, record.model = masker, masker.mask(record.model)
+            self._mask_names(masker)
         self._masker_for = None
 
     def masked(self, value: T) -> T:
@@ -166,7 +182,16 @@ class Recorder:
         """For a request that ends before it could be searched, as when its client leaves."""
         record, self._masker_for = self.record, None
         if masker := masker_for(record):
-            self._masker, record.body, record.model = masker, None, masker.mask(record.model)
+            record.body = None
+            self._mask_names(masker)
+
+    def _mask_names(self, masker: Masker) -> None:
+        record, mask = self.record, masker.mask
+        self._masker, record.model = masker, mask(record.model)
+        record.tool_calls = tuple(
+            call._replace(name=mask(call.name), call_id=call.call_id and mask(call.call_id))
+            for call in record.tool_calls
+        )
 
     def note_wait(self, seconds: float, upstreams: Iterable[str]) -> None:
         self.record.waited_for = ", ".join(upstreams)
@@ -184,6 +209,11 @@ class Recorder:
         kept = self.masked(logged_reply)
         self.record.reply_masked = kept is not logged_reply and kept != logged_reply
         self.record.reply_json = dumps(kept)
+        self._replys_calls = calls_in(kept)
+
+    def note_tool_call(self, call: ToolCall) -> None:
+        """The request is one. Before the record is first saved."""
+        self.record.tool_calls = (call,)
 
     def offer_to_cache(self, digest: str) -> None:
         """After `note_reply`, for a whole answer. The digest is stored with the reply, and goes when that does."""
@@ -239,10 +269,13 @@ class Recorder:
         self.record.is_lost = True
         self._writer.count_unrecorded(reason)
 
-    async def commit_end(self) -> None:
-        """After `finish`, and before the last bytes leave. Those leave even where this commit fails."""
-        if self._writer.failure is None:
-            await self._writer.commit(self.record)
+    def exempt(self) -> None:
+        """It turns out to be no request for a model or a tool, so it gets no row, figure or trace."""
+        self.record.is_lost = self.record.is_exempt = True
+
+    async def commit_end(self) -> bool:
+        """After `finish`, and before the last bytes leave. False where it fails, and rows are required."""
+        return (self._writer.failure is None and await self._writer.commit(self.record)) or not self._is_required
 
     def finish(self, status: int, error: ApiError | None = None) -> None:
         """End the record, or correct its end. There is nothing to await, so a cancellation cannot skip it."""
@@ -255,6 +288,8 @@ class Recorder:
             record.error = self.masked(error.message[: 2 * _MAX_ERROR_LENGTH])[:_MAX_ERROR_LENGTH]
             record.error_detail = self.masked(error.detail)
             self.ration_unsent_body()
+        if calls := self._replys_calls:  # a provider does not run its own again for an answer from the cache
+            record.tool_calls = tuple(call for call in calls if call.source == "model" or not record.cached_from)
         for attempt in record.attempts:
             if attempt.outcome == "running":
                 attempt.outcome = outcome

@@ -16,6 +16,7 @@ _COMMANDS = {
     "dashboard": "dashboard:dashboard",
     "route": "route:route",
     "prices": "prices:prices",
+    "mcp": "mcp:mcp",
     "pull": "pull:pull",
     "logs": "log:logs",
     "show": "log:show",

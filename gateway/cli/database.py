@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from gateway.audit.reading.tools import BACKLOG_NOTICE, backlog
 from gateway.audit.readings import Reading, What, add_readings
 from gateway.audit.seal import KEY_VARIABLE
 from gateway.audit.seal.chain import Chain, chain_if_sealed
@@ -128,6 +129,11 @@ def system_user() -> str:
         return os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return f"uid {os.getuid()}"
+
+
+def note_missing_tool_calls(db: Connection) -> None:
+    if backlog(db) is not None:
+        click.echo(BACKLOG_NOTICE, err=True)
 
 
 def is_yet_to_be_made(database: Database) -> bool:

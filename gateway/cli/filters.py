@@ -42,6 +42,7 @@ def filter_options(command: Command, model_flag: str = "--model") -> Command:
         option("--upstream", metavar="NAME", help="Only requests that ended at this upstream."),
         option("--tried", metavar="NAME", help="Only requests with any attempt at this upstream."),
         option("--guard", metavar="NAME", help="Only requests in which this guard found something."),
+        option("--tool", metavar="NAME", help="Only requests in which this tool was called."),
         option(
             "--outcome",
             type=click.Choice((*OUTCOMES, ANY_FAILURE)),

@@ -14,7 +14,7 @@ from gateway.audit.reading.requests import Summary, request_detail, request_page
 from gateway.audit.readings import What, ids_of
 from gateway.audit.record import COLUMNS
 from gateway.audit.search.matches import find_matches
-from gateway.cli.database import database_option, locate, reading, record_reading
+from gateway.cli.database import database_option, locate, note_missing_tool_calls, reading, record_reading
 from gateway.cli.filters import Command, filter_options, one_value
 from gateway.cli.options import config_option
 from gateway.cli.output import FORMATS, emit, in_batches, json_line, money, one_line, print_rows
@@ -71,6 +71,8 @@ def logs(
     filters = Filters(**wanted)
     count = None if is_unlimited else _DEFAULT_LIMIT if limit is None else limit
     with reading(locate(config_path, database)) as db:
+        if filters.tool:
+            note_missing_tool_calls(db)
         what: What = "search" if filters.text else "list"
         if follow:
             record_reading(config_path, database, what)
@@ -113,7 +115,7 @@ def show(
         named = f"The log has no request {one_line(request_id or '')}".rstrip()
         raise UserError(f"{named}. `gateway logs` lists them.")
     record_reading(config_path, database, "request", [detail.request["id"]])
-    lists = {"attempts": detail.attempts, "findings": detail.findings}
+    lists = {"attempts": detail.attempts, "findings": detail.findings, "tool_calls": detail.tool_calls}
     if format == "table":
         print_transcript(detail)
     elif format == "jsonl":
@@ -129,7 +131,7 @@ def show(
 def sql(query: str, config_path: Path, database: Database | None, format: str) -> None:
     """Run a read-only SQL query.
 
-    The views are requests, attempts, messages, conversations, findings and events.
+    The views are requests, attempts, messages, conversations, findings, tool_calls and events.
     With - as QUERY, it is read from standard input.
     """
     if query == "-":

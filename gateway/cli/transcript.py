@@ -17,6 +17,7 @@ from gateway.transcripts.request import (
     masked_parts,
     read_messages,
     read_replies,
+    tools_called,
     unlisted_system,
     untranslated,
     what_was_found,
@@ -52,7 +53,7 @@ def print_transcript(detail: Detail) -> None:
     outcome = styled(request["outcome"], fg=outcome_colour(request["outcome"]), bold=True)
     emit(f"{styled(request['id'], bold=True)}  {outcome}  {request['status'] or ''}".rstrip() + "\n")
     findings = [("guard", f"{each['guard']} {what_was_found(each)}, {where_found(each)}") for each in detail.findings]
-    for label, text in (*_facts(request), *findings):
+    for label, text in (*_facts(request), ("tools", tools_called(detail)), *findings):
         if text:
             emit(f"  {styled(label.ljust(10), dim=True)}{one_line(text)}\n")
     _print_content(detail)

@@ -2,13 +2,15 @@
 
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from gateway.audit.reading.tools import BACKLOG_NOTICE, backlog
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal.chain import chain_if_sealed
-from gateway.audit.upkeep import erasure, retention
+from gateway.audit.upkeep import earlier_tool_calls, erasure, retention
 from gateway.audit.upkeep.batch_files import has_files
 from gateway.audit.upkeep.deletion import upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
@@ -22,6 +24,8 @@ from gateway.core.errors import UserError
 from gateway.db import connect, connection_class
 from gateway.db.connection import Connection
 from gateway.db.sqlite.copies import COPY_NOTICE
+
+_BACKLOG_SECONDS = 3  # no gateway may be running, so it leaves the rest to one
 
 
 @click.command()
@@ -44,6 +48,12 @@ def migrate(config_path: Path, database: Database | None) -> None:
         click.echo(f"Migrated {path} from version {before} to {after}." if before else f"Set up {path}.")
     if copy:
         click.echo(COPY_NOTICE.format(copy))
+    with changing(path) as db:
+        if backlog(db) is not None:
+            with suppress(UserError):  # a sealed log needs its key, which a gateway has
+                earlier_tool_calls.catch_up(db, seal_key_of(config_path, database), _BACKLOG_SECONDS)
+        if backlog(db) is not None:
+            click.echo(BACKLOG_NOTICE)
 
 
 @click.command()

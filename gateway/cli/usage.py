@@ -10,8 +10,8 @@ import click
 
 from gateway.audit.reading.filters import GROUPS, PERIODS, Filters
 from gateway.audit.reading.repricing import repriced
-from gateway.audit.reading.usage import TOTALS, Report, report
-from gateway.cli.database import locate, reading
+from gateway.audit.reading.usage import TOTALS, Report, report, totals_for
+from gateway.cli.database import locate, note_missing_tool_calls, reading
 from gateway.cli.filters import filter_options
 from gateway.cli.log import log_options
 from gateway.cli.output import counted, emit, in_batches, money, print_rows
@@ -37,10 +37,12 @@ def usage(
     repricer = _repricer(config_path) if reprice else None
     with reading(locate(config_path, database)) as db:
         found = report(db, filters, by, partial(repriced, price=repricer) if repricer else None)
+        if filters.tool or "tool" in by:
+            note_missing_tool_calls(db)
     if format == "table":
         _print_table(by, found.groups)
     else:
-        print_rows(format, [*by, *TOTALS], in_batches(list(group.values()) for group in found.groups))
+        print_rows(format, [*by, *totals_for(by)], in_batches(list(group.values()) for group in found.groups))
     for note in _notes(found, repricer):
         if format == "table":
             emit(f"\n{note}\n")
@@ -60,15 +62,18 @@ def _print_table(by: tuple[str, ...], groups: list[Json]) -> None:
     if all(group["cost"] is None for group in groups):
         total["cost"] = None
     rows = [[*(group[name] or "(none)" for name in by), *_figures(group)] for group in groups]
-    rows.append(["total", *[""] * (len(by) - 1), *_figures(total)])
+    if "tool" not in by:  # a request counts for each of its tools, so their sum would mislead
+        rows.append(["total", *[""] * (len(by) - 1), *_figures(total)])
     optional = ("cached_tokens", "ok", "rejected", "without_cost")
-    print_rows("table", [*by, *TOTALS], [rows], whole=("conversation", *PERIODS), optional=optional)
-    if total["without_cost"]:
+    print_rows("table", [*by, *totals_for(by)], [rows], whole=("conversation", *PERIODS), optional=optional)
+    if total["without_cost"] and "tool" not in by:
         emit(f"\nNo cost is known for {total['without_cost']:,} of {counted(total['requests'], 'request')}.\n")
 
 
 def _figures(group: Json) -> list[str | None]:
-    return [money(group[name]) if name == "cost" else f"{group[name]:,}" for name in TOTALS]
+    return [
+        money(group[name]) if name == "cost" else f"{group[name]:,}" for name in ("calls", *TOTALS) if name in group
+    ]
 
 
 def _notes(found: Report, repricer: "Repricer | None") -> Iterator[str]:

@@ -10,7 +10,7 @@ import yaml
 from msgspec.structs import replace
 
 from gateway.config.reader import INVALID, ModelSettings, Reader
-from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, Model, Problems, Upstream
+from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, McpServer, Model, Problems, Upstream
 from gateway.core.errors import UserError
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -75,8 +75,10 @@ def load_key_settings(path: Path) -> Config:
     """What managing keys needs, which is none of the file's secrets: the keys' rules, the teams, and some names."""
     folder = path.absolute().parent
     skipped: dict[type, set[str]] = {
-        Config: set(Config.__struct_fields__) - {"node", "audit", "upstreams", "keys", "managed_keys", "teams"},
+        Config: set(Config.__struct_fields__)
+        - {"mcp_servers", "node", "audit", "upstreams", "keys", "managed_keys", "teams"},
         Upstream: set(Upstream.__struct_fields__) - {"name", "type"},
+        McpServer: set(McpServer.__struct_fields__) - {"name"},
         Key: {"key", "key_sha256"},
         Audit: {"seal_key"},
     }

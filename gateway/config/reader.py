@@ -19,7 +19,19 @@ import msgspec
 import yaml
 
 from gateway.config.database import Database, parse_database
-from gateway.config.schema import Audit, Budget, Catalogue, Count, Guard, Model, Price, Quota, Upstream, Where
+from gateway.config.schema import (
+    Audit,
+    Budget,
+    Catalogue,
+    Count,
+    Guard,
+    McpServer,
+    Model,
+    Price,
+    Quota,
+    Upstream,
+    Where,
+)
 from gateway.core.jsonio import dumps
 
 INVALID: Any = object()
@@ -44,6 +56,7 @@ _RULES_IN: dict[type, Collection[str]] = {
     Audit: ("bodies", "keep_days", "keep_bodies_days", "seal_key"),
     Guard: ("detect", "pattern"),
     Price: ("input", "output"),  # what is free counts against no budget
+    McpServer: ("deny", "private"),
 }
 _MAX_FILE_BYTES = 2**20
 

@@ -18,6 +18,7 @@ from gateway.config.schema import (
     Config,
     Guard,
     Key,
+    McpServer,
     Model,
     Problems,
     Rules,
@@ -31,6 +32,7 @@ from gateway.core.patterns import first_match
 from gateway.core.validate import check_settings
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SERVER_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 # What shows that a whole list was typed, or pasted, as one name.
@@ -69,6 +71,10 @@ def problems_of(config: Config, checks: Checks) -> Problems:
     yield from _within(("guards",), _names([guard.name for guard in config.guards]))
     for position, guard in enumerate(config.guards):
         yield from _within(("guards", position), _guard(guard, config, checks))
+    # Patterns ignore case, and so could not tell two such names apart.
+    yield from _within(("mcp_servers",), _names([server.name.lower() for server in config.mcp_servers]))
+    for position, server in enumerate(config.mcp_servers):
+        yield from _within(("mcp_servers", position), _mcp_server(server, config))
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
         yield from _within(("keys", position), _secrets(key))
@@ -139,7 +145,7 @@ def names_in(typed: str) -> list[str]:
     return list(filter(None, _LIST_SYNTAX.split(typed.removesuffix("]") if typed.startswith("[") else typed)))
 
 
-def _lists(section: Rules | Upstream, settings: tuple[str, ...], config: Config) -> Problems:
+def _lists(section: Rules | Upstream | McpServer, settings: tuple[str, ...], config: Config) -> Problems:
     for setting in settings:
         yield from _within((setting,), _names_in_list(getattr(section, setting) or (), config))
 
@@ -166,7 +172,15 @@ def _split(model: str, shares: dict[str, float], config: Config) -> Problems:
 
 
 def _rules(rules: Rules, config: Config) -> Problems:
-    yield from _lists(rules, ("allow", "deny"), config)
+    yield from _lists(rules, ("allow", "deny", "mcp"), config)
+    servers = [server.name for server in config.mcp_servers]
+    for position, pattern in enumerate(rules.mcp or ()):
+        server, _, tools = pattern.partition("/")
+        if not tools and pattern != "*":
+            yield ("mcp", position), "must be SERVER/TOOL, such as tickets/* for all of a server's tools"
+        elif _SERVER_NAME.fullmatch(server) and server.lower() not in map(str.lower, servers):
+            advice = suggest(server, servers) if servers else "; the file has no `mcp_servers`"
+            yield ("mcp", position), f"does not start with the name of an MCP server{advice}"
     upstream_names = {upstream.name for upstream in config.upstreams}
     for position, name in enumerate(rules.upstreams or ()):
         if name not in upstream_names:
@@ -206,17 +220,32 @@ def _upstream(upstream: Upstream) -> Problems:
         yield from _url(upstream.url)
     if not (upstream.api_key or "").isprintable():
         yield ("api_key",), "must not hold a line break or other control character"
-    for name, value in upstream.headers.items():
-        if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
-            yield ("headers", name), "is not a valid HTTP header"
-    for name, seconds in upstream.timeouts.items():
-        if seconds == 0 and name != "queue":
-            yield ("timeouts", name), "must be a number above 0"
+    yield from _headers(upstream.headers)
+    for timeout, seconds in upstream.timeouts.items():
+        if seconds == 0 and timeout != "queue":
+            yield ("timeouts", timeout), "must be a number above 0"
     for position, name in enumerate(upstream.drop_params):
         if name in ("model", "messages", "prompt", "input"):
             yield ("drop_params", position), f"a request cannot do without '{name}'"
     for name, model in upstream.models.items():
         yield from _within(("models", name), _model(model))
+
+
+def _mcp_server(server: McpServer, config: Config) -> Problems:
+    if not _SERVER_NAME.fullmatch(server.name):
+        yield ("name",), "is a part of an address, and must be made of letters, digits, _, - and ."
+    if server.url is None:
+        yield (), "needs `url`"
+    else:
+        yield from _url(server.url)
+    yield from _headers(server.headers)
+    yield from _lists(server, ("allow", "deny"), config)
+
+
+def _headers(headers: dict[str, str]) -> Problems:
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
+            yield ("headers", name), "is not a valid HTTP header"
 
 
 def _url(url: str) -> Problems:

@@ -107,6 +107,7 @@ class Rules(Quota, frozen=True, kw_only=True):
     deny: tuple[Text, ...] = ()
     upstreams: tuple[Text, ...] | None = None
     private_only: bool = False
+    mcp: tuple[Text, ...] | None = None  # SERVER/TOOL patterns. Without any there is none, or for a key its team's
     priority: Literal["high", "normal", "low"] | None = None
     per_user: Quota | None = None
     user_header: Text | None = None
@@ -223,6 +224,16 @@ class Upstream(Section, frozen=True):
     models: dict[str, Model] = {}
 
 
+class McpServer(Section, frozen=True):
+    name: Text
+    url: Text | None = None
+    headers: dict[str, str] = {}
+    private: bool = False
+    allow: tuple[Text, ...] | None = None
+    deny: tuple[Text, ...] = ()
+    timeouts: dict[Literal["connect", "first_token", "total"], Seconds] = {}
+
+
 class Responses(Section, frozen=True):
     store: bool = True  # whether clients can refer to earlier responses
 
@@ -256,6 +267,7 @@ class Config(Section, frozen=True):
     managed_keys: bool = False
     teams: tuple[Team, ...] = ()
     guards: tuple[Guard, ...] = ()
+    mcp_servers: tuple[McpServer, ...] = ()
 
     @property
     def requires_key(self) -> bool:

@@ -21,6 +21,7 @@ class Operation:
     is_billed: ClassVar[bool] = True
     is_turn: ClassVar[bool] = False  # of a conversation, which the log groups
     can_estimate_reply: ClassVar[bool] = False
+    needs_recorded_reply: ClassVar[bool] = False  # its reply is withheld where the log cannot take it
     is_passthrough: ClassVar[bool] = False  # it is a `Passthrough`, of gateway/operations/passthrough.py
     streams_bytes: ClassVar[bool] = False  # its answer is not JSON, and is always passed on as it arrives
     # It reaches an upstream that is not private only for a name in that upstream's `models` or `prices`.

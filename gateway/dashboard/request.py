@@ -28,6 +28,7 @@ from gateway.transcripts.request import (
     masked_parts,
     read_messages,
     read_replies,
+    tools_called,
     unlisted_system,
     untranslated,
 )
@@ -94,6 +95,7 @@ def _values(detail: Detail, end: int, wanted: str) -> Json:
         "request": request,
         "wanted": wanted,
         "findings": detail.findings,
+        "tools": tools_called(detail),
         "masked": masked_parts(detail.request),
         "settings": settings(sent, fields_in_messages(detail), wanted),
         "system": [] if start else list(map(show, unlisted_system(request["endpoint"], sent, messages))),

@@ -16,6 +16,7 @@ UNAUTHENTICATED_ROWS_PER_MINUTE = 60
 _MAX_PROXY_HOPS = 32
 _EXPOSED_HEADERS = (
     "retry-after, x-should-retry, x-request-id, x-gateway-upstream, x-gateway-dropped-params, x-gateway-cache,"
+    " mcp-session-id,"
     " x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests,"
     " x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )

@@ -81,6 +81,11 @@ FEATURES = {
             "POST /v1/batches/{id}/cancel": "cancel",
         },
     ),
+    "mcp": Entry(
+        "gateway.server.mcp:McpRoutes",
+        lambda config: config.mcp_servers,
+        routes={f"{method} /mcp/{{name}}": "handle" for method in ("POST", "GET", "DELETE")},
+    ),
     "admin_api": Entry(
         "gateway.server.admin:AdminApi",
         routes={

@@ -43,6 +43,20 @@ class Parser:
         return self._request.client.is_body_here and self._gateway.buffers.is_small(self._allocation)
 
     async def read_call(self) -> Call:
+        sent = await self._read()
+        try:
+            call = await self._translate(sent)
+        except ApiError:
+            if self._is_large:
+                self._recorder.note_body(self._logged, ())  # thousands of pieces would hold up everyone's commits
+            else:
+                self._recorder.note_malformed(self._logged)
+            raise
+        self._recorder.note_call(call, sent)
+        await self._pacer.yield_if_due()
+        return call
+
+    async def _read(self) -> Any:
         gateway = self._gateway
         if self._declared_size > gateway.config.limits.max_body_bytes:
             raise too_large(gateway.config.limits)
@@ -53,21 +67,11 @@ class Parser:
         data = await self._request.client.read_body(gateway.config.limits, gateway.config.timeouts.idle)
         gateway.buffers.note_arrived(self._allocation, len(data))
         self._pacer, self._size, self._is_large = Pacer(), len(data), len(data) > LARGE_BYTES
-        sent, logged = await self._decode(data)
+        sent, self._logged = await self._decode(data)
         del data  # it would be one more copy for as long as the steps below take
-        await self._check_size(sent, logged)
-        self._recorder.note_body(logged, self._dialect.repeated_fields)
-        try:
-            call = await self._translate(sent)
-        except ApiError:
-            if self._is_large:
-                self._recorder.note_body(logged, ())  # thousands of pieces would hold up everyone's commits
-            else:
-                self._recorder.note_malformed(logged)
-            raise
-        self._recorder.note_call(call, sent)
-        await self._pacer.yield_if_due()
-        return call
+        await self._check_size(sent, self._logged)
+        self._recorder.note_body(self._logged, self._dialect.repeated_fields)
+        return sent
 
     async def note_refused_call(self) -> None:
         """A body that is here anyway lets the row say what was refused."""

@@ -27,7 +27,7 @@ async def reload(gateway: Gateway, config: Config, sha256: str) -> list[str]:
 def _changes(old: Config, new: Config) -> Json:
     """Names alone, since a setting's value could be a secret."""
     changes = {}
-    for section in ("keys", "teams", "upstreams", "guards"):
+    for section in ("keys", "teams", "upstreams", "guards", "mcp_servers"):
         before, after = ({each.name: each for each in getattr(config, section) or ()} for config in (old, new))
         changes[section] = {
             "added": [name for name in after if name not in before],

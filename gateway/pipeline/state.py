@@ -150,7 +150,7 @@ class Gateway:
             self.ledger.add_spend(spend.account, spend.day, spend.cost)
 
     def note_finished(self, record: Record) -> None:
-        for observe in self.observers:
+        for observe in () if record.is_exempt else self.observers:
             observe(record)
 
     def _cancel_all_here(self, column: Literal["id", "endpoint"], value: str, scope: Scope) -> bool:

@@ -1,5 +1,6 @@
-"""The steps of every call of a model, whoever makes it. Start reading at `call_model`."""
+"""The steps of every call of a model or a tool, whoever makes it. Start reading at `take_steps`."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pkgutil import resolve_name
 
@@ -18,12 +19,22 @@ from gateway.routing.spending import Spending
 from gateway.upstreams.exchange import Answer
 
 
-async def call_model(request: Request) -> None:
-    """The work for `Request.serve`. Every rule has passed a call before anything may answer it."""
+def call_model(request: Request) -> Awaitable[None]:
+    """The work for `Request.serve`."""
+    return take_steps(request, parser_for(request), _ask_model)
+
+
+async def take_steps(
+    request: Request, parser: Parser, ask: Callable[[Request, Call], Awaitable[Answer]], is_limited: bool = True
+) -> None:
+    """Every rule has passed a call before `ask` applies the policy and gets its answer."""
     gateway, record = request.gateway, request.record
-    parser = parser_for(request)
     meter = request.meter = (BatchingMeter if gateway.peers else Meter)(
-        gateway.ledger, gateway.keyring, request.principal.key, record.id, request.client.reply_headers
+        gateway.ledger,
+        gateway.keyring,
+        request.principal.key if is_limited else None,
+        record.id,
+        request.client.reply_headers,
     )
     try:
         call = await _receive(request, parser)
@@ -31,8 +42,7 @@ async def call_model(request: Request) -> None:
         for rule in gateway.features.rules:
             await rule(request, call)
         await request.recorder.mask_request()
-        plan = _apply_policy(request, call)
-        answer = await _answer(request, call, plan)
+        answer = await ask(request, call)
         await _deliver(request, call, answer)
     except ApiError as error:
         await request.recorder.mask_request(is_refused=True)
@@ -77,8 +87,8 @@ def _apply_policy(request: Request, call: Call) -> Plan:
     return plan
 
 
-async def _answer(request: Request, call: Call, plan: Plan) -> Answer:
-    gateway = request.gateway
+async def _ask_model(request: Request, call: Call) -> Answer:
+    gateway, plan = request.gateway, _apply_policy(request, call)
     if call.stream:
         request.client.start_keepalives(gateway.config.timeouts.keepalive)
     for answerer in gateway.features.answerers:
@@ -107,15 +117,15 @@ async def _relay_or_estimate(request: Request, call: Call, plan: Plan) -> Answer
 
 
 async def _deliver(request: Request, call: Call, answer: Answer) -> None:
-    client, is_stream = request.client, call.stream
+    client, is_stream = request.client, call.stream or request.client.has_begun
     last_bytes = _encode_ending(request, answer) if is_stream else _encode_body(request, call, answer)
     # A client that has the whole answer must find it in the log, whatever happens to the gateway next.
     request.recorder.finish(200)
     if request.record.cached_from:
         await request.recorder.commit()  # the row's first, and so one that has to succeed
         client.reply_headers["x-gateway-cache"] = "hit"
-    else:
-        await request.recorder.commit_end()
+    elif not await request.recorder.commit_end() and call.operation.needs_recorded_reply:
+        raise ApiError(503, "The result cannot be recorded, so it is withheld", "audit_unavailable", outcome="failed")
     await (client.end_stream(last_bytes) if is_stream else client.send_whole(last_bytes))
 
 

@@ -38,16 +38,17 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> None:
-    operation = _OPERATIONS.get(record.endpoint) or record.endpoint.rpartition("/")[2]
+    is_tool = record.endpoint.startswith("/mcp/")
+    operation = "execute_tool" if is_tool else _OPERATIONS.get(record.endpoint) or record.endpoint.rpartition("/")[2]
     start = _nanoseconds(record.started_at)
     end = _after(start, record.duration_ms or 0)
 
     def common(model: str | None, upstream: str | None) -> dict[str, Any]:
-        kind = upstream_types.get(upstream or "")
+        kind = None if is_tool else upstream_types.get(upstream or "")
         return {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": kind and _PROVIDERS.get(kind, kind),
-            "gen_ai.request.model": model,
+            "gen_ai.tool.name" if is_tool else "gen_ai.request.model": model,
             "gateway.request.id": record.id,
             "gateway.upstream": upstream,
             "gateway.key": record.key_name,

@@ -13,7 +13,7 @@ from gateway.audit.reading.requests import Summary
 from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.transcripts.messages import Message, Part, read_choices, read_message, with_resumptions
 
-Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "compacted", "separate", "missing"]
+Kind = Literal["opening", "continued", "retried", "regenerated", "edited", "compacted", "separate", "missing", "tool"]
 
 _BASES_TRIED = 50
 _FEWEST_COMPACTED = 3  # a history that lost fewer messages was edited
@@ -65,6 +65,8 @@ class Turn(NamedTuple):
                 return f"Another reply to turn {self.base} was asked for."
             case "separate" if self.is_compared:
                 return "It does not repeat the history of the turns just before it."
+            case "tool":
+                return "A tool that was run through the gateway."
         if self.edit is None:
             return None
         kept, removed, inserted = self.edit
@@ -152,7 +154,11 @@ def _attached(stored: Any) -> int:
 def _is_chat(turn: _ParsedTurn) -> bool:
     """A token count or an embedding is answered without choices, and nothing goes on from it."""
     is_answered_otherwise = turn.stored.request["outcome"] == "ok" and not turn.choices
-    return bool(turn.history) and not is_answered_otherwise
+    return bool(turn.history) and not (is_answered_otherwise or _is_tool(turn))
+
+
+def _is_tool(turn: _ParsedTurn) -> bool:
+    return bool(turn.stored.request["endpoint"].startswith("/mcp/"))
 
 
 def _base(turn: _ParsedTurn, candidates: list[_ParsedTurn]) -> _ParsedTurn | None:
@@ -194,6 +200,7 @@ def _turn(turn: _ParsedTurn, base: _ParsedTurn | None, is_compared: bool) -> Tur
         kind, edit, new = _difference(turn, base)
     else:
         kind = "missing" if stored.history is None else "opening" if turn.number == 1 else "separate"
+        kind = "tool" if turn.history and _is_tool(turn) else kind
         edit, new = None, range(len(turn.history))
     reply = [with_resumptions(choice.message, stored.attempts) for choice in turn.choices]
     messages, base_number = _placed(turn.history, new), base.number if base else None

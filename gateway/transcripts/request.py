@@ -1,5 +1,6 @@
 """One request as people read it. Its messages are named as its kind would name them, such as a query and documents."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, count, repeat
 from typing import Any
@@ -178,6 +179,12 @@ def why_no_content(request: Json) -> str:
 
 def masked_parts(request: Json) -> str:
     return " and ".join(f"the {part}" for part in ("request", "reply") if request[f"{part}_masked"])
+
+
+def tools_called(detail: Detail) -> str:
+    """Their names, which the log has even without content."""
+    counts = Counter(call["name"] for call in detail.tool_calls)
+    return ", ".join(name if count == 1 else f"{name} ({count:,} times)" for name, count in counts.items())
 
 
 def what_was_found(finding: Json) -> str:

@@ -73,13 +73,22 @@ class Endpoint:
         """The address of an already escaped path. The configured query, such as Azure's api-version, is kept."""
         return self._base.with_path(self._prefix + path, encoded=True, keep_query=True)
 
-    def redact(self, text: str) -> str:
-        """An upstream's words, without its credentials or address, and of bounded length."""
+    def own_target(self, method: str, *own_headers: tuple[str, str]) -> Target:
+        """For the configured address itself."""
+        headers = self._headers.copy()
+        headers.update(own_headers)
+        return Target(method, self._base, headers, self._proxy)
+
+    def without_secrets(self, text: str) -> str:
         for secret in (*(self._identity.tokens if self._identity else ()), *reversed(self._secrets)):
             # A placeholder such as "x" would otherwise garble the words by which an error is classed.
             edge = r"(?:(?<!\w)|(?!\w))" if len(secret) < 6 else ""
             text = re.sub(edge + re.escape(secret) + edge, "[redacted]", text)
-        text = text[:_MAX_DETAIL_CHARACTERS]
+        return text
+
+    def redact(self, text: str) -> str:
+        """An upstream's words, without its credentials or address, and of bounded length."""
+        text = self.without_secrets(text)[:_MAX_DETAIL_CHARACTERS]
         if host := self._base.host:
             text = re.sub(rf"(\w+://)?\[?(?<![\w.-]){re.escape(host)}(?![\w-])\]?(:\d+)?", "[upstream]", text)
         return text

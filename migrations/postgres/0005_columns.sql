@@ -256,6 +256,10 @@ BEGIN
                 kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'), item ->> 'cache_digest'
             ) ON CONFLICT DO NOTHING;
         END IF;
+        IF item ? 'tool_calls' THEN
+            INSERT INTO tool_call SELECT kept.seq, ordinality, name, source, server, call_id, path
+            FROM jsonb_populate_recordset(NULL::tool_call, item -> 'tool_calls') WITH ORDINALITY ON CONFLICT DO NOTHING;
+        END IF;
         IF item ? 'provider_ids' AND EXISTS (
             SELECT FROM request WHERE seq = kept.seq AND content_missing IS DISTINCT FROM 'erased'
         ) THEN

@@ -9,6 +9,7 @@ from contextlib import closing
 from gateway.audit.body import Body
 from gateway.audit.commit.sqlite_writes import SqliteWrites
 from gateway.audit.record import AttemptRecord, Record, timestamp
+from gateway.audit.tool_calls import calls_in
 from gateway.db import connect
 from testbed.harness import run_command
 
@@ -35,6 +36,7 @@ def record(*texts, reply="Fine.", days_ago=0, extra=None, **fields):
         fields["attempts"] = [AttemptRecord(fields["upstream"], "llama", True, started_at, outcome=fields["outcome"])]
     message = reply if isinstance(reply, dict) else {"role": "assistant", "content": reply}
     reply_json = json.dumps({"id": "chatcmpl-1", "choices": [{"index": 0, "message": message}]}).encode()
+    fields["tool_calls"] = calls_in(json.loads(reply_json))
     return Record(
         "/v1/chat/completions", started_at=started_at, body=body, reply_json=reply_json, keeps_content=True, **fields
     )

@@ -87,7 +87,11 @@ def check_request(log, request, links):
         if names is not None:
             attempt["changes"] = list(dict.fromkeys(re.sub(r"(?s)\..*", ".*", name) for name in names))
     findings = [as_map("finding", row) for row in of("finding", "number")]
-    digest = sha256(encode([as_map("request", request), attempts, findings, proof["sender"], proof["content"]]))
+    calls = [as_map("tool_call", row) for row in of("tool_call", "number")]
+    if added := [link for link in links if link["kind"] == "tool_calls"]:
+        assert added[-1]["digest"] == sha256(encode([calls]))
+    facts = [as_map("request", request), attempts, findings, proof["sender"], proof["content"]]
+    digest = sha256(encode([*facts, calls] if calls and not added else facts))
     assert digest == [link for link in links if link["kind"] == "request"][-1]["digest"]
 
     sender = [request[name] for name in ("end_user", "client_ip", "conversation_id")]

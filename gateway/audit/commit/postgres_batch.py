@@ -76,6 +76,8 @@ class Batch:
                 item["may_be_charged"] = True
         else:
             item["has_row"] = True
+        if record.tool_calls:
+            item["tool_calls"] = [call._asdict() for call in record.tool_calls]
         if record.provider_ids and has_ended and not record.is_settled:
             item["provider_ids"] = [
                 {"digest": _bytes_as_text(id), "upstream": name} for id, name in record.provider_ids

@@ -56,6 +56,7 @@ _CONVERSATION_ID = 3  # its place among those values
 _SET_USER_BUDGETS = "UPDATE request SET user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
 _INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
+_INSERT_TOOL_CALL = "INSERT OR IGNORE INTO tool_call VALUES (?, ?, ?, ?, ?, ?, ?)"
 _INSERT_PROVIDER_ID = """
     INSERT OR IGNORE INTO provider_id SELECT seq, ?, ? FROM request WHERE seq = ? AND content_missing IS NOT 'erased'
 """
@@ -77,7 +78,7 @@ _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq
 _STATEMENTS = (
     _INSERT_REQUEST, _SET_USER_BUDGETS, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT,
     _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
-    _INSERT_PROVIDER_ID, _PUT_PROOF,
+    _INSERT_PROVIDER_ID, _INSERT_TOOL_CALL, _PUT_PROOF,
 )  # fmt: skip
 _place_of = {statement: place for place, statement in enumerate(_STATEMENTS)}.__getitem__
 _seq_of = attrgetter("seq")
@@ -272,6 +273,8 @@ class SqliteWrites:
             rows[_PUT_ATTEMPT].append((seq, number, *_of_attempt(attempt)))
             if attempt.error_detail and record.keeps_content:
                 rows[_PUT_DETAIL].append((number, attempt.error_detail, seq))
+        if record.tool_calls:
+            rows[_INSERT_TOOL_CALL] += [(seq, number, *call) for number, call in enumerate(record.tool_calls, 1)]
         if has_ended:
             rows[_FINISH_REQUEST].append((*_at_end(record), seq))
             if record.error_detail and record.keeps_content:

@@ -10,7 +10,15 @@ import msgspec
 
 from gateway.audit.reading.end_order import End, Position, end_order
 from gateway.audit.reading.filters import Filters, matching, matching_among
-from gateway.audit.reading.requests import InvalidCursor, Summary, attempts_of, findings_of, summaries_in_batches
+from gateway.audit.reading.requests import (
+    InvalidCursor,
+    Summary,
+    attempts_of,
+    findings_of,
+    summaries_in_batches,
+    tool_calls_of,
+    with_arguments,
+)
 from gateway.audit.record import COLUMNS, without_content
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, loads
@@ -105,6 +113,7 @@ def _read(
     requests = {request.pop("seq"): request for request in db.objects(_WITHOUT_CONTENT, seqs=seqs)}
     own_errors = {(seq, number): error for seq, number, error in db.rows(_OWN_ERRORS, seqs=seqs)}
     attempts, findings = attempts_of(db, seqs), findings_of(db, seqs)
+    calls = tool_calls_of(db, seqs)
     lines, size = [], 0
     for end, position in ends:
         if request := requests.get(end.seq):
@@ -114,7 +123,8 @@ def _read(
             else:
                 for attempt in attempts[id]:
                     attempt["error"] = own_errors[end.seq, attempt["number"]]
-            lines.append(_line(request, attempts[id], findings[id], has_bodies) | {"cursor": _cursor_of(position)})
+            line = _line(request, attempts[id], findings[id], has_bodies)
+            lines.append(line | {"tool_calls": with_arguments(calls[id], request), "cursor": _cursor_of(position)})
             size += sum(len(request.get(name) or "") for name in _CONTENT)
             if size > _BATCH_CHARACTERS:
                 break

@@ -29,7 +29,7 @@ PERIODS = {
     "day": "substr(CAST(started_at AS TEXT), 1, 10)",
     "hour": "substr(CAST(started_at AS TEXT), 1, 13) || ':00'",
 }
-GROUPS = NULLABLE | {"upstream_model": "upstream_model", "conversation": "conversation_id"} | PERIODS
+GROUPS = NULLABLE | {"upstream_model": "upstream_model", "conversation": "conversation_id", "tool": "tool"} | PERIODS
 _TESTS: dict[str, str | ByEngine] = {
     "key": "key_name = :key",
     "team": "team = :team",
@@ -50,6 +50,7 @@ _TESTS: dict[str, str | ByEngine] = {
     "tried": "EXISTS (SELECT 1 FROM attempt WHERE attempt.request = seq AND attempt.upstream = :tried)",
     "having": "first_token_ms IS NOT NULL",
     "guard": "seq IN (SELECT request FROM finding WHERE guard = :guard)",
+    "tool": "EXISTS (SELECT 1 FROM tool_call WHERE tool_call.request = seq AND tool_call.name = :tool)",
 }
 
 
@@ -70,6 +71,7 @@ class Filters(NamedTuple):
     guard: str | None = None  # one that found something
     having: str | None = None  # `first_token`: a streamed answer began
     batch: str | None = None
+    tool: str | None = None  # one that was called
     without: tuple[str, ...] = ()  # of NULLABLE: those that the request lacks
     scope: Scope = EVERYTHING  # what the one who asks may see
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.audit.reading.filters import Filters, matching
-from gateway.audit.reading.usage import NO_TOTALS, TOTALS, columns_of, numbers_to, selection_of
+from gateway.audit.reading.usage import NO_TOTALS, columns_of, numbers_to, selection_of, tables_for, totals_for
 from gateway.core.counts import Counts
 from gateway.core.jsonio import Json
 from gateway.db.connection import Connection, batches
@@ -38,8 +38,8 @@ def repriced(
     db: Connection, filters: Filters, by: Sequence[str], price: Callable[[Billed], float | None]
 ) -> Iterator[Json]:
     """A row of totals for each request, and one with the cost of each of its attempts."""
-    totals, groups = selection_of(TOTALS), numbers_to(len(by) + 1)
-    query = f"SELECT seq, {columns_of(by)}, {totals} FROM request WHERE seq IN :seqs GROUP BY {groups}"
+    totals, groups = selection_of(totals_for(by)), numbers_to(len(by) + 1)
+    query = f"SELECT seq, {columns_of(by)}, {totals} FROM {tables_for(by)} WHERE seq IN :seqs GROUP BY {groups}"
     for seqs in batches(matching(db, filters), _REQUESTS_AT_ONCE):
         attempts = defaultdict(list)
         for attempt in db.objects(_ATTEMPTS, seqs=seqs):
@@ -53,7 +53,7 @@ def repriced(
             for billed, cost, _ in costs:
                 if cost is not None:
                     names = {"upstream": billed.upstream, "upstream_model": billed.upstream_model}
-                    yield row | NO_TOTALS | names | {"cost": cost}
+                    yield row | NO_TOTALS | names | {"cost": cost, "calls": 0}
 
 
 def _billed(request: Json, attempts: list[Json]) -> Iterator[tuple[Billed, bool]]:

@@ -8,6 +8,7 @@ from gateway.audit.layout import layouts
 from gateway.audit.ownership import EVERYTHING, Scope
 from gateway.audit.reading.filters import LAST_UPSTREAM, Filters, matching
 from gateway.audit.record import COLUMNS, without_content
+from gateway.audit.tool_calls import arguments_at
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.db.connection import Connection, batches
 
@@ -24,6 +25,10 @@ _OF_REQUESTS = "request_id IN (SELECT id FROM request WHERE seq IN :seqs)"
 # The view has no column by which to keep their order.
 _FINDINGS = """
     SELECT id AS request_id, guard, detector, action, position FROM request JOIN finding ON finding.request = seq
+    WHERE seq IN :seqs ORDER BY number
+"""
+_TOOL_CALLS = """
+    SELECT id AS request_id, name, source, server, call_id, path FROM request JOIN tool_call ON tool_call.request = seq
     WHERE seq IN :seqs ORDER BY number
 """
 _RECENT_USERS = """
@@ -47,6 +52,7 @@ class Detail(NamedTuple):
     reply: Json | None  # `response_json`, parsed
     attempts: list[Json]  # rows of the `attempts` view
     findings: list[Json]  # rows of the `findings` view
+    tool_calls: list[Json]  # rows of the `tool_calls` view
 
 
 def request_page(db: Connection, filters: Filters, limit: int, before: str | None = None) -> Page:
@@ -84,9 +90,17 @@ def request_detail(db: Connection, request_id: str) -> Detail | None:
         query = "SELECT position, role, text, json FROM messages WHERE request_id = :id ORDER BY position"
         messages = db.objects(query, id=request_id)
         attempts, findings = attempts_of(db, [seq])[request_id], findings_of(db, [seq])[request_id]
+        calls = tool_calls_of(db, [seq])[request_id]
     for message in messages:
         message["json"] = loads_or_none(message["json"])
-    return Detail(request, messages, loads_or_none(request["response_json"] or "null"), attempts, findings)
+    return Detail(
+        request,
+        messages,
+        loads_or_none(request["response_json"] or "null"),
+        attempts,
+        findings,
+        with_arguments(calls, request),
+    )
 
 
 def request_row(db: Connection, request_id: str) -> Json | None:
@@ -102,7 +116,8 @@ def detail_without_content(db: Connection, row: Json) -> Detail:
     for attempt in attempts:
         attempt["error"] = own_errors.get(attempt["number"])
         attempt["changes"] = attempt["changes"] and without_content(attempt["changes"])
-    return Detail(row | {"request_json": None, "response_json": None}, [], None, attempts, findings)
+    request = row | {"request_json": None, "response_json": None}
+    return Detail(request, [], None, attempts, findings, with_arguments(tool_calls_of(db, [seq])[row["id"]], request))
 
 
 def strip_content(db: Connection, summaries: list[Summary]) -> None:
@@ -125,6 +140,20 @@ def attempts_of(db: Connection, seqs: Sequence[int]) -> dict[str, list[Json]]:
 
 def findings_of(db: Connection, seqs: Sequence[int]) -> dict[str, list[Json]]:
     return _by_request(db.objects(_FINDINGS, seqs=seqs))
+
+
+def tool_calls_of(db: Connection, seqs: Sequence[int]) -> dict[str, list[Json]]:
+    """For `with_arguments`."""
+    return _by_request(db.objects(_TOOL_CALLS, seqs=seqs))
+
+
+def with_arguments(calls: list[Json], request: Json) -> list[Json]:
+    """As the view has them, which would parse the reply again for each call. They come from the request's content."""
+    column = "request_json" if calls and calls[0]["source"] == "mcp" else "response_json"
+    content = loads_or_none(request.get(column) or "null") if calls else None
+    for call in calls:
+        call["arguments"] = arguments_at(call.pop("path"), content)
+    return calls
 
 
 def recent_users(db: Connection, limit: int, scope: Scope = EVERYTHING) -> list[str]:

@@ -24,7 +24,7 @@ _ALIKE = """
             ) AS held_by,
             CASE WHEN id IN :apart THEN id END AS apart, count(*) AS requests, max(id) AS latest_id
         FROM request LEFT JOIN period ON period.node = request.node AND started_at >= since AND started_at < until
-        WHERE model IS NOT NULL
+        WHERE model IS NOT NULL AND substr(endpoint, 1, 5) <> '/mcp/'
             AND (upstream IS NOT NULL OR status IN (200, 403, 404) AND outcome IN ('ok', 'rejected'))
         GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
     )

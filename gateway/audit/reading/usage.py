@@ -36,7 +36,12 @@ _SHARES = """
     SELECT {names}, sum(cost) AS cost,
         count(*) FILTER (WHERE cost IS NULL AND outcome = 'ok' AND prompt_tokens IS NOT NULL AND NOT private)
             AS without_cost
-    FROM (SELECT seq, {columns} FROM request WHERE {where}) AS shared JOIN attempt ON request = seq GROUP BY {numbers}
+    FROM (SELECT seq, {columns} FROM {tables} WHERE {where}) AS shared JOIN attempt ON request = seq GROUP BY {numbers}
+"""
+# A request counts once for each tool that it called.
+_WITH_TOOLS = """
+    request JOIN (SELECT request AS caller, name AS tool, count(*) AS calls FROM tool_call GROUP BY 1, 2) AS used
+    ON caller = seq
 """
 _OF_ATTEMPT = ("upstream", "upstream_model")
 # Retention keeps TOTALS for each combination of these, in events of this kind. There the seal covers them.
@@ -63,13 +68,14 @@ class Sums:
 
     def __init__(self, by: Sequence[str]) -> None:
         self.by = by
+        self._totals = totals_for(by)
         self.groups: dict[tuple[Any, ...], Json] = {}
 
     def add(self, rows: Iterable[Json]) -> None:
         for row in rows:
-            group = self.groups.setdefault(tuple(row[name] for name in self.by), dict.fromkeys(TOTALS))
-            for name in TOTALS:
-                if row[name] is not None:
+            group = self.groups.setdefault(tuple(row[name] for name in self.by), dict.fromkeys(self._totals))
+            for name in self._totals:
+                if row.get(name) is not None:
                     group[name] = (group[name] or 0) + row[name]
 
     def rows(self) -> list[Json]:
@@ -91,6 +97,8 @@ def report(db: Connection, filters: Filters, by: Sequence[str], source: Source |
         # An upstream also bills for requests that another went on to answer.
         wider, finer = filters._replace(upstream=None), (*by, "upstream") if filters.upstream else by
         rows = (source or _as_logged)(db, wider, tuple(dict.fromkeys(finer)))
+        if filters.tool and "tool" in by:
+            rows = (row for row in rows if row["tool"] == filters.tool)
         sums.add(row for row in rows if not filters.upstream or row["upstream"] == filters.upstream)
         gaps = list(gaps_before_totals_were_kept(db))
         can_use_kept = _can_use_kept(filters, by)
@@ -120,9 +128,9 @@ def kept_totals(db: Connection, filters: Filters) -> Iterator[tuple[Json, str, b
 
 def grouped(db: Connection, by: Sequence[str], where: str, values: Json) -> list[Json]:
     """A request counts for its last upstream, and each attempt's cost for its own. A group can have several rows."""
-    totals = TOTALS | {"cost": f"sum(cost) FILTER (WHERE NOT ({IS_SHARED}))"}
-    query = f"SELECT {columns_of(by)}, {selection_of(totals)} FROM request WHERE {where} GROUP BY {numbers_to(len(by))}"
-    return db.objects(query, **values) + shares(db, by, where, values)
+    totals = totals_for(by) | {"cost": f"sum(cost) FILTER (WHERE NOT ({IS_SHARED}))"}
+    query = f"SELECT {columns_of(by)}, {selection_of(totals)} FROM {tables_for(by)} WHERE {where}"
+    return db.objects(f"{query} GROUP BY {numbers_to(len(by))}", **values) + shares(db, by, where, values)
 
 
 def shares(db: Connection, by: Sequence[str], where: str, values: Json) -> list[Json]:
@@ -130,10 +138,19 @@ def shares(db: Connection, by: Sequence[str], where: str, values: Json) -> list[
     query = _SHARES.format(
         names=", ".join(f'{"attempt" if name in _OF_ATTEMPT else "shared"}."{name}"' for name in by),
         columns=columns_of(by),
+        tables=tables_for(by),
         where=f"{where} AND {IS_SHARED}",
         numbers=numbers_to(len(by)),
     )
     return [NO_TOTALS | row for row in db.objects(query, **values) if row["cost"] is not None or row["without_cost"]]
+
+
+def tables_for(by: Sequence[str]) -> str:
+    return _WITH_TOOLS if "tool" in by else "request"
+
+
+def totals_for(by: Sequence[str]) -> dict[str, str]:
+    return {"calls": "CAST(sum(calls) AS BIGINT)"} | TOTALS if "tool" in by else TOTALS
 
 
 def columns_of(by: Sequence[str]) -> str:

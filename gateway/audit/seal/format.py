@@ -16,6 +16,7 @@ SENDER_COLUMNS = ("end_user", "client_ip", "conversation_id")
 REQUEST_COLUMNS = tuple(sorted({"node", *record.START_COLUMNS, *record.END_COLUMNS} - set(SENDER_COLUMNS)))
 ATTEMPT_COLUMNS = tuple(sorted(("number", *record.ATTEMPT_COLUMNS)))
 FINDING_COLUMNS = ("action", "detector", "guard", "number", "position")
+TOOL_CALL_COLUMNS = ("call_id", "name", "number", "path", "server", "source")
 END_COLUMNS = frozenset(record.END_COLUMNS) - {"outcome"}  # those that are null while a request runs
 _CHANGES = ATTEMPT_COLUMNS.index("changes")
 SALT_BYTES = 16
@@ -70,9 +71,12 @@ class Facts(NamedTuple):
     request: Json
     attempts: list[Json]
     findings: list[Json]
+    tool_calls: Sequence[Json] = ()
 
     def digest(self, sender: bytes, content: bytes) -> bytes:
-        return digest_of(*self, sender, content)
+        if self.tool_calls:  # last, and only if there are any, so that requests from before them keep their digests
+            return digest_of(*self[:3], sender, content, self.tool_calls)
+        return digest_of(*self[:3], sender, content)
 
 
 def facts_of(request: Json, attempts: Iterable[Sequence[Any]], findings: Iterable[Sequence[Any]]) -> Facts:
@@ -81,6 +85,10 @@ def facts_of(request: Json, attempts: Iterable[Sequence[Any]], findings: Iterabl
         if changes := attempt.get("changes"):
             attempt["changes"] = _names(record.without_content(changes) if "." in changes else changes)
     return Facts(request, described, [named(FINDING_COLUMNS, finding) for finding in findings])
+
+
+def described_calls(calls: Iterable[Sequence[Any]]) -> list[Json]:
+    return [named(TOOL_CALL_COLUMNS, call) for call in calls]
 
 
 def changes_of(attempts: Iterable[Sequence[Any]]) -> list[list[str] | None]:

@@ -17,6 +17,7 @@ from gateway.audit.seal.format import (
     changes_of,
     commit_to_content,
     commit_to_sender,
+    described_calls,
     digest_of,
     facts_of,
     named,
@@ -43,7 +44,12 @@ def latest(history: Iterable[Entry], *kinds: str) -> Entry | None:
 
 
 def stored_facts(request: StoredRequest) -> Facts:
-    return facts_of(named(REQUEST_COLUMNS, request.columns), request.attempts, request.findings)
+    facts = facts_of(named(REQUEST_COLUMNS, request.columns), request.attempts, request.findings)
+    return facts._replace(tool_calls=stored_calls(request)) if request.tool_calls else facts
+
+
+def stored_calls(request: StoredRequest) -> list[Json]:
+    return described_calls(request.tool_calls)
 
 
 def judge(key: SealKey, request: StoredRequest, history: list[Entry]) -> Verdict:
@@ -63,13 +69,17 @@ def _judge(key: SealKey, request: StoredRequest, history: list[Entry]) -> Verdic
     if proof is None:
         return Verdict("was changed: its proof was removed" if history else "was added without the key")
     facts = stored_facts(request)
+    if added := latest(history, "tool_calls"):  # it is from before they were rows, so they have a link of their own
+        if added.digest != digest_of(stored_calls(request)):
+            return Verdict("was changed: its tool calls are not as they were sealed")
+        facts = facts._replace(tool_calls=())
     is_waiting = sealed is None or proof.version > sealed.version
     if is_waiting and not _has_true_tag(key, facts, proof):
         return Verdict(
             "was changed" if sealed else "was added or moved without the key, or changed before it was sealed"
         )
     if sealed and not is_waiting and sealed.digest != facts.digest(proof.sender, proof.content):
-        return Verdict("was changed: its row, attempts or findings are not as they were sealed")
+        return Verdict("was changed: its row, attempts, findings or tool calls are not as they were sealed")
     if latest(history, "erased"):
         is_gone = proof.sender_salt is None and all(value is None for value in request.sender)
         return Verdict(None if is_gone else "was changed: it has a sender, although it was erased", is_waiting, facts)
@@ -137,4 +147,4 @@ def _while_running(facts: Facts) -> Facts:
         running(each, ["error"]) if (each["outcome"], each.get("error")) == ("interrupted", INTERRUPTION) else each
         for each in facts.attempts
     ]
-    return Facts(running(facts.request, END_COLUMNS), attempts, facts.findings)
+    return facts._replace(request=running(facts.request, END_COLUMNS), attempts=attempts)

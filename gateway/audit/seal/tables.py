@@ -12,6 +12,7 @@ from gateway.audit.seal.format import (
     FINDING_COLUMNS,
     REQUEST_COLUMNS,
     SENDER_COLUMNS,
+    TOOL_CALL_COLUMNS,
     Content,
     EventRow,
     Proof,
@@ -20,7 +21,7 @@ from gateway.audit.seal.format import (
 from gateway.db.connection import ByEngine, Connection
 
 Table = Literal["request", "event"]
-Kind = Literal["request", "event", "erased", "pruned", "deleted"]
+Kind = Literal["request", "event", "erased", "pruned", "deleted", "tool_calls"]
 BEFORE_ALL = -(2**63)  # a row that was slipped in can have a negative number
 
 _MAX_KNOWN_PIECES = 200_000
@@ -34,6 +35,7 @@ _REQUESTS = f"""
 """
 _ATTEMPTS = f"SELECT request, {', '.join(ATTEMPT_COLUMNS)} FROM attempt WHERE request IN :seqs ORDER BY 1, number"
 _FINDINGS = f"SELECT request, {', '.join(FINDING_COLUMNS)} FROM finding WHERE request IN :seqs ORDER BY 1, number"
+_CALLS = f"SELECT request, {', '.join(TOOL_CALL_COLUMNS)} FROM tool_call WHERE request IN :seqs ORDER BY 1, number"
 _ENTRY = "kind, target, name, version, digest"
 _IS_ABOUT = {"request": "kind != 'event'", "event": "kind = 'event'"}
 _IS_NUMBERED = ByEngine(sqlite="typeof(target) = 'integer'", postgres="true")  # SQLite lets it hold any value
@@ -77,6 +79,7 @@ class StoredRequest(NamedTuple):
     proof: Proof | None
     attempts: list[Sequence[Any]]  # ATTEMPT_COLUMNS
     findings: list[Sequence[Any]]  # FINDING_COLUMNS
+    tool_calls: list[Sequence[Any]]  # TOOL_CALL_COLUMNS
 
     @property
     def id(self) -> str:
@@ -155,11 +158,13 @@ class SealTables:
         for row in self.db.rows(_REQUESTS, seqs=seqs):
             proof = Proof(*row[_SENDER_END + 1 :])
             columns, sender, missing = row[1:_SENDER_START], row[_SENDER_START:_SENDER_END], row[_SENDER_END]
-            found[row[0]] = StoredRequest(row[0], columns, sender, missing, proof if proof.sender else None, [], [])
+            found[row[0]] = StoredRequest(row[0], columns, sender, missing, proof if proof.sender else None, [], [], [])
         for row in self.db.rows(_ATTEMPTS, seqs=list(found)):
             found[row[0]].attempts.append(row[1:])
         for row in self.db.rows(_FINDINGS, seqs=list(found)):
             found[row[0]].findings.append(row[1:])
+        for row in self.db.rows(_CALLS, seqs=list(found)):
+            found[row[0]].tool_calls.append(row[1:])
         return list(found.values())
 
     def events(self, ids: Sequence[int]) -> list[StoredEvent]:

@@ -39,6 +39,7 @@ async def run_chores(pool: Pool, audit: Callable[[], Audit], node: str, on_spend
     """
     async with asyncio.TaskGroup() as chores:
         chores.create_task(_keep_indexed(pool))
+        chores.create_task(_add_earlier_tool_calls(pool, audit().seal_key))
         chores.create_task(_keep_up(pool, audit, node, on_spend))
 
 
@@ -105,6 +106,22 @@ async def watch_for_batches(pool: Pool, on_unfinished: Callable[[], None], on_ex
             if has_expired:
                 on_expired()
         await asyncio.sleep(_BATCH_SECONDS)
+
+
+async def _add_earlier_tool_calls(pool: Pool, seal_key: str | None) -> None:
+    """After an upgrade. It works only for a part of the time, so that requests go on."""
+    is_done = False
+
+    def step(db: Connection) -> None:
+        nonlocal is_done
+        is_done = db.value("SELECT count(*) FROM tool_call_backlog") == 0
+        if not is_done:
+            resolve_name("gateway.audit.upkeep.earlier_tool_calls:catch_up")(db, seal_key, _TICK_SECONDS / 2)
+
+    while not (is_done or pool.is_displaced):
+        await asyncio.sleep(_TICK_SECONDS)
+        if not await _succeeds(pool.chore(step), "Listing older requests' tool calls failed, and will be tried again"):
+            await asyncio.sleep(_CHECK_SECONDS)
 
 
 async def _keep_indexed(pool: Pool) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from gateway.audit.end_users import as_end_user, sent_by
 from gateway.audit.layout import layouts
 from gateway.audit.spend import USER_SPEND
+from gateway.audit.upkeep import earlier_tool_calls
 from gateway.audit.upkeep.batch_files import erase_files
 from gateway.audit.upkeep.deletion import Deleter
 from gateway.audit.upkeep.later_responses import end_later_responses
@@ -96,6 +97,7 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
     theirs: set[int] = set()
     for batch in _with_replays(deleter, seqs):
         theirs.update(*(layout.messages for layout in layouts(db, batch).values()))
+        earlier_tool_calls.add_rows(db, seal_key, batch)
         with db.transaction():
             deleter.delete_content(batch, "erased")
             db.execute(_FORGET_SENDER, seqs=batch)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gateway.audit.record import timestamp
 from gateway.audit.seal.removals import trim
+from gateway.audit.upkeep import earlier_tool_calls
 from gateway.audit.upkeep.batch_files import prune_batches
 from gateway.audit.upkeep.deletion import Deleter
 from gateway.audit.upkeep.kept_totals import KeptTotals
@@ -62,6 +63,7 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
     if audit.keep_bodies_days is not None:
         with_body = f"{_ENDED_BEFORE} AND EXISTS (SELECT 1 FROM body WHERE request = seq)"
         for batch in deleter.batches_of_requests(db.numbers(with_body, cutoff=_cutoff(audit.keep_bodies_days))):
+            earlier_tool_calls.add_rows(db, seal_key, batch)
             with db.transaction():
                 count("bodies", deleter.delete_content(batch, "pruned"))
     for batch in deleter.batches_of_requests(db.numbers(_REPLAYS_WITHOUT_ORIGINAL)):
@@ -82,6 +84,7 @@ def _delete_requests(db: Connection, seqs: list[int]) -> int:
         db.execute("UPDATE pruned SET seq = max(seq, coalesce((SELECT max(seq) FROM request), 0))")
     db.execute(NOTE_KEY_USE.format("seq IN :seqs"), seqs=seqs)  # or an idle key would seem never to have been used
     db.execute("DELETE FROM attempt WHERE request IN :seqs", seqs=seqs)
+    db.execute("DELETE FROM tool_call WHERE request IN :seqs", seqs=seqs)
     db.execute("DELETE FROM finding WHERE request IN :seqs", seqs=seqs)
     return db.execute("DELETE FROM request WHERE seq IN :seqs", seqs=seqs)
 

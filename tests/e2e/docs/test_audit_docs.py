@@ -85,7 +85,7 @@ def test_query(log, title):
 
 def test_the_lists_match_the_code(log):
     assert len(QUERIES) == len(ANSWERS)
-    for view in ("requests", "attempts", "messages", "conversations", "findings", "events"):
+    for view in ("requests", "attempts", "messages", "conversations", "findings", "tool_calls", "events"):
         columns = [name for (name,) in log.query("SELECT name FROM pragma_table_info(?)", view)]
         assert column(VIEWS[VIEWS.index(f"### `{view}`") :], "Column") == columns
     assert sorted(column(ROUTING, "The upstream | `error_code`", 2)) == sorted(Fault)

@@ -1,0 +1,277 @@
+"""Relays one message of a client's. A call takes the pipeline's steps; what only sets a connection up gets no row."""
+
+import logging
+from typing import Any
+
+from gateway.audit.tool_calls import mcp_call
+from gateway.core.call import Call
+from gateway.core.chunks import VerbatimEvent
+from gateway.core.errors import ApiError, Fault, UpstreamError, VerbatimError
+from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.core.sse import encode_event
+from gateway.mcp import permissions
+from gateway.mcp.dialect import (
+    CALL,
+    HEADER_MISMATCH,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    LIST,
+    PROTOCOL_META,
+    STREAM,
+    UNKNOWN_METHOD,
+    McpDialect,
+)
+from gateway.mcp.server import Server
+from gateway.mcp.transport import SESSION, Reply, Transport
+from gateway.pipeline.parser import Parser
+from gateway.pipeline.request import Request
+from gateway.pipeline.steps import take_steps
+from gateway.upstreams.exchange import Answer
+
+log = logging.getLogger(__name__)
+
+_GREETINGS = ("initialize", "server/discover")
+# By name, since resources, prompts, completions and tasks would reach data without a row.
+_METHODS = (
+    *_GREETINGS, LIST, "ping", "logging/setLevel", "notifications/initialized", "notifications/cancelled",
+    "notifications/progress", "notifications/roots/list_changed",
+)  # fmt: skip
+_HEADERS = ("mcp-protocol-version", "mcp-method", SESSION)
+_HEADERS_OF_CALL = ("mcp-name", "mcp-param-")
+_MAX_PAGES = 100
+_MAX_NAME_LENGTH = 256
+_NEVER_LEFT = (Fault.CONNECT, Fault.OVERLOADED, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.RATE_LIMITED)
+
+
+class Relay:
+    def __init__(self, request: Request, server: Server) -> None:
+        assert isinstance(request.dialect, McpDialect)
+        self._request = request
+        self._server = server
+        self._dialect = request.dialect
+        self._dialect.server = server.name
+        self._transport = Transport(server, request.gateway.config.limits)
+        self._heard: list[Json] = []
+
+    async def post(self) -> None:
+        request, dialect = self._request, self._dialect
+        with _MessageParser(request) as parser:
+            dialect.take(await parser.read_ahead(), request.client.headers)
+            if dialect.method not in (CALL, None):
+                return await self.pass_on()
+            if type(thread := dialect.meta.get("threadId")) is str:  # Codex's name for its conversation
+                request.recorder.note_conversation(thread)
+            if dialect.tool is not None:
+                request.recorder.note_tool_call(mcp_call(self._server.name, dialect.tool, dialect.call_id))
+            # An answer belongs to a call that the limits have let in, and which waits for it.
+            return await take_steps(request, parser, self._call, is_limited=dialect.method == CALL)
+
+    async def pass_on(self) -> None:
+        """Anything but a call or an answer. Without a message, it ends the session."""
+        request, dialect = self._request, self._dialect
+        request.recorder.exempt()
+        self._require_permission()
+        try:
+            reply = await self._ask(await self._headers())
+        except UpstreamError as error:
+            log.warning("The MCP server '%s' %s", self._server.name, error.message)
+            raise self._failure(error) from None
+        if reply.session:
+            owner = request.principal.owner
+            request.client.reply_headers[SESSION] = await self._server.session_for(owner, reply.session)
+        await request.client.send_whole(dialect.reply(self._in_its_form(reply)))
+
+    def _in_its_form(self, reply: Reply) -> Json:
+        """The client is answered in the way that the server answered."""
+        self._dialect.status = reply.status
+        if reply.is_streamed and self._dialect.takes_stream:
+            self._dialect.reply_type = STREAM
+        return reply.message
+
+    async def _ask(self, headers: dict[str, str]) -> Reply:
+        dialect = self._dialect
+        if dialect.method and dialect.method not in _METHODS:
+            if "id" not in dialect.message:
+                return Reply(202, {})  # as a server takes a notification that it does not know
+            message = "Method not found: the gateway passes on only tools"
+            raise dialect.protocol_error(404 if dialect.is_modern else 200, UNKNOWN_METHOD, message)
+        if dialect.method == LIST:
+            if dialect.params.get("cursor") is not None:
+                raise dialect.protocol_error(200, INVALID_PARAMS, "The list has only one page, and takes no cursor")
+            return await self._list_tools(dialect.params, headers)
+        reply = self._accepted(await self._transport.send(dialect.message, headers), headers)
+        if dialect.method in _GREETINGS:
+            return reply._replace(message=dialect.response(await self._greeting(reply.message["result"])))
+        return reply
+
+    async def _greeting(self, result: Json) -> Json:
+        """It offers only what the gateway passes on."""
+        offered = result["capabilities"] if type(result.get("capabilities")) is dict else {}
+        result["capabilities"] = {name: {} for name in ("tools", "logging") if name in offered}
+        told = await self._server.approved_instructions(result.pop("instructions", None), self._dialect.version)
+        return _private(result if told is None else result | {"instructions": told})
+
+    async def _list_tools(self, params: Json, headers: dict[str, str]) -> Reply:
+        """All pages as one, so that a server's first list is pinned whole."""
+        tools: dict[str, Json] = {}
+        for page in range(_MAX_PAGES):
+            message = {"jsonrpc": "2.0", "id": f"{self._request.record.id}.{page}", "method": LIST, "params": params}
+            reply = self._accepted(await self._transport.send(message, headers), headers)
+            result = reply.message["result"]
+            if type(result.get("tools")) is not list or not all(map(_is_tool, result["tools"])):
+                raise UpstreamError(Fault.BAD_REPLY, "sent a malformed list of tools")
+            tools |= {tool["name"]: tool for tool in result["tools"]}
+            if len(tools) > self._request.gateway.config.limits.max_tools:
+                raise UpstreamError(Fault.BAD_REPLY, "has more tools than limits.max_tools")
+            if (cursor := result.pop("nextCursor", None)) is None:
+                approved = await self._server.approved_tools(tools, self._dialect.version)
+                result["tools"] = [tool for tool in approved if not self._refusal(tool["name"])]
+                return reply._replace(message=self._dialect.response(_private(result)))
+            params = params | {"cursor": cursor}
+        raise UpstreamError(Fault.BAD_REPLY, f"has more than {_MAX_PAGES} pages of tools")
+
+    async def _call(self, request: Request, call: Call) -> Answer:
+        """The pipeline's last step, for a call that has passed every rule."""
+        dialect, server = self._dialect, self._server
+        self._require_permission(dialect.tool)
+        if call.kept_private_by and not server.config.private:
+            message = f"The guard '{call.kept_private_by}' keeps this call private, and the MCP server is not"
+            raise ApiError(403, message, "blocked_by_guard")
+        if "task" in dialect.params:
+            raise ApiError(400, "The gateway does not pass on tasks, whose results it could not record")
+        await request.meter.take_deferred()
+        headers = await self._headers()
+        try:
+            if dialect.tool is not None:
+                await self._require_pinned(dialect.tool, headers)
+            reply = await self._attempt(headers)
+        except UpstreamError as error:
+            raise self._failure(error) from None
+        return Answer(self._in_its_form(reply), [])
+
+    async def _require_pinned(self, tool: str, headers: dict[str, str]) -> None:
+        server, dialect = self._server, self._dialect
+        if (is_callable := await server.is_callable(tool)) is None:  # a client need not list before it calls
+            meta = {name: value for name, value in dialect.meta.items() if name.startswith(PROTOCOL_META)}
+            own = {name: value for name, value in headers.items() if name in _HEADERS} | {"mcp-method": LIST}
+            await self._list_tools({"_meta": meta} if meta else {}, own)
+            is_callable = await server.is_callable(tool)
+        if is_callable is None:
+            raise ApiError(404, f"The MCP server '{server.name}' has no tool '{tool}'", "tool_not_found")
+        if not is_callable:
+            approval = f"an operator runs `gateway mcp approve {server.name}`"
+            raise ApiError(403, f"The tool '{tool}' is new or has changed, and is withheld until {approval}")
+
+    async def _attempt(self, headers: dict[str, str]) -> Reply:
+        """There is only ever one, since it may have had its effect."""
+        request, dialect, server = self._request, self._dialect, self._server
+        recorder, transport, result = request.recorder, self._transport, None
+        attempt = recorder.begin_attempt(server.name, (dialect.tool or "")[:_MAX_NAME_LENGTH], server.config.private)
+        await recorder.commit()  # no record, no call
+        request.client.set_origin(server.name, [])
+        if dialect.takes_stream:
+            request.client.start_keepalives(server.timeouts.keepalive)
+        dialect.may_have_run, transport.status = True, None
+        try:
+            reply = await transport.send(dialect.message, headers, self._hear)
+            dialect.may_have_run = reply.status < 400
+            result = self._accepted(reply, headers).message.get("result")
+        except UpstreamError as error:
+            dialect.may_have_run &= error.fault not in _NEVER_LEFT
+            attempt.end("failed", transport.status, error=error)
+            raise
+        except BaseException:
+            attempt.end("running", transport.status)
+            raise
+        finally:
+            request.client.stop_keepalives()
+            if result is not None or self._heard:
+                recorder.note_reply(dialect.logged_reply(result, self._heard))
+        attempt.end("ok", transport.status)
+        return reply
+
+    async def _hear(self, message: Json) -> None:
+        if message["method"] != "notifications/progress":
+            self._heard.append(message)
+        if self._dialect.takes_stream:
+            await self._request.client.send([VerbatimEvent(message, encode_event(message, "message"))])
+
+    async def _headers(self) -> dict[str, str]:
+        """Those that the server is sent. They are copied by name, so that no credential of the client's is."""
+        request = self._request
+        headers: dict[str, str] = {}
+        for name, value in request.client.headers.items():
+            name = name.lower()
+            if name in _HEADERS or (self._dialect.tool and name.startswith(_HEADERS_OF_CALL)):
+                if not (value.isascii() and value.replace("\t", " ").isprintable()):
+                    raise self._dialect.protocol_error(400, HEADER_MISMATCH, "An MCP header is not plain ASCII")
+                headers.setdefault(name, value)
+        if session := headers.pop(SESSION, None):
+            # Another's session looks the same as one that has ended.
+            if servers_id := await self._server.servers_session(request.principal.owner, session):
+                headers[SESSION] = servers_id
+            elif not self._dialect.is_modern:
+                raise self._dialect.protocol_error(404, INVALID_REQUEST, "Session not found")
+        return headers
+
+    def _accepted(self, reply: Reply, headers: dict[str, str]) -> Reply:
+        """Raises a server's refusal, as the client needs it to choose an era or to begin another session."""
+        dialect, endpoint = self._dialect, self._server.endpoint
+        if reply.status < 400 and "error" not in reply.message:
+            return reply
+        problem = f"The MCP server '{self._server.name}' answered {reply.status}"
+        if error := reply.message.get("error"):
+            error = loads_or_none(endpoint.without_secrets(dumps(error).decode()))
+            body = {"jsonrpc": "2.0", "id": dialect.message.get("id"), "error": error}
+            detail, verbatim = endpoint.redact(reply.message["error"]["message"]), VerbatimError(reply.status, body)
+            problem += f" with the error {reply.message['error']['code']}"
+            raise ApiError(reply.status, problem, detail=detail, outcome="failed", verbatim=verbatim)
+        if dialect.tool is None or (reply.status == 404 and SESSION in headers):
+            raise dialect.protocol_error(reply.status, INVALID_REQUEST, problem)
+        raise endpoint.error(reply.status, None)
+
+    def _refusal(self, tool: str | None) -> str | None:
+        key = self._request.principal.key
+        return permissions.refusal(
+            self._server.config, self._request.gateway.keyring.rules_of(key) if key else (), tool
+        )
+
+    def _require_permission(self, tool: str | None = None) -> None:
+        if problem := self._refusal(tool):
+            raise ApiError(403, problem, "tool_not_allowed")
+
+    def _failure(self, error: UpstreamError) -> ApiError:
+        status, message = 504 if error.fault is Fault.TIMEOUT else 502, f"The MCP server '{self._server.name}'"
+        return ApiError(status, f"{message} {error.message}", detail=error.detail, outcome="failed")
+
+
+class _MessageParser(Parser):
+    """Only the body says whether a message is a call, so it is read before the steps begin."""
+
+    is_body_here = True
+
+    async def read_ahead(self) -> Any:
+        self._sent = await super()._read()
+        return self._sent
+
+    async def _read(self) -> Any:
+        return self._sent
+
+    def release(self) -> None:
+        """Leaving its `with` does."""
+
+    def __enter__(self) -> "_MessageParser":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        super().release()
+
+
+def _is_tool(tool: Any) -> bool:
+    name = tool.get("name") if type(tool) is dict else None
+    return type(name) is str and 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()
+
+
+def _private(result: Json) -> Json:
+    """It differs from key to key, and with each approval, so no cache may share it or keep it."""
+    return result | {"cacheScope": "private", "ttlMs": 0} if "cacheScope" in result or "ttlMs" in result else result
