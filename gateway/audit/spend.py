@@ -1,6 +1,6 @@
 """What keys, teams and users have spent, by day. It is kept apart from the requests, so pruning refills no budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
 from typing import NamedTuple
 
@@ -59,6 +59,16 @@ def spend_since(db: Connection, day: str) -> Iterator[Spend]:
         WHERE day >= :day ORDER BY CASE user_digest WHEN '' THEN owner ELSE 'user' END, 1
     """
     return (Spend(day, Account(*account), cost) for day, cost, *account in db.rows(query, day=day))
+
+
+def spend_totals(db: Connection, names: Sequence[str], since: date) -> dict[Account, tuple[float, date]]:
+    """Of the keys and teams with these names, and of their users: the sum, and the first day with any."""
+    query = f"""
+        SELECT sum(cost), CAST(min(day) AS TEXT), owner, name, user_digest FROM {db.spell(SPEND)}
+        WHERE day >= :day AND name IN :names AND cost > 0 GROUP BY owner, name, user_digest
+    """
+    rows = db.rows(query, day=since.isoformat(), names=names)
+    return {Account(*account): (cost, date.fromisoformat(first)) for cost, first, *account in rows}
 
 
 def spend_of(db: Connection, account: Account, day: str) -> list[tuple[str, float]]:

@@ -1,5 +1,7 @@
-// Keeps the upstreams' panel current, reads out the charts, and shows a search's match. The server renders every page.
+// Keeps the upstreams' panel current, reads out the charts, shows a search's match, and keeps a new secret from being
+// lost. The server renders every page.
 const PAUSE_MS = 1000;
+const POST_MS = 20000; // longer than the gateway takes to change a key
 const panel = document.getElementById("live");
 const notice = document.getElementById("stale");
 
@@ -85,6 +87,33 @@ async function keepProgressCurrent(card) {
   }
 }
 
+// A second post would replace the answer to the first, which alone has the secret.
+function postOnce() {
+  let postedAt = 0;
+  addEventListener("pageshow", () => (postedAt = 0));
+  addEventListener("submit", (event) => {
+    if (event.target.method !== "post") return;
+    if (Date.now() - postedAt < POST_MS) event.preventDefault();
+    else postedAt = Date.now();
+  });
+}
+
+function offerSecret(secret) {
+  const button = document.getElementById("copy");
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(secret);
+    // Unlike navigator.clipboard, this works over plain HTTP too.
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected: copy it by hand";
+  });
+  // The second half of a slow double click lands on this page, and must not lead away from it.
+  addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+}
+
+postOnce();
+document.querySelectorAll(".secret").forEach(offerSecret);
+// The answer to a form takes the place of its post in the history, so that a reload only reads.
+const outcome = document.querySelector("[data-address]");
+if (outcome) history.replaceState(null, "", outcome.dataset.address || location.href);
 if (panel) keepCurrent();
 document.querySelectorAll("[data-refreshes]").forEach(keepProgressCurrent);
 document.querySelectorAll(".chart:has(.plot)").forEach(readOut);

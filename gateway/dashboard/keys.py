@@ -1,25 +1,28 @@
 """The page of keys, and what its forms do."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
-import yaml
 from aiohttp import web
 
-from gateway.config.schema import Rules
+from gateway.config.schema import Config, Team
 from gateway.core.errors import ApiError
-from gateway.core.jsonio import Json
+from gateway.core.jsonio import Json, dumps
+from gateway.dashboard.key_activity import activity_of
+from gateway.dashboard.key_form import EDITABLE, as_yaml, fields_of, nodes_of, ticked_models, typed_in, with_edits
 from gateway.dashboard.rendering import url
 from gateway.dashboard.visit import Visit, redirect
-from gateway.keys.editor import COMMAND_ONLY_RULES, Author, Edited, KeyEditor
-from gateway.keys.listing import describe
-from gateway.keys.rules import nodes_of_json, nodes_of_yaml, refusal
-from gateway.keys.viewer import Viewer
+from gateway.keys.editor import Author, Edited, KeyEditor
+from gateway.keys.listing import Listed, describe
+from gateway.keys.rules import refusal
+from gateway.keys.store import KeyActivity
 from gateway.pipeline.key_service import read_keys, service_of
-from gateway.pipeline.state import Gateway
+from gateway.routing.catalog import list_models, named_in
+from gateway.routing.policy import key_refusal
 
 _KEYS_PER_PAGE = 50
-_FIELDS = ("team", "expires")  # the other rules share one box of YAML
-_EDITABLE = {*Rules.__struct_fields__, *_FIELDS} - {"name", *COMMAND_ONLY_RULES}
+_LISTING_SECONDS = 2  # for upstreams to name their models
 
 
 async def show(visit: Visit) -> web.Response:
@@ -33,46 +36,77 @@ async def submit(visit: Visit) -> web.Response:
     except ApiError as error:
         if error.status == 404:
             raise
-        # What was typed is kept, unless it would overwrite a change that its author has not seen.
-        typed = {"fields": form} if form["action"] in ("add", "set") and error.code != "key_changed" else {}
-        query = {} if form["action"] == "add" else {"name": form.get("name", "")}
-        return await _page(visit, query, typed | {"problem": error.message}, error.status)
-    if secret:  # in this reply alone, since a redirect would need it kept somewhere
-        return await _page(visit, {"name": stored.name}, {"secret": secret})
+        return await _page(visit, {} if form["action"] == "add" else {"name": form.get("name", "")}, form, error)
+    if secret:  # in this reply alone, since a redirect would need it kept somewhere. It reads nothing that could fail
+        return await visit.render("keys_secret.html", {"name": stored.name, "secret": secret})
     return redirect(url("/ui/keys", name=stored.name))
 
 
-async def _page(visit: Visit, query: dict[str, str], outcome: Json, status: int = 200) -> web.Response:
-    values = await _values(visit.gateway, visit.viewer, query) | {"problem": None, "secret": None} | outcome
-    return await visit.render("keys_one.html" if "name" in query else "keys.html", values, status)
-
-
-async def _values(gateway: Gateway, viewer: Viewer, query: dict[str, str]) -> Json:
-    """The list, or with `name` one key."""
-    config = gateway.config
-    keys, activities = await read_keys(gateway, viewer)
-    teams = [team.name for team in config.teams if viewer.controls.has_team(team.name)]
-    values: Json = {"is_managed": config.managed_keys, "teams": teams}
+async def _page(
+    visit: Visit, query: dict[str, str], form: dict[str, str], error: ApiError | None = None
+) -> web.Response:
+    """The list, or with `name` one key. `form` is the one that was refused."""
+    config = visit.gateway.config
+    keys, activities = await read_keys(visit.gateway, visit.viewer)
+    values: Json
     if "name" in query:
         found = next((each for each in keys if each[0].name == query["name"]), None)
         if found is None:
             raise ApiError(404, "There is no such key.")
-        key = describe(found, config, activities)
-        boxed = {rule: value for rule, value in key["rules"].items() if rule in _EDITABLE and rule not in _FIELDS}
-        fields = {name: key["rules"].get(name, "") for name in _FIELDS} | {"rules": _as_yaml(boxed)}
-        revision = found[1].revision if found[1] else None
-        return values | {"key": key, "rules": _as_yaml(key["rules"]), "fields": fields, "revision": revision}
+        key, revision = describe(found, config, activities), found[1] and found[1].revision
+        template = "keys_one.html"
+        values = _forms(key, revision, form) | {"key": key, "activity": await activity_of(visit, found[0])}
+    else:
+        template = "keys.html"
+        values = _list(keys, config, activities, query) | {"fields": typed_in(form)}
+    teams = [team for team in config.teams if visit.viewer.controls.has_team(team.name)]
+    values |= {
+        "is_managed": config.managed_keys,
+        "teams": [team.name for team in teams],
+        "models": list(dict.fromkeys([*ticked_models(values["fields"]), *await _models(visit, teams)])),
+        "typed": form,
+        "problem": error and error.message,
+    }
+    return await visit.render(template, values, error.status if error else 200)
+
+
+def _forms(key: Json, revision: int | None, form: dict[str, str]) -> Json:
+    """The form always starts from the newest revision, so that saving it again undoes nobody's change unseen."""
+    present = fields_of(key["rules"])
+    is_edited = form.get("action") == "set"
+    fields, clashes = with_edits(present, form) if is_edited else (present, [])
+    return {
+        "rules": as_yaml(key["rules"]),
+        "revision": revision,
+        "loaded": dumps(present).decode(),
+        "fields": fields,
+        "is_merged": is_edited and form.get("revision") != str(revision),
+        "clashes": {name: present.get(name) for name in clashes},
+    }
+
+
+async def _models(visit: Visit, teams: list[Team]) -> list[str]:
+    """Those to pick from."""
+    names = list(named_in(visit.gateway.config))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LISTING_SECONDS):
+            names += [model["id"] for model in await list_models(visit.gateway.router, None, created=0)]
+    if visit.viewer.controls.is_all:
+        return names
+    return [name for name in names if not all(key_refusal(team, name) for team in teams)]
+
+
+def _list(keys: list[Listed], config: Config, activities: dict[str, KeyActivity], query: dict[str, str]) -> Json:
     search = query.get("search", "")
     wanted = search.casefold()
     keys = [each for each in keys if wanted in each[0].name.casefold() or wanted == (each[0].team or "").casefold()]
     start = int(text) if (text := query.get("start", "")[:9]).isdecimal() else 0
     end = start + _KEYS_PER_PAGE
-    return values | {
+    return {
         "keys": [describe(each, config, activities) for each in keys[start:end]],
         "count": len(keys),
         "search": search,
         "next_start": end if end < len(keys) else None,
-        "fields": {},
     }
 
 
@@ -85,14 +119,11 @@ def _work(form: dict[str, str]) -> Callable[[KeyEditor], Edited]:
             return editor.revoke(name)
         if form["action"] == "rotate":
             return editor.rotate(name, _number(form, "grace"), _number(form, "revision"))
-        nodes = nodes_of_yaml(form.get("rules", ""))
-        for field, node in nodes_of_json({field: form[field].strip() for field in _FIELDS if field in form}).items():
-            if nodes.setdefault(field, node) is not node:
-                raise refusal(f"{field}: is given twice")
+        nodes = nodes_of(typed_in(form))
         if form["action"] == "add":
             return editor.add(name.strip(), nodes)
         if form["action"] == "set":
-            return editor.set(name, nodes, _EDITABLE - nodes.keys(), _number(form, "revision"))
+            return editor.set(name, nodes, EDITABLE - nodes.keys(), _number(form, "revision"))
         raise refusal("There is no such action")
 
     return work
@@ -103,12 +134,3 @@ def _number(form: dict[str, str], name: str) -> int:
         return int(form.get(name, "0"))
     except ValueError:
         raise refusal(f"{name}: must be a whole number") from None
-
-
-def _as_yaml(rules: Json) -> str:
-    """One rule a line."""
-    lines = (
-        yaml.safe_dump({rule: value}, default_flow_style=True, allow_unicode=True, width=2**20).strip()[1:-1]
-        for rule, value in rules.items()
-    )
-    return "\n".join(lines)

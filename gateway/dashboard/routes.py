@@ -9,7 +9,7 @@ from aiohttp import web
 
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
-from gateway.dashboard import batches, conversation, keys, listing, live, overview, tools
+from gateway.dashboard import batches, budgets, conversation, keys, listing, live, overview, tools
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
 from gateway.dashboard.sessions import SESSION_SECONDS, Sessions, cookie_name, refuse_other_sites
@@ -26,6 +26,7 @@ PAGES: dict[str, Page] = {
     "/ui/batches": batches.show,
     "/ui/replays/{id}": batches.show_replay,
     "/ui/tools": tools.show,
+    "/ui/budgets": budgets.show,
     "/ui/requests": listing.show_requests,
     "/ui/requests/{id}": request_page.show,
     "/ui/requests/{id}/{file}": request_page.download,

@@ -97,6 +97,15 @@ def key_activity(db: Connection) -> dict[str, KeyActivity]:
     return {name: KeyActivity(used.get(name), *spent.get(name, ())) for name in used.keys() | spent.keys()}
 
 
+def key_history(db: Connection, name: str, limit: int) -> list[Json]:
+    """The details of its latest `key` events, each with `at`, newest first."""
+    query = (
+        "SELECT at, detail FROM event WHERE kind = 'key' AND strpos(detail, :part) > 0 ORDER BY at DESC LIMIT :limit"
+    )
+    rows = db.rows(query, part=f'"key":{dumps(name).decode()}', limit=limit)
+    return [loads(detail) | {"at": at} for at, detail in rows]
+
+
 class KeyStore:
     def __init__(self, db: Connection, seal_key: str | None = None) -> None:
         self._db = db

@@ -162,6 +162,12 @@ def recent_users(db: Connection, limit: int, scope: Scope = EVERYTHING) -> list[
     return [name for (name,) in db.rows(_RECENT_USERS.format(where), **values, requests=_RECENT_REQUESTS, limit=limit)]
 
 
+def users_since(db: Connection, day: str, scope: Scope) -> list[str]:
+    where, values = scope.condition()
+    query = f"SELECT DISTINCT end_user FROM request WHERE started_at >= :day AND end_user IS NOT NULL AND {where}"
+    return [name for (name,) in db.rows(query, day=day, **values)]
+
+
 def _by_request(rows: list[Json]) -> dict[str, list[Json]]:
     grouped = defaultdict(list)
     for row in rows:

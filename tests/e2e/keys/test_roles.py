@@ -24,7 +24,11 @@ KEYS = [
     {"name": "lab", "key": "sk-lab", "team": "research"},
     {"name": "foreign-key", "key": "sk-foreign", "team": "foreign-team"},
 ]
-TEAMS = [{"name": "research", "user_header": "X-User"}, {"name": "foreign-team"}]
+TEAMS = [
+    {"name": "research", "user_header": "X-User"},
+    {"name": "foreign-team"},
+    {"name": "foreign-spenders", "budget": {"day": 9}},
+]
 SEAL_KEY = "a seal's key that is long enough to be taken"
 
 EVERYONE, NOBODY = {*ROLES, "plain"}, set()
@@ -65,6 +69,7 @@ WALK = {
     "GET /ui/live": {"/ui/live": ALL_ROWS},
     "GET /ui/keys": {"/ui/keys": SOME_KEYS, "/ui/keys?name=outside": ALL_KEYS},
     "POST /ui/keys": {"/ui/keys?action=rotate&name=outside": ALL_KEYS},
+    "GET /ui/budgets": {"/ui/budgets": SOME_ROWS},
     "GET /ui/requests": {
         "/ui/requests": SOME_ROWS,
         "/ui/requests?outcome=error&scope=all": SOME_ROWS,
