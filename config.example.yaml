@@ -89,6 +89,9 @@ keys:
 #     headers: {Authorization: "Bearer ${TICKETS}"}
 #     deny: ["delete_*"]
 
+# alerts:                   # `gateway alert test` tries them
+#   - {url: "${SLACK_WEBHOOK}", format: slack}
+
 upstreams:                  # tried in this order
   - name: gpu-1
     type: llamacpp

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import FileLock, Timeout
 
@@ -21,7 +22,6 @@ MCP_CONFORMANCE_VERSION = "0.2.0-alpha.12"
 NODE_VERSION = "22.22.3"
 OLLAMA_VERSION = "0.24.0"
 POSTGRESQL_VERSION = "18.6"
-PROMETHEUS_VERSION = "2.34.0"
 WHISPER_CPP_VERSION = "1.8.3"
 
 
@@ -40,9 +40,28 @@ def whisper_server() -> Path:
     return _program("whisper-server", "whisper.cpp", WHISPER_CPP_VERSION, build="h*")
 
 
-def promtool() -> Path:
-    """The promtool on PATH, or else that of conda-forge's Prometheus."""
-    return _program("promtool", "prometheus", PROMETHEUS_VERSION, build="*")
+def promtool() -> Path | None:
+    """The promtool on PATH, or else Debian's, unpacked so that no service is installed. conda-forge has none."""
+    if on_path := shutil.which("promtool"):
+        return Path(on_path)
+    if not shutil.which("apt-cache"):
+        return None
+    prefix = cache_directory() / "promtool"
+    if not prefix.exists():
+        # Older releases have it in the server's package.
+        names = ("promtool", "prometheus")
+        known = [name for name in names if subprocess.run(["apt-cache", "show", name], capture_output=True).stdout]
+        if not known:
+            return None
+
+        def unpack(staging: Path) -> None:
+            _report(f"Unpacking Debian's {known[0]} into {prefix}")
+            with TemporaryDirectory() as folder:
+                subprocess.run(["apt-get", "download", known[0]], cwd=folder, stdout=sys.stderr, check=True)
+                subprocess.run(["dpkg-deb", "--extract", *Path(folder).glob("*.deb"), staging], check=True)
+
+        build_once(prefix, unpack)
+    return prefix / "usr/bin/promtool"
 
 
 def postgresql() -> Path:

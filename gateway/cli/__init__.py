@@ -14,6 +14,7 @@ _COMMANDS = {
     "key": "keys:key",
     "serve": "serve:serve",
     "dashboard": "dashboard:dashboard",
+    "alert": "alert:alert",
     "route": "route:route",
     "prices": "prices:prices",
     "mcp": "mcp:mcp",

@@ -29,6 +29,7 @@ from gateway.config.schema import (
     Model,
     Price,
     Quota,
+    Receiver,
     Upstream,
     Where,
 )
@@ -49,11 +50,12 @@ _DESCRIPTIONS: dict[Any, str] = {
 }
 # Left empty, each of these could mean all or none.
 _NEVER_EMPTY = ("keys", "allow", "upstreams")
-_NEVER_EMPTY_IN: dict[type, tuple[str, ...]] = {Guard: ("keys", "teams")}
+_NEVER_EMPTY_IN: dict[type, tuple[str, ...]] = {Receiver: ("events",), Guard: ("keys", "teams")}
 # Left blank, each of these would lift a rule that someone began to write. `null` says outright that there is none.
 _RULES_IN: dict[type, Collection[str]] = {
     Upstream: ("enabled", "deny", "private", "max_concurrency", "drop_params"),
     Audit: ("bodies", "keep_days", "keep_bodies_days", "seal_key"),
+    Receiver: ("secret",),
     Guard: ("detect", "pattern"),
     Price: ("input", "output"),  # what is free counts against no budget
     McpServer: ("deny", "private"),

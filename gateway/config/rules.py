@@ -21,11 +21,13 @@ from gateway.config.schema import (
     McpServer,
     Model,
     Problems,
+    Receiver,
     Rules,
     Upstream,
     Where,
     expiry_of,
     is_loopback,
+    webhook_key,
 )
 from gateway.core.errors import ApiError
 from gateway.core.patterns import first_match
@@ -34,6 +36,7 @@ from gateway.core.validate import check_settings
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SERVER_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_NOT_HTTP = "must be an http:// or https:// address"
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 # What shows that a whole list was typed, or pasted, as one name.
 _LIST_SYNTAX = re.compile(r"""[\s,;|"'\u2018\u2019\u201c\u201d\u3001\uff0c]+|^[\[-]""")
@@ -75,6 +78,8 @@ def problems_of(config: Config, checks: Checks) -> Problems:
     yield from _within(("mcp_servers",), _names([server.name.lower() for server in config.mcp_servers]))
     for position, server in enumerate(config.mcp_servers):
         yield from _within(("mcp_servers", position), _mcp_server(server, config))
+    for position, receiver in enumerate(config.alerts):
+        yield from _within(("alerts", position), _receiver(receiver, config.alerts[:position]))
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
         yield from _within(("keys", position), _secrets(key))
@@ -215,6 +220,18 @@ def _guard(guard: Guard, config: Config, checks: Checks) -> Problems:
                 yield (f"{noun}s", position), f"is not the name of a {noun}{advice}"
 
 
+def _receiver(receiver: Receiver, earlier: tuple[Receiver, ...]) -> Problems:
+    if not _is_http_url(receiver.url):
+        yield ("url",), _NOT_HTTP
+    elif any((other.url, other.format) == (receiver.url, receiver.format) for other in earlier):
+        yield ("url",), "is used twice"
+    if receiver.secret:
+        try:
+            webhook_key(receiver.secret)
+        except ValueError:
+            yield ("secret",), "must be whsec_ and then base64, such as what `openssl rand -base64 32` prints"
+
+
 def _upstream(upstream: Upstream) -> Problems:
     if upstream.url is not None:
         yield from _url(upstream.url)
@@ -248,16 +265,21 @@ def _headers(headers: dict[str, str]) -> Problems:
             yield ("headers", name), "is not a valid HTTP header"
 
 
-def _url(url: str) -> Problems:
+def _is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         host = (URL(url).raw_host or "").encode("idna")  # as the resolver will, which refuses an empty or long label
-        is_valid = parts.scheme in ("http", "https") and host and parts.port != 0 and url.isprintable()
+        return bool(
+            parts.scheme in ("http", "https") and host and parts.port != 0 and url.isprintable() and " " not in url
+        )
     except ValueError:
-        is_valid = False
-    if not is_valid or " " in url:
-        yield ("url",), "must be an http:// or https:// address"
-    elif parts.username is not None:
+        return False
+
+
+def _url(url: str) -> Problems:
+    if not _is_http_url(url):
+        yield ("url",), _NOT_HTTP
+    elif urlsplit(url).username is not None:
         yield ("url",), "must not hold a user name or password: use `api_key` or `headers`"
 
 

@@ -1,12 +1,13 @@
 """Every setting, with its default. A loaded `Config` is an immutable snapshot."""
 
+import base64
 import hashlib
 import ipaddress
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
@@ -23,6 +24,10 @@ Catalogue = Annotated[str, Meta(title="a provider, or false")]  # false is read 
 TimeoutName = Literal["connect", "queue", "first_token", "idle", "total"]
 Api = Literal["chat", "responses"]
 Role = Literal["metrics", "viewer", "auditor", "team_admin", "operator", "admin"]
+AlertKind = Literal[
+    "upstream_down", "upstream_up", "spill", "budget", "guard", "log_unwritable", "node_lost", "key_expiring",
+    "tool_changed",
+]  # fmt: skip
 Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
 Problems = Iterator[tuple[Where, str]]
 
@@ -249,6 +254,13 @@ class Guard(Section, frozen=True):
     teams: tuple[Text, ...] | None = None
 
 
+class Receiver(Section, frozen=True):
+    url: Text
+    format: Literal["json", "slack"] = "json"
+    secret: Text | None = None
+    events: tuple[AlertKind, ...] = get_args(AlertKind)
+
+
 class Config(Section, frozen=True):
     upstreams: tuple[Upstream, ...]
     listen: Text = "127.0.0.1:4000"
@@ -268,6 +280,7 @@ class Config(Section, frozen=True):
     teams: tuple[Team, ...] = ()
     guards: tuple[Guard, ...] = ()
     mcp_servers: tuple[McpServer, ...] = ()
+    alerts: tuple[Receiver, ...] = ()
 
     @property
     def requires_key(self) -> bool:
@@ -285,6 +298,14 @@ class Config(Section, frozen=True):
 
 def key_digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+def webhook_key(secret: str) -> bytes:
+    """From a secret of Standard Webhooks. Raises `ValueError` for anything else."""
+    encoded = secret.removeprefix("whsec_").rstrip("=")
+    if not encoded:
+        raise ValueError(secret)
+    return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
 
 
 @lru_cache(maxsize=16384)

@@ -53,6 +53,7 @@ FEATURES = {
     ),
     "stored_responses": Entry("gateway.pipeline.stored_responses:StoredResponses"),
     "tracing": Entry("gateway.tracing:Tracing", lambda config: any(name.startswith("OTEL_") for name in os.environ)),
+    "alerts": Entry("gateway.alerts.feature:Alerts", lambda config: config.alerts),
     "metrics": Entry("gateway.pipeline.metrics:Metrics", lambda config: True),
     "prometheus": Entry("gateway.server.prometheus:Prometheus", routes={"GET /metrics": "scrape"}),
     "client_api": Entry(

@@ -110,6 +110,7 @@ class Gateway:
             "active": len(self.running) - queued,
             "queued": queued,
             "is_log_unwritable": self.writer.failure is not None,
+            "tells_of_outages": any("log_unwritable" in receiver.events for receiver in self.config.alerts),
             "upstreams": [status_of(backend, now) for backend in self.router.backends.values()],
         }
 

@@ -29,6 +29,8 @@ class Router:
         self.connections = Connections()
         self.queue = Queue()
         self.pools = Pools()
+        # Told of a private upstream, the other that a request goes to instead, and whether the first is down or full.
+        self.on_spill: Callable[[str, str, str], None] | None = None
         self.backends: dict[str, Backend] = {}
         self.configure(config)
 

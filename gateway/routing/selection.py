@@ -1,7 +1,7 @@
 """Finds one request its next upstream, and a slot there. The policy is applied afresh before every attempt."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -243,12 +243,37 @@ class Selection:
     def _assign(self, member: Member, slot: Slot) -> Assignment:
         candidate = member.candidate
         target = candidate.target
+        if self._router.on_spill and not candidate.upstream.private:
+            for upstream, reason in self._private_ones_ahead(candidate):
+                self._router.on_spill(upstream, candidate.upstream.name, reason)
         self._tried.add(target)
         self._spending.begin_attempt()
         self._waited_too_long = False
         if candidate.upstream.pool:
             self._router.pools.remember(self._call, self._client, candidate.upstream.name)
         return Assignment(member, slot, self._client, is_last_resort=target == self._last_resort)
+
+    def _private_ones_ahead(self, chosen: Candidate) -> Iterator[tuple[str, str]]:
+        """The upstreams that would have had the request if they were not `down` or `full`."""
+        for stage in self._router.plan_for(self._call, self._key).stages:
+            is_last = any(each.target == chosen.target for each in stage)
+            for candidate in stage:
+                name, backend = candidate.upstream.name, self._router.backends[candidate.upstream.name]
+                if not candidate.upstream.private or backend.cannot(
+                    self._call.kind, self._features, candidate.settings
+                ):
+                    continue
+                if candidate.target in self._tried:
+                    if backend.observed.failures_after(self._recorder.record.clock):
+                        yield name, "down"
+                elif backend.health.is_resting(candidate.settings.name, self._client):
+                    yield name, "down"
+                elif candidate.target in self._excluded or (
+                    is_last and not _may_have_room(backend.slots, candidate.model, self._full)
+                ):
+                    yield name, "full"
+            if is_last:
+                return
 
 
 def _is_private_or_named(candidate: Candidate) -> bool:

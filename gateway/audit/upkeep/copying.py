@@ -19,7 +19,8 @@ from gateway.db.sqlite.connection import SqliteConnection
 if TYPE_CHECKING:  # its driver is an extra
     from gateway.db.postgres.connection import PostgresConnection
 
-_LEFT_BEHIND = ("run", "pruned", "key_use_noted", "ending")  # SQLite's own bookkeeping
+# SQLite's own bookkeeping, and that of alerts, since events get new numbers and would be sent again.
+_LEFT_BEHIND = ("run", "pruned", "key_use_noted", "ending", "alert_subscription", "alert_delivery")
 _INDEX = "search_"  # a gateway makes it again
 _TARGETS = {"team_spend": "spend", "user_spend": "spend"}
 _TABLES = r"SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"
