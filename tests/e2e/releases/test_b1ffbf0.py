@@ -176,7 +176,8 @@ class TestExampleFile:
     def test_it_is_valid(self, run):
         checked = run("check")
         assert checked.returncode == 0, checked.stderr
-        assert "5 upstreams, 2 keys" in checked.stdout and "Warning" not in checked.stdout
+        summary, warning = checked.stdout.splitlines()  # its `qwen/*` has list prices now, beside the one that it types
+        assert "5 upstreams, 2 keys" in summary and "both from the file and from the catalogue" in warning
 
     @pytest.mark.parametrize("released", EXPECTED["routes"], ids=lambda route: f"{route['model']}-{route['key']}")
     def test_it_routes_as_it_did(self, run, released):
