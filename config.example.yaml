@@ -71,6 +71,14 @@ keys:
 #   - name: research
 #     budget: {month: 500}
 
+# Single sign-on, with roles and personal keys: see docs/guides/people.md.
+# sso:
+#   issuer: https://login.example.com
+#   client_id: gateway
+#   client_secret: ${SSO_SECRET}
+#   public_url: https://gateway.example.com
+#   groups: {research: {team: research}, security: {roles: [auditor]}}
+
 # Guards act on what a request contains: see docs/guides/guards.md.
 # guards:
 #   - name: secrets

@@ -5,7 +5,7 @@ WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY gateway gateway
 COPY migrations migrations
-RUN python -m venv /opt/gateway && /opt/gateway/bin/pip install --no-cache-dir '.[postgres]'
+RUN python -m venv /opt/gateway && /opt/gateway/bin/pip install --no-cache-dir '.[postgres,sso]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/gateway /opt/gateway

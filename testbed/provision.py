@@ -20,6 +20,7 @@ CODEX_VERSION = "0.177.4"
 LLAMA_CPP_BUILD = "9222"
 MCP_CONFORMANCE_VERSION = "0.2.0-alpha.12"
 NODE_VERSION = "22.22.3"
+OIDC_PROVIDER_VERSION = "9.16.1"
 OLLAMA_VERSION = "0.24.0"
 POSTGRESQL_VERSION = "18.6"
 WHISPER_CPP_VERSION = "1.8.3"
@@ -89,6 +90,15 @@ def mcp_conformance() -> list[Path]:
     modules = _npm_package("@modelcontextprotocol/conformance", MCP_CONFORMANCE_VERSION)
     node = _installed(cache_directory(), "nodejs", NODE_VERSION, "*") / "node"
     return [node, modules / "@modelcontextprotocol/conformance/dist/index.js"]
+
+
+def oidc_provider() -> Path:
+    """The `node_modules` that holds a real OpenID provider."""
+    return _npm_package("oidc-provider", OIDC_PROVIDER_VERSION)
+
+
+def node() -> Path:
+    return _program("node", "nodejs", NODE_VERSION, build="*")
 
 
 def small_model(pre_tokenizer: str = "smollm") -> Path:
@@ -191,7 +201,7 @@ def _installed(cache: Path, package: str, version: str, build: str) -> Path:
 
 def _npm_package(package: str, version: str) -> Path:
     """The `node_modules` that holds it, with its build for this platform. None of its scripts is run."""
-    prefix = cache_directory() / f"{package.partition('/')[2]}-{version}"
+    prefix = cache_directory() / f"{package.rpartition('/')[2]}-{version}"
 
     def install(staging: Path) -> None:
         npm = _program("npm", "nodejs", NODE_VERSION, build="*")
@@ -228,4 +238,5 @@ def _report(message: str) -> None:
 if __name__ == "__main__":
     print(llama_server(), ollama(), whisper_server(), postgresql(), promtool(), claude_code(), codex(), sep="\n")
     print(*mcp_conformance())
+    print(oidc_provider())
     print(small_model(), small_model("starcoder"), embedding_model(), reranking_model(), whisper_model(), sep="\n")

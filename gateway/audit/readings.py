@@ -3,13 +3,14 @@
 Events are never deleted, so one names its reader and requests' ids, but nothing of what was looked for, or whose it is.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from gateway.audit.events import Event, add_event
 from gateway.audit.record import timestamp
 from gateway.audit.seal import prover_of
-from gateway.core.jsonio import Json, loads
+from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import Connection
 
 What = Literal["request", "download", "conversation", "list", "search", "export", "sql", "backup", "copy", "replay"]
@@ -18,7 +19,7 @@ _OF_ONE_REQUEST = ("request", "download")
 _MAX_NAMED = 1000
 _EVENTS_PER_READ = 200
 _NEWEST = """
-    SELECT at, detail FROM event WHERE kind = 'read' AND at < :before AND at >= :since AND strpos(detail, :part) > 0
+    SELECT at, detail FROM event WHERE kind = 'read' AND at < :before AND at >= :since AND strpos(detail, :start) = 1
     ORDER BY at DESC LIMIT :limit
 """
 
@@ -47,10 +48,11 @@ def ids_of(db: Connection, seqs: Sequence[int]) -> list[str] | None:
     return [id for (id,) in db.rows("SELECT id FROM request WHERE seq IN :seqs ORDER BY seq", seqs=seqs)]
 
 
-def readings(db: Connection, before: str | None = None, since: str | None = None, part: str = "") -> Iterator[Reading]:
-    """Newest first. With `part`, only those whose JSON holds it."""
+def readings(db: Connection, before: str | None = None, since: str = "", by: str | None = None) -> Iterator[Reading]:
+    """Newest first."""
     before, since = before or "9999-01-01", since or "1970-01-01"
-    while rows := db.rows(_NEWEST, before=before, since=since, part=part or "{", limit=_EVENTS_PER_READ):
+    start = f'{{"by":{dumps(by).decode()},' if by else "{"
+    while rows := db.rows(_NEWEST, before=before, since=since, start=start, limit=_EVENTS_PER_READ):
         for at, text in rows:
             detail = loads(text)
             requests = [detail["request"]] if "request" in detail else detail["requests"]
@@ -58,15 +60,18 @@ def readings(db: Connection, before: str | None = None, since: str | None = None
         before = rows[-1][0]
 
 
-def readings_of_request(db: Connection, request: Json) -> Iterator[Reading]:
-    return readings(db, part=f'"{request["id"]}"')
+def readers_of(db: Connection, where: str, values: Json) -> list[Reading]:
+    """Who was shown, or may have been, a request for which `where` holds.
 
-
-def readings_of_rows(db: Connection, where: str, values: Json, before: str | None = None) -> Iterator[Reading]:
-    """Those that showed, or may have, any request for which `where` holds. Each names only those."""
+    There is one for each reader and way of reading, latest first. It has the last time, and names only such requests.
+    """
     theirs = dict(db.rows(f"SELECT id, started_at FROM request WHERE {where}", **values))
-    for reading in readings(db, before, min(theirs.values())) if theirs else ():
-        if reading.requests is None:
-            yield reading
-        elif shown := [id for id in reading.requests if id in theirs]:
-            yield reading._replace(requests=shown)
+    latest: dict[tuple[object, ...], Reading] = {}
+    shown: dict[tuple[object, ...], dict[str, None]] = defaultdict(dict)
+    for reading in readings(db, since=min(theirs.values())) if theirs else ():
+        ids = [id for id in reading.requests or () if id in theirs]
+        if ids or reading.requests is None:
+            way = (reading.by, reading.via, reading.what, bool(ids))
+            latest.setdefault(way, reading)
+            shown[way] |= dict.fromkeys(ids)
+    return [reading._replace(requests=list(shown[way]) or None) for way, reading in latest.items()]

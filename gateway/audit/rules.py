@@ -28,7 +28,7 @@ def rules_of(config: Config) -> Json:
             for upstream in config.upstreams
         ],
         "keys": config.keys and [some(key, _OF_KEY) for key in config.keys],
-        "managed_keys": config.managed_keys,
+        "managed_keys": config.stores_keys,
         "teams": [some(team, _OF_TEAM) for team in config.teams],
         "routing": {"fallbacks": config.routing.fallbacks} | some(config.routing, ("splits",)),
     }

@@ -12,6 +12,7 @@ _COMMANDS = {
     "init": "setup:init",
     "check": "setup:check",
     "key": "keys:key",
+    "user": "user:user",
     "serve": "serve:serve",
     "dashboard": "dashboard:dashboard",
     "alert": "alert:alert",

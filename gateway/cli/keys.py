@@ -127,7 +127,7 @@ def revoke(name: str, config_path: Path) -> None:
 
 
 def managed_keys_of(config: Config) -> ManagedKeys:
-    if not config.managed_keys or is_yet_to_be_made(config.audit.database):
+    if not config.stores_keys or is_yet_to_be_made(config.audit.database):
         return ManagedKeys()
     with reading(config.audit.database) as db:
         return ManagedKeys(decoded(keys_changed_since(db, 0)))
@@ -136,7 +136,7 @@ def managed_keys_of(config: Config) -> ManagedKeys:
 @contextmanager
 def _editing(config_path: Path, access: Access = "write") -> Iterator[KeyEditor]:
     config = load_key_settings(config_path)
-    if not config.managed_keys:
+    if not config.stores_keys:
         raise UserError(f"{config_path} needs `managed_keys: true`. For a key in the file, use `gateway key new`.")
     database, seal_key = config.audit.database, seal_key_of(config_path)
     with explained(database), connect(database, access) as db:
@@ -165,4 +165,5 @@ def _row(described: Json, is_for_people: bool) -> list[object]:
     if is_for_people:
         last_used, spent = last_used and last_used[:19], list(map(money, spent))
     rules = {rule: value for rule, value in described["rules"].items() if rule != "team"}
+    rules |= {name: described[name] for name in ("owner", "label") if described.get(name)}
     return [*(described[name] for name in _COLUMNS[:4]), last_used, *spent, dumps(rules).decode() if rules else None]

@@ -58,7 +58,9 @@ def init(config_path: Path) -> None:
 
 @click.command()
 @config_option
-@click.option("--probe", is_flag=True, help="Also ask each upstream whether it is up, and has its models.")
+@click.option(
+    "--probe", is_flag=True, help="Also ask each upstream whether it is up and has its models, and try `sso`."
+)
 @click.option("--against-log", is_flag=True, help="List the logged requests that this file would treat differently.")
 @click.option(
     "--guard-requests",
@@ -76,15 +78,19 @@ def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int
     managed.refuse_collisions(config)
     in_file, live = config.keys or (), [key for key, stored in managed.by_name.values() if not stored.revoked_at]
     keys = _count(len(in_file), "key") if config.requires_key else "no keys, so no authentication"
-    if config.managed_keys:
+    if config.stores_keys:
         keys += f" in the file, {_count(len(live), 'managed key')}"
     click.echo(f"{config_path} is valid: {_count(len(config.upstreams), 'upstream')}, {keys}.")
     for warning in _warnings(config, [*in_file, *live]):
         click.echo(f"Warning: {one_line(warning)}.")
     if against_log:
         report_against_log(config, guard_requests)
-    if probe and (failures := asyncio.run(_probe_all(config))):
-        raise UserError(f"{_count(failures, 'upstream')} failed the probe.")
+    if probe:
+        failed = [_count(failures, "upstream")] if (failures := asyncio.run(_probe_all(config))) else []
+        if config.sso and not _report("sso", *asyncio.run(resolve_name("gateway.sso.sign_on:probe")(config.sso))):
+            failed.append("`sso`")
+        if failed:
+            raise UserError(f"{' and '.join(failed)} failed the probe.")
 
 
 def _warnings(config: Config, keys: list[Key]) -> Iterator[str]:
@@ -134,10 +140,13 @@ async def _probe_all(config: Config) -> int:
     connections = Connections()
     results = await asyncio.gather(*(_probe(upstream, config, connections) for upstream in config.upstreams))
     await connections.close(1)
-    for upstream, (is_up, words) in zip(config.upstreams, results, strict=True):
-        printable = "".join(character if character.isprintable() else " " for character in words)
-        click.echo(f"{'ok    ' if is_up else 'FAILED'}  {upstream.name}  {printable}".rstrip())
-    return sum(not is_up for is_up, _ in results)
+    return sum(not _report(upstream.name, *result) for upstream, result in zip(config.upstreams, results, strict=True))
+
+
+def _report(name: str, is_up: bool, words: str) -> bool:
+    printable = "".join(character if character.isprintable() else " " for character in words)
+    click.echo(f"{'ok    ' if is_up else 'FAILED'}  {name}  {printable}".rstrip())
+    return is_up
 
 
 async def _probe(upstream: Upstream, config: Config, connections: Connections) -> tuple[bool, str]:

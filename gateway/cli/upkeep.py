@@ -15,7 +15,7 @@ from gateway.audit.upkeep.batch_files import has_files
 from gateway.audit.upkeep.deletion import upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
 from gateway.audit.upkeep.tidying import tidy
-from gateway.cli.database import changing, database_option, explained, locate, record_reading, seal_key_of
+from gateway.cli.database import changing, database_option, explained, locate, record_reading, seal_key_of, system_user
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
 from gateway.config.database import Database
@@ -24,6 +24,9 @@ from gateway.core.errors import UserError
 from gateway.db import connect, connection_class
 from gateway.db.connection import Connection
 from gateway.db.sqlite.copies import COPY_NOTICE
+from gateway.keys.people import count_sign_ins, end_sign_ins_of
+from gateway.keys.personal import PersonalKeys
+from gateway.keys.store import KeyStore
 
 _BACKLOG_SECONDS = 3  # no gateway may be running, so it leaves the rest to one
 
@@ -102,8 +105,8 @@ def erase(
 ) -> None:
     """Remove requests' content, end_user, client_ip and conversation_id for good.
 
-    Their rows, tokens and cost stay. --user and --key also delete what was counted for users' budgets. The gateway
-    can go on serving.
+    Their rows, tokens and cost stay. --user and --key also delete what was counted for users' budgets, and --user a
+    person's sign-ins and keys. The gateway can go on serving.
     """
     subjects = [
         *(Subject("key", name) for name in key),
@@ -120,7 +123,8 @@ def erase(
         chain_if_sealed(db, seal_key)
         db.make_room()
         count, whose = len(erasure.requests_of(db, subject)), f"{subject.kind} {one_line(subject.name)}"
-        if not (count or erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged)):
+        has_more = erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged)
+        if not (count or has_more or _is_a_person(db, subject)):
             # A user's id goes first, so this may be the second run of an erasure that did not finish.
             if not (subject.kind == "user" and erasure.is_unfinished(db)):
                 raise UserError(f"Nothing was erased: no request in the log matches {whose}.{_hints(db, subject)}")
@@ -129,6 +133,10 @@ def erase(
             copies = "".join(f", and delete {copy}" for copy in upgrade_copies(db))
             _confirm(f"Erase the content of {counted(count, 'request')} ({whose}){copies}? This cannot be undone.")
     with changing(path) as db:
+        if _is_a_person(db, subject):  # first, so that its bytes are cleared with the rest
+            end_sign_ins_of(db, subject.as_logged)
+            keys = PersonalKeys(KeyStore(db, seal_key), socket.gethostname(), subject.as_logged).erase(system_user())
+            click.echo(f"Ended their sign-ins, and revoked and erased {counted(keys, 'personal key')}.")
         erased = erasure.erase(db, subject, socket.gethostname(), wait, seal_key)
     click.echo(f"Erased {counted(erased.requests, 'request')} and {counted(erased.messages_erased, 'message')}.")
     click.echo(f"Kept {counted(erased.messages_kept, 'message')} that other requests also sent.")
@@ -158,6 +166,12 @@ def backup(file: Path, config_path: Path, database: Database | None) -> None:
         record_reading(config_path, database, "backup")
         db.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
+
+
+def _is_a_person(db: Connection, subject: Subject) -> bool:
+    """One who has a sign-in or a personal key."""
+    name = subject.as_logged
+    return subject.kind == "user" and bool(count_sign_ins(db, name) or KeyStore(db).keys_of(name))
 
 
 def _hints(db: Connection, subject: Subject) -> str:

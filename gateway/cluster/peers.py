@@ -33,9 +33,10 @@ _RUNNING = """
 _CANCEL = "CALL committed(cancel_requests($1))"
 _CANCELLED = "SELECT ARRAY(SELECT request_id FROM cancellation WHERE run = $1)"
 _FORGET_CANCELLED = "CALL committed(forget_cancellations($1, $2))"
-_SIGN_IN = "INSERT INTO dashboard_session VALUES ($1, $2, now() + make_interval(secs => $3)) RETURNING true"
+_SIGN_IN = "INSERT INTO dashboard_session VALUES ($1, $2, now() + make_interval(secs => $3), $4) RETURNING true"
 _SIGNED_IN = "SELECT (SELECT masked_key FROM dashboard_session WHERE cookie_digest = $1 AND ends_at > now())"
 _SIGN_OUT = "WITH done AS (DELETE FROM dashboard_session WHERE cookie_digest = ANY ($1)) SELECT"
+_SIGN_OUT_OTHERS = "WITH done AS (DELETE FROM dashboard_session WHERE key_name <> ALL ($1)) SELECT"
 
 
 class _Errands:
@@ -60,8 +61,9 @@ class SharedSignIns:
     def __init__(self, errands: _Errands) -> None:
         self._errands = errands
 
-    async def add(self, cookie: str, digest: str, seconds: float) -> None:
-        await self._errands.value(_SIGN_IN, key_digest(cookie), _toggle_mask(bytes.fromhex(digest), cookie), seconds)
+    async def add(self, cookie: str, digest: str, key_name: str, seconds: float) -> None:
+        masked = _toggle_mask(bytes.fromhex(digest), cookie)
+        await self._errands.value(_SIGN_IN, key_digest(cookie), masked, seconds, key_name)
 
     async def find(self, cookie: str) -> str | None:
         masked = await self._errands.value(_SIGNED_IN, key_digest(cookie))
@@ -69,6 +71,9 @@ class SharedSignIns:
 
     async def remove(self, cookie_digests: list[str]) -> None:
         await self._errands.value(_SIGN_OUT, cookie_digests)
+
+    async def keep_only(self, key_names: list[str]) -> None:
+        await self._errands.value(_SIGN_OUT_OTHERS, key_names)
 
 
 class PostgresPeers:

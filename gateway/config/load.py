@@ -10,7 +10,7 @@ import yaml
 from msgspec.structs import replace
 
 from gateway.config.reader import INVALID, ModelSettings, Reader
-from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, McpServer, Model, Problems, Upstream
+from gateway.config.schema import BUILT_IN_TEMPLATES, Audit, Config, Key, McpServer, Model, Problems, Sso, Upstream
 from gateway.core.errors import UserError
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -76,11 +76,12 @@ def load_key_settings(path: Path) -> Config:
     folder = path.absolute().parent
     skipped: dict[type, set[str]] = {
         Config: set(Config.__struct_fields__)
-        - {"mcp_servers", "node", "audit", "upstreams", "keys", "managed_keys", "teams"},
+        - {"mcp_servers", "node", "audit", "upstreams", "keys", "managed_keys", "teams", "sso"},
         Upstream: set(Upstream.__struct_fields__) - {"name", "type"},
         McpServer: set(McpServer.__struct_fields__) - {"name"},
         Key: {"key", "key_sha256"},
         Audit: {"seal_key"},
+        Sso: {"client_secret"},
     }
     reader = Reader(folder, skipped=skipped)
     config: Config = reader.read(_compose(read_file(path), str(path)), Config, ())

@@ -176,7 +176,7 @@ class Reader:
             is_empty = child.tag == _NULL or child.value == []
             if name not in fields:
                 self.report((*where, name), f"is not a setting{suggest(name, fields)}")
-            elif name in self._skipped.get(kind, ()) or (name == "keys" and is_empty and values.get("managed_keys")):
+            elif name in self._skipped.get(kind, ()) or (name == "keys" and is_empty and _stores_keys(values)):
                 continue
             elif name in never_empty and is_empty:
                 advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
@@ -324,6 +324,10 @@ def _line_of(node: yaml.Node) -> int:
 @functools.cache
 def _unpack(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     return get_origin(kind), get_args(kind)
+
+
+def _stores_keys(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("managed_keys") or settings.get("sso"))
 
 
 @functools.cache

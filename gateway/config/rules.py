@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from gateway.config.reader import suggest
 from gateway.config.schema import (
     BUILT_IN_TEMPLATES,
     Config,
+    Group,
     Guard,
     Key,
     McpServer,
@@ -23,10 +25,12 @@ from gateway.config.schema import (
     Problems,
     Receiver,
     Rules,
+    Sso,
     Upstream,
     Where,
     expiry_of,
     is_loopback,
+    is_secure_url,
     webhook_key,
 )
 from gateway.core.errors import ApiError
@@ -80,6 +84,8 @@ def problems_of(config: Config, checks: Checks) -> Problems:
         yield from _within(("mcp_servers", position), _mcp_server(server, config))
     for position, receiver in enumerate(config.alerts):
         yield from _within(("alerts", position), _receiver(receiver, config.alerts[:position]))
+    if config.sso:
+        yield from _within(("sso",), _sso(config.sso, config))
     owners: dict[str, str] = {}
     for position, key in enumerate(config.keys or ()):
         yield from _within(("keys", position), _secrets(key))
@@ -92,12 +98,36 @@ def problems_of(config: Config, checks: Checks) -> Problems:
 def problems_of_rules(key: Key, config: Config) -> Problems:
     """For a key in the file and a managed one alike."""
     yield from _rules(key, config)
+    yield from _team_and_roles(key, config)
+
+
+def _team_and_roles(key: Key | Group, config: Config) -> Problems:
     teams = [team.name for team in config.teams]
     if key.team is not None and key.team not in teams:
         advice = suggest(key.team, teams) if teams else "; the file has no `teams`"
         yield ("team",), f"is not the name of a team{advice}"
     if "team_admin" in key.roles and key.team is None:
         yield ("roles",), "`team_admin` needs a `team`"
+
+
+def _sso(sso: Sso, config: Config) -> Problems:
+    if not find_spec("joserfc"):
+        yield (), "needs the `sso` extra: pip install 'llm-audit-gateway[sso]'"
+    for name, url in (("issuer", sso.issuer), ("public_url", sso.public_url)):
+        if not is_secure_url(url):
+            yield (name,), "must be an https:// address, or an http:// one on loopback"
+        elif name == "public_url" and url.rstrip("/").count("/") > 2:
+            yield (name,), "must have no path, as in https://gateway.example.com"
+    if "/.well-known/" in sso.issuer:
+        yield ("issuer",), "must end before /.well-known/"
+    if "openid" not in " ".join(sso.scopes).split():
+        yield ("scopes",), "must include openid"
+    if sso.api_audience == sso.client_id:
+        yield ("api_audience",), "must differ from `client_id`, or ID tokens would pass for access tokens"
+    if not sso.groups:
+        yield ("groups",), "must name a group, or everyone is refused"
+    for name, group in sso.groups.items():
+        yield from _within(("groups", name), _team_and_roles(group, config))
 
 
 def _within(outer: Where, problems: Problems) -> Problems:
@@ -208,10 +238,10 @@ def _guard(guard: Guard, config: Config, checks: Checks) -> Problems:
         if problem := checks.pattern(pattern):
             yield ("pattern", position), problem
     # A managed key may be made later, so `gateway check` only warns of a name that it does not know.
-    for position, name in enumerate(guard.keys or () if config.managed_keys else ()):
+    for position, name in enumerate(guard.keys or () if config.stores_keys else ()):
         if re.search("[,;]", name) and all(key.name != name for key in config.keys or ()):  # a space is usual in one
             yield ("keys", position), _LOOKS_LIKE_A_LIST
-    named = {"key": () if config.managed_keys else guard.keys, "team": guard.teams}
+    named = {"key": () if config.stores_keys else guard.keys, "team": guard.teams}
     for noun, owners in (("key", config.keys or ()), ("team", config.teams)):
         known = [owner.name for owner in owners]
         for position, name in enumerate(named[noun] or ()):

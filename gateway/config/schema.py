@@ -261,6 +261,28 @@ class Receiver(Section, frozen=True):
     events: tuple[AlertKind, ...] = get_args(AlertKind)
 
 
+class Group(Section, frozen=True):
+    team: Text | None = None
+    roles: tuple[Literal["viewer", "auditor", "team_admin", "operator", "admin"], ...] = ()
+
+
+class Sso(Section, frozen=True):
+    issuer: Text
+    client_id: Text
+    public_url: Text
+    groups: dict[str, Group]  # in order, since the first team wins
+    client_secret: Text | None = None
+    scopes: tuple[Text, ...] = ("openid", "email", "profile")
+    user_claim: Text = "sub"
+    groups_claim: Text = "groups"
+    api_audience: Text | None = None
+    key_days: Annotated[float, Meta(gt=0, le=100_000)] = 30
+
+    @property
+    def redirect_uri(self) -> str:
+        return f"{self.public_url.rstrip('/')}/ui/sso/callback"
+
+
 class Config(Section, frozen=True):
     upstreams: tuple[Upstream, ...]
     listen: Text = "127.0.0.1:4000"
@@ -281,11 +303,17 @@ class Config(Section, frozen=True):
     guards: tuple[Guard, ...] = ()
     mcp_servers: tuple[McpServer, ...] = ()
     alerts: tuple[Receiver, ...] = ()
+    sso: Sso | None = None
+
+    @property
+    def stores_keys(self) -> bool:
+        """In the log's database: managed keys, or people's own."""
+        return self.managed_keys or self.sso is not None
 
     @property
     def requires_key(self) -> bool:
         """Said outright, so that having no key at the moment can never mean that anyone may ask."""
-        return self.keys is not None or self.managed_keys
+        return self.keys is not None or self.stores_keys
 
     @property
     def address(self) -> tuple[str, int]:
@@ -325,6 +353,15 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
+
+
+def is_secure_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        is_valid = bool(parts.hostname) and parts.port != 0 and url.isprintable() and " " not in url
+    except ValueError:
+        return False
+    return is_valid and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname)))
 
 
 def is_loopback_url(url: str | None) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from gateway.config.schema import Config, Team
+from gateway.config.schema import Config, Key, Team
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.dashboard.key_activity import activity_of
@@ -15,6 +15,7 @@ from gateway.dashboard.rendering import url
 from gateway.dashboard.visit import Visit, redirect
 from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, describe
+from gateway.keys.principal import PersonalKey
 from gateway.keys.rules import refusal
 from gateway.keys.store import KeyActivity
 from gateway.pipeline.key_service import read_keys, service_of
@@ -99,7 +100,7 @@ async def _models(visit: Visit, teams: list[Team]) -> list[str]:
 def _list(keys: list[Listed], config: Config, activities: dict[str, KeyActivity], query: dict[str, str]) -> Json:
     search = query.get("search", "")
     wanted = search.casefold()
-    keys = [each for each in keys if wanted in each[0].name.casefold() or wanted == (each[0].team or "").casefold()]
+    keys = [each for each in keys if _matches(each[0], wanted)]
     start = int(text) if (text := query.get("start", "")[:9]).isdecimal() else 0
     end = start + _KEYS_PER_PAGE
     return {
@@ -108,6 +109,11 @@ def _list(keys: list[Listed], config: Config, activities: dict[str, KeyActivity]
         "search": search,
         "next_start": end if end < len(keys) else None,
     }
+
+
+def _matches(key: Key, wanted: str) -> bool:
+    owner = key.owner if isinstance(key, PersonalKey) else ""
+    return wanted in key.name.casefold() or wanted in owner.casefold() or wanted == (key.team or "").casefold()
 
 
 def _work(form: dict[str, str]) -> Callable[[KeyEditor], Edited]:

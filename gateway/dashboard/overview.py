@@ -51,4 +51,8 @@ def summary(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:
 
 
 def _leaders(rankings: dict[str, list[Json]], rank: str) -> dict[str, list[Json]]:
-    return {by: heapq.nlargest(_RANKED, rows, key=_ORDERS[rank]) for by, rows in rankings.items()}
+    """Every team is listed, since a `viewer` may have no command with which to see the rest."""
+    return {
+        by: heapq.nlargest(len(rows) if by == "team" else _RANKED, rows, key=_ORDERS[rank])
+        for by, rows in rankings.items()
+    }

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gateway.audit.search.matches import Match
 from gateway.core.jsonio import Json
+from gateway.dashboard.client_settings import client_settings
 from gateway.dashboard.excerpts import marked
 from gateway.transcripts.request import UNTRANSLATED, what_was_found, where_found, why_no_content
 
@@ -92,7 +93,8 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {"whole": whole, "compact": compact, "money": money, "duration": duration}
-_templates.globals |= {"NOTHING": NOTHING, "UNTRANSLATED": UNTRANSLATED, "total_cost": total_cost}
+_templates.globals |= {"NOTHING": NOTHING, "UNTRANSLATED": UNTRANSLATED}
+_templates.globals |= {"total_cost": total_cost, "client_settings": client_settings}
 _templates.globals |= {
     function.__name__: function
     for function in (url, requests_url, message_url, match_url, marked, what_was_found, where_found, why_no_content)

@@ -15,6 +15,7 @@ from gateway.audit.reading.requests import (
     request_detail,
     request_row,
 )
+from gateway.audit.readings import readers_of
 from gateway.audit.record import timestamp
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
@@ -66,6 +67,7 @@ def page(db: Connection, viewer: Viewer, query: dict[str, str]) -> Json:
         detail = (is_read and request_detail(db, row["id"])) or detail_without_content(db, row)
     end = _last_shown(len(detail.messages), whole_number(query, "upto"), whole_number(query, "message"))
     values = _values(detail, end, query.get("text", ""))
+    values["readers"] = readers_of(db, "id = :id", {"id": row["id"]}) if is_read else []
     return values | {"is_withheld": not is_read, "turn": turn_number(db, row["id"]) if is_read else None}
 
 

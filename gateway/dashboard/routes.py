@@ -1,4 +1,4 @@
-"""The dashboard's HTTP side: its pages and forms, and signing in and out."""
+"""The dashboard's HTTP side: its pages and forms, and what every reply has in common."""
 
 import asyncio
 import hmac
@@ -9,10 +9,22 @@ from aiohttp import web
 
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
-from gateway.dashboard import batches, budgets, conversation, keys, listing, live, overview, tools
+from gateway.dashboard import (
+    batches,
+    budgets,
+    conversation,
+    keys,
+    listing,
+    live,
+    me,
+    overview,
+    readings,
+    sign_in,
+    tools,
+)
 from gateway.dashboard import request as request_page
 from gateway.dashboard.rendering import render
-from gateway.dashboard.sessions import SESSION_SECONDS, Sessions, cookie_name, refuse_other_sites
+from gateway.dashboard.sessions import Sessions, refuse_other_sites
 from gateway.dashboard.visit import Page, Visit, html, redirect
 from gateway.db.connection import StoreError
 from gateway.pipeline.features import Feature
@@ -21,6 +33,8 @@ from gateway.pipeline.state import Gateway
 # Each asks its visit's `viewer` what it may show, and has a line in tests/e2e/keys/test_roles.py.
 PAGES: dict[str, Page] = {
     "/ui": overview.show,
+    "/ui/me": me.show,
+    "/ui/readings": readings.show,
     "/ui/live": live.show,
     "/ui/keys": keys.show,
     "/ui/batches": batches.show,
@@ -34,7 +48,7 @@ PAGES: dict[str, Page] = {
     "/ui/conversation": conversation.show,  # its id is the client's own text, which a path could not always hold
 }
 # A form has an `action`, and the frame's `token`.
-FORMS: dict[str, Page] = {"/ui/keys": keys.submit}
+FORMS: dict[str, Page] = {"/ui/keys": keys.submit, "/ui/me": me.submit}
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -48,16 +62,19 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _STATIC = {"style.css": "text/css", "dashboard.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_SIGN_ON = {"sso": sign_in.to_provider, "sso/callback": sign_in.from_provider}
 _MAX_FORM_BYTES = 64 * 1024
 
 
 class Dashboard(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
-        shared = gateway.peers.sign_ins if gateway.peers else None
-        self._sessions = Sessions(gateway.access, gateway.keyring, shared, gateway.log)
+        self._sessions = Sessions(gateway)
         gateway.before_keys_change.append(self._sessions.end_lapsed)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
+
+    async def stop(self) -> None:
+        self._sessions.stop()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         # The frame says nothing about this gateway until the viewer is admitted.
@@ -68,7 +85,9 @@ class Dashboard(Feature):
             problem = "Sign-ins are kept in the database, which cannot be reached."
             response = html(render("problem.html", {"problem": problem, "status": 503}), 503)
         except ApiError as error:
-            asks_for_key = error.status == 401 or (error.code == "role_required" and "viewer" not in frame)
+            is_refused = error.code in ("role_required", "group_required", "user_disabled", "sso_unavailable")
+            asks_for_key = error.status == 401 or (is_refused and "viewer" not in frame)
+            frame["sso_link"] = (sso := self._gateway.config.sso) and sign_in.sso_link(sso, request)
             page = "login.html" if asks_for_key else "problem.html"
             response = html(render(page, frame | {"problem": error.message, "status": error.status}), error.status)
             if error.status == 401:
@@ -86,15 +105,17 @@ class Dashboard(Feature):
         if request.method == "POST" and gateway.keyring.is_required:
             form = await self._read_form(request)
             if "action" not in form:
-                return await self._sign_in_or_out(request, form)
+                return await sign_in.with_form(self._sessions, request, form)
         elif request.method not in ("GET", "HEAD"):
             raise ApiError(405, "This page can only be read.")
         elif (name := "/".join(path)) in _STATIC:
             return web.Response(body=self._files[name], content_type=_STATIC[name], charset="utf-8")
+        elif name in _SIGN_ON:
+            return await _SIGN_ON[name](gateway, self._sessions, request)
         viewer, token = await self._sessions.admit(request)
         if viewer.name is None and "token" in request.query:  # it moves to a cookie, out of the address bar
             response = redirect(_valid(request.rel_url.without_query_params("token").raw_path_qs))
-            _set_cookie(request, response, request.query["token"])
+            sign_in.set_cookie(request, response, request.query["token"])
             return response
         frame |= {"node": gateway.node, "viewer": viewer, "token": token}
         if form and not hmac.compare_digest(form.get("token", "").encode(), token.encode()):
@@ -111,26 +132,6 @@ class Dashboard(Feature):
                 return dict(parse_qsl((await request.read()).decode(errors="replace")))
         except TimeoutError:
             raise ApiError(408, "The form did not arrive in time.") from None
-
-    async def _sign_in_or_out(self, request: web.Request, form: dict[str, str]) -> web.Response:
-        """The form posts to the page that was asked for, so that a link to a request survives signing in."""
-        response = redirect("/ui")
-        if "sign_out" in form:
-            response.del_cookie(cookie_name(request), path="/ui")
-        else:
-            _set_cookie(request, response, await self._sessions.open(form.get("key", "").strip()))
-            if (target := request.rel_url.raw_path_qs).isascii() and target.isprintable():
-                response.headers["Location"] = target
-        await self._sessions.close(request)
-        return response
-
-
-def _set_cookie(request: web.Request, response: web.Response, value: str) -> None:
-    is_https = request.headers.get("Origin", "").startswith("https:")  # a proxy ends TLS, so ask the browser
-    # Lax, so that a link in a chat or a ticket opens its page. Such a link can only read.
-    response.set_cookie(
-        cookie_name(request), value, max_age=SESSION_SECONDS, path="/ui", httponly=True, samesite="Lax", secure=is_https
-    )
 
 
 def _find(pages: dict[str, Page], path: list[str]) -> tuple[Page, dict[str, str]]:

@@ -1,46 +1,52 @@
-"""Who may see the dashboard: a key with a role, a browser that has shown one, or with no keys one that has a link."""
+"""Who may see the dashboard: a key with a role, a browser that has signed in, or with no keys one that has a link."""
 
 import asyncio
 import hmac
 import re
 import secrets
 import time
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from gateway.audit.dashboard_links import recent_links
 from gateway.audit.record import timestamp
-from gateway.cluster.interface import SignIns
 from gateway.config.schema import Key, is_loopback, key_digest
-from gateway.core.errors import ApiError
+from gateway.core.errors import ApiError, UserError
 from gateway.db.connection import StoreError
-from gateway.db.pool import Pool
-from gateway.keys.keyring import Keyring
+from gateway.keys.people import Person, add_sign_in, end_sign_ins, signed_in
 from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.keys.viewer import Viewer
-from gateway.pipeline.access import Access
+from gateway.pipeline.key_uses import KeyUses
+from gateway.pipeline.state import Gateway
 
 SESSION_SECONDS = 12 * 3600
 _MAX_SESSIONS = 1000
 _COOKIE_PREFIX = "gateway_session"
 _MAX_COOKIES = 8
+_MAX_ENDED = 100_000
+_OF_PERSON = "person."  # how a person's cookie starts
+_PATIENCE_SECONDS = 2
+_RETRY_SECONDS = 0.25
 
 
 class Sessions:
-    """A cookie is a random number, so it is no use as a key. Only this process knows it, unless it is `shared`."""
+    """A cookie is a random number, so it is no use as a key.
 
-    def __init__(self, access: Access, keyring: Keyring, shared: SignIns | None, log: Pool) -> None:
-        self._access = access
-        self._keyring = keyring
-        self._shared = shared
-        self._log = log
+    A person's sign-in is in the log, where commands can end it. A key's is there only where gateways share the log, so
+    that an admin can still sign in to a lone gateway whose disk is full.
+    """
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._keyring = gateway.keyring
+        self._log = gateway.log
+        self._shared = gateway.peers.sign_ins if gateway.peers else None
         self._links: dict[str, str] = {}  # as they were last read
-        # Those opened or seen here, by the cookie's digest: the key's digest, and when it ends.
+        # Keys' sign-ins that were opened or seen here, by the cookie's digest: the key's digest, and when it ends.
         self._open: dict[str, tuple[str, float]] = {}
-        self._ended: set[str] = set()  # here, but not yet for the other gateways
-        self._announcing: set[asyncio.Task[None]] = set()
+        self._ended: set[str] = set()  # here, but not yet in the log
+        self._announcer: asyncio.Task[None] | None = None
 
     async def admit(self, request: web.Request) -> tuple[Viewer, str]:
         """Who is looking, and the token for their forms. Raises for anyone who may not look."""
@@ -48,37 +54,60 @@ class Sessions:
             await self._require_link(request)
             return Viewer.of(ANONYMOUS), ""
         if _shows_key(request):
-            key = (await self._access.authenticate(request.headers)).key
-            return _viewer_of(key), _form_token(request.headers.get("Authorization"), request.headers.get("x-api-key"))
+            viewer = self._viewer_of((await self._gateway.access.authenticate(request.headers)).key)
+            return viewer, _form_token(request.headers.get("Authorization"), request.headers.get("x-api-key"))
         for cookie in _cookies(request):
-            if key := await self._holder_of(cookie):
-                return _viewer_of(key), _form_token(cookie)
+            if key_digest(cookie) in self._ended:
+                continue
+            if not cookie.startswith(_OF_PERSON):
+                if key := await self._holder_of(cookie):
+                    return self._viewer_of(key), _form_token(cookie)
+            elif (sso := self._gateway.config.sso) and (
+                person := await self._log.read(signed_in, key_digest(cookie), sso)
+            ):
+                self._keyring.refuse_disabled(person.id)
+                return Viewer.of_person(person), _form_token(cookie)
         raise ApiError(401, "")
 
     async def open(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
         self._keyring.require_verifiable(digest)
-        _viewer_of(self._keyring.by_digest(digest))
+        viewer = self._viewer_of(self._keyring.by_digest(digest))
         cookie = secrets.token_urlsafe(32)
         if self._shared:
-            await self._shared.add(cookie, digest, SESSION_SECONDS)
+            await self._shared.add(cookie, digest, str(viewer.name), SESSION_SECONDS)
         self._remember(cookie, digest)
+        return cookie
+
+    async def open_for(self, person: Person) -> str:
+        cookie = f"{_OF_PERSON}{secrets.token_urlsafe(32)}"
+        await self._log.write(add_sign_in, person, key_digest(cookie), SESSION_SECONDS)
         return cookie
 
     def end_lapsed(self) -> None:
         """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
-        for cookie_digest, (digest, _) in list(self._open.items()):
-            if not _opens_pages(self._keyring.by_digest(digest)):
-                self._end(cookie_digest)
-        if self._ended:
-            task = asyncio.create_task(self._try_to_announce_ends())
-            self._announcing.add(task)
-            task.add_done_callback(self._announcing.discard)
+        keyring = self._keyring
+        self._end([each for each, (digest, _) in self._open.items() if not _opens_pages(keyring.by_digest(digest))])
 
     async def close(self, request: web.Request) -> None:
-        """Another gateway's cookie is unknown here, and so goes on working there."""
-        await self._forget([key_digest(cookie) for cookie in _cookies(request)])
+        """It holds here at once. While the database is away, the other gateways learn of it later."""
+        if len(self._ended) < _MAX_ENDED:  # anyone can invent cookies
+            self._end([key_digest(cookie) for cookie in _cookies(request)])
+        if self._announcer:
+            await asyncio.wait([self._announcer], timeout=_PATIENCE_SECONDS)
+
+    def stop(self) -> None:
+        if self._announcer:
+            self._announcer.cancel()
+
+    def _viewer_of(self, key: Key | None) -> Viewer:
+        if key is None:
+            raise ApiError(401, "That key is not valid.")
+        if not _opens_pages(key):
+            raise ApiError(403, "That key has no role that opens the dashboard, such as admin.", "role_required")
+        self._gateway.features.get(KeyUses).note(key.name)
+        return Viewer.of(Principal(key))
 
     async def _require_link(self, request: web.Request) -> None:
         """Its token is in the address at first, and then in a cookie."""
@@ -100,7 +129,6 @@ class Sessions:
 
     async def _holder_of(self, cookie: str) -> Key | None:
         if self._shared:
-            await self._announce_ends()
             found = await self._shared.find(cookie)
             self._open.pop(key_digest(cookie), None)
             if found:
@@ -111,33 +139,31 @@ class Sessions:
         if _opens_pages(key) and ends_at >= time.time():
             return key
         if digest:
-            await self._forget([key_digest(cookie)])
+            self._end([key_digest(cookie)])
         return None
-
-    async def _forget(self, cookie_digests: list[str]) -> None:
-        for cookie_digest in cookie_digests:
-            self._open.pop(cookie_digest, None)
-        if self._shared and cookie_digests:
-            await self._shared.remove(cookie_digests)
 
     def _remember(self, cookie: str, digest: str) -> None:
         if len(self._open) >= _MAX_SESSIONS:
             del self._open[next(iter(self._open))]
         self._open[key_digest(cookie)] = digest, time.time() + SESSION_SECONDS
 
-    def _end(self, cookie_digest: str) -> None:
-        del self._open[cookie_digest]
-        if self._shared:
-            self._ended.add(cookie_digest)
+    def _end(self, cookie_digests: list[str]) -> None:
+        for cookie_digest in cookie_digests:
+            self._open.pop(cookie_digest, None)
+        if cookie_digests and (self._shared or self._gateway.config.sso):
+            self._ended.update(cookie_digests)
+            self._announcer = self._announcer or asyncio.create_task(self._announce_ends())
 
     async def _announce_ends(self) -> None:
-        if self._shared and (ended := list(self._ended)):
-            await self._shared.remove(ended)
-            self._ended.difference_update(ended)
-
-    async def _try_to_announce_ends(self) -> None:
-        with suppress(StoreError):  # it is tried again before anyone is admitted here
-            await self._announce_ends()
+        while ended := list(self._ended):
+            try:
+                if self._shared:
+                    await self._shared.remove(ended)
+                await self._log.write(end_sign_ins, ended)
+                self._ended.difference_update(ended)
+            except (StoreError, UserError):
+                await asyncio.sleep(_RETRY_SECONDS)
+        self._announcer = None
 
 
 def cookie_name(request: web.Request) -> str:
@@ -155,14 +181,6 @@ def refuse_other_sites(request: web.Request) -> None:
 
 def _opens_pages(key: Key | None) -> bool:
     return key is not None and Viewer.of(Principal(key)).opens_pages
-
-
-def _viewer_of(key: Key | None) -> Viewer:
-    if key is None:
-        raise ApiError(401, "That key is not valid.")
-    if not _opens_pages(key):
-        raise ApiError(403, "That key has no role that opens the dashboard, such as admin.", "role_required")
-    return Viewer.of(Principal(key))
 
 
 def _form_token(*secrets: str | None) -> str:

@@ -55,6 +55,8 @@ class KeyEditor:
 
     def add(self, name: str, nodes: Nodes, reuses_name: bool = False) -> Edited:
         """`reuses_name` accepts the log and spend of a revoked or removed key of this name."""
+        if not self._config.managed_keys:
+            raise ApiError(404, "Keys can be made only with `managed_keys: true` in the file", "unknown_route")
         self._check_name(name)
         self._check_permitted(nodes)
         if "team" not in nodes and len(teams := self._author.controls.teams) == 1:
@@ -94,6 +96,8 @@ class KeyEditor:
         def change(key: StoredKey) -> KeyChange:
             self._check_has_no_roles(key)
             rules = {rule: value for rule, value in key.rules.items() if rule not in named} | given
+            if "owner" in key.rules and (rules.get("team") != key.rules.get("team") or "roles" in rules):
+                raise ApiError(403, "A personal key has its owner's team, and no roles", "personal_key")
             self._check_user_header(rules, key.rules)
             if self._keeps_bodies(rules) != self._keeps_bodies(key.rules):
                 self._require_command("A move that changes the key's `bodies` is made only with `gateway key`")
@@ -110,6 +114,8 @@ class KeyEditor:
 
         def change(key: StoredKey) -> KeyChange:
             self._check_has_no_roles(key)
+            if "owner" in key.rules:
+                raise ApiError(403, "Only its owner rotates a personal key", "personal_key")
             if key.rules.get("bodies") is False:
                 self._require_command("A key that has `bodies: false` is rotated only with `gateway key`")
             since = key.secrets[0].since if self._author.reads_content else timestamp()

@@ -6,27 +6,32 @@ from typing import Literal
 
 from gateway.audit.ownership import TOKEN_KEY
 from gateway.config.schema import Config, Key, Rules, Team, expiry_of, key_digest
+from gateway.core.account import user_digest
 from gateway.core.errors import ApiError
 from gateway.keys.managed import ManagedKeys
 from gateway.keys.principal import ANONYMOUS, PersonalKey, Principal
 
 LAPSES = {"disabled": "is disabled", "expired": "has expired"}
+_LAPSED = "The API key has lapsed. Its owner renews it by signing in, while they have a team"
+_USER_DISABLED = "This user is disabled"
 
 
 class KeyRefused(ApiError):
     """The secret is that of a key which may not be used. Unlike a stranger's, its request is logged under a name."""
 
-    def __init__(self, key: Key, message: str) -> None:
-        super().__init__(401, message, "invalid_api_key")
+    def __init__(self, key: Key, message: str, status: int = 401, code: str = "invalid_api_key") -> None:
+        super().__init__(status, message, code)
         self.key = key
 
 
 class Keyring:
     def __init__(self, config: Config) -> None:
         self.managed = ManagedKeys()
+        self.disabled_users: frozenset[str] = frozenset()  # as `user_digest` gives them
         self.configure(config)
 
     def configure(self, config: Config) -> None:
+        self._config = config
         self.is_required = config.requires_key
         self._by_name = {key.name: key for key in config.keys or ()}
         self._by_digest = {digest: key for key in config.keys or () for digest in key.digests}
@@ -41,8 +46,10 @@ class Keyring:
             raise KeyRefused(key, problem)
         if key is None:
             return None
-        managed = self.managed.by_digest.get(digest)
-        return Principal(key, digest, managed.secret(digest).since if managed else None)
+        if (managed := self.managed.by_digest.get(digest)) is None:
+            return Principal(key, digest)
+        self._refuse_disabled_owner(key)
+        return Principal(key, digest, managed.secret(digest).since)
 
     def confirm(self, principal: Principal) -> Principal:
         """For work that was accepted earlier: the principal with its present rules, if it would still be accepted."""
@@ -53,6 +60,7 @@ class Keyring:
         self.require_verifiable(principal.digest)
         if problem := self.problem_with(principal):
             raise KeyRefused(principal.key, problem)
+        self._refuse_disabled_owner(principal.key)
         return Principal(self.current(principal.key), principal.digest, principal.since)
 
     def resume(self, key_name: str | None, person: str | None, team: str | None) -> Principal:
@@ -68,6 +76,15 @@ class Keyring:
             return self.confirm(Principal(PersonalKey(name=key_name, team=team, owner=person)))
         raise KeyRefused(Key(name=key_name, team=team), "The key was removed")
 
+    def refuse_disabled(self, end_user: str | None) -> None:
+        if self.disabled_users and end_user and user_digest(end_user) in self.disabled_users:
+            raise ApiError(403, _USER_DISABLED, "user_disabled")
+
+    def names_with_roles(self) -> list[str]:
+        """Of the keys that may be used."""
+        keys = (*self._by_name.values(), *(each.key for each in self.managed.by_name.values()))
+        return [key.name for key in keys if key.roles and not self._problem_of(key)]
+
     def require_verifiable(self, digest: str) -> None:
         if self.managed.is_cut_off and digest in self.managed.by_digest:
             message = "The API key cannot be verified, since the gateway has lost its database"
@@ -80,6 +97,9 @@ class Keyring:
 
     def problem_with(self, principal: Principal) -> str | None:
         """Why a secret that was accepted no longer is."""
+        if principal.key and not principal.digest:  # a token, whose expiry does not end the work that it began
+            takes_tokens = self._config.sso and self._config.sso.api_audience
+            return self._problem_of(principal.key) if takes_tokens else "Tokens are no longer accepted"
         key, problem = self._look_up(principal.digest)
         return problem if key and key.name == principal.key_name else "The key was removed"
 
@@ -88,7 +108,7 @@ class Keyring:
         if in_file := self._by_name.get(key.name):
             return in_file
         managed = self.managed.by_name.get(key.name)
-        return managed.key if managed else key
+        return managed.key if managed and type(managed.key) is type(key) else key
 
     def team_of(self, key: Key) -> Team | None:
         return self._teams.get(key.team) if key.team else None
@@ -104,11 +124,17 @@ class Keyring:
         if key := self._by_digest.get(digest):
             return key, self._problem_of(key)
         managed = self.managed.by_digest.get(digest)
-        if managed is None:
+        if managed is None or not is_in_effect(managed.key, self._config):
             return None, None
         if managed.key.name in self._by_name:  # made by a command that read another version of the file
             return managed.key, "The API key has the name of a key in the gateway's file"
+        if isinstance(managed.key, PersonalKey) and has_lapsed(managed.key, self._config):
+            return managed.key, managed.problem_with(digest) or _LAPSED
         return managed.key, managed.problem_with(digest) or self._problem_of(managed.key)
+
+    def _refuse_disabled_owner(self, key: Key) -> None:
+        if isinstance(key, PersonalKey) and self.disabled_users and user_digest(key.owner) in self.disabled_users:
+            raise KeyRefused(key, _USER_DISABLED, 403, "user_disabled")
 
     def _problem_of(self, key: Key) -> str | None:
         if key.enabled and key.team is None and not key.expires:
@@ -121,6 +147,15 @@ class Keyring:
         if team and (lapse := lapse_of(team)):
             return f"The API key's team {LAPSES[lapse]}"
         return None
+
+
+def is_in_effect(stored: Key, config: Config) -> bool:
+    """Each kind of stored key has its own setting, so that switching one on brings back none of the other."""
+    return config.sso is not None if isinstance(stored, PersonalKey) else config.managed_keys
+
+
+def has_lapsed(key: PersonalKey, config: Config) -> bool:
+    return key.team is None or config.sso is None or time.time() >= key.signed_in_at + config.sso.key_days * 86400
 
 
 def lapse_of(rules: Rules) -> Literal["disabled", "expired"] | None:

@@ -6,30 +6,35 @@ from collections.abc import Iterable, Mapping
 from gateway.audit.record import timestamp
 from gateway.config.schema import Config, Key
 from gateway.core.jsonio import Json
-from gateway.keys.keyring import lapse_of
+from gateway.keys.keyring import has_lapsed, is_in_effect, lapse_of
 from gateway.keys.managed import ManagedKey
+from gateway.keys.principal import PersonalKey
 from gateway.keys.rules import rules_of
 from gateway.keys.store import KeyActivity, StoredKey
 
 Listed = tuple[Key, StoredKey | None]  # None for a key in the file
 
+_NO_RULES = ("owner", "label", "signed_in_at")
+
 
 def all_keys(config: Config, managed: Iterable[ManagedKey]) -> list[Listed]:
     """The file's keys in its order, then the managed ones by name, with the revoked ones last."""
-    by_name = sorted(managed, key=lambda each: (each.stored.revoked_at is not None, each.key.name))
+    in_effect = (each for each in managed if is_in_effect(each.key, config))
+    by_name = sorted(in_effect, key=lambda each: (each.stored.revoked_at is not None, each.key.name))
     return [*((key, None) for key in config.keys or ()), *by_name]
 
 
 def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivity]) -> Json:
     key, stored = listed
     activity = activities.get(key.name, KeyActivity())
+    rules = stored.rules if stored else rules_of(key)
     grace_ends = max((secret.ends_at or 0 for secret in stored.secrets), default=0) if stored else 0
     return {
         "name": key.name,
         "source": "managed" if stored else "file",
         "state": "revoked" if stored and stored.revoked_at else _state(key, config),
         "team": key.team,
-        "rules": stored.rules if stored else rules_of(key),
+        "rules": {rule: value for rule, value in rules.items() if rule not in _NO_RULES},
         "created_at": stored and stored.created_at,
         "revoked_at": stored and stored.revoked_at,
         "grace_ends_at": timestamp(grace_ends) if grace_ends > time.time() else None,
@@ -39,12 +44,14 @@ def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivit
             "week": round(activity.spent_this_week, 12),
             "month": round(activity.spent_this_month, 12),
         },
-    }
+    } | ({"owner": key.owner, "label": key.label} if isinstance(key, PersonalKey) else {})
 
 
 def _state(key: Key, config: Config) -> str:
     if lapse := lapse_of(key):
         return lapse
+    if isinstance(key, PersonalKey) and has_lapsed(key, config):
+        return "lapsed"
     if key.team is None:
         return "active"
     team = next((team for team in config.teams if team.name == key.team), None)

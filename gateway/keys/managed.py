@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from gateway.audit.ownership import is_personal
 from gateway.config.rules import names_in
 from gateway.config.schema import Config, Key
 from gateway.core.errors import UserError
+from gateway.keys.principal import PersonalKey
 from gateway.keys.store import Secret, StoredKey
 
 
@@ -36,7 +38,7 @@ def decoded(stored_keys: Iterable[StoredKey]) -> list[ManagedKey]:
 
 def _key_of(stored: StoredKey) -> Key:
     try:
-        key = msgspec.convert(stored.rules | {"name": stored.name}, Key)
+        key = msgspec.convert(stored.rules | {"name": stored.name}, PersonalKey if "owner" in stored.rules else Key)
     except msgspec.ValidationError:
         return Key(name=stored.name, enabled=False)  # a damaged row must neither lift limits nor stop other keys
     # A key that was stored with `deny: a, b` as one pattern must deny both.
@@ -74,6 +76,10 @@ class ManagedKeys:
 
     def refuse_collisions(self, config: Config) -> None:
         """A revoked key counts too: its name would pass on its log and spend, and its secret would work again."""
+        live = (each.key for each in self.by_name.values() if not each.stored.revoked_at)
+        for key in (*(config.keys or ()), *live) if config.sso else ():
+            if is_personal(key.name) and not isinstance(key, PersonalKey):
+                raise UserError(f"`sso` needs the name of the key '{key.name}' for people's calls. Replace that key.")
         for key in config.keys or ():
             if managed := self.by_name.get(key.name):
                 kind = "revoked" if managed.stored.revoked_at else "managed"

@@ -60,7 +60,7 @@ class StoredKey(NamedTuple):
 
 class KeyChange(NamedTuple):
     key: StoredKey
-    event: Json  # the detail of its `key` event
+    event: Json | None  # the detail of its `key` event
 
 
 class KeyActivity(NamedTuple):
@@ -106,10 +106,20 @@ def key_history(db: Connection, name: str, limit: int) -> list[Json]:
     return [loads(detail) | {"at": at} for at, detail in rows]
 
 
+def note_key_use(db: Connection, name: str, at: str) -> None:
+    later = "ON CONFLICT (key_name) DO UPDATE SET at = greatest(key_use.at, excluded.at)"
+    with db.transaction("events"):
+        db.execute(f"INSERT INTO key_use VALUES (:name, :at) {later}", name=name, at=at)
+
+
 class KeyStore:
     def __init__(self, db: Connection, seal_key: str | None = None) -> None:
         self._db = db
         self._seal_key = seal_key
+
+    def keys_of(self, person: str) -> list[StoredKey]:
+        named = _select(self._db, "strpos(rules, :owner) > 0 ORDER BY created_at", owner=dumps(person).decode())
+        return [key for key in named if key.rules.get("owner") == person]
 
     def has_history(self, name: str) -> bool:
         """Whether the log has a request or any spend under this name."""
@@ -134,8 +144,11 @@ class KeyStore:
                     key = key._replace(revision=max(following, time.time_ns() // 1000))
                     db.execute("DELETE FROM managed_key WHERE name = :name", name=name)
                     db.insert("managed_key", [(name, dumps(key.rules).decode(), dumps(key.secrets).decode(), *key[3:])])
-                    event = Event(timestamp(), "key", detail)
-                    add_event(db, node, event, prover.tag_event(event) if prover else None)
+                    if detail:
+                        event = Event(timestamp(), "key", detail)
+                        add_event(db, node, event, prover.tag_event(event) if prover else None)
+                    if db.engine == "postgres" and present and _standing(present[0]) != _standing(key):
+                        db.execute("DELETE FROM dashboard_session WHERE key_name = :name", name=name)
                     return key
 
     def restore(self, known: StoredKey, node: str) -> None:
@@ -152,6 +165,11 @@ class KeyStore:
 
 class _Restored(Exception):
     pass
+
+
+def _standing(key: StoredKey) -> list[object]:
+    """A change to this could bring back sign-ins that had ended, unseen by any gateway."""
+    return [key.rules.get(rule) for rule in ("enabled", "expires", "roles", "team")]
 
 
 def _uses(db: Connection) -> str:

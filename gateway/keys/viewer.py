@@ -13,6 +13,7 @@ from gateway.audit.ownership import EVERYTHING, NOTHING, Owner, Row, Scope
 from gateway.audit.reading.filters import Filters
 from gateway.audit.readings import What
 from gateway.core.errors import ApiError
+from gateway.keys.people import Person
 from gateway.keys.principal import Principal
 
 _SEE_ALL_ROWS = ("viewer", "auditor", "operator", "admin")
@@ -26,7 +27,7 @@ class Viewer:
     def __init__(self, name: str | None, owner: Owner, roles: Iterable[str], led_teams: Iterable[str] = ()) -> None:
         """`led_teams` are those whose `team_admin` they are."""
         self.name = name  # of the key or the person; None on a gateway without keys
-        self.person = owner.person
+        self.person: Person | None = None  # who has signed in, where it is not a key
         self.roles = frozenset(roles)
         self.shown: dict[What, list[str]] = {}  # the ids of others' requests whose content is about to be
         self._own = Scope(owner=owner) if owner.person else NOTHING
@@ -42,6 +43,12 @@ class Viewer:
             return cls(None, owner, ["admin"])
         led_teams = [key.team] if key.team and "team_admin" in key.roles else []
         return cls(principal.person or key.name, owner, key.roles, led_teams)
+
+    @classmethod
+    def of_person(cls, person: Person) -> "Viewer":
+        viewer = cls(person.id, Owner(person=person.id), person.roles, person.led_teams)
+        viewer.person = person
+        return viewer
 
     @property
     def opens_pages(self) -> bool:

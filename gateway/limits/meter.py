@@ -12,6 +12,7 @@ from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.periods import ADJECTIVES, end_of
 from gateway.keys.keyring import Keyring
+from gateway.keys.principal import PersonalKey
 from gateway.limits.ledger import Balance, Charge, Ledger, Limit, Reservation, exceeded, spent_periods
 
 _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "remaining", "reset"))
@@ -87,6 +88,13 @@ class Meter:
         if self._user is None:
             return ()
         return tuple([account for account, quota in self._accounts if account.user and quota.budget])
+
+    @property
+    def counted_users(self) -> tuple[Account, ...]:
+        """The `user_budgets`. A person is shown their spend, so it is counted even where they have no budget."""
+        if isinstance(key := self.key, PersonalKey) and key.team:
+            return tuple({*self.user_budgets, Account("team", key.team, user_digest(key.owner))})
+        return self.user_budgets
 
     async def admit(self, is_body_here: bool = False) -> None:
         """Apply the limits that need nothing from the request's body. Where that is here anyway, they could wait."""

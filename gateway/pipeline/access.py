@@ -2,7 +2,7 @@
 
 import ipaddress
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from multidict import MultiMapping
 
@@ -26,6 +26,7 @@ class Access:
     def __init__(self, config: Config, keyring: Keyring) -> None:
         self._minute = self._unauthenticated = 0
         self._keyring = keyring
+        self.check_token: Callable[[str], Awaitable[Principal]] | None = None  # set by `sso`
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -33,7 +34,7 @@ class Access:
         self._proxies = [ipaddress.ip_network(network, strict=False) for network in config.trusted_proxies]
 
     async def authenticate(self, headers: Mapping[str, str]) -> Principal:
-        """Callers allow for a wait, though a key is found without one."""
+        """A key is found without a wait. A token may need the provider's keys."""
         if not self._keyring.is_required:
             # A browser names the origin of every POST, and marks the GETs that another site set off.
             is_from_page = "Origin" in headers or headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
@@ -45,6 +46,9 @@ class Access:
         other = headers.get("x-api-key")
         if principal := (secret and self._keyring.find(secret)) or (other and self._keyring.find(other)):
             return principal
+        for token in (secret, other or ""):
+            if self.check_token and token.startswith("eyJ") and token.count(".") == 2:  # a JWT, whose header is JSON
+                return await self.check_token(token)
         problem = "The API key is not valid" if secret or other else "Send an API key, as 'Authorization: Bearer KEY'"
         raise ApiError(401, problem, "invalid_api_key")
 

@@ -38,7 +38,9 @@ class Entry(NamedTuple):
 # In the order in which they start, and in which their steps run.
 FEATURES = {
     "seal": Entry("gateway.pipeline.sealing:Sealing", lambda config: config.audit.seal_key),
-    "managed_keys": Entry("gateway.pipeline.key_service:KeyService", lambda config: config.managed_keys),
+    "managed_keys": Entry("gateway.pipeline.key_service:KeyService", lambda config: config.stores_keys),
+    "disabled_users": Entry("gateway.pipeline.disabled_users:DisabledUsers", lambda config: True),
+    "sso": Entry("gateway.sso.sign_on:SignOn", lambda config: config.sso),
     "pricing": Entry(
         "gateway.pipeline.pricing:Pricing",
         lambda config: any(not each.private or catalogue_of(each) for each in config.upstreams),

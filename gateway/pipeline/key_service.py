@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from gateway.config.schema import Config
+from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError, UserError
 from gateway.db.connection import Connection, StoreError
 from gateway.db.pool import Pool
@@ -15,7 +15,10 @@ from gateway.keys.managed import ManagedKey, ManagedKeys, decoded
 from gateway.keys.store import KeyActivity, KeyStore, StoredKey, key_activity, keys_changed_after, keys_changed_since
 from gateway.keys.viewer import Viewer
 from gateway.pipeline.features import Feature
+from gateway.pipeline.key_uses import KeyUses
 from gateway.pipeline.state import Gateway
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +52,8 @@ class KeyService(Feature):
         self.keys.refuse_collisions(config)
 
     def configure(self, config: Config) -> None:
-        self._gateway.keyring.managed = self.keys if config.managed_keys else ManagedKeys()
-        if config.managed_keys:
+        self._gateway.keyring.managed = self.keys if config.stores_keys else ManagedKeys()
+        if config.stores_keys:
             self._follower = self._follower or asyncio.create_task(self._follow())
         elif self._follower:
             self._follower.cancel()
@@ -75,15 +78,16 @@ class KeyService(Feature):
             raise StoreError(_NO_ANSWER) from None
 
     async def edit(self, author: Author, work: Callable[[KeyEditor], Edited]) -> Edited:
-        """The change is in effect here when this returns."""
         config, node = self._gateway.config, self._gateway.node
+        return await self.change(lambda db: work(KeyEditor(KeyStore(db, config.audit.seal_key), config, node, author)))
+
+    async def change(self, work: Callable[[Connection], T]) -> T:
+        """The change is in effect here when this returns."""
         try:
             if failure := self._gateway.writer.failure:  # the file may no longer be the one at the log's path
                 raise StoreError(failure)
             async with asyncio.timeout(_CHANGE_SECONDS):
-                edited = await self._pool.write(
-                    lambda db: work(KeyEditor(KeyStore(db, config.audit.seal_key), config, node, author))
-                )
+                edited = await self._pool.write(work)
             await self.catch_up()
         except (StoreError, UserError, TimeoutError) as error:
             cause = _NO_ANSWER if isinstance(error, TimeoutError) else error
@@ -127,7 +131,7 @@ class KeyService(Feature):
 
 
 def service_of(gateway: Gateway) -> KeyService:
-    if not gateway.config.managed_keys:
+    if not gateway.config.stores_keys:
         raise ApiError(404, "Keys can be changed here only with `managed_keys: true` in the file", "unknown_route")
     return gateway.features.get(KeyService)
 
@@ -135,8 +139,14 @@ def service_of(gateway: Gateway) -> KeyService:
 async def read_keys(gateway: Gateway, viewer: Viewer) -> tuple[list[Listed], dict[str, KeyActivity]]:
     """Those that the viewer manages."""
     viewer.require_keys()
+    return await read_keys_where(gateway, lambda key: viewer.controls.has_team(key.team))
+
+
+async def read_keys_where(
+    gateway: Gateway, is_wanted: Callable[[Key], bool]
+) -> tuple[list[Listed], dict[str, KeyActivity]]:
     config = gateway.config
-    service = service_of(gateway) if config.managed_keys else None
+    service = service_of(gateway) if config.stores_keys else None
     try:
         if service:
             await service.catch_up()
@@ -145,4 +155,7 @@ async def read_keys(gateway: Gateway, viewer: Viewer) -> tuple[list[Listed], dic
         raise ApiError(503, f"The audit log cannot be read: {error}", "audit_unavailable") from None
     managed = list(service.keys.by_name.values()) if service else []
     keys = await asyncio.to_thread(all_keys, config, managed)
-    return [listed for listed in keys if viewer.controls.has_team(listed[0].team)], activities
+    for name, at in gateway.features.get(KeyUses).latest.items():
+        activity = activities.get(name, KeyActivity())
+        activities[name] = activity._replace(last_used=max(at, activity.last_used or ""))
+    return [listed for listed in keys if is_wanted(listed[0])], activities

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from msgspec.structs import asdict
@@ -71,6 +71,7 @@ class Gateway:
         self.features.configure(self.config)
         if self.peers:
             self.peers.report(self.status)
+        await self._end_lapsed_sign_ins()
 
     async def reconfigure(self, config: Config) -> None:
         """Raises `UserError`, and changes nothing, if `config` cannot be used."""
@@ -82,6 +83,7 @@ class Gateway:
         self.access.configure(config)
         self.router.configure(config)
         self.buffers.configure(config.limits.max_buffered_bytes)
+        await self._end_lapsed_sign_ins()
 
     async def close(self, is_out_of_time: Callable[[], bool] = lambda: True) -> int:
         """Returns how many requests' ends, and events, could not be written before time was up."""
@@ -153,6 +155,12 @@ class Gateway:
     def note_finished(self, record: Record) -> None:
         for observe in () if record.is_exempt else self.observers:
             observe(record)
+
+    async def _end_lapsed_sign_ins(self) -> None:
+        """Those in the database outlast this process, and must not come back with their keys."""
+        if self.peers:
+            with suppress(StoreError):  # each is still checked against its key whenever it is used
+                await self.peers.sign_ins.keep_only(self.keyring.names_with_roles())
 
     def _cancel_all_here(self, column: Literal["id", "endpoint"], value: str, scope: Scope) -> bool:
         records = [each.record for each in self.running.values() if getattr(each.record, column) == value]

@@ -74,8 +74,9 @@ async def _receive(request: Request, parser: Parser) -> Call:
 
 async def _limit(request: Request, call: Call) -> None:
     """The limits on tokens and on the end user. Budgets wait for an attempt, since prices differ."""
+    request.gateway.keyring.refuse_disabled(request.record.end_user)
     await request.meter.admit_call(call, request.record.end_user)
-    request.recorder.note_user_budgets(request.meter.user_budgets)
+    request.recorder.note_user_budgets(request.meter.counted_users)
 
 
 def _apply_policy(request: Request, call: Call) -> Plan:

@@ -165,6 +165,7 @@ class StoredResponses(Feature):
     async def retrieve(self, response_id: str, principal: Principal, headers: Mapping[str, str]) -> bytes:
         header = self._gateway.access.user_header(principal.key)
         asker = Asker(principal.owner, user_in_header(headers, header) if header else None, bool(header))
+        self._gateway.keyring.refuse_disabled(asker.end_user)
         return await self._read(self._retrieve(response_id, asker))
 
     async def _retrieve(self, response_id: str, asker: Asker) -> bytes:

@@ -74,7 +74,7 @@ def _rules(config: Config, logged: RequestGroup, managed: Key | None) -> list[Ru
     if logged.key is None:
         return "a key is needed"
     key = _key_in(config, logged)
-    if key is None and config.managed_keys:
+    if key is None and config.stores_keys:
         key = managed
     if key is None:
         return "the key is not in the file"

@@ -16,6 +16,7 @@ from gateway.keys.viewer import Viewer
 from gateway.pipeline.bounds import parse_json
 from gateway.pipeline.features import Feature
 from gateway.pipeline.key_service import read_keys, service_of
+from gateway.pipeline.key_uses import KeyUses
 from gateway.server.body import read_body
 from gateway.server.client import error_response, json_response
 
@@ -47,6 +48,7 @@ class AdminApi(Feature):
             raise ApiError(404, "This gateway has no keys", "no_keys")
         viewer = Viewer.of(principal)
         viewer.require_keys()
+        self._gateway.features.get(KeyUses).note(viewer.name)
         return viewer
 
     async def _listing(self, viewer: Viewer) -> bytes:

@@ -42,8 +42,8 @@ class ClientApi(Feature):
         return await self._reply(request, read, _NO_STORE)
 
     async def usage(self, request: web.Request) -> web.StreamResponse:
-        ledger, keyring = self._gateway.ledger, self._gateway.keyring
-        return await self._reply(request, lambda principal: usage_of(principal.key, keyring, ledger), _NO_STORE)
+        ledger, keyring, log = self._gateway.ledger, self._gateway.keyring, self._gateway.log
+        return await self._reply(request, lambda principal: usage_of(principal.key, keyring, ledger, log), _NO_STORE)
 
     async def cancel(self, request: web.Request) -> web.StreamResponse:
         async def work(caller: Request) -> None:

@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 # Also bounds how long a client may take over its headers. It is above nginx's 60 s, so that nginx closes first.
 _IDLE_CONNECTION_SECONDS = 75
+_MAX_HEADER_BYTES = 8190  # aiohttp's own default
+_MAX_TOKEN_BYTES = 2**16  # room for a thousand groups that are GUIDs
 _LAST_WORDS_SECONDS = 1
 _THREAD_TURN_SECONDS = 0.001  # beside a busy thread, the loop waits this long after each of its system calls
 _REUSED_BYTES = 16 * 2**20
@@ -64,6 +66,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         handler_cancellation=True,
         access_log=None,
         auto_decompress=False,
+        max_field_size=_MAX_TOKEN_BYTES if config.sso else _MAX_HEADER_BYTES,
         keepalive_timeout=_IDLE_CONNECTION_SECONDS,
         shutdown_timeout=_LAST_WORDS_SECONDS,
     )

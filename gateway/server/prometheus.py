@@ -25,6 +25,7 @@ from gateway.core.errors import ApiError
 from gateway.keys.viewer import Viewer
 from gateway.limits.ledger import Threshold
 from gateway.pipeline.features import Feature
+from gateway.pipeline.key_uses import KeyUses
 from gateway.pipeline.metrics import Metrics
 from gateway.pipeline.state import Gateway
 from gateway.server.client import error_response
@@ -161,9 +162,11 @@ class Prometheus(Feature):
 
     async def scrape(self, request: web.Request) -> web.StreamResponse:
         try:
-            Viewer.of(await self._gateway.access.authenticate(request.headers)).require_metrics()
+            viewer = Viewer.of(await self._gateway.access.authenticate(request.headers))
+            viewer.require_metrics()
         except ApiError as error:
             return error_response(error, {})
+        self._gateway.features.get(KeyUses).note(viewer.name)
         self._gateway.features.get(Metrics).count_batch()
         traffic, sums, state = self.traffic, self.traffic.take_sums(), _present_state(self._gateway)
 

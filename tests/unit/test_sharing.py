@@ -327,8 +327,8 @@ async def test_cancelling_reaches_only_the_node_and_key_that_it_names(nodes, pos
 async def test_a_sign_in_holds_everywhere_until_it_ends(nodes, postgres_url):
     one, other, _ = (node.peers.sign_ins for node in nodes)
     digest = "ab" * 32
-    await one.add("cookie", digest, 60)
-    await one.add("stale", digest, -1)
+    await one.add("cookie", digest, "admin", 60)
+    await one.add("stale", digest, "admin", -1)
     assert [await other.find(cookie) for cookie in ("cookie", "stale", "\udcff")] == [digest, None, None]
     assert digest not in str(query(postgres_url, "SELECT row::text FROM dashboard_session AS row"))
     await other.remove([key_digest("cookie")])

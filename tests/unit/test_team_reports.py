@@ -43,6 +43,12 @@ def test_the_commands(log):
     assert "key ann, team r&d" in log.run("show", listed[0]["id"]).stdout
 
 
+def test_the_overview_lists_every_team(log):
+    log.write(*(record("a", key_name=f"key-{number}", team=f"team-{number}") for number in range(12)))
+    leaders = log.read(overview.summary, Viewer.of(ANONYMOUS), {})["leaders"]
+    assert (len(leaders["team"]), len(leaders["key"])) == (12, 10)
+
+
 def test_the_dashboard_shows_teams_only_where_there_are_some(log):
     def shown(teams, **query):
         with connect(log.path) as db:

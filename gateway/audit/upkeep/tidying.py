@@ -1,5 +1,6 @@
 """What is due now and then, whatever the settings."""
 
+from gateway.audit.record import timestamp
 from gateway.audit.spend import USER_SPEND, first_counted_day
 from gateway.db.connection import ByEngine, Connection
 
@@ -17,6 +18,9 @@ NOTE_KEY_USE = """
 
 def tidy(db: Connection) -> None:
     _delete_users_past_spend(db)
+    if db.rows("SELECT 1 FROM sign_in WHERE ends_at < :now LIMIT 1", now=timestamp()):
+        with db.transaction("keys"):
+            db.execute("DELETE FROM sign_in WHERE ends_at < :now", now=timestamp())
     if db.engine == "sqlite":  # PostgreSQL has an index for it
         _note_key_use(db)
 

@@ -13,6 +13,7 @@ from gateway.dashboard.routes import FORMS, PAGES
 from gateway.dialects import ROUTES as MODEL_ROUTES
 from gateway.pipeline.features import FEATURES
 from testbed.harness import run_command, until
+from testbed.identity_provider import running_identity_provider
 from testbed.scripted import FOREVER, after, failure
 from tests.support.batches import line, start_batch
 from tests.support.pages import markup_of, text_of
@@ -37,6 +38,7 @@ ALL_ROWS = {"viewer", "operator"} | READERS
 SOME_ROWS = ALL_ROWS | {"team_admin"}
 ALL_KEYS = {"operator", "admin"}
 SOME_KEYS = ALL_KEYS | {"team_admin"}
+PEOPLE = {"person"}  # anyone who has signed in, with any role or none. They have sent nothing
 
 # For each route: what to ask of it, and who is not refused with 403 or 404. `ours` is a request of the team `research`,
 # and `theirs` one of another team. Only READERS may be shown the word `private`, and only ALL_ROWS the word `foreign`.
@@ -57,23 +59,26 @@ WALK = {
     "GET /v1/batches": {"/v1/batches": EVERYONE},
     "GET /v1/batches/{id}": {"/v1/batches/{batch}": NOBODY},
     "POST /v1/batches/{id}/cancel": {"/v1/batches/{batch}/cancel": NOBODY},
-    "GET /ui/batches": {"/ui/batches": SOME_ROWS},
+    "GET /ui/batches": {"/ui/batches": SOME_ROWS | PEOPLE},
     "GET /ui/replays/{id}": {"/ui/replays/{replay}": ALL_ROWS},
     **{f"{method} /mcp/{{name}}": {"/mcp/tickets": NOBODY} for method in ("POST", "GET", "DELETE")},
     "* /admin/keys": {"/admin/keys": SOME_KEYS},
     "* /admin/keys/{name:[^/]+}": {"DELETE /admin/keys/lab": SOME_KEYS, "DELETE /admin/keys/outside": ALL_KEYS},
     "* /admin/keys/{name:[^/]+}/{action:rotate}": {"POST /admin/keys/outside/rotate": ALL_KEYS},
     "* /ui{page:(?s:/.*)?}": {"/ui/nothing": NOBODY},
-    "GET /ui": {"/ui": SOME_ROWS},
-    "GET /ui/tools": {"/ui/tools": SOME_ROWS, "/ui/tools?by=team": SOME_ROWS},
+    "GET /ui": {"/ui": SOME_ROWS | PEOPLE},
+    "GET /ui/tools": {"/ui/tools": SOME_ROWS | PEOPLE, "/ui/tools?by=team": SOME_ROWS | PEOPLE},
+    "GET /ui/me": {"/ui/me": PEOPLE},
+    "POST /ui/me": {"/ui/me?action=add": PEOPLE},
+    "GET /ui/readings": {"/ui/readings": READERS},
     "GET /ui/live": {"/ui/live": ALL_ROWS},
     "GET /ui/keys": {"/ui/keys": SOME_KEYS, "/ui/keys?name=outside": ALL_KEYS},
     "POST /ui/keys": {"/ui/keys?action=rotate&name=outside": ALL_KEYS},
     "GET /ui/budgets": {"/ui/budgets": SOME_ROWS},
     "GET /ui/requests": {
-        "/ui/requests": SOME_ROWS,
-        "/ui/requests?outcome=error&scope=all": SOME_ROWS,
-        "/ui/requests?text=priv": READERS,
+        "/ui/requests": SOME_ROWS | PEOPLE,
+        "/ui/requests?outcome=error&scope=all": SOME_ROWS | PEOPLE,
+        "/ui/requests?text=priv": READERS | PEOPLE,
     },
     "GET /ui/requests/{id}": {
         "/ui/requests/{ours}": SOME_ROWS,
@@ -84,7 +89,7 @@ WALK = {
         "/ui/requests/{ours}/request.json": READERS,
         "/ui/requests/{theirs}/response.json": READERS,
     },
-    "GET /ui/conversations": {"/ui/conversations": SOME_ROWS, "/ui/conversations?text=priv": READERS},
+    "GET /ui/conversations": {"/ui/conversations": SOME_ROWS | PEOPLE, "/ui/conversations?text=priv": READERS | PEOPLE},
     "GET /ui/conversation": {"/ui/conversation?id={ours}": READERS, "/ui/conversation?id={theirs}": READERS},
 }
 
@@ -129,8 +134,12 @@ def test_the_walk_knows_every_route():
     assert not any(path.startswith(("/ui", "/admin")) for path in MODEL_ROUTES)  # those show only what they are sent
 
 
-async def test_every_route_with_every_role(start, upstream, audit):
-    gateway = await start(audit=audit)
+async def test_every_route_with_every_role(start, upstream, audit, tmp_path):
+    groups = {role: {"team": "research", "roles": [role]} for role in SOME_ROWS} | {"none": {"team": "research"}}
+    async with running_identity_provider(tmp_path, "http://127.0.0.1", {name: [name] for name in groups}) as provider:
+        gateway = await start(audit=audit, sso=provider.settings(groups=groups))
+        viewers = [({name, "person"}, await provider.cookie(name, gateway.url)) for name in groups]
+    viewers += [({role}, {"Authorization": f"Bearer sk-{role}"}) for role in EVERYONE]
     await gateway.post("/admin/keys", {"name": "outside", "team": "foreign-team"}, "sk-admin")
     names = {
         "ours": await say(gateway, "sk-lab", "A private plan"),
@@ -144,9 +153,9 @@ async def test_every_route_with_every_role(start, upstream, audit):
     names["failed"] = await say(gateway, "sk-lab", "A private word")
     assert "will not say" in await text_of(gateway, f"/ui/requests/{names['failed']}", "sk-auditor")
 
-    for role in sorted(EVERYONE):
-        key = f"sk-{role}"
-        token = re.search(rb'name="token" value="(\w+)"', (await gateway.get("/ui/keys", key)).body)
+    for roles, headers in viewers:
+        own_page = await gateway.get("/ui/me" if "person" in roles else "/ui/keys", headers=headers)
+        token = re.search(rb'name="token" value="(\w+)"', own_page.body)
         for route, examples in WALK.items():
             for example, admitted in examples.items():
                 method, _, path = example.format(**names).rpartition(" ")
@@ -154,12 +163,16 @@ async def test_every_route_with_every_role(start, upstream, audit):
                 if route.startswith("POST /ui"):
                     path, _, form = path.partition("?")
                     body = f"{form}&{urlencode({'token': token[1] if token else ''})}".encode()
-                reply = await gateway.post(path, body, key, method=method)
-                where = f"{role}: {method} {path} gave {reply.status}"
-                assert reply.status < 500 and (reply.status not in (403, 404)) == (role in admitted), where
-                assert role in READERS or not re.search(rb"(?i)a private|will not say", reply.body), where
-                assert role in ALL_ROWS | {"metrics"} or b"foreign" not in reply.body, where
-    assert {reading["by"] for reading in await readings(gateway) if reading["via"] != "command"} == READERS
+                reply = await gateway.post(path, body, headers=headers, method=method)
+                where = f"{roles}: {method} {path} gave {reply.status}"
+                if "person" in roles and not path.startswith("/ui"):
+                    assert reply.status == 401, where  # a cookie is no key
+                    continue
+                assert reply.status < 500 and (reply.status not in (403, 404)) == bool(roles & admitted), where
+                assert roles & READERS or not re.search(rb"(?i)a private|will not say", reply.body), where
+                assert roles & (ALL_ROWS | {"metrics"}) or b"foreign" not in reply.body, where
+    readers = {reading["by"] for reading in await readings(gateway) if reading["via"] != "command"}
+    assert readers == READERS | {f"{each}@example.com" for each in READERS}
     assert (await gateway.command("verify")).returncode == 0
 
 

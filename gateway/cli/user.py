@@ -1,0 +1,124 @@
+"""`gateway user`: what the log holds on an end user, and refusing them."""
+
+import socket
+from pathlib import Path
+
+import click
+
+from gateway.audit.end_users import as_end_user, sent_by
+from gateway.audit.readings import readers_of
+from gateway.audit.seal.chain import chain_if_sealed
+from gateway.cli.database import changing, database_option, locate, reading, seal_key_of, seal_now, system_user
+from gateway.cli.options import config_option
+from gateway.cli.output import counted, emit, json_line, money, one_line
+from gateway.config.database import Database
+from gateway.core.account import user_digest
+from gateway.core.errors import UserError
+from gateway.core.jsonio import Json
+from gateway.db.connection import Connection
+from gateway.keys.disabled_users import disabled_digests, set_disabled
+from gateway.keys.people import count_sign_ins, end_sign_ins_of
+from gateway.keys.store import KeyStore
+
+_BY_KEY = """
+    SELECT key_name AS key, count(*) AS requests, count((SELECT 1 FROM body WHERE body.request = seq)) AS with_content,
+        min(started_at) AS first, max(started_at) AS last, sum(cost) AS cost
+    FROM request WHERE {} GROUP BY 1 ORDER BY 4
+"""
+
+
+def _checked_id(_context: click.Context, _argument: click.Parameter, id: str) -> str:
+    if not id:
+        raise UserError("ID is empty.")
+    return as_end_user(id)
+
+
+_id_argument = click.argument("id", callback=_checked_id)
+
+
+@click.group()
+def user() -> None:
+    """Show, disable and enable an end user. ID is as in the log's `end_user`."""
+
+
+@user.command()
+@_id_argument
+@click.option("--format", type=click.Choice(("table", "jsonl")), default="table", show_default=True)
+@config_option
+@database_option
+def show(id: str, format: str, config_path: Path, database: Database | None) -> None:
+    """Say what is held on them, and who has read it. `gateway export --user ID` gives the content."""
+    with reading(locate(config_path, database)) as db, db.snapshot():
+        held = _held(db, id)
+    if format == "jsonl":
+        emit(json_line(held))
+    else:
+        emit("".join(f"{one_line(line)}\n" for line in _lines(held)))
+
+
+@user.command()
+@_id_argument
+@config_option
+@database_option
+def disable(id: str, config_path: Path, database: Database | None) -> None:
+    """Refuse them under every key, and end their sign-ins and running requests."""
+    is_changed = _set(id, True, config_path, database)
+    click.echo(f"The user {one_line(id)} {'is now' if is_changed else 'was already'} disabled.", err=True)
+
+
+@user.command()
+@_id_argument
+@config_option
+@database_option
+def enable(id: str, config_path: Path, database: Database | None) -> None:
+    """Undo `disable`."""
+    if not _set(id, False, config_path, database):
+        raise UserError(f"The user {one_line(id)} is not disabled. Letter case counts.")
+    click.echo(f"The user {one_line(id)} is enabled again.", err=True)
+
+
+def _set(id: str, is_disabled: bool, config_path: Path, database: Database | None) -> bool:
+    seal_key = seal_key_of(config_path, database)
+    with changing(locate(config_path, database)) as db:
+        chain = chain_if_sealed(db, seal_key)
+        is_changed = set_disabled(db, id, is_disabled, system_user(), socket.gethostname(), seal_key)
+        if is_disabled:
+            end_sign_ins_of(db, id)
+        seal_now(chain)
+    return is_changed
+
+
+def _held(db: Connection, id: str) -> Json:
+    theirs = sent_by(db, id)
+    return {
+        "user": id,
+        "disabled": user_digest(id) in disabled_digests(db),
+        "sign_ins": count_sign_ins(db, id),
+        "keys": [
+            {"name": key.name, "label": key.rules["label"], "created_at": key.created_at, "revoked_at": key.revoked_at}
+            for key in KeyStore(db).keys_of(id)
+        ],
+        "requests": db.objects(_BY_KEY.format(theirs), user=id),
+        "readers": [reader._asdict() for reader in readers_of(db, theirs, {"user": id})],
+    }
+
+
+def _lines(held: Json) -> list[str]:
+    keys = [
+        f"{key['name']} '{key['label']}', made {key['created_at'][:19]}{', revoked' if key['revoked_at'] else ''}"
+        for key in held["keys"]
+    ]
+    requests = [
+        f"{each['requests']:,} with the key {each['key'] or '(none)'}, {each['with_content']:,} of them with content,"
+        f" from {each['first'][:19]} to {each['last'][:19]}, cost {money(each['cost']) or 'unknown'}"
+        for each in held["requests"]
+    ]
+    readers = [
+        f"{each['by'] or 'someone with a link'}: {each['what']} by {each['via']}, last at {each['at'][:19]},"
+        f" {'may have been any' if each['requests'] is None else counted(len(each['requests']), 'request')}"
+        for each in held["readers"]
+    ]
+    lines = [f"{held['user']}: {'disabled' if held['disabled'] else 'enabled'}, {counted(held['sign_ins'], 'sign-in')}"]
+    for heading, items in (("Personal keys", keys), ("Requests", requests), ("Readers", readers)):
+        lines += [f"{heading}:", *(f"  {item}" for item in items or ["none"])]
+    return lines

@@ -1,0 +1,26 @@
+"""The end users who are refused under every key. The log has only a hash of each id, and the event not even that."""
+
+from gateway.audit.events import Event, add_event
+from gateway.audit.record import timestamp
+from gateway.audit.seal import prover_of
+from gateway.core.account import user_digest
+from gateway.db.connection import Connection
+
+
+def disabled_digests(db: Connection) -> frozenset[str]:
+    return frozenset(digest for (digest,) in db.rows("SELECT digest FROM disabled_user"))
+
+
+def set_disabled(db: Connection, user: str, is_disabled: bool, by: str, node: str, seal_key: str | None) -> bool:
+    """Says whether that is a change."""
+    prover = prover_of(seal_key, node)
+    if is_disabled:
+        action, statement = "disable", "INSERT INTO disabled_user VALUES (:digest) ON CONFLICT DO NOTHING"
+    else:
+        action, statement = "enable", "DELETE FROM disabled_user WHERE digest = :digest"
+    with db.transaction("keys"):
+        if not db.execute(statement, digest=user_digest(user)):
+            return False
+        event = Event(timestamp(), "user", {"action": action, "by": by})
+        add_event(db, node, event, prover.tag_event(event) if prover else None)
+        return True

@@ -1,0 +1,150 @@
+"""Tokens as API keys, from an issuer of the tests' own, which signs whatever it is asked to with another library."""
+
+import asyncio
+import time
+import uuid
+
+import jwt
+import pytest
+from aiohttp import web
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from testbed.harness import free_port, until
+from testbed.scripted import FOREVER, after
+from tests.support.faults import refusal
+
+
+class Issuer:
+    def __init__(self):
+        self.keys = {"first": ec.generate_private_key(ec.SECP256R1())}
+        self.fetches = 0
+
+    async def handle(self, request):
+        if request.path == "/keys":
+            self.fetches += 1
+            keys = [
+                jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) | {"kid": id} for id, key in self.keys.items()
+            ]
+            return web.json_response({"keys": [{"kty": "RSA", "kid": "malformed"}, *keys]})
+        endpoints = {"authorization_endpoint": self.url, "token_endpoint": self.url, "jwks_uri": f"{self.url}/keys"}
+        return web.json_response({"issuer": self.url} | endpoints)
+
+    def settings(self, **others):
+        groups = {"research": {"team": "research", "roles": ["admin"]}, "finance": {"roles": ["viewer"]}}
+        client = {"issuer": self.url, "client_id": "gateway", "public_url": "https://gateway.example.com"}
+        return client | {"api_audience": "api", "groups": groups} | others
+
+    def token(self, sub="ann", header=None, key=None, algorithm="ES256", **claims):
+        usual = {"iss": self.url, "aud": "api", "sub": sub, "exp": time.time() + 600, "groups": ["research"]}
+        claims = {name: value for name, value in (usual | claims).items() if value is not None}
+        header = {"kid": "first"} | (header or {})
+        return jwt.encode(claims, None if algorithm == "none" else key or self.keys[header["kid"]], algorithm, header)
+
+
+@pytest.fixture
+async def issuer(serve):
+    issuer, app = Issuer(), web.Application()
+    app.router.add_get("/{path:.*}", issuer.handle)
+    issuer.url = await serve(app)
+    return issuer
+
+
+async def test_only_a_true_access_token_is_a_key(start, issuer):
+    gateway = await start(issuer.settings())
+    guids = [str(uuid.uuid4()) for _ in range(600)]
+    for token in (
+        issuer.token(),
+        issuer.token(groups=[*guids, "research"]),
+        issuer.token(groups="research", aud=["other", "api"], header={"x5c": ["A" * 3000], "vendor": 1}),
+        issuer.token(aud=["gateway", "api"], header={"typ": "at+jwt"}),
+    ):
+        row = await gateway.row((await gateway.chat(token, user="someone else")).id)
+        assert (row["status"], row["key_name"], row["team"], row["end_user"]) == (200, "sso", "research", "ann")
+    assert (await gateway.chat(headers={"x-api-key": issuer.token()})).status == 200
+    for token, cause in (
+        (issuer.token(exp=time.time() - 120), "expired"),
+        (issuer.token(exp=None), "exp"),
+        (issuer.token(nbf=time.time() + 600), "valid"),
+        (issuer.token(sub=None), "sub"),
+        (issuer.token(iss="https://other.example.com"), "sso.issuer"),
+        (issuer.token(aud="other"), "sso.api_audience"),
+        (issuer.token(aud=None), "sso.api_audience"),
+        (issuer.token(aud="gateway", nonce="n"), "sso.api_audience"),
+        (issuer.token(aud=["gateway", "api"]), "ID token"),
+        (issuer.token(nonce="n"), "ID token"),
+        (issuer.token(key=ec.generate_private_key(ec.SECP256R1())), "not signed"),
+        (issuer.token(algorithm="none"), "not signed"),
+        (issuer.token(algorithm="HS256", key="a shared secret of thirty-two bytes"), "not signed"),
+        ("eyJ.é.!", "not signed"),
+        ("eyJhbGciOltdfQ.e30.e30", "not signed"),
+    ):
+        reply = await gateway.chat(token)
+        assert reply.status == 401 and cause in reply.json["error"]["message"], reply.body
+    for groups, code in ((None, "group_required"), (["other"], "group_required"), (["finance"], "team_required")):
+        assert refusal(await gateway.chat(issuer.token(groups=groups))) == (403, code)
+    for path in ("/ui", "/ui/me", "/admin/keys", "/metrics"):  # a token carries no role
+        assert (await gateway.get(path, issuer.token())).status == 403
+    await gateway.reload(gateway.config | {"sso": issuer.settings(api_audience=None)})
+    assert (await gateway.chat(issuer.token())).status == 401
+
+
+async def test_claims_are_found_by_name_or_path_and_an_email_must_be_verified(start, issuer):
+    gateway = await start(issuer.settings(user_claim="email", groups_claim="https://example.com/access.roles"))
+    person = {"email": "ann@example.com", "https://example.com/access.roles": ["research"]}
+    assert (await gateway.chat(issuer.token(**person, email_verified=True))).status == 200
+    for verified in (False, None, "false"):
+        assert b"verified" in (await gateway.chat(issuer.token(**person, email_verified=verified))).body
+    await gateway.reload(gateway.config | {"sso": issuer.settings(groups_claim="realm_access.roles")})
+    assert (await gateway.chat(issuer.token(realm_access={"roles": ["research"]}))).status == 200
+    assert b"sso.groups_claim" in (await gateway.chat(issuer.token())).body
+
+
+async def test_a_new_key_is_fetched_and_invented_ones_cause_no_flood(start, issuer):
+    gateway = await start(issuer.settings())
+    await until(lambda: issuer.fetches == 1)
+    old, stranger = issuer.token(), issuer.keys.pop("first")
+    issuer.keys["second"] = ec.generate_private_key(ec.SECP256R1())
+    assert (await gateway.chat(issuer.token(header={"kid": "second"}))).status == 200
+    invented = [old, *(issuer.token(header={"kid": f"invented-{number}"}, key=stranger) for number in range(50))]
+    assert {reply.status for reply in await asyncio.gather(*map(gateway.chat, invented))} == {401}
+    assert issuer.fetches <= 3
+
+
+async def test_keys_work_while_the_provider_is_down(start, issuer):
+    gateway = await start(issuer.settings(issuer=f"http://127.0.0.1:{free_port()}"))
+    assert refusal(await gateway.chat(issuer.token())) == (503, "sso_unavailable")
+    assert (await gateway.chat("sk-app")).status == 200
+    page = await gateway.get("/ui/sso")
+    assert page.status == 503 and b"sso.issuer" in page.body and b'name="key"' in page.body
+    signed_in = await gateway.post("/ui/sso", b"key=sk-root")
+    assert (signed_in.status, signed_in.headers["Location"]) == (303, "/ui")
+
+
+async def test_people_share_nothing_but_the_name(start, issuer, upstream, audit):
+    teams = [{"name": "research", "per_user": {"requests_per_minute": 100}}]
+    gateway = await start(issuer.settings(), audit=audit, teams=teams)
+    ann, bob = issuer.token("ann"), issuer.token("bob")
+    stored = (await gateway.post("/v1/responses", {"model": "chat", "input": "Hi"}, ann)).json["id"]
+    follow_up = {"model": "chat", "input": "?", "previous_response_id": stored, "user": "ann"}
+    assert [(await gateway.get(f"/v1/responses/{stored}", each)).status for each in (ann, bob)] == [200, 404]
+    assert [(await gateway.post("/v1/responses", follow_up, each)).status for each in (ann, bob)] == [200, 400]
+    usages = [(await gateway.get("/v1/usage", each)).json for each in (ann, bob)]
+    assert [(each["user"], each["spent"]["day"], each["requests_per_minute"]) for each in usages] == [
+        ("ann", 3.2, 100),
+        ("bob", 0, 100),
+    ]
+
+    upstream.default = after(FOREVER)
+    running = asyncio.create_task(gateway.chat(ann))
+    await until(lambda: upstream.active)
+    id = (await gateway.command("logs", "--outcome", "running", "--format", "csv")).stdout.splitlines()[1].split(",")[0]
+    await gateway.reload(gateway.config)  # which ends the requests whose keys have gone
+    assert [(await gateway.post(f"/v1/requests/{id}/cancel", None, each)).status for each in (bob, ann)] == [404, 200]
+    assert (await running).status == 499
+
+
+async def test_an_older_key_named_sso_keeps_working_and_the_feature_says_why_it_cannot(start, issuer):
+    gateway = await start(None, keys=[{"name": "sso", "key": "sk-old"}])
+    assert (await gateway.row((await gateway.chat("sk-old", user="ann")).id))["end_user"] == "ann"
+    gateway.write_config(gateway.config | {"sso": issuer.settings()})
+    assert "`sso` needs the name of the key 'sso'" in (await gateway.command("check")).stderr
