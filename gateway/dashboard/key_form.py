@@ -19,6 +19,7 @@ _LIMITS = (*(f"budget.{period}" for period in PERIODS), "requests_per_minute", "
 # Each is named by its path in the rules.
 _PLAIN = ("team", "expires", "priority", "private_only", "enabled", *_LIMITS, *(f"per_user.{name}" for name in _LIMITS))
 _MODEL = "allow:"  # and its name, for a box to tick
+_TICKED = "models"  # a name on each line. They are one field, since merging two people's ticks could leave none
 _PATTERNS, _BOX = "allow", "rules"
 
 
@@ -30,7 +31,8 @@ def fields_of(rules: Json) -> Fields:
             value = (value or {}).get(step)
         if value is not None:
             fields[name] = value if isinstance(value, str) else str(value).lower().removesuffix(".0")
-    fields |= {_MODEL + model: "on" for model in rules.get("allow", ())}
+    if rules.get("allow"):
+        fields[_TICKED] = "\n".join(rules["allow"])
     shown = {name.partition(".")[0] for name in _PLAIN} | {"allow"}
     if boxed := {rule: value for rule, value in rules.items() if rule in EDITABLE - shown}:
         fields[_BOX] = as_yaml(boxed)
@@ -38,12 +40,13 @@ def fields_of(rules: Json) -> Fields:
 
 
 def typed_in(form: dict[str, str]) -> Fields:
-    names = (name for name in form if name in (*_PLAIN, _PATTERNS, _BOX) or name.startswith(_MODEL))
-    return {name: text for name in names if (text := form[name].replace("\r\n", "\n").strip())}
+    fields = {name: form.get(name, "").replace("\r\n", "\n").strip() for name in (*_PLAIN, _PATTERNS, _BOX)}
+    fields[_TICKED] = "\n".join(name.removeprefix(_MODEL) for name in form if name.startswith(_MODEL))
+    return {name: text for name, text in fields.items() if text}
 
 
 def ticked_models(fields: Fields) -> list[str]:
-    return [name.removeprefix(_MODEL) for name in fields if name.startswith(_MODEL)]
+    return fields.get(_TICKED, "").splitlines()
 
 
 def nodes_of(fields: Fields) -> Nodes:

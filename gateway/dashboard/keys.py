@@ -61,10 +61,11 @@ async def _page(
         template = "keys.html"
         values = _list(keys, config, activities, query) | {"fields": typed_in(form)}
     teams = [team for team in config.teams if visit.viewer.controls.has_team(team.name)]
+    ticked = ticked_models(values["fields"])
     values |= {
         "is_managed": config.managed_keys,
         "teams": [team.name for team in teams],
-        "models": list(dict.fromkeys([*ticked_models(values["fields"]), *await _models(visit, teams)])),
+        "models": {name: name in ticked for name in (*ticked, *await _models(visit, teams))},
         "typed": form,
         "problem": error and error.message,
     }

@@ -185,7 +185,7 @@ def _takes_up_summary(turn: _ParsedTurn, base: _ParsedTurn) -> bool:
     """
     if not base.choices or len(base.history) + 1 - len(turn.history) < _FEWEST_COMPACTED:
         return False
-    question = _text(base.history[-1].message)
+    question = next((_text(message) for message, _ in reversed(base.history) if message.role == "user"), "")
     ending = _text(base.choices[0].message).removesuffix("</summary>").strip()[-_SUMMARY_ENDING:]
     if not ending or "summar" not in question.lower():
         return False

@@ -71,6 +71,19 @@ async def test_claude_code(task, tmp_path):
     assert (await task.check())["end_user"] == "ann"
 
 
+async def test_claude_codes_compaction_is_told_as_one(task, tmp_path):
+    task.script(("Read", {"file_path": str(tmp_path / "note.txt")}), ("Bash", {"command": "ls"}))
+    agent = claude_code(task.gateway, tmp_path)
+    await agent.run("Read note.txt")
+    task.cloud.script.append(streamed({"content": "<analysis>Hm.</analysis>\n<summary>\nIt read a note.\n</summary>"}))
+    await agent.run("--continue", "/compact")
+    await agent.run("--continue", "And now?")
+    name = (await task.gateway.row())["conversation_id"]
+    lines = (await task.gateway.command("show", "--conversation", name, "--format=jsonl")).stdout.splitlines()
+    # It asks for the summary without the last answer, which it keeps whole.
+    assert [json.loads(line)["kind"] for line in lines] == ["opening", "continued", "continued", "edited", "compacted"]
+
+
 async def test_codex(task, tmp_path):
     task.script(*(("exec_command", {"cmd": command}) for command in ("cat note.txt", "ls", "cat .env")))
     agent = codex(task.gateway, tmp_path)

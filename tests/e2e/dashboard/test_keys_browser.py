@@ -160,6 +160,17 @@ async def test_a_form_that_comes_back_undoes_no_other_admins_change(site, window
     }
 
 
+async def test_two_admins_who_each_take_a_model_away_do_not_allow_all(site, window):
+    await make(site, "narrowed", allow=["chat", "big"])
+    await window.open("/ui/keys?name=narrowed")
+    await change(site, "narrowed", allow=["big"])
+    await field(window, "big").press("Space")
+    await window.enter(button(window, "Save"))
+    await expect(window.page.locator(".notice")).to_contain_text("both changed models. Saving replaces theirs: big")
+    await window.enter(button(window, "Save"))
+    assert await rules_of(site, "narrowed") == {"allow": ["chat"]}
+
+
 async def test_an_admin_sees_who_is_near_a_budget_and_raises_it(site, window):
     page = window.page
     seller = await make(site, "seller", team="sales", budget={"month": 4})
