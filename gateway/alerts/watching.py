@@ -68,5 +68,5 @@ def _why_down(backend: Backend) -> str | None:
     observed = backend.observed
     if check := observed.failing_check(time.monotonic()):
         return check.message
-    in_a_row = observed.failures_after(observed.answered_at)
+    in_a_row = observed.failures_after(max(observed.answered_at, observed.recovered_at))
     return in_a_row[-1].message if len(in_a_row) >= FAILURES_TO_REST and not observed.is_reachable_again else None

@@ -139,6 +139,7 @@ class Observations:
         self.streams = 0  # that are in the middle of their answers
         self.failures: deque[Incident] = deque(maxlen=MAX_FAILURES)  # of attempts, oldest first
         self.checked_at = -math.inf
+        self.recovered_at = -math.inf  # when a check last passed after one that had failed
         self.failed_check: Incident | None = None  # while its checks fail: since when, and how the latest did
 
     def failing_check(self, now: float) -> Incident | None:
@@ -159,5 +160,7 @@ class Observations:
 
     def note_check(self, problem: str | None) -> None:
         now, earlier = time.monotonic(), self.failed_check
+        if earlier and problem is None:
+            self.recovered_at = now
         since = earlier.at if earlier and self.answered_at < self.checked_at else now
         self.checked_at, self.failed_check = now, None if problem is None else Incident(since, problem)

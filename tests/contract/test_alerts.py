@@ -1,6 +1,7 @@
 """When a fault is announced, and which gateway sends what, on both engines."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,11 +10,13 @@ from gateway.alerts.faults import Fault, Faults
 from gateway.alerts.messages import Alert, text_of
 from gateway.alerts.outage import Outage
 from gateway.alerts.outbox import Outbox
+from gateway.alerts.watching import _why_down
 from gateway.audit.events import Event, add_event
 from gateway.audit.record import timestamp
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Receiver
 from gateway.db import connect
+from gateway.routing.health import Observations
 
 DOWN = Fault("upstream_down", "gpu")
 RECEIVER = Receiver(url="http://127.0.0.1/hook")
@@ -98,3 +101,15 @@ def test_a_name_cannot_add_a_line():
         Alert("tool_changed", "", "a", {"server": "tickets", "change": "new", "tool": "find\n\x1b[2J\u202e"})
     )
     assert text.startswith("The tool 'find\ufffd\ufffd[2J\ufffd' of the MCP server 'tickets'")
+
+
+def test_failed_requests_outweigh_a_passing_check_until_the_server_has_been_away():
+    backend = SimpleNamespace(observed=Observations())
+    for _ in range(3):
+        assert _why_down(backend) is None
+        backend.observed.note_failure("broke off its reply", is_unreachable=False)
+    reasons = []
+    for problem in (None, "could not be reached", None):
+        backend.observed.note_check(problem)
+        reasons.append(_why_down(backend))
+    assert reasons == ["broke off its reply", "could not be reached", None]
