@@ -63,7 +63,7 @@ class KeyEditor:
             nodes = nodes | nodes_of_json({"team": teams[0]})
         self._check_team(nodes["team"].value if "team" in nodes else None)
         rules, secret = read_rules(nodes, self._config), new_secret()
-        self._check_user_header(rules, {})
+        self._check_within_team(rules, {})
         has_history = self._store.has_history(name)
 
         def decide(former: StoredKey | None) -> KeyChange:
@@ -98,7 +98,7 @@ class KeyEditor:
             rules = {rule: value for rule, value in key.rules.items() if rule not in named} | given
             if "owner" in key.rules and (rules.get("team") != key.rules.get("team") or "roles" in rules):
                 raise ApiError(403, "A personal key has its owner's team, and no roles", "personal_key")
-            self._check_user_header(rules, key.rules)
+            self._check_within_team(rules, key.rules)
             if self._keeps_bodies(rules) != self._keeps_bodies(key.rules):
                 self._require_command("A move that changes the key's `bodies` is made only with `gateway key`")
             changed = [rule for rule in sorted(named) if rules.get(rule) != key.rules.get(rule)]
@@ -172,12 +172,15 @@ class KeyEditor:
         if not controls.is_all and team not in controls.teams:
             raise ApiError(403, f"team: must be {' or '.join(controls.teams)}", "role_required", param="team")
 
-    def _check_user_header(self, rules: Json, before: Json) -> None:
-        """Every other rule of a key can only narrow its team's. This one replaces it."""
+    def _check_within_team(self, rules: Json, before: Json) -> None:
+        """Every other rule of a key can only narrow its team's. These could go beyond it."""
         team = self._team_of(rules)
-        is_changed = rules.get("user_header") not in (None, before.get("user_header"))
-        if is_changed and team and team.user_header and not self._author.controls.is_all:
+        if team is None or self._author.controls.is_all:
+            return
+        if team.user_header and rules.get("user_header") not in (None, before.get("user_header")):
             raise ApiError(403, "user_header: is set by the team", "role_required", param="user_header")
+        if rules.get("priority") == "high" and "high" not in (team.priority, before.get("priority")):
+            raise ApiError(403, "priority: is above the team's", "role_required", param="priority")
 
     def _check_permitted(self, rules: Collection[str]) -> None:
         for rule in (*COMMAND_ONLY_RULES, *SECRET_SETTINGS):

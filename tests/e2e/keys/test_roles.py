@@ -247,7 +247,8 @@ async def test_a_teams_admin_gives_no_more_than_the_team_has(start):
         return (await gateway.post(f"/admin/keys{path}", body, "sk-team_admin", method=method)).status
 
     assert (await gateway.post("/admin/keys", {"name": "new"}, "sk-team_admin")).json["team"] == "research"
-    for rules in ({"team": "foreign-team"}, {"team": None}, {"roles": ["viewer"]}, {"user_header": "X-Other"}):
+    beyond_the_team = {"user_header": "X-Other"}, {"priority": "high"}
+    for rules in ({"team": "foreign-team"}, {"team": None}, {"roles": ["viewer"]}, *beyond_the_team):
         assert await status("POST", "", {"name": "other"} | rules) == await status("PATCH", "/new", rules) == 403
     assert await status("DELETE", "/boss") == 403
     assert await status("DELETE", "/foreign-key") == 404
