@@ -259,3 +259,11 @@ async def test_people_are_copied_to_postgresql(start, provider, postgres_url):
     new = await start(provider.settings(), audit={"database": postgres_url})
     assert (await new.get("/ui/me", headers=cookie)).status == (await new.chat(secret)).status == 200
     assert (await new.chat("sk-app", user="gone")).status == 403
+
+
+async def test_a_teams_cache_keeps_its_people_apart(start, provider):
+    gateway = await start(provider.settings(), teams=[{"name": "research", "cache": {"seconds": 60}}])
+    researcher, lead = [(await provider.tokens(login))["access_token"] for login in ("researcher", "lead")]
+    replies = [await gateway.chat(token, user=RESEARCHER) for token in (researcher, lead, researcher, lead)]
+    origins = [(await gateway.row(reply.id))["cached_from"] for reply in replies]
+    assert origins == [None, None, replies[0].id, replies[1].id]
