@@ -86,7 +86,7 @@ async def exporting(url):
             process.kill()
 
 
-@pytest.mark.parametrize("statement", [b'"outcome":"ok"', b'"demands"', b'"asking":1'])
+@pytest.mark.parametrize("statement", [b'"outcome":"ok"', b'"demands"', b'"asking":[0,1,0]'])
 async def test_a_gateway_that_is_cut_off_within_a_statement_delays_nobody(
     start_node, scripted, postgres_url, network, statement
 ):
