@@ -1,6 +1,6 @@
 """Upstreams' slots, counted across gateways by the upstream's name.
 
-A gateway tells the database how many it holds and how many it wants, and keeps its own line. The database gives free
+A gateway tells the database how many it holds and how many it wants, and keeps its own queue. The database gives free
 slots to the highest priority that waits, within it to the gateways in turn, and notifies one whose turn has come.
 """
 

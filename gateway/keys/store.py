@@ -147,7 +147,7 @@ class KeyStore:
                     if detail:
                         event = Event(timestamp(), "key", detail)
                         add_event(db, node, event, prover.tag_event(event) if prover else None)
-                    if db.engine == "postgres" and present and _standing(present[0]) != _standing(key):
+                    if db.engine == "postgres" and present and _sign_in_rules(present[0]) != _sign_in_rules(key):
                         db.execute("DELETE FROM dashboard_session WHERE key_name = :name", name=name)
                     return key
 
@@ -167,7 +167,7 @@ class _Restored(Exception):
     pass
 
 
-def _standing(key: StoredKey) -> list[object]:
+def _sign_in_rules(key: StoredKey) -> list[object]:
     """A change to this could bring back sign-ins that had ended, unseen by any gateway."""
     return [key.rules.get(rule) for rule in ("enabled", "expires", "roles", "team")]
 

@@ -44,7 +44,7 @@ class BatchingMeter(Meter):
         if not (self._steps and await self._take_together(self._budget_reservations(billed, likely))):
             await super().reserve(billed, likely)
 
-    async def catch_up(self) -> None:
+    async def flush_batched(self) -> None:
         for step in self._pop_steps():
             await step()
 

@@ -112,7 +112,7 @@ class Meter:
         elif reservations or self._deferred:
             await self._take(reservations)
 
-    async def catch_up(self) -> None:
+    async def flush_batched(self) -> None:
         """Apply what `BatchingMeter` has put off. This one has put off nothing."""
 
     async def take_deferred(self) -> None:

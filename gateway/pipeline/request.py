@@ -18,7 +18,7 @@ from gateway.keys.keyring import KeyRefused, keeps_content
 from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.limits.meter import Meter
 from gateway.pipeline.access import user_in_header
-from gateway.routing.attempt import Receiver
+from gateway.routing.attempt import AnswerSink
 from gateway.routing.policy import priority_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ CLIENT_LEFT = 499  # nginx's status for it
 PRIORITY_HEADER = "x-gateway-priority"
 
 
-class Client(Receiver):
+class Client(AnswerSink):
     """Sends a request and takes its answer: an HTTP connection, or code in this process."""
 
     dialect: Dialect  # the request sets it

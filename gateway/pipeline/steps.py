@@ -47,7 +47,7 @@ async def take_steps(
     except ApiError as error:
         await request.recorder.mask_request(is_refused=True)
         if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
-            await meter.catch_up()
+            await meter.flush_batched()
             with suppress(ApiError):
                 await meter.take_deferred()
         raise

@@ -22,7 +22,7 @@ from gateway.routing.splice import Delivered, Splice
 from gateway.upstreams.exchange import Answer, Deadline, Exchange
 
 
-class Receiver(Protocol):
+class AnswerSink(Protocol):
     """Where an answer goes."""
 
     @property
@@ -47,7 +47,7 @@ class Attempt:
         repairs: Json,
         splice: Splice | None,
         recorder: Recorder,
-        client: Receiver,
+        client: AnswerSink,
         max_bytes: int,
     ) -> None:
         candidate, timeouts = assignment.candidate, assignment.backend.timeouts
@@ -153,11 +153,11 @@ class Attempt:
 
     def _delivered(self, so_far: Json) -> Delivered | None:
         """What the client has, unless no other attempt should go on from it."""
-        pieces = self._exchange.count_content_chunks()
-        if pieces is None or self._exchange.needs_original or asyncio.get_running_loop().time() >= self._ends_at:
+        chunks = self._exchange.count_content_chunks()
+        if chunks is None or self._exchange.needs_original or asyncio.get_running_loop().time() >= self._ends_at:
             return None
         delivered = Delivered.of(
-            self._exchange.stream.form, so_far, self._splice.count_pieces() if self._splice else pieces
+            self._exchange.stream.form, so_far, self._splice.count_chunks() if self._splice else chunks
         )
         shown = self._client.forget_unshown(delivered.said)
         return None if shown is None else delivered._replace(said=shown)
@@ -220,7 +220,7 @@ class _Delivery:
     __slots__ = ("_assignment", "_client", "_dropped", "_recorder", "_splice", "is_committed")
 
     def __init__(
-        self, client: Receiver, assignment: Assignment, splice: Splice | None, recorder: Recorder, dropped: list[str]
+        self, client: AnswerSink, assignment: Assignment, splice: Splice | None, recorder: Recorder, dropped: list[str]
     ) -> None:
         self.is_committed = False
         self._client = client

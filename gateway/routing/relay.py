@@ -7,7 +7,7 @@ from gateway.audit.recorder import Recorder
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.limits.meter import Meter
-from gateway.routing.attempt import Attempt, Receiver
+from gateway.routing.attempt import AnswerSink, Attempt
 from gateway.routing.failures import (
     Decision,
     Failure,
@@ -29,7 +29,12 @@ _CLEANUP_SECONDS = 10
 
 
 async def relay(
-    call: Call, meter: Meter, router: Router, recorder: Recorder, client: Receiver, only: list[Candidate] | None = None
+    call: Call,
+    meter: Meter,
+    router: Router,
+    recorder: Recorder,
+    client: AnswerSink,
+    only: list[Candidate] | None = None,
 ) -> Answer:
     """The answer. All but the last chunks of a stream have gone to `client` by then. Raises `ApiError`."""
     selection = Selection(router, call, meter, recorder)

@@ -18,7 +18,7 @@ _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
 # No dialect shows these unless they are text, which an upstream's need not be.
 _TEXT_FIELDS = ("reasoning_content", "reasoning", "refusal")
-# A piece of a stream is one token, unless the pieces are this many times longer than a token is on average.
+# A chunk of a stream is one token, unless the chunks are this many times longer than a token is on average.
 _BATCHED = 2
 _MAX_STOP_LENGTH = 1000  # that is looked for across the splice
 
@@ -32,8 +32,8 @@ class Delivered(NamedTuple):
     tokens: int  # about as many as it took
 
     @classmethod
-    def of(cls, form: ChoiceForm, partial: Json, pieces: int) -> "Delivered":
-        """From a partial reply with one choice, which came in this many pieces."""
+    def of(cls, form: ChoiceForm, partial: Json, chunks: int) -> "Delivered":
+        """From a partial reply with one choice, which came in this many chunks."""
         choice = copy.deepcopy(partial["choices"][0])
         estimate = estimate_message_tokens(form.as_message(choice))
         form.to_streamed(choice)
@@ -43,7 +43,7 @@ class Delivered(NamedTuple):
             if value and name not in ("index", "logprobs") and (type(value) is str or name not in _TEXT_FIELDS)
         }
         identity = {name: partial[name] for name in ("id", "created", "model")}
-        return cls(form, identity, said, estimate if estimate > _BATCHED * pieces else pieces)
+        return cls(form, identity, said, estimate if estimate > _BATCHED * chunks else chunks)
 
     @property
     def text(self) -> str:
@@ -122,7 +122,7 @@ class Splice:
     def reply_so_far(self, attempts_usage: Json) -> Json:
         return self._stream.accumulator.reply() | {"usage": self._usage_of_one_answer(attempts_usage)}
 
-    def count_pieces(self) -> int:
+    def count_chunks(self) -> int:
         # One chunk held all that was delivered.
         return self.delivered.tokens + self._stream.accumulator.content_chunks - 1
 

@@ -60,7 +60,7 @@ class Heard:
 
     pieces: list[str] = field(default_factory=list)
     error: str | None = None
-    pause: float | None = None  # seconds between the last piece before the joint and the first after it
+    pause: float | None = None  # seconds between the last piece before the splice and the first after it
 
     @property
     def text(self) -> str:

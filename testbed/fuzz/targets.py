@@ -22,7 +22,7 @@ TARGETS = {
     **{name: partial(traffic.damaged_request, route) for name, route in _DIALECTS.items()},
     **{name: partial(traffic.damaged_replies, name) for name in FAMILIES},
     **{name: partial(relayed.damaged_traffic, name) for name in relayed.ROUTES},
-    "joint": traffic.resumed_stream,
+    "splice": traffic.resumed_stream,
 }
 CASES = {case.__name__: case for case in (files.Events, files.ConfigFile, files.GgufFile, traffic.Traffic)}
 

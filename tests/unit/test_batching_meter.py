@@ -38,7 +38,7 @@ async def start(meter, is_body_here, user, course):
             raise ApiError(400, "Malformed")
         await meter.admit_call(CALL, user)
         if course == "guarded":
-            await meter.catch_up()
+            await meter.flush_batched()
         if course == "unknown model":
             raise ApiError(404, "Unknown")
         try:
@@ -51,7 +51,7 @@ async def start(meter, is_body_here, user, course):
     except ApiError as error:
         try:
             if error.status != 429:
-                await meter.catch_up()
+                await meter.flush_batched()
                 with suppress(ApiError):
                     await meter.take_deferred()
         except ApiError as refusal:

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gateway.audit.commit.postgres_batch import Batch
+from gateway.audit.commit.postgres_batch import WriteBatch
 from gateway.audit.reading.filters import Filters
 from gateway.audit.record import AttemptRecord
 from gateway.audit.writer import Writer
@@ -109,7 +109,7 @@ async def test_a_commit_in_doubt_is_not_taken_for_done_and_its_row_is_ended_late
 
 
 def write_directly(connection, log, number, *records):
-    batch, lease = Batch(records, [], {}), log.committer.lease
+    batch, lease = WriteBatch(records, [], {}), log.committer.lease
     arguments = lease.id, lease.restart, number, batch.digests, batch.contents, batch.records
     connection.execute("SELECT FROM write_batch($1, $2, $3, 'on', NULL, $4, $5, $6, '[]')", arguments)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gateway.audit.body import Digest
 from gateway.audit.commit import CommitInDoubt, FileStatus
 from gateway.audit.commit.lease import LEASE_LOST, Lease
-from gateway.audit.commit.postgres_batch import Batch
+from gateway.audit.commit.postgres_batch import WriteBatch
 from gateway.audit.events import Event
 from gateway.audit.record import Record, timestamp, without_content
 from gateway.audit.seal import prover_at_start
@@ -108,7 +108,7 @@ class PostgresCommitter:
 
     async def _write(self, records: Sequence[Record], events: Sequence[Event]) -> list[Record]:
         """Returns the records whose rows have gone, made ready to be written anew."""
-        batch = Batch(records, events, self._piece_ids, self._prover)
+        batch = WriteBatch(records, events, self._piece_ids, self._prover)
         self._batches += 1
         (answer,) = await self._connection.fetch_row(
             _WRITE,

@@ -19,7 +19,7 @@ _WHILE_RUNNING, _ONCE_ENDED = (*START_COLUMNS, "outcome"), (*START_COLUMNS, *END
 _at_start, _at_end, _of_attempt = (attrgetter(*names) for names in (_WHILE_RUNNING, _ONCE_ENDED, ATTEMPT_COLUMNS))
 
 
-class Batch:
+class WriteBatch:
     """The records as they are now. `known` has the ids of pieces that need not be sent again."""
 
     def __init__(
