@@ -65,6 +65,8 @@ def requests(count: int) -> Iterator[Record]:
     for number in range(count):
         if not messages or len(messages) > 10 or chance.random() < 0.4:
             key, model, user = (f"{name}-{chance.randrange(n)}" for name, n in (("key", 20), ("model", 5), ("u", 5000)))
+            if not number:
+                key, user = "key-3", "u-7"  # whom ERASURES name
             messages = [{"role": "system", "content": f"You assist the users of {key}. " * 10}]
         question = " ".join(chance.choices(sentences, k=2)) if number else RARE_WORD
         answer = {"role": "assistant", "content": " ".join(chance.choices(sentences, k=4))}

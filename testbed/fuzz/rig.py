@@ -111,6 +111,7 @@ class _Writer:
     """Writes the record once, at the end."""
 
     failure = None
+    troubles = ()
     _database = _Database()
 
     def __init__(self):

@@ -16,7 +16,7 @@ from tests.support.varied_traffic import CLAUDE_CODE_USER, CONFIG, Traffic
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-FLAGS = ("stream", "usage_estimated", "private")
+FLAGS = ("stream", "usage_estimated", "private", "request_masked", "reply_masked")
 DURATION = re.compile(r"[\d,]+ ms|(?:(?<= yes)|(?<= no))  +[\d.]+")  # in words, or after an attempt's `private`
 PORT = re.compile(r'(?<="address":"127\.0\.0\.1:)\d+')  # in a `start` event
 TIME = re.compile(r"\d{4}-\d\d-\d\d([ T])\d\d:\d\d:\d\d(\.\d+)?")

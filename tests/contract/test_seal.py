@@ -154,7 +154,7 @@ async def test_every_column_is_covered_or_known_not_to_be(log):
         listing = listing if log.is_postgres else "SELECT name FROM pragma_table_info('{}')"
         return {name for (name,) in log.query(listing.format(table))}
 
-    bookkeeping = {"seq", "run", "batch", "ended_in", "corrected_in", "user_budgets", "last_piece"}
+    bookkeeping = {"seq", "run", "batch", "ended_in", "corrected_in", "user_budgets", "last_piece", "holds_erased"}
     assert columns("request") - bookkeeping == {*format.REQUEST_COLUMNS, *format.SENDER_COLUMNS, "content_missing"}
     assert columns("attempt") == {"request", *format.ATTEMPT_COLUMNS}
     assert columns("finding") == {"request", *format.FINDING_COLUMNS}

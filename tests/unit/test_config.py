@@ -122,7 +122,7 @@ def test_all_problems_are_reported_together_with_their_lines(problems):
         ("keys:\n  - {name: a, key: s}\n  - {name: b, key: s}\n", 7, "same secret as 'a'"),
         ("keys:\n  - {name: a, key_sha256: abc}\n", 6, "64 hexadecimal"),
         ("keys:\n  - {name: a, key: s, upstreams: gpus}\n", 6, "did you mean 'gpu'"),
-        ("keys:\n  - {name: a, key: s, roles: root}\n", 6, "one of metrics, admin"),
+        ("keys:\n  - {name: a, key: s, roles: root}\n", 6, "one of metrics, viewer, auditor"),
         ("keys:\n  - {name: a, key: s, user_header: Authorization}\n", 6, "no credential"),
         ("listen: 0.0.0.0:4000\n", 5, "allow_anonymous"),
         ("listen: 0.0.0.0:4000\nkeys:\n  - {name: a, key: '${UNSET_HERE}'}\n", 7, "UNSET_HERE is not set"),

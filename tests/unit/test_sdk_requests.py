@@ -16,7 +16,8 @@ def refusals(route, bodies):
     found = set()
     for body in bodies:
         try:
-            dialect_at(route)("id").parse(body, list)
+            if refusal := dialect_at(route)("id").parse(body, list).untranslatable:  # at an upstream that has only chat
+                raise refusal
         except ApiError as error:
             found.add(error.param)
     return found

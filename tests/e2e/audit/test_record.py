@@ -18,7 +18,8 @@ COLUMNS = {
     "requests": "id started_at node key_name end_user client_ip user_agent client_request_id endpoint model stream"
     " status outcome error upstream upstream_model finish_reason prompt_tokens completion_tokens cached_tokens"
     " usage_estimated cost queue_ms first_token_ms duration_ms response_text request_json response_json"
-    " team conversation_id waited_for content_missing cost_source request_masked reply_masked cached_from",
+    " team conversation_id waited_for content_missing cost_source request_masked reply_masked cached_from"
+    " batch_id replay_of",
     "attempts": "request_id number upstream upstream_model upstream_request_id private started_at duration_ms status"
     " outcome error_code error changes resumed_at cost billed",
     "messages": "request_id position role text json",

@@ -70,10 +70,10 @@ def test_check_warns_of_models_that_a_budget_passes_over(tmp_path):
 
 
 def test_help_lists_every_command():
-    listed = re.findall(r"^  (\w+) ", run_command("--help").stdout.partition("Commands:")[2], re.MULTILINE)
-    assert (
-        " ".join(listed)
-        == "init check key serve route prices pull logs show usage export sql migrate prune erase backup verify reseal"
+    listed = re.findall(r"^  ([\w-]+) ", run_command("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+    assert " ".join(listed) == (
+        "init check key user serve dashboard alert route prices mcp pull logs show usage export sql batch replay"
+        " migrate prune erase backup verify reseal copy-log"
     )
 
 

@@ -60,11 +60,13 @@ async def test_model_settings_and_drop_params(start_gateway, scripted):
         "overrides": {"max_tokens": 9, "top_k": 5},
         "initial_messages": [system],
     }
-    gateway = await start_gateway(upstream.config(models={"chat": model}, drop_params=["seed", "a\r\nb", "absent"]))
-    answer = await gateway.chat(temperature=0, max_completion_tokens=99, top_k=5, seed=0, **{"a\r\nb": 1})
+    gateway = await start_gateway(
+        upstream.config(models={"chat": model}, drop_params=["seed", "a\x07\u00e9b", "absent"])
+    )
+    answer = await gateway.chat(temperature=0, max_completion_tokens=99, top_k=5, seed=0, **{"a\x07\u00e9b": 1})
     sent = {"model": "chat", "messages": [system, *HELLO], "temperature": 0, "top_p": 0.5, "max_tokens": 9, "top_k": 5}
     assert upstream.requests[0].body == sent
-    assert answer.headers["x-gateway-dropped-params"] == "max_completion_tokens, seed, a%0D%0Ab"
+    assert answer.headers["x-gateway-dropped-params"] == "max_completion_tokens, seed, a%07%C3%A9b"
     await gateway.row()
     assert gateway.sql("SELECT role, text FROM messages") == [{"role": "user", "text": "Hello"}]
 
@@ -240,3 +242,9 @@ async def test_a_short_api_key_is_hidden_without_garbling_the_upstreams_reason(s
     upstream = await scripted(reply({"error": {"message": "max_tokens is too large for key x"}}, 400))
     gateway = await start_gateway(upstream.config(api_key="x"))
     assert (await gateway.chat()).json["error"]["message"].endswith("max_tokens is too large for key [redacted]")
+
+
+async def test_a_dropped_fields_name_cannot_break_its_header(start_gateway, scripted):
+    gateway = await start_gateway((await scripted()).config())
+    answer = await gateway.post("/v1/messages", {"model": "chat", "max_tokens": 9, "messages": HELLO, "a\r\nb": 1})
+    assert answer.headers["x-gateway-dropped-params"] == "a%0D%0Ab"

@@ -98,7 +98,7 @@ async def test_each_user_of_a_shared_key_has_limits_of_their_own(start_gateway, 
 
 async def test_refused_requests_do_not_use_up_a_rate_that_others_share(start_gateway, scripted):
     gateway = await start_gateway(
-        (await scripted()).config(models={"chat": {}, "paid": PRICED}),
+        (await scripted()).config(private=True, models={"chat": {}, "paid": PRICED}),
         keys=[
             *keys("web", requests_per_minute=3, per_user={"requests_per_minute": 2}),
             *keys("wordy", team="lab", tokens_per_minute=1),

@@ -80,7 +80,7 @@ async def test_clients_cannot_grow_the_label_set_but_a_reload_can(start_gateway,
         assert await invent(f"invented-{number}") == first
     assert "invented" not in str(first)
     odd = 'a "quoted\\" name'
-    await gateway.reload({"upstreams": [upstream.config(allow=[odd])]})
+    await gateway.reload({"upstreams": [upstream.config(models={odd: {}})]})
     await gateway.chat(model=odd)
     metric = await scrape(gateway)
     assert metric("requests_total", model=odd) == 1

@@ -65,7 +65,10 @@ async def test_only_the_text_is_searched_and_what_was_held_back_keeps_its_place(
     assert (await message(gateway, stream, ["END"]))["content"][0]["text"] == "So E"
     without_counts, whole = await message(gateway, stream, ["END"]), await message(gateway, stream, ["END"])
     for answer in (without_counts, whole):
-        assert (answer["content"], answer["stop_sequence"]) == ([{"type": "text", "text": "So "}], "END")
+        assert (answer["content"], answer["stop_sequence"]) == (
+            [{"type": "text", "text": "So ", "citations": None}],
+            "END",
+        )
     assert without_counts["usage"]["output_tokens"] == USAGE["completion_tokens"]
 
 
