@@ -36,6 +36,8 @@ def locked(gateway):
 def full(gateway):
     if not gateway.database.parent.is_mount():
         pytest.skip("mounting a tmpfs is not permitted here")
+    with closing(sqlite3.connect(gateway.database, timeout=30)) as connection:
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or commits would go on in the space that it has
     filler = gateway.database.with_name("filler")
     with suppress(OSError), filler.open("wb", buffering=0) as file:
         while True:

@@ -247,4 +247,4 @@ async def test_a_short_api_key_is_hidden_without_garbling_the_upstreams_reason(s
 async def test_a_dropped_fields_name_cannot_break_its_header(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config())
     answer = await gateway.post("/v1/messages", {"model": "chat", "max_tokens": 9, "messages": HELLO, "a\r\nb": 1})
-    assert answer.headers["x-gateway-dropped-params"] == "a%0D%0Ab"
+    assert answer.headers["x-gateway-dropped-params"] == "unknown"
