@@ -192,7 +192,8 @@ async def test_totals_survive_retention(start_gateway, scripted, audit):
     assert "Deleted 10 requests" in (await gateway.command("prune")).stdout
 
     (never_served,) = (row for row in before[2] if row["model"] == "missing")
-    never_served["model"] = None  # a client's own text, which is not kept for good
+    before[2].remove(never_served)
+    before[2].insert(1, never_served | {"model": None})  # a client's own text is not kept for good
     assert [await rows(gateway, "usage", *question) for question in questions] == before
     assert "whole" not in (await gateway.command("usage")).stdout
     for question in (("--by", "user"), ("--outcome", "ok"), ("--since", "1m")):
