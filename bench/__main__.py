@@ -31,7 +31,11 @@ def parse_arguments():
     parser.add_argument("--seconds", type=positive, default=1, help="the length of a round")
     jobs = parser.add_mutually_exclusive_group()
     jobs.add_argument("--with", dest="others", nargs="*", choices=list(CONTENDERS)[2:], default=["nginx"])
-    jobs.add_argument("--against-release", action="store_true", help="compare with the last release alone")
+    jobs.add_argument(
+        "--against-release",
+        action="store_true",
+        help="compare with the last release alone. It is installed from git, unless RELEASE_VENV names its environment",
+    )
     jobs.add_argument("--postgres", action="store_true", help="compare a log in PostgreSQL with one in SQLite")
     jobs.add_argument("--organisation", action="store_true", help="compare many keys and users with one of each")
     jobs.add_argument("--scale", action="store_true", help="measure start time, memory and growth")
@@ -44,7 +48,8 @@ def parse_arguments():
 
 def require(*programs):
     if missing := sorted({program for program in programs if not shutil.which(program)}):
-        sys.exit(f"The benchmark needs these programs on PATH: {', '.join(missing)}")
+        hint = "\nOn Debian and Ubuntu, `apt-get install wrk` installs wrk." if "wrk" in missing else ""
+        sys.exit(f"The benchmark needs these programs on PATH: {', '.join(missing)}{hint}")
 
 
 def prepare_contenders(names):
@@ -59,11 +64,11 @@ def prepare_contenders(names):
 
 def report_comparison(shapes, names, rounds, seconds):
     prepare_contenders(names)
-    print("| Shape | Proxy | CPU ms | Gateway to it | p50 ms | p99 ms | Resident MB |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("| Shape | Proxy | CPU ms | Of that, indexing | Gateway to it | p50 ms | p99 ms | Resident MB |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
     for shape in shapes:
         able = [name for name in names if not shape.why_not(name)]
-        report_shape(shape, ["gateway", "without"] if shape.settings else able, rounds, seconds)
+        report_shape(shape, [*able, "without"] if shape.settings else able, rounds, seconds)
 
 
 def report_shape(shape, names, rounds, seconds):
@@ -71,7 +76,8 @@ def report_shape(shape, names, rounds, seconds):
         results = dict(zip(names, alternate(proxies, shape, rounds, seconds), strict=True))
     for name, result in results.items():
         ratio = "" if name == "gateway" else results["gateway"].ratio_to(result)
-        figures = f"{result.cpu_ms:.3f} | {ratio} | {result.p50_ms:.2f} | {result.p99_ms:.2f} | {result.memory_mb:.0f}"
+        figures = f"{result.cpu_ms:.3f} | {result.index_ms:.3f} | {ratio}"
+        figures += f" | {result.p50_ms:.2f} | {result.p99_ms:.2f} | {result.memory_mb:.0f}"
         print(f"| {shape.title if name == names[0] else ''} | {name} | {figures} |", flush=True)
 
 

@@ -18,8 +18,8 @@ PYTHON_PEERS = {
     "vllm-router": ("vllm-router", "0.1.17"),
 }
 PORTKEY_VERSION = "1.15.2"
-RELEASE_COMMIT = "b1ffbf0e8f9667e96335acaf7493468e9ff0cfd4"
-RELEASE = PEERS / f"release-{RELEASE_COMMIT[:7]}"
+RELEASE_COMMIT = "373bd053b584396b40b6b2de2624c056a6da45ee"
+RELEASE = Path(os.environ.get("RELEASE_VENV") or PEERS / f"release-{RELEASE_COMMIT[:7]}")
 UV = [sys.executable, "-m", "uv", "--quiet"]
 # They check no key, and some listen on every interface.
 ONLY_IN_NAMESPACE = {"portkey", "smg", "vllm-router"}
@@ -37,6 +37,7 @@ class Launch:
     env: dict = field(default_factory=dict)
     headers: dict = field(default_factory=dict)  # that its clients must send
     keeps_record: bool = False
+    indexer: str | Path | None = None  # the Python whose code indexes that record
     ready_path: str | None = None  # answers 200 once it knows its upstream
     shortest_round: int = 0  # seconds
     seconds_to_settle: float = 0.3  # after the load, for the work that it put off
@@ -77,13 +78,16 @@ def gateway(folder, port, upstream, upstreams=2, keys=1, database="gateway.db", 
         config["upstreams"][-1]["max_concurrency"] = UNREACHED_LIMITS["max_concurrency"]
         config["keys"] = [key | UNREACHED_LIMITS for key in config["keys"]]
     (folder / "config.yaml").write_text(json.dumps(config, indent=1))
-    return Launch([sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"], keeps_record=True)
+    command = [sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"]
+    is_indexed = config["audit"].get("search_index", True)
+    return Launch(command, keeps_record=True, indexer=sys.executable if is_indexed else None)
 
 
 def release(folder, port, upstream, **options):
     """The last release, with the same file. Its own script starts it, since `python -m` would find this checkout."""
     command = [RELEASE / "bin" / "gateway", "serve", "--config", folder / "config.yaml"]
-    return replace(gateway(folder, port, upstream, **options), command=command, env={"PYTHONPATH": ""})
+    launch = gateway(folder, port, upstream, **options)
+    return replace(launch, command=command, env={"PYTHONPATH": ""}, indexer=RELEASE / "bin" / "python")
 
 
 def bare(folder, port, upstream):
@@ -166,6 +170,8 @@ def install_release():
 
 def install_peers(names):
     if "release" in names and not (RELEASE / "bin" / "gateway").exists():
+        if os.environ.get("RELEASE_VENV"):
+            sys.exit(f"RELEASE_VENV must name a virtual environment with the gateway, and {RELEASE} has none.")
         install_release()
     for name, (requirement, version) in PYTHON_PEERS.items():
         if name in names and not program_of(name).exists():

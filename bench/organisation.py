@@ -6,15 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from bench.rig import alternate, running_proxy, running_upstream
-from bench.shapes import SHAPES
+from bench.shapes import QUOTA, SHAPES, TEAM
 from gateway.audit.record import timestamp
 from gateway.config.schema import key_digest
 from gateway.db import connect
 from gateway.keys.store import KeyChange, KeyStore, Secret, StoredKey
 
 KEYS, TEAMS, USERS = 10_000, 100, 100_000
-# Every limit is counted, and none is reached.
-QUOTA = {"requests_per_minute": 10**9, "tokens_per_minute": 10**12, "budget": {"day": 10**9, "month": 10**9}}
 
 
 def organise(keys, teams, folder):
@@ -22,8 +20,7 @@ def organise(keys, teams, folder):
     path = folder / "config.yaml"
     config = json.loads(path.read_text())
     del config["keys"]
-    rules = QUOTA | {"user_header": "X-User", "per_user": QUOTA}
-    config |= {"managed_keys": True, "teams": [rules | {"name": f"team-{number}"} for number in range(teams)]}
+    config |= {"managed_keys": True, "teams": [TEAM | {"name": f"team-{number}"} for number in range(teams)]}
     path.write_text(json.dumps(config))
     with connect(folder / "gateway.db", "create") as db:
         for number in range(keys):

@@ -63,7 +63,7 @@ def running_on_postgres(name, upstream, **options):
         query(server.url(), "CREATE EXTENSION pg_stat_statements")
         folder, port, began = Path(temporary), free_port(), time.monotonic()
         launch = gateway(folder, port, upstream, database=server.url(), **options)
-        launch = replace(launch, keeps_record=False)  # not in a file, which is where `Proxy` would look
+        launch = replace(launch, keeps_record=False, indexer=None)  # not in a file, which is where `Proxy` would look
         with pinned(launch.command, PROXY_CORE, port, folder / "process.log") as process:
             yield PostgresProxy(name, process, folder, port, upstream.port, launch, began, keys=1, server=server)
 

@@ -28,6 +28,10 @@ from bench.upstream import MODES
 CORES = sorted(os.sched_getaffinity(0))
 PROXY_CORE, LOAD_CORE = CORES[-1], CORES[0]
 PACED_SECONDS = 4  # a paced stream lasts 2 s
+HAS_UNINDEXED = """
+    SELECT (SELECT max(seq) FROM request) > coalesce(max(last_request) FILTER (WHERE state = 'whole'), 0)
+        OR count(*) FILTER (WHERE state <> 'whole') FROM search_segment
+"""
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Round:
     p50_ms: float
     p99_ms: float
     memory_mb: float
+    index_ms: float = 0  # the part of `cpu_ms` that went into indexing after the load
     every_cpu_ms: tuple = ()  # in a median round: of all the proxy's rounds, in their order
 
     def ratio_to(self, other):
@@ -104,16 +109,16 @@ def running_proxy(name, upstream, prepare=None, **options):
 
 @contextmanager
 def running_shape(shape, names):
-    """The shape's upstream, and these proxies in front of it. Only `gateway` gets the shape's settings.
+    """The shape's upstream, and these proxies in front of it. Each shape has processes of its own.
 
-    The name `without` is the same gateway without them.
+    The name `without` is this gateway without the shape's settings.
     """
     with running_upstream(shape.mode) as upstream, ExitStack() as stack:
         proxies = []
         for name in names:
-            options = {"settings": shape.settings} if name == "gateway" else {}
+            options = {"settings": shape.settings} if name in ("gateway", "release") else {}
             proxy = stack.enter_context(running_proxy("gateway" if name == "without" else name, upstream, **options))
-            proxies.append(replace(proxy, name=name))
+            proxies.append(replace(proxy, name=name, users=shape.users))
         yield proxies
 
 
@@ -129,6 +134,7 @@ class Proxy:
     keys: int
     users: int = 0
     sent: int = 0  # so that each round goes on to the next keys and users
+    counted_seconds: float = 0  # of CPU time, up to the end of its last round
 
     def cpu_seconds(self):
         """Of all its processes, and of those that have ended."""
@@ -138,12 +144,16 @@ class Proxy:
         return sum(process.memory_info().rss for process in _family(self.process)) / 1e6
 
     def measure(self, shape, seconds):
-        """One round. It fails on any error reply, and for the gateway on any missing row."""
+        """One round. It fails on any error reply, and for the gateway on any missing row.
+
+        It is charged all the CPU time since the last one, so work that comes later still is counted in the next.
+        """
         since = self._rows("SELECT coalesce(max(started_at), '') FROM requests")
-        before, cpu = self._upstream_counts(), self.cpu_seconds()
+        before = self._upstream_counts()
         result = self._run_wrk(shape, max(seconds, self.launch.shortest_round, PACED_SECONDS if shape.is_paced else 0))
         time.sleep(self.launch.seconds_to_settle)
-        cpu, after = self.cpu_seconds() - cpu, self._upstream_counts()
+        indexing, total, after = self._finish_index(), self.cpu_seconds(), self._upstream_counts()
+        cpu, self.counted_seconds = total - self.counted_seconds + indexing, total
         calls, tokens = (after[name] - before[name] for name in ("requests", "tokens"))
         if result["errors"] or not result["requests"]:
             sys.exit(f"{self.name} failed: {result}\n{(self.folder / 'process.log').read_text()[-2000:]}")
@@ -151,7 +161,16 @@ class Proxy:
         if since is not None:
             self._check_rows(since, calls, result["requests"])
         units = tokens if shape.is_paced else max(calls, result["requests"])  # a cache makes fewer calls
-        return Round(result["requests"], cpu * 1000 / units, result["p50_ms"], result["p99_ms"], self.memory_mb())
+        cpu_ms, index_ms = cpu * 1000 / units, indexing * 1000 / units
+        return Round(result["requests"], cpu_ms, result["p50_ms"], result["p99_ms"], self.memory_mb(), index_ms)
+
+    def _finish_index(self):
+        """Returns the CPU seconds that it took. The gateway may do a part itself, and that is in its own time."""
+        seconds, env = 0, os.environ | self.launch.env
+        command = ["taskset", "-c", PROXY_CORE, self.launch.indexer, "-P", ROOT / "bench" / "indexing.py"]
+        while self.launch.indexer and self._rows(HAS_UNINDEXED):
+            seconds += float(subprocess.check_output([*map(str, command), self.folder / "gateway.db"], env=env))
+        return seconds
 
     def _run_wrk(self, shape, seconds):
         bodies = self.folder / "bodies.jsonl"

@@ -9,6 +9,13 @@ CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 GUARDS = {"guards": [{"name": "all", "detect": ["secrets", "email", "card", "iban"], "action": "record"}]}
 SEAL = {"audit": {"seal_key": "0123456789abcdef" * 4}}
 CACHE = {"keys": [{"name": "key-0", "key": "sk-bench-0", "cache": {"seconds": 3600}}]}
+# Every limit is counted, and none is reached.
+QUOTA = {"requests_per_minute": 10**9, "tokens_per_minute": 10**12, "budget": {"day": 10**9, "month": 10**9}}
+TEAM = QUOTA | {"user_header": "X-User", "per_user": QUOTA}
+LIMITS = {
+    "teams": [TEAM | {"name": "team-0"}],
+    "keys": [QUOTA | {"name": "key-0", "key": "sk-bench-0", "team": "team-0"}],
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Shape:
     bodies: list  # one request, or each turn of a conversation
     path: str = CHAT
     settings: dict = field(default_factory=dict)  # added to the gateway's file
+    users: int = 0  # that take turns in the header X-User
 
     @property
     def upstream(self):
@@ -43,8 +51,10 @@ class Shape:
             return "it cannot keep this pace on one core"
         if name == "litellm" and self.path == MESSAGES:
             return "it is set up here for chat completions only"
-        if name == "release" and self.upstream.type == "anthropic":
-            return "it has no such type of upstream"
+        if name == "release" and self.settings is CACHE:
+            return "it has no cache"
+        if name not in ("gateway", "release") and self.settings:
+            return "the shape measures a feature of this gateway"
         is_translated = self.path == MESSAGES and self.upstream.type != "anthropic"
         if name in ("bare", "nginx", "smg", "vllm-router") and is_translated:
             return "it passes Messages requests on without translating them"
@@ -72,6 +82,7 @@ SHAPES |= {
 }
 REPEATED = chat() | {"messages": [{"role": "user", "content": prose("Always the same.", 1000)}]}
 SHAPES |= {
+    "small-limits": replace(SHAPES["small"], title="1 KB prompt, with limits and a team", settings=LIMITS, users=1),
     "cache-miss": replace(SHAPES["small"], title="1 KB prompt, a miss of the cache", settings=CACHE),
     "cache-hit": Shape("1 KB prompt, a hit of the cache", "plain", 32, [REPEATED], settings=CACHE),
 }
