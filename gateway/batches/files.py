@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from gateway.audit.ownership import Owner
 from gateway.audit.record import timestamp
-from gateway.audit.upkeep.batch_files import batch_using, in_portions
+from gateway.audit.upkeep.batch_files import batch_using, next_portion
 from gateway.config.schema import Audit, Limits
 from gateway.core.errors import ApiError
-from gateway.db.connection import AMPLE_BYTES, Connection
+from gateway.db.connection import AMPLE_BYTES, Connection, batches
 
 DAY = 86400
 FILE_SECONDS = 30 * DAY
 MAX_FILES = 10_000  # of one owner
 _MIN_LINE_BYTES = 64  # what a line counts for, since its row takes as much. No request is shorter
-_LINES_PER_READ = 1000
+_LINES_PER_TRANSACTION = 500
 
 _VISIBLE = "is_whole AND expires_at > :now AND purpose <> 'replay'"
 _STORED = f"""
@@ -88,10 +88,11 @@ def begin_file(db: Connection, owner: Owner, file: File, limits: Limits, expecte
 
 
 def append_upload(db: Connection, owner: Owner, file: File, lines: Sequence[Line], limits: Limits) -> None:
-    with db.transaction("batches"):
-        _require_alive(db, file)
-        add_lines(db, file.id, lines)
-        require_room(db, owner, limits)
+    for some in batches(lines, _LINES_PER_TRANSACTION):
+        with db.transaction("batches"):
+            _require_alive(db, file)
+            add_lines(db, file.id, some)
+            require_room(db, owner, limits)
 
 
 def end_file(db: Connection, file: File) -> None:
@@ -152,14 +153,8 @@ def read_lines(db: Connection, file: str, numbers: list[int]) -> list[Line]:
 
 def read_on(db: Connection, owner: Owner, file: str, after: int) -> list[Line]:
     """The next portion of a download, which fails if the file has gone meanwhile."""
-    query = """
-        SELECT number, coalesce(length(data), 0) FROM file_line WHERE file = :file AND number > :after
-        ORDER BY number LIMIT :limit
-    """
     with db.snapshot(by_index=True):
-        find_file(db, owner, file)
-        sizes = db.many_rows(2, query, file=file, after=after, limit=_LINES_PER_READ)
-        return read_lines(db, file, next(in_portions(sizes), []))
+        return read_lines(db, find_file(db, owner, file).id, next_portion(db, file, after))
 
 
 def _require_alive(db: Connection, file: File) -> None:

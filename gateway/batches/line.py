@@ -87,11 +87,10 @@ class LineClient(InProcessClient):
         await super().send_error(error)
 
     def withdraw(self, reason: str) -> None:
-        """It goes back among the lines that wait."""
-        if not self.has_ended:
-            self._was_withdrawn = True
-            if self._request and self._request.record.id in self._gateway.running:
-                self._request.stop(ApiError(CLIENT_LEFT, reason, "request_cancelled", outcome="cancelled"))
+        """Unless it has just ended, it goes back among the lines that wait."""
+        self._was_withdrawn = True
+        if self._request and self._request.record.outcome == "running":
+            self._request.stop(ApiError(CLIENT_LEFT, reason, "request_cancelled", outcome="cancelled"))
 
     async def run(self, error: Json | None) -> Result | Retry:
         """With an `error`, the line ends with that and is not sent."""

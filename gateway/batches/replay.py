@@ -87,7 +87,8 @@ def permit(original: Original, model: str, may_go_outside: bool, keyring: Keyrin
     if "block" in original.actions:
         raise Skipped("blocked by a guard")
     is_private = not may_go_outside or "keep_private" in original.actions
-    allowed = [each.upstream for stage in plan(config, model, rules).stages for each in stage if each.model == model]
+    stages = plan(config, model, rules, is_low=True).stages
+    allowed = [each.upstream for stage in stages for each in stage if each.model == model]
     if not (names := tuple(upstream.name for upstream in allowed if upstream.private or not is_private)):
         raise Skipped("their key or a guard keeps them from that model")
     return Permit(Key(name=REPLAY_KEY, allow=(model,), upstreams=names, private_only=is_private, bodies=True), key)

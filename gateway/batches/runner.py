@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from gateway.audit.upkeep.batch_files import in_portions
 from gateway.batches import store
 from gateway.batches.files import lifetime
 from gateway.batches.line import LineClient, Retry, Setbacks
@@ -83,6 +84,11 @@ class Runner:
                 client.withdraw("Its line was erased")
         self._has_news.set()
 
+    def withdraw_waiting(self, reason: str) -> None:
+        for client in self.running.values():
+            if not client.is_at_upstream:
+                client.withdraw(reason)
+
     async def _step(self) -> bool:
         """Says whether there is nothing more to do here."""
         gateway = self._gateway
@@ -90,11 +96,10 @@ class Runner:
             raise NotMine
         self._has_news.clear()
         is_leaving, cut_short = gateway.is_stopping or gateway.is_handing_over, self.batch.cut_short
-        for client in self.running.values():
-            if cut_short:
-                client.withdraw(f"Its batch was {cut_short}")
-            elif is_leaving and not client.is_at_upstream:
-                client.withdraw("The gateway is stopping")
+        for client in self.running.values() if cut_short else ():
+            client.withdraw(f"Its batch was {cut_short}")
+        if is_leaving:
+            self.withdraw_waiting("The gateway is stopping")
         has_started = not is_leaving and await self._start_lines()
         is_all_over = not self.running and (is_leaving or not (self._waiting or self._read_up_to is not None))
         if self._results and (is_all_over or time.monotonic() >= self._save_at):
@@ -186,10 +191,11 @@ class Runner:
         self._allowed, self._paused_until = 1, max(self._paused_until, now + max(seconds, self._pause_seconds))
 
     async def _save(self) -> None:
-        results = self._results.copy()
-        async with self._writing:
-            await self._gateway.log.write(store.add_results, self.batch, results)
-        del self._results[: len(results)]
+        sizes = [len(line.data or b"") + len(masked or b"") for line, _, masked in self._results]
+        for portion in in_portions(enumerate(sizes)):
+            async with self._writing:
+                await self._gateway.log.write(store.add_results, self.batch, self._results[: len(portion)])
+            del self._results[: len(portion)]
         self._save_at = time.monotonic() + _SAVE_SECONDS
 
     async def _end(self) -> None:

@@ -28,6 +28,7 @@ class Batches(Feature):
         self._has_news = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._sweeper: asyncio.Task[None] | None = None
+        gateway.before_keys_change.append(self._withdraw_replays)
 
     def look(self) -> None:
         """The log has a batch that is unfinished, or has changed."""
@@ -47,6 +48,12 @@ class Batches(Feature):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _withdraw_replays(self) -> None:
+        """Where each may go was worked out from the rules that are about to change."""
+        for runner in self._runners:
+            if runner.batch.is_replay:
+                runner.withdraw_waiting("The rules of keys have changed")
 
     async def _watch(self) -> None:
         while self._runners or self._has_news.is_set():

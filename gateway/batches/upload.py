@@ -85,7 +85,7 @@ class Splitter:
             raise ApiError(400, "The file is in UTF-16. Save it as UTF-8", "invalid_file_format", param="file")
         end = len(self._rest) if is_last else self._rest.rfind(b"\n") + 1
         lines = [self._line(found) for found in _LINE.finditer(self._rest, 0, end) if found.end() > found.start()]
-        self._rest = self._rest[end:]
+        del self._rest[:end]
         self._require_small(len(self._rest), self._ended_lines + 1)
         return lines
 

@@ -8,6 +8,7 @@ import click
 from gateway.audit.end_users import as_end_user, sent_by
 from gateway.audit.readings import readers_of
 from gateway.audit.seal.chain import chain_if_sealed
+from gateway.audit.upkeep.batch_files import count_lines_of
 from gateway.cli.database import changing, database_option, locate, reading, seal_key_of, seal_now, system_user
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, emit, json_line, money, one_line
@@ -99,6 +100,7 @@ def _held(db: Connection, id: str) -> Json:
             for key in KeyStore(db).keys_of(id)
         ],
         "requests": db.objects(_BY_KEY.format(theirs), user=id),
+        "batch_lines": count_lines_of(db, id),
         "readers": [reader._asdict() for reader in readers_of(db, theirs, {"user": id})],
     }
 
@@ -121,4 +123,6 @@ def _lines(held: Json) -> list[str]:
     lines = [f"{held['user']}: {'disabled' if held['disabled'] else 'enabled'}, {counted(held['sign_ins'], 'sign-in')}"]
     for heading, items in (("Personal keys", keys), ("Requests", requests), ("Readers", readers)):
         lines += [f"{heading}:", *(f"  {item}" for item in items or ["none"])]
+    if held["batch_lines"]:
+        lines.append(f"{counted(held['batch_lines'], 'line')} in the files of batches, with results")
     return lines

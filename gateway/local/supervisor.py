@@ -6,6 +6,7 @@ It knows nothing of engines, only of servers that start, end and stop.
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Container, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -197,7 +198,8 @@ class Supervisor(Slots, Generic[S]):
         instance = self._holdings.pop(slot)
         if isinstance(instance, Instance):
             instance.users -= 1
-            instance.last_used = time.monotonic()
+            if slot not in self._preempted:  # or another model would now be the one that has to make room
+                instance.last_used = time.monotonic()
             instance.stop_when_idle_for(self._ttl)
         super().release(slot)
 
@@ -311,4 +313,8 @@ class Supervisor(Slots, Generic[S]):
         return math.inf if self.max_active else self._known_slots.get(instance.key, 1) or math.inf
 
     def _readiest_to_leave(self) -> list[Instance[S]]:
-        return sorted(self._instances.values(), key=lambda instance: (instance.users > 0, instance.last_used))
+        """Idle ones, then those that only lines of batches use, and among equals the least recently used."""
+        lines = Counter(self._holdings[slot] for slot in (*self._preemptible, *self._preempted))
+        return sorted(
+            self._instances.values(), key=lambda each: (each.users > lines[each], each.users > 0, each.last_used)
+        )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gateway.audit.ownership import Owner, Scope
 from gateway.audit.recorder import label
-from gateway.audit.upkeep.batch_files import delete_file
+from gateway.audit.upkeep.batch_files import delete_portion
 from gateway.batches import files, store
 from gateway.batches.files import FILE_SECONDS, File, lifetime, new_id
 from gateway.batches.line import require_bodies
@@ -107,7 +107,8 @@ class BatchApi(Feature):
     async def delete(self, http: web.Request) -> web.StreamResponse:
         async def work(request: Request) -> Json:
             await self._write(files.expire_file, request.principal.owner, _id(http))
-            await self._gateway.log.chore(delete_file, _id(http))
+            while await self._write(delete_portion, _id(http)):
+                pass
             return {"id": _id(http), "object": "file", "deleted": True}
 
         return await self._change(http, "/v1/files/{id}", work)

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import pytest
@@ -330,3 +330,21 @@ async def test_a_low_request_swaps_no_model_out_from_under_those_who_wait(machin
     await asyncio.gather(running, later)
     (await low).release()
     assert machine.events[:3] == ["start a", "use a", "use a"]
+
+
+@pytest.mark.parametrize(("wanted", "giving_way"), [("a", ["a"]), ("b", ["b"]), ("c", ["a", "a"])])
+async def test_only_the_lines_in_a_persons_way_give_their_slots_up(machine_with, wanted, giving_way):
+    machine = machine_with(max_loaded=2, slots=2)
+    supervisor, gave_way = machine.supervisor, []
+
+    def give_up(slot):
+        gave_way.append(slot.model)
+        asyncio.get_running_loop().call_soon(slot.release)
+
+    with ExitStack() as lines:
+        for name in "aabb":
+            slot = supervisor.take(name)
+            await supervisor.server_for(slot)
+            lines.enter_context(supervisor.preemptible(slot, partial(give_up, slot)))
+        await machine.use(wanted)
+    assert gave_way == giving_way

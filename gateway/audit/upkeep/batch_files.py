@@ -11,7 +11,7 @@ from itertools import accumulate, groupby
 from gateway.audit.record import timestamp
 from gateway.db.connection import Connection, batches
 
-_ROWS_PER_TRANSACTION = 1000
+_ROWS_PER_TRANSACTION = 500
 _BYTES_PER_TRANSACTION = 2**20
 _SIZES = "SELECT number, coalesce(length(data), 0) FROM file_line WHERE file = :file"
 _IN_USE = "SELECT id FROM batch WHERE ended_at IS NULL AND :file IN (input_file, output_file, error_file)"
@@ -40,12 +40,19 @@ def delete_file(db: Connection, file: str) -> None:
         is_in_use = batch_using(db, file) is not None
     if is_in_use:
         _blank(db, file, db.many_rows(2, f"{_SIZES} AND data IS NOT NULL", file=file))
-        return
-    for numbers in in_portions(db.many_rows(2, _SIZES, file=file)):
-        with db.transaction("batches"):
-            db.execute("DELETE FROM file_line WHERE file = :file AND number IN :numbers", file=file, numbers=numbers)
+    else:
+        while delete_portion(db, file):
+            pass
+
+
+def delete_portion(db: Connection, file: str) -> bool:
+    """Of a file that has expired, and is not in use. Says whether any of it is left."""
     with db.transaction("batches"):
-        db.execute("DELETE FROM batch_file WHERE id = :file", file=file)
+        if numbers := next_portion(db, file):
+            db.execute("DELETE FROM file_line WHERE file = :file AND number IN :numbers", file=file, numbers=numbers)
+        else:
+            db.execute("DELETE FROM batch_file WHERE id = :file", file=file)
+    return bool(numbers)
 
 
 def delete_expired_files(db: Connection, made_before: str = _NEVER) -> int:
@@ -71,6 +78,10 @@ def prune_batches(db: Connection, content_before: str, rows_before: str) -> int:
 def has_files(db: Connection, kind: str, name: str) -> bool:
     tables = {"key": ("batch_file", "batch"), "user": ("batch_file", "batch", "file_line")}.get(kind, ())
     return any(db.rows(f"SELECT 1 FROM {table} WHERE {_COLUMNS[kind]} = :name LIMIT 1", name=name) for table in tables)
+
+
+def count_lines_of(db: Connection, end_user: str) -> int:
+    return int(db.value("SELECT count(*) FROM file_line WHERE end_user = :name", name=end_user))
 
 
 def erase_files(db: Connection, kind: str, name: str, seqs: list[int]) -> bool:
@@ -101,6 +112,11 @@ def blank_data(db: Connection, file: str, numbers: list[int]) -> None:
     """Within a transaction."""
     query = "UPDATE file_line SET data = NULL, end_user = NULL WHERE file = :file AND number IN :numbers"
     db.execute(query, file=file, numbers=numbers)
+
+
+def next_portion(db: Connection, file: str, after: int = 0) -> list[int]:
+    query = f"{_SIZES} AND number > :after ORDER BY number LIMIT {_ROWS_PER_TRANSACTION}"
+    return next(in_portions(db.many_rows(2, query, file=file, after=after)), [])
 
 
 def in_portions(sizes: Iterable[Iterable[int]]) -> Iterator[list[int]]:

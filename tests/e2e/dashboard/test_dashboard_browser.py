@@ -12,6 +12,7 @@ from playwright.async_api import expect
 from testbed.browser import PROGRAM, chromium, sign_in
 from testbed.scripted import after, completion, failure, reply
 from tests.support.audit_log import Log, record
+from tests.support.batches import line, start_batch
 from tests.support.launching import SIMULATOR
 
 pytestmark = pytest.mark.skipif(not PROGRAM and not os.environ.get("CI"), reason="there is no `chromium` on the PATH")
@@ -26,7 +27,7 @@ async def page():
         opened = await browser.new_page()
         complaints = []
         opened.on("pageerror", lambda error: complaints.append(error))
-        opened.on("console", lambda line: "Failed to load resource" in line.text or complaints.append(line.text))
+        opened.on("console", lambda said: "Failed to load resource" in said.text or complaints.append(said.text))
         yield opened
     assert not complaints  # a breach of the Content-Security-Policy would be among them
 
@@ -186,3 +187,13 @@ async def test_a_sign_in_outlasts_another_gateways_and_a_link_from_another_site(
     await page.goto((await serve(app)).replace("127.0.0.1", "localhost"))  # to a browser, that is another site
     await page.get_by_role("link").click()
     await expect(page.get_by_role("heading", name="Requests")).to_be_visible()
+
+
+async def test_a_batchs_progress_moves_by_itself(start_gateway, scripted, page):
+    gate = asyncio.Event()
+    gateway = await start_gateway((await scripted(default=after(gate))).config(), keys=KEYS)
+    await start_batch(gateway.openai("sk-support"), [line("one"), line("two")])
+    await sign_in(page, f"{gateway.url}/ui/batches", "sk-ops")
+    await expect(page.get_by_role("table")).to_contain_text("0 of 2")
+    gate.set()
+    await expect(page.get_by_role("table")).to_contain_text("2 of 2")

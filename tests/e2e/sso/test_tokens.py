@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from testbed.harness import free_port, until
 from testbed.scripted import FOREVER, after
+from tests.support.batches import line, results_of, start_batch
 from tests.support.faults import refusal
 
 
@@ -148,3 +149,14 @@ async def test_an_older_key_named_sso_keeps_working_and_the_feature_says_why_it_
     assert (await gateway.row((await gateway.chat("sk-old", user="ann")).id))["end_user"] == "ann"
     gateway.write_config(gateway.config | {"sso": issuer.settings()})
     assert "`sso` needs the name of the key 'sso'" in (await gateway.command("check")).stderr
+
+
+async def test_a_batch_is_its_persons_alone(start, issuer):
+    gateway = await start(issuer.settings())
+    ann, bob = gateway.openai(issuer.token()), gateway.openai(issuer.token("bob"))
+    batch = await start_batch(ann, [line("Hi", user="bob")])
+    row = await gateway.row((await results_of(ann, batch))["Hi"]["response"]["request_id"])
+    assert (row["status"], row["key_name"], row["team"], row["end_user"]) == (200, "sso", "research", "ann")
+    assert (await bob.files.list()).data == (await bob.batches.list()).data == []
+    assert "2 lines in the files of batches" in (await gateway.command("user", "show", "ann")).stdout
+    assert "Replaying 1 request" in (await gateway.command("replay", "--model", "chat", "--outside")).stderr
