@@ -13,15 +13,19 @@ BEGIN
 END $$;
 
 -- Ends the sessions that hold a lock which others need, and have waited 4 s for their client. Returns how many.
+-- That is one of the log's advisory locks, or a row that this application has changed.
 CREATE FUNCTION end_stalled_sessions() RETURNS integer LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
         SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity AS session
         WHERE datname = current_database() AND wait_event IN ('ClientRead', 'ClientWrite')
             AND xact_start IS NOT NULL AND state_change < clock_timestamp() - interval '4 seconds'
-            AND (
-                SELECT bool_and(objid <> 0) FROM pg_locks  -- 0 is for `copy-log` and migrations, which take long
-                WHERE pg_locks.pid = session.pid AND locktype = 'advisory' AND classid = 1280068935
+            AND coalesce(
+                (
+                    SELECT bool_and(objid <> 0) FROM pg_locks  -- 0 is for `copy-log` and migrations, which take long
+                    WHERE pg_locks.pid = session.pid AND locktype = 'advisory' AND classid = 1280068935
+                ),
+                backend_xid IS NOT NULL AND application_name = current_setting('application_name')
             )
     );
 EXCEPTION WHEN insufficient_privilege THEN
@@ -32,7 +36,8 @@ END $$;
 CREATE TABLE restart (
     number bigint PRIMARY KEY,          -- it follows the clock, since a promotion can lose a row
     first_transaction bigint NOT NULL,  -- the requests that ended before have lower ones, and all later have higher
-    is_to_be_reported boolean NOT NULL  -- it was a crash or a promotion, and no gateway has said so yet
+    whole_until timestamptz,            -- of a crash or a promotion: the latest time up to which nothing can be lost
+    reporter bigint                     -- the run that tells the operator of that
 );
 ALTER TABLE uptime ADD restart bigint, ADD server_started_at timestamptz;
 
@@ -56,7 +61,10 @@ BEGIN
     IF latest_restart() IS NULL THEN
         SELECT
             greatest(max(number) + 1, extract(epoch FROM now()) * 1e6), pg_current_xact_id()::text::bigint,
-            count(*) > 0 AND NOT EXISTS (SELECT FROM uptime)
+            CASE WHEN count(*) > 0 AND NOT EXISTS (SELECT FROM uptime) THEN greatest(
+                (SELECT max(renewed_at) FROM run), (SELECT max(at) FROM run_progress), to_timestamp(max(number) / 1e6)
+            ) END,
+            NULL
         INTO noted FROM restart;
         INSERT INTO uptime (restart, server_started_at) VALUES (noted.number, pg_postmaster_start_time())
         ON CONFLICT (is_only_row) DO UPDATE SET
@@ -72,12 +80,18 @@ BEGIN
     END IF;
 END $$;
 
--- What a gateway must know after a restart. Only the first to ask is told of a crash or a promotion.
-CREATE FUNCTION look_back(run_id bigint, OUT last_batch bigint, OUT has_recovered boolean) LANGUAGE plpgsql AS $$
+-- What a gateway must know after a restart. Only the first to ask is told of a crash or a promotion, and it may ask
+-- again, since the answer can be lost.
+CREATE FUNCTION look_back(run_id bigint, known_restart bigint, OUT last_batch bigint, OUT whole_until_utc text)
+LANGUAGE plpgsql AS $$
 BEGIN
     last_batch := coalesce((SELECT batch FROM run_progress WHERE run = run_id), 0);
-    UPDATE restart SET is_to_be_reported = false WHERE is_to_be_reported;
-    has_recovered := FOUND;
+    WITH claimed AS (
+        UPDATE restart SET reporter = run_id
+        WHERE whole_until IS NOT NULL AND (reporter IS NULL OR reporter = run_id AND number > known_restart)
+        RETURNING whole_until
+    )
+    SELECT to_char(min(whole_until) AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS') INTO whole_until_utc FROM claimed;
 END $$;
 
 -- For the requests of a living run whose ends were lost. They pass to a run that ends at once.

@@ -1,6 +1,7 @@
 """Migrations and leases, on a real PostgreSQL. Time passes by moving the rows' times back."""
 
 import asyncio
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -10,7 +11,7 @@ from gateway.core.errors import UserError
 from gateway.db.connection import StoreUnavailable
 from gateway.db.postgres.async_connection import AsyncConnection
 from gateway.db.postgres.connection import PostgresConnection
-from testbed.postgres import query
+from testbed.postgres import query, session
 
 
 async def migrated(text):
@@ -47,6 +48,41 @@ def nodes_after_a_look(url):
 async def test_gateways_that_start_together_migrate_once(postgres_url):
     await asyncio.gather(*(migrated(postgres_url) for _ in range(4)))
     assert len(query(postgres_url, "SELECT * FROM gateway_migration")) == len(PostgresConnection.migrations)
+
+
+async def test_a_start_ends_the_stalled_sessions_of_the_gateway_and_no_others(postgres_url):
+    url, ours = await migrated(postgres_url), f"{postgres_url}?application_name=llm-audit-gateway"
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(closing(session(each))) for each in (ours, ours, ours, postgres_url)]
+        with_lock, with_row, reader, psql = sessions
+        with_lock.execute("BEGIN; SELECT take_log_lock()")
+        with_row.execute("BEGIN; INSERT INTO key_use VALUES ('one', now())")
+        reader.execute("BEGIN; SELECT FROM key_use")
+        psql.execute("BEGIN; INSERT INTO key_use VALUES ('other', now())")
+        await asyncio.sleep(4)
+        lease = Lease(url, "new")
+        await lease.begin()
+        await lease.end()
+        query(
+            postgres_url, "SET lock_timeout = '5s'; SELECT take_log_lock(); INSERT INTO key_use VALUES ('one', now())"
+        )
+        for spared in (reader, psql):
+            spared.execute("COMMIT")
+
+
+async def test_a_promotion_is_told_to_one_gateway_until_it_has_heard(postgres_url, leases):
+    one, two = leases
+    known = one.restart
+    query(postgres_url, "DELETE FROM uptime")  # as a promotion does
+    await one.renew()
+
+    def is_told(lease, restart):
+        return (
+            query(postgres_url, "SELECT * FROM look_back($1, $2)", lease.id, restart)[0]["whole_until_utc"] is not None
+        )
+
+    assert [is_told(one, known), is_told(two, known), is_told(one, known)] == [True, False, True]
+    assert not is_told(one, one.restart)
 
 
 async def test_a_database_that_is_not_ours_to_use_is_refused(postgres):

@@ -65,6 +65,7 @@ class Lease:
     async def begin(self) -> int:
         """Take the lease and keep it. Returns how many requests dead gateways had left running."""
         await self.renew()
+        await self._end_stalled_sessions()  # there may be no other gateway to do it
         interrupted = await self._end_dead_runs()
         self._heartbeat = asyncio.create_task(self._keep())
         return interrupted
@@ -125,14 +126,17 @@ class Lease:
                 continue
             pause = _HEARTBEAT_SECONDS
             try:
-                if stalled := await self.call("SELECT end_stalled_sessions()"):
-                    log.warning("Ended %d database sessions that had stalled while holding a lock", stalled)
+                await self._end_stalled_sessions()
                 if interrupted := await self._end_dead_runs():
                     log.warning("Another gateway has died, which interrupted %d requests", interrupted)
                 if self._status:
                     await self.call(_REPORT, self.id, self._node, dumps(self._status()).decode())
             except StoreError as error:
                 log.warning("The look for dead gateways failed, and will be tried again: %s", error)
+
+    async def _end_stalled_sessions(self) -> None:
+        if stalled := await self.call("SELECT end_stalled_sessions()"):
+            log.warning("Ended %d database sessions that had stalled while holding a lock", stalled)
 
     async def _end_dead_runs(self) -> int:
         interrupted = 0

@@ -26,8 +26,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WRITE = "CALL committed(to_json(write_batch($1, $2, $3, $4, $5, $6, $7, $8, $9)))"
-_AFTER_RESTART = "CALL committed(to_json(look_back($1)))"
+_AFTER_RESTART = "CALL committed(to_json(look_back($1, $2)))"
 _INTERRUPT = "CALL committed(interrupt_requests($1, $2))"
+_RECOVERED = (
+    "The database has crashed, or a replica has taken its place, and may lack what was done after %s UTC."
+    " Repeat every erasure since then, and every revocation or other change of a key or a user"
+)
 _PIECES_CHANGED = "GW002"  # a SQLSTATE
 # For each `audit.sync`, the `synchronous_commit`. With `off`, even a crash of PostgreSQL alone would lose rows.
 _COMMIT_LEVELS = {"normal": "local", "full": "on"}
@@ -143,11 +147,10 @@ class PostgresCommitter:
     async def _look_into_restart(self) -> None:
         """A replica that was promoted may lack the last commits, and so may a database that was restored."""
         restart = self.lease.restart
-        (answer,) = await self._connection.fetch_row(_AFTER_RESTART, self.lease.id, seconds=_ANSWER_SECONDS)
-        last_batch, has_recovered = loads(answer).values()
-        if has_recovered:
-            log.warning("The database has crashed, or a replica has taken its place")
-            self._own_events.append(Event(timestamp(), "database_recovered", {}))
+        (answer,) = await self._connection.fetch_row(
+            _AFTER_RESTART, self.lease.id, self._restart, seconds=_ANSWER_SECONDS
+        )
+        last_batch, whole_until = loads(answer).values()
         if lost := [each for each in self._written if each.batch > last_batch]:
             ended = [each.request_id for each in lost if each.has_ended]
             await self._connection.fetch_row(_INTERRUPT, self.lease.id, ended, seconds=_ANSWER_SECONDS)
@@ -157,6 +160,9 @@ class PostgresCommitter:
             self._own_events.append(Event(timestamp(), "commits_lost", detail))
             for _ in lost:
                 self._written.pop()
+        if whole_until:
+            log.critical(_RECOVERED, whole_until)
+            self._own_events.append(Event(timestamp(), "database_recovered", {"whole_until": whole_until}))
         self._restart = restart
 
     async def _prepare_to_retry(self, error: Exception) -> None:

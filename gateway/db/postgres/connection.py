@@ -61,7 +61,7 @@ _BEGIN = f"""
 """
 # A process that freezes within a statement is not idle. Gateways end its session where their role may, and from
 # version 17 the server can do so itself.
-_TIME_LIMIT = "SET LOCAL transaction_timeout = '10s'"
+_TIME_LIMIT = "SET LOCAL transaction_timeout = '{}'"
 _LOCKS: dict[Lock, str] = {
     "log": "SET LOCAL lock_timeout = '2s'; SELECT take_log_lock(); SELECT take_seal_lock()",
     "seal": "SET LOCAL lock_timeout = '10s'; SELECT take_seal_lock()",
@@ -223,7 +223,8 @@ class PostgresConnection(Connection):
 
     @contextmanager
     def transaction(self, lock: Lock = "log") -> Iterator[None]:
-        limit = _TIME_LIMIT if lock in ("log", "keys") and self.driver.info.server_version >= 170_000 else ""
+        longest = "10s" if lock in ("log", "keys") else "5min"  # requests and revocations wait for those two
+        limit = _TIME_LIMIT.format(longest) if self.driver.info.server_version >= 170_000 else ""
         with self._transaction(f"{_BEGIN}; {limit}; {_LOCKS[lock]}", by_index=True):
             began = time.monotonic()
             yield

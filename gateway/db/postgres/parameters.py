@@ -22,8 +22,11 @@ def connection_parameters(url: PostgresUrl) -> dict[str, Any]:
     if "PGCONNECT_TIMEOUT" not in os.environ:
         parameters["connect_timeout"] = CONNECT_SECONDS
     parameters |= _stated_in(url) | {"client_encoding": "UTF8"}
-    if not parameters.get("sslcert", os.environ.get("PGSSLCERT")) and _is_home_unreadable():
-        parameters.setdefault("sslcertmode", "disable")  # libpq would give up TLS over a certificate that may be there
+    is_certificate_set = any(
+        parameters.get(name, os.environ.get(f"PG{name.upper()}")) for name in ("sslcert", "sslcertmode")
+    )
+    if not is_certificate_set and _is_home_unreadable():
+        parameters["sslcertmode"] = "disable"  # libpq would give up TLS over a certificate that may be there
     if parameters.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) == "system":
         _share_system_certificates()
     return parameters
@@ -44,7 +47,7 @@ def _stated_in(url: PostgresUrl) -> dict[str, Any]:
         if name in _KEYWORDS:
             stated[name] = value
         elif name == "database":
-            stated["dbname"] = value
+            stated.setdefault("dbname", value)
         elif (name, value) == ("ssl", "true"):
             stated.setdefault("sslmode", "require")
         else:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from gateway.audit.record import timestamp
 from testbed.harness import COMMAND, until
 from testbed.network import running_network
 from testbed.postgres import PGBOUNCER, USER, query, running_postgres, session
@@ -101,19 +102,20 @@ async def test_a_gateway_that_is_cut_off_within_a_statement_delays_nobody(
     await asyncio.gather(stuck, return_exceptions=True)
 
 
-async def test_an_erasure_that_stalls_within_a_statement_is_ended(start_node, scripted, postgres_url, network):
+@pytest.mark.parametrize("role", ["the gateway's", "a superuser"])
+async def test_an_erasure_that_stalls_within_a_statement_is_ended(start_node, scripted, postgres_url, network, role):
     _, url = with_own_role(postgres_url)
     gateway = await start_node(await scripted(), url)
     await gateway.chat("sk-app")
     network.falls_silent_at = b"DELETE FROM reply"
-    erase = ["erase", "--key", "app", "--yes", "--database"]
-    with subprocess.Popen([*COMMAND, *erase, network.leading_to(url)]) as stalled:
+    erase, its_url = ["erase", "--key", "app", "--yes", "--database"], postgres_url if role == "a superuser" else url
+    with subprocess.Popen([*COMMAND, *erase, network.leading_to(its_url)]) as stalled:
         try:
             await until(lambda: network.is_silent)
             await answers_with(200, lambda: gateway.chat("sk-app"))
         finally:
             stalled.kill()
-    assert "Ended 1 database session" in gateway.log
+    assert ("Ended 1 database session" in gateway.log) == (role == "the gateway's")  # otherwise the server ends it
     assert (await gateway.command(*erase, url)).returncode == 0
     assert query(url, "SELECT * FROM messages") == []
 
@@ -146,6 +148,25 @@ async def test_a_promoted_replica_brings_back_no_key(start_node, scripted, serve
         assert [(await node.chat(secret)).status for secret in (first, leaked)] == [401, 401]
 
 
+async def test_a_revocation_that_was_lost_unseen_is_asked_for_again(start_node, scripted, server):
+    def now():
+        return timestamp()[:19]
+
+    gateway = await start_node(await scripted(), server.url(), managed_keys=True)
+    await gateway.command("key", "add", "leaked")
+    stopped_at = now()
+    await gateway.stop()
+    server.make_replica()
+    revoked_at = now()
+    assert (await gateway.command("key", "revoke", "leaked")).returncode == 0
+    server.fail_over()
+    first, second = [await start_node(await scripted(), server.url(), managed_keys=True) for _ in range(2)]
+    await second.stop()
+    (noted,) = events(server.url(), "database_recovered")
+    assert stopped_at <= noted["whole_until"] <= revoked_at
+    assert f"after {noted['whole_until']} UTC. Repeat every erasure since then, and every revocation" in first.log
+
+
 async def test_a_promotion_is_noted_and_the_seal_and_an_export_go_on(start_node, scripted, server):
     gates, url = [asyncio.Event(), asyncio.Event()], server.url()
     upstream = await scripted(*map(paused, gates))
@@ -167,7 +188,7 @@ async def test_a_promotion_is_noted_and_the_seal_and_an_export_go_on(start_node,
         later = (await gateway.chat("sk-app")).id
         assert [await next_id() for _ in range(3)] == [lost[0], running, later]
     assert (noted["count"], set(noted["requests"])) == (22, {running, *lost})
-    assert events(url, "database_recovered") == [{}]
+    assert len(events(url, "database_recovered")) == 1
     await gateway.stop()
     rows = query(url, "SELECT outcome, content_missing, cost FROM requests ORDER BY started_at")
     assert [tuple(row.values())[:2] for row in rows] == [("interrupted", None), ("ok", "lost"), ("ok", None)]
