@@ -64,3 +64,13 @@ def sent_by(db: Connection, end_user: str) -> str:
     """SQL that holds for a `request` of this end user, who is given to it as the value `user`."""
     in_older_rows = _NUMBER_IN_BODY if _NUMBER.fullmatch(end_user) else _IN_CLAUDE_CODE_ID
     return f"(end_user IN (:user, substr(:user, 1, {LABEL_LENGTH})) OR {db.spell(in_older_rows)})"
+
+
+def requests_by_key(db: Connection, end_user: str) -> list[Json]:
+    """How much the log has of them, under each key."""
+    query = f"""
+        SELECT key_name AS key, count(*) AS requests, min(started_at) AS first, max(started_at) AS last,
+            count((SELECT 1 FROM body WHERE body.request = seq)) AS with_content, sum(cost) AS cost
+        FROM request WHERE {sent_by(db, end_user)} GROUP BY 1 ORDER BY 3
+    """
+    return db.objects(query, user=end_user)

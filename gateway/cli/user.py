@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.end_users import as_end_user, sent_by
+from gateway.audit.end_users import as_end_user, requests_by_key, sent_by
 from gateway.audit.readings import readers_of
 from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep.batch_files import count_lines_of
@@ -20,12 +20,6 @@ from gateway.db.connection import Connection
 from gateway.keys.disabled_users import disabled_digests, set_disabled
 from gateway.keys.people import count_sign_ins, end_sign_ins_of
 from gateway.keys.store import KeyStore
-
-_BY_KEY = """
-    SELECT key_name AS key, count(*) AS requests, count((SELECT 1 FROM body WHERE body.request = seq)) AS with_content,
-        min(started_at) AS first, max(started_at) AS last, sum(cost) AS cost
-    FROM request WHERE {} GROUP BY 1 ORDER BY 4
-"""
 
 
 def _checked_id(_context: click.Context, _argument: click.Parameter, id: str) -> str:
@@ -90,7 +84,6 @@ def _set(id: str, is_disabled: bool, config_path: Path, database: Database | Non
 
 
 def _held(db: Connection, id: str) -> Json:
-    theirs = sent_by(db, id)
     return {
         "user": id,
         "disabled": user_digest(id) in disabled_digests(db),
@@ -99,9 +92,9 @@ def _held(db: Connection, id: str) -> Json:
             {"name": key.name, "label": key.rules["label"], "created_at": key.created_at, "revoked_at": key.revoked_at}
             for key in KeyStore(db).keys_of(id)
         ],
-        "requests": db.objects(_BY_KEY.format(theirs), user=id),
+        "requests": requests_by_key(db, id),
         "batch_lines": count_lines_of(db, id),
-        "readers": [reader._asdict() for reader in readers_of(db, theirs, {"user": id})],
+        "readers": [reader._asdict() for reader in readers_of(db, sent_by(db, id), {"user": id})],
     }
 
 

@@ -1,5 +1,6 @@
 """A person's own page: their keys, settings for clients, limits, requests, and who has read those."""
 
+import asyncio
 from operator import itemgetter
 
 from aiohttp import web
@@ -23,6 +24,7 @@ from gateway.pipeline.key_service import read_keys_where, service_of
 from gateway.routing.catalog import list_models
 
 _REQUESTS_SHOWN = 10
+_SECRET_SECONDS = 5  # then it is shown without the rest of the page
 _KEYS_SHOWN = 25  # more than may be live
 
 
@@ -48,12 +50,17 @@ async def submit(visit: Visit) -> web.Response:
         raise refusal("There is no such action")
 
     try:
-        _, secret = await service_of(gateway).change(work)
+        stored, secret = await service_of(gateway).change(work)
     except ApiError as error:
         typed = form if form["action"] == "add" else {}
         return await _page(visit, {"problem": error.message, "typed": typed}, error.status)
-    # A secret is in this reply alone, since a redirect would need it kept somewhere.
-    return await _page(visit, {"secret": secret}) if secret else redirect("/ui/me")
+    if secret is None:
+        return redirect("/ui/me")
+    try:  # a secret is in this reply alone, since a redirect would need it kept somewhere
+        async with asyncio.timeout(_SECRET_SECONDS):
+            return await _page(visit, {"secret": secret})
+    except (ApiError, TimeoutError):
+        return await visit.render("keys_secret.html", {"name": stored.name, "secret": secret, "is_own": True})
 
 
 def _person(visit: Visit) -> Person:

@@ -36,14 +36,14 @@ class PersonalKeys:
         name, secret = f"{PERSONAL_KEY_PREFIX}{secrets.token_hex(8)}", new_secret()
         rules = {"owner": self._person, "team": team, "signed_in_at": time.time()} | _chosen(label, expires, config)
         key = StoredKey(name, rules, renewed_secrets((), secret), timestamp())
-        return Edited(self._store.change(name, lambda _: _noted("add", key), self._node), secret)
+        return Edited(self._store.change(name, lambda _: _noted("add", key, "team", "expires"), self._node), secret)
 
     def set(self, name: str, label: str, expires: str, config: Config) -> Edited:
         chosen = _chosen(label, expires, config)
 
         def change(key: StoredKey) -> KeyChange:
             kept = {rule: value for rule, value in key.rules.items() if rule != "expires"}
-            return _noted("set", key._replace(rules=kept | chosen))
+            return _noted("set", key._replace(rules=kept | chosen), "expires", before=key)
 
         return Edited(self._change(name, change))
 
@@ -66,7 +66,11 @@ class PersonalKeys:
             if "owner" not in key.rules:  # it was erased meanwhile
                 return KeyChange(key, None)
             renewed = key._replace(rules=key.rules | {"team": team, "signed_in_at": time.time()})
-            return KeyChange(renewed, None) if team == key.rules.get("team") else _noted("set", renewed)
+            return (
+                KeyChange(renewed, None)
+                if team == key.rules.get("team")
+                else _noted("set", renewed, "team", before=key)
+            )
 
         for key in self._live():
             self._store.change(key.name, change, self._node)
@@ -102,8 +106,10 @@ def _chosen(label: str, expires: str, config: Config) -> Json:
     return {"label": label} | read_rules(nodes_of_json({"expires": expires} if expires else {}), config)
 
 
-def _noted(action: str, key: StoredKey) -> KeyChange:
+def _noted(action: str, key: StoredKey, *told: str, before: StoredKey | None = None) -> KeyChange:
+    """`told` are the rules that the event has."""
     detail: Json = {"action": action, "key": key.name, "by": "its owner", "via": "dashboard"}
-    if action in ("add", "set"):
-        detail["rules"] = {rule: key.rules.get(rule) for rule in ("team", "expires")}
+    for name, state in (("rules", key), ("was", before)):
+        if told and state:
+            detail[name] = {rule: state.rules.get(rule) for rule in told}
     return KeyChange(key, detail)

@@ -15,7 +15,7 @@ from gateway.server.logs import ProcessLog
 from gateway.server.prometheus import Traffic
 from tests.support.audit_log import Log, record
 
-LIVE = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None}}
+LIVE = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None, "gateways": [], "is_partial": False}}
 
 
 def traffic():

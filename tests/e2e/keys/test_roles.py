@@ -74,7 +74,7 @@ WALK = {
     "GET /ui/live": {"/ui/live": ALL_ROWS},
     "GET /ui/keys": {"/ui/keys": SOME_KEYS, "/ui/keys?name=outside": ALL_KEYS},
     "POST /ui/keys": {"/ui/keys?action=rotate&name=outside": ALL_KEYS},
-    "GET /ui/budgets": {"/ui/budgets": SOME_ROWS},
+    "GET /ui/budgets": {"/ui/budgets": SOME_ROWS | PEOPLE},
     "GET /ui/requests": {
         "/ui/requests": SOME_ROWS | PEOPLE,
         "/ui/requests?outcome=error&scope=all": SOME_ROWS | PEOPLE,

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import re
+import sqlite3
+from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
@@ -143,6 +145,16 @@ async def test_more_keys_do_not_mean_more_budget_and_only_the_owner_has_their_se
     assert (await gateway.chat(rotated)).status == 401
     assert not re.search("researcher|laptop|desk", await events(gateway))
     assert (await gateway.command("verify")).returncode == 0
+
+
+async def test_a_new_secret_is_shown_even_where_the_rest_of_the_page_cannot_be_read(start, provider):
+    gateway = await start(provider.settings())
+    cookie = await provider.cookie("researcher", gateway.url)
+    token = re.search(rb'name="token" value="(\w+)"', (await gateway.get("/ui/me", headers=cookie)).body)[1]
+    with closing(sqlite3.connect(gateway.database, isolation_level=None)) as db:
+        db.execute("ALTER TABLE key_use RENAME TO gone")
+    made = await gateway.post("/ui/me", b"action=add&token=" + token, headers=cookie)
+    assert (await gateway.chat(re.search(r"sk-gw-[\w-]+", made.body.decode())[0])).status == 200
 
 
 async def test_a_key_follows_its_owner_and_lapses(start, provider):
