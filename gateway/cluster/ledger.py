@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
+
 from gateway.audit.commit.lease import Lease
 from gateway.audit.record import timestamp
 from gateway.cluster.channel import Channel, unreachable
@@ -203,7 +205,7 @@ def _encode_reservation(reservation: Reservation) -> Json:
 
 
 def _encode_settlement(settlement: _Settlement) -> Json:
-    day, tokens, cost = settlement.charge
+    day, tokens, cost = astuple(settlement.charge)
     # A user's spend is kept only where the user has a budget.
     charged = [
         _encode_budget(account, quota) for account, quota in settlement.accounts if quota.budget or not account.user

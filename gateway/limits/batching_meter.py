@@ -68,6 +68,5 @@ class BatchingMeter(Meter):
             for step in steps:
                 await step()
             return False
-        for reservation, balance in zip(reservations, balances, strict=True):
-            self._show(reservation, balance, is_granted=True)
+        self._show(reservations, balances, is_granted=True)
         return True

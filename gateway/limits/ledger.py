@@ -1,18 +1,22 @@
 """The one interface through which limits are counted, and the rules that each implementation applies."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from gateway.config.schema import Quota
+from msgspec import Struct
+
+from gateway.config.schema import Budget, Quota
 from gateway.core.account import Account
 from gateway.core.periods import PERIODS, Period
 
 Limit = Literal["requests_per_minute", "max_concurrency", "tokens_per_minute", "spent", "reserved"]
 
+Spent = tuple[float, float, float]  # in each of the PERIODS
+
 THRESHOLDS = (80, 100)  # percent of a budget
 
 
-class Reservation(NamedTuple):
+class Reservation(Struct, frozen=True):
     """What a request wants from one account. Each part counts only where the quota has a limit for it."""
 
     account: Account
@@ -23,7 +27,7 @@ class Reservation(NamedTuple):
     billed: float = 0  # the part of `cost` that its earlier attempts have spent already
 
 
-class Minute(NamedTuple):
+class Minute(Struct, frozen=True, gc=False):
     """The requests, or the tokens, of the last 60 seconds."""
 
     used: int = 0
@@ -31,7 +35,7 @@ class Minute(NamedTuple):
     empties_in: float = 0
 
 
-class Balance(NamedTuple):
+class Balance(Struct, frozen=True, gc=False):
     """An account's counts, without the reservation that is being decided."""
 
     active: int = 0
@@ -48,7 +52,7 @@ class Balance(NamedTuple):
         return {"day": self.spent_today, "week": self.spent_this_week, "month": self.spent_this_month}
 
 
-class Charge(NamedTuple):
+class Charge(Struct, frozen=True, gc=False):
     """What a request came to."""
 
     day: str  # on which it started, in UTC
@@ -85,33 +89,38 @@ def exceeded(reservation: Reservation, balance: Balance) -> Limit | None:
     large request can always run, and a burst overshoots by no more than one request.
     """
     quota = reservation.quota
-    if reservation.is_start and quota.requests_per_minute and balance.requests.used >= quota.requests_per_minute:
-        return "requests_per_minute"
-    if reservation.is_start and quota.max_concurrency and balance.active >= quota.max_concurrency:
-        return "max_concurrency"
-    tokens = balance.tokens.used + balance.reserved_tokens
-    if reservation.tokens is not None and quota.tokens_per_minute and tokens >= quota.tokens_per_minute:
+    if reservation.is_start:
+        if quota.requests_per_minute and balance.requests.used >= quota.requests_per_minute:
+            return "requests_per_minute"
+        if quota.max_concurrency and balance.active >= quota.max_concurrency:
+            return "max_concurrency"
+    most_tokens = reservation.tokens is not None and quota.tokens_per_minute
+    if most_tokens and balance.tokens.used + balance.reserved_tokens >= most_tokens:
         return "tokens_per_minute"
-    if reservation.cost is not None and spent_periods(quota, balance, reservation.billed):
-        return "spent"
     if reservation.cost is not None and spent_periods(quota, balance, reservation.billed + balance.reserved_cost):
-        return "reserved"
+        return "spent" if spent_periods(quota, balance, reservation.billed) else "reserved"
     return None
 
 
 def spent_periods(quota: Quota, balance: Balance, more: float) -> list[Period]:
     """Those whose budget would be spent with this much more."""
+    periods: list[Period] = []
+    if budget := quota.budget:
+        if budget.day is not None and balance.spent_today + more >= budget.day:
+            periods.append("day")
+        if budget.week is not None and balance.spent_this_week + more >= budget.week:
+            periods.append("week")
+        if budget.month is not None and balance.spent_this_month + more >= budget.month:
+            periods.append("month")
+    return periods
+
+
+def thresholds_crossed(account: Account, budget: Budget, before: Spent, after: Spent) -> list[Threshold]:
+    amounts = zip(PERIODS, (budget.day, budget.week, budget.month), before, after, strict=True)
     return [
-        period
-        for period, spent in balance.spent.items()
-        if (budget := getattr(quota.budget, period, None)) is not None and spent + more >= budget
+        Threshold(account, period, percent, amount)
+        for period, amount, earlier, later in amounts
+        if amount
+        for percent in THRESHOLDS
+        if earlier < amount * percent / 100 <= later
     ]
-
-
-def thresholds_crossed(account: Account, quota: Quota, before: Balance, after: Balance) -> Iterator[Threshold]:
-    earlier, later = before.spent, after.spent
-    for period in PERIODS:
-        if budget := getattr(quota.budget, period, None):
-            for percent in THRESHOLDS:
-                if earlier[period] < budget * percent / 100 <= later[period]:
-                    yield Threshold(account, period, percent, budget)

@@ -11,11 +11,12 @@ from gateway.audit.record import timestamp
 from gateway.config.schema import Quota
 from gateway.core.account import Account
 from gateway.core.periods import PERIODS, Period, start_of
-from gateway.limits.ledger import Balance, Charge, Minute, OnThreshold, Reservation, exceeded, thresholds_crossed
+from gateway.limits.ledger import Balance, Charge, Minute, OnThreshold, Reservation, Spent, exceeded, thresholds_crossed
 
 MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
 _WINDOW_SECONDS = 60
 _KEPT_PERIODS = 3
+_QUIET_MINUTE = Minute()
 
 DailySpend = Iterable[tuple[str, float]]  # each UTC day, and its cost
 
@@ -36,17 +37,24 @@ class _Window:
 
     def read(self, limit: int | None, now: float) -> Minute:
         entries = self._entries
+        if entries and entries[self._first][0] <= now:
+            self._drop_ended(now)
+        if not entries:
+            return _QUIET_MINUTE
+        left, frees_at, place = self._used, now, self._first
+        while limit is not None and left >= limit and place < len(entries):
+            frees_at, amount = entries[place]
+            left, place = left - amount, place + 1
+        return Minute(self._used, frees_at - now, entries[-1][0] - now)
+
+    def _drop_ended(self, now: float) -> None:
+        entries = self._entries
         while self._first < len(entries) and entries[self._first][0] <= now:
             self._used -= entries[self._first][1]
             self._first += 1
         if 2 * self._first >= len(entries):
             del entries[: self._first]
             self._first = 0
-        left, frees_at, place = self._used, now, self._first
-        while limit is not None and left >= limit and place < len(entries):
-            frees_at, amount = entries[place]
-            left, place = left - amount, place + 1
-        return Minute(self._used, frees_at - now, entries[-1][0] - now if entries else 0)
 
 
 @dataclass(slots=True)
@@ -80,20 +88,21 @@ class _Spend:
         self._by_period: dict[tuple[Period, str], float] = {}
 
     def add(self, day: str, cost: float) -> None:
-        for period in _periods_of(day):
-            self.add_to(period, cost)
+        self.add_to(_periods_of(day), cost)
 
-    def add_to(self, period: tuple[Period, str], cost: float) -> None:
-        if period in self._by_period:
-            self._by_period[period] += cost
-        else:
-            self._by_period[period] = cost
-            alike = sorted(other for other in self._by_period if other[0] == period[0])
-            for outdated in alike[:-_KEPT_PERIODS]:
-                del self._by_period[outdated]
+    def add_to(self, periods: Iterable[tuple[Period, str]], cost: float) -> None:
+        for period in periods:
+            if period in self._by_period:
+                self._by_period[period] += cost
+            else:
+                self._by_period[period] = cost
+                alike = sorted(other for other in self._by_period if other[0] == period[0])
+                for outdated in alike[:-_KEPT_PERIODS]:
+                    del self._by_period[outdated]
 
-    def as_of(self, today: str) -> list[float]:
-        return [self._by_period.get(period, 0) for period in _periods_of(today)]
+    def as_of(self, today: str) -> Spent:
+        (day, week, month), spent = _periods_of(today), self._by_period
+        return spent.get(day, 0), spent.get(week, 0), spent.get(month, 0)
 
 
 @functools.lru_cache(maxsize=64)
@@ -122,17 +131,18 @@ class MemoryLedger:
     def carry_over(self, account: Account, day: str, balance: Balance) -> None:
         """Count what another ledger's balance had as spent on that day."""
         for period in _periods_of(day):
-            self._spend_of(account).add_to(period, balance.spent[period[0]])
+            self._spend_of(account).add_to([period], balance.spent[period[0]])
 
     async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
         for reservation in reservations:
-            if reservation.cost is not None:
+            if reservation.cost is not None and reservation.account.user:
                 await self._recall(reservation.account)
-        now, held = time.monotonic(), self._holdings.get(request_id, {})
-        balances = [self._balance(each.account, each.quota, held.get(each.account), now) for each in reservations]
+        now, today, held = time.monotonic(), timestamp()[:10], self._holdings.get(request_id, {})
+        balances = [self._balance(each, held.get(each.account), now, today) for each in reservations]
         if not any(map(exceeded, reservations, balances)):
             for reservation in reservations:
-                self._grant(request_id, reservation, now)
+                if reservation.is_start or reservation.tokens is not None or reservation.cost is not None:
+                    self._grant(request_id, reservation, now)
         return balances
 
     def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
@@ -141,32 +151,37 @@ class MemoryLedger:
             for account, holding in held.items():
                 self._release(account, holding, charge.tokens, now)
             self._forget_idle(now)
+        today = None
         for account, quota in accounts if charge.cost else ():
             if quota.budget:
-                before = self._balance(account, quota, None, time.monotonic())
+                today = today or timestamp()[:10]
+                before = self._spent(account, today)
                 self.add_spend(account, charge.day, charge.cost)
-                after = self._balance(account, quota, None, time.monotonic())
-                for threshold in thresholds_crossed(account, quota, before, after):
+                for threshold in thresholds_crossed(account, quota.budget, before, self._spent(account, today)):
                     self._on_threshold(threshold)
             elif not account.user:
                 self.add_spend(account, charge.day, charge.cost)
 
     async def balance(self, account: Account) -> Balance:
         await self._recall(account)
-        return self._balance(account, Quota(), None, time.monotonic())
+        return self._balance(Reservation(account, Quota()), None, time.monotonic(), timestamp()[:10])
 
-    def _balance(self, account: Account, quota: Quota, own: _Holding | None, now: float) -> Balance:
+    def _spent(self, account: Account, today: str) -> Spent:
         spend = (self._users_spend if account.user else self._spend).get(account)
-        today, week, month = spend.as_of(timestamp()[:10]) if spend else (0, 0, 0)
+        return spend.as_of(today) if spend else (0, 0, 0)
+
+    def _balance(self, reservation: Reservation, own: _Holding | None, now: float, today: str) -> Balance:
+        account, quota = reservation.account, reservation.quota
+        day, week, month = self._spent(account, today)
         activity = self._activity.get(account)
         if activity is None:
-            return Balance(spent_today=today, spent_this_week=week, spent_this_month=month)
+            return Balance(spent_today=day, spent_this_week=week, spent_this_month=month)
         return Balance(
             active=activity.active,
-            requests=activity.requests.read(quota.requests_per_minute, now) if activity.requests else Minute(),
-            tokens=activity.tokens.read(quota.tokens_per_minute, now) if activity.tokens else Minute(),
+            requests=activity.requests.read(quota.requests_per_minute, now) if activity.requests else _QUIET_MINUTE,
+            tokens=activity.tokens.read(quota.tokens_per_minute, now) if activity.tokens else _QUIET_MINUTE,
             reserved_tokens=activity.reserved_tokens,
-            spent_today=today,
+            spent_today=day,
             spent_this_week=week,
             spent_this_month=month,
             reserved_cost=max(activity.reserved_cost - (own.cost if own else 0), 0),
@@ -223,7 +238,7 @@ class MemoryLedger:
     def _spend_of(self, account: Account) -> _Spend:
         if not account.user:
             return self._spend.get(account) or self._spend.setdefault(account, _Spend())
-        spend = self._users_spend.setdefault(account, _Spend())
+        spend = self._users_spend.get(account) or self._users_spend.setdefault(account, _Spend())
         self._users_spend.move_to_end(account)
         if len(self._users_spend) > MAX_REMEMBERED_USERS:
             self._users_spend.popitem(last=False)

@@ -4,7 +4,10 @@ import functools
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime, time
+from operator import itemgetter
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gateway.config.schema import Key, Quota, Rules, Team
 from gateway.core.account import Account, user_digest
@@ -18,6 +21,8 @@ from gateway.limits.ledger import Balance, Charge, Ledger, Limit, Reservation, e
 _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "remaining", "reset"))
 _TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))
 
+_Rate = tuple[int, int, float]  # what remains, the limit, and the seconds until nothing is used
+
 
 class BudgetRefusal(ApiError):
     """`is_passing` says that the budget is only reserved by running requests, and not spent."""
@@ -29,11 +34,13 @@ class _Owners(NamedTuple):
     """A key and its team, and what follows from their rules alone."""
 
     key: Key | None
+    team: Team | None
     accounts: tuple[tuple[Account, Rules], ...]
     start_reservations: tuple[Reservation, ...]
     has_budget: bool
     limits_users: bool
     limits_tokens: bool
+    could_waste_shared_rate: bool
 
 
 @functools.lru_cache(maxsize=16_384)
@@ -43,11 +50,22 @@ def _owners_of(key: Key | None, team: Team | None) -> _Owners:
         accounts += ((Account("team", team.name), team),)
     return _Owners(
         key,
+        team,
         accounts,
         tuple(Reservation(account, rules, is_start=True) for account, rules in accounts if _counts_requests(rules)),
         has_budget=any(rules.budget for _, rules in accounts),
         limits_users=any(rules.per_user for _, rules in accounts),
         limits_tokens=any(rules.tokens_per_minute for _, rules in accounts),
+        could_waste_shared_rate=_could_waste_shared_rate([rules for _, rules in accounts]),
+    )
+
+
+def _could_waste_shared_rate(owners: list[Rules]) -> bool:
+    """Whether others share a `requests_per_minute`, and a limit that is applied later could refuse the request."""
+    return (
+        (len(owners) > 1 or any(rules.per_user for rules in owners))
+        and any(rules.requests_per_minute for rules in owners)
+        and any(rules.per_user or rules.tokens_per_minute or rules.budget for rules in owners)
     )
 
 
@@ -64,16 +82,14 @@ class Meter:
         self._request_id = request_id
         self._headers = headers
         self._user: str | None = None
-        self._deferred: Sequence[
-            Reservation
-        ] = ()  # to be granted in one step with the next reservations, or not at all
+        self._deferred: Sequence[Reservation] = ()  # granted in one step with the next ones, or not at all
         self._read_rules()
 
     @property
     def has_budget(self) -> bool:
         """By the rules as they are now, since they can change while a request waits."""
-        key = self.key and self._keyring.current(self.key)
-        if key and (key != self._owners.key or key.team):
+        key, keyring, owners = self.key, self._keyring, self._owners
+        if key and (keyring.current(key) != owners.key or (key.team and keyring.team_of(key) != owners.team)):
             self._read_rules()
         return self._owners.has_budget or bool(self._user and self.user_budgets)
 
@@ -99,7 +115,7 @@ class Meter:
     async def admit(self, is_body_here: bool = False) -> None:
         """Apply the limits that need nothing from the request's body. Where that is here anyway, they could wait."""
         if reservations := self._owners.start_reservations:
-            if self._could_waste_shared_rate() and await self._has_room(reservations):
+            if self._owners.could_waste_shared_rate and await self._has_room(reservations):
                 self._deferred = reservations
             else:
                 await self._take(reservations)
@@ -132,12 +148,11 @@ class Meter:
         key, keyring = self.key, self._keyring
         # The team is the one that the log names, wherever the key has moved.
         self._owners = _owners_of(key and keyring.current(key), keyring.team_of(key) if key and key.team else None)
-        owners = self._owners.accounts
-        self._accounts: tuple[tuple[Account, Quota], ...] = owners
+        self._accounts: tuple[tuple[Account, Quota], ...] = self._owners.accounts
         if user := self._user:
-            self._accounts += tuple(
-                (each._replace(user=user), rules.per_user) for each, rules in owners if rules.per_user
-            )
+            for account, rules in self._owners.accounts:
+                if rules.per_user:
+                    self._accounts += ((Account(account.owner, account.name, user), rules.per_user),)
 
     def _call_reservations(self, call: Call, end_user: str | None) -> list[Reservation]:
         if self._owners.limits_users:
@@ -159,16 +174,6 @@ class Meter:
         budgeted = [(account, quota) for account, quota in self._accounts if quota.budget]
         return [Reservation(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted]
 
-    def _could_waste_shared_rate(self) -> bool:
-        """Whether others share a `requests_per_minute`, and a limit that is applied later could refuse the request."""
-        owners = [rules for _, rules in self._owners.accounts]
-        is_shared = len(owners) > 1 or owners[0].per_user is not None
-        return (
-            is_shared
-            and any(rules.requests_per_minute for rules in owners)
-            and any(rules.per_user or rules.tokens_per_minute or rules.budget for rules in owners)
-        )
-
     async def _has_room(self, reservations: Sequence[Reservation]) -> bool:
         """Asks for nothing. Unlike `balance`, that is one step, and works while a shared ledger is out of reach."""
         balances = await self._ledger.take(
@@ -180,31 +185,32 @@ class Meter:
         if self._deferred:
             reservations = combined(self._deferred, reservations)
         balances = await self._ledger.take(self._request_id, reservations)
-        decided = [
-            (reservation, balance, exceeded(reservation, balance))
-            for reservation, balance in zip(reservations, balances, strict=True)
-        ]
-        refusals = [_refusal(reservation, balance, limit) for reservation, balance, limit in decided if limit]
-        for reservation, balance, _ in decided:
-            self._show(reservation, balance, is_granted=not refusals)
-        if refusals:
+        is_granted = not any(map(exceeded, reservations, balances))
+        self._show(reservations, balances, is_granted)
+        if not is_granted:
+            limits = zip(reservations, balances, map(exceeded, reservations, balances), strict=True)
+            refusals = [_refusal(reservation, balance, limit) for reservation, balance, limit in limits if limit]
             raise max(refusals, key=lambda refusal: refusal.retry_after or 0)
         self._deferred = ()
 
-    def _show(self, reservation: Reservation, balance: Balance, is_granted: bool) -> None:
-        quota = reservation.quota
-        if reservation.is_start and quota.requests_per_minute:
-            empties_in = 60 if is_granted else balance.requests.empties_in
-            self._show_if_tightest(
-                _REQUESTS_HEADERS, quota.requests_per_minute, balance.requests.used + is_granted, empties_in
-            )
-        if reservation.tokens is not None and quota.tokens_per_minute:
-            reserved = balance.reserved_tokens + (reservation.tokens if is_granted else 0)
-            empties_in = 60 if reserved else balance.tokens.empties_in
-            self._show_if_tightest(_TOKENS_HEADERS, quota.tokens_per_minute, balance.tokens.used + reserved, empties_in)
+    def _show(self, reservations: Sequence[Reservation], balances: Sequence[Balance], is_granted: bool) -> None:
+        requests: list[_Rate] = []
+        tokens: list[_Rate] = []
+        for reservation, balance in zip(reservations, balances, strict=True):
+            if reservation.is_start and (limit := reservation.quota.requests_per_minute):
+                left = max(limit - balance.requests.used - is_granted, 0)
+                requests.append((left, limit, 60 if is_granted else balance.requests.empties_in))
+            if reservation.tokens is not None and (limit := reservation.quota.tokens_per_minute):
+                reserved = balance.reserved_tokens + (reservation.tokens if is_granted else 0)
+                left = max(limit - balance.tokens.used - reserved, 0)
+                tokens.append((left, limit, 60 if reserved else balance.tokens.empties_in))
+        self._show_tightest(_REQUESTS_HEADERS, requests)
+        self._show_tightest(_TOKENS_HEADERS, tokens)
 
-    def _show_if_tightest(self, names: tuple[str, ...], limit: int, used: int, empties_in: float) -> None:
-        remaining = max(limit - used, 0)
+    def _show_tightest(self, names: tuple[str, ...], rates: list[_Rate]) -> None:
+        if not rates:
+            return
+        remaining, limit, empties_in = min(reversed(rates), key=itemgetter(0))
         if remaining <= int(self._headers.get(names[1], remaining)):
             self._headers.update(zip(names, (str(limit), str(remaining), f"{math.ceil(empties_in)}s"), strict=True))
 
@@ -215,8 +221,8 @@ def combined(earlier: Sequence[Reservation], later: Sequence[Reservation]) -> li
     for reservation in later:
         first = by_account.get(reservation.account, reservation)
         tokens = first.tokens if reservation.tokens is None else reservation.tokens
-        by_account[reservation.account] = reservation._replace(
-            is_start=first.is_start or reservation.is_start, tokens=tokens
+        by_account[reservation.account] = replace(
+            reservation, is_start=first.is_start or reservation.is_start, tokens=tokens
         )
     return list(by_account.values())
 

@@ -7,6 +7,7 @@ from datetime import date, timedelta
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import astuple, replace
 
 from gateway.audit.record import timestamp
 from gateway.audit.spend import period_starts
@@ -84,7 +85,7 @@ async def test_the_minute_slides_and_refusals_do_not_count(books):
     await books.settle(await books.take(reservation))
     books.let_pass(20)
     await books.settle(await books.take(reservation))
-    used, frees_in, empties_in = (await books.take(reservation)).balance.requests
+    used, frees_in, empties_in = astuple((await books.take(reservation)).balance.requests)
     assert used == 2 and 30 < frees_in <= 40 and 50 < empties_in <= 60
     books.let_pass(41)
     assert [(await books.take(reservation)).limit for _ in range(2)] == [None, "requests_per_minute"]
@@ -93,7 +94,7 @@ async def test_the_minute_slides_and_refusals_do_not_count(books):
 async def test_an_empty_reservation_shows_the_requests_and_is_not_one(books):
     start = Reservation(KEY, Quota(requests_per_minute=5, max_concurrency=5), is_start=True)
     await books.take(start)
-    look = await books.take(start._replace(is_start=False))
+    look = await books.take(replace(start, is_start=False))
     taken = await books.take(start, after=look)
     assert [(each.balance.active, each.balance.requests.used) for each in (look, taken)] == [(1, 1), (1, 1)]
     assert (await books.settle(taken)).active == 1

@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 import pytest
+from msgspec.structs import replace
 
 from gateway.audit.ownership import Owner, Scope
 from gateway.audit.record import timestamp
@@ -87,7 +88,7 @@ async def test_a_cost_is_always_either_reserved_or_spent(nodes, postgres_url, is
         await one.quiet()
     else:
         query(postgres_url, CHARGE_ROW, "req_1", 3.0, "ok")
-    (seen,) = await other.ledger.take("req_2", [RESERVATION._replace(cost=0)])
+    (seen,) = await other.ledger.take("req_2", [replace(RESERVATION, cost=0)])
     assert (seen.active, seen.tokens.used, seen.reserved_tokens, await money(other)) == (0, 7, 0, (3, 0))
 
     query(postgres_url, CHARGE_ROW, "req_1", 3.0, "ok")
@@ -105,7 +106,7 @@ async def test_a_take_is_one_round_and_a_request_without_limits_none(nodes):
     nodes[0].slots(None).take("model").release()
     await asyncio.sleep(0.1)
     assert ledger.rounds == nodes[0].peers._slots.rounds == 0
-    await ledger.take("req_1", [RESERVATION, RESERVATION._replace(account=Account("team", "t"))])
+    await ledger.take("req_1", [RESERVATION, replace(RESERVATION, account=Account("team", "t"))])
     assert ledger.rounds == 1
 
 
@@ -113,7 +114,7 @@ async def test_a_round_looks_at_a_keys_running_requests_once(nodes, postgres_url
     query(postgres_url, "CREATE SEQUENCE looks")
     query(postgres_url, "ALTER FUNCTION tally_of RENAME TO true_tally_of")
     query(postgres_url, COUNT_LOOKS)
-    one, reservation = nodes[0], RESERVATION._replace(quota=Quota(budget=Budget(day=1000)))
+    one, reservation = nodes[0], replace(RESERVATION, quota=Quota(budget=Budget(day=1000)))
     await asyncio.gather(*(one.ledger.take(f"req_{number}", [reservation]) for number in range(50)))
     for number in range(50):
         settle(one, f"req_{number}", cost=1)

@@ -50,10 +50,9 @@ def _names_and_marks(columns: Sequence[str]) -> tuple[str, str]:
 log = logging.getLogger(__name__)
 
 _INSERT_REQUEST = "INSERT INTO request (outcome, {}) VALUES ('running', {})".format(
-    *_names_and_marks(("seq", "run", "node", "conversation_id", "last_piece", *START_COLUMNS))
+    *_names_and_marks(("seq", "run", "node", "conversation_id", "last_piece", "user_budgets", *START_COLUMNS))
 )
 _CONVERSATION_ID = 3  # its place among those values
-_SET_USER_BUDGETS = "UPDATE request SET user_budgets = CAST(? AS TEXT) WHERE seq = ?"
 _SET_CONTENT_MISSING = "UPDATE request SET content_missing = ? WHERE seq = ?"
 _INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
 _INSERT_TOOL_CALL = "INSERT OR IGNORE INTO tool_call VALUES (?, ?, ?, ?, ?, ?, ?)"
@@ -76,7 +75,7 @@ _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
 # In the order in which they run.
 _STATEMENTS = (
-    _INSERT_REQUEST, _SET_USER_BUDGETS, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT,
+    _INSERT_REQUEST, _SET_CONTENT_MISSING, _INSERT_BODY, _INSERT_FINDING, _PUT_ATTEMPT,
     _FINISH_REQUEST, _INSERT_REPLY, _PUT_DETAIL, ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS,
     _INSERT_PROVIDER_ID, _INSERT_TOOL_CALL, _PUT_PROOF,
 )  # fmt: skip
@@ -319,9 +318,9 @@ class SqliteWrites:
             if body.earlier_turns is not None:
                 last_piece = messages[-1]
         conversation_id = conversations.id_for(record, messages)
-        rows[_INSERT_REQUEST].append((seq, self.run, self._node, conversation_id, last_piece, *_at_start(record)))
-        if record.user_budgets:
-            rows[_SET_USER_BUDGETS].append((dumps(record.user_budgets), seq))
+        user_budgets = dumps(record.user_budgets).decode() if record.user_budgets else None
+        worked_out = (seq, self.run, self._node, conversation_id, last_piece, user_budgets)
+        rows[_INSERT_REQUEST].append(worked_out + _at_start(record))
         for number, finding in enumerate(record.findings, 1):
             rows[_INSERT_FINDING].append((seq, number, *finding))
 
