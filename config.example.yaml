@@ -43,6 +43,7 @@ audit:
   bodies: true              # false keeps no prompt or reply text
   sync: normal              # survives a crash of the gateway; full also survives a power cut
   on_failure: refuse        # or serve: answer even when the record cannot be written
+  search_index: true        # false saves CPU time and disk, and searches then read the whole log
   keep_days: null
   keep_bodies_days: null
   # seal_key: ${SEAL_KEY}   # 32 characters or more: `gateway verify` then finds any change to the log

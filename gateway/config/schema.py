@@ -80,6 +80,7 @@ class Audit(Section, frozen=True):
     bodies: bool = True
     sync: Literal["normal", "full"] = "normal"
     on_failure: Literal["refuse", "serve"] = "refuse"
+    search_index: bool = True
     keep_days: Days | None = None
     keep_bodies_days: Days | None = None
     seal_key: Text | None = None

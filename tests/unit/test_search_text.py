@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from contextlib import closing, suppress
+from hashlib import sha256
 
 import pytest
 
@@ -11,6 +12,7 @@ from gateway.audit.search import building, folding
 from gateway.audit.search.folding import fold, spans
 from gateway.audit.search.signature import as_bytes, filter_of, rows_for
 from gateway.audit.upkeep import chores
+from gateway.config.schema import Audit
 from gateway.db.pool import Pool
 from tests.support.audit_log import Log, record
 
@@ -60,6 +62,12 @@ def test_a_filter_has_the_bits_of_every_part_of_its_text():
             assert all(bits[row] for row in rows_for(part, segment))
 
 
+def test_a_filter_has_the_bits_that_stored_indexes_have():
+    text = "where is my refund? où est mon remboursement? where is my  order".encode()
+    digests = [sha256(filter_of(text, segment)).hexdigest()[:16] for segment in (1, 300)]
+    assert digests == ["2e798ceb6ed40542", "eddcd906e2de041e"]
+
+
 async def test_indexing_waits_while_the_process_is_busy_and_then_catches_up(tmp_path, monkeypatch):
     monkeypatch.setattr(chores, "_QUIET_CHECK_SECONDS", 0.01)
     monkeypatch.setattr(building, "_DUE_REQUESTS", 1)
@@ -68,9 +76,29 @@ async def test_indexing_waits_while_the_process_is_busy_and_then_catches_up(tmp_
         pool = Pool(log.path)
         with monkeypatch.context() as busy:
             busy.setattr(time, "process_time", time.monotonic)
-            task = asyncio.create_task(chores._keep_indexed(pool))
+            task = asyncio.create_task(chores._keep_indexed(pool, Audit))
             await asyncio.sleep(0.3)
             assert log.query("SELECT state FROM search_segment") == []
+        async with asyncio.timeout(20):
+            while log.query("SELECT state FROM search_segment") != [("whole",)]:
+                await asyncio.sleep(0.02)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        await pool.close()
+
+
+async def test_nothing_is_indexed_until_the_index_is_switched_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(chores, "_QUIET_CHECKS", 0)
+    monkeypatch.setattr(chores, "_REST_SECONDS", 0.01)
+    monkeypatch.setattr(building, "_DUE_REQUESTS", 1)
+    with closing(Log(tmp_path)) as log:
+        log.write(record("Hello"))
+        pool, settings = Pool(log.path), [Audit(search_index=False)]
+        task = asyncio.create_task(chores._keep_indexed(pool, lambda: settings[-1]))
+        await asyncio.sleep(0.3)
+        assert log.query("SELECT state FROM search_segment") == []
+        settings.append(Audit())
         async with asyncio.timeout(20):
             while log.query("SELECT state FROM search_segment") != [("whole",)]:
                 await asyncio.sleep(0.02)

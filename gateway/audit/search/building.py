@@ -234,8 +234,11 @@ class _Builder:
             for slot in self._add_document("piece", stored):
                 slot.pieces.add(piece)
         for kind in OWN_KINDS:
+            last, slots = None, []
             for request, stored in tables.documents(db, kind, requests):
-                for slot in self._add_document(kind, stored):
+                if stored != last:  # a client sends the same parameters each time
+                    last, slots = stored, self._add_document(kind, stored)
+                for slot in slots:
                     slot.requests.add(request)
         self._breathe()
         return len(requests)

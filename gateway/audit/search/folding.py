@@ -16,12 +16,13 @@ _JOINING = r"[\W\u037a\u1160-\u11ff\u3130-\u318f\ufc5e-\ufc63\ufe70-\ufe7f\uff9e
 _SHORT_BLOCK = re.compile(".{1,64}" + _JOINING, re.DOTALL)
 # Normalizing holds up every thread, and takes quadratic time on a run of accents.
 _LONGEST_AT_ONCE = 2000
+_LONGEST_ASCII_AT_ONCE = 100_000  # which is not normalized
 _LONG_BLOCK = re.compile(f".{{1,{_LONGEST_AT_ONCE}}}" + _JOINING, re.DOTALL)
 
 
 def fold(text: str) -> str:
     """Without differences of Unicode form, letter case, quotation marks and white space."""
-    if len(text) <= _LONGEST_AT_ONCE:
+    if len(text) <= (_LONGEST_ASCII_AT_ONCE if text.isascii() else _LONGEST_AT_ONCE):
         return " ".join(_fold_letters(text).split())
     parts = [" "]
     for block in _LONG_BLOCK.finditer(text):

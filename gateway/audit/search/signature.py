@@ -8,6 +8,7 @@ number here: a migration that changes one must empty `search_segment`.
 import re
 import struct
 from hashlib import sha256
+from itertools import repeat
 from zlib import crc32
 
 SLOT_BYTES = 10_000
@@ -17,7 +18,7 @@ ROWS_PER_BLOCK = 512  # stored together, as a row of the table `search_shelf`
 SCRAMBLES = 256
 _BITS = 2**16
 _SCRAMBLE = bytes(sorted(range(256), key=lambda byte: sha256(bytes([byte])).digest()))
-_AROUND_SPACE = re.compile(rb" (?<=(...) )(?=(...))", re.DOTALL)
+_AROUND_SPACE = re.compile(rb" (?=...(?<=(.......)))", re.DOTALL)  # a space, with three bytes on each side
 
 
 def as_bytes(folded: str) -> bytes:
@@ -45,11 +46,18 @@ def filter_of(text: bytes, segment: int) -> bytearray:
         bits[run % 65353] = bits[run % 65267] = bits[run % 65171] = 1
     for run in fours:
         bits[run % 65497] = bits[run % 65423] = bits[run % 65309] = 1
-    # These tell a phrase from its words.
-    for before, after in _AROUND_SPACE.findall(text):
-        run = crc32(before + after, turn)
-        bits[run % _BITS] = bits[run // _BITS] = 1
+    for bit in _bits_between_words(text, turn):
+        bits[bit] = 1
     return bits
+
+
+def _bits_between_words(text: bytes, seed: int) -> tuple[int, ...]:
+    """These tell a phrase from its words: both halves of a checksum of the six bytes around each space."""
+    surroundings = bytearray().join(set(_AROUND_SPACE.findall(text)))
+    del surroundings[3::7]
+    count = len(surroundings) // 6
+    checksums = map(crc32, struct.Struct("6s" * count).unpack(surroundings), repeat(seed))
+    return struct.unpack(f"<{2 * count}H", struct.pack(f"<{count}I", *checksums))
 
 
 def rows_for(needle: str, segment: int) -> list[int]:

@@ -38,7 +38,7 @@ async def run_chores(pool: Pool, audit: Callable[[], Audit], node: str, on_spend
     `on_spend` is told what the requests of a dead gateway were charged.
     """
     async with asyncio.TaskGroup() as chores:
-        chores.create_task(_keep_indexed(pool))
+        chores.create_task(_keep_indexed(pool, audit))
         chores.create_task(_add_earlier_tool_calls(pool, audit().seal_key))
         chores.create_task(_keep_up(pool, audit, node, on_spend))
 
@@ -124,17 +124,21 @@ async def _add_earlier_tool_calls(pool: Pool, seal_key: str | None) -> None:
             await asyncio.sleep(_CHECK_SECONDS)
 
 
-async def _keep_indexed(pool: Pool) -> None:
+async def _keep_indexed(pool: Pool, audit: Callable[[], Audit]) -> None:
     failure = "Indexing the audit log failed, and will be tried again. Searches still work"
+
+    def is_unwanted() -> bool:
+        return pool.is_displaced or not audit().search_index
+
     while True:
         await _until_quiet()
-        succeeded = pool.is_displaced or await _succeeds(pool.chore(_index, pool), failure)
+        succeeded = is_unwanted() or await _succeeds(pool.chore(_index, is_unwanted), failure)
         await asyncio.sleep(_REST_SECONDS if succeeded else _INDEX_RETRY_SECONDS)
 
 
-def _index(db: Connection, pool: Pool) -> None:
+def _index(db: Connection, is_unwanted: Callable[[], bool]) -> None:
     """It is loaded only now, so that the start does not wait for it."""
-    resolve_name("gateway.audit.search.building:catch_up_while_idle")(db, _BUSY_SHARE, lambda: pool.is_displaced)
+    resolve_name("gateway.audit.search.building:catch_up_while_idle")(db, _BUSY_SHARE, is_unwanted)
 
 
 async def _until_quiet() -> None:

@@ -3,12 +3,16 @@
 import asyncio
 import hashlib
 import json
+import re
 import signal
+import sys
+from importlib.util import find_spec
 
 import aiohttp
+import psutil
 import pytest
 
-from testbed.harness import until
+from testbed.harness import GatewayProcess, until
 from testbed.scripted import ANSWER, FOREVER, after
 from testbed.simulators.replicate import ReplicateSimulator
 from tests.support.faults import eventually, keys, launch, origin, paused, refusal, rest_of, secret
@@ -206,3 +210,30 @@ async def test_a_request_is_cancelled_by_its_own_key_or_an_admin(start_gateway, 
     await gateway.post(f"/v1/requests/{running['id']}/cancel", key=secret("owner"))
     assert refusal(await buffered) == (499, "request_cancelled")
     await until(lambda: upstream.active == 0)
+
+
+UNUSED_BY_DEFAULT = (
+    *(f"gateway.{name}" for name in ("alerts", "batches", "cache", "dashboard", "guards", "local", "mcp", "prompts")),
+    *(f"gateway.{name}" for name in ("sso", "tracing", "transcripts", "cluster.ledger", "prices.catalogue")),
+    *(f"gateway.{name}" for name in ("db.postgres", "audit.seal.proving", "audit.upkeep.deletion", "server.admin")),
+    *(f"gateway.{name}" for name in ("dialects.anthropic", "dialects.responses", "upstreams.anthropic")),
+    *("jinja2", "re2", "psycopg", "opentelemetry", "cryptography", "botocore", "google", "azure"),
+)
+
+
+async def test_a_default_gateway_stays_small_and_imports_no_feature(tmp_path, scripted):
+    """In a new interpreter, since a fork would have all that the fork server has imported."""
+    upstream = await scripted()
+    command = [sys.executable, "-v", "-m", "gateway"]
+    gateway = GatewayProcess(tmp_path, {"upstreams": [upstream.config("only")]}, command=command)
+    try:
+        await gateway.start()
+        assert [(await gateway.chat(stream=stream)).status for stream in (False, True)] == [200, 200]
+        await until(lambda: "import 'gateway.audit.search.building'" in gateway.log, 60)  # the last chore to begin
+        assert psutil.Process(gateway.process.pid).memory_info().rss < 80e6
+    finally:
+        await gateway.close()
+    imported = set(re.findall(r"^import '([\w.]+)'", gateway.log, re.MULTILINE))
+    assert "gateway.pipeline.steps" in imported
+    assert sorted(imported.intersection(UNUSED_BY_DEFAULT)) == []
+    assert all(find_spec(name) for name in UNUSED_BY_DEFAULT if name.startswith("gateway."))
