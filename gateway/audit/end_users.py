@@ -74,3 +74,8 @@ def requests_by_key(db: Connection, end_user: str) -> list[Json]:
         FROM request WHERE {sent_by(db, end_user)} GROUP BY 1 ORDER BY 3
     """
     return db.objects(query, user=end_user)
+
+
+def disabled_digests(db: Connection) -> frozenset[str]:
+    """Of those who are refused under every key, as `user_digest` gives them."""
+    return frozenset(digest for (digest,) in db.rows("SELECT digest FROM disabled_user"))

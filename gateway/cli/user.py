@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from gateway.audit.end_users import as_end_user, requests_by_key, sent_by
+from gateway.audit.end_users import as_end_user, disabled_digests, requests_by_key, sent_by
 from gateway.audit.readings import readers_of
 from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep.batch_files import count_lines_of
@@ -17,8 +17,8 @@ from gateway.core.account import user_digest
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
 from gateway.db.connection import Connection
-from gateway.keys.disabled_users import disabled_digests, set_disabled
-from gateway.keys.people import count_sign_ins, end_sign_ins_of
+from gateway.keys.disabled_users import set_disabled
+from gateway.keys.people import count_sign_ins
 from gateway.keys.store import KeyStore
 
 
@@ -77,8 +77,6 @@ def _set(id: str, is_disabled: bool, config_path: Path, database: Database | Non
     with changing(locate(config_path, database)) as db:
         chain = chain_if_sealed(db, seal_key)
         is_changed = set_disabled(db, id, is_disabled, system_user(), socket.gethostname(), seal_key)
-        if is_disabled:
-            end_sign_ins_of(db, id)
         seal_now(chain)
     return is_changed
 

@@ -122,8 +122,8 @@ def _sso(sso: Sso, config: Config) -> Problems:
         yield ("issuer",), "must end before /.well-known/"
     if "openid" not in " ".join(sso.scopes).split():
         yield ("scopes",), "must include openid"
-    if sso.api_audience == sso.client_id:
-        yield ("api_audience",), "must differ from `client_id`, or ID tokens would pass for access tokens"
+    if sso.api_audience == sso.client_id and not sso.accept_id_tokens:
+        yield ("api_audience",), "must differ from `client_id`, unless `accept_id_tokens` lets ID tokens be API keys"
     if not sso.groups:
         yield ("groups",), "must name a group, or everyone is refused"
     for name, group in sso.groups.items():

@@ -277,6 +277,7 @@ class Sso(Section, frozen=True):
     user_claim: Text = "sub"
     groups_claim: Text = "groups"
     api_audience: Text | None = None
+    accept_id_tokens: bool = False
     key_days: Annotated[float, Meta(gt=0, le=100_000)] = 30
 
     @property

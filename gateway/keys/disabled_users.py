@@ -5,14 +5,11 @@ from gateway.audit.record import timestamp
 from gateway.audit.seal import prover_of
 from gateway.core.account import user_digest
 from gateway.db.connection import Connection
-
-
-def disabled_digests(db: Connection) -> frozenset[str]:
-    return frozenset(digest for (digest,) in db.rows("SELECT digest FROM disabled_user"))
+from gateway.keys.people import end_sign_ins_of
 
 
 def set_disabled(db: Connection, user: str, is_disabled: bool, by: str, node: str, seal_key: str | None) -> bool:
-    """Says whether that is a change."""
+    """Says whether that is a change. Their sign-ins end, and do not come back when they are enabled."""
     prover = prover_of(seal_key, node)
     if is_disabled:
         action, statement = "disable", "INSERT INTO disabled_user VALUES (:digest) ON CONFLICT DO NOTHING"
@@ -23,4 +20,5 @@ def set_disabled(db: Connection, user: str, is_disabled: bool, by: str, node: st
             return False
         event = Event(timestamp(), "user", {"action": action, "by": by})
         add_event(db, node, event, prover.tag_event(event) if prover else None)
-        return True
+    end_sign_ins_of(db, user)  # at `enable` too, for one that began before the gateways had noticed
+    return True

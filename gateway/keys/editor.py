@@ -102,6 +102,8 @@ class KeyEditor:
             if self._keeps_bodies(rules) != self._keeps_bodies(key.rules):
                 self._require_command("A move that changes the key's `bodies` is made only with `gateway key`")
             changed = [rule for rule in sorted(named) if rules.get(rule) != key.rules.get(rule)]
+            if "owner" in rules and "expires" in changed:
+                rules["latest_expiry"] = rules.get("expires")
             new, old = ({rule: each.get(rule) for rule in changed} for each in (rules, key.rules))
             return self._noted("set", key._replace(rules=rules), {"rules": new, "was": old})
 

@@ -14,7 +14,7 @@ from gateway.keys.store import KeyActivity, StoredKey
 
 Listed = tuple[Key, StoredKey | None]  # None for a key in the file
 
-_NO_RULES = ("owner", "label", "signed_in_at")
+_NO_RULES = ("owner", "label", "latest_expiry", "signed_in_at")
 
 
 def all_keys(config: Config, managed: Iterable[ManagedKey]) -> list[Listed]:

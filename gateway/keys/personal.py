@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from gateway.audit.ownership import PERSONAL_KEY_PREFIX
 from gateway.audit.record import timestamp
-from gateway.config.schema import Config
+from gateway.config.schema import Config, expiry_of
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.keys.editor import Edited, new_secret, renewed_secrets
@@ -42,6 +42,9 @@ class PersonalKeys:
         chosen = _chosen(label, expires, config)
 
         def change(key: StoredKey) -> KeyChange:
+            latest, expires = key.rules.get("latest_expiry"), chosen.get("expires")
+            if latest and not (expires and expiry_of(expires) <= expiry_of(latest)):
+                raise ApiError(403, f"expires: cannot be after {latest}, which an admin set", "role_required")
             kept = {rule: value for rule, value in key.rules.items() if rule != "expires"}
             return _noted("set", key._replace(rules=kept | chosen), "expires", before=key)
 

@@ -11,6 +11,7 @@ class PersonalKey(Key, frozen=True, kw_only=True):
 
     owner: str
     label: str = ""
+    latest_expiry: str | None = None  # one that someone else set, which its owner can only bring forward
     signed_in_at: float = 0  # its owner's last sign-in, in seconds since the epoch
 
 

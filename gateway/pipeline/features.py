@@ -39,7 +39,6 @@ class Entry(NamedTuple):
 FEATURES = {
     "seal": Entry("gateway.pipeline.sealing:Sealing", lambda config: config.audit.seal_key),
     "managed_keys": Entry("gateway.pipeline.key_service:KeyService", lambda config: config.stores_keys),
-    "disabled_users": Entry("gateway.pipeline.disabled_users:DisabledUsers", lambda config: True),
     "sso": Entry("gateway.sso.sign_on:SignOn", lambda config: config.sso),
     "pricing": Entry(
         "gateway.pipeline.pricing:Pricing",

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from gateway import __version__
 from gateway.audit.commit import Committer
+from gateway.audit.end_users import disabled_digests
 from gateway.audit.ownership import Scope
 from gateway.audit.record import Record
 from gateway.audit.spend import Spend, first_counted_day, spend_of, spend_since
@@ -67,6 +68,7 @@ class Gateway:
         if isinstance(self.ledger, MemoryLedger):  # a shared one reads the log's own figures
             for spend in await self.log.read(spend_since, first_counted_day()):
                 self.add_spend(spend)
+        self.disable_users(await self.log.read(disabled_digests))
         await self.features.prepare(self.config)
         self.features.configure(self.config)
         if self.peers:
@@ -133,6 +135,17 @@ class Gateway:
                 and (problem := self.keyring.problem_with(request.principal))
             ):
                 request.stop(ApiError(401, problem, "invalid_api_key", outcome="cancelled"))
+
+    def disable_users(self, digests: frozenset[str]) -> None:
+        """These and no others. Their running requests end."""
+        if digests == self.keyring.disabled_users:
+            return
+        self.keyring.disabled_users = digests
+        for request in self.running.values():
+            try:
+                self.keyring.refuse_disabled(request.record.end_user)
+            except ApiError as error:
+                request.stop(ApiError(error.status, error.message, error.code, outcome="cancelled"))
 
     async def cancel(self, principal: Principal, request_id: str) -> None:
         """One that the principal controls, at whichever gateway it runs."""

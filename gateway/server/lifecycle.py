@@ -17,7 +17,7 @@ from gateway import __version__
 from gateway.audit.commit import open_committer
 from gateway.audit.dashboard_links import LINK_EVENT, new_link
 from gateway.audit.rules import rules_of
-from gateway.audit.upkeep.chores import run_chores, watch_for_batches
+from gateway.audit.upkeep.chores import run_chores, watch_log
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
 from gateway.pipeline.state import Gateway
@@ -31,10 +31,6 @@ from gateway.server.shortcuts import route_directly
 
 log = logging.getLogger(__name__)
 
-# Also bounds how long a client may take over its headers. It is above nginx's 60 s, so that nginx closes first.
-_IDLE_CONNECTION_SECONDS = 75
-_MAX_HEADER_BYTES = 8190  # aiohttp's own default
-_MAX_TOKEN_BYTES = 2**16  # room for a thousand groups that are GUIDs
 _LAST_WORDS_SECONDS = 1
 _THREAD_TURN_SECONDS = 0.001  # beside a busy thread, the loop waits this long after each of its system calls
 _REUSED_BYTES = 16 * 2**20
@@ -61,15 +57,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         loop.add_signal_handler(number, stop_signals.put_nowait, None)
     app = create_app(gateway)
     handover = Handover(app) if config.reuse_port else None
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        access_log=None,
-        auto_decompress=False,
-        max_field_size=_MAX_TOKEN_BYTES if config.sso else _MAX_HEADER_BYTES,
-        keepalive_timeout=_IDLE_CONNECTION_SECONDS,
-        shutdown_timeout=_LAST_WORDS_SECONDS,
-    )
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_LAST_WORDS_SECONDS)
     await runner.setup()
     assert runner.server is not None
     route_directly(runner.server, model_routes(gateway))
@@ -83,11 +71,10 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
     try:
         await gateway.start()
         chores = run_chores(gateway.log, lambda: gateway.config.audit, gateway.node, gateway.add_spend)
-        tasks += map(asyncio.create_task, (chores, drop_stalled_clients(gateway, runner.server), reloader.run()))
         batches = partial(gateway.features.load, "batches")
-        tasks.append(
-            asyncio.create_task(watch_for_batches(gateway.log, lambda: batches().look(), lambda: batches().sweep()))
-        )
+        watching = watch_log(gateway.log, gateway.disable_users, lambda: batches().look(), lambda: batches().sweep())
+        stalls = drop_stalled_clients(gateway, runner.server)
+        tasks += map(asyncio.create_task, (chores, watching, stalls, reloader.run()))
         listening = await Listener(gateway, runner.server).listen()
         host, port = listening.sockets[0].getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -17,6 +17,10 @@ _MAX_OPEN_FILES = 65536
 _OWN_FILES = 64  # the log and its readers, health checks, child processes
 _MAX_LINGERING = 32
 _LINGER_SECONDS = 2
+# Also bounds how long a client may take over its headers. It is above nginx's 60 s, so that nginx closes first.
+_IDLE_CONNECTION_SECONDS = 75
+_MAX_HEADER_BYTES = 8190  # aiohttp's own default
+_MAX_TOKEN_BYTES = 2**16  # room for a thousand groups that are GUIDs
 
 _BODY = dumps(Dialect.error(ApiError(503, "The gateway has too many connections", "overloaded")))
 _REFUSAL = (
@@ -52,7 +56,14 @@ class Listener:
             self._refuse(transport)
             return
         self._at_most_open += 1
-        handler = self._server()
+        handler = web.RequestHandler(
+            self._server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # as aiohttp documents it
+            auto_decompress=False,
+            keepalive_timeout=_IDLE_CONNECTION_SECONDS,
+            max_field_size=_MAX_TOKEN_BYTES if self._gateway.config.sso else _MAX_HEADER_BYTES,
+        )
         transport.set_protocol(handler)
         handler.connection_made(transport)
 

@@ -44,8 +44,9 @@ async def access_claims(provider: Provider, access_token: str) -> Json:
     claims, audiences = token.claims, _as_list(token.claims["aud"])
     # The first is RFC 9068's mark, and the second Keycloak's. Other providers give an access token none.
     is_marked = str(token.header.get("typ")).lower().endswith("at+jwt") or claims.get("typ") == "Bearer"
-    if not is_marked and (settings.client_id in audiences or "nonce" in claims or "at_hash" in claims):
-        raise refused("it is an ID token, and the API takes an access token")
+    is_id_token = not is_marked and (settings.client_id in audiences or "nonce" in claims or "at_hash" in claims)
+    if is_id_token and not settings.accept_id_tokens:
+        raise refused("it is an ID token, and the API takes an access token. See `sso.accept_id_tokens`")
     return claims
 
 

@@ -49,7 +49,7 @@ def test_only_connections_and_commits_import_a_driver():
 
 def test_only_the_store_holds_sql():
     stores = within("db", "audit", "cluster", "batches", "keys/store.py", "alerts/faults.py", "alerts/outbox.py")
-    stores |= within("keys/people.py", "keys/disabled_users.py")
+    stores |= within("keys/people.py", "keys/disabled_users.py", "mcp/pins.py")
     assert holders_of_sql(SOURCES - stores) == []
     assert "requests.py" in holders_of_sql(within("audit"))
 

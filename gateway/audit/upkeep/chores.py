@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pkgutil import resolve_name
 
+from gateway.audit.end_users import disabled_digests
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.spend import Spend
 from gateway.audit.upkeep.tidying import tidy
@@ -25,7 +26,8 @@ _QUIET_CHECKS = 2  # in a row, before indexing begins
 _REST_SECONDS = 10  # between looks at an index that was up to date
 _INDEX_RETRY_SECONDS = 60
 _BUSY_SHARE = 0.6  # of a core, above which requests leave no time for indexing
-_BATCH_SECONDS = 2
+_WATCH_SECONDS = 2
+_ANSWER_SECONDS = 5
 _BATCH_WORK = """
     SELECT EXISTS (SELECT 1 FROM batch WHERE ended_at IS NULL),
         EXISTS (SELECT 1 FROM batch_file WHERE expires_at <= :now)
@@ -96,16 +98,27 @@ def _prune(db: Connection, audit: Audit, node: str, is_thorough: bool) -> bool:
     return bool(pruned.is_complete)
 
 
-async def watch_for_batches(pool: Pool, on_unfinished: Callable[[], None], on_expired: Callable[[], None]) -> None:
-    """One look at two indexes is all that batches cost until there is one, or a file of one to delete."""
+async def watch_log(
+    pool: Pool,
+    on_disabled: Callable[[frozenset[str]], None],
+    on_unfinished: Callable[[], None],
+    on_expired: Callable[[], None],
+) -> None:
+    """For disabled users, unfinished batches and expired files. Until there are any, this look is all they cost."""
+
+    def look(db: Connection) -> tuple[frozenset[str], tuple[int, ...]]:
+        return disabled_digests(db), db.rows(_BATCH_WORK, now=int(time.time()))[0]
+
     while True:
-        with suppress(StoreError):  # the other chores report it
-            has_unfinished, has_expired = await pool.read(lambda db: db.rows(_BATCH_WORK, now=int(time.time()))[0])
+        with suppress(StoreError, TimeoutError):  # the other chores report it
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                disabled, (has_unfinished, has_expired) = await pool.read(look)
+            on_disabled(disabled)
             if has_unfinished:
                 on_unfinished()
             if has_expired:
                 on_expired()
-        await asyncio.sleep(_BATCH_SECONDS)
+        await asyncio.sleep(_WATCH_SECONDS)
 
 
 async def _add_earlier_tool_calls(pool: Pool, seal_key: str | None) -> None:

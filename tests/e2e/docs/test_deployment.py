@@ -80,6 +80,13 @@ async def test_through_real_nginx(start_gateway, scripted, put_behind_nginx):
     assert refusal(await gateway.post("/v1/chat/completions", io.BytesIO(oversized), key)) == (413, "request_too_large")
 
 
+async def test_a_token_with_hundreds_of_groups_passes_nginx(start_gateway, scripted, put_behind_nginx):
+    sso = {"issuer": f"http://127.0.0.1:{free_port()}", "client_id": "id", "public_url": "http://127.0.0.1"}
+    gateway = await start_gateway((await scripted()).config(), sso=sso | {"groups": {"staff": {}}})
+    await put_behind_nginx(gateway)
+    assert refusal(await gateway.chat("x" * 60_000)) == (401, "invalid_api_key")
+
+
 def test_the_numbers_fit_the_gateways_defaults():
     timeouts = Timeouts()
     assert number_after("client_max_body_size", SNIPPET) > max(Limits().max_body_mb, Limits().max_file_mb)

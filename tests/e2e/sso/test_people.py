@@ -147,6 +147,26 @@ async def test_more_keys_do_not_mean_more_budget_and_only_the_owner_has_their_se
     assert (await gateway.command("verify")).returncode == 0
 
 
+async def test_an_owner_can_only_bring_forward_an_expiry_that_another_set(start, provider):
+    gateway = await start(provider.settings())
+    owner = await provider.cookie("researcher", gateway.url)
+    secret, name = await new_key(gateway, owner, expires="2090-01-01")
+
+    async def admin_sets(**rules):
+        assert (await gateway.post(f"/admin/keys/{name}", rules, "sk-root", method="PATCH")).status == 200
+
+    async def owner_sets(*dates):
+        return [(await submit(gateway, owner, action="set", name=name, expires=date)).status for date in dates]
+
+    await admin_sets(expires="2090-01-01", max_concurrency=1)  # as the form sends it, unchanged
+    assert await owner_sets("") == [303]
+    await admin_sets(expires="2080-01-01")
+    assert await owner_sets("", "2080-01-02", "2070-01-01", "2080-01-01") == [403, 403, 303, 303]
+    assert (await gateway.get("/v1/usage", secret)).json["expires"] == "2080-01-01"
+    await admin_sets(expires=None)
+    assert await owner_sets("2095-01-01", "") == [303, 303]
+
+
 async def test_a_new_secret_is_shown_even_where_the_rest_of_the_page_cannot_be_read(start, provider):
     gateway = await start(provider.settings())
     cookie = await provider.cookie("researcher", gateway.url)

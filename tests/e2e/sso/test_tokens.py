@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 
+import aiohttp
 import jwt
 import pytest
 from aiohttp import web
@@ -87,6 +88,20 @@ async def test_only_a_true_access_token_is_a_key(start, issuer):
         assert (await gateway.get(path, issuer.token())).status == 403
     await gateway.reload(gateway.config | {"sso": issuer.settings(api_audience=None)})
     assert (await gateway.chat(issuer.token())).status == 401
+
+
+async def test_id_tokens_are_keys_only_by_choice(start, issuer):
+    gateway = await start(issuer.settings(api_audience="gateway", accept_id_tokens=True))
+    tokens = [issuer.token(aud=audience, nonce="n", at_hash="h") for audience in ("gateway", "other")]
+    assert [(await gateway.chat(token)).status for token in tokens] == [200, 401]
+
+
+async def test_a_large_token_fits_after_a_reload_that_adds_sso(start, issuer):
+    gateway = await start(None)
+    await gateway.reload(gateway.config | {"sso": issuer.settings()})
+    headers = {"Authorization": f"Bearer {issuer.token(groups=['research', *map(str, range(5000))])}"}
+    async with aiohttp.request("GET", f"{gateway.url}/v1/usage", headers=headers) as reply:  # on a new connection
+        assert reply.status == 200
 
 
 async def test_claims_are_found_by_name_or_path_and_an_email_must_be_verified(start, issuer):
