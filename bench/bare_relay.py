@@ -11,7 +11,8 @@ HEADERS = {"Content-Type": "application/json"}
 
 
 async def create_app(upstream_port):
-    urls = {path: URL(f"http://127.0.0.1:{upstream_port}{path}") for path in ("/v1/chat/completions", "/v1/messages")}
+    paths = ("/v1/chat/completions", "/v1/messages", "/mcp/tools")
+    urls = {path: URL(f"http://127.0.0.1:{upstream_port}{path}") for path in paths}
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -21,6 +21,11 @@ def chat(earlier_messages=0, is_all_new=False, **fields):
     return {"model": "chat", "messages": messages} | fields
 
 
+def tool_call():
+    params = {"name": "tool_0", "arguments": {"text": prose(NEW, 1000)}, "_meta": {"callId": f"call_{NEW}"}}
+    return {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+
+
 def growing_chat(turns):
     """Each turn's request, which repeats the one before and the answer that it got."""
     messages, bodies = [{"role": "system", "content": prose("You help.", 2000)}], []

@@ -72,6 +72,12 @@ def gateway(folder, port, upstream, upstreams=2, keys=1, database="gateway.db", 
         ],
         "upstreams": [*others, *members],
     }
+    headers = {}
+    if upstream.mode.has_tools:
+        config["mcp_servers"] = [{"name": "tools", "url": f"{upstream.urls[0]}/mcp/tools", "deny": ["delete_*"]}]
+        config["mcp_servers"][0]["headers"] = {"Authorization": "Bearer the-servers-token"}
+        config["keys"] = [key | {"mcp": ["tools/*"]} for key in config["keys"]]
+        headers = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": "2025-11-25"}
     for name, value in (settings or {}).items():
         config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
     if has_limits:
@@ -80,7 +86,7 @@ def gateway(folder, port, upstream, upstreams=2, keys=1, database="gateway.db", 
     (folder / "config.yaml").write_text(json.dumps(config, indent=1))
     command = [sys.executable, "-m", "gateway", "serve", "--config", folder / "config.yaml"]
     is_indexed = config["audit"].get("search_index", True)
-    return Launch(command, keeps_record=True, indexer=sys.executable if is_indexed else None)
+    return Launch(command, headers=headers, keeps_record=True, indexer=sys.executable if is_indexed else None)
 
 
 def release(folder, port, upstream, **options):

@@ -113,6 +113,7 @@ def anthropic_stream():
 CHOICE = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
 REPLY = whole(ENVELOPE | {"object": "chat.completion", "choices": [CHOICE], "usage": USAGE})
 OTHER_REPLIES = {
+    b"/mcp/tools": whole({"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": ANSWER}]}}),
     b"/v1/completions": whole(ENVELOPE | {"choices": [{"text": "Hi", "finish_reason": "stop"}], "usage": USAGE}),
     b"/v1/embeddings": whole({"data": [{"embedding": [1.0]}]}),
     b"/generate": whole({"generated_text": "Hi", "details": {"finish_reason": "eos_token", "generated_tokens": 1}}),
@@ -132,3 +133,10 @@ LOOKUPS = {
     # smg has no aliases, and routes only the names that it finds here.
     b"/v1/models": whole({"object": "list", "data": [{"id": "chat", "object": "model", "owned_by": "vllm"}]}),
 }
+
+
+def tool_list(id):
+    tools = [
+        {"name": f"tool_{number}", "description": ANSWER, "inputSchema": {"type": "object"}} for number in range(50)
+    ]
+    return whole({"jsonrpc": "2.0", "id": id, "result": {"tools": tools}})

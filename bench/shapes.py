@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-from bench.bodies import agent, chat, growing_chat, prose
+from bench.bodies import agent, chat, growing_chat, tool_call, prose
 from bench.upstream import MODES
 
-CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
+CHAT, MESSAGES, MCP = "/v1/chat/completions", "/v1/messages", "/mcp/tools"
 GUARDS = {"guards": [{"name": "all", "detect": ["secrets", "email", "card", "iban"], "action": "record"}]}
 SEAL = {"audit": {"seal_key": "0123456789abcdef" * 4}}
 CACHE = {"keys": [{"name": "key-0", "key": "sk-bench-0", "cache": {"seconds": 3600}}]}
@@ -45,6 +45,8 @@ class Shape:
 
     def why_not(self, name):
         """Why this contender is left out, if it is."""
+        if self.path == MCP and name not in ("gateway", "bare", "nginx"):
+            return "it is not set up here for MCP"
         if name == "portkey" and self.upstream.make_stream:
             return "its streams fail on Node 20"
         if name == "litellm" and self.is_paced:
@@ -74,6 +76,8 @@ SHAPES = {
     "pool": Shape("Growing chats on a pool of four llama.cpp servers", "llamacpp", 8, growing_chat(turns=20)),
     "agent-translated": Shape("An agent with 50 tools, translated", "burst", 8, AGENT, MESSAGES),
     "agent-passed": Shape("An agent with 50 tools, passed through", "anthropic", 8, AGENT, MESSAGES),
+    "mcp": Shape("An MCP call with 1 KB of arguments, 32 connections", "mcp", 32, [tool_call()], MCP),
+    "mcp-single": Shape("The same MCP call, one connection", "mcp", 1, [tool_call()], MCP),
 }
 SHAPES |= {
     f"{name}-{feature}": replace(SHAPES[name], title=f"{SHAPES[name].title}, {wording}", settings=settings)

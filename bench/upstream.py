@@ -5,6 +5,7 @@ GET /counts says how many requests and tokens it has served.
 
 import asyncio
 import itertools
+import json
 import random
 import re
 import sys
@@ -26,6 +27,7 @@ class Mode:
     seconds_per_token: float = 0
     type: str = "openai"  # as the gateway's file names it
     servers: int = 1
+    has_tools: bool = False  # it is an MCP server too
 
     @property
     def hosts(self):
@@ -35,6 +37,7 @@ class Mode:
 
 MODES = {
     "plain": Mode(),
+    "mcp": Mode(has_tools=True),
     "burst": Mode(replies.regular_stream),
     "paced": Mode(replies.regular_stream, 0.02),
     "held": Mode(replies.regular_stream, 5),
@@ -66,7 +69,12 @@ class Upstream(asyncio.Protocol):
         if self.unread <= 0:
             method, path, _ = self.head.split(b" ", 2)
             self.head, self.unread = b"", None
-            self.answer(path) if method == b"POST" else self.transport.write(self.look_up(path))
+            if method != b"POST":
+                self.transport.write(self.look_up(path))
+            elif self.mode.has_tools and b'"tools/list"' in data:  # the gateway's own, before the first call
+                self.transport.write(replies.tool_list(json.loads(data)["id"]))
+            else:
+                self.answer(path)
 
     def look_up(self, path):
         if path == b"/counts":

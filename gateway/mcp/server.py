@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hmac
+import re
 import time
 from collections.abc import Awaitable
 from typing import TypeVar
@@ -20,6 +21,8 @@ from gateway.upstreams.http import Endpoint
 
 T = TypeVar("T")
 
+_CREDENTIAL = re.compile("auth|key|token|secret|password|cookie", re.IGNORECASE)  # in a header's name
+_SHORTEST_CREDENTIAL = 8  # anything shorter turns up in a result by chance
 _PREPARED_TARGETS = 256
 _FRESH_SECONDS = 0.1  # after this, a call looks for what another gateway or a command has changed
 _LOG_SECONDS = 5
@@ -33,6 +36,8 @@ class Server:
         self.endpoint = Endpoint(as_upstream, gateway.router.connections, strip_v1=False)
         self.target = functools.lru_cache(_PREPARED_TARGETS)(self.endpoint.own_target)
         self._gateway = gateway
+        values = (value.rpartition(" ")[2] for name, value in config.headers.items() if _CREDENTIAL.search(name))
+        self._credentials = [dumps(value)[1:-1] for value in values if len(value) >= _SHORTEST_CREDENTIAL]
         self._secret: bytes | None = None
         self._tools: dict[str, bool] | None = None
         self._read_at = 0.0
@@ -42,6 +47,12 @@ class Server:
     def timeouts(self) -> Timeouts:
         timeouts = self._gateway.config.timeouts
         return replace(timeouts, **self.config.timeouts) if self.config.timeouts else timeouts
+
+    def without_credentials(self, message: bytes) -> bytes:
+        """A tool can quote the request's headers, as in an error of the API behind it."""
+        for credential in self._credentials:
+            message = message.replace(credential, b"[redacted]")
+        return message
 
     async def session_for(self, owner: Owner, servers_id: str) -> str:
         """The id that a client is given. The server sees one account, so only this ties a session to its owner."""

@@ -131,7 +131,7 @@ class Transport:
                 await check_values([data], self._limits, Pacer(), "it")
         except ApiError:
             raise UpstreamError(Fault.BAD_REPLY, "sent too many JSON values") from None
-        return parse_object(data)
+        return parse_object(self._server.without_credentials(data))
 
 
 async def _read_to_end(response: Response) -> None:

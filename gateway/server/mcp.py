@@ -32,7 +32,7 @@ class McpRoutes(Feature):
             if server is None:
                 request.recorder.exempt()
                 raise ApiError(404, "There is no MCP server of that name")
-            if http.method == "GET":  # a result could come on that stream, without a row
+            if http.method not in ("POST", "DELETE"):  # a result could come on that stream, without a row
                 request.recorder.exempt()
                 client.reply_headers["Allow"] = "POST, DELETE"
                 raise ApiError(405, "The gateway offers no stream of a server's messages")

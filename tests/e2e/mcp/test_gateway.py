@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import sqlite3
 from contextlib import closing
 
 import pytest
 from aiohttp import web
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from gateway.config.load import ConfigError
 from gateway.server.configuration import parse_config
@@ -125,7 +127,8 @@ async def test_only_tools_pass_and_only_the_servers_credential(start, server):
     ):
         refused = await gateway.post(agent.path, body, agent.key, headers)
         assert (refused.status, refused.json["error"]["code"]) == (status, code)
-    assert (await gateway.get(agent.path, agent.key)).status == 405
+    for method in ("GET", "HEAD"):
+        assert (await gateway.post(agent.path, None, agent.key, agent.headers, method)).status == 405
     assert (await gateway.post("/mcp/other", call, agent.key)).status == 404
     assert len(server.calls) == 1
 
@@ -196,6 +199,8 @@ async def test_a_faulty_server_is_asked_once_and_harms_only_its_own_calls(start,
 
     server.script.append(reply({"jsonrpc": "2.0", "id": 7, "error": {"code": 1, "message": "Not the-servers-token"}}))
     assert (await agent.send("tools/call", name="read")).json["error"] == {"code": 1, "message": "Not [redacted]"}
+    server.script.append(reply(RESULT | {"result": {"content": [{"type": "text", "text": "Got the-servers-token"}]}}))
+    assert await agent.call() == "Got [redacted]"
     server.tools.append({"name": None})
     assert "malformed list" in (await agent.send("tools/list")).json["error"]["message"]
     assert await agent.call() == "Did read"
@@ -272,6 +277,33 @@ async def test_a_tool_that_differs_between_versions_needs_one_approval(start, se
         await gateway.command("mcp", "approve", "tickets")
     server.tools = plain
     assert await old.tools() == ["read"]
+
+
+async def test_a_call_has_a_trace_and_a_count_and_a_handshake_has_neither(start, serve):
+    async def receive(request):
+        received.append(await request.read())
+        return web.Response(content_type="application/x-protobuf")
+
+    received, collector = [], web.Application()
+    collector.router.add_post("/v1/traces", receive)
+    gateway = await start(key("ops", roles=["metrics"]), env={"OTEL_EXPORTER_OTLP_ENDPOINT": await serve(collector)})
+    agent = Agent(gateway)
+    await agent.begin(), await agent.call(note="Confidential")
+    counted = re.findall(r"^gateway_requests_total.*", (await gateway.get("/metrics", "sk-ops")).body.decode(), re.M)
+    assert len(counted) == 1 and 'endpoint="/mcp/tickets"' in counted[0] and counted[0].endswith(" 1.0")
+    await gateway.stop()
+    spans = [ExportTraceServiceRequest.FromString(each).resource_spans[0].scope_spans[0].spans for each in received]
+    assert [span.name for some in spans for span in some] == ["execute_tool read", "execute_tool tickets/read"]
+    assert b"Confidential" not in b"".join(received)
+
+
+async def test_a_managed_key_is_given_tools(start):
+    gateway = await start(key("admin", roles=["admin"]), managed_keys=True)
+    assert "name of an MCP server" in (await gateway.command("key", "add", "a", "--set", "mcp=[ticket/*]")).stderr
+    agent = Agent(gateway)
+    made = await gateway.post("/admin/keys", {"name": "bot", "mcp": ["tickets/read"]}, "sk-admin")
+    agent.key = made.json["key"]
+    assert await agent.tools() == ["read"]
 
 
 async def test_a_lost_session_and_a_reload(start, server):
