@@ -17,7 +17,17 @@ _MAX_CALLS = 10_000  # in one reply, since every request waits for its commit
 _FIELDS = frozenset(("tool_calls", "function_call", "provider_blocks", "output_items", "executed_tools"))
 _TRANSLATED = ("function_call", "custom_tool_call", "tool_use")  # `tool_calls` has these
 _RUN_BY_CLIENT = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call", "mcp_approval_request")
-_ARGUMENTS = ("arguments", "input", "action", "actions", "operation", "queries", "code", "revised_prompt")
+_ARGUMENTS = (
+    "arguments",
+    "partial_json",
+    "input",
+    "action",
+    "actions",
+    "operation",
+    "queries",
+    "code",
+    "revised_prompt",
+)
 
 
 class ToolCall(NamedTuple):

@@ -222,7 +222,7 @@ def _print_turn(turn: Turn) -> None:
     for _, message in turn.messages:
         _print_section(message.role, paragraphs_of(message))
     for message in turn.reply:
-        _print_section("assistant", paragraphs_of(message), " (reply)")
+        _print_section("tool" if turn.kind == "tool" else "assistant", paragraphs_of(message), " (reply)")
 
 
 def _turn_notes(turn: Turn) -> Iterator[str]:

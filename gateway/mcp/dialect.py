@@ -32,6 +32,11 @@ class McpDialect(Dialect):
         super().__init__(request_id)
         self.server = ""
         self.message: Json = {}  # the server is sent this, encoded afresh, so that both read the same
+        self.method: str | None = None  # None in a response
+        self.params: Json = {}
+        self.meta: Json = {}
+        self.tool: str | None = None  # only in a call
+        self.call_id: str | None = None  # the model's
         self.is_modern = False
         self.version = _LEGACY_VERSIONS[0]  # which had no header for it
         self.status = 200  # of a reply without a body
@@ -50,40 +55,27 @@ class McpDialect(Dialect):
         if not is_valid or sent.get("jsonrpc") != "2.0" or not (params is None or type(params) is dict):
             raise ApiError(400, "The body must be one JSON-RPC 2.0 request, notification or response")
         self.message = {name: sent[name] for name in members if name in sent}
+        self.method, self.params = method, self.message.get("params") or {}
+        self.meta = self.params["_meta"] if type(self.params.get("_meta")) is dict else {}
         self.takes_stream = needs_id and STREAM in headers.get("Accept", "")
         version = headers.get("MCP-Protocol-Version") or self.version
         self.is_modern = version >= _FIRST_MODERN_VERSION or f"{PROTOCOL_META}protocolVersion" in self.meta
         self.version = _FIRST_MODERN_VERSION if self.is_modern else version if version in _LEGACY_VERSIONS else ""
-        match self.meta.get(_CAPABILITIES):
-            case {"extensions": dict(extensions)} if _TASKS in extensions:  # a task's result would come without a row
-                self.message = with_field(self.message, ("params", "_meta", _CAPABILITIES, "extensions", _TASKS), None)
-        if method == CALL and type(self.params.get("name")) is not str:
-            raise self.protocol_error(400, INVALID_PARAMS, "'params.name' must be the name of a tool")
+        if method == CALL:
+            self._take_call()
         # Whatever stands before the server may go by these, and the gateway goes by the body.
         for header, value in (("Mcp-Method", method), ("Mcp-Name", self.tool)):
             if value is not None and _decoded(headers.get(header, "")) not in ("", value):
                 raise self.protocol_error(400, HEADER_MISMATCH, f"The header {header} differs from the body")
 
-    @property
-    def method(self) -> str | None:
-        return self.message.get("method")
-
-    @property
-    def params(self) -> Json:
-        return self.message.get("params") or {}
-
-    @property
-    def meta(self) -> Json:
-        meta = self.params.get("_meta")
-        return meta if type(meta) is dict else {}
-
-    @property
-    def tool(self) -> str | None:
-        return self.params.get("name") if self.method == CALL else None
-
-    @property
-    def call_id(self) -> str | None:
-        return next((id for id in map(self.meta.get, _MODELS_CALL_ID) if type(id) is str), None)
+    def _take_call(self) -> None:
+        if type(self.params.get("name")) is not str:
+            raise self.protocol_error(400, INVALID_PARAMS, "'params.name' must be the name of a tool")
+        self.tool = self.params["name"]
+        self.call_id = next((id for id in map(self.meta.get, _MODELS_CALL_ID) if type(id) is str), None)
+        match self.meta.get(_CAPABILITIES):
+            case {"extensions": dict(extensions)} if _TASKS in extensions:  # a task's result would come without a row
+                self.message = with_field(self.message, ("params", "_meta", _CAPABILITIES, "extensions", _TASKS), None)
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         """In the form of a chat, which everything that reads the log knows."""

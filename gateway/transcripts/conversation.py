@@ -66,7 +66,7 @@ class Turn(NamedTuple):
             case "separate" if self.is_compared:
                 return "It does not repeat the history of the turns just before it."
             case "tool":
-                return "A tool that was run through the gateway."
+                return "A call of a tool, through the gateway."
         if self.edit is None:
             return None
         kept, removed, inserted = self.edit

@@ -116,6 +116,9 @@ async def test_whatever_reached_a_messages_client(start, scripted, log):
     cited = {"type": "text", "citations": [CITATION]}
     assert blocks[plain.id] == blocks[streamed.id] == [SEARCH, RESULT, FUTURE, cited, details]
     assert blocks[broken.id] == [SEARCH | {"input": {}, "partial_json": '{"query": "river'}, news]
+    ran = [(call["name"], call["source"], call["arguments"]) for row in rows.values() for call in row["tool_calls"]]
+    asked = ['{"query":"river Seine"}'] * 2 + ['{"query": "river', '{"query":"river Seine"}']
+    assert ran == [("web_search", "provider", arguments) for arguments in asked]  # once, although a history repeats it
     shown = (await log.run("show", streamed.id)).stdout, await text_of(gateway, f"/ui/requests/{streamed.id}", ADMIN)
     for said in ("river Seine", "Tributaries", "spinning globe", "flows westward", "seldom seen"):
         assert all(said in each for each in shown), said

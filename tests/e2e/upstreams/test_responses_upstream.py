@@ -188,6 +188,8 @@ async def test_what_a_broken_stream_showed_is_recorded(gateway, first, local):
     row = await gateway.row(reply.id)
     assert row["outcome"] == "truncated" and "Seine" in row["response_json"]
     assert partial["partial_image_b64"] in row["response_json"]
+    (ran,) = gateway.sql("SELECT name, source, arguments FROM tool_calls WHERE request_id = ?", reply.id)
+    assert (ran["name"], ran["source"], json.loads(ran["arguments"])) == ("web_search", "provider", SEARCH["action"])
 
 
 @either_way
