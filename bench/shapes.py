@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from bench.bodies import agent, chat, growing_chat, tool_call, prose
+from bench.bodies import agent, chat, growing_chat, prose, tool_call
 from bench.upstream import MODES
 
 CHAT, MESSAGES, MCP = "/v1/chat/completions", "/v1/messages", "/mcp/tools"

@@ -9,6 +9,7 @@ CREATE TABLE tool_call (
     path TEXT,
     PRIMARY KEY (request, number)
 ) STRICT, WITHOUT ROWID;
+CREATE INDEX tool_call_id ON tool_call (call_id);  -- without it, SQLite joins asked to run calls pair by pair
 
 -- The requests up to this one are yet to get their rows, which would take too long here. Empty once all have them.
 CREATE TABLE tool_call_backlog (seq INTEGER NOT NULL) STRICT;

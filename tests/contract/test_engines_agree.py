@@ -98,7 +98,7 @@ def in_any_order(rows):
     return sorted(rows, key=json.dumps)
 
 
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("view", [*VIEWS, "tool_calls"])
 async def test_a_view(sides, view):
     both = await rows_of_both(sides, "sql", f"SELECT * FROM {view}")
     assert both[0] and list(both[0][0]) == list(both[1][0])

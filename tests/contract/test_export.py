@@ -77,7 +77,7 @@ async def test_a_line(log):
 
     (line,) = map(json.loads, (await log.run("export")).stdout.splitlines())
     content = ["response_text", "request_json", "response_json"]
-    assert list(line) == [*COLUMNS, *content, "attempts", "findings", "cursor"]
+    assert list(line) == [*COLUMNS, *content, "attempts", "findings", "tool_calls", "cursor"]
     assert json.loads(line["request_json"])["messages"][0]["content"] == "SECRET\u2028"
     assert datetime.fromisoformat(line["started_at"]) == datetime.fromisoformat(added.started_at).replace(tzinfo=UTC)
     (attempt,) = line["attempts"]

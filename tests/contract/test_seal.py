@@ -158,6 +158,7 @@ async def test_every_column_is_covered_or_known_not_to_be(log):
     assert columns("request") - bookkeeping == {*format.REQUEST_COLUMNS, *format.SENDER_COLUMNS, "content_missing"}
     assert columns("attempt") == {"request", *format.ATTEMPT_COLUMNS}
     assert columns("finding") == {"request", *format.FINDING_COLUMNS}
+    assert columns("tool_call") == {"request", *format.TOOL_CALL_COLUMNS}
 
 
 async def test_only_authentic_rows_join_the_chain(log):

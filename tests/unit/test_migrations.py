@@ -73,7 +73,7 @@ def test_from_empty(tmp_path, exists):
         path.touch()
     migrate(path)
     views = read(path, "SELECT name FROM sqlite_master WHERE type = 'view' ORDER BY 1")
-    names = "attempts conversations distinct_messages events findings messages request_messages requests"
+    names = "attempts conversations distinct_messages events findings messages request_messages requests tool_calls"
     assert [name for (name,) in views] == names.split()
     assert query(path, "PRAGMA user_version") == [(len(migration_files()),)]
     assert not list(tmp_path.glob("*.backup"))

@@ -15,6 +15,7 @@ from testbed.mcp_servers import ScriptedServer
 from testbed.postgres import query
 from testbed.scripted import completion, reply
 from tests.support import release_373bd05 as release
+from tests.support.audit_log import Log
 from tests.support.dialect_checks import call, streamed
 from tests.support.installation import ENGINES, installed
 from tests.support.own_verifier import verified_head
@@ -158,6 +159,12 @@ async def test_a_changed_reply_is_not_sealed_anew(tmp_path):
     async with installed(tmp_path, release.CONFIG, location) as log:
         await log.output("migrate")
         assert await calls(log) and not await log.rows("sql", "SELECT * FROM seal_link WHERE kind = 'tool_calls'")
+
+
+def test_sqlite_joins_calls_by_their_id_through_an_index(tmp_path):
+    with closing(Log(tmp_path)) as log:
+        plan = log.query("EXPLAIN QUERY PLAN SELECT a.name FROM tool_calls a JOIN tool_calls b USING (call_id)")
+    assert "call_id=?" in str(plan)
 
 
 def test_what_providers_ran_is_listed_once():

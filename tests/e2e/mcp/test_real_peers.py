@@ -100,7 +100,8 @@ async def test_codex(gateway, model, server, tmp_path):
     check_agents_turns(gateway, model, server)
     (conversation,) = gateway.sql("SELECT id FROM conversations")
     shown = (await gateway.command("show", "--conversation", conversation["id"])).stdout
-    assert "3 turns" in shown and "A call of a tool" in shown and "tool (reply)" in shown and "does not repeat" not in shown
+    assert "3 turns" in shown and "A call of a tool" in shown and "tool (reply)" in shown
+    assert "does not repeat" not in shown
 
 
 def check_agents_turns(gateway, model, server):

@@ -11,6 +11,7 @@ from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from testbed.harness import free_port, until
+from testbed.mcp_servers import ScriptedServer
 from testbed.scripted import FOREVER, after
 from tests.support.batches import line, results_of, start_batch
 from tests.support.faults import refusal
@@ -175,3 +176,21 @@ async def test_a_batch_is_its_persons_alone(start, issuer):
     assert (await bob.files.list()).data == (await bob.batches.list()).data == []
     assert "2 lines in the files of batches" in (await gateway.command("user", "show", "ann")).stdout
     assert "Replaying 1 request" in (await gateway.command("replay", "--model", "chat", "--outside")).stderr
+
+
+async def test_a_token_has_its_teams_tools_and_its_persons_sessions(start, issuer, serve):
+    server = ScriptedServer("read", "write")
+    server.url = await serve(server.app())
+    teams = [{"name": "research", "mcp": ["tickets/read"]}]
+    gateway = await start(issuer.settings(), teams=teams, mcp_servers=[server.config()])
+
+    def send(person, method, headers=None, **params):
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return gateway.post("/mcp/tickets", message, issuer.token(person), headers)
+
+    session = {"Mcp-Session-Id": (await send("ann", "initialize")).headers["Mcp-Session-Id"]}
+    assert (await send("bob", "tools/call", session, name="read")).status == 404
+    assert (await send("ann", "tools/call", session, name="write")).json["result"]["isError"]
+    row = await gateway.row((await send("ann", "tools/call", session, name="read")).id)
+    assert (row["key_name"], row["end_user"], row["response_text"]) == ("sso", "ann", "Did read")
+    assert len(server.calls) == 1 and not any("Authorization" in seen.headers for seen in server.requests)
