@@ -105,7 +105,13 @@ class LineClient(InProcessClient):
             return Retry(None, self.setbacks)
         request = self._request = Request(self._gateway, self._endpoint, dialect_at(self._endpoint), self)
         request.recorder.note_batch(self._batch.id)
-        await request.serve(self._call_model)
+        try:
+            await request.serve(self._call_model)
+            return await self._outcome(request)
+        finally:
+            self._request = None  # it refers back to this, and a cycle would hold the body until the next collection
+
+    async def _outcome(self, request: Request) -> Result | Retry:
         if retry := self._retry(request):
             return retry
         record = request.record

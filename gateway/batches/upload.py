@@ -100,7 +100,7 @@ class Splitter:
             if self.outline.requests > MAX_LINES:
                 raise ApiError(413, f"The file has more than {MAX_LINES:,} lines", "too_many_lines", param="file")
             try:
-                envelope, body = _parse(found[1])
+                envelope, body = _parse(memoryview(data)[start - found.start() : end - found.start()])
                 end_user = end_user or _end_user(body)
                 custom_id = self._check(envelope, body, number)
             except _BadLine as bad:
@@ -139,10 +139,9 @@ class Splitter:
         return custom_id
 
 
-def _parse(text: bytes) -> tuple[_Envelope, _Body]:
+def _parse(text: memoryview) -> tuple[_Envelope, _Body]:
     try:
-        if not text.isascii():
-            text.decode()
+        str(text, "utf-8")
         envelope = msgspec.json.decode(text, type=_Envelope)
     except UnicodeDecodeError:
         raise _BadLine("invalid_json_line", "is not in UTF-8", None) from None
