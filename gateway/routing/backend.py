@@ -29,7 +29,8 @@ _CHECK_SECONDS = 5
 _CHECK_SECONDS_AT_A_PROVIDER = 20
 # A proxy may hide the health route, or a key may not open it: requests will tell.
 _HIDDEN_ROUTE = (Fault.NOT_FOUND, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.BAD_REQUEST)
-_NO_ROUTES = "answers 404 to everything"
+# What a proxy answers once its server has gone.
+_SIGNS_OF_ABSENCE = {404: "answers 404 to everything"} | {status: f"answered {status}" for status in (502, 503, 504)}
 _NO_ANSWER = "did not answer its health check in time"
 
 
@@ -127,7 +128,8 @@ class Backend:
             return
         pause = _CHECK_SECONDS if self.upstream.private else _CHECK_SECONDS_AT_A_PROVIDER
         now = time.monotonic()
-        if now - self.observed.answered_at > _CHECK_SECONDS and now - self.observed.checked_at > pause:
+        is_quiet = not self.observed.streams and now - self.observed.answered_at > _CHECK_SECONDS
+        if is_quiet and now - self.observed.checked_at > pause:
             self._checking = asyncio.create_task(self._check())
 
     async def _keep_checking(self) -> None:
@@ -155,11 +157,11 @@ class Backend:
         self.observed.note_check(problem)
 
     async def _problem_behind(self, fault: Fault) -> str | None:
-        """Where the health route was refused. A proxy whose server has gone may answer 404 to every route."""
+        """Where the health route was refused."""
         if fault is Fault.NOT_FOUND and self.upstream.private:
             with suppress(UpstreamError, TimeoutError):
                 async with asyncio.timeout(self.timeouts.connect):
-                    return None if await self.adapter.has_any_route() else _NO_ROUTES
+                    return _SIGNS_OF_ABSENCE.get(await self.adapter.route_status())
         return None
 
     async def _list_models(self) -> dict[str, int | None]:

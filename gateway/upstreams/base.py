@@ -127,14 +127,18 @@ class Adapter:
                 raise
         return ProbeResult()
 
-    async def has_any_route(self) -> bool:
-        """Some servers answer 404 to the wrong method too, so the last resort is a POST with nothing in it."""
-        for method, body, paths in (("GET", None, ("/v1/models", *self.main_routes)), ("POST", {}, self.main_routes)):
+    async def route_status(self) -> int:
+        """What the first of its routes that exists answers, or 404.
+
+        Some servers answer 404 to the wrong method too, so the last resort is a POST. Nothing is logged of it, so it
+        has no body: a server with a default for every field would run its model on `{}`.
+        """
+        for method, paths in (("GET", ("/v1/models", *self.main_routes)), ("POST", self.main_routes)):
             for path in paths:
-                async with await self.http.request(method, path, body) as response:
+                async with await self.http.request(method, path) as response:
                     if response.status != 404:
-                        return True
-        return False
+                        return response.status
+        return 404
 
     @property
     def is_at_cloud(self) -> bool:

@@ -1,5 +1,6 @@
 """What the upstreams' panel says of upstreams that are quiet, dead, broken or back."""
 
+import asyncio
 import re
 import sys
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from aiohttp import web
 from gateway.routing.health import FRESH_SECONDS, Health, Observations
 from gateway.routing.status import _verdict
 from testbed.harness import free_port, serve_app
-from testbed.scripted import ScriptedUpstream, answer, failure
+from testbed.scripted import FOREVER, ROLE, ScriptedUpstream, answer, failure, sse, text
 from tests.support.faults import eventually, llamacpp, origin
 from tests.support.pages import markup_of, words_of
 
@@ -92,7 +93,11 @@ async def test_every_private_upstream_is_checked_unasked_and_routing_does_not_ac
     async def refuses_its_list(request):
         return web.Response(status=503)
 
-    hiding, sick = web.Application(), await scripted()
+    async def has_lost_its_server(request):
+        return web.Response(status=502)
+
+    hiding, proxy, sick = web.Application(), web.Application(), await scripted()
+    proxy.router.add_route("*", "/v1/chat/completions", has_lost_its_server)
     hiding.router.add_route("*", "/{path:.*}", only_a_post)
     sick._get = refuses_its_list
     urls = {
@@ -100,20 +105,30 @@ async def test_every_private_upstream_is_checked_unasked_and_routing_does_not_ac
         "dead": f"http://127.0.0.1:{free_port()}",
         "empty": await serve(web.Application()),
         "hiding": await serve(hiding),
+        "proxy": await serve(proxy),
     }
     upstreams = [{"name": name, "type": "openai", "url": f"{url}/v1", "private": True} for name, url in urls.items()]
     upstreams += [{"name": f"{name}_llama", "type": "llamacpp", "url": urls[name]} for name in ("empty", "hiding")]
     starts = {"command": [sys.executable, "-c", "open('started', 'w')"]}
     upstreams.append({"name": "local", "type": "tgi", "launch": starts, "models": {"small": {"model_id": "a/b"}}})
-    gateway = await start_gateway(*upstreams, {"name": "cloud", "type": "openai", "url": f"{urls['dead']}/v1"})
+    upstreams.append({"name": "cloud", "type": "openai", "url": f"{urls['dead']}/v1"})
+    busy = await scripted(sse(ROLE, text("Hello"), FOREVER))
+    busy._get = refuses_its_list  # as a server may that does one thing at a time
+    busy.url = await serve(busy.app())
+    upstreams.insert(0, busy.config("busy", private=True, allow=["long"]))
+    gateway = await start_gateway(*upstreams)
+    streaming = asyncio.create_task(gateway.chat(model="long", stream=True))
 
     async def down():
         return set(re.findall(r'state="down",upstream="(\w+)"} 1', (await gateway.get("/metrics")).body.decode()))
 
-    await eventually(down, lambda names: names == {"sick", "dead", "empty", "empty_llama"})
+    await eventually(down, lambda names: names == {"sick", "dead", "empty", "empty_llama", "proxy"})
     await gateway.open_dashboard()
     assert (await health_of(gateway, "empty")).endswith("it answers 404 to everything")
     assert [await health_of(gateway, name) for name in ("hiding", "hiding_llama")] == ["up passes its health check"] * 2
-    assert {body for _, _, body in seen} == {"", "{}"} and not (gateway.folder / "started").exists()
+    assert {body for _, _, body in seen} == {""} and not (gateway.folder / "started").exists()
     assert origin(await gateway.chat()) == "sick"
     assert "sick" not in await down()
+    await asyncio.sleep(2.5)  # by when its first words are too old to count
+    assert "busy" not in await down()
+    streaming.cancel()
