@@ -60,7 +60,16 @@ def dead_gpu(port):
     return {"name": "gpu", "type": "openai", "url": f"http://127.0.0.1:{port}/v1", "private": True}
 
 
-async def test_a_cluster_tells_each_thing_once(start_gateway, scripted, receiver, postgres_url):
+async def test_faults_that_take_a_while_to_end(start_gateway, scripted, receiver, postgres_url):
+    """Side by side, since each mostly waits."""
+    with running_postgres() as server:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(a_cluster_tells_each_thing_once(start_gateway, scripted, receiver, postgres_url))
+            group.create_task(a_cluster_tells_once_of_its_databases_outage(start_gateway, scripted, receiver, server))
+            group.create_task(one_gateway_tells_of_a_locked_log_and_of_its_own_crash(start_gateway, scripted, receiver))
+
+
+async def a_cluster_tells_each_thing_once(start_gateway, scripted, receiver, postgres_url):
     hook, cloud, port = await receiver(500), await scripted(), free_port()
     tomorrow = str(datetime.now(UTC).date() + timedelta(1))
     settings = {
@@ -97,29 +106,28 @@ async def test_a_cluster_tells_each_thing_once(start_gateway, scripted, receiver
     assert (await nodes[0].command("verify")).returncode == 0
 
 
-async def test_a_cluster_tells_once_that_its_database_is_away_and_back(start_gateway, scripted, receiver):
+async def a_cluster_tells_once_of_its_databases_outage(start_gateway, scripted, receiver, server):
     hook, other, upstream = await receiver(), await receiver(), await scripted()
-    with running_postgres() as server:
-        audit = {"database": server.create_database()}
-        alerts = [{"url": hook.url, "events": ["log_unwritable"]}]
-        settings = {"audit": audit, "alerts": alerts, "keys": keys("ops", roles=["viewer"])}
-        # The oldest has not been asked to tell of it.
-        nodes = [await start_gateway(upstream.config(), audit=audit, alerts=[{"url": other.url, "events": "budget"}])]
-        nodes += await asyncio.gather(*(start_gateway(upstream.config(), **settings) for _ in "bc"))
-        await asyncio.sleep(2.5)
-        await asyncio.to_thread(server.kill)
-        await until(lambda: hook.alerts)
-        assert (await nodes[1].chat(secret("ops"))).status == 503
-        assert b"these are only this one's" in (await nodes[1].get("/ui/live", secret("ops"))).body
-        await asyncio.sleep(2)
-        await asyncio.to_thread(server.start)
-        await until(lambda: "log_unwritable over" in hook.kinds, 60)
-        await asyncio.gather(*(node.stop() for node in nodes))
+    audit = {"database": server.create_database()}
+    alerts = [{"url": hook.url, "events": ["log_unwritable"]}]
+    settings = {"audit": audit, "alerts": alerts, "keys": keys("ops", roles=["viewer"])}
+    # The oldest has not been asked to tell of it.
+    nodes = [await start_gateway(upstream.config(), audit=audit, alerts=[{"url": other.url, "events": "budget"}])]
+    nodes += await asyncio.gather(*(start_gateway(upstream.config(), **settings) for _ in "bc"))
+    await asyncio.sleep(2.5)
+    await asyncio.to_thread(server.kill)
+    await until(lambda: hook.alerts)
+    assert (await nodes[1].chat(secret("ops"))).status == 503
+    assert b"these are only this one's" in (await nodes[1].get("/ui/live", secret("ops"))).body
+    await asyncio.sleep(2)
+    await asyncio.to_thread(server.start)
+    await until(lambda: "log_unwritable over" in hook.kinds, 60)
+    await asyncio.gather(*(node.stop() for node in nodes))
     assert (hook.kinds, other.kinds) == (["log_unwritable", "log_unwritable over"], [])
     assert hook.alerts[0]["text"].endswith("cannot write the audit log. Requests are refused.")
 
 
-async def test_one_gateway_tells_of_a_locked_log_and_of_its_own_crash(start_gateway, scripted, receiver):
+async def one_gateway_tells_of_a_locked_log_and_of_its_own_crash(start_gateway, scripted, receiver):
     hook = await receiver()
     gateway = await start_gateway(
         (await scripted()).config(), dead_gpu(free_port()), node="solo", alerts=[{"url": hook.url}]
