@@ -15,9 +15,11 @@ from gateway.keys.rules import Nodes, nodes_of_json, nodes_of_yaml, refusal
 Fields = dict[str, str]
 
 EDITABLE = {*Rules.__struct_fields__, "team"} - {"name", *COMMAND_ONLY_RULES}
-_LIMITS = (*(f"budget.{period}" for period in PERIODS), "requests_per_minute", "tokens_per_minute", "max_concurrency")
+_QUOTA = (*(f"budget.{period}" for period in PERIODS), "requests_per_minute", "tokens_per_minute", "max_concurrency")
+_LIMITS = (*_QUOTA, *(f"per_user.{name}" for name in _QUOTA))
 # Each is named by its path in the rules.
-_PLAIN = ("team", "expires", "priority", "private_only", "enabled", *_LIMITS, *(f"per_user.{name}" for name in _LIMITS))
+_PLAIN = ("team", "expires", "priority", "private_only", "enabled", *_LIMITS)
+_PLACEHOLDERS = {"expires": "never"} | dict.fromkeys(_LIMITS, "none")  # typing one is the same as typing nothing
 _MODEL = "allow:"  # and its name, for a box to tick
 _TICKED = "models"  # a name on each line. They are one field, since merging two people's ticks could leave none
 _PATTERNS, _BOX = "allow", "rules"
@@ -42,7 +44,7 @@ def fields_of(rules: Json) -> Fields:
 def typed_in(form: dict[str, str]) -> Fields:
     fields = {name: form.get(name, "").replace("\r\n", "\n").strip() for name in (*_PLAIN, _PATTERNS, _BOX)}
     fields[_TICKED] = "\n".join(name.removeprefix(_MODEL) for name in form if name.startswith(_MODEL))
-    return {name: text for name, text in fields.items() if text}
+    return {name: text for name, text in fields.items() if text and text.lower() != _PLACEHOLDERS.get(name)}
 
 
 def ticked_models(fields: Fields) -> list[str]:

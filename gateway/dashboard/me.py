@@ -35,6 +35,8 @@ async def show(visit: Visit) -> web.Response:
 async def submit(visit: Visit) -> web.Response:
     gateway, form, person = visit.gateway, visit.query, _person(visit)
     name, label, expires = (form.get(field, "").strip() for field in ("name", "label", "expires"))
+    if expires.lower() == "never":  # as the empty field suggests
+        expires = ""
 
     def work(db: Connection) -> Edited:
         keys = PersonalKeys(KeyStore(db, gateway.config.audit.seal_key), gateway.node, person.id)

@@ -111,6 +111,15 @@ async def test_saving_an_untouched_form_changes_no_rule(site, window):
     assert await rules_of(site, "odd") == rules
 
 
+async def test_typing_what_an_empty_field_shows_lifts_its_rule(site, window):
+    await make(site, "lifted", expires="2999-01-01", budget={"day": 5, "week": 9})
+    await window.open("/ui/keys?name=lifted")
+    await field(window, "Expires").fill("Never")
+    await field(window, "Budget a day").fill("none")
+    await window.enter(button(window, "Save"))
+    assert await rules_of(site, "lifted") == {"budget": {"week": 9}}
+
+
 async def test_a_double_click_and_a_reload_post_once_and_the_secret_is_copied(site, window):
     page, posts = window.page, []
 

@@ -139,6 +139,7 @@ async def test_more_keys_do_not_mean_more_budget_and_only_the_owner_has_their_se
     assert (await gateway.command("key", "set", name, "--set", "deny=chat")).returncode == 0
     assert (await submit(gateway, owner, action="set", name=name, label="desk", rules="deny: []")).status == 303
     assert (await submit(gateway, owner, action="set", name=name, expires="soon")).status == 400
+    assert (await submit(gateway, owner, action="set", name=name, expires="never")).status == 303
     rotated = re.search(r"sk-gw-[\w-]+", (await submit(gateway, owner, action="rotate", name=name)).body.decode())[0]
     assert [(await gateway.chat(key)).status for key in (first, rotated)] == [401, 403]
     assert (await submit(gateway, owner, action="revoke", name=name)).status == 303
