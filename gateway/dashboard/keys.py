@@ -12,6 +12,7 @@ from gateway.core.jsonio import Json, dumps
 from gateway.dashboard.key_activity import activity_of
 from gateway.dashboard.key_form import EDITABLE, as_yaml, fields_of, nodes_of, ticked_models, typed_in, with_edits
 from gateway.dashboard.rendering import url
+from gateway.dashboard.request import whole_number
 from gateway.dashboard.visit import Visit, redirect
 from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, describe
@@ -102,7 +103,7 @@ def _list(keys: list[Listed], config: Config, activities: dict[str, KeyActivity]
     search = query.get("search", "")
     wanted = search.casefold()
     keys = [each for each in keys if _matches(each[0], wanted)]
-    start = int(text) if (text := query.get("start", "")[:9]).isdecimal() else 0
+    start = whole_number(query, "start") or 0
     end = start + _KEYS_PER_PAGE
     return {
         "keys": [describe(each, config, activities) for each in keys[start:end]],

@@ -1,4 +1,4 @@
-"""Remake docs/guides/dashboard.png: `python -m testbed.demos.screenshot [FOLDER]`, or save every page in the folder.
+"""Remake docs/guides/dashboard.png: `python -m testbed.demos.screenshot [FOLDER]`.
 With a folder, it saves every page there instead.
 
 Made-up traffic goes through the real gateway to scripted upstreams. Its rows are then spread over the past day, so
@@ -73,7 +73,7 @@ def configuration(first, second, cloud):
         "node": "gateway-1",
         "routing": {"retries": 0, "cooldown": 0},
         "guards": [{"name": "personal-data", "detect": ["email"], "action": "record"}],
-        "keys": [{"name": name, "key": f"{name}-key"} for name in QUESTIONS]
+        "keys": [{"name": name, "key": f"{name}-key", "budget": {"week": 5}} for name in QUESTIONS]
         + [{"name": "ops", "key": "ops-key", "roles": ["admin"]}],
         "upstreams": [
             first.config("gpu-1", **gpu),
@@ -145,6 +145,10 @@ async def save_every_page(page, url, request_id, folder):
         "request": f"/requests/{request_id}?text=weekday",
         "conversations": "/conversations",
         "conversation": "/conversation?id=fix-week-start",
+        "tools": "/tools",
+        "batches": "/batches",
+        "budgets": "/budgets",
+        "readings": "/readings",
         "keys": "/keys",
         "key": "/keys?name=ide",
     }

@@ -45,7 +45,8 @@ class Window:
         await self.look()
 
     async def look(self):
-        assert await self.page.evaluate("document.documentElement.scrollWidth <= innerWidth"), self.page.url
+        fits = "boxes => boxes.every(box => box.scrollWidth <= box.clientWidth)"
+        assert await self.page.locator("html, .scrolls").evaluate_all(fits), self.page.url
         if os.environ.get("GATEWAY_TEST_SCREENSHOTS"):
             count = len(list(self._folder.glob("*.png")))
             await self.page.screenshot(path=self._folder / f"{count}.png", full_page=True)

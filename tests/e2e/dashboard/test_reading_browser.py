@@ -5,9 +5,10 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from testbed.scripted import ANSWER
+from testbed.scripted import ANSWER, completion, reply
 from tests.e2e.dashboard import test_dashboard_browser
-from tests.support.faults import said
+from tests.support.faults import eventually, said
+from tests.support.pages import text_of
 
 pytestmark = [test_dashboard_browser.pytestmark, pytest.mark.asyncio(loop_scope="module")]
 
@@ -74,6 +75,20 @@ async def test_a_tools_json_is_unescaped_and_marked(site, window, wrapping):
     if wrapping != "cut":
         await window.open(page.url.partition("?")[0])
         await expect(page.locator(".tool .text")).to_contain_text(f'note: Café "{wrapping}" opens at 9')
+
+
+async def test_every_page_in_the_navigation_fits(site, window):
+    call = {"id": "call_1", "type": "function", "function": {"name": "read_file", "arguments": "{}"}}
+    site.upstream.script = [reply(completion({"content": None, "tool_calls": [call]}))]
+    await say(site, "tools", said("Read it"))
+    await eventually(lambda: text_of(site, "/ui/tools", "sk-ops"), lambda text: "read_file" in text)
+    await window.open("/ui")
+    links = window.page.locator(".top nav a")
+    for link in await links.all():
+        await window.enter(link)
+        await expect(window.page.locator("h1")).to_have_text(await link.inner_text())
+    await window.page.set_viewport_size({"width": 1024, "height": 700})
+    assert (await window.page.locator(".top").bounding_box())["height"] < 60  # one line
 
 
 async def test_a_request_for_a_title_is_no_compaction(site, window):
