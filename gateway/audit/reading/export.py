@@ -15,6 +15,7 @@ from gateway.audit.reading.requests import (
     Summary,
     attempts_of,
     findings_of,
+    summaries,
     summaries_in_batches,
     tool_calls_of,
     with_arguments,
@@ -45,18 +46,20 @@ def followed(db: Connection, filters: Filters, limit: int | None) -> Iterator[li
         position = order.now()
         newest = matching(db, filters, limit)
         ended = db.numbers("SELECT seq FROM request WHERE seq IN :seqs AND outcome <> 'running'", seqs=newest)
-    yield from summaries_in_batches(db, ended)
-    recent = deque(ended, maxlen=_REMEMBERED)
+    recent_ids: deque[str] = deque(maxlen=_REMEMBERED)  # a promoted replica gives a `seq` again
+    for page in summaries_in_batches(db, ended):
+        recent_ids.extend(row["id"] for row in page)
+        yield page
 
-    def read_on() -> tuple[list[tuple[End, Position]], list[int], list[list[Summary]]]:
+    def read_on() -> tuple[list[tuple[End, Position]], list[Summary]]:
         ends = order.after(position, _BATCH_ENDS)
-        seqs = matching_among(db, filters, [end.seq for end, _ in ends if end.seq not in recent]) if ends else []
-        return ends, seqs, list(summaries_in_batches(db, seqs))
+        return ends, summaries(db, matching_among(db, filters, [end.seq for end, _ in ends])) if ends else []
 
     while True:
-        ends, ended, pages = _outlasting_outages(db, position, read_on)
-        yield from pages
-        recent += ended
+        ends, page = _outlasting_outages(db, position, read_on)
+        if page := [row for row in page if row["id"] not in recent_ids]:
+            recent_ids.extend(row["id"] for row in page)
+            yield page
         if ends:
             position = ends[-1][1]
         else:

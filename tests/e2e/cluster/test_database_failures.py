@@ -71,9 +71,9 @@ async def answers_with(status, ask):
 
 
 @asynccontextmanager
-async def exporting(url):
-    """Yields a function that waits for the id in the next line of `export --follow`."""
-    process = await asyncio.create_subprocess_exec(*COMMAND, "export", "-f", "--database", url, stdout=subprocess.PIPE)
+async def following(url, *command):
+    """Yields a function that waits for the id in the next line of the command."""
+    process = await asyncio.create_subprocess_exec(*COMMAND, *command, "-f", "--database", url, stdout=subprocess.PIPE)
 
     async def next_id():
         return json.loads(await asyncio.wait_for(process.stdout.readline(), 25))["id"]
@@ -167,11 +167,14 @@ async def test_a_revocation_that_was_lost_unseen_is_asked_for_again(start_node, 
     assert f"after {noted['whole_until']} UTC. Repeat every erasure since then, and every revocation" in first.log
 
 
-async def test_a_promotion_is_noted_and_the_seal_and_an_export_go_on(start_node, scripted, server):
+@pytest.mark.parametrize("command", [["export"], ["logs", "--format=jsonl"]], ids=["export", "logs"])
+async def test_a_promotion_is_noted_and_the_seal_and_a_follower_go_on(start_node, scripted, server, command):
     gates, url = [asyncio.Event(), asyncio.Event()], server.url()
     upstream = await scripted(*map(paused, gates))
     gateway = await start_node(upstream, url, key={"budget": {"day": 1e6}}, audit={"seal_key": SEAL_KEY})
-    async with exporting(url) as next_id, gateway.open_stream("sk-app") as end_lost:
+    async with following(url, *command) as next_id, gateway.open_stream("sk-app") as end_lost:
+        # A sequence is saved 32 numbers ahead. Without those, the replica gives the lost requests' numbers again.
+        query(url, "SELECT setval(pg_get_serial_sequence('request', 'seq'), max(seq)) FROM request")
         server.make_replica()
         gates[0].set()
         await end_lost.read()
@@ -182,11 +185,13 @@ async def test_a_promotion_is_noted_and_the_seal_and_an_export_go_on(start_node,
             await until(lambda: len(query(url, "SELECT FROM holding")) == 1)
             server.fail_over()
             (noted,) = await until(lambda: events(url, "commits_lost"))
+            later = (await gateway.chat("sk-app")).id  # it takes the number of the one that is running
             gates[1].set()
             await across.read()
         running = across.headers["x-request-id"]
-        later = (await gateway.chat("sk-app")).id
-        assert [await next_id() for _ in range(3)] == [lost[0], running, later]
+        corrected = [lost[0]] if command == ["export"] else []  # `logs` lists no request twice
+        for id in (*corrected, later, running):
+            assert await next_id() == id
     assert (noted["count"], set(noted["requests"])) == (22, {running, *lost})
     assert len(events(url, "database_recovered")) == 1
     await gateway.stop()
@@ -204,7 +209,7 @@ async def test_an_export_outlasts_a_restart_and_a_silence(start_node, scripted, 
         return (await answers_with(200, lambda: gateway.chat("sk-app"))).id
 
     with running_network(server.port) as network:
-        async with exporting(network.leading_to(server.url())) as next_id:
+        async with following(network.leading_to(server.url()), "export") as next_id:
             assert await answered() == await next_id()
             server.stop()
             server.start()
