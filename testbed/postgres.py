@@ -104,6 +104,7 @@ class PostgresServer:
             f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             f"auth_type = scram-sha-256\nauth_file = users\npool_mode = {mode}\nserver_round_robin = 1\n"
+            "server_login_retry = 1\n"  # by default it refuses clients for 15 s after the server was away
         )
         url = url.replace(f":{self.port}/", f":{port}/")
         with self._spawn(PGBOUNCER, f"{port}.ini") as process:

@@ -20,6 +20,7 @@ import time
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from testbed.chaos.single import (
     CLIENTS,
@@ -35,10 +36,11 @@ from testbed.chaos.single import (
 from testbed.harness import COMMAND, GatewayProcess, free_port, serve_app, until
 from testbed.network import running_network
 from testbed.nginx import running_balancer
-from testbed.postgres import query, running_postgres
+from testbed.postgres import PGBOUNCER, query, running_postgres
 from testbed.scripted import ScriptedUpstream, after
 
 RECOVERY_SECONDS = 15
+POOLED_NODE = "node-3" if PGBOUNCER else None  # it goes through PgBouncer, in transaction mode
 CALM_SECONDS = 4  # between accidents
 CLUSTER_SLOTS = {"gpu-1": 2, "gpu-2": 2, "cloud": 3}  # few, so that they are always fought over
 # A whole answer costs 16 millionths, so these run out one after another in the course of a run.
@@ -121,7 +123,7 @@ class ClusterChaos(Chaos):
         self.must_refuse = True
         await asyncio.sleep(2)
         self.must_refuse = False
-        await asyncio.sleep(1)  # so that no request of the outage is still on its way
+        await asyncio.sleep(7)  # so that no request of the outage still waits, as it does for 5 s at a pooler
         await asyncio.to_thread(self.postgres.start)
         await self.recover(RECOVERY_SECONDS)
 
@@ -255,9 +257,10 @@ async def run(folder, accidents, seed):
         config = config_for(upstreams, CLUSTER_SLOTS, CLUSTER_KEYS)
         for name in ("node-1", "node-2", "node-3"):
             (folder / name).mkdir()
-            network = stack.enter_context(running_network(postgres.port))
+            url = stack.enter_context(postgres.pooled(postgres.url())) if name == POOLED_NODE else postgres.url()
+            network = stack.enter_context(running_network(urlsplit(url).port))
             own = {"node": name, "listen": f"127.0.0.1:{free_port()}"}
-            own["audit"] = {"database": network.leading_to(postgres.url())}
+            own["audit"] = {"database": network.leading_to(url)}
             nodes.append(GatewayProcess(folder / name, config | own))
             chaos.networks[nodes[-1]] = network
             stack.push_async_callback(nodes[-1].close)
