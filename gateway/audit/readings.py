@@ -5,6 +5,7 @@ Events are never deleted, so one names its reader and requests' ids, but nothing
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 from typing import Literal, NamedTuple
 
 from gateway.audit.events import Event, add_event
@@ -20,8 +21,10 @@ _MAX_NAMED = 1000
 _EVENTS_PER_READ = 200
 _NEWEST = """
     SELECT at, detail FROM event WHERE kind = 'read' AND at < :before AND at >= :since AND strpos(detail, :start) = 1
+        AND (strpos(detail, :naming) > 0 OR strpos(detail, :any) > 0)
     ORDER BY at DESC LIMIT :limit
 """
+_REPLAYS = "SELECT id, replay_of FROM request WHERE replay_of IN :ids AND replay_of IS NOT NULL"
 
 
 class Reading(NamedTuple):
@@ -48,11 +51,14 @@ def ids_of(db: Connection, seqs: Sequence[int]) -> list[str] | None:
     return [id for (id,) in db.rows("SELECT id FROM request WHERE seq IN :seqs ORDER BY seq", seqs=seqs)]
 
 
-def readings(db: Connection, before: str | None = None, since: str = "", by: str | None = None) -> Iterator[Reading]:
-    """Newest first."""
+def readings(
+    db: Connection, before: str | None = None, since: str = "", by: str | None = None, id_prefix: str = ""
+) -> Iterator[Reading]:
+    """Newest first. `id_prefix` leaves out those that name requests, but none whose id starts with it."""
     before, since = before or "9999-01-01", since or "1970-01-01"
     start = f'{{"by":{dumps(by).decode()},' if by else "{"
-    while rows := db.rows(_NEWEST, before=before, since=since, start=start, limit=_EVENTS_PER_READ):
+    wanted = {"since": since, "start": start, "naming": f'"{id_prefix}', "any": '"requests":null'}
+    while rows := db.rows(_NEWEST, **wanted, before=before, limit=_EVENTS_PER_READ):
         for at, text in rows:
             detail = loads(text)
             requests = [detail["request"]] if "request" in detail else detail["requests"]
@@ -61,15 +67,18 @@ def readings(db: Connection, before: str | None = None, since: str = "", by: str
 
 
 def readers_of(db: Connection, where: str, values: Json) -> list[Reading]:
-    """Who was shown, or may have been, a request for which `where` holds.
+    """Who was shown, or may have been, a request for which `where` holds, or a replay of it, which has its prompt.
 
     There is one for each reader and way of reading, latest first. It has the last time, and names only such requests.
     """
-    theirs = dict(db.rows(f"SELECT id, started_at FROM request WHERE {where}", **values))
+    started = dict(db.rows(f"SELECT id, started_at FROM request WHERE {where}", **values))
+    if not started:
+        return []
+    originals = {id: id for id in started} | dict(db.rows(_REPLAYS, ids=list(started)))
     latest: dict[tuple[object, ...], Reading] = {}
     shown: dict[tuple[object, ...], dict[str, None]] = defaultdict(dict)
-    for reading in readings(db, since=min(theirs.values())) if theirs else ():
-        ids = [id for id in reading.requests or () if id in theirs]
+    for reading in readings(db, since=min(started.values()), id_prefix=commonprefix(list(originals))):
+        ids = [originals[id] for id in reading.requests or () if id in originals]
         if ids or reading.requests is None:
             way = (reading.by, reading.via, reading.what, bool(ids))
             latest.setdefault(way, reading)

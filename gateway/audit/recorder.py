@@ -261,7 +261,7 @@ class Recorder:
         is_unsent = record.seq is None and not record.attempts
         if is_unsent and record.body and not self._is_rationed:
             self._is_rationed = True
-            if not self._writer.refusals.take(record.key_name, record.body.size):
+            if not self._writer.refusals.take(record.key_name, self.owner.person, record.body.size):
                 record.body = None
 
     def count_only(self, reason: str) -> None:

@@ -270,17 +270,17 @@ class RefusalQuota:
     def __init__(self, add_event: Callable[[str, Json], None]) -> None:
         self._add_event = add_event
         self._period_end = 0.0
-        self._kept: Counter[str | None] = Counter()
+        self._kept: Counter[tuple[str | None, str | None]] = Counter()
         self._reported: set[str | None] = set()
 
-    def take(self, key_name: str | None, size: int) -> bool:
-        """Whether this many more bytes may be kept."""
+    def take(self, key_name: str | None, person: str | None, size: int) -> bool:
+        """Whether this many more bytes may be kept. People share a key's name, but each has their own quota."""
         if (now := time.monotonic()) >= self._period_end:
             self._period_end = now + _REFUSED_PERIOD_SECONDS
             self._kept.clear()
             self._reported.clear()
-        if self._kept[key_name] + size <= _REFUSED_BYTES_PER_KEY:
-            self._kept[key_name] += size
+        if self._kept[key_name, person] + size <= _REFUSED_BYTES_PER_KEY:
+            self._kept[key_name, person] += size
             return True
         if key_name not in self._reported:
             self._reported.add(key_name)

@@ -1,6 +1,7 @@
 """Signing in at a real OpenID provider, personal keys, and a person's rights."""
 
 import asyncio
+import html
 import json
 import re
 import sqlite3
@@ -10,9 +11,10 @@ from urllib.parse import urlencode
 import pytest
 
 from gateway.server.configuration import parse_config
+from testbed.agents import ClaudeCode, Codex
 from testbed.harness import ROOT, until
 from testbed.identity_provider import GROUPS, PEOPLE
-from testbed.scripted import FOREVER, after
+from testbed.scripted import ANSWER, FOREVER, after
 from tests.support.faults import refusal
 from tests.support.pages import words_of
 
@@ -236,6 +238,29 @@ async def test_a_person_has_their_own_rows_and_sees_their_readers(start, provide
         ("root", [named]),
     ]
     assert "auditor@example.com: request by dashboard" in (await gateway.command("user", "show", RESEARCHER)).stdout
+
+
+async def test_whoever_reads_a_replay_or_an_export_is_a_reader_of_the_original(start, provider, audit):
+    gateway = await start(provider.settings(), audit=audit)
+    owner, auditor = [await provider.cookie(login, gateway.url) for login in ("researcher", "auditor")]
+    own = (await gateway.chat((await new_key(gateway, owner))[0])).id
+    await gateway.command("export")
+    assert "exported the log" in await text(gateway, owner, f"/ui/requests/{own}")
+    await gateway.command("replay", "--model", "chat", "--outside")
+    listed = await gateway.get("/ui/requests?key=replay", "sk-root")
+    await gateway.get(re.search(r"/ui/requests/req_\w+", listed.body.decode())[0], headers=auditor)
+    for path in ("/ui/me", f"/ui/requests/{own}"):
+        assert "auditor@example.com opened" in await text(gateway, owner, path)
+
+
+@pytest.mark.parametrize(("client", "agent"), [("Claude Code", ClaudeCode), ("Codex", Codex)])
+async def test_a_real_agent_works_with_the_settings_on_the_page(start, provider, tmp_path, client, agent):
+    gateway = await start(provider.settings(), listen=provider.public_url.removeprefix("http://"))
+    page = (await submit(gateway, await provider.cookie("researcher", gateway.url), action="add")).body.decode()
+    settings = html.unescape(re.search(rf"{client}</summary>\s*<code[^>]*>(.*?)</code>", page, re.DOTALL)[1])
+    (home := tmp_path / "home").mkdir()
+    assert await agent(home, re.search(r"sk-gw-[\w-]+", page)[0], settings).run("Hello") == ANSWER
+    assert (await gateway.row())["end_user"] == RESEARCHER
 
 
 async def test_a_disabled_person_is_refused_everywhere_until_enabled(start, provider, upstream, audit):

@@ -160,6 +160,15 @@ async def test_people_share_nothing_but_the_name(start, issuer, upstream, audit)
     assert (await running).status == 499
 
 
+async def test_one_persons_refused_requests_leave_room_for_anothers(start, issuer):
+    gateway = await start(issuer.settings())
+    refused = {"model": "unknown", "messages": [{"role": "user", "content": "x" * 3 * 2**20}]}
+    for person in ("ann", "ann", "bob"):
+        await gateway.row((await gateway.chat(issuer.token(person), **refused)).id)
+    rows = gateway.sql("SELECT request_json IS NOT NULL AS is_kept FROM requests ORDER BY id")
+    assert [row["is_kept"] for row in rows] == [1, 0, 1]
+
+
 async def test_an_older_key_named_sso_keeps_working_and_the_feature_says_why_it_cannot(start, issuer):
     gateway = await start(None, keys=[{"name": "sso", "key": "sk-old"}])
     assert (await gateway.row((await gateway.chat("sk-old", user="ann")).id))["end_user"] == "ann"
