@@ -75,9 +75,10 @@ def readers_of(db: Connection, where: str, values: Json) -> list[Reading]:
     if not started:
         return []
     originals = {id: id for id in started} | dict(db.rows(_REPLAYS, ids=list(started)))
+    id_prefix = commonprefix(list(originals))  # noqa: RUF071  # for one request, its whole id
     latest: dict[tuple[object, ...], Reading] = {}
     shown: dict[tuple[object, ...], dict[str, None]] = defaultdict(dict)
-    for reading in readings(db, since=min(started.values()), id_prefix=commonprefix(list(originals))):
+    for reading in readings(db, since=min(started.values()), id_prefix=id_prefix):
         ids = [originals[id] for id in reading.requests or () if id in originals]
         if ids or reading.requests is None:
             way = (reading.by, reading.via, reading.what, bool(ids))

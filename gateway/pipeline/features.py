@@ -49,7 +49,7 @@ FEATURES = {
     ),
     "cache": Entry(
         "gateway.cache.answerer:Cache",
-        lambda config: config.managed_keys or any(each.cache for each in (*(config.keys or ()), *config.teams)),
+        lambda config: config.stores_keys or any(each.cache for each in (*(config.keys or ()), *config.teams)),
         answerer="answer",
     ),
     "stored_responses": Entry("gateway.pipeline.stored_responses:StoredResponses"),

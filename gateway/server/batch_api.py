@@ -26,6 +26,7 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.pacing import in_thread
 from gateway.db.connection import Connection, StoreError
 from gateway.dialects.base import Dialect
+from gateway.keys.viewer import Viewer
 from gateway.pipeline.bounds import parse_json
 from gateway.pipeline.features import Feature
 from gateway.pipeline.request import Request
@@ -158,9 +159,10 @@ class BatchApi(Feature):
 
     async def cancel(self, http: web.Request) -> web.StreamResponse:
         async def work(request: Request) -> Json:
-            batch = await self._write(store.cancel_batch, _id(http), Scope(owner=request.principal.owner))
+            batch = await self._write(store.cancel_batch, _id(http), Viewer.of(request.principal).controls)
             self._batches.look()
-            return batch_object(batch)
+            is_own = request.principal.owner.owns(batch._asdict())
+            return batch_object(batch if is_own else batch._replace(metadata=None))  # which is its owner's text
 
         return await self._change(http, "/v1/batches/{id}/cancel", work)
 

@@ -58,7 +58,7 @@ WALK = {
     "POST /v1/batches": {"/v1/batches": EVERYONE},
     "GET /v1/batches": {"/v1/batches": EVERYONE},
     "GET /v1/batches/{id}": {"/v1/batches/{batch}": NOBODY},
-    "POST /v1/batches/{id}/cancel": {"/v1/batches/{batch}/cancel": NOBODY},
+    "POST /v1/batches/{id}/cancel": {"/v1/batches/{batch}/cancel": ALL_KEYS},
     "GET /ui/batches": {"/ui/batches": SOME_ROWS | PEOPLE},
     "GET /ui/replays/{id}": {"/ui/replays/{replay}": ALL_ROWS},
     **{f"{method} /mcp/{{name}}": {"/mcp/tickets": NOBODY} for method in ("POST", "GET", "DELETE")},
@@ -270,6 +270,16 @@ async def test_who_may_cancel_a_request_at_another_gateway(start, upstream, post
             assert (await node.post(path, None, f"sk-{admitted}")).status == 200
             assert (await running).status == 499
             await until(lambda: not upstream.active)
+
+
+async def test_who_may_cancel_a_batch_is_not_shown_its_text(start, upstream):
+    gateway = await start()
+    upstream.default = after(FOREVER)
+    batch = await start_batch(gateway.openai("sk-lab"), [line("Hi")], metadata={"about": "A private plan"})
+    roles = ("auditor", "plain", "team_admin", "lab")
+    replies = [await gateway.post(f"/v1/batches/{batch.id}/cancel", None, f"sk-{role}") for role in roles]
+    assert [reply.status for reply in replies] == [404, 404, 200, 200]
+    assert [b"private" in reply.body for reply in replies] == [False, False, False, True]
 
 
 async def test_a_secret_from_an_operator_opens_nothing_older(start, audit):

@@ -319,6 +319,17 @@ async def test_people_are_copied_to_postgresql(start, provider, postgres_url):
     assert (await new.chat("sk-app", user="gone")).status == 403
 
 
+async def test_a_cache_that_a_lead_gives_a_personal_key_takes_effect(start, provider):
+    gateway = await start(provider.settings())
+    owner, lead = [await provider.cookie(login, gateway.url) for login in ("researcher", "lead")]
+    secret, name = await new_key(gateway, owner)
+    page = f"/ui/keys?name={name}"
+    revision = re.search(rb'name="revision" value="(\d+)"', (await gateway.get(page, headers=lead)).body)[1]
+    form = {"name": name, "revision": revision, "team": "research", "rules": "cache: {seconds: 60}"}
+    assert (await submit(gateway, lead, page, action="set", **form)).status == 303
+    assert [(await gateway.chat(secret)).headers.get("x-gateway-cache") == "hit" for _ in range(2)] == [False, True]
+
+
 async def test_a_teams_cache_keeps_its_people_apart(start, provider):
     gateway = await start(provider.settings(), teams=[{"name": "research", "cache": {"seconds": 60}}])
     researcher, lead = [(await provider.tokens(login))["access_token"] for login in ("researcher", "lead")]
