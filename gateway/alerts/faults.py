@@ -7,9 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from gateway.audit.events import EVENT_ID, Event, add_event
-from gateway.audit.record import timestamp
-from gateway.audit.seal import prover_of
+from gateway.audit.events import EVENT_ID, add_event_now
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import Connection
 
@@ -98,5 +96,4 @@ class Faults(NamedTuple):
                 db.execute(f"DELETE FROM fault WHERE {_IS_FORGOTTEN}", now=now)
 
     def _add_event(self, kind: str, detail: Json) -> None:
-        event, prover = Event(timestamp(), kind, detail), prover_of(self.seal_key, self.node)
-        add_event(self.db, self.node, event, prover.tag_event(event) if prover else None)
+        add_event_now(self.db, self.node, self.seal_key, kind, detail)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from gateway.audit.record import timestamp
+from gateway.audit.seal import prover_of
 from gateway.core.jsonio import Json, dumps
 from gateway.db.connection import ByEngine, Connection
 
@@ -22,3 +24,9 @@ def add_event(db: Connection, node: str, event: Event, tag: bytes | None = None)
     if tag:
         db.insert("event_tag", [(id, tag)], "ON CONFLICT (event) DO UPDATE SET tag = excluded.tag")
     return id
+
+
+def add_event_now(db: Connection, node: str, seal_key: str | None, kind: str, detail: Json) -> None:
+    """In the caller's transaction, and tagged where the log is sealed."""
+    event, prover = Event(timestamp(), kind, detail), prover_of(seal_key, node)
+    add_event(db, node, event, prover.tag_event(event) if prover else None)

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 from typing import Literal, NamedTuple
 
-from gateway.audit.events import Event, add_event
-from gateway.audit.record import timestamp
-from gateway.audit.seal import prover_of
+from gateway.audit.events import add_event_now
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import Connection
 
@@ -36,12 +34,10 @@ class Reading(NamedTuple):
 
 
 def add_readings(db: Connection, readings: Sequence[Reading], node: str, seal_key: str | None) -> None:
-    prover = prover_of(seal_key, node)
     with db.transaction("events"):
         for by, via, what, requests, _ in readings:
             named: Json = {"request": requests[0]} if requests and what in _OF_ONE_REQUEST else {"requests": requests}
-            event = Event(timestamp(), "read", {"by": by, "via": via, "what": what} | named)
-            add_event(db, node, event, prover.tag_event(event) if prover else None)
+            add_event_now(db, node, seal_key, "read", {"by": by, "via": via, "what": what} | named)
 
 
 def ids_of(db: Connection, seqs: Sequence[int]) -> list[str] | None:

@@ -1,8 +1,6 @@
 """The end users who are refused under every key. The log has only a hash of each id, and the event not even that."""
 
-from gateway.audit.events import Event, add_event
-from gateway.audit.record import timestamp
-from gateway.audit.seal import prover_of
+from gateway.audit.events import add_event_now
 from gateway.core.account import user_digest
 from gateway.db.connection import Connection
 from gateway.keys.people import end_sign_ins_of
@@ -10,7 +8,6 @@ from gateway.keys.people import end_sign_ins_of
 
 def set_disabled(db: Connection, user: str, is_disabled: bool, by: str, node: str, seal_key: str | None) -> bool:
     """Says whether that is a change. Their sign-ins end, and do not come back when they are enabled."""
-    prover = prover_of(seal_key, node)
     if is_disabled:
         action, statement = "disable", "INSERT INTO disabled_user VALUES (:digest) ON CONFLICT DO NOTHING"
     else:
@@ -18,7 +15,6 @@ def set_disabled(db: Connection, user: str, is_disabled: bool, by: str, node: st
     with db.transaction("keys"):
         if not db.execute(statement, digest=user_digest(user)):
             return False
-        event = Event(timestamp(), "user", {"action": action, "by": by})
-        add_event(db, node, event, prover.tag_event(event) if prover else None)
+        add_event_now(db, node, seal_key, "user", {"action": action, "by": by})
     end_sign_ins_of(db, user)  # at `enable` too, for one that began before the gateways had noticed
     return True

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gateway.audit.events import Event, add_event
-from gateway.audit.record import timestamp
-from gateway.audit.seal import prover_of
+from gateway.audit.events import add_event_now
 from gateway.audit.spend import SPEND, first_counted_day, period_starts
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import ByEngine, Connection
@@ -134,7 +132,7 @@ class KeyStore:
 
         No lock is held while it decides, since the process could freeze. If another change is first, it decides again.
         """
-        db, prover = self._db, prover_of(self._seal_key, node)
+        db = self._db
         while True:
             present = _select(db, "name = :name", name=name)
             key, detail = decide(present[0] if present else None)
@@ -145,8 +143,7 @@ class KeyStore:
                     db.execute("DELETE FROM managed_key WHERE name = :name", name=name)
                     db.insert("managed_key", [(name, dumps(key.rules).decode(), dumps(key.secrets).decode(), *key[3:])])
                     if detail:
-                        event = Event(timestamp(), "key", detail)
-                        add_event(db, node, event, prover.tag_event(event) if prover else None)
+                        add_event_now(db, node, self._seal_key, "key", detail)
                     if db.engine == "postgres" and present and _sign_in_rules(present[0]) != _sign_in_rules(key):
                         db.execute("DELETE FROM dashboard_session WHERE key_name = :name", name=name)
                     return key

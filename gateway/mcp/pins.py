@@ -11,9 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gateway.audit.events import Event, add_event
-from gateway.audit.record import timestamp
-from gateway.audit.seal import prover_of
+from gateway.audit.events import add_event_now
 from gateway.core.jsonio import Json
 from gateway.db.connection import Connection
 
@@ -43,10 +41,6 @@ class Author(NamedTuple):
 
     node: str
     seal_key: str | None
-
-    def add(self, db: Connection, event: Event) -> None:
-        prover = prover_of(self.seal_key, self.node)
-        add_event(db, self.node, event, prover.tag_event(event) if prover else None)
 
 
 def canonical(definition: Any) -> str:
@@ -95,7 +89,7 @@ def compare(db: Connection, server: str, kind: Kind, version: str, seen: Json, a
         approved = {pin.name for pin in before if pin.pinned}
         for pin in news[:_MAX_EVENTS]:
             change = "changed" if pin.name in approved else "new"
-            author.add(db, Event(timestamp(), "tool_changed", _described(pin) | {"change": change}))
+            add_event_now(db, *author, "tool_changed", _described(pin) | {"change": change})
     return pins
 
 
@@ -106,7 +100,7 @@ def approve(db: Connection, shown: Sequence[Pin], by: str, author: Author) -> li
         approved = [pin for pin in shown if pin in present]
         db.insert("mcp_pin", [pin._replace(pinned=pin.waiting, waiting=None) for pin in approved], _REPLACE)
         for pin in approved:
-            author.add(db, Event(timestamp(), "tool_approved", _described(pin) | {"by": by}))
+            add_event_now(db, *author, "tool_approved", _described(pin) | {"by": by})
     return approved
 
 
