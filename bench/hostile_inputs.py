@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bench.replies import SCORES
+
 MB = 2**20
 CODE = 'rows = [[1, 2], {"a": [], "b": "c"}, f(x, y)]\n'
 ROUTES = {
@@ -12,6 +14,7 @@ ROUTES = {
     "completions": "/v1/completions",
     "embeddings": "/v1/embeddings",
     "goinfer": "/goinfer/completion",
+    "rerank": "/v1/rerank",
 }
 CONVERSING = ("chat", "messages", "responses")
 
@@ -44,6 +47,11 @@ def turns(dialect, count, text=""):
 
 def code(length):
     return CODE * (length // (len(CODE) + 7))  # so that it has this length once escaped
+
+
+def documents(dialect, count):
+    texts = [f"{n} {code(1000)}" for n in range(count)]
+    return {"model": "llamacpp", "query": "Which?", "documents": texts, "top_n": SCORES}
 
 
 def parts(dialect, count):
@@ -98,7 +106,7 @@ def stops(dialect, count):
     return saying(dialect, **{name: [f"{n}".ljust(1024, "a") for n in range(count)]})
 
 
-ALL = tuple(ROUTES)
+ALL = tuple(name for name in ROUTES if name != "rerank")
 ADAPTERS = ("llamacpp", "tgi")
 INPUTS = {
     "long name in models": Input(lambda dialect, n: saying(dialect, models=[":" * n]), 10_000, ("chat",)),
@@ -119,6 +127,7 @@ INPUTS = {
     "unknown fields": Input(unknown_fields, 24_000),
     "stop sequences": Input(stops, 25, ("chat", "messages"), ADAPTERS),
     "token ids": Input(lambda dialect, n: saying(dialect, [1234] * n), 49_000, ("completions", "embeddings")),
+    "documents": Input(documents, 2000, ("rerank",)),
     "one text": Input(lambda dialect, n: saying(dialect, code(n)), 3 * MB, ALL, ADAPTERS),
     # One such character makes Python keep four bytes for every character of the text.
     "one text with an emoji": Input(lambda dialect, n: saying(dialect, code(n) + "\N{GRINNING FACE}"), 3 * MB),

@@ -112,8 +112,10 @@ def anthropic_stream():
 
 CHOICE = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
 REPLY = whole(ENVELOPE | {"object": "chat.completion", "choices": [CHOICE], "usage": USAGE})
+SCORES = 2000
 OTHER_REPLIES = {
     b"/mcp/tools": whole({"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": ANSWER}]}}),
+    b"/v1/rerank": whole({"results": [{"index": n, "relevance_score": 1 / (n + 1)} for n in range(SCORES)]}),
     b"/v1/completions": whole(ENVELOPE | {"choices": [{"text": "Hi", "finish_reason": "stop"}], "usage": USAGE}),
     b"/v1/embeddings": whole({"data": [{"embedding": [1.0]}]}),
     b"/generate": whole({"generated_text": "Hi", "details": {"finish_reason": "eos_token", "generated_tokens": 1}}),

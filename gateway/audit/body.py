@@ -16,7 +16,7 @@ _encode = HistoryCache().encode
 
 
 class Body:
-    __slots__ = ("_encoded", "earlier_turns", "fields", "messages", "pieces", "rest", "size")
+    __slots__ = ("_encoded", "_texts", "earlier_turns", "fields", "messages", "pieces", "rest", "size")
 
     def __init__(self, sent: Any, repeated_fields: Iterable[str]) -> None:
         """`sent` is the client's JSON. Each item of a field in `repeated_fields` is a piece, but `tools` is one."""
@@ -26,16 +26,19 @@ class Body:
         self.earlier_turns: list[EarlierTurn] | None = None  # None unless the request is a turn of a conversation
         self.size = 0
         self._encoded: Encoded | None = None  # of the field `messages`
+        self._texts: tuple[list[Any], list[Digest]] = [], []  # of the fields that are texts, and their digests
         if type(sent) is dict:
             sent = sent.copy()
             for name in repeated_fields:
                 if sent.get(name):
                     value = sent.pop(name)
                     has_items = type(value) is list and name != "tools" and type(value[0]) in (dict, str)
-                    encoded = self._add(value if has_items else [value])
+                    encoded = self._add(items := value if has_items else [value])
                     self.fields[name] = encoded.digests if has_items else encoded.digests[0]
                     if name == "messages" and has_items:
                         self._encoded = encoded
+                    elif {str}.issuperset(map(type, items)):
+                        self._texts = self._texts[0] + items, self._texts[1] + encoded.digests
         self.rest = dumps(sent)
         self.size += len(self.rest)
 
@@ -44,6 +47,10 @@ class Body:
 
         For a long one, returns its encoding.
         """
+        (texts, digests), self._texts = self._texts, ([], [])
+        if texts and texts == messages:  # as a query and its documents are
+            self.messages, self._encoded = digests, None
+            return None
         encoded = self._encoded if self._encoded and messages is sent.get("messages") else self._add(messages)
         self.messages, self._encoded = encoded.digests, None
         return EncodedMessages(encoded.snapshots, encoded.encodings) if encoded.snapshots else None
@@ -60,7 +67,7 @@ class Body:
             return self
         new = {digest: sha256(pieces[digest]).digest() if digest in pieces else digest for digest in self.pieces}
         body = copy(self)
-        body.rest, body._encoded = rest, None
+        body.rest, body._encoded, body._texts = rest, None, ([], [])
         body.pieces = {new[digest]: piece for digest, piece in (self.pieces | pieces).items()}
         body.messages = [new[digest] for digest in self.messages]
         body.fields = {

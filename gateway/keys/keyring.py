@@ -116,8 +116,9 @@ class Keyring:
     def rules_of(self, key: Key) -> list[Rules]:
         """All that a request is held to: its key's rules when it began and as they are now, and their teams'."""
         current = self.current(key)
-        keys = [key] if current is key else [key, current]
-        return [*keys, *filter(None, map(self.team_of, keys))] if key.team or current.team else [*keys]
+        if current is key:
+            return [key, team] if key.team and (team := self._teams.get(key.team)) else [key]
+        return [key, current, *filter(None, map(self.team_of, (key, current)))]
 
     def _look_up(self, digest: str) -> tuple[Key | None, str | None]:
         """Whose secret it is, and why it may not be used."""

@@ -3,8 +3,11 @@
 import asyncio
 import functools
 import threading
+from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -13,11 +16,12 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from gateway import __version__
 from gateway.audit.record import Record
@@ -31,6 +35,7 @@ from gateway.pipeline.state import Gateway
 from gateway.server.client import error_response
 
 _BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_BUCKET_LABELS = (*(str(float(seconds)) for seconds in _BUCKET_SECONDS), "+Inf")
 _HEALTH_STATES = ("up", "degraded", "resting", "down")
 _labels_of = attrgetter("key_name", "team", "upstream", "endpoint", "outcome", "status")
 
@@ -54,20 +59,44 @@ class Sums:
         self.attempts: defaultdict[tuple[Any, ...], _Sum] = defaultdict(_Sum)
 
 
+@dataclass(slots=True)
+class _Buckets:
+    counts: list[int] = field(default_factory=lambda: [0] * len(_BUCKET_LABELS))
+    seconds: float = 0
+
+
+class _Histogram(Collector):
+    """Of times, by model and upstream. The library's own takes locks, and costs several times as much."""
+
+    def __init__(self, name: str, description: str, registry: CollectorRegistry) -> None:
+        self._name = f"gateway_{name}_seconds"
+        self._description = description
+        self._series: defaultdict[tuple[str, str], _Buckets] = defaultdict(_Buckets)
+        registry.register(self)
+
+    def observe(self, labels: tuple[str, str], milliseconds: float | None) -> None:
+        buckets = self._series[labels]  # so that the series starts at 0
+        if milliseconds is not None:
+            seconds = milliseconds / 1000
+            buckets.counts[bisect_left(_BUCKET_SECONDS, seconds)] += 1
+            buckets.seconds += seconds
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        """Any thread may do this."""
+        family = HistogramMetricFamily(self._name, self._description, labels=("model", "upstream"))
+        for labels, buckets in self._series.copy().items():
+            counts = list(zip(_BUCKET_LABELS, accumulate(buckets.counts), strict=True))
+            family.add_metric(labels, counts, buckets.seconds)
+        yield family
+
+
 class Traffic:
     """The counters and histograms of the requests that have ended."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         counter = functools.partial(Counter, namespace="gateway", registry=self.registry)
-        histogram = functools.partial(
-            Histogram,
-            labelnames=("model", "upstream"),
-            namespace="gateway",
-            unit="seconds",
-            buckets=_BUCKET_SECONDS,
-            registry=self.registry,
-        )
+        histogram = functools.partial(_Histogram, registry=self.registry)
         route = ("key", "model", "upstream")
         self._requests = counter("requests", "Requests that have ended.", (*route, "endpoint", "outcome", "status"))
         self._tokens = counter("tokens", "Tokens. The cached ones are a part of the prompt's.", (*route, "kind"))
@@ -83,12 +112,9 @@ class Traffic:
             ("owner", "name", "scope", "period", "percent"),
         )
         self._findings = counter("guard_findings", "What guards found.", ("key", "guard", "detector", "action"))
-        duration = histogram("request_duration", "From a request's arrival to its end.")
-        first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
-        queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
-        self._histograms = functools.cache(
-            lambda *labels: [each.labels(*labels) for each in (duration, first_token, queue_wait)]
-        )
+        self._duration = histogram("request_duration", "From a request's arrival to its end.")
+        self._first_token = histogram("first_token", "From a streamed request's arrival to its first content.")
+        self._queue_wait = histogram("queue_wait", "How long a request waited for a slot.")
         self._sums = Sums()
 
     def add(self, records: list[Record], model: str) -> None:
@@ -108,7 +134,10 @@ class Traffic:
             for finding in record.findings:
                 self._findings.labels(record.key_name or "", finding.guard, finding.detector, finding.action).inc()
             if record.upstream is not None:
-                self._observe(record, model)
+                labels = model, record.upstream
+                self._duration.observe(labels, record.duration_ms)
+                self._first_token.observe(labels, record.first_token_ms)
+                self._queue_wait.observe(labels, record.queue_ms)
 
     def take_sums(self) -> Sums:
         sums, self._sums = self._sums, Sums()
@@ -143,15 +172,6 @@ class Traffic:
     def add_threshold(self, threshold: Threshold) -> None:
         owner, name, user = threshold.account
         self._thresholds.labels(owner, name, "user" if user else "all", threshold.period, threshold.percent).inc()
-
-    def _observe(self, record: Record, model: str) -> None:
-        duration, first_token, queue_wait = self._histograms(model, record.upstream)
-        if record.duration_ms is not None:
-            duration.observe(record.duration_ms / 1000)
-        if record.first_token_ms is not None:
-            first_token.observe(record.first_token_ms / 1000)
-        if record.queue_ms is not None:
-            queue_wait.observe(record.queue_ms / 1000)
 
 
 class Prometheus(Feature):
