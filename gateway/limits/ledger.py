@@ -13,7 +13,7 @@ Limit = Literal["requests_per_minute", "max_concurrency", "tokens_per_minute", "
 
 Spent = tuple[float, float, float]  # in each of the PERIODS
 
-THRESHOLDS = (80, 100)  # percent of a budget
+THRESHOLDS = (80, 100)  # percent of a budget, lowest first
 
 
 class Reservation(Struct, frozen=True):
@@ -120,7 +120,7 @@ def thresholds_crossed(account: Account, budget: Budget, before: Spent, after: S
     return [
         Threshold(account, period, percent, amount)
         for period, amount, earlier, later in amounts
-        if amount
+        if amount and later >= amount * THRESHOLDS[0] / 100
         for percent in THRESHOLDS
         if earlier < amount * percent / 100 <= later
     ]

@@ -81,7 +81,10 @@ class Deadline:
     def expect_next_chunk(self) -> None:
         self._is_paused = False
         due = self._loop.time() + self._timeouts.idle
-        self._alarm.set(due if due < self._ends_at else self._ends_at)
+        if self._alarm.due <= due < self._ends_at:
+            self._alarm.due = due
+        else:
+            self._alarm.set(min(due, self._ends_at))
 
     def note_work(self) -> None:
         """The upstream shows that it is at work on its answer, though it has nothing to send."""

@@ -85,6 +85,8 @@ _seq_of = attrgetter("seq")
 _MAX_KNOWN_PIECES = 20_000
 _CHECKPOINT_BYTES = 32 * 2**20
 _WAL_LIMIT_BYTES = 64 * 2**20
+# That a commit keeps in memory. Once a page that it has spilled changes, SQLite reads and checksums them all again.
+_UNSPILLED_PAGES = 10_000
 _SHRINK_SECONDS = 2  # between tries to shrink a WAL that a reader made grow
 # What a commit adds to the WAL, roughly: the last page of each table and index that it touches.
 _BYTES_PER_START = 8 * 4096
@@ -113,6 +115,7 @@ class SqliteWrites:
             self._prover = prover_at_start(db, seal_key, node)
             db.execute(f"PRAGMA synchronous = {sync}")
             db.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT_BYTES}")
+            db.execute(f"PRAGMA cache_spill = {_UNSPILLED_PAGES}")
             with db.write_lock():
                 self.run = db.value("INSERT INTO run (started_at) VALUES (:now) RETURNING id", now=timestamp())
                 self._run_lock = os.open(run_lock_path(database, self.run), os.O_RDWR | os.O_CREAT, 0o600)
