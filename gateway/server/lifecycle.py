@@ -1,6 +1,7 @@
 """Starting, signals, and stopping without losing a record."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import signal
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 1
 _THREAD_TURN_SECONDS = 0.001  # beside a busy thread, the loop waits this long after each of its system calls
 _REUSED_BYTES = 16 * 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
@@ -144,6 +146,8 @@ def _tune_memory() -> None:
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
     gc.enable()
-    # glibc keeps twice the largest block it has freed for reuse: see M_MMAP_THRESHOLD in mallopt(3). Otherwise a long
-    # conversation's memory goes back to the system, and the next request faults it in again page by page.
-    bytes(_REUSED_BYTES // 2)
+    # Left to itself, glibc first gives a long conversation's memory back, so that the next request faults it in again,
+    # and after a very large body keeps several times its size in every thread: see mallopt(3).
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES // 2)
+        mallopt(_M_TRIM_THRESHOLD, _REUSED_BYTES)
