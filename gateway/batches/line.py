@@ -9,6 +9,7 @@ from gateway.batches.shapes import json_line, result_data
 from gateway.batches.store import Batch, Result
 from gateway.batches.upload import body_of
 from gateway.config.schema import Config, Key
+from gateway.core.call import Call
 from gateway.core.errors import ApiError, Fault
 from gateway.core.jsonio import Json, dumps, loads_or_none, verbatim
 from gateway.core.pacing import in_thread_if
@@ -18,9 +19,11 @@ from gateway.keys.keyring import Keyring, keeps_content
 from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.pipeline.bounds import LARGE_BYTES
 from gateway.pipeline.in_process import InProcessClient
+from gateway.pipeline.parser import parser_for
 from gateway.pipeline.request import CLIENT_LEFT, Request
 from gateway.pipeline.state import Gateway
-from gateway.pipeline.steps import call_model
+from gateway.pipeline.steps import ask_model, take_steps
+from gateway.upstreams.exchange import Answer
 
 MAX_PREEMPTIONS = 3
 _MAX_UNAVAILABLE = 8  # the line itself may be why an upstream says so
@@ -117,14 +120,20 @@ class LineClient(InProcessClient):
         record = request.record
         line = self._result_line(self.status == 200)._replace(request_id=record.id, end_user=record.end_user)
         usage = record.attempts[-1].usage if record.attempts and self.status == 200 else None
-        was_found_clean = bool(record.attempts) and not record.request_masked
-        masked_input = None if was_found_clean else await self._masked_input()
-        return Result(await self._with_reply(line, request), usage, masked_input)
+        return Result(await self._with_reply(line, request), usage, await self._masked_input())
 
     async def _call_model(self, request: Request) -> None:
+        self._prepare(request)
+        await take_steps(request, parser_for(request), self._ask_model)
+
+    def _prepare(self, request: Request) -> None:
         require_bodies(request.principal.key, self._gateway.keyring, self._gateway.config)
         request.recorder.note_end_user(self._batch.end_user or self.line.end_user)
-        await call_model(request)
+
+    async def _ask_model(self, request: Request, call: Call) -> Answer:
+        if not request.record.request_masked:
+            self._body = b""  # only masking would need this copy again
+        return await ask_model(request, call)
 
     def _preemptions(self) -> int:
         attempts = self._request.record.attempts if self._request else ()
@@ -151,24 +160,24 @@ class LineClient(InProcessClient):
 
     async def _with_reply(self, line: Line, request: Request) -> Line:
         record = request.record
-        body = await _parsed(self.reply)
+        body: Any = verbatim(self.reply)  # parsing a line's embeddings again would hold up other requests
         if self.status != 200 or record.request_masked or record.reply_masked:  # some replies repeat their request
-            masked = request.recorder.masked(body)
-            body, line = masked, line._replace(is_masked=masked != body)
+            body = request.recorder.masked(whole := await _parsed(self.reply))
+            line = line._replace(is_masked=body != whole)
         response = {"status_code": self.status, "request_id": record.id, "body": body}
         return line._replace(data=result_data(line, response))
 
     async def _masked_input(self) -> bytes | None:
         """The line as the log would keep its request, where that is not as it came."""
         gateway, batch = self._gateway, self._batch
-        if self.line.is_masked:
+        if self.line.is_masked or not self._body:
             return None
         sent = await _parsed(self._body)
         masked = dumps(REDACTED)  # what cannot be read cannot be searched
         if sent is not None:
             recorder = Recorder(gateway.writer, self._endpoint, False, gateway.features.masker_for)  # never saved
             if batch.key_name:
-                team = self._request.record.team if self._request else batch.team
+                team = (self._request and self._request.record.team) or batch.team  # the key may be gone
                 recorder.note_key(batch.key_name, team, batch.owner)
             recorder.note_sender({}, keeps_content=True)
             recorder.note_body(sent, ())

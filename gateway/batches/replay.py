@@ -9,15 +9,15 @@ from gateway.audit.reading.requests import findings_of, request_content
 from gateway.batches.files import FILE_SECONDS, File, Line, add_lines, new_id, read_lines
 from gateway.batches.line import LineClient, Retry, require_bodies
 from gateway.batches.store import Batch, Result, add_batch, owner_of
-from gateway.config.schema import Config, Key
+from gateway.config.schema import Config, Guard, Key
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads, loads_or_none
 from gateway.db.connection import Connection
+from gateway.guards.verdict import guards_for
 from gateway.keys.keyring import Keyring
 from gateway.keys.principal import Principal
 from gateway.pipeline.request import Request
 from gateway.pipeline.state import Gateway
-from gateway.pipeline.steps import call_model
 from gateway.routing.policy import plan
 
 REPLAY_KEY = "replay"
@@ -53,7 +53,7 @@ class Skipped(Exception):
 
 class Original(NamedTuple):
     row: Json  # of `request`
-    actions: set[str]  # of the guards that found something in it
+    findings: list[Json]
 
 
 class Chosen(NamedTuple):
@@ -84,9 +84,10 @@ def permit(original: Original, model: str, may_go_outside: bool, keyring: Keyrin
         require_bodies(key, keyring, config)
     except ApiError:
         raise Skipped("their key now has `bodies: false`") from None
-    if "block" in original.actions:
+    actions = _actions(original, guards_for(config.guards, row["key_name"], key.team if key else None))
+    if "block" in actions:
         raise Skipped("blocked by a guard")
-    is_private = not may_go_outside or "keep_private" in original.actions
+    is_private = not may_go_outside or "keep_private" in actions
     stages = plan(config, model, rules, is_low=True).stages
     allowed = [each.upstream for stage in stages for each in stage if each.model == model]
     if not (names := tuple(upstream.name for upstream in allowed if upstream.private or not is_private)):
@@ -187,11 +188,10 @@ class ReplayClient(LineClient):
     async def authenticate(self) -> Principal:
         return Principal(self._permit.key)
 
-    async def _call_model(self, request: Request) -> None:
+    def _prepare(self, request: Request) -> None:
         row = self._original.row
         request.recorder.note_replay(row["id"], self._permit.original_key, owner_of(row["key_name"], row["end_user"]))
         request.recorder.note_end_user(row["end_user"])
-        await call_model(request)
 
     async def _with_reply(self, line: Line, request: Request) -> Line:
         return line._replace(end_user=None)
@@ -211,7 +211,19 @@ def _originals(db: Connection, where: str, **values: Any) -> list[Original]:
     with db.snapshot(by_index=True):
         rows = db.objects(_ORIGINALS.format(where), **values)
         findings = findings_of(db, [row["seq"] for row in rows])
-    return [Original(row, {finding["action"] for finding in findings[row["id"]]}) for row in rows]
+    return [Original(row, findings[row["id"]]) for row in rows]
+
+
+def _actions(original: Original, guards: list[Guard]) -> set[str]:
+    """What the guards did with it then, and would do now with what the log has masked, which they cannot find again."""
+    row, findings = original
+    actions = {finding["action"] for finding in findings}
+    if not row["request_masked"]:
+        return actions
+    if not (findings or row["upstream"]):  # it may have been refused before they saw it
+        return {guard.action for guard in guards}
+    names, detectors = ({finding[column] for finding in findings} for column in ("guard", "detector"))
+    return actions | {guard.action for guard in guards if guard.name in names or detectors.intersection(guard.detect)}
 
 
 def _require_replayable(row: Json) -> None:

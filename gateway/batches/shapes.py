@@ -60,7 +60,7 @@ def result_data(line: Line, response: Json | None = None, error: Json | None = N
 
 
 def json_line(value: Json) -> bytes:
-    data = dumps(value)
+    data = dumps(value).replace(b"\n", b"").replace(b"\r", b"")  # a verbatim part can have them between values
     for character in () if data.isascii() else _LINE_BREAKS:
         data = data.replace(character.encode(), b"\\u%04x" % ord(character))
     return data + b"\n"

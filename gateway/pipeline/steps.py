@@ -21,7 +21,7 @@ from gateway.upstreams.exchange import Answer
 
 def call_model(request: Request) -> Awaitable[None]:
     """The work for `Request.serve`."""
-    return take_steps(request, parser_for(request), _ask_model)
+    return take_steps(request, parser_for(request), ask_model)
 
 
 async def take_steps(
@@ -88,7 +88,7 @@ def _apply_policy(request: Request, call: Call) -> Plan:
     return plan
 
 
-async def _ask_model(request: Request, call: Call) -> Answer:
+async def ask_model(request: Request, call: Call) -> Answer:
     gateway, plan = request.gateway, _apply_policy(request, call)
     if call.stream:
         request.client.start_keepalives(gateway.config.timeouts.keepalive)

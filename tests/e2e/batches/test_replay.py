@@ -119,6 +119,18 @@ async def test_a_replay_goes_nowhere_that_the_original_may_not(start, new):
         assert f"Skipped {skipped}" in done.stderr
 
 
+async def test_what_the_log_has_masked_still_counts_for_the_guards(start, new):
+    guard = {"name": "cards", "detect": ["card"], "action": "record"}
+    gateway = await start(is_new_private=False, keys=keys("a", requests_per_minute=2), guards=[guard])
+    for text, status in (("plain", 200), ("Pay 4111 1111 1111 1111", 200), ("Refused 4111 1111 1111 1111", 429)):
+        assert (await gateway.chat(secret("a"), model="big", messages=said(text))).status == status
+    await gateway.reload(gateway.config | {"guards": [guard | {"name": "stricter", "action": "keep_private"}]})
+
+    done = await gateway.command("replay", "--model", "new", "--outside")
+
+    assert prompts(new) == ["plain"] and "Skipped 2: their key or a guard keeps" in done.stderr
+
+
 async def test_other_dialects_and_stored_responses(start, new):
     gateway = await start(keys=keys("a"))
     first = await gateway.post("/v1/responses", {"model": "big", "input": "one"}, secret("a"))
