@@ -17,6 +17,7 @@ limits:
   max_buffered_mb: 256      # all request bodies at once
   max_file_mb: 200          # one upload for a batch
   max_stored_mb: 1000       # each key's or person's files
+  max_total_stored_mb: 10000  # everyone's
   max_connections: null     # by default, from the limit on open files
 
 timeouts:                   # seconds

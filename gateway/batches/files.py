@@ -21,8 +21,10 @@ _LINES_PER_TRANSACTION = 500
 
 _VISIBLE = "is_whole AND expires_at > :now AND purpose <> 'replay'"
 _STORED = f"""
-    SELECT count(*), coalesce(sum(greatest(bytes, {_MIN_LINE_BYTES} * lines)), 0) FROM batch_file
-    WHERE expires_at > :now
+    SELECT count(*) FILTER (WHERE is_own), coalesce(sum(size) FILTER (WHERE is_own), 0), coalesce(sum(size), 0) FROM (
+        SELECT {{}} AS is_own, greatest(bytes, {_MIN_LINE_BYTES} * lines) AS size
+        FROM batch_file WHERE expires_at > :now
+    ) AS kept
 """
 
 
@@ -71,12 +73,15 @@ def lifetime(audit: Audit, wanted: int) -> int:
 
 def require_room(db: Connection, owner: Owner, limits: Limits, more_bytes: int = 0, more_files: int = 0) -> None:
     owned, values = owner.condition()
-    ((count, size),) = db.rows(f"{_STORED} AND {owned}", **values, now=int(time.time()))
+    ((count, size, total),) = db.rows(_STORED.format(owned), **values, now=int(time.time()))
     if size + more_bytes > limits.max_stored_mb * 2**20:
         message = f"Your files would pass the limit of {limits.max_stored_mb:g} MB (limits.max_stored_mb). Delete some"
         raise ApiError(413, message, "storage_limit_exceeded")
     if more_files and count + more_files > MAX_FILES:
         raise ApiError(413, f"You may keep {MAX_FILES:,} files. Delete some", "storage_limit_exceeded")
+    if total + more_bytes > limits.max_total_stored_mb * 2**20:
+        message = f"All files together would pass {limits.max_total_stored_mb:g} MB (limits.max_total_stored_mb)"
+        raise ApiError(507, message, "insufficient_storage")
     if db.free_bytes - more_bytes < AMPLE_BYTES:  # the rest is for the records of requests
         raise ApiError(507, "The log's disk has too little room for files", "insufficient_storage")
 

@@ -4,17 +4,18 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 
 from gateway.audit.upkeep.batch_files import in_portions
 from gateway.batches import store
-from gateway.batches.files import lifetime
+from gateway.batches.files import lifetime, require_room
 from gateway.batches.line import LineClient, Retry, Setbacks
 from gateway.batches.replay import ReplayClient
 from gateway.batches.store import Batch, NotMine, Result
 from gateway.config.schema import Key, Team
-from gateway.core.errors import UserError
-from gateway.core.jsonio import loads
+from gateway.core.errors import ApiError, UserError
+from gateway.core.jsonio import Json, loads
 from gateway.db.connection import StoreError
 from gateway.pipeline.state import Gateway
 
@@ -51,6 +52,7 @@ class Runner:
         self._read_up_to: int | None = 0  # None after the last line
         self._results: list[Result] = []
         self._has_expired_lines = False
+        self._lack_of_room: Json | None = None  # for results: the error with which lines then end
         self._has_news = asyncio.Event()
         self._save_at = 0.0
         # After a refusal that will pass, it pauses and then starts again with one line, and one more for each result.
@@ -76,7 +78,7 @@ class Runner:
                     is_failing = True
                     await asyncio.sleep(1)
 
-    def note_state(self, batch: Batch | None, erased: list[int]) -> None:
+    def note_state(self, batch: Batch | None, erased: Iterable[int]) -> None:
         """From the log: the batch unless it has ended, and which of the lines under way have been erased."""
         self.batch = batch if batch and batch.run == self.batch.run else self.batch._replace(run=None)
         for number in erased:
@@ -134,7 +136,7 @@ class Runner:
     def _next_numbers(self) -> list[int]:
         if len(self._results) >= _PAGE_LINES:
             return []
-        if self.batch.cut_short:
+        if self.batch.cut_short or self._lack_of_room:
             room = 4 * _STARTS_PER_STEP - len(self.running)
         elif time.monotonic() < self._paused_until or self._gateway.refuses_everything:
             return []
@@ -170,7 +172,7 @@ class Runner:
     async def _run_line(self, client: LineClient) -> None:
         number, cut_short = client.line.number, self.batch.cut_short
         client.setbacks = self._setbacks.pop(number, client.setbacks)
-        outcome = await client.run(_NEVER_RUN[cut_short] if cut_short else None)
+        outcome = await client.run(_NEVER_RUN[cut_short] if cut_short else self._lack_of_room)
         del self.running[number]
         if isinstance(outcome, Retry):
             self._setbacks[number] = outcome.setbacks
@@ -197,6 +199,15 @@ class Runner:
                 await self._gateway.log.write(store.add_results, self.batch, self._results[: len(portion)])
             del self._results[: len(portion)]
         self._save_at = time.monotonic() + _SAVE_SECONDS
+        if not self.batch.is_replay:  # whose results hold nothing
+            await self._check_room()
+
+    async def _check_room(self) -> None:
+        try:
+            await self._gateway.log.read(require_room, self.batch.owner, self._gateway.config.limits)
+            self._lack_of_room = None
+        except ApiError as error:
+            self._lack_of_room = {"code": error.code, "message": error.message}
 
     async def _end(self) -> None:
         seconds = lifetime(self._gateway.config.audit, self.batch.output_seconds)

@@ -69,7 +69,7 @@ class Batches(Feature):
         under_way = {runner: list(runner.running) for runner in self._runners}
         ids = {runner.batch.id for runner in under_way}
 
-        def read(db: Connection) -> tuple[dict[str, Batch], dict[Runner, list[int]], list[Batch]]:
+        def read(db: Connection) -> tuple[dict[str, Batch], dict[Runner, dict[int, str]], list[Batch]]:
             erased = {runner: store.blank_lines(db, runner.batch, numbers) for runner, numbers in under_way.items()}
             return {batch.id: batch for batch in store.unfinished_batches(db)}, erased, store.claimable(db, run, ids)
 

@@ -201,10 +201,10 @@ def unanswered_lines(db: Connection, batch: Batch, after: int, limit: int) -> li
         )
 
 
-def blank_lines(db: Connection, batch: Batch, numbers: list[int]) -> list[int]:
-    """Those among these that have been erased, or have expired."""
-    query = "SELECT number FROM file_line WHERE file = :file AND number IN :numbers AND data IS NULL"
-    return db.numbers(query, file=batch.input_file, numbers=numbers)
+def blank_lines(db: Connection, batch: Batch, numbers: list[int]) -> dict[int, str]:
+    """Those among these that have been erased or have expired, each with the `custom_id` that it was left."""
+    query = "SELECT number, custom_id FROM file_line WHERE file = :file AND number IN :numbers AND data IS NULL"
+    return dict(db.rows(query, file=batch.input_file, numbers=numbers))
 
 
 def add_results(db: Connection, batch: Batch, results: Sequence[Result]) -> None:
@@ -219,7 +219,9 @@ def add_results(db: Connection, batch: Batch, results: Sequence[Result]) -> None
         counts: Counter[str] = Counter()
         new = [result for result in results if result.line.number in unanswered]
         for line, usage, _ in new:
-            lines[line.file].append(line._replace(data=None, end_user=None) if line.number in erased else line)
+            if line.number in erased:
+                line = line._replace(data=None, end_user=None, custom_id=erased[line.number])
+            lines[line.file].append(line)
             counts["completed" if line.file == batch.output_file else "failed"] += 1
             counts.update({name: getattr(usage, name) or 0 for name in _TOKENS} if usage else {})
         for file, some in lines.items():
@@ -260,7 +262,7 @@ def _problems(outline: Outline, endpoint: str | None) -> list[Json]:
     return []
 
 
-def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line]) -> set[int]:
+def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line]) -> dict[int, str]:
     """`erase --request` knows of no line until it has its result, so that line is blanked here."""
     ids = [line.request_id for line in results if line.request_id]
     erased = {
@@ -268,7 +270,7 @@ def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line]) -> set[
     }
     if numbers := [line.number for line in results if line.request_id in erased]:
         blank_data(db, batch.input_file, numbers)
-    return set(blank_lines(db, batch, [line.number for line in results]))
+    return blank_lines(db, batch, [line.number for line in results])
 
 
 def _mask(db: Connection, file: str, number: int, data: bytes) -> None:

@@ -53,7 +53,7 @@ class Cache(Feature):
         if not (found := await self._find(request.recorder.owner, list(by_digest), seconds)):
             return None
         candidate, reply = by_digest[found["cache_digest"]], loads(found["json"])
-        if not is_repeatable(reply, apply_settings(call, candidate)[0]) or _depends_on_provider_state(call):
+        if not is_repeatable(reply, apply_settings(call, candidate)[0]) or await _depends_on_provider_state(call):
             return None
         if not await Selection(router, call, request.meter, request.recorder).would_allow(candidate):
             return None
@@ -79,6 +79,8 @@ def _digest_of(call: Call, record: Record) -> bytes:
     return digest.digest()
 
 
-def _depends_on_provider_state(call: Call) -> bool:
+async def _depends_on_provider_state(call: Call) -> bool:
     """A conversation or a container there has moved on since."""
-    return call.is_translated and call.original is not None and bool(reach_of(call.original.body).state)
+    if not (call.is_translated and call.original):
+        return False
+    return bool((await in_thread_if(call.original.is_large, reach_of, call.original.body)).state)

@@ -46,6 +46,7 @@ class Limits(Section, frozen=True, dict=True):
     max_buffered_mb: Annotated[float, Meta(gt=0, le=1e6)] = 256
     max_file_mb: Annotated[float, Meta(gt=0, le=1e6)] = 200
     max_stored_mb: Annotated[float, Meta(ge=0, le=1e9)] = 1000  # of one key's or person's files
+    max_total_stored_mb: Annotated[float, Meta(ge=0, le=1e9)] = 10_000  # of everyone's
     max_connections: Positive | None = None  # by default, from the process's limit on open files
 
     @cached_property

@@ -109,8 +109,12 @@ def erase_files(db: Connection, kind: str, name: str, seqs: list[int]) -> bool:
 
 
 def blank_data(db: Connection, file: str, numbers: list[int]) -> None:
-    """Within a transaction."""
-    query = "UPDATE file_line SET data = NULL, end_user = NULL WHERE file = :file AND number IN :numbers"
+    """Within a transaction. A client knows a result by its `custom_id`, so that stays unless it names the user."""
+    query = """
+        UPDATE file_line SET data = NULL, end_user = NULL,
+            custom_id = CASE WHEN strpos(custom_id, end_user) > 0 THEN 'removed-' || number ELSE custom_id END
+        WHERE file = :file AND number IN :numbers
+    """
     db.execute(query, file=file, numbers=numbers)
 
 

@@ -3,14 +3,19 @@
 import asyncio
 import codecs
 import json
+import os
+import shutil
 import sqlite3
 from contextlib import closing
 
 import openai
 import pytest
 
+from gateway.batches.shapes import json_line
+from gateway.core.jsonio import verbatim
 from testbed.harness import until
-from testbed.scripted import after
+from testbed.nginx import running_balancer
+from testbed.scripted import after, completion, reply
 from tests.support.batches import (
     CHAT,
     answer_in,
@@ -130,6 +135,36 @@ async def test_limits(start_gateway, scripted, audit):
     assert refusal(await gateway.post("/v1/batches", {}, "sk-hr")) == (403, "bodies_not_kept")
 
 
+async def test_results_and_everyones_files_are_limited_too(start_gateway, scripted, audit):
+    upstream = await scripted(default=after(0.05, reply(completion({"content": "x" * 2**18}))))
+    limits = {"max_stored_mb": 0.5, "max_total_stored_mb": 0.5}
+    gateway = await start_gateway(upstream.config(max_concurrency=1), keys=keys("a", "b"), limits=limits, audit=audit)
+    client = gateway.openai(secret("a"))
+
+    results = await results_of(client, await start_batch(client, [line(str(number)) for number in range(40)]))
+
+    codes = [code_of(result) for result in results.values()]
+    assert set(codes) == {200, "storage_limit_exceeded"} and codes.count(200) == len(upstream.requests)
+    error = await refused(gateway.openai(secret("b")).files.create(file=b"{}", purpose="batch"))
+    assert error.status_code == 507 and "max_total_stored_mb" in error.message
+
+
+@pytest.mark.skipif(not shutil.which("nginx") and not os.environ.get("CI"), reason="nginx is not on PATH")
+async def test_a_file_larger_than_any_request_passes_nginx(start_gateway, scripted, tmp_path):
+    gateway = await start_gateway((await scripted()).config())
+    with (path := tmp_path / "large.jsonl").open("wb") as file:
+        file.writelines([b"x" * (2**20 - 1) + b"\n"] * 40)
+    async with running_balancer(tmp_path, [gateway.url.removeprefix("http://")] * 3) as url:
+        client = gateway.openai().with_options(base_url=f"{url}/v1", timeout=120)
+        with path.open("rb") as file:
+            assert (await client.files.create(file=file, purpose="batch")).bytes == 40 * 2**20
+
+
+def test_a_reply_that_passes_through_stays_on_one_line():
+    data = json_line({"body": verbatim('{\r\n "a": "\u2028"\n}'.encode())})
+    assert [json.loads(each) for each in data.decode().splitlines()] == [{"body": {"a": "\u2028"}}]
+
+
 async def test_a_line_is_masked_once_it_has_ended(start_gateway, scripted, audit):
     gate = asyncio.Event()
     upstream = await scripted(default=after(gate, echo))
@@ -154,6 +189,21 @@ async def test_a_line_is_masked_once_it_has_ended(start_gateway, scripted, audit
         assert (await client.files.retrieve(batch.input_file_id)).bytes == len(kept)
     third = await results_of(client, await client.batches.create(**again))
     assert (code_of(third["card"]), code_of(third["plain"])) == ("content_masked", 200)
+
+
+async def test_a_teams_guard_masks_the_lines_of_a_key_that_is_gone(start_gateway, scripted):
+    guard = {"name": "cards", "detect": ["card"], "action": "record", "teams": ["lab"]}
+    upstream = await scripted(default=after(asyncio.Event()))
+    gateway = await start_gateway(
+        upstream.config(max_concurrency=1), keys=keys("a", "b", team="lab"), teams=[{"name": "lab"}], guards=[guard]
+    )
+    await start_batch(gateway.openai(secret("a")), [line(f"Pay {CARD}", str(number)) for number in range(50)])
+
+    await gateway.reload(gateway.config | {"keys": keys("b", team="lab")})
+
+    await until(lambda: gateway.sql("SELECT id FROM batch WHERE ended_at"))
+    await gateway.stop()
+    assert not any(CARD.encode() in path.read_bytes() for path in gateway.folder.glob("gateway.db*"))
 
 
 async def test_erasing_a_user_reaches_their_lines_run_or_not(start_gateway, scripted, audit):
@@ -184,6 +234,21 @@ async def test_erasing_a_user_reaches_their_lines_run_or_not(start_gateway, scri
     assert (await gateway.command("verify")).returncode == 0
     on_disk = b"".join(path.read_bytes() for path in gateway.folder.glob("gateway.db*"))
     assert not any(text in on_disk for text in (b"ann says", b"cy says", b"bob says 1"))
+
+
+async def test_erasure_reaches_a_custom_id_that_names_the_user(start_gateway, scripted, audit):
+    user, gate = "ann@example.com", asyncio.Event()
+    upstream = await scripted(echo, after(gate, echo), default=echo)
+    gateway = await start_gateway(upstream.config(max_concurrency=1), audit=audit)
+    client = gateway.openai()
+    batch = await start_batch(client, [line("Hello", f"{user}/{n}", user=user) for n in range(5)])
+    await batch_once(client, batch, lambda batch: batch.request_counts.completed)
+
+    await gateway.command("erase", "--user", user, "--yes")
+    gate.set()
+
+    assert set(await results_of(client, batch)) == {f"removed-{n}" for n in range(1, 6)}
+    assert not any(user.encode() in path.read_bytes() for path in gateway.folder.glob("gateway.db*"))
 
 
 async def test_commands_reach_files_without_a_gateway(start_gateway, scripted, audit):
