@@ -103,9 +103,10 @@ async def test_whatever_reached_a_messages_client(start, scripted, log):
     upstream = await scripted(whole, sse(*events), sse(*events[:3], news, 0.05, CUT), whole)
     gateway = await start(upstream.config(type="anthropic", api_key="k", private=True))
     body = {"model": "chat", "max_tokens": 9, "messages": HELLO, "tools": [{"type": "web_search_1", "name": "s"}]}
-    plain, streamed, broken = [
-        await gateway.post("/v1/messages", body | {"stream": stream}, ADMIN) for stream in (False, True, True)
-    ]
+    plain = await gateway.post("/v1/messages", body, ADMIN)
+    # With the same question and the same answer, nothing would say which of them `later` continues.
+    other = body | {"stream": True, "messages": [user("Which river?")]}
+    streamed, broken = [await gateway.post("/v1/messages", other, ADMIN) for _ in range(2)]
     history = [*HELLO, {"role": "assistant", "content": plain.json["content"]}, user("Thanks")]
     later = await gateway.post("/v1/messages", body | {"messages": history}, ADMIN)
     assert TOKEN in plain.body.decode() and TOKEN in streamed.body.decode() and b"overcast" in broken.body
