@@ -40,6 +40,9 @@ class ToolCall(NamedTuple):
     path: str | None  # of its arguments: in the reply's JSON, or for `mcp` in the request's
 
 
+_MORE = ToolCall("[more calls]", "model", None, None, None)  # stands for those past `_MAX_CALLS`
+
+
 def mcp_call(server: str, name: str, call_id: str | None) -> ToolCall:
     return ToolCall(_label(name) or "", "mcp", server, _label(call_id), "$.params.arguments")
 
@@ -50,7 +53,9 @@ def calls_in(reply: Json) -> tuple[ToolCall, ...]:
         message = choice.get("message") if type(choice) is dict else None
         # An MCP server's result can have any fields.
         if type(message) is dict and not _FIELDS.isdisjoint(message) and message.get("role") != "tool":
-            calls += tuple(islice(_in_message(message, f"$.choices[{position}].message"), _MAX_CALLS - len(calls)))
+            calls += tuple(islice(_in_message(message, f"$.choices[{position}].message"), _MAX_CALLS + 1))
+            if len(calls) > _MAX_CALLS:
+                return (*calls[:_MAX_CALLS], _MORE)
     return calls
 
 

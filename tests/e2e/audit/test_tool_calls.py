@@ -167,6 +167,12 @@ def test_sqlite_joins_calls_by_their_id_through_an_index(tmp_path):
     assert "call_id=?" in str(plan)
 
 
+@pytest.mark.parametrize(("count", "last"), [(5000, ["a"]), (5001, ["a", "[more calls]"])])
+def test_a_flood_of_calls_is_not_cut_silently(count, last):
+    found = calls_in({"choices": [{"message": {"tool_calls": [asked("a", "{}")] * count}}] * 2})
+    assert [each.name for each in found[9999:]] == last
+
+
 def test_what_providers_ran_is_listed_once():
     message = {
         "tool_calls": [asked("open", "{}", "a"), {"id": "b", "custom": {"name": "patch", "input": "+1"}}, None],
