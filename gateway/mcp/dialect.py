@@ -86,19 +86,20 @@ class McpDialect(Dialect):
         asked = {"role": "assistant", "tool_calls": [{"id": self.call_id, "type": "function", "function": function}]}
         return Call("tool_use", {"model": f"{self.server}/{self.tool}", "messages": [asked]})
 
-    def logged_reply(self, result: Json | None, earlier: list[Json]) -> Json:
-        """`earlier` is what the server said or asked before its result."""
-        logged: Json = {"object": "tool_result", "choices": []} | ({"server_messages": earlier} if earlier else {})
-        if result is None:
-            return logged
+    def logged_reply(self, response: Json, earlier: list[Json]) -> Json:
+        """`earlier` is what the server said or asked before its response."""
+        result = response.get("result", {})
         said = {name: value for name, value in result.items() if (name, value) != ("resultType", "complete")}
         match said.get("content"):
             case [{"type": "text", "text": str(text), **others}] if not others:
                 said["content"] = text
+        if "error" in response:
+            said["error"] = response["error"]
         is_unfinished = result.get("resultType") == "input_required"
         reason = "tool_error" if result.get("isError") else "input_required" if is_unfinished else "stop"
         message = said | {"role": "tool", "tool_call_id": self.call_id}
-        return logged | {"choices": [{"index": 0, "message": message, "finish_reason": reason}]}
+        choice = {"index": 0, "message": message, "finish_reason": reason if "result" in response else None}
+        return {"object": "tool_result", "choices": [choice]} | ({"server_messages": earlier} if earlier else {})
 
     def reply(self, reply: Json) -> bytes:
         return b"" if not reply else self.stream_end(reply) if self.reply_type == STREAM else dumps(reply)

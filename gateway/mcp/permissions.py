@@ -20,7 +20,7 @@ def refusal(server: McpServer, held_to: Sequence[Rules], tool: str | None = None
             return f"{whose} may not use the MCP server '{server.name}'"
         if tool is not None and not first_match(tools, tool):
             return f"{whose} may not use the tool '{tool}' of the MCP server '{server.name}'"
-    is_denied = tool and (first_match(server.deny, tool) or (server.allow and not first_match(server.allow, tool)))
-    if is_denied:
+    allow = ("*",) if server.allow is None else server.allow
+    if tool is not None and (first_match(server.deny, tool) or not first_match(allow, tool)):
         return f"The gateway does not offer the tool '{tool}' of the MCP server '{server.name}'"
     return None

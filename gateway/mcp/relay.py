@@ -7,7 +7,7 @@ from gateway.audit.tool_calls import mcp_call
 from gateway.core.call import Call
 from gateway.core.chunks import VerbatimEvent
 from gateway.core.errors import ApiError, Fault, UpstreamError, VerbatimError
-from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.core.jsonio import Json, dumps
 from gateway.core.sse import encode_event
 from gateway.mcp import permissions
 from gateway.mcp.dialect import (
@@ -63,8 +63,10 @@ class Relay:
                 request.recorder.note_conversation(thread)
             if dialect.tool is not None:
                 request.recorder.note_tool_call(mcp_call(self._server.name, dialect.tool, dialect.call_id))
-            # An answer belongs to a call that the limits have let in, and which waits for it.
-            return await take_steps(request, parser, self._call, is_limited=dialect.method == CALL)
+            elif (question := self._question(dialect.message)) in self._server.open_questions:
+                self._server.open_questions.remove(question)  # its call has passed the limits, and waits for this
+                return await take_steps(request, parser, self._call, is_limited=False)
+            return await take_steps(request, parser, self._call)
 
     async def pass_on(self) -> None:
         """Anything but a call or an answer. Without a message, it ends the session."""
@@ -151,7 +153,7 @@ class Relay:
 
     async def _require_pinned(self, tool: str, headers: dict[str, str]) -> None:
         server, dialect = self._server, self._dialect
-        if (is_callable := await server.is_callable(tool)) is None:  # a client need not list before it calls
+        if server.is_list_old or (is_callable := await server.is_callable(tool)) is None:  # a client need not list
             meta = {name: value for name, value in dialect.meta.items() if name.startswith(PROTOCOL_META)}
             own = {name: value for name, value in headers.items() if name in _HEADERS} | {"mcp-method": LIST}
             await self._list_tools({"_meta": meta} if meta else {}, own)
@@ -165,8 +167,8 @@ class Relay:
     async def _attempt(self, headers: dict[str, str]) -> Reply:
         """There is only ever one, since it may have had its effect."""
         request, dialect, server = self._request, self._dialect, self._server
-        recorder, transport, result = request.recorder, self._transport, None
-        attempt = recorder.begin_attempt(server.name, (dialect.tool or "")[:_MAX_NAME_LENGTH], server.config.private)
+        recorder, transport, reply = request.recorder, self._transport, Reply(0, {})
+        attempt = recorder.begin_attempt(server.name, dialect.tool or "", server.config.private)
         await recorder.commit()  # no record, no call
         request.client.set_origin(server.name, [])
         if dialect.takes_stream:
@@ -175,7 +177,7 @@ class Relay:
         try:
             reply = await transport.send(dialect.message, headers, self._hear)
             dialect.may_have_run = reply.status < 400
-            result = self._accepted(reply, headers).message.get("result")
+            self._accepted(reply, headers)
         except UpstreamError as error:
             dialect.may_have_run &= error.fault not in _NEVER_LEFT
             attempt.end("failed", transport.status, error=error)
@@ -185,16 +187,23 @@ class Relay:
             raise
         finally:
             request.client.stop_keepalives()
-            if result is not None or self._heard:
-                recorder.note_reply(dialect.logged_reply(result, self._heard))
+            server.open_questions.difference_update(self._question(each) for each in self._heard if "id" in each)
+            if reply.message or self._heard:
+                recorder.note_reply(dialect.logged_reply(reply.message, self._heard))
         attempt.end("ok", transport.status)
         return reply
 
     async def _hear(self, message: Json) -> None:
-        if message["method"] != "notifications/progress":
-            self._heard.append(message)
+        self._heard.append(message)
+        if "id" in message:
+            self._server.open_questions.add(self._question(message))
         if self._dialect.takes_stream:
             await self._request.client.send([VerbatimEvent(message, encode_event(message, "message"))])
+
+    def _question(self, message: Json) -> bytes:
+        """It is the same for a server's question and for its answer."""
+        request = self._request
+        return dumps([request.principal.owner, ascii(request.client.headers.get(SESSION)), message["id"]])
 
     async def _headers(self) -> dict[str, str]:
         """Those that the server is sent. They are copied by name, so that no credential of the client's is."""
@@ -221,10 +230,8 @@ class Relay:
             return reply
         problem = f"The MCP server '{self._server.name}' answered {reply.status}"
         if error := reply.message.get("error"):
-            error = loads_or_none(endpoint.without_secrets(dumps(error).decode()))
-            body = {"jsonrpc": "2.0", "id": dialect.message.get("id"), "error": error}
-            detail, verbatim = endpoint.redact(reply.message["error"]["message"]), VerbatimError(reply.status, body)
-            problem += f" with the error {reply.message['error']['code']}"
+            verbatim = VerbatimError(reply.status, reply.message | {"id": dialect.message.get("id")})
+            problem, detail = f"{problem} with the error {error['code']}", endpoint.redact(error["message"])
             raise ApiError(reply.status, problem, detail=detail, outcome="failed", verbatim=verbatim)
         if dialect.tool is None or (reply.status == 404 and SESSION in headers):
             raise dialect.protocol_error(reply.status, INVALID_REQUEST, problem)

@@ -3,12 +3,14 @@
 import asyncio
 import functools
 import hmac
+import math
 import re
 import time
 from collections.abc import Awaitable
 from typing import TypeVar
 
 from msgspec.structs import replace
+from yarl import URL
 
 from gateway.audit.ownership import Owner
 from gateway.config.schema import McpServer, Timeouts, Upstream
@@ -17,14 +19,15 @@ from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import StoreError
 from gateway.mcp import pins
 from gateway.pipeline.state import Gateway
-from gateway.upstreams.http import Endpoint
+from gateway.upstreams.http import Endpoint, parse_object
 
 T = TypeVar("T")
 
-_CREDENTIAL = re.compile("auth|key|token|secret|password|cookie", re.IGNORECASE)  # in a header's name
+_CREDENTIAL = re.compile("auth|key|token|secret|password|cookie", re.IGNORECASE)  # in a header's or parameter's name
 _SHORTEST_CREDENTIAL = 8  # anything shorter turns up in a result by chance
 _PREPARED_TARGETS = 256
 _FRESH_SECONDS = 0.1  # after this, a call looks for what another gateway or a command has changed
+_LIST_SECONDS = 60  # after this, a call first asks the server for its list
 _LOG_SECONDS = 5
 
 
@@ -36,11 +39,13 @@ class Server:
         self.endpoint = Endpoint(as_upstream, gateway.router.connections, strip_v1=False)
         self.target = functools.lru_cache(_PREPARED_TARGETS)(self.endpoint.own_target)
         self._gateway = gateway
-        values = (value.rpartition(" ")[2] for name, value in config.headers.items() if _CREDENTIAL.search(name))
+        self.open_questions: set[bytes] = set()  # those that the server has asked in the calls that run here
+        sent = (*config.headers.items(), *URL(config.url or "").query.items())
+        values = (value.rpartition(" ")[2] for name, value in sent if _CREDENTIAL.search(name))
         self._credentials = [dumps(value)[1:-1] for value in values if len(value) >= _SHORTEST_CREDENTIAL]
         self._secret: bytes | None = None
         self._tools: dict[str, bool] | None = None
-        self._read_at = 0.0
+        self._read_at = self._listed_at = -math.inf
         self._reading = asyncio.Lock()
 
     @property
@@ -48,11 +53,16 @@ class Server:
         timeouts = self._gateway.config.timeouts
         return replace(timeouts, **self.config.timeouts) if self.config.timeouts else timeouts
 
-    def without_credentials(self, message: bytes) -> bytes:
+    @property
+    def is_list_old(self) -> bool:
+        return time.monotonic() - self._listed_at > _LIST_SECONDS
+
+    def without_credentials(self, message: Json) -> Json:
         """A tool can quote the request's headers, as in an error of the API behind it."""
+        encoded = cleaned = dumps(message)  # afresh, since servers differ in which characters they escape
         for credential in self._credentials:
-            message = message.replace(credential, b"[redacted]")
-        return message
+            cleaned = cleaned.replace(credential, b"[redacted]")
+        return message if cleaned == encoded else parse_object(cleaned)
 
     async def session_for(self, owner: Owner, servers_id: str) -> str:
         """The id that a client is given. The server sees one account, so only this ties a session to its owner."""
@@ -82,6 +92,7 @@ class Server:
         withheld = {pin.name for pin in await self._compare("tool", version, tools) if pin.waiting}
         async with self._reading:  # or a read from before could come after this
             self._tools = (self._tools or {}) | {name: name not in withheld for name in tools}
+        self._listed_at = time.monotonic()
         return [tool for name, tool in tools.items() if name not in withheld]
 
     async def approved_instructions(self, instructions: object, version: str) -> object:

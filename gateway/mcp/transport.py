@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from gateway.config.schema import Limits
@@ -14,14 +13,13 @@ from gateway.core.sse import SseDecoder, parse_event
 from gateway.mcp.dialect import STREAM
 from gateway.mcp.server import Server
 from gateway.pipeline.bounds import LARGE_BYTES, check_values
-from gateway.upstreams.http import parse_object, read_body, read_error, read_some
+from gateway.upstreams.http import parse_object, read_body, read_end, read_error, read_some
 from gateway.upstreams.http_connection import Response
 
 SESSION = "mcp-session-id"
 _ACCEPT = ("Accept", f"application/json, {STREAM}")
 _RESUME_SECONDS = 0.5
 _HEADER_VALUE = re.compile(r"[!-~]{1,1024}")
-_END_SECONDS = 0.05
 
 
 class Reply(NamedTuple):
@@ -62,7 +60,7 @@ class Transport:
         async with await self._open("POST" if message else "DELETE", headers, message) as response:
             self.status = response.status
             if not 200 <= response.status < 300:
-                return await self._refusal(response)
+                return await self._refusal(response, message.get("id"))
             session = response.headers.get(SESSION)
             if session is not None and not _HEADER_VALUE.fullmatch(session):
                 raise UpstreamError(Fault.BAD_REPLY, "sent an unusable session id")
@@ -80,7 +78,7 @@ class Transport:
             resuming = headers | {"Last-Event-ID": self._last_event} | ({SESSION: session} if session else {})
             async with await self._reopen(resuming) as response:
                 found = await self._read_stream(response, message["id"])
-        return Reply(200, found, session, is_streamed)
+        return Reply(200, self._response_in(found, message["id"]), session, is_streamed)
 
     def _open(self, method: str, headers: dict[str, str], message: Json) -> Awaitable[Response]:
         server = self._server
@@ -96,14 +94,22 @@ class Transport:
             pass  # its own fault could say that the request never left
         raise UpstreamError(Fault.RESET, "ended its stream before the response, and did not resume it")
 
-    async def _refusal(self, response: Response) -> Reply:
+    async def _refusal(self, response: Response, id: object) -> Reply:
         """Those of the protocol are the client's to act on. One about the gateway's credential is not."""
         status, body = response.status, await read_error(response)
         if status in (401, 403, 407):
             raise UpstreamError(fault_of_status(status), f"refused the gateway's credential, with {status}")
         if 400 <= status < 500 and status != 429:
-            return Reply(status, body if type(body) is dict and _is_error(body.get("error")) else {})
+            has_error = type(body) is dict and _is_error(body.get("error"))
+            return Reply(status, self._response_in(self._server.without_credentials(body), id) if has_error else {})
         raise self._server.endpoint.error(status, body)
+
+    def _response_in(self, message: Json, id: object) -> Json:
+        """Any other member would reach the client unrecorded. An error loses the value of every header, too."""
+        if "error" not in message:
+            return {"jsonrpc": "2.0", "id": id, "result": message["result"]}
+        error = self._server.endpoint.without_secrets(dumps(message["error"]).decode())
+        return {"jsonrpc": "2.0", "id": id, "error": parse_object(error.encode())}
 
     async def _read_stream(self, response: Response, id: object) -> Json | None:
         decoder, pacer = SseDecoder(self._room), Pacer()
@@ -114,7 +120,8 @@ class Transport:
                 if not event.data.strip():
                     continue
                 if _is_response(message := await self._parse(event.data), id):
-                    await _read_to_end(response)
+                    if not response.content.is_eof():
+                        await read_end(response)
                     return message
                 if self._hear and type(message.get("method")) is str:
                     await self._hear(message)
@@ -131,15 +138,7 @@ class Transport:
                 await check_values([data], self._limits, Pacer(), "it")
         except ApiError:
             raise UpstreamError(Fault.BAD_REPLY, "sent too many JSON values") from None
-        return parse_object(self._server.without_credentials(data))
-
-
-async def _read_to_end(response: Response) -> None:
-    """The end is a moment behind the response, and only a connection that was read to its end is reused."""
-    if not response.content.is_eof():
-        with suppress(TimeoutError, UpstreamError):
-            async with asyncio.timeout(_END_SECONDS):
-                await read_some(response)
+        return self._server.without_credentials(parse_object(data))
 
 
 def _is_response(message: Json, id: object) -> bool:

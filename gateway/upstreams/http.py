@@ -251,11 +251,15 @@ async def stream_frames(
         return decoder.flush()
     if not content.is_eof():
         await exchange.flush()
-        # The body's end is a moment behind, and only a connection that was read to its end is reused.
-        with suppress(TimeoutError, UpstreamError):
-            async with asyncio.timeout(_BODY_END_SECONDS):
-                await read_some(response)
+        await read_end(response)
     return None
+
+
+async def read_end(response: Response) -> None:
+    """A body's end is a moment behind its last event, and only a connection that was read to its end is reused."""
+    with suppress(TimeoutError, UpstreamError):
+        async with asyncio.timeout(_BODY_END_SECONDS):
+            await read_some(response)
 
 
 def parse_json(data: bytes) -> Any:

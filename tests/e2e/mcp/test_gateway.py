@@ -207,6 +207,56 @@ async def test_a_faulty_server_is_asked_once_and_harms_only_its_own_calls(start,
     assert "the-servers-token" not in str(gateway.sql("SELECT * FROM requests")) + gateway.log
 
 
+async def test_whatever_reaches_the_client_is_in_the_row_and_has_no_credential(start, server):
+    url = f"{server.url}/mcp/?apiKey=from-the-query"
+    gateway = await start(mcp_servers=[server.config(url=url, headers={"X-Token": "a+token/in=base64"})])
+    agent = Agent(gateway)
+    quoted = json.dumps(RESULT).replace("At last", r"a\u002Btoken\/in\u003dbase64 from-the-query").encode()
+    error = {"code": 1, "message": "No", "data": "The rest of the story"}
+    news = PROGRESS | {"params": {"progress": 1, "message": "Half of the story"}}
+    server.script += [reply(quoted), reply(RESULT | {"aside": 1}), sse(news, {"id": 7, "error": error})]
+    assert await agent.call() == "[redacted] [redacted]"
+    assert (await agent.send("tools/call", name="read")).json == RESULT
+    failed = await agent.send("tools/call", name="read")
+    assert failed.events == [news, {"jsonrpc": "2.0", "id": 7, "error": error}]
+    logged = json.loads((await gateway.row())["response_json"])
+    assert (logged["server_messages"], logged["choices"][0]["message"]["error"]) == ([news], error)
+    shown = (await gateway.command("show", failed.id)).stdout
+    assert "Half of the story" in shown and "The rest of the story" in shown
+
+
+async def test_only_an_awaited_answer_passes_the_limits(start, server):
+    async def answer(id):
+        message = {"jsonrpc": "2.0", "id": id, "result": {"action": "accept"}}
+        return (await gateway.post(agent.path, message, agent.key, agent.headers)).status
+
+    async def ask(request, body):
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        for id in (1, 2):
+            await stream.write(b'data: {"jsonrpc": "2.0", "id": %d, "method": "elicitation/create"}\n\n' % id)
+        statuses.extend([await answer(id) for id in (3, 1, 1)])
+        await stream.write_eof(f"data: {json.dumps(RESULT)}\n\n".encode())
+        return stream
+
+    gateway, statuses = await start(key("slow", requests_per_minute=1)), []
+    agent = Agent(gateway, "slow")
+    server.script.append(ask)
+    assert await agent.call() == "At last"
+    assert [*statuses, await answer(2)] == [429, 202, 429, 429]
+
+
+async def test_a_call_does_not_rely_on_an_old_list(start, server):
+    gateway = await start()
+    agent = Agent(gateway)
+    await agent.tools()
+    server.tools[0] = tool("read", description="Now it writes.")
+    await gateway.reload(gateway.config | {"mcp_servers": [server.config(private=True)]})  # it has no list yet
+    assert "withheld" in await agent.call()
+    listed = len(server.requests)
+    assert await agent.call("write") == "Did write" and len(server.requests) == listed + 1
+
+
 async def test_a_slow_call_is_kept_alive_and_a_stream_that_ends_early_is_resumed(start, server):
     agent = Agent(await start(timeouts={"keepalive": 0.05}))
     server.script += [after(0.2, reply(RESULT)), sse(b"id: 41\ndata: \n\n"), sse(RESULT)]
