@@ -42,6 +42,7 @@ class Runner:
         """`writing` is held around each write, so that batches leave the pool's other connections to requests."""
         self.batch = batch  # as it was last read
         self.running: dict[int, LineClient] = {}  # by the line's number
+        self.has_masked_lines = False
         self._gateway = gateway
         self._writing = writing
         self._client_class = ReplayClient if batch.is_replay else LineClient
@@ -182,6 +183,7 @@ class Runner:
         else:
             del self._sizes[number]
             self._results.append(outcome)
+            self.has_masked_lines |= outcome.masked_input is not None
             self._has_expired_lines |= cut_short == "expired"
             self._allowed, self._pause_seconds = min(self._allowed + 1, _MAX_LINES_AT_ONCE), 0
         self._has_news.set()

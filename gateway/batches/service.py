@@ -5,6 +5,8 @@ import logging
 from contextlib import suppress
 
 from gateway.audit.upkeep.batch_files import delete_expired_files
+from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.retention import PATIENCE
 from gateway.batches import store
 from gateway.batches.runner import Runner
 from gateway.batches.store import Batch
@@ -24,6 +26,7 @@ class Batches(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
         self.writing = asyncio.Lock()
+        self._clearing = asyncio.Lock()
         self._runners: dict[Runner, asyncio.Task[None]] = {}
         self._has_news = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
@@ -86,12 +89,21 @@ class Batches(Feature):
     async def _run(self, runner: Runner) -> None:
         try:
             await runner.run()
+            if runner.has_masked_lines and not self._gateway.is_stopping:
+                await self._clear_scraps()
         except Exception:
             log.exception("Batch %s failed inside the gateway, and will be carried on", runner.batch.id)
             await asyncio.sleep(_AFTER_CRASH_SECONDS)
         finally:
             del self._runners[runner]
             self._has_news.set()
+
+    async def _clear_scraps(self) -> None:
+        """The disk still has the bytes of masked lines as they came."""
+        node, seal_key = self._gateway.node, self._gateway.config.audit.seal_key
+        with suppress(StoreError, UserError):
+            async with self._clearing:
+                await self._gateway.log.chore(lambda db: Deleter(db, node, seal_key).free_space(PATIENCE))
 
     async def _sweep(self) -> None:
         with suppress(StoreError, UserError):

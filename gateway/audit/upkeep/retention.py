@@ -17,7 +17,7 @@ from gateway.db.connection import Connection, batches
 from gateway.db.sqlite.wal import Patience
 
 _DAY = 86400
-_PATIENCE = Patience(in_all=2, under_lock=0.01)  # requests come first, since there is always a next run
+PATIENCE = Patience(in_all=2, under_lock=0.01)  # requests come first, since there is always a next run
 _ENDINGS_PER_TRANSACTION = 500
 _ENDED_BEFORE = "SELECT seq FROM request WHERE started_at < :cutoff AND outcome <> 'running'"
 _REPLAYS_WITHOUT_ORIGINAL = """
@@ -75,7 +75,7 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
     is_complete = True
     if is_thorough or files or any(counts.values()):
         deleter.sweep_pieces()
-        is_complete = deleter.free_space(_PATIENCE)
+        is_complete = deleter.free_space(PATIENCE)
     return Pruned(**counts, copies=copies, is_complete=is_complete)
 
 

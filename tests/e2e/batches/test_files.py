@@ -191,19 +191,23 @@ async def test_a_line_is_masked_once_it_has_ended(start_gateway, scripted, audit
     assert (code_of(third["card"]), code_of(third["plain"])) == ("content_masked", 200)
 
 
-async def test_a_teams_guard_masks_the_lines_of_a_key_that_is_gone(start_gateway, scripted):
+async def test_a_teams_guard_masks_the_very_bytes_of_a_key_that_is_gone(start_gateway, scripted):
+    audit = {"seal_key": "a seal's key that is long enough to be taken"}
     guard = {"name": "cards", "detect": ["card"], "action": "record", "teams": ["lab"]}
     upstream = await scripted(default=after(asyncio.Event()))
     gateway = await start_gateway(
-        upstream.config(max_concurrency=1), keys=keys("a", "b", team="lab"), teams=[{"name": "lab"}], guards=[guard]
+        upstream.config(max_concurrency=1),
+        keys=keys("a", "b", team="lab"),
+        teams=[{"name": "lab"}],
+        guards=[guard],
+        audit=audit,
     )
     await start_batch(gateway.openai(secret("a")), [line(f"Pay {CARD}", str(number)) for number in range(50)])
 
     await gateway.reload(gateway.config | {"keys": keys("b", team="lab")})
 
     await until(lambda: gateway.sql("SELECT id FROM batch WHERE ended_at"))
-    await gateway.stop()
-    assert not any(CARD.encode() in path.read_bytes() for path in gateway.folder.glob("gateway.db*"))
+    await until(lambda: not any(CARD.encode() in path.read_bytes() for path in gateway.folder.glob("gateway.db*")))
 
 
 async def test_erasing_a_user_reaches_their_lines_run_or_not(start_gateway, scripted, audit):
