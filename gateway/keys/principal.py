@@ -31,7 +31,9 @@ class Principal(Struct, frozen=True):
     @property
     def owner(self) -> Owner:
         """Whose stored things it opens. People share the key name `sso`, so never go by `key_name` for that."""
-        return Owner(person=person) if (person := self.person) else Owner(self.key_name, None, self.since)
+        if isinstance(key := self.key, PersonalKey) and key.owner:
+            return Owner(person=key.owner)
+        return Owner(key.name if key else None, None, self.since)
 
 
 ANONYMOUS = Principal()

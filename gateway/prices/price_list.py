@@ -33,11 +33,15 @@ class Tariff:
         self.factor = REGION_FACTOR if not own and is_regional(upstream, model.name) else 1
         asked = model.defaults | model.overrides
         self._included = [asked.get(name) for name in ("service_tier", "speed", "inference_geo")] if own else []
+        # The two rates, where they are all that plain tokens cost. Nearly every call has only those.
+        self._flat = (own.input or 0, own.output or 0) if own and not (own.above or own.per_request) else None
 
     def price_at(self, timestamp: str, tier: str | None = None) -> Price:
         return self.own or self._listed(timestamp, tier)
 
     def cost(self, counts: Counts, timestamp: str) -> float:
+        if (flat := self._flat) and counts == Counts(counts.prompt, counts.completion):
+            return (counts.prompt * flat[0] + counts.completion * flat[1]) / 1e6
         price, factor = self.price_at(timestamp, counts.tier), self.factor
         if counts.region and counts.region not in self._included:
             factor = price.factors.get(counts.region, REGION_FACTOR if counts.region in _DEARER_REGIONS else factor)

@@ -61,7 +61,7 @@ class Router:
         side: str | None = None,
     ) -> Plan:
         """The plan under the current file, for a request that began with this key."""
-        rules = self.rules_of(key)
+        rules = self._keyring.rules_of(key) if key else []
         if also:
             return plan(self.config, model, rules, also, guard, is_low, side)
         # Keys with the same rules share their plans, so a thousand keys cost no more than one.

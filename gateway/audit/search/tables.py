@@ -36,7 +36,8 @@ _DOCUMENTS: dict[Kind, str] = {
     """,
 }
 _PLAIN_KINDS = ("error", "id")  # the others are stored as JSON
-_HAS_CLUE = ByEngine(sqlite="text LIKE :clue", postgres='text COLLATE "C" ILIKE :clue')
+# With a bare parameter after LIKE, SQLite would compile the statement again for each use.
+_HAS_CLUE = ByEngine(sqlite="text LIKE +:clue", postgres='text COLLATE "C" ILIKE :clue')
 _FILTERED = r"""
     WITH document (id, text) AS ({documents})
     SELECT id, CASE WHEN octet_length(text) <= :most_bytes THEN text END FROM document

@@ -19,6 +19,7 @@ _FREE_FORM = frozenset(("input", "arguments", "metadata", "variables", "chat_tem
 _BINARY_FIELDS = frozenset(
     ("data", "file_data", "b64_json", "result", "images", "embedding", "signature", "encrypted_content")
 )
+_SPECIAL = _LABELS | _BINARY_FIELDS | {"logprobs"}
 _SURELY_BINARY_LENGTH = 200
 _BASE64 = re.compile(r"(?:[\w+/=-]{60,}+\r?\n)*+[\w+/=-]*+\s*", re.ASCII)  # shorter lines are a list of words
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,200};base64,[A-Za-z0-9+/=]*", re.ASCII)
@@ -59,7 +60,7 @@ def _contents(fields: Json) -> list[Any]:
     return [
         dumps(value).decode() if name in _FREE_FORM and type(value) is dict else value
         for name, value in fields.items()
-        if not _is_wordless(name, value, fields)
+        if name not in _SPECIAL or not _is_wordless(name, value, fields)
     ]
 
 
