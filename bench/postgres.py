@@ -68,12 +68,17 @@ def running_on_postgres(name, upstream, **options):
             yield PostgresProxy(name, process, folder, port, upstream.port, launch, began, keys=1, server=server)
 
 
+def without_index(settings):
+    """The rig finishes the index only in a file, so it is left out on both sides."""
+    return settings | {"audit": settings.get("audit", {}) | {"search_index": False}}
+
+
 def report_postgres(shapes, rounds, seconds):
     print("| Shape | Log | CPU ms | To SQLite | p50 ms | p99 ms | Database CPU ms | Round trips |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for shape in shapes:
         for has_limits in (False, True):
-            options = {"has_limits": has_limits, "settings": shape.settings}
+            options = {"has_limits": has_limits, "settings": without_index(shape.settings)}
             with running_upstream(shape.mode) as upstream, ExitStack() as stack:
                 on_sqlite = stack.enter_context(running_proxy("gateway", upstream, **options))
                 on_postgres = stack.enter_context(running_on_postgres("postgres", upstream, **options))

@@ -28,6 +28,7 @@ from bench.upstream import MODES
 CORES = sorted(os.sched_getaffinity(0))
 PROXY_CORE, LOAD_CORE = CORES[-1], CORES[0]
 PACED_SECONDS = 4  # a paced stream lasts 2 s
+INDEXING_SECONDS = 120
 HAS_UNINDEXED = """
     SELECT (SELECT max(seq) FROM request) > coalesce(max(last_request) FILTER (WHERE state = 'whole'), 0)
         OR count(*) FILTER (WHERE state <> 'whole') FROM search_segment
@@ -168,7 +169,10 @@ class Proxy:
         """Returns the CPU seconds that it took. The gateway may do a part itself, and that is in its own time."""
         seconds, env = 0, os.environ | self.launch.env
         command = ["taskset", "-c", PROXY_CORE, self.launch.indexer, "-P", ROOT / "bench" / "indexing.py"]
+        deadline = time.monotonic() + INDEXING_SECONDS
         while self.launch.indexer and self._rows(HAS_UNINDEXED):
+            if time.monotonic() > deadline:
+                sys.exit(f"{self.name} does not finish its index. Is the disk of {self.folder} nearly full?")
             seconds += float(subprocess.check_output([*map(str, command), self.folder / "gateway.db"], env=env))
         return seconds
 
