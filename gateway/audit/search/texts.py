@@ -24,7 +24,9 @@ _SURELY_BINARY_LENGTH = 200
 _BASE64 = re.compile(r"(?:[\w+/=-]{60,}+\r?\n)*+[\w+/=-]*+\s*", re.ASCII)  # shorter lines are a list of words
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,200};base64,[A-Za-z0-9+/=]*", re.ASCII)
 _MOST_NESTED = 3  # JSON in a string, in JSON in a string
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+_SHORT_ESCAPES = [(f"\\{letter}", loads(f'"\\{letter}"')) for letter in '"/bfnrt']
+_UNICODE_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
+_SET_ASIDE = "\ud800"  # stored text has no surrogates
 
 
 def texts_of(stored: str) -> Iterator[str]:
@@ -86,9 +88,18 @@ def spellings(text: str) -> list[str]:
         text = _DATA_URL.sub(" ", text)
     readings = [text]
     while "\\" in text and len(readings) <= _MOST_NESTED:
-        text = _ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
+        text = _unescaped(text)
         if text == readings[-1]:
             break
         readings.append(text)
     # A match is quoted from the first reading that has it, and outside JSON a backslash may be part of a path.
     return readings[::-1] if text.startswith(("{", "[")) else readings
+
+
+def _unescaped(text: str) -> str:
+    text = text.replace("\\\\", _SET_ASIDE)
+    for escape, character in _SHORT_ESCAPES:
+        text = text.replace(escape, character)
+    if "\\u" in text:
+        text = _UNICODE_ESCAPES.sub(lambda found: loads_or_none(f'"{found[0]}"') or found[0], text)
+    return text.replace(_SET_ASIDE, "\\")
