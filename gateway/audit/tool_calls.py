@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from gateway.audit.record import LABEL_LENGTH
+from gateway.core.call_ids import unpack
 from gateway.core.jsonio import Json, as_text
 
 Source = Literal["model", "provider", "mcp"]
@@ -44,7 +45,7 @@ _MORE = ToolCall("[more calls]", "model", None, None, None)  # stands for those 
 
 
 def mcp_call(server: str, name: str, call_id: str | None) -> ToolCall:
-    return ToolCall(_label(name) or "", "mcp", server, _label(call_id), "$.params.arguments")
+    return ToolCall(_label(name) or "", "mcp", server, _call_id(call_id), "$.params.arguments")
 
 
 def calls_in(reply: Json) -> tuple[ToolCall, ...]:
@@ -74,13 +75,13 @@ def _in_message(message: Json, path: str) -> Iterator[ToolCall]:
         for position, item in enumerate(_items(message, field)):
             kind = _label(item.get("type")) if type(item) is dict else None
             if kind in _TRANSLATED:
-                namespaces[_label(item.get("call_id"))] = _label(item.get("namespace"))
+                namespaces[_call_id(item.get("call_id"))] = _label(item.get("namespace"))
             elif kind and (kind.endswith(("_call", "_tool_use", "_approval_request")) or field == "executed_tools"):
                 yield _native_call(item, kind, f"{path}.{field}[{position}]")
     for position, call in enumerate(_items(message, "tool_calls")):
         for kind in ("function", "custom") if type(call) is dict else ():
             if type(function := call.get(kind)) is dict:
-                id, name = _label(call.get("id")), _label(function.get("name")) or ""
+                id, name = _call_id(call.get("id")), _label(function.get("name")) or ""
                 if namespace := namespaces.get(id):  # as the name reads where the request was translated
                     name = f"{namespace.removesuffix('__')}__{name}"
                 yield ToolCall(name, "model", None, id, _arguments(function, f"{path}.tool_calls[{position}].{kind}"))
@@ -111,6 +112,11 @@ def _arguments(holder: Json, path: str) -> str | None:
 def _items(holder: Json, field: str) -> list[Any]:
     items = holder.get(field)
     return items if type(items) is list else []
+
+
+def _call_id(value: object) -> str | None:
+    """The model's own. A client can get it packed, with signed reasoning that must not outlast the content."""
+    return _label(unpack(value).original) if type(value) is str else None
 
 
 def _label(value: object) -> str | None:

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from gateway.audit.tool_calls import arguments_at, calls_in
+from gateway.audit.tool_calls import arguments_at, calls_in, mcp_call
+from gateway.core.call_ids import pack
 from testbed.harness import HELLO
 from testbed.mcp_servers import ScriptedServer
 from testbed.postgres import query
@@ -171,6 +172,12 @@ def test_sqlite_joins_calls_by_their_id_through_an_index(tmp_path):
 def test_a_flood_of_calls_is_not_cut_silently(count, last):
     found = calls_in({"choices": [{"message": {"tool_calls": [asked("a", "{}")] * count}}] * 2})
     assert [each.name for each in found[9999:]] == last
+
+
+@pytest.mark.parametrize("logged", ["functions.read:0", pack("functions.read:0", "signed thoughts")])
+def test_a_call_has_the_models_own_id_however_it_was_packed(logged):
+    (found,) = calls_in({"choices": [{"message": {"tool_calls": [asked("read", "{}", logged)]}}]})
+    assert found.call_id == mcp_call("tickets", "read", pack("functions.read:0")).call_id == "functions.read:0"
 
 
 def test_what_providers_ran_is_listed_once():
