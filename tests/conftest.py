@@ -70,7 +70,7 @@ async def start_gateway(tmp_path, serve):
     async def start(*upstreams, arguments=(), env=None, **settings):
         folder = tmp_path / f"gateway-{len(gateways)}"
         folder.mkdir()
-        config = {"upstreams": list(upstreams)} | settings if upstreams else None
+        config = {"upstreams": list(upstreams)} | settings if upstreams else settings or None
         gateways.append(GatewayProcess(folder, config, arguments, env))
         return await gateways[-1].start()
 

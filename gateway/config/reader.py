@@ -179,8 +179,8 @@ class Reader:
             elif name in self._skipped.get(kind, ()) or (name == "keys" and is_empty and _stores_keys(values)):
                 continue
             elif name in never_empty and is_empty:
-                advice = "" if fields[name].required else ", since that could mean all or none: fill it or remove it"
-                values[name] = self._refuse((*where, name), f"must not be empty{advice}")
+                problem = "must not be empty, since that could mean all or none: fill it or remove it"
+                values[name] = self._refuse((*where, name), problem)
             elif _is_blank(child) and (issubclass(kind, Quota | Budget) or name in _RULES_IN.get(kind, ())):
                 values[name] = self._refuse((*where, name), "is blank, which would mean no rule: fill it or remove it")
             elif child.tag == _NULL:

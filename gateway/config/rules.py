@@ -58,6 +58,8 @@ class Checks(NamedTuple):
 
 
 def problems_of(config: Config, checks: Checks) -> Problems:
+    if not (config.upstreams or config.mcp_servers):
+        yield (), "'upstreams' is missing"
     yield from problems_of_exposure(config)
     if config.audit.seal_key and len(config.audit.seal_key) < MIN_SEAL_KEY_LENGTH:
         yield ("audit", "seal_key"), SHORT_SEAL_KEY

@@ -287,7 +287,7 @@ class Sso(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    upstreams: tuple[Upstream, ...]
+    upstreams: tuple[Upstream, ...] = ()
     listen: Text = "127.0.0.1:4000"
     reuse_port: bool = False
     node: Text | None = None

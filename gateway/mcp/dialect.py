@@ -88,17 +88,15 @@ class McpDialect(Dialect):
 
     def logged_reply(self, response: Json, earlier: list[Json]) -> Json:
         """`earlier` is what the server said or asked before its response."""
-        result = response.get("result", {})
+        result = {"isError": True, "error": response["error"]} if "error" in response else response.get("result", {})
         said = {name: value for name, value in result.items() if (name, value) != ("resultType", "complete")}
         match said.get("content"):
             case [{"type": "text", "text": str(text), **others}] if not others:
                 said["content"] = text
-        if "error" in response:
-            said["error"] = response["error"]
         is_unfinished = result.get("resultType") == "input_required"
         reason = "tool_error" if result.get("isError") else "input_required" if is_unfinished else "stop"
         message = said | {"role": "tool", "tool_call_id": self.call_id}
-        choice = {"index": 0, "message": message, "finish_reason": reason if "result" in response else None}
+        choice = {"index": 0, "message": message, "finish_reason": reason if response else None}
         return {"object": "tool_result", "choices": [choice]} | ({"server_messages": earlier} if earlier else {})
 
     def reply(self, reply: Json) -> bytes:

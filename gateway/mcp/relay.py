@@ -101,7 +101,7 @@ class Relay:
             if dialect.params.get("cursor") is not None:
                 raise dialect.protocol_error(200, INVALID_PARAMS, "The list has only one page, and takes no cursor")
             return await self._list_tools(dialect.params, headers)
-        reply = self._accepted(await self._transport.send(dialect.message, headers), headers)
+        reply = await self._send(dialect.message, headers)
         if dialect.method in _GREETINGS:
             return reply._replace(message=dialect.response(await self._greeting(reply.message["result"])))
         return reply
@@ -118,7 +118,7 @@ class Relay:
         tools: dict[str, Json] = {}
         for page in range(_MAX_PAGES):
             message = {"jsonrpc": "2.0", "id": f"{self._request.record.id}.{page}", "method": LIST, "params": params}
-            reply = self._accepted(await self._transport.send(message, headers), headers)
+            reply = await self._send(message, headers)
             result = reply.message["result"]
             if type(result.get("tools")) is not list or not all(map(_is_tool, result["tools"])):
                 raise UpstreamError(Fault.BAD_REPLY, "sent a malformed list of tools")
@@ -167,17 +167,19 @@ class Relay:
     async def _attempt(self, headers: dict[str, str]) -> Reply:
         """There is only ever one, since it may have had its effect."""
         request, dialect, server = self._request, self._dialect, self._server
-        recorder, transport, reply = request.recorder, self._transport, Reply(0, {})
+        recorder, reply = request.recorder, Reply(0, {})
+        transport = Transport(server, request.gateway.config.limits)  # a list has taken none of its room
         attempt = recorder.begin_attempt(server.name, dialect.tool or "", server.config.private)
         await recorder.commit()  # no record, no call
         request.client.set_origin(server.name, [])
         if dialect.takes_stream:
             request.client.start_keepalives(server.timeouts.keepalive)
-        dialect.may_have_run, transport.status = True, None
+        dialect.may_have_run = True
         try:
             reply = await transport.send(dialect.message, headers, self._hear)
-            dialect.may_have_run = reply.status < 400
-            self._accepted(reply, headers)
+            if reply.status >= 400:  # any other error is the call's outcome, and is recorded as a result is
+                dialect.may_have_run = False
+                raise self._refusal_by_server(reply, headers)
         except UpstreamError as error:
             dialect.may_have_run &= error.fault not in _NEVER_LEFT
             attempt.end("failed", transport.status, error=error)
@@ -223,19 +225,23 @@ class Relay:
                 raise self._dialect.protocol_error(404, INVALID_REQUEST, "Session not found")
         return headers
 
-    def _accepted(self, reply: Reply, headers: dict[str, str]) -> Reply:
-        """Raises a server's refusal, as the client needs it to choose an era or to begin another session."""
+    async def _send(self, message: Json, headers: dict[str, str]) -> Reply:
+        reply = await self._transport.send(message, headers)
+        if reply.status >= 400 or "error" in reply.message:
+            raise self._refusal_by_server(reply, headers)
+        return reply
+
+    def _refusal_by_server(self, reply: Reply, headers: dict[str, str]) -> Exception:
+        """As the client needs it to choose an era, or to begin another session."""
         dialect, endpoint = self._dialect, self._server.endpoint
-        if reply.status < 400 and "error" not in reply.message:
-            return reply
         problem = f"The MCP server '{self._server.name}' answered {reply.status}"
         if error := reply.message.get("error"):
             verbatim = VerbatimError(reply.status, reply.message | {"id": dialect.message.get("id")})
             problem, detail = f"{problem} with the error {error['code']}", endpoint.redact(error["message"])
-            raise ApiError(reply.status, problem, detail=detail, outcome="failed", verbatim=verbatim)
+            return ApiError(reply.status, problem, detail=detail, outcome="failed", verbatim=verbatim)
         if dialect.tool is None or (reply.status == 404 and SESSION in headers):
-            raise dialect.protocol_error(reply.status, INVALID_REQUEST, problem)
-        raise endpoint.error(reply.status, None)
+            return dialect.protocol_error(reply.status, INVALID_REQUEST, problem)
+        return endpoint.error(reply.status, None)
 
     def _refusal(self, tool: str | None) -> str | None:
         key = self._request.principal.key

@@ -18,7 +18,6 @@ from testbed.scripted import CUT, FOREVER, after, reply, reset, sse
 
 SEAL_KEY = "a seal's key that is long enough to be taken"
 CARD = "4111 1111 1111 1111"
-UPSTREAM = {"name": "unused", "type": "openai", "url": "http://127.0.0.1:9/v1"}
 PROGRESS = {"jsonrpc": "2.0", "method": "notifications/progress", "params": {"progress": 1}}
 RESULT = {"jsonrpc": "2.0", "id": 7, "result": {"content": [{"type": "text", "text": "At last"}]}}
 
@@ -64,7 +63,7 @@ async def server(serve):
 @pytest.fixture
 def start(start_gateway, server):
     def start(*keys, **settings):
-        return start_gateway(UPSTREAM, **{"mcp_servers": [server.config()], "keys": [key("agent"), *keys]} | settings)
+        return start_gateway(**{"mcp_servers": [server.config()], "keys": [key("agent"), *keys]} | settings)
 
     return start
 
@@ -133,14 +132,15 @@ async def test_only_tools_pass_and_only_the_servers_credential(start, server):
     assert len(server.calls) == 1
 
 
-async def test_no_record_no_call(start, server):
+@pytest.mark.parametrize("outcome", [RESULT, {"id": 7, "error": {"code": 1, "message": "At last"}}])
+async def test_no_record_no_call(start, server, outcome):
     async def look(request, body):
         seen.extend(gateway.sql("SELECT outcome, request_json FROM requests"))
         return await reply(RESULT)(request, body)
 
     async def lock(request, body):
         blocker.execute("BEGIN IMMEDIATE")
-        return await reply(RESULT)(request, body)
+        return await reply(outcome)(request, body)
 
     gateway, seen = await start(), []
     agent = Agent(gateway)
@@ -152,7 +152,7 @@ async def test_no_record_no_call(start, server):
         assert "may have run" in (withheld := await agent.call()) and "cannot be recorded" in withheld
         assert (await agent.call()).startswith("The tool did not run. The request cannot be recorded")
     assert len(server.calls) == 2
-    await until(lambda: len(gateway.sql("SELECT 1 FROM requests WHERE response_text = 'At last'")) == 2)
+    await until(lambda: len(gateway.sql("SELECT 1 FROM requests WHERE response_json LIKE '%At last%'")) == 2)
 
 
 async def test_rates_and_guards(start, server):
@@ -347,6 +347,15 @@ async def test_a_call_has_a_trace_and_a_count_and_a_handshake_has_neither(start,
     assert b"Confidential" not in b"".join(received)
 
 
+async def test_a_gateway_needs_no_upstream(start):
+    gateway = await start(key("admin", roles=["admin"]))
+    assert await Agent(gateway).call() == "Did read"
+    for path in ("/health", "/v1/models", "/metrics", "/ui", "/ui/tools"):
+        assert (await gateway.get(path, "sk-admin")).status == 200, path
+    assert (await gateway.chat("sk-agent")).status == 404
+    assert (await gateway.command("check")).returncode == 0
+
+
 async def test_a_managed_key_is_given_tools(start):
     gateway = await start(key("admin", roles=["admin"]), managed_keys=True)
     assert "name of an MCP server" in (await gateway.command("key", "add", "a", "--set", "mcp=[ticket/*]")).stderr
@@ -371,6 +380,7 @@ async def test_a_lost_session_and_a_reload(start, server):
     [
         ("[{name: a b, url: 'http://a'}]", "[]", "must be made of letters"),
         ("[{name: a}]", "[]", "needs `url`"),
+        ("[]", "[]", "'upstreams' is missing"),
         ("[{name: a, url: 'http://a'}, {name: A, url: 'http://a'}]", "[]", "is used twice"),
         ("[{name: a, url: 'http://a', deny: 'x, y'}]", "[]", "looks like a list"),
         ("[{name: a, url: 'http://a', deny: }]", "[]", "is blank"),
@@ -379,6 +389,6 @@ async def test_a_lost_session_and_a_reload(start, server):
     ],
 )
 def test_a_faulty_file(servers, rule, problem, tmp_path):
-    text = f"upstreams: [{json.dumps(UPSTREAM)}]\nmcp_servers: {servers}\nkeys: [{{name: a, key: b, mcp: {rule}}}]"
+    text = f"mcp_servers: {servers}\nkeys: [{{name: a, key: b, mcp: {rule}}}]"
     with pytest.raises(ConfigError, match=problem):
         parse_config(text.encode(), "config.yaml", tmp_path)
