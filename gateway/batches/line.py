@@ -118,7 +118,8 @@ class LineClient(InProcessClient):
         if retry := self._retry(request):
             return retry
         record = request.record
-        line = self._result_line(self.status == 200)._replace(request_id=record.id, end_user=record.end_user)
+        end_user = record.end_user or self.line.end_user  # a refused key's request has none
+        line = self._result_line(self.status == 200)._replace(request_id=record.id, end_user=end_user)
         usage = record.attempts[-1].usage if record.attempts and self.status == 200 else None
         return Result(await self._with_reply(line, request), usage, await self._masked_input())
 

@@ -202,12 +202,13 @@ async def test_a_teams_guard_masks_the_very_bytes_of_a_key_that_is_gone(start_ga
         guards=[guard],
         audit=audit,
     )
-    await start_batch(gateway.openai(secret("a")), [line(f"Pay {CARD}", str(number)) for number in range(50)])
+    await start_batch(gateway.openai(secret("a")), [line(f"Pay {CARD}", str(n), user="ann") for n in range(50)])
 
     await gateway.reload(gateway.config | {"keys": keys("b", team="lab")})
 
     await until(lambda: gateway.sql("SELECT id FROM batch WHERE ended_at"))
     await until(lambda: not any(CARD.encode() in path.read_bytes() for path in gateway.folder.glob("gateway.db*")))
+    assert await rows(gateway, "SELECT DISTINCT end_user FROM file_line") == [{"end_user": "ann"}]
 
 
 async def test_erasing_a_user_reaches_their_lines_run_or_not(start_gateway, scripted, audit):
