@@ -99,8 +99,8 @@ def _marked_digest(message: Any, like: Any) -> str | None:
 
 def _quote(answer: dict[str, Any]) -> str:
     """A whole answer keeps its closing quotation mark, or `No` would be found in `Nobody knows`."""
-    match answer:
-        case {"tool_calls": [{"id": str(said)}, *_]} | {"function_call": {"name": str(said)}}:
+    match answer.get("tool_calls"), answer.get("function_call"):
+        case ([{"id": str(said)}, *_], _) | (_, {"name": str(said)}):
             pass
         case _:
             said = text_of(answer)

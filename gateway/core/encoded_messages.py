@@ -1,6 +1,8 @@
 """Spares a long conversation a second encoding: what the record has encoded is copied into the upstream's request."""
 
-from itertools import chain
+from collections.abc import Iterable
+from itertools import chain, compress, count
+from operator import eq, not_
 from typing import Any
 
 from gateway.core.jsonio import verbatim
@@ -26,8 +28,14 @@ def snapshots_of(messages: list[Any]) -> list[Any]:
 
 def changed_places(messages: list[Any], snapshots: list[Any]) -> list[int]:
     """Where the JSON may differ, as far as both lists go. Equal dicts can have their keys in another order."""
-    pairs = enumerate(zip(messages, snapshots, strict=False))
-    return [place for place, (message, snapshot) in pairs if message != snapshot or [*message] != [*snapshot]]
+    are_equal = list(map(eq, messages, snapshots))
+    if _keys_of(compress(messages, are_equal)) != _keys_of(compress(snapshots, are_equal)):
+        return list(range(len(are_equal)))
+    return list(compress(count(), map(not_, are_equal)))
+
+
+def _keys_of(messages: Iterable[Any]) -> list[str]:
+    return list(chain.from_iterable(messages))
 
 
 class EncodedMessages:
