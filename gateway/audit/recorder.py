@@ -26,6 +26,7 @@ from gateway.core.call import Call
 from gateway.core.counts import Cost, Counts
 from gateway.core.errors import ApiError, Outcome, UpstreamError
 from gateway.core.jsonio import Json, dumps
+from gateway.core.pacing import in_thread_if
 from gateway.core.usage import Usage
 
 T = TypeVar("T")
@@ -202,11 +203,17 @@ class Recorder:
 
     def note_reply(self, logged_reply: Json) -> None:
         """What the client got, whole or in part."""
+        self._keep_reply(logged_reply, self.masked(logged_reply))
+
+    async def note_large_reply(self, logged_reply: Json) -> None:
+        """Other requests go on while it is masked."""
+        self._keep_reply(logged_reply, await in_thread_if(self._masker is not None, self.masked, logged_reply))
+
+    def _keep_reply(self, logged_reply: Json, kept: Json) -> None:
         choices = logged_reply.get("choices")  # in an embedding or a count, this is an unknown field like any other
         if type(choices) is list and choices and type(choices[0]) is dict:
             reason = choices[0].get("finish_reason")
             self.record.finish_reason = reason if type(reason) is str else None
-        kept = self.masked(logged_reply)
         self.record.reply_masked = kept is not logged_reply and kept != logged_reply
         self.record.reply_json = dumps(kept)
         self._replys_calls = calls_in(kept)

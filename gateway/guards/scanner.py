@@ -55,8 +55,8 @@ class Scanner:
         return list(map(self._recent.get, digests))
 
     def recall(self, digest: Digest | None) -> Hits | None:
-        if digest in self._older:
-            return self.remember(digest, self._older.pop(digest))
+        if (hits := self._older.pop(digest, None)) is not None:  # in one step, since a thread may be masking a reply
+            return self.remember(digest, hits)
         return self._recent.get(digest)
 
     def remember(self, digest: Digest | None, hits: Hits) -> Hits:

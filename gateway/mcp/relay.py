@@ -40,6 +40,9 @@ _HEADERS = ("mcp-protocol-version", "mcp-method", SESSION)
 _HEADERS_OF_CALL = ("mcp-name", "mcp-param-")
 _MAX_PAGES = 100
 _MAX_NAME_LENGTH = 256
+_MAX_MESSAGES = 10_000  # before a result, apart from progress without words
+_FIGURES = {"progressToken", "progress", "total"}
+_QUICKLY_MASKED_BYTES = 2**14
 _NEVER_LEFT = (Fault.CONNECT, Fault.OVERLOADED, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.RATE_LIMITED)
 
 
@@ -190,15 +193,23 @@ class Relay:
         finally:
             request.client.stop_keepalives()
             server.open_questions.difference_update(self._question(each) for each in self._heard if "id" in each)
-            if reply.message or self._heard:
+            if transport.received > _QUICKLY_MASKED_BYTES:
+                await recorder.note_large_reply(dialect.logged_reply(reply.message, self._heard))
+            elif reply.message or self._heard:
                 recorder.note_reply(dialect.logged_reply(reply.message, self._heard))
         attempt.end("ok", transport.status)
         return reply
 
     async def _hear(self, message: Json) -> None:
-        self._heard.append(message)
-        if "id" in message:
-            self._server.open_questions.add(self._question(message))
+        match message:
+            case {"method": "notifications/progress", "params": dict(params)} if params.keys() <= _FIGURES:
+                pass
+            case _ if len(self._heard) == _MAX_MESSAGES:
+                raise UpstreamError(Fault.BAD_REPLY, f"sent more than {_MAX_MESSAGES:,} messages before its result")
+            case _:
+                self._heard.append(message)
+                if "id" in message:
+                    self._server.open_questions.add(self._question(message))
         if self._dialect.takes_stream:
             await self._request.client.send([VerbatimEvent(message, encode_event(message, "message"))])
 

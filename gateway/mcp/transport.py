@@ -36,7 +36,7 @@ class Transport:
         self.status: int | None = None
         self._server = server
         self._limits = limits
-        self._room = limits.max_body_bytes
+        self.received = 0  # bytes of messages
         self._last_event: str | None = None
 
     async def send(
@@ -68,7 +68,9 @@ class Transport:
                 return Reply(202 if message else 200, {})
             if is_streamed := response.headers.get("Content-Type", "").lower().startswith(STREAM):
                 found = await self._read_stream(response, message["id"])
-            elif not _is_response(found := await self._parse(await read_body(response, self._room)), message["id"]):
+            elif not _is_response(
+                found := await self._parse(await read_body(response, self._limits.max_body_bytes)), message["id"]
+            ):
                 raise UpstreamError(Fault.BAD_REPLY, "sent something that is not the request's response")
         # A legacy server may end its stream early, and give the rest to a GET. That does not run the tool again.
         while found is None:
@@ -112,7 +114,7 @@ class Transport:
         return {"jsonrpc": "2.0", "id": id, "error": parse_object(error.encode())}
 
     async def _read_stream(self, response: Response, id: object) -> Json | None:
-        decoder, pacer = SseDecoder(self._room), Pacer()
+        decoder, pacer = SseDecoder(self._limits.max_body_bytes), Pacer()
         while data := await read_some(response):
             for event in filter(None, map(parse_event, decoder.feed(data))):
                 if event.id and _HEADER_VALUE.fullmatch(event.id):
@@ -130,8 +132,8 @@ class Transport:
         return None
 
     async def _parse(self, data: bytes) -> Json:
-        self._room -= len(data)
-        if self._room < 0:
+        self.received += len(data)
+        if self.received > self._limits.max_body_bytes:
             raise too_large()
         try:
             if len(data) > LARGE_BYTES:

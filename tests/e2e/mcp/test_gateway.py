@@ -225,6 +225,18 @@ async def test_whatever_reaches_the_client_is_in_the_row_and_has_no_credential(s
     assert "Half of the story" in shown and "The rest of the story" in shown
 
 
+async def test_a_large_reply_is_masked_and_a_flood_of_messages_is_cut_off(start, server):
+    gateway = await start(guards=[{"name": "cards", "detect": ["card"], "action": "record"}])
+    agent, text = Agent(gateway), f"{CARD} is one. " * 1000
+    server.script.append(reply(json.dumps(RESULT).replace("At last", text).encode()))
+    assert await agent.call() == text
+    assert (await gateway.row())["response_text"] == text.replace(CARD, "[redacted:card]")
+    figures, words = (f"data: {json.dumps(each)}\n\n".encode() for each in (PROGRESS, {"method": "a"}))
+    server.script += [sse(figures * 10_001, words * 10_000, RESULT), sse(words * 10_001, RESULT)]
+    assert await agent.call() == "At last"
+    assert "more than 10,000 messages" in await agent.call()
+
+
 async def test_only_an_awaited_answer_passes_the_limits(start, server):
     async def answer(id):
         message = {"jsonrpc": "2.0", "id": id, "result": {"action": "accept"}}
