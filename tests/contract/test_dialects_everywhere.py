@@ -182,6 +182,8 @@ async def test_turns_are_rearranged_once_for_a_strict_template_but_not_for_chat_
 
 async def test_the_log_reads_alike_and_stores_a_conversation_once(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config())
+    measure = "SELECT page_count * page_size AS bytes FROM pragma_page_count, pragma_page_size"
+    (empty,) = gateway.sql(measure)
     system, turns, size = "s" * 20_000, [], 0
     for number in range(20):
         turns.append({"role": "user", "content": f"{number} {'u' * 20_000}"})
@@ -198,8 +200,8 @@ async def test_the_log_reads_alike_and_stores_a_conversation_once(start_gateway,
     assert of_chat == of_responses == of_messages
     assert [row["response_text"] for row in rows] == [ANSWER] * 3
     assert json.loads(rows[1]["request_json"])["input"] == json.loads(rows[2]["request_json"])["messages"] == turns[:-1]
-    (stored,) = gateway.sql("SELECT page_count * page_size AS bytes FROM pragma_page_count, pragma_page_size")
-    assert stored["bytes"] < 2 * size  # a plain log would hold over 30 times as much
+    (stored,) = gateway.sql(measure)
+    assert stored["bytes"] - empty["bytes"] < 1.5 * size  # a plain log would hold over 30 times as much
 
 
 async def test_turns_are_rearranged_for_tgis_strict_templates_too(start_gateway, scripted):

@@ -38,7 +38,7 @@ def test_a_key_comes_back_as_it_was_stored_and_only_changes_are_read(open_log):
 
 def test_changes_made_at_once_are_all_kept(open_log):
     def count_up(present):
-        return KeyChange(present._replace(rules={"count": present.rules["count"] + 1}), {})
+        return KeyChange(present._replace(rules={"count": present.rules["count"] + 1}), {"action": "set"})
 
     def change_often(_):
         with open_log() as db:

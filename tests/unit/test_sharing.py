@@ -376,7 +376,7 @@ async def test_through_the_databases_death():
             await lenient.ledger.take("req_1", [Reservation(KEY, QUOTA, cost=0)])
             await strict.ledger.take("req_2", [RESERVATION])
             await strict.slots(2).ask("model")
-            await strict.peers.sign_ins.add("cookie", "ab" * 32, 1)  # a commit that waits for all before it
+            await strict.peers.sign_ins.add("cookie", "ab" * 32, "ops", 1)  # a commit that waits for all before it
             server.kill()
 
             for refused in (strict.ledger.take("req_3", [RESERVATION]), wait_for(strict.slots(2))):

@@ -26,7 +26,7 @@ async def echo(request, body):
 
 @pytest.mark.parametrize("scope", ["overall", "key"])
 async def test_bodies_false_leaves_no_text_anywhere(start_gateway, scripted, scope):
-    call = {"id": "c", "type": "function", "function": {"name": "SECRET", "arguments": '"SECRET"'}}
+    call = {"id": "c", "type": "function", "function": {"name": "look_up", "arguments": '"SECRET"'}}  # names are kept
     buffered = [
         reply(completion({"content": "SECRET"})),
         reply(completion({"content": None, "tool_calls": [call]}, "tool_calls")),

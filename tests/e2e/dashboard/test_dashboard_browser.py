@@ -41,7 +41,7 @@ async def test_an_admin_signs_in_and_follows_a_request_from_the_chart_to_its_att
     await gateway.row((await gateway.chat("sk-ops", stream=True)).id)
 
     await sign_in(page, f"{gateway.url}/ui", "sk-support")
-    await expect(page.get_by_role("alert")).to_contain_text("admin role")
+    await expect(page.get_by_role("alert")).to_contain_text("no role that opens the dashboard")
     await sign_in(page, f"{gateway.url}/ui", "sk-ops")
     assert await page.evaluate("document.cookie") == ""
     await expect(page.get_by_label("Tokens", exact=True)).to_contain_text("20 in, 6 out")
@@ -112,7 +112,7 @@ async def test_the_panel_follows_slots_the_queue_and_local_models_without_a_relo
     await expect(panel).to_contain_text("small unloaded")
     calls = asyncio.gather(gateway.chat(model="small"), *(gateway.chat() for _ in range(3)))
     await expect(panel).to_contain_text("small loaded")
-    await expect(panel).to_contain_text("3 in progress · 1 queued")
+    await expect(panel).to_contain_text("2 in progress · 1 queued")
     await expect(panel.get_by_role("row").filter(has_text="gpu")).to_contain_text("2 of 2 1")
     assert b'gateway_model_loaded{model="small",upstream="local"} 1.0' in (await gateway.get("/metrics")).body
     release.set()
@@ -139,7 +139,7 @@ async def test_on_a_phone_everything_is_in_reach_and_a_refresh_disturbs_nothing(
     await phone.get_by_role("link", name="gpu").first.focus()
     scroll = await phone.evaluate("scrollY")
     calls = asyncio.gather(gateway.chat(), gateway.chat())
-    await expect(phone.locator("#live")).to_contain_text("2 in progress · 1 queued")
+    await expect(phone.locator("#live")).to_contain_text("1 in progress · 1 queued")
     assert await phone.evaluate("[document.activeElement.textContent, scrollY]") == ["gpu", scroll] and scroll > 0
     assert await is_unclipped(phone.locator(".slots")) and await is_unclipped(phone.locator(".queue"))
     release.set()

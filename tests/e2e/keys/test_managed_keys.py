@@ -73,7 +73,7 @@ async def test_a_keys_life_over_http(gateway):
     assert [(await gateway.chat(each)).status for each in (first, second, third)] == [401, 401, 200]
     listing = await admin(gateway, "GET")
     assert [(key["name"], key["source"], bool(key["last_used"])) for key in listing.json["data"]] == [
-        ("ops", "file", False),
+        ("ops", "file", True),
         (name, "managed", True),
     ]
     assert b"sk-" not in listing.body
