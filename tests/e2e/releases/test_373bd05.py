@@ -119,7 +119,7 @@ async def test_the_two_views_of_messages_still_join(unchanged, expected):
     assert in_any_order(joined, columns) == in_any_order(expected["views"]["messages"], columns)
 
 
-async def test_the_commands_give_what_they_gave(unchanged, expected):
+async def test_the_commands_give_what_they_gave(unchanged, engine, expected):
     for command, released in expected["commands"].items():
         # A cursor is opaque, `spent` depends on the date, and the release's two engines disagreed on `preview`.
         released = without(released, "cursor", "spent", "preview")
@@ -128,6 +128,9 @@ async def test_the_commands_give_what_they_gave(unchanged, expected):
         rows = await unchanged.rows(*command.split())
         for row in (*rows, *released):  # the release gave findings in no fixed order
             row.get("findings", []).sort(key=lambda finding: finding["guard"])
+        if engine == "postgres" and command.startswith("export"):
+            # A dump keeps no order of ends: it depends on how far the new server's transaction ids have come.
+            rows, released = (sorted(lines, key=lambda line: line["id"]) for lines in (rows, released))
         assert as_released(rows, released) == released, command
     assert "No change for" in await unchanged.output("check", "--against-log")
 
