@@ -92,7 +92,8 @@ def test_the_lists_match_the_code(log):
     assert column(VIEWS, "`outcome`, of") == list(OUTCOMES)
     assert column(AUDIT, "`kind` of a turn") == list(get_args(Kind))
     source = "".join(file.read_text() for file in (ROOT / "gateway").rglob("*.py"))
-    kinds = set(re.findall(r'(?:add_event|note_event|Event)\((?:[\w., ]|\(\))*"(\w+)"', source)) - {"rules"}
+    kinds = set(re.findall(r'(?:add_event|add_event_now|note_event|Event)\((?:[\w.,* ]|\(\))*"(\w+)"', source))
+    kinds.remove("rules")
     kinds.update(re.findall(r'[A-Z]_EVENT = "(\w+)"', source))
     assert set(column(VIEWS, "`kind` |")) == kinds
 
