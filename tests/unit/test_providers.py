@@ -17,7 +17,7 @@ from gateway.server.configuration import parse_config
 from gateway.upstreams import adapter_class
 from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.http import proxy_for
-from gateway.upstreams.providers.changes import StrictOrder
+from gateway.upstreams.providers.message_changes import StrictOrder
 from gateway.upstreams.providers.table import PROVIDERS
 from testbed.harness import ROOT
 

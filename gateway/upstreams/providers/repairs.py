@@ -10,18 +10,13 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.reasoning import REASONING_FIELDS
 from gateway.upstreams.efforts import EFFORTS, REFUSED_EFFORT, efforts_offered
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.providers.changes import (
+from gateway.upstreams.providers.changes import Change, Drop, Effort, LowerLimit, NoThinkingBeforeForcedCall, Rename
+from gateway.upstreams.providers.message_changes import (
     CallIds,
-    Change,
     DeveloperAsSystem,
-    Drop,
     DropFromMessages,
-    Effort,
-    LowerLimit,
-    NoThinkingBeforeForcedCall,
     Reasoning,
     ReasoningDetails,
-    Rename,
     Signatures,
     StrictOrder,
     ToolNames,

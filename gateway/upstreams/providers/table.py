@@ -8,21 +8,23 @@ from gateway.core.call import text_of
 from gateway.core.jsonio import Json
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.changes import (
-    AssistantFields,
     AudioFormats,
-    CallIds,
     Change,
-    DeveloperAsSystem,
     DisablePlugin,
     Drop,
-    FinalAssistantAsUser,
-    Reasoning,
     Rename,
     RequireFormat,
+    without,
+)
+from gateway.upstreams.providers.message_changes import (
+    AssistantFields,
+    CallIds,
+    DeveloperAsSystem,
+    FinalAssistantAsUser,
+    Reasoning,
     Signatures,
     StrictOrder,
     ToolNames,
-    without,
 )
 
 _FLAGS = ("continue_final_message", "add_generation_prompt")
