@@ -129,8 +129,9 @@ def revoke(name: str, config_path: Path) -> None:
 def managed_keys_of(config: Config) -> ManagedKeys:
     if not config.stores_keys or is_yet_to_be_made(config.audit.database):
         return ManagedKeys()
-    with reading(config.audit.database) as db:
-        return ManagedKeys(decoded(keys_changed_since(db, 0)))
+    # A file is checked before its log is upgraded. The keys' table is in every log but the first release's.
+    with explained(config.audit.database), connect(config.audit.database, may_be_older=True) as db:
+        return ManagedKeys(decoded(keys_changed_since(db, 0)) if db.version() > 1 else ())
 
 
 @contextmanager

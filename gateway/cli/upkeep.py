@@ -37,7 +37,7 @@ _BACKLOG_SECONDS = 3  # no gateway may be running, so it leaves the rest to one
 def migrate(config_path: Path, database: Database | None) -> None:
     """Bring the audit log up to date, as `serve` does when it starts.
 
-    A SQLite file is copied first. Other commands refuse a log from an older version.
+    A SQLite file is copied first. Commands that need the record refuse a log from an older version.
     """
     path = locate(config_path, database)
     engine = connection_class(path)

@@ -33,7 +33,7 @@ SPEND_TODAY = {
 
 
 @asynccontextmanager
-async def upgraded(engine, folder, postgres):
+async def restored(engine, folder, postgres):
     if engine == "sqlite":
         database = "gateway.db"
         release.restore_sqlite(folder / database)
@@ -45,6 +45,12 @@ async def upgraded(engine, folder, postgres):
         for statement in SPEND_TODAY[engine]:
             query(database, statement)
     async with installed(folder, release.CONFIG, database) as log:
+        yield log
+
+
+@asynccontextmanager
+async def upgraded(engine, folder, postgres):
+    async with restored(engine, folder, postgres) as log:
         await log.output("migrate")
         yield log
 
@@ -100,6 +106,12 @@ async def found(log, phrase):
 async def request_row(log, request_id):
     [row] = await log.rows("sql", f"SELECT * FROM requests WHERE id = '{request_id}'")
     return row
+
+
+async def test_its_file_and_managed_keys_are_checked_before_the_upgrade(engine, tmp_path, postgres):
+    async with restored(engine, tmp_path, postgres) as log:
+        assert "7 keys in the file, 1 managed key." in await log.output("check")
+        assert "from an older version" in (await log.run("logs")).stderr
 
 
 @pytest.mark.parametrize("view", VIEWS)

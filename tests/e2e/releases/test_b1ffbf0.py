@@ -72,6 +72,10 @@ class TestDatabase:
         shutil.copyfile(FOLDER / "gateway.db", gateway.database)
         return gateway
 
+    async def test_a_file_with_managed_keys_is_checked_before_the_upgrade(self, gateway):
+        gateway.write_config(gateway.config | {"managed_keys": True})
+        assert "0 managed keys" in output_of(gateway.folder, "check")
+
     async def test_every_view_reads_as_it_did(self, gateway):
         await gateway.start()
         for view in VIEWS:
