@@ -14,6 +14,8 @@ from gateway.cli.options import config_option
 from gateway.cli.output import one_line
 from gateway.config.schema import Config, Key, Upstream
 from gateway.core.errors import UpstreamError, UserError
+from gateway.db import connection_class
+from gateway.local.engines import ENGINES
 from gateway.prices import catalogue
 from gateway.prices.addresses import catalogues_of
 from gateway.prices.price_list import PriceList
@@ -73,6 +75,7 @@ def init(config_path: Path) -> None:
 def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int) -> None:
     """Validate the configuration file."""
     config, _ = load_config(config_path)
+    connection_class(config.audit.database)  # which fails without its driver
     catalogue.load(catalogues_of(config))
     managed = managed_keys_of(config)
     managed.refuse_collisions(config)
@@ -99,6 +102,9 @@ def _warnings(config: Config, keys: list[Key]) -> Iterator[str]:
         if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
             yield f"no upstream serves the fallback '{name}'"
     for upstream in config.upstreams:
+        engine, has_command = ENGINES.get(upstream.type), upstream.launch and upstream.launch.command
+        if engine and not has_command and (missing := engine.missing()):
+            yield f"'{upstream.name}' cannot start its server, as {missing}"
         for name, model in upstream.models.items():
             if model.template and not resolve_name(TYPES[upstream.type]).uses_templates:
                 yield f"the `template` of '{name}' is not used, since '{upstream.name}' applies its own"

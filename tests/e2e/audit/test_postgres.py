@@ -151,10 +151,12 @@ def test_a_bad_url_is_explained_without_its_password(tmp_path, postgres, spoil, 
     assert (done.returncode, words in done.stderr, postgres.password in done.stderr) == (1, True, False), done.stderr
 
 
-def test_a_missing_extra_is_explained(postgres):
+@pytest.mark.parametrize("name", ["logs", "check"])
+def test_a_missing_extra_is_explained(tmp_path, postgres, name):
+    (tmp_path / "config.yaml").write_text(f"audit: {{database: '{postgres.url()}'}}\n{UNUSED_UPSTREAM}")
     program = "import sys; sys.modules['psycopg'] = None; import gateway.cli; gateway.cli.main()"
-    command = [sys.executable, "-c", program, "logs", "--database", postgres.url()]
-    assert "needs the `postgres` extra" in subprocess.run(command, capture_output=True, text=True).stderr
+    done = run_command(name, cwd=tmp_path, command=[sys.executable, "-c", program])
+    assert done.returncode == 1 and "needs the `postgres` extra" in done.stderr
 
 
 async def test_copy_log_can_be_interrupted_and_run_again(tmp_path, postgres_url):

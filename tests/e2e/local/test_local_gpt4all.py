@@ -12,6 +12,7 @@ from gateway.core.errors import UpstreamError
 from gateway.local.engines import ENGINES
 from gateway.local.gguf import read_metadata
 from gateway.local.server import command_of
+from testbed.harness import run_command
 from testbed.provision import small_model
 from tests.support.launching import FRANCE, port_of, servers_of
 
@@ -107,3 +108,10 @@ def test_a_cut_gguf_file_is_refused(tmp_path, size):
         (tmp_path / "cut.gguf").write_bytes(whole.read(size))
     with pytest.raises(ValueError, match=r"cut\.gguf is not a whole GGUF file"):
         read_metadata(tmp_path / "cut.gguf")
+
+
+def test_check_names_the_missing_extra(tmp_path):
+    (tmp_path / "config.yaml").write_text("upstreams: [{name: desk, type: gpt4all, models: {chat: {file: a.gguf}}}]")
+    program = "import sys; sys.modules['gpt4all'] = None; import gateway.cli; gateway.cli.main()"
+    done = run_command("check", cwd=tmp_path, command=[sys.executable, "-c", program])
+    assert "Warning: 'desk' cannot start" in done.stdout and "'llm-audit-gateway[gpt4all]'" in done.stdout
