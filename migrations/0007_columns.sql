@@ -58,6 +58,3 @@ SELECT
     ) AS error,
     changes, resumed_at, attempt.cost, billed
 FROM attempt JOIN request ON request.seq = attempt.request;
-
-DROP VIEW events;
-CREATE VIEW events AS SELECT at, node, kind, detail FROM event WHERE kind NOT IN ('rules', 'totals');

@@ -39,8 +39,6 @@ SELECT
     changes::json, resumed_at, attempt.cost, billed::json
 FROM attempt JOIN request ON request.seq = attempt.request;
 
-CREATE OR REPLACE VIEW events AS SELECT at, node, kind, detail::json FROM event WHERE kind NOT IN ('rules', 'totals');
-
 -- Slots are wanted by priority: high, normal and low.
 ALTER TABLE slot_share DROP COLUMN wanted, ADD COLUMN by_priority integer[] NOT NULL DEFAULT '{0,0,0}';
 ALTER TABLE slot_share

@@ -110,7 +110,8 @@ BEGIN
     INSERT INTO unrecorded_charge (request_id, cost) SELECT id, cost FROM deleted LEFT JOIN run_progress USING (run)
     -- A gateway that froze just after its last write may repeat that, and has yet to settle.
     WHERE cost <> 0 AND (
-        outcome = 'interrupted' OR started_at + duration_ms * interval '1 ms' > run_progress.at - interval '5 minutes'
+        outcome = 'interrupted' OR deleted.batch = run_progress.batch
+        OR started_at + duration_ms * interval '1 ms' > run_progress.at - interval '5 minutes'
     )
     ON CONFLICT (request_id) DO UPDATE SET cost = excluded.cost;
     RETURN NULL;

@@ -10,7 +10,7 @@ from gateway.audit.ownership import Scope
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.overview import overview
 from gateway.audit.reading.usage import report
-from gateway.audit.record import AttemptRecord, Finding
+from gateway.audit.record import AttemptRecord, Finding, timestamp
 from gateway.audit.upkeep import kept_totals
 from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
@@ -73,6 +73,23 @@ async def test_totals_are_kept_across_batches_and_prunings(log, monkeypatch):
     assert after.deleted_requests == 1100 - len(log.query("SELECT 1 FROM requests")) > 900
     assert (await log.read(overview, 7 * 86400, 86400)).whole_from
     assert not (await log.read(overview, 3600, 60)).whole_from
+
+
+@pytest.mark.parametrize("knows_of_its_end", [True, False])
+async def test_an_end_that_is_written_again_after_it_was_pruned_counts_once(postgres_url, knows_of_its_end):
+    log = await AnyLog(postgres_url).open()
+    request = await log.add("Hi", days_ago=3, cost=1.25)
+    if knows_of_its_end:  # as when it is corrected
+        await log.write(events=[Event(timestamp(), "reload", {})])
+    else:  # the answer to its commit was lost
+        request.is_settled = False
+    for _ in range(2):
+        await log.maintain(prune, Audit(keep_days=1), "test")
+        assert not log.query("SELECT 1 FROM requests")
+        await log.write(request)
+        assert [(row["requests"], row["cost"]) for row in await log.rows("usage")] == [(1, 1.25)]
+        assert log.query("SELECT cost FROM spend") == [(1.25,)]
+    await log.close()
 
 
 async def test_each_upstream_has_the_cost_that_it_bills(log, tmp_path):

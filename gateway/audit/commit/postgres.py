@@ -133,6 +133,8 @@ class PostgresCommitter:
                 proven.note_conversation(conversation_id)
         rowless = []
         for record, seq, has_ended in zip(records, seqs or (), batch.has_ended, strict=True):
+            if seq is None and self._was_pruned_after_its_end(record):
+                continue
             record.seq, record.is_settled, record.body = seq, has_ended, None
             if seq is None:
                 rowless.append(_begun_anew(record))
@@ -143,6 +145,10 @@ class PostgresCommitter:
         if generation and piece_ids:
             self._piece_ids.update(zip(batch.digests, piece_ids, strict=True))
         return rowless
+
+    def _was_pruned_after_its_end(self, rowless: Record) -> bool:
+        """Its end was committed, and no restart lost that. The kept totals have it, and a new row would count twice."""
+        return rowless.is_settled and any(each.has_ended and each.request_id == rowless.id for each in self._written)
 
     async def _look_into_restart(self) -> None:
         """A replica that was promoted may lack the last commits, and so may a database that was restored."""

@@ -1,9 +1,11 @@
 """Totals of requests, tokens and cost, with those that retention kept of the requests that it deleted."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from gateway.audit.events import EVENT_ID
 from gateway.audit.reading.filters import FAILURES, GROUPS, PERIODS, Filters, condition
 from gateway.core.jsonio import Json, loads
 from gateway.db.connection import Connection
@@ -46,12 +48,12 @@ _WITH_TOOLS = """
 _OF_ATTEMPT = ("upstream", "upstream_model")
 # Retention keeps TOTALS for each combination of these, in events of this kind. There the seal covers them.
 KEPT_BY = ("day", "key", "team", "model", "upstream", "upstream_model")
-KEPT_TOTALS = "totals"
+TOTALS_EVENT = "totals"
 _NAME_FILTERS = ("key", "team", "model", "upstream")
 _MIDNIGHT = " 00:00:00.000000"
 _EARLIER_PRUNINGS = f"""
     SELECT at, detail FROM event WHERE kind = 'prune'
-    AND NOT EXISTS (SELECT 1 FROM event AS kept WHERE kept.kind = '{KEPT_TOTALS}' AND kept.at <= event.at)
+    AND NOT EXISTS (SELECT 1 FROM event AS kept WHERE kept.kind = '{TOTALS_EVENT}' AND kept.at <= event.at)
 """
 
 Source = Callable[[Connection, Filters, Sequence[str]], Iterable[Json]]
@@ -64,7 +66,7 @@ class Report(NamedTuple):
 
 
 class Sums:
-    """TOTALS for each combination of values of `by`, which are among GROUPS."""
+    """TOTALS for each combination of values of `by`, which are GROUPS or columns."""
 
     def __init__(self, by: Sequence[str]) -> None:
         self.by = by
@@ -115,15 +117,33 @@ def report(db: Connection, filters: Filters, by: Sequence[str], source: Source |
 
 def kept_totals(db: Connection, filters: Filters) -> Iterator[tuple[Json, str, bool]]:
     """Each row that may hold such requests, the latest that one began, and whether all are within the period."""
-    # An event is younger than its requests.
-    query = f"SELECT detail FROM event WHERE kind = '{KEPT_TOTALS}' {'AND at >= :since' if filters.since else ''}"
-    for (detail,) in db.rows(query, since=filters.since):
+    for row in _kept_rows(db, filters.since):
+        first, last = row["day"] + _MIDNIGHT, min(row["through"], row["day"] + " 23:59:59.999999")
+        since, until = filters.since or first, filters.until or "9999"
+        if since <= last and first < until and _has_names(row, filters):
+            yield row, last, since <= first and last < until
+
+
+def kept_events(db: Connection, since: str | None = None) -> Iterator[list[Json]]:
+    """The rows of each, oldest first."""
+    is_recent = "at >= :since" if since else "true"  # an event is younger than its requests
+    query = f"SELECT detail FROM event WHERE kind = '{TOTALS_EVENT}' AND {is_recent} ORDER BY {db.spell(EVENT_ID)}"
+    for (detail,) in db.rows(query, since=since):
         kept = loads(detail)
-        for row in (dict(zip(kept["columns"], values, strict=True)) for values in kept["rows"]):
-            first, last = row["day"] + _MIDNIGHT, min(kept["through"], row["day"] + " 23:59:59.999999")
-            since, until = filters.since or first, filters.until or "9999"
-            if since <= last and first < until and _has_names(row, filters):
-                yield row, last, since <= first and last < until
+        yield [dict(zip(kept["columns"], values, strict=True), through=kept["through"]) for values in kept["rows"]]
+
+
+def _kept_rows(db: Connection, since: str | None) -> Iterator[Json]:
+    """Those with an `id` are of one request, and count unless its gateway has written that request again since."""
+    latest: dict[str, list[Json]] = {}
+    for rows in kept_events(db, since):
+        by_id = defaultdict(list)
+        for row in rows:
+            by_id[row["id"]].append(row)
+        yield from by_id.pop(None, ())
+        latest |= by_id
+    in_log = {id for (id,) in db.rows("SELECT id FROM request WHERE id IN :ids", ids=list(latest))}
+    yield from (row for id, rows in latest.items() if id not in in_log for row in rows)
 
 
 def grouped(db: Connection, by: Sequence[str], where: str, values: Json) -> list[Json]:
@@ -154,7 +174,7 @@ def totals_for(by: Sequence[str]) -> dict[str, str]:
 
 
 def columns_of(by: Sequence[str]) -> str:
-    return ", ".join(f'{GROUPS[name]} AS "{name}"' for name in by)
+    return ", ".join(f'{GROUPS.get(name, name)} AS "{name}"' for name in by)
 
 
 def selection_of(totals: dict[str, str]) -> str:

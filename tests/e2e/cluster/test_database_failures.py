@@ -233,7 +233,7 @@ async def test_a_limit_holds_at_any_default_isolation(start_node, scripted, post
     assert sorted(reply.status for reply in await replies) == [200, 429, 429]
 
 
-async def test_a_request_that_was_pruned_while_it_ran_is_charged_once(start_node, scripted, postgres_url):
+async def test_a_request_that_was_pruned_while_it_ran_is_charged_and_counted_once(start_node, scripted, postgres_url):
     gate, budgets = asyncio.Event(), {"budget": {"day": 1e6}, "per_user": {"budget": {"day": 1e6}}}
     gateway = await start_node(await scripted(paused(gate)), postgres_url, key=budgets, audit={"seal_key": SEAL_KEY})
     async with gateway.open_stream("sk-app", user="ann") as stream:
@@ -248,6 +248,11 @@ async def test_a_request_that_was_pruned_while_it_ran_is_charged_once(start_node
         await stream.read()
     await gateway.stop()
     assert query(postgres_url, "SELECT cost FROM spend") == [{"cost": pytest.approx(1.6)}] * 2
+    for _ in ("with its new row", "after that is pruned too"):
+        usage = json.loads((await gateway.command("usage", "--format", "jsonl")).stdout)
+        assert (usage["requests"], usage["ok"], usage["failed"], usage["cost"]) == (1, 1, 0, pytest.approx(1.6))
+        await gateway.command("prune")
+    assert not query(postgres_url, "SELECT FROM requests")
     assert (await gateway.command("verify")).returncode == 0
 
 
