@@ -49,7 +49,9 @@ def faults_in_settings(body, version):
     for name in body.keys() & SAMPLING_DEFAULTS.keys():
         if version != "2023-06-01" or (model.is_new and body[name] != SAMPLING_DEFAULTS[name]):
             yield f"`{name}` is deprecated for this model."
-    if kind and kind not in model.thinking:
+    if kind == "adaptive" and kind not in model.thinking:
+        yield "adaptive thinking is not supported on this model"
+    elif kind and kind not in model.thinking:
         yield f'"thinking.type.{kind}" is not supported for this model.'
     if effort and effort not in model.efforts:
         yield f"This model does not support effort level '{effort}'. Supported levels: {', '.join(model.efforts)}."

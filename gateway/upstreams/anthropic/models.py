@@ -7,6 +7,8 @@ from gateway.core.jsonio import Json
 # claude-3-5-haiku-20241022, claude-sonnet-4-20250514, claude-opus-4-5
 _NAME = re.compile(r"claude-(?:([a-z]+)-)?(\d)(?:[-.](\d))?(?!\d)")
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_MIN_THINKING_BUDGET = 1024
+_THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384, "xhigh": 32_768, "max": 32_768}
 
 
 class Claude:
@@ -41,3 +43,17 @@ class Claude:
         if self._family in ("fable", "mythos") or (self._family == "opus" and is_5_5_or_later):
             return None
         return "between_tools" if self._family == "sonnet" and is_5_5_or_later else "disabled"
+
+
+def may_think(body: Json) -> bool:
+    """Anthropic does not think before a forced tool call, or before the rest of a message."""
+    is_forced = (body.get("tool_choice") or {}).get("type") in ("any", "tool")
+    return not (is_forced or any(last["role"] == "assistant" for last in body["messages"][-1:]))
+
+
+def budgeted_thinking(effort: object, body: Json) -> Json | None:
+    """For Claude 4.5 and earlier, with at most half of the token limit. None where that is too little."""
+    budget = _THINKING_BUDGETS.get(str(effort), _THINKING_BUDGETS["high"])
+    if body.get("max_tokens") is not None:  # a count of tokens has none
+        budget = min(budget, int(body["max_tokens"]) // 2)
+    return {"type": "enabled", "budget_tokens": budget} if budget >= _MIN_THINKING_BUDGET else None

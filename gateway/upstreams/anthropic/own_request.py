@@ -6,7 +6,7 @@ import re
 from gateway.core.errors import Repair
 from gateway.core.fields import with_field
 from gateway.core.jsonio import Json
-from gateway.upstreams.anthropic.models import Claude
+from gateway.upstreams.anthropic.models import Claude, budgeted_thinking, may_think
 from gateway.upstreams.anthropic.schemas import fit_schema
 from gateway.upstreams.efforts import EFFORTS, efforts_offered, nearest_effort
 
@@ -15,7 +15,7 @@ _USER, _EFFORT, _THINKING, _SCHEMAS, _LOOSE = "own.user", "own.effort", "own.thi
 _COMPLAINTS = {
     _USER: re.compile("user_id"),
     _EFFORT: re.compile("does not support (the )?effort"),
-    _THINKING: re.compile(r"thinking\.type.{0,40}not supported"),
+    _THINKING: re.compile(r"(thinking\.type.{0,40}|adaptive thinking is )not supported"),
     _SCHEMAS: re.compile(r"tools\.\d+\.custom:|output_config\.format"),
     _LOOSE: re.compile(r"tools\.\d+\.custom:|strict tools|Schema is too complex"),
 }
@@ -51,10 +51,13 @@ def fitted(body: Json, repairs: Json, dropped: list[str]) -> Json:
 
 def _with_other_thinking(body: Json, dropped: list[str]) -> Json:
     kind = _object(body, "thinking").get("type")
-    if kind not in ("enabled", "disabled", "between_tools"):
+    if kind not in ("adaptive", "enabled", "disabled", "between_tools"):
         return body
     dropped.append("thinking")
     model = Claude(body["model"])
+    if kind == "adaptive":
+        budgeted = may_think(body) and budgeted_thinking(_object(body, "output_config").get("effort"), body)
+        return with_field(body, ("thinking",), body["thinking"] | budgeted if budgeted else None)
     if kind == "enabled":
         return body | {"thinking": model.adaptive_thinking}
     if model.thinking_off not in (None, kind):

@@ -14,7 +14,7 @@ from gateway.core.call_ids import PACKED, fit, unpack
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS
 from gateway.core.tool_calls import arguments_object
-from gateway.upstreams.anthropic.models import Claude
+from gateway.upstreams.anthropic.models import Claude, budgeted_thinking, may_think
 from gateway.upstreams.anthropic.own_request import fitted, hashed_user
 from gateway.upstreams.anthropic.refusals import ALWAYS_THINKS, EFFORTS_OFFERED, HASHED_USER, LOOSE_TOOLS
 from gateway.upstreams.anthropic.reply import THINKING
@@ -26,8 +26,6 @@ from gateway.upstreams.verbatim import with_settings
 
 # Anthropic requires a limit. The older models allow less.
 _DEFAULT_MAX_TOKENS, _OLDER_DEFAULT_MAX_TOKENS = 32_000, 8192
-_MIN_THINKING_BUDGET = 1024
-_THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384, "xhigh": 32_768, "max": 32_768}
 _TOOL_MODES = {"auto": "auto", "required": "any", "none": "none"}
 # Anthropic's own parameters, which a client or the file may give beside OpenAI's.
 _OWN_PARAMETERS = ("top_k", "thinking", "output_config", "cache_control")
@@ -144,22 +142,18 @@ def _set_thinking(body: Json, given: Parameters, model: Claude, repairs: Json) -
     wanted = given.left.get("reasoning_effort")
     if wanted not in EFFORTS or "thinking" in body:
         return
-    # Anthropic does not think before a forced tool call, or before the rest of a message.
-    is_forced = (
-        body.get("tool_choice", {}).get("type") in ("any", "tool") or body["messages"][-1]["role"] == "assistant"
-    )
     effort = nearest_effort(wanted, repairs.get(EFFORTS_OFFERED, model.efforts))
     if wanted == "none" and not model.thinks_unasked:
         effort = wanted
     elif wanted == "none" and model.thinking_off and ALWAYS_THINKS not in repairs:
         body["thinking"], effort = {"type": model.thinking_off}, wanted
-    elif is_forced or effort is None:
+    elif effort is None or not may_think(body):
         return
     elif not model.is_before_4_6:
         body["thinking"] = model.adaptive_thinking
         _set_output(body, effort=effort)
-    elif (budget := min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2)) >= _MIN_THINKING_BUDGET:
-        body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+    elif thinking := budgeted_thinking(effort, body):
+        body["thinking"] = thinking
     else:
         return
     if effort == wanted:

@@ -152,6 +152,23 @@ async def test_a_messages_request_is_fitted_once_it_is_refused(gateway, claude, 
     assert claude.requests[0].body.items() >= fields.items()
 
 
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        ({}, 4000),
+        ({"output_config": {"effort": "low"}}, 2048),
+        ({"max_tokens": 2000}, None),
+        (strict_tool({"type": "object", "additionalProperties": False}) | {"tool_choice": {"type": "any"}}, None),
+    ],
+)
+async def test_adaptive_thinking_becomes_a_budget_for_an_older_model(gateway, claude, fields, budget):
+    asked = {"model": OLD, "max_tokens": 8000, "messages": HELLO, "thinking": {"type": "adaptive"}} | fields
+    answer = await gateway.post("/v1/messages", asked)
+    assert (answer.headers["x-gateway-upstream"], answer.status) == ("claude", 200)
+    assert dropped(answer) - {"output_config.effort"} == {"thinking"}
+    assert claude.requests[-1].body.get("thinking") == (budget and {"type": "enabled", "budget_tokens": budget})
+
+
 @pytest.mark.parametrize(("field", "able"), [({"speed": "fast"}, "claude-opus-5"), ({"inference_geo": "us"}, NEW)])
 async def test_speed_and_region_are_never_given_up(gateway, claude, field, able):
     asked = {"max_tokens": 99, "messages": HELLO} | field
