@@ -20,6 +20,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 either_way = pytest.mark.parametrize("stream", [False, True])
 
 LONG = "word " * 900
+AS_OPENAI = {"v1-chat": "smollm", "v1-vectors": "minilm"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
@@ -39,6 +40,7 @@ async def running(tmp_path_factory, ollama_url):
         simulated = {"url": await rig.serve(simulator.app()), "models": {"able": "able", "tuned": tuned}}
         upstreams = [
             {"name": "real", "type": "ollama", "url": f"{ollama_url}/v1", "allow": ["smollm*", "minilm*", "absent*"]},
+            {"name": "as-openai", "type": "openai", "url": f"{ollama_url}/v1", "models": AS_OPENAI},
             {"name": "simulated", "type": "ollama"} | simulated,
             spare.config("spare", allow=["smollm", "minilm", "absent*"]),
         ]
@@ -84,6 +86,16 @@ async def test_completions_and_embeddings_overflow_too(gateway, running):
     embedding = await gateway.post("/v1/embeddings", {"model": "minilm", "input": LONG})
     for reply in (completion, embedding):
         assert await trail(gateway, reply) == [("real", "context_length"), ("spare", None)]
+
+
+async def test_under_the_type_openai_it_cuts_no_prompt_either(gateway):
+    history = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "Yes"}, *HELLO]
+    for answer in (
+        await gateway.post("/v1/embeddings", {"model": "v1-vectors", "input": LONG}),
+        await gateway.chat(model="v1-chat", messages=history, max_tokens=1),
+    ):
+        assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
+    assert (await gateway.chat(model="v1-chat", max_tokens=1)).status == 200
 
 
 async def test_max_completion_tokens(gateway):
