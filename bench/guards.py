@@ -30,6 +30,7 @@ FLOODS = {
     "@": lambda size: repeated("a@", size),
     "almost addresses": lambda size: repeated("a@b.png ", size),
     "almost tokens": lambda size: repeated("xsk-proj-eyJ", size),
+    "password=": lambda size: repeated("password=", size),
     "backslashes": lambda size: repeated("\\", size),
     "\\u escapes": lambda size: repeated("\\u0041 ", size),
 }

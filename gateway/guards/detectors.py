@@ -11,13 +11,15 @@ class Format:
     """RE2 rules most text out quickly. Python's engine, which can look around a match, goes on from RE2's first.
 
     So that it stays linear, every repetition in `shape` has a bound. So `shape` may match only the start of a
-    secret: `whole` matches from the same place, and its last group is then what is masked.
+    secret: `whole` matches from the same place, and its last group is then what is masked. Where a match can start
+    with only a few `initials`, Python's engine skips to them, which is many times faster than trying every place.
     """
 
     def __init__(
         self,
         shape: str,
         *,
+        initials: str = "",
         before: str = "",
         after: str = "",
         whole: str | None = None,
@@ -25,7 +27,8 @@ class Format:
     ) -> None:
         self._sieve = compiled(shape)
         # As a lookahead, a candidate that fails its check does not hide one that overlaps it.
-        self._candidates = re.compile(f"{before}(?=({shape}){after})".encode())
+        candidate = f"{before}(?=({shape}){after})"
+        self._candidates = re.compile((f"[{initials}](?<={candidate}.)" if initials else candidate).encode())
         self._whole = re.compile(whole.encode()) if whole else None
         self._is_real = is_real
 
@@ -89,10 +92,12 @@ _KEY_NAME = (
 )
 _NO_CURSOR = r"(?i:(?<!next)(?<!next_)(?<!page)(?<!page_)(?<!continuation)(?<!continuation_))"
 _IS_SET_TO = rf"""(?:["']?[ \t]{{0,9}}(?::=|=>|[=:])[ \t]{{0,9}}|{BETWEEN_NAME_AND_VALUE})"""
-_ASSIGNMENT = (
-    rf"""(?:{_KEY_NAME}|_KEY){_IS_SET_TO}["']?[\w+/-]{{16,64}}\(?"""
-    rf"""|{_PASSWORD_NAME}{_IS_SET_TO}(?:"[^"\n]{{8,64}}"?|'[^'\n]{{8,64}}'?|[^\s"']{{8,64}}(?:[ \t]{{1,9}}[\w|=])?)"""
+_KEY = rf"""(?:{_KEY_NAME}|_KEY){_IS_SET_TO}["']?[\w+/-]{{16,64}}\(?"""
+_PASSWORD = (
+    rf"""{_PASSWORD_NAME}{_IS_SET_TO}(?:"[^"\n]{{8,64}}"?|'[^'\n]{{8,64}}'?|[^\s"']{{8,64}}(?:[ \t]{{1,9}}[\w|=])?)"""
 )
+# `password=password` is so common that it is ruled out here, and not one at a time by `_is_secret`.
+_NOT_HANDED_ON = rf"""(?!{_PASSWORD_NAME}{_IS_SET_TO}["']?[^\s"']{{0,59}}?(?i:passw))"""
 _AWS_SECRET = rf"""(?i:secret_?access_?key){_IS_SET_TO}["']?[A-Za-z0-9+/]{{40}}"""
 _WHOLE_ASSIGNMENT = (
     rf"""[\w-]+(?:{BETWEEN_NAME_AND_VALUE}(\S+)"""
@@ -142,7 +147,7 @@ def _iban_shapes() -> Iterator[str]:
         yield rf"(?:{countries.replace(' ', '|')})\d\d(?: ?[A-Z0-9]{{4}}){{{groups}}}{last_group}"
 
 
-def _is_secret_value(assignment: bytes) -> bool:
+def _is_secret(assignment: bytes) -> bool:
     parts = _PARTS_OF_ASSIGNMENT.match(assignment)
     assert parts
     name, sign, quote, value = parts.groups()
@@ -197,7 +202,8 @@ BUILT_IN: dict[str, tuple[Format, ...]] = {
         Format("|".join(_TOKENS.values()), before=_WORD_START, whole=_WHOLE_TOKEN),
         Format(_AWS_SECRET, whole=_WHOLE_ASSIGNMENT),
         Format(_PRIVATE_KEY, whole=_WHOLE_PRIVATE_KEY),
-        Format(_ASSIGNMENT, before=_NO_CURSOR, whole=_WHOLE_ASSIGNMENT, is_real=_is_secret_value),
+        Format(_KEY, initials="AEMOPSTaemopst_", before=_NO_CURSOR, whole=_WHOLE_ASSIGNMENT, is_real=_is_secret),
+        Format(_PASSWORD, initials="Pp", before=_NOT_HANDED_ON, whole=_WHOLE_ASSIGNMENT, is_real=_is_secret),
         Format(_URL_PASSWORD, whole=r"://[^:]*:([^\s/\"'`]+)@", is_real=_is_real_password),
     ),
     "email": (

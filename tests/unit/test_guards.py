@@ -161,6 +161,8 @@ def masked(value, guard=ALL):
         ("db:\n  password: {}\n  port: 1", "correct-horse-battery"),
         ("DB_PASSWORD={} ./run", "Tr!cky#Horse"),
         ("connect(password='{}')", "swordfish"),
+        ("f(password=password) Passwd={}", "x9k2-Q4z7"),
+        *((f"{name}: '{{}}'", FILLER[:20]) for name in ("EncryptionKey", "master_key", "openai-key", "Private_Key")),
         ("password: '{}'", "$9k(Q4z!]x"),
         ('PASSWORD="{}"', "tall green horse staple"),
         ("postgres://app:{}@db/app", FILLER[:9]),
