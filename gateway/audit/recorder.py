@@ -25,8 +25,8 @@ from gateway.core.account import Account
 from gateway.core.call import Call
 from gateway.core.counts import Cost, Counts
 from gateway.core.errors import ApiError, Outcome, UpstreamError
-from gateway.core.jsonio import Json, dumps
-from gateway.core.pacing import in_thread_if
+from gateway.core.jsonio import Json, dumps, loads_or_none
+from gateway.core.pacing import in_thread_by_size
 from gateway.core.usage import Usage
 
 T = TypeVar("T")
@@ -34,12 +34,15 @@ T = TypeVar("T")
 _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
 _LARGE_BYTES = 4 * 2**20
+_QUICKLY_REDACTED_BYTES = 2**16
 _GIVE_WAY_SECONDS = 0.02
 _NOBODY = Owner()
 
 
 class Masker(Protocol):
-    """Keeps what a guard matches out of one request's record."""
+    """Keeps what a guard matches out of one request's record. What it has masked once, it masks wherever it is."""
+
+    quick_bytes: int  # a value of up to this size takes only milliseconds
 
     async def mask_body(self, body: Body) -> Body:
         """The same object where there is nothing to mask."""
@@ -58,6 +61,7 @@ class Recorder:
         "_masker",
         "_masker_for",
         "_replys_calls",
+        "_unmasked_reply",
         "_writer",
         "owner",
         "record",
@@ -74,6 +78,7 @@ class Recorder:
         self._masker_for = masker_for  # until the request has been masked
         self._masker: Masker | None = None
         self._replys_calls: tuple[ToolCall, ...] = ()  # until the end, since another attempt can give another reply
+        self._unmasked_reply: bytes | None = None  # until `mask_reply`
 
     @property
     def client(self) -> str:
@@ -134,7 +139,7 @@ class Recorder:
 
     def note_malformed(self, sent: Json) -> None:
         if self.record.body:
-            self.record.body.set_conversation_if_readable(sent)
+            self.record.body.set_conversation_if_readable(self._credentials.redacted if self._credentials else sent)
 
     def note_call(self, call: Call, sent: Json) -> None:
         record = self.record
@@ -143,6 +148,8 @@ class Recorder:
             record.model = label(model)
         if record.body:
             conversation = call.operation.conversation(call.body)
+            if self._credentials:
+                conversation = Credentials(conversation).redacted
             encoded = record.body.set_conversation(conversation, sent)
             if call.operation.is_turn:
                 record.body.earlier_turns = earlier_turns(conversation) if len(conversation) > 1 else []
@@ -168,9 +175,14 @@ class Recorder:
         if masker:
             if is_refused:
                 self.ration_unsent_body()  # which also bounds the work that refused requests can cause
+            self._mask_names(masker)
+            if record.body and (credentials := self._credentials):  # the body no longer shows that they are secrets
+                size = len(dumps(credentials.fields))
+                await in_thread_by_size(size, masker.quick_bytes, masker.mask, credentials.fields)
             if record.body and (masked := await masker.mask_body(record.body)) is not record.body:
                 record.body, record.request_masked = masked, True
-            self._mask_names(masker)
+            if record.request_masked:
+                self._mask_names(masker)  # again, for what only the body gave away
         self._masker_for = None
 
     def masked(self, value: T) -> T:
@@ -178,6 +190,18 @@ class Recorder:
         if value and self._credentials:
             value = self._credentials.remove_from(value)
         return self._masker.mask(value) if value and self._masker else value
+
+    async def masked_json(self, encoded: bytes | bytearray) -> tuple[Any, bool]:
+        """As `masked`, for JSON of any size, while other requests go on. It also says whether that changed anything."""
+        return await in_thread_by_size(len(encoded), self._quick_bytes, self._masked_json, encoded)
+
+    def _masked_json(self, encoded: bytes | bytearray) -> tuple[Any, bool]:
+        kept = self.masked(whole := loads_or_none(encoded))
+        return kept, kept != whole
+
+    @property
+    def _quick_bytes(self) -> int:
+        return self._masker.quick_bytes if self._masker else _QUICKLY_REDACTED_BYTES
 
     def _forget_unmasked(self, masker_for: MaskerFor) -> None:
         """For a request that ends before it could be searched, as when its client leaves."""
@@ -187,8 +211,12 @@ class Recorder:
             self._mask_names(masker)
 
     def _mask_names(self, masker: Masker) -> None:
-        record, mask = self.record, masker.mask
-        self._masker, record.model = masker, mask(record.model)
+        """All of a client's words that have a column of their own, but for `end_user`, by which erasure finds them."""
+        record, mask, self._masker = self.record, masker.mask, masker
+        names = [record.model, record.user_agent, record.client_request_id, record.conversation_name]
+        record.model, record.user_agent, record.client_request_id, conversation = mask(names)
+        if conversation != record.conversation_name:  # masked, it would join conversations that are not one
+            record.conversation_name = None
         record.tool_calls = tuple(
             call._replace(name=mask(call.name), call_id=call.call_id and mask(call.call_id))
             for call in record.tool_calls
@@ -202,21 +230,35 @@ class Recorder:
         self.record.first_token_ms = milliseconds_since(self.record.clock)
 
     def note_reply(self, logged_reply: Json) -> None:
-        """What the client got, whole or in part."""
-        self._keep_reply(logged_reply, self.masked(logged_reply))
+        """What the client got, whole or in part. `mask_reply` has to follow the last call."""
+        if self._masker or self._credentials:
+            self._unmasked_reply = dumps(logged_reply)
+        else:
+            self._keep_reply(logged_reply)
 
-    async def note_large_reply(self, logged_reply: Json) -> None:
-        """Other requests go on while it is masked."""
-        self._keep_reply(logged_reply, await in_thread_if(self._masker is not None, self.masked, logged_reply))
+    async def mask_reply(self) -> None:
+        """A cancellation waits for it, since the client may have got the reply as a stream."""
+        encoded, self._unmasked_reply = self._unmasked_reply, None
+        if encoded is None:
+            return
+        if len(encoded) <= self._quick_bytes:
+            self._keep_reply(*self._masked_json(encoded))
+            return
+        masking = asyncio.create_task(self.masked_json(encoded))
+        try:
+            await asyncio.shield(masking)
+        finally:
+            self._keep_reply(*await masking)
 
-    def _keep_reply(self, logged_reply: Json, kept: Json) -> None:
-        choices = logged_reply.get("choices")  # in an embedding or a count, this is an unknown field like any other
+    def _keep_reply(self, reply: Json, is_masked: bool = False) -> None:
+        if is_masked:
+            self.record.reply_masked, self.record.cache_digest = True, None
+        choices = reply.get("choices")  # in an embedding or a count, this is an unknown field like any other
         if type(choices) is list and choices and type(choices[0]) is dict:
             reason = choices[0].get("finish_reason")
             self.record.finish_reason = reason if type(reason) is str else None
-        self.record.reply_masked = kept is not logged_reply and kept != logged_reply
-        self.record.reply_json = dumps(kept)
-        self._replys_calls = calls_in(kept)
+        self.record.reply_json = dumps(reply)
+        self._replys_calls = calls_in(reply)
 
     def note_tool_call(self, call: ToolCall) -> None:
         """The request is one. Before the record is first saved."""
@@ -224,8 +266,7 @@ class Recorder:
 
     def offer_to_cache(self, digest: str) -> None:
         """After `note_reply`, for a whole answer. The digest is stored with the reply, and goes when that does."""
-        if not self.record.reply_masked:
-            self.record.cache_digest = digest
+        self.record.cache_digest = digest
 
     def note_cache_hit(self, original_id: str) -> None:
         """Before the record is first saved. It has no tokens, since no model read or wrote any."""

@@ -19,7 +19,7 @@ _SLICE_BYTES = 2**17
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[{,:"))
 
 
-def loads_or_none(data: bytes | str) -> Any:
+def loads_or_none(data: bytes | bytearray | str) -> Any:
     try:
         return loads(data)
     except UNREADABLE:

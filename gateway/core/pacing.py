@@ -12,6 +12,8 @@ _STRETCH_SECONDS = 0.02
 # A request takes many iterations of the loop, so yielding for one would let it advance by only a step.
 _PAUSE_SECONDS = 0.01
 _LONG_STEPS = ThreadPoolExecutor(1, "large-request")  # more threads would only take more time from the loop
+_VERY_LONG_STEPS = ThreadPoolExecutor(1, "huge-text")
+_VERY_LONG_BYTES = 2**17
 
 
 class Pacer:
@@ -37,3 +39,10 @@ async def in_thread(step: Callable[..., T], *arguments: object) -> T:
 
 async def in_thread_if(is_long: bool, step: Callable[..., T], *arguments: object) -> T:
     return await in_thread(step, *arguments) if is_long else step(*arguments)
+
+
+async def in_thread_by_size(size: int, quick_size: int, step: Callable[..., T], *arguments: object) -> T:
+    """For a step that could take seconds on a large text. It then holds up only others of its kind."""
+    if size > _VERY_LONG_BYTES:
+        return await asyncio.get_running_loop().run_in_executor(_VERY_LONG_STEPS, step, *arguments)
+    return await in_thread_if(size > quick_size, step, *arguments)

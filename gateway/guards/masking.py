@@ -1,6 +1,7 @@
 """Replaces what the guards match with `[redacted:DETECTOR]`, in what the log keeps of one request."""
 
 import base64
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import re2
 from gateway.audit.body import Body, Digest
 from gateway.audit.credentials import LABELS, MAX_DEPTH, REDACTED
 from gateway.core.jsonio import dumps, loads, loads_or_none
-from gateway.core.pacing import in_thread_if
+from gateway.core.pacing import in_thread_by_size
 from gateway.guards.fields import Fragment
 from gateway.guards.patterns import compiled
 from gateway.guards.scanner import Hits, Match, Scanner
@@ -26,6 +27,8 @@ from gateway.guards.texts import (
 # A secret that only its name gave away is followed: it is masked wherever else the request or its answer has it.
 _MAX_FOLLOWED = 200
 _FOLLOWED_BYTES = range(6, 257)
+# Except in a field's name or a label that looks like this, or the password `content` would leave nothing readable.
+_FORMATS_WORD = re.compile(r"[A-Za-z_.]+")
 
 
 class _Followed(NamedTuple):
@@ -42,15 +45,16 @@ class GuardMasker:
     def __init__(self, scanner: Scanner, hits: Hits) -> None:
         self._scanner = scanner
         self._hits = hits
+        self.quick_bytes = scanner.quick_bytes
         self._seen: dict[bytes, str] = {}
         self._followed: _Followed | None = None
 
     async def mask_body(self, body: Body) -> Body:
         in_pieces, in_rest = await Search(self._scanner, body).through_record()
         caught = {digest for digest, hits in in_pieces.items() if not hits.isdisjoint(self._hits)}
-        if not caught and in_rest.isdisjoint(self._hits):
+        if not caught and in_rest.isdisjoint(self._hits) and not self._followed:
             return body
-        return await in_thread_if(body.size > self._scanner.quick_bytes, self._masked_body, body, caught)
+        return await in_thread_by_size(body.size, self.quick_bytes, self._masked_body, body, caught)
 
     def mask(self, value: Any) -> Any:
         is_followed = self._followed and self._followed.may_be_in(dumps(value))
@@ -62,7 +66,8 @@ class GuardMasker:
     def _masked_body(self, body: Body, caught: set[Digest]) -> Body:
         pieces = {digest: dumps(self._masked(loads(body.pieces[digest]))) for digest in body.pieces if digest in caught}
         rest = self._masked(loads(body.rest))
-        if self._follow_seen() and self._followed:
+        self._follow_seen()
+        if self._followed:
             rest = self._masked(rest)
             for digest, piece in (body.pieces | pieces).items():
                 if self._followed.may_be_in(piece):
@@ -86,7 +91,7 @@ class GuardMasker:
         if type(value) is dict:
             file = base64_field(value)
             return {
-                self._text(key, follows=False): (
+                self._text(key, follows=not _FORMATS_WORD.fullmatch(key)): (
                     self._file(item, str(value.get("media_type")))
                     if key == file
                     else self._masked(item, key, depth + 1)
@@ -103,7 +108,7 @@ class GuardMasker:
     def _string(self, text: str, name: str, depth: int) -> str:
         if url := attachment_in(text):
             return self._text(url[0]) + self._file(text[url.end() :], url[1])
-        masked = self._text(text, name, follows=name not in LABELS)
+        masked = self._text(text, name, follows=not (name in LABELS and _FORMATS_WORD.fullmatch(text)))
         if masked != text and name == "arguments" and loads_or_none(masked) is None and (parsed := loads_or_none(text)):
             # A card's number had no quotes, and no upstream would take the call back without them.
             return dumps(self._masked(parsed, "", depth + 1)).decode()

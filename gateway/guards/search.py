@@ -24,7 +24,7 @@ class Search:
     async def through(self, call: Call, is_logged_as_sent: bool) -> tuple[list[Hits], Hits]:
         """What each message holds, and what all else does, both in the inner form and as it came."""
         conversation = call.operation.conversation(call.body)
-        in_messages = await self._each(conversation, self._logged.messages)
+        in_messages = await self._each(conversation, self._logged.messages if is_logged_as_sent else ())
         sent, headers = (call.original.body, call.original.headers) if call.original else ({}, {})
         translated = {name: value for name, value in call.body.items() if name not in sent or value is not sent[name]}
         elsewhere = await self._fields(sent, self._logged.fields if is_logged_as_sent else {}, conversation)

@@ -42,7 +42,6 @@ _MAX_PAGES = 100
 _MAX_NAME_LENGTH = 256
 _MAX_MESSAGES = 10_000  # before a result, apart from progress without words
 _FIGURES = {"progressToken", "progress", "total"}
-_QUICKLY_MASKED_BYTES = 2**14
 _NEVER_LEFT = (Fault.CONNECT, Fault.OVERLOADED, Fault.UNAUTHORIZED, Fault.FORBIDDEN, Fault.RATE_LIMITED)
 
 
@@ -193,9 +192,7 @@ class Relay:
         finally:
             request.client.stop_keepalives()
             server.open_questions.difference_update(self._question(each) for each in self._heard if "id" in each)
-            if transport.received > _QUICKLY_MASKED_BYTES:
-                await recorder.note_large_reply(dialect.logged_reply(reply.message, self._heard))
-            elif reply.message or self._heard:
+            if reply.message or self._heard:
                 recorder.note_reply(dialect.logged_reply(reply.message, self._heard))
         attempt.end("ok", transport.status)
         return reply

@@ -36,7 +36,7 @@ class Transport:
         self.status: int | None = None
         self._server = server
         self._limits = limits
-        self.received = 0  # bytes of messages
+        self._received = 0  # bytes of messages
         self._last_event: str | None = None
 
     async def send(
@@ -132,8 +132,8 @@ class Transport:
         return None
 
     async def _parse(self, data: bytes) -> Json:
-        self.received += len(data)
-        if self.received > self._limits.max_body_bytes:
+        self._received += len(data)
+        if self._received > self._limits.max_body_bytes:
             raise too_large()
         try:
             if len(data) > LARGE_BYTES:

@@ -42,7 +42,10 @@ async def take_steps(
         for rule in gateway.features.rules:
             await rule(request, call)
         await request.recorder.mask_request()
-        answer = await ask(request, call)
+        try:
+            answer = await ask(request, call)
+        finally:
+            await request.recorder.mask_reply()
         await _deliver(request, call, answer)
     except ApiError as error:
         await request.recorder.mask_request(is_refused=True)

@@ -1,7 +1,9 @@
 """What the guards find, and where they look."""
 
+import asyncio
 import base64
 import json
+import threading
 from dataclasses import dataclass
 from unittest.mock import MagicMock
 
@@ -222,6 +224,26 @@ async def test_a_redacted_credential_is_searched_each_time():
     for token, count in (("harmless", 0), (AWS_KEY, 1), ("harmless", 0)):
         tools = [{"type": "mcp", "server_label": "a", "authorization": token}]
         assert len((await inspect(inspector, RESPONSES, input="Hi", tools=tools))[1]) == count
+        assert len((await inspect(inspector, messages=[user("Hi") | {"tools": tools}]))[1]) == count
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_large_reply_is_masked_while_other_requests_go_on(monkeypatch, is_cancelled):
+    inspector, may_go_on = Inspector((ALL,)), threading.Event()
+    masker = inspector.masker_for(None, None)
+    recorder = Recorder(MagicMock(), CHAT, False, lambda record: masker)
+    await recorder.mask_request()
+    monkeypatch.setattr(masker, "mask", lambda value, mask=masker.mask: may_go_on.wait(10) and mask(value))
+    recorder.note_reply({"text": f"{'Long. ' * 50_000}{AWS_KEY}"})
+    masking = asyncio.create_task(recorder.mask_reply())
+    _, findings = await inspect(inspector, messages=[user(f"{'Long. ' * 5000}{CARD}")])  # which needs a thread too
+    assert findings and not masking.done()
+    if is_cancelled:
+        masking.cancel()
+    may_go_on.set()
+    await asyncio.wait([masking])
+    assert masking.cancelled() is is_cancelled
+    assert recorder.record.reply_masked and recorder.record.reply_json.endswith(b'Long. [redacted:secrets]"}')
 
 
 def test_escapes_hide_nothing():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 
@@ -30,6 +31,42 @@ CITATION = {"type": "web_search_result_location", "cited_text": "flows westward"
 TEXT = {"type": "text", "text": "It is long.", "citations": [CITATION]}
 START = {"id": "msg_1", "type": "message", "role": "assistant", "usage": {"input_tokens": 3, "output_tokens": 5}}
 STOP = {"stop_reason": "end_turn", "stop_details": {"why": "seldom seen", "fallback_credit_token": TOKEN}}
+
+FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+PARTS = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+REQUESTS = {
+    "/v1/chat/completions": {
+        "messages": [
+            *PARTS,
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "c", "content": "1"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+    },
+    "/v1/messages": {"max_tokens": 9, "messages": PARTS, "tools": [{"name": "f", "input_schema": {"type": "object"}}]},
+    "/v1/responses": {"input": HELLO, "tools": [{"type": "function"} | FUNCTION], "metadata": {}},
+    "/v1/embeddings": {"input": ["One"]},
+}
+# All but those that name the end user, who is never masked.
+FIELDS = [
+    "env",
+    "headers",
+    "name",
+    "tools",
+    "type",
+    "role",
+    "id",
+    "model",
+    "url",
+    "metadata",
+    "prompt_cache_key",
+    "new",
+]
+HEADERS = [
+    "x-conversation-id", "x-claude-code-session-id", "session_id", "x-request-id", "User-Agent", "anthropic-beta",
+    "x-gateway-priority", "X-Forwarded-For", "tracestate",
+]  # fmt: skip
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -212,6 +249,66 @@ async def test_no_secret_is_stored(start, scripted, log):
     assert MASK in (await log.rows("logs", "--guard", "secrets"))[0]["preview"]
     assert "the request and the reply" in (await log.run("show", first.id)).stdout
     await assert_nowhere(gateway, log, PASSWORD, "-green-", AWS_KEY, CARD, but=f"Bad word {MASK}")
+
+
+def containers_in(value):
+    if type(value) in (dict, list):
+        yield value
+        for item in value.values() if type(value) is dict else value:
+            yield from containers_in(item)
+
+
+def plant(chance, body, headers, secret):
+    """As a value or a name, at any depth and under any name, or in a header."""
+    if chance.random() < 0.25:
+        headers[chance.choice(HEADERS)] = secret
+        return
+    holder = chance.choice(list(containers_in(body)))
+    name = chance.choice(FIELDS)
+    value = chance.choice([secret, f"See {secret}.", [secret], {name: secret}, {secret: 1}, json.dumps({name: secret})])
+    if type(holder) is list:
+        holder.append(value)
+    else:
+        holder[chance.choice([*holder, secret, *chance.sample(FIELDS, 3)])] = value
+
+
+def credential_fields(chance, secret):
+    """A secret that no guard knows, where only its place gives it away."""
+    name = chance.choice(["name", "type", "domain", "role", "content", "X-Key"])
+    server = {"url": f"https://a.example/mcp?{name}={secret}"}
+    choices = [{table: {name: secret}} for table in ("headers", "env")]
+    return chance.choice([*choices, {"headers": [{"name": name, "value": secret}]}, {"authorization": secret}, server])
+
+
+async def test_a_secret_is_stored_nowhere_wherever_it_is_sent(start, scripted, log):
+    upstream = await scripted()
+    gateway = await start(upstream.config(private=True), guards=GUARDS)
+    chance, secrets, statuses = random.Random(30), [], set()
+    for number in range(240):
+        path, body = chance.choice(list(REQUESTS.items()))
+        body, headers = json.loads(json.dumps(body | {"model": "chat"})), {}
+        secret = "".join(f"{chance.randrange(10)}{chance.choice('ABCDEFGH')}" for _ in range(8))
+        tools, messages = body.get("tools", []), body.get("messages", body.get("input"))
+        if number % 3 == 0:  # it has a form
+            plant(chance, body, headers, f"AKIA{secret}")
+        elif number % 3 == 1:  # its name gives it away, in one place
+            plant(chance, body, headers, secret)
+            if chance.random() < 0.25:
+                headers["User-Agent"] = f"api_key={secret}"
+            else:
+                body[chance.choice(["api_key", "secret"])] = secret
+        elif tools and number % 2:
+            chance.choice(tools).update(credential_fields(chance, secret))
+        else:
+            tool = chance.choice([{"type": "mcp"}, {"type": "function", "function": {"name": "f"}}])
+            holder = messages[0] if type(messages[0]) is dict else body
+            holder["tools"] = [tool | credential_fields(chance, secret)]
+        secrets.append(secret)
+        sent = len(upstream.requests)
+        statuses.add((await gateway.post(path, body, ADMIN, headers)).status)
+        assert "redacted" not in str([each.body for each in upstream.requests[sent:]])
+    assert {200, 400} <= statuses
+    await assert_nowhere(gateway, log, *secrets, but=MASK)
 
 
 async def test_a_continued_response_stays_private(start, scripted, log):
