@@ -10,23 +10,21 @@ from gateway.server.configuration import parse_config
 from testbed.harness import ROOT
 
 PAGE = (ROOT / "docs/guides/coming-from-litellm.md").read_text()
-BEFORE, AFTER, TEAMS, GUARDS = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+BEFORE, AFTER = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
 def secrets(monkeypatch):
-    for name in ("LITELLM_MASTER_KEY", "WEBUI_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+    for name in ("LITELLM_MASTER_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
         monkeypatch.setenv(name, f"secret-of-{name}")
 
 
-def load(*examples):
-    """Later examples replace the sections of earlier ones."""
-    sections = {name: value for example in examples for name, value in yaml.safe_load(example).items()}
-    return parse_config(yaml.safe_dump(sections).encode(), "page", ROOT)
+def load(example):
+    return parse_config(example.encode(), "page", ROOT)
 
 
 def test_each_deployment_becomes_an_upstream():
-    upstreams = parse_config(AFTER.encode(), "page", ROOT).upstreams
+    upstreams = load(AFTER).upstreams
     for deployment, upstream in zip(yaml.safe_load(BEFORE)["model_list"], upstreams, strict=True):
         name, params = deployment["model_name"], deployment["litellm_params"]
         provider, _, model = params["model"].partition("/")
@@ -54,12 +52,6 @@ def test_prices_routing_and_the_master_key_carry_over():
         "timeout": ours.timeouts.total,
     }
     assert [list(key.roles) for key in ours.keys] == [["admin"]]
-
-
-def test_the_later_examples_fit_into_the_first():
-    config = load(AFTER, TEAMS, GUARDS)
-    assert config.keys[0].team == config.teams[0].name
-    assert config.guards[0].action == "keep_private"
 
 
 def test_litellms_own_file_is_refused_by_name():

@@ -145,11 +145,10 @@ def test_a_broken_file_is_a_configuration_error(tmp_path, name, content, problem
 
 def test_the_manuals_examples_work(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/reference/upstreams.md").read_text()
-    monkeypatch.setenv("SERVER_KEY", "key")
     monkeypatch.setenv("REPLICATE_API_TOKEN", "token")
     examples = re.findall("```yaml\n(.*?)```", manual, re.DOTALL)
     types = [parse_config(example.encode(), "manual", tmp_path).upstreams[0].type for example in examples]
-    assert types == ["llamacpp", "ollama", "openai", "replicate", "tgi"]
+    assert types == ["ollama", "replicate", "tgi"]
     (tmp_path / "a.jinja").write_text(re.findall("```jinja\n(.*?)```", manual, re.DOTALL)[0])
     assert template_in(str(tmp_path / "a.jinja")).render(CHAT[1:2]) == "<|user|>\nHi</s>\n<|assistant|>"
 

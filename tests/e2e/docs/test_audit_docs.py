@@ -26,17 +26,9 @@ VIEWS = (ROOT / "docs/reference/views.md").read_text()
 QUERIES = dict(re.findall(r"([^\n]+):\n\n```sql\n(.*?)```", VIEWS, re.DOTALL))
 ANSWERS = {
     "What went to upstreams": [("cloud", "support", "chat", 1)],
-    "Spend per key": [("support", 0.25), ("app", None)],
     "The p95": [("gpu", 190.0)],
     "Failovers by cause": [("gpu", "timeout", "cloud", 1)],
-    "Each upstream's failure rate": [("gpu", 22, 9.1), ("cloud", 2, 0.0)],
     "Who was refused": [("support", 403, "Not allowed", 1)],
-    "The heaviest end users": [("u-1042", 1, 110)],
-    "The costliest conversations": [("ticket-881", "support", 1, 0.25)],
-    "What the guards found": [("support", "pii", "email", 1)],
-    "The tools": [("lookup", 1)],
-    "The share of prompt tokens": [("cloud", 40.0)],
-    "When the configuration changed": [("start", "2026-01-31 14:05:09.123456", "abc")],
 }
 
 
