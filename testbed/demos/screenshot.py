@@ -85,13 +85,11 @@ def configuration(first, second, cloud):
 
 
 def moments():
-    """Times in the past day: one slow wave, and one burst."""
-    hours = [index / 60 for index in range(1, 24 * 60)]
-    weights = [1.2 - math.cos((hour - 4) / 24 * math.tau) + 0.9 * (3 < hour < 4.5) for hour in hours]
-    return sorted(
-        time.time() - 86400 + hour * 3600 + chance.uniform(-30, 30)
-        for hour in chance.choices(hours, weights, k=REQUESTS)
-    )
+    """Times in the past day: a wave that follows office hours in UTC, and a burst in the night."""
+    minutes = [time.time() - 60 * index for index in range(1, 24 * 60)]
+    hours = [minute / 3600 % 24 for minute in minutes]
+    weights = [1.2 - math.cos((hour - 2) / 24 * math.tau) + 0.9 * (1 < hour < 2.5) for hour in hours]
+    return sorted(minute + chance.uniform(-30, 30) for minute in chance.choices(minutes, weights, k=REQUESTS))
 
 
 async def send_traffic(gateway):
@@ -172,7 +170,8 @@ async def main(folder):
         await send_traffic(gateway)
         await gateway.stop()  # or the live panel would take the whole day's failures for recent ones
         await gateway.start()
-        await gateway.chat("support-key", model="small")
+        for model in ("small", "large"):
+            await gateway.chat("support-key", model=model, stream=True)
         request_id = await run_agent(gateway, servers[:2])
         for number, model in enumerate(["chat"] * 13 + ["large"] * 2):
             fields = {"model": model, "user": "patient", "messages": [{"role": "user", "content": f"Ticket {number}"}]}
