@@ -24,7 +24,7 @@ from gateway.routing.unpriced import budget_warnings
 from gateway.server.configuration import load_config
 from gateway.upstreams import TYPES, adapter_class
 from gateway.upstreams.connections import Connections
-from gateway.upstreams.providers.table import GENERIC_TYPE, UNKNOWN, provider_of
+from gateway.upstreams.providers.table import is_unknown_server
 
 _LOOKUP_SECONDS = 30
 _STARTER = """\
@@ -170,7 +170,7 @@ async def _probe(upstream: Upstream, config: Config, connections: Connections) -
         await adapter.close()
     if missing:
         # A server of an unknown kind may answer to any name, whatever it lists.
-        if upstream.type == GENERIC_TYPE and provider_of(upstream.type, upstream.url) is UNKNOWN:
+        if is_unknown_server(upstream):
             return True, f"does not list the model {_quoted(missing)}, which may not exist"
         return False, f"the model {_quoted(missing)} does not exist"
     known = {"slots": report.slots} | asdict(report.capabilities)

@@ -31,11 +31,11 @@ from gateway.upstreams.http import (
     stream_frames,
 )
 from gateway.upstreams.http_connection import Response
-from gateway.upstreams.ollama.detection import detect_ollama
+from gateway.upstreams.ollama.detection import OllamaDetector
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.faults import discount_quotation, reclassify
 from gateway.upstreams.providers.repairs import Repairs
-from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, UNKNOWN, Provider, provider_of
+from gateway.upstreams.providers.table import GENERIC_TYPE, PROVIDERS, Provider, provider_of
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
 
 if TYPE_CHECKING:
@@ -73,9 +73,7 @@ class OpenAi(Adapter):
         super().__init__(config, connections)
         self.own_routes = ("/v1/responses",) if self.has_two_apis(config) else ()
         self._moved: set[str] = set()  # the models for which a refusal has asked for Responses
-        is_unknown = config.type == GENERIC_TYPE and self.provider is UNKNOWN
-        self._may_be_ollama = is_unknown and self.http.url("").path.endswith("/v1")
-        self._ollama: Adapter | None = None
+        self._ollama = OllamaDetector(config, connections)
 
     @classmethod
     def provider_defaults_of(cls, config: Upstream) -> ProviderDefaults | None:
@@ -131,10 +129,7 @@ class OpenAi(Adapter):
         if self._goes_to_responses(exchange):
             await self._answer_by_responses(exchange)
             return
-        if self._may_be_ollama:
-            await self._detect_ollama(exchange.timeouts.connect)
-        if self._ollama:
-            await self._ollama.answer(exchange)
+        if self._ollama.is_possible and await self._ollama.answer(exchange):
             return
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
@@ -160,14 +155,6 @@ class OpenAi(Adapter):
             response.release()
         if exchange.repairs:
             self.repairs.remember(exchange)
-
-    async def _detect_ollama(self, connect: float) -> None:
-        try:
-            self._ollama = await detect_ollama(self.config, self._root, connect) or self._ollama
-            self._may_be_ollama = False
-        except UpstreamError as error:
-            if error.fault in (Fault.CONNECT, Fault.UNSUPPORTED):
-                raise  # after any other, the call itself shows what is wrong, and the next one asks again
 
     async def _answer_by_responses(self, exchange: Exchange) -> None:
         try:

@@ -34,7 +34,7 @@ MODELS = {
     "claude-fable-5-1": Claude(("adaptive",), thinks_unasked=True, is_newest=True),
 }
 # Deployments' names, which say nothing of their models.
-MODELS |= {"writer": MODELS["claude-sonnet-4-6"], "planner": MODELS["claude-opus-5-5"]}
+MODELS |= {"drafter": _WITH_BUDGET, "writer": MODELS["claude-sonnet-4-6"], "planner": MODELS["claude-opus-5-5"]}
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"}
 _BOUNDS = {

@@ -36,13 +36,15 @@ _NOT_TAKEN = re.compile("deprecated|not supported|not permitted|may only be", re
 _LENGTH_LIMIT = re.compile(r"max_tokens: \d+ > (\d+)")
 _MISSING_THINKING = re.compile("Expected `?thinking`? or|must start with a thinking block")
 _FOREIGN_THINKING = re.compile("bound to a different conversation|Invalid `?signature")
+_NOT_ADAPTIVE = re.compile("adaptive thinking is not supported|does not support the effort parameter")
 _TOOL_NAME = re.compile(r"\.name: String should")
 _STRICT_SCHEMA = re.compile(r"tools\.\d+\.custom|strict|schema", re.IGNORECASE)
 _NO_THINKING = ({"type": "disabled"}, {"type": "between_tools"})
 # Repairs that the translation makes.
 ALWAYS_THINKS, EFFORTS_OFFERED, LOOSE_TOOLS, HASHED_USER = "always_thinks", "efforts", "tools.strict", "user"
+THINKS_IN_BUDGET = "thinks_in_budget"
 # These hold for a model whatever the request, so they are remembered.
-LASTING_REPAIRS = (*_SAMPLING, "max_tokens", ALWAYS_THINKS, EFFORTS_OFFERED, tool_names.CHANGE)
+LASTING_REPAIRS = (*_SAMPLING, "max_tokens", ALWAYS_THINKS, THINKS_IN_BUDGET, EFFORTS_OFFERED, tool_names.CHANGE)
 
 
 def classify(error: UpstreamError, body: object) -> UpstreamError:
@@ -81,6 +83,8 @@ def _repair_of_translation(words: str, sent: Json, asked: Json) -> Repair | None
         return Repair(LOOSE_TOOLS)
     if asked.get("thinking") or asked.get("output_config"):
         return None  # the refusal may be of the client's own settings, which must teach nothing about the model
+    if _NOT_ADAPTIVE.search(words):
+        return Repair(THINKS_IN_BUDGET)
     if offered := efforts_offered(words):
         return Repair(EFFORTS_OFFERED, offered)
     return Repair(ALWAYS_THINKS) if sent.get("thinking") in _NO_THINKING and "thinking" in words else None

@@ -16,7 +16,13 @@ from gateway.core.reasoning import REASONING_FIELDS
 from gateway.core.tool_calls import arguments_object
 from gateway.upstreams.anthropic.models import Claude, budgeted_thinking, may_think
 from gateway.upstreams.anthropic.own_request import fitted, hashed_user
-from gateway.upstreams.anthropic.refusals import ALWAYS_THINKS, EFFORTS_OFFERED, HASHED_USER, LOOSE_TOOLS
+from gateway.upstreams.anthropic.refusals import (
+    ALWAYS_THINKS,
+    EFFORTS_OFFERED,
+    HASHED_USER,
+    LOOSE_TOOLS,
+    THINKS_IN_BUDGET,
+)
 from gateway.upstreams.anthropic.reply import THINKING
 from gateway.upstreams.anthropic.schemas import fit_schema
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
@@ -149,7 +155,7 @@ def _set_thinking(body: Json, given: Parameters, model: Claude, repairs: Json) -
         body["thinking"], effort = {"type": model.thinking_off}, wanted
     elif effort is None or not may_think(body):
         return
-    elif not model.is_before_4_6:
+    elif not (model.is_before_4_6 or THINKS_IN_BUDGET in repairs):
         body["thinking"] = model.adaptive_thinking
         _set_output(body, effort=effort)
     elif thinking := budgeted_thinking(effort, body):

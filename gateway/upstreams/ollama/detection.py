@@ -7,25 +7,54 @@ from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams import TYPES
 from gateway.upstreams.base import Adapter
+from gateway.upstreams.connections import Connections
+from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, read_error
+from gateway.upstreams.providers.table import is_unknown_server
 
 
-async def detect_ollama(config: Upstream, root: Endpoint, connect: float) -> Adapter | None:
-    """An adapter for its own API, or None for any other server. Raises `UpstreamError` where it cannot tell yet."""
-    try:
-        async with asyncio.timeout(2 * connect):
-            # Other servers imitate its routes under /api, but not this greeting.
-            async with await root.request("GET", "/", connect=connect, fresh=True) as response:
-                if response.status != 200:
-                    raise await root.refusal(response)
-                if await read_error(response) != "Ollama is running":
-                    return None
-            ollama: Adapter = resolve_name(TYPES["ollama"])(config, root.connections)
-            await ollama.probe()
-            return ollama
-    except TimeoutError:
-        return None
-    except UpstreamError as error:
-        if error.status is None or error.fault is Fault.UNAVAILABLE:
+class OllamaDetector:
+    def __init__(self, config: Upstream, connections: Connections) -> None:
+        self._config = config
+        self._root = Endpoint(config, connections, strip_v1=True)
+        self._ollama: Adapter | None = None
+        self._has_greeted = False
+        self.is_possible = is_unknown_server(config) and "/v1" in (config.url or "")
+
+    async def answer(self, exchange: Exchange) -> bool:
+        """Make the call on Ollama's own routes, and say so. For any other server it does nothing."""
+        ollama = self._ollama = self._ollama or await self._detect(exchange.timeouts.connect)
+        if ollama is None:
+            return False
+        try:
+            await ollama.answer(exchange)
+        except UpstreamError:
+            self._ollama = None  # the server or a model may have been replaced, so the next call looks again
             raise
-        return None  # a proxy may hide all but /v1
+        return True
+
+    async def _detect(self, connect: float) -> Adapter | None:
+        try:
+            async with asyncio.timeout(2 * connect):
+                if await self._greets_as_ollama(connect):
+                    self._has_greeted = True
+                    ollama: Adapter = resolve_name(TYPES["ollama"])(self._config, self._root.connections)
+                    await ollama.probe()
+                    return ollama
+        except TimeoutError:
+            if self._has_greeted:
+                raise UpstreamError(Fault.TIMEOUT, "did not describe itself in time") from None
+        except UpstreamError as error:
+            if error.fault in (Fault.CONNECT, Fault.UNSUPPORTED):
+                raise
+            if error.status is None or error.fault is Fault.UNAVAILABLE:
+                return None  # it may be starting, so the next call asks again
+        self.is_possible = False  # or a proxy hides all but /v1
+        return None
+
+    async def _greets_as_ollama(self, connect: float) -> bool:
+        """Other servers imitate its routes under /api, so those prove nothing."""
+        async with await self._root.request("GET", "/", connect=connect, fresh=True) as response:
+            if response.status != 200:
+                raise await self._root.refusal(response)
+            return bool(await read_error(response) == "Ollama is running")

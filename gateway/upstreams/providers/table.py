@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gateway.config.schema import Upstream
 from gateway.core.call import text_of
 from gateway.core.jsonio import Json
 from gateway.upstreams.provider_defaults import ProviderDefaults
@@ -190,6 +191,10 @@ PROVIDERS = {
 def provider_of(type_name: str, url: str | None) -> Provider:
     provider = PROVIDERS.get(type_name, UNKNOWN)
     return UNKNOWN if type_name == GENERIC_TYPE and url not in (None, provider.defaults.url) else provider
+
+
+def is_unknown_server(config: Upstream) -> bool:
+    return config.type == GENERIC_TYPE and provider_of(config.type, config.url) is UNKNOWN
 
 
 def reports_costs(type_name: str) -> bool:

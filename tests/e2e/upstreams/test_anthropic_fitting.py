@@ -169,6 +169,12 @@ async def test_adaptive_thinking_becomes_a_budget_for_an_older_model(gateway, cl
     assert claude.requests[-1].body.get("thinking") == (budget and {"type": "enabled", "budget_tokens": budget})
 
 
+async def test_an_older_model_under_a_deployments_name_learns_to_get_a_budget(gateway, claude):
+    answers = [await gateway.chat(model="drafter", reasoning_effort="low") for _ in range(2)]
+    assert [(answer.status, dropped(answer)) for answer in answers] == [(200, set())] * 2
+    assert [seen.body["thinking"]["type"] for seen in claude.requests] == ["adaptive", "enabled", "enabled"]
+
+
 @pytest.mark.parametrize(("field", "able"), [({"speed": "fast"}, "claude-opus-5"), ({"inference_geo": "us"}, NEW)])
 async def test_speed_and_region_are_never_given_up(gateway, claude, field, able):
     asked = {"max_tokens": 99, "messages": HELLO} | field

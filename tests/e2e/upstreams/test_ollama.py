@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import pytest_asyncio
+from aiohttp import web
 
 from gateway.server.configuration import parse_config
 from testbed.harness import HELLO, until
@@ -96,6 +97,29 @@ async def test_under_the_type_openai_it_cuts_no_prompt_either(gateway):
     ):
         assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
     assert (await gateway.chat(model="v1-chat", max_tokens=1)).status == 200
+
+
+async def test_another_server_can_take_its_place_under_the_type_openai(tmp_path):
+    ollama, other = OllamaSimulator().app(), ScriptedUpstream()
+    greeting = ["Ollama is running"]
+
+    async def greet(request):
+        return web.Response(text=greeting[0])
+
+    @web.middleware
+    async def replace(request, handler):
+        if greeting[0] or request.path == "/":
+            return await handler(request)
+        return await other._post(request) if request.path.startswith("/v1/") else web.Response(status=404)
+
+    ollama.router.add_get("/", greet)
+    ollama.middlewares.append(replace)
+    async with Rig() as rig:
+        other.url = await rig.serve(ollama)
+        gateway = await rig.gateway(tmp_path, [other.config()])
+        assert ((await gateway.chat(model="able")).status, other.requests) == (200, [])
+        greeting[0] = ""
+        assert [(await gateway.chat(model="able")).status for _ in range(2)] == [404, 200]
 
 
 async def test_max_completion_tokens(gateway):
