@@ -11,7 +11,8 @@ from yarl import URL
 
 from gateway.alerts.messages import Alert, request_for
 from gateway.alerts.outbox import Claim, Outbox
-from gateway.config.schema import Receiver, is_loopback_url
+from gateway.config.addresses import is_loopback_url
+from gateway.config.schema import Receiver
 from gateway.db.pool import Pool
 from gateway.upstreams.http import proxy_for
 

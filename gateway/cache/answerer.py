@@ -11,6 +11,7 @@ from gateway.audit.record import Record, timestamp
 from gateway.cache.lookups import Lookups
 from gateway.cache.replies import answer_from, is_repeatable
 from gateway.core.call import Call
+from gateway.core.fields import without
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.core.pacing import in_thread_if
 from gateway.core.provider_state import reach_of
@@ -72,7 +73,7 @@ class Cache(Feature):
 def _digest_of(call: Call, record: Record) -> bytes:
     """Of the request as it came, since the inner form lacks what only passes through."""
     assert call.original is not None
-    body = {name: value for name, value in call.original.body.items() if name not in _DELIVERY_FIELDS}
+    body = without(call.original.body, *_DELIVERY_FIELDS)
     digest = sha256(dumps([body.pop(name, None) for name in _SCHEMA_FIELDS]))
     digest.update(_dump_sorted([record.key_name, record.end_user, record.endpoint, body]))
     digest.update(ascii(call.original.headers).encode())  # a header need not be UTF-8

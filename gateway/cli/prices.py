@@ -16,7 +16,7 @@ from gateway.core.jsonio import Json
 from gateway.prices import catalogue
 from gateway.prices.addresses import catalogues_of
 from gateway.prices.price_list import PriceList, Tariff
-from gateway.routing.policy import serves
+from gateway.routing.policy import is_served, settings_at
 from gateway.server.configuration import load_config
 from gateway.upstreams.providers.table import reports_costs
 
@@ -37,7 +37,7 @@ def prices(models: tuple[str, ...], config_path: Path, format: str) -> None:
     config, _ = load_config(config_path)
     catalogue.load(catalogues_of(config))
     for model in models:
-        if all(isinstance(serves(upstream, model), str) for upstream in config.upstreams):
+        if not is_served(config, model):
             raise UserError(f"No upstream serves the model '{model}'.")
     rows = [row for upstream in config.upstreams for row in _rows(upstream, models)]
     if format != "jsonl":
@@ -50,7 +50,7 @@ def _rows(upstream: Upstream, asked: tuple[str, ...]) -> Iterator[list[Any]]:
     price_list = PriceList(upstream)
     patterns = () if asked else upstream.prices
     for name in dict.fromkeys(asked or _names(upstream, price_list)):
-        settings = serves(upstream, name)
+        settings = settings_at(upstream, name)
         if isinstance(settings, str) and name not in patterns:
             continue
         tariff = price_list.tariff(name)

@@ -88,7 +88,7 @@ def replay(config_path: Path, target: str, limit: int, outside: bool, yes: bool,
 
 def _candidates(config: Config, model: str, may_go_outside: bool) -> list[Candidate]:
     decided = plan(config, model, is_low=True)
-    candidates = [each for stage in decided.stages for each in stage if each.model == model]
+    candidates = decided.candidates_for(model)
     if not candidates:
         raise UserError(one_line(f"{decided.refusal()}."))
     if not (may_go_outside or any(each.upstream.private for each in candidates)):

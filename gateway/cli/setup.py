@@ -19,7 +19,7 @@ from gateway.local.engines import ENGINES
 from gateway.prices import catalogue
 from gateway.prices.addresses import catalogues_of
 from gateway.prices.price_list import PriceList
-from gateway.routing.policy import serves
+from gateway.routing.policy import is_served, serves
 from gateway.routing.unpriced import budget_warnings
 from gateway.server.configuration import load_config
 from gateway.upstreams import TYPES, adapter_class
@@ -99,7 +99,7 @@ def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int
 def _warnings(config: Config, keys: list[Key]) -> Iterator[str]:
     """What is valid, but does not do what it seems to."""
     for name in dict.fromkeys(name for names in config.routing.fallbacks.values() for name in names):
-        if all(isinstance(serves(upstream, name), str) for upstream in config.upstreams):
+        if not is_served(config, name):
             yield f"no upstream serves the fallback '{name}'"
     for upstream in config.upstreams:
         engine, has_command = ENGINES.get(upstream.type), upstream.launch and upstream.launch.command
@@ -138,7 +138,7 @@ def _uses_catalogue(upstream: Upstream) -> bool:
     prices = PriceList(upstream)
     listed = catalogue.listings_of(prices.catalogue) if prices.catalogue else []
     names = (*upstream.models, *(upstream.allow or ()), *(each.name for each in listed))
-    tariffs = (prices.tariff(name) for name in names if not isinstance(serves(upstream, name), str))
+    tariffs = (prices.tariff(name) for name in names if serves(upstream, name))
     return any(tariff and tariff.source == "catalogue" for tariff in tariffs)
 
 

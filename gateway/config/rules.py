@@ -10,8 +10,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from yarl import URL
-
+from gateway.config.addresses import is_http_url, is_loopback, is_secure_url
 from gateway.config.database import MIN_SEAL_KEY_LENGTH, SHORT_SEAL_KEY
 from gateway.config.reader import suggest
 from gateway.config.schema import (
@@ -29,8 +28,6 @@ from gateway.config.schema import (
     Upstream,
     Where,
     expiry_of,
-    is_loopback,
-    is_secure_url,
     webhook_key,
 )
 from gateway.core.errors import ApiError
@@ -253,7 +250,7 @@ def _guard(guard: Guard, config: Config, checks: Checks) -> Problems:
 
 
 def _receiver(receiver: Receiver, earlier: tuple[Receiver, ...]) -> Problems:
-    if not _is_http_url(receiver.url):
+    if not is_http_url(receiver.url):
         yield ("url",), _NOT_HTTP
     elif any((other.url, other.format) == (receiver.url, receiver.format) for other in earlier):
         yield ("url",), "is used twice"
@@ -297,19 +294,8 @@ def _headers(headers: dict[str, str]) -> Problems:
             yield ("headers", name), "is not a valid HTTP header"
 
 
-def _is_http_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        host = (URL(url).raw_host or "").encode("idna")  # as the resolver will, which refuses an empty or long label
-        return bool(
-            parts.scheme in ("http", "https") and host and parts.port != 0 and url.isprintable() and " " not in url
-        )
-    except ValueError:
-        return False
-
-
 def _url(url: str) -> Problems:
-    if not _is_http_url(url):
+    if not is_http_url(url):
         yield ("url",), _NOT_HTTP
     elif urlsplit(url).username is not None:
         yield ("url",), "must not hold a user name or password: use `api_key` or `headers`"

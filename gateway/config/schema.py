@@ -2,13 +2,11 @@
 
 import base64
 import hashlib
-import ipaddress
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
-from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
@@ -349,23 +347,3 @@ def expiry_of(text: str) -> float:
     seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     is_date = len(text) <= len(date.max.isoformat())
     return seconds + timedelta(days=1).total_seconds() if is_date else seconds
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
-def is_secure_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        is_valid = bool(parts.hostname) and parts.port != 0 and url.isprintable() and " " not in url
-    except ValueError:
-        return False
-    return is_valid and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname)))
-
-
-def is_loopback_url(url: str | None) -> bool:
-    return is_loopback(urlsplit(url or "").hostname)

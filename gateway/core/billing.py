@@ -3,6 +3,7 @@
 from typing import Any
 
 from gateway.core.counts import Counts
+from gateway.core.fields import value_at
 from gateway.core.jsonio import Json
 from gateway.core.normalise import is_count
 from gateway.core.usage import Usage
@@ -73,8 +74,4 @@ def _medium(details: Any, name: str, fresh: int, cached: int) -> tuple[int, int]
 
 
 def _count(value: Any, *path: str) -> int:
-    for name in path:
-        if type(value) is not dict:
-            return 0
-        value = value.get(name)
-    return value if is_count(value) else 0
+    return found if is_count(found := value_at(value, *path)) else 0

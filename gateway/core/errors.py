@@ -148,5 +148,17 @@ class UpstreamError(Exception):
         self.is_verdict = False  # of a content filter, which no other attempt may get round
 
 
+def unsupported(feature: str) -> UpstreamError:
+    return UpstreamError(Fault.UNSUPPORTED, f"does not support {feature}")
+
+
+def cut_short() -> UpstreamError:
+    return UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+
+
+def not_in_format(whose: str, what: str = "a reply") -> UpstreamError:
+    return UpstreamError(Fault.BAD_REPLY, f"sent {what} that is not in {whose} format")
+
+
 def too_large(what: str = "a reply") -> UpstreamError:
     return UpstreamError(Fault.BAD_REPLY, f"sent {what} larger than limits.max_body_mb", resumable=False)

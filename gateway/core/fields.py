@@ -29,6 +29,13 @@ def expect(value: Any, types: Types, param: str) -> Any:
     raise invalid(param, f"must be {' or '.join(names)}")
 
 
+def expect_filled(value: Any, types: Types, param: str) -> Any:
+    if not (value and type(value) in types):
+        expect(value, types, param)
+        raise invalid(param, "must not be empty")
+    return value
+
+
 def expect_fields(body: Json, table: Mapping[str, Types], prefix: str = "") -> None:
     """Check the fields that `table` knows. Absent, null and unknown ones pass."""
     for name, value in body.items():
@@ -47,6 +54,27 @@ def expect_items(items: list[Any], types: Types, param: str) -> None:
             expect(item, types, f"{param}[{position}]")
 
 
+def value_at(value: Any, *path: str) -> Any:
+    """None unless objects lead there."""
+    for name in path:
+        value = value.get(name) if type(value) is dict else None
+    return value
+
+
+def typed_at(value: Any, kind: type, *path: str) -> Any:
+    """What is at `path`, if it is of this kind."""
+    return found if type(found := value_at(value, *path)) is kind else None
+
+
+def without(holder: Json, *names: str) -> Json:
+    unwanted = set(names)
+    return {name: value for name, value in holder.items() if name not in unwanted}
+
+
+def without_nulls(holder: Json) -> Json:
+    return {name: value for name, value in holder.items() if value is not None}
+
+
 def with_field(holder: Json, path: Path, value: Any) -> Json:
     """A copy of `holder` that has `value` at `path`, or for None nothing. Only what lies on the way is copied."""
     changed: Json = _with_value(holder, path, value)
@@ -61,4 +89,4 @@ def _with_value(holder: Any, path: Path, value: Any) -> Any:
         return [*holder[:step], _with_value(holder[step], inner, value), *holder[step + 1 :]]
     if inner and (holder.get(step) is not None or value is not None):
         value = _with_value(holder.get(step) or {}, inner, value)
-    return holder | {step: value} if value is not None else {name: holder[name] for name in holder if name != step}
+    return holder | {step: value} if value is not None else without(holder, step)

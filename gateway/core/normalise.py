@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 from gateway.core import call_ids
 from gateway.core.errors import Fault, UpstreamError
+from gateway.core.fields import value_at
 from gateway.core.jsonio import Json, dumps
 from gateway.core.reasoning import RARER_FIELDS, rarer_reasoning_of, signature_of, thinking_of
 
@@ -182,8 +183,7 @@ def _count_cost(usage: Json) -> None:
     if usage.get("is_byok") is True and "native_cost" not in usage:
         # With the customer's own key, `cost` is only the router's fee. Without the rest, the model's price applies.
         fee = usage["native_cost"] = usage.pop("cost", 0)
-        details = usage.get("cost_details")
-        charge = details.get("upstream_inference_cost") if type(details) is dict else None
+        charge = value_at(usage, "cost_details", "upstream_inference_cost")
         if _is_amount(fee) and _is_amount(charge) and charge:
             usage["cost"] = fee + charge
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from gateway.core.fields import Path
+from gateway.core.fields import Path, without
 from gateway.core.jsonio import Json
 
 # Any JSON may stand under these, or they only cite. The provider looks nothing up there.
@@ -102,6 +102,12 @@ def ids_given_in(item: Json) -> list[str]:
     return [named.value for named in reach_of({"item": item, "cited": cited}).state if named.value]
 
 
+def input_items(body: Json) -> list[Any]:
+    """Of a Responses request. A text alone stands for the user's message."""
+    given = body.get("input")
+    return given if type(given) is list else [{"role": "user", "content": given}] if type(given) is str else []
+
+
 def is_hosted(item: Json) -> bool:
     return item.get("type") in _HOSTED
 
@@ -136,7 +142,7 @@ def without_foreign(items: list[Json], is_foreign: Callable[[Json], bool], dropp
             dropped.append(f"input.{kind}")
         elif is_unusable and "id" in item:
             dropped.append("input.id")
-            kept.append({name: value for name, value in item.items() if name != "id"})
+            kept.append(without(item, "id"))
         else:
             kept.append(item)
     return kept

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from gateway.core.fields import typed_at
 from gateway.core.jsonio import Json
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -23,10 +24,7 @@ def rarer_reasoning_of(message: Json) -> str:
 
 def signature_of(call: Json) -> str | None:
     """The signature of the thoughts behind a tool call, which its upstream must get back."""
-    value: Any = call
-    for name in ("extra_content", "google", "thought_signature"):
-        value = value.get(name) if type(value) is dict else None
-    return value if value and type(value) is str else None
+    return typed_at(call, str, "extra_content", "google", "thought_signature") or None
 
 
 def _text(value: Any) -> str:

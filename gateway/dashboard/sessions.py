@@ -11,7 +11,8 @@ from aiohttp import web
 
 from gateway.audit.dashboard_links import recent_links
 from gateway.audit.record import timestamp
-from gateway.config.schema import Key, is_loopback, key_digest
+from gateway.config.addresses import is_loopback
+from gateway.config.schema import Key, key_digest
 from gateway.core.errors import ApiError, UserError
 from gateway.db.connection import StoreError
 from gateway.keys.people import Person, add_sign_in, end_sign_ins, signed_in

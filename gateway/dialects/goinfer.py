@@ -6,7 +6,18 @@ from collections.abc import Callable
 from gateway.core.call import Call
 from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError, invalid
-from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, expect, expect_fields
+from gateway.core.fields import (
+    ARRAY,
+    BOOLEAN,
+    INTEGER,
+    NUMBER,
+    OBJECT,
+    STRING,
+    expect,
+    expect_fields,
+    value_at,
+    without_nulls,
+)
 from gateway.core.jsonio import Json
 from gateway.core.sse import encode_event
 from gateway.core.validate import check_request
@@ -41,7 +52,7 @@ class Completion(Dialect):
         self._tokens = 0
 
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
-        sent = _DEFAULTS | {name: value for name, value in body.items() if value is not None}
+        sent = _DEFAULTS | without_nulls(body)
         expect_fields(sent, _FIELDS)
         prompt = expect(body.get("prompt"), STRING, "prompt")
         model = dict(expect(sent.get("model", {}), OBJECT, "model"))
@@ -58,8 +69,7 @@ class Completion(Dialect):
     def reply(self, reply: Json) -> Json:
         # A whole reply shows no first token, but llama.cpp says how long it spent writing.
         total = time.monotonic() - self._started
-        timings = reply.get("timings")
-        writing = timings.get("predicted_ms") if type(timings) is dict else None
+        writing = value_at(reply, "timings", "predicted_ms")
         thinking = total - writing / 1000 if type(writing) is float and 0 < writing / 1000 < total else 0.0
         return _result(reply, reply["usage"]["completion_tokens"], thinking, total)
 

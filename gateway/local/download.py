@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from yarl import URL
 
 from gateway import __version__
-from gateway.config.schema import Model, is_loopback_url
+from gateway.config.addresses import is_loopback_url
+from gateway.config.schema import Model
 from gateway.core.errors import Fault, UpstreamError, UserError
 from gateway.local.settings import GgufSettings
 from gateway.upstreams.http import proxy_for

@@ -4,10 +4,10 @@ import re
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from msgspec import Meta
 
+from gateway.config.addresses import is_http_url
 from gateway.config.schema import Count, Model, Positive, Problems, Text
 
 _RERANKING_FLAGS = frozenset(("--rerank", "--reranking"))
@@ -41,7 +41,7 @@ class GgufSettings(LaunchedSettings, frozen=True):
         for setting, checksum, digits in (("sha256", self.sha256, 64), ("md5", self.md5, 32)):
             if checksum and not re.fullmatch(f"[0-9a-fA-F]{{{digits}}}", checksum):
                 yield (setting,), f"must be {digits} hexadecimal digits"
-        if self.download_url and not _is_web_address(self.download_url):
+        if self.download_url and not is_http_url(self.download_url.replace(" ", "%20")):
             yield ("download_url",), "must be an http:// or https:// address"
 
 
@@ -107,11 +107,3 @@ def context_length_of(model: Model) -> int | None:
     if isinstance(model, GgufSettings):
         return model.context_size
     return model.max_total_tokens if isinstance(model, TgiSettings) else None
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
-    except ValueError:
-        return False

@@ -252,10 +252,8 @@ class Relay:
         return endpoint.error(reply.status, None)
 
     def _refusal(self, tool: str | None) -> str | None:
-        key = self._request.principal.key
-        return permissions.refusal(
-            self._server.config, self._request.gateway.keyring.rules_of(key) if key else (), tool
-        )
+        rules = self._request.gateway.router.rules_of(self._request.principal.key)
+        return permissions.refusal(self._server.config, rules, tool)
 
     def _require_permission(self, tool: str | None = None) -> None:
         if problem := self._refusal(tool):

@@ -3,8 +3,7 @@
 from typing import Any
 
 from gateway.core.choices import MESSAGE
-from gateway.core.errors import invalid
-from gateway.core.fields import ARRAY, BOOLEAN, expect
+from gateway.core.fields import ARRAY, BOOLEAN, expect_filled
 from gateway.core.jsonio import Json
 from gateway.core.usage import estimate_conversation_tokens, estimate_json_tokens
 from gateway.core.validate import COMMON_FIELDS
@@ -23,8 +22,7 @@ class Chat(Generation):
     id_prefix = "chatcmpl"
 
     def check_input(self, body: Json) -> None:
-        if not expect(body.get("messages"), ARRAY, "messages"):
-            raise invalid("messages", "must not be empty")
+        expect_filled(body.get("messages"), ARRAY, "messages")
 
     def conversation(self, body: Json) -> list[Any]:
         messages: list[Any] = body["messages"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.core.errors import invalid
-from gateway.core.fields import INTEGER, STRING
+from gateway.core.fields import ARRAY, INTEGER, STRING, expect_filled
 from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_usage
 from gateway.core.operation import Operation
@@ -26,8 +26,7 @@ class Embedding(Operation):
         if body.get("encoding_format") not in (None, "float", "base64"):
             raise invalid("encoding_format", "must be 'float' or 'base64'")
         check_texts(body.get("input"), "input")
-        if not body["input"]:
-            raise invalid("input", "must not be empty")
+        expect_filled(body["input"], STRING + ARRAY, "input")
 
     def conversation(self, body: Json) -> list[Any]:
         return readable_texts(body["input"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.core.counts import Counts
 from gateway.core.errors import ApiError, invalid
-from gateway.core.fields import STRING, expect
+from gateway.core.fields import STRING, expect_filled
 from gateway.core.jsonio import Json
 from gateway.core.media import UNKNOWN_TYPE, as_part, describe_inline
 from gateway.core.normalise import expect_text
@@ -24,8 +24,7 @@ class ImageGeneration(Passthrough):
     must_be_named = True
 
     def check_input(self, body: Json) -> None:
-        if not expect(body.get("prompt"), STRING, "prompt"):
-            raise invalid("prompt", "must not be empty")
+        expect_filled(body.get("prompt"), STRING, "prompt")
         if _count(body) > MAX_IMAGES:
             raise invalid("n", f"must be at most {MAX_IMAGES}")
         if body.get("stream"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.core.counts import Counts
 from gateway.core.errors import invalid
-from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, STRING, expect, expect_items
+from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, NUMBER, STRING, expect, expect_filled, expect_items
 from gateway.core.jsonio import Json
 from gateway.core.normalise import is_count
 from gateway.core.usage import estimate_tokens
@@ -22,9 +22,7 @@ class Rerank(Passthrough):
 
     def check_input(self, body: Json) -> None:
         expect(body.get("query"), STRING, "query")
-        if not expect(body.get("documents"), ARRAY, "documents"):
-            raise invalid("documents", "must not be empty")
-        expect_items(body["documents"], STRING, "documents")
+        expect_items(expect_filled(body.get("documents"), ARRAY, "documents"), STRING, "documents")
         if body.get("top_n") is not None and body["top_n"] < 1:
             raise invalid("top_n", "must be at least 1")
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from gateway.core.counts import Counts
-from gateway.core.errors import ApiError, invalid
-from gateway.core.fields import NUMBER, OBJECT, STRING, expect
+from gateway.core.errors import ApiError
+from gateway.core.fields import NUMBER, OBJECT, STRING, expect_filled
 from gateway.core.jsonio import Json
 from gateway.core.media import as_part
 from gateway.core.usage import estimate_tokens
@@ -22,8 +22,7 @@ class Speech(Passthrough):
     can_stream = streams_bytes = must_be_named = True
 
     def check_input(self, body: Json) -> None:
-        if not expect(body.get("input"), STRING, "input"):
-            raise invalid("input", "must not be empty")
+        expect_filled(body.get("input"), STRING, "input")
         if body.get("stream_format") not in (None, "audio"):
             message = "'stream_format' must be 'audio': the gateway streams the audio itself, and not events"
             raise ApiError(400, message, "unsupported_feature", param="stream_format")

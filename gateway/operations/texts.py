@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from gateway.core.errors import invalid
-from gateway.core.fields import ARRAY, INTEGER, STRING, expect, expect_items
+from gateway.core.fields import ARRAY, INTEGER, STRING, expect, expect_filled, expect_items
 from gateway.core.usage import estimate_tokens
 
 
 def check_texts(given: Any, param: str) -> None:
     if type(expect(given, STRING + ARRAY, param)) is list:
-        if not given:
-            raise invalid(param, "must not be empty")
+        expect_filled(given, ARRAY, param)
         expect_items(given, STRING if type(given[0]) is str else INTEGER + ARRAY, param)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.core.counts import Counts
 from gateway.core.errors import invalid
-from gateway.core.fields import NUMBER, OBJECT, STRING, expect
+from gateway.core.fields import NUMBER, OBJECT, STRING, expect, without
 from gateway.core.jsonio import Json
 from gateway.core.media import as_part
 from gateway.core.normalise import expect_text
@@ -35,7 +35,7 @@ class Transcription(Passthrough):
             raise invalid("response_format", f"must be one of {', '.join(_FORMATS)}")
 
     def conversation(self, body: Json) -> list[Any]:
-        audio = as_part("audio", {name: value for name, value in body["file"].items() if name != "seconds"})
+        audio = as_part("audio", without(body["file"], "seconds"))
         prompt = [{"type": "text", "text": body["prompt"]}] if body.get("prompt") else []
         return [{"role": "user", "content": [*prompt, audio]}]
 

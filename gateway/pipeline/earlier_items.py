@@ -4,6 +4,7 @@ from gateway.audit.ownership import Owner
 from gateway.audit.reading import responses
 from gateway.audit.reading.responses import LoggedResponse, digest_of
 from gateway.core.jsonio import Json, loads
+from gateway.core.provider_state import input_items
 from gateway.db.connection import Connection
 from gateway.dialects.responses.references import ITEMS_WITH_TOOLS, is_reference, token_in, usable_output
 from gateway.pipeline.bounds import MAX_VALUES
@@ -23,8 +24,7 @@ def items_before(db: Connection, owner: Owner, response: LoggedResponse, max_byt
         if size > max_bytes or values > MAX_VALUES:
             return None
         sent = loads(text)
-        given = sent.get("input") or []
-        given = [{"role": "user", "content": given}] if type(given) is str else given
+        given = input_items(sent) if sent.get("input") else []
         if any(is_reference(item) or item.get("type") in _SETTINGS for item in given):
             return None
         parts.append(given)

@@ -12,7 +12,6 @@ from gateway.limits.ledger import Charge
 from gateway.limits.meter import Meter
 from gateway.pipeline.parser import Parser, parser_for
 from gateway.pipeline.request import Request
-from gateway.routing.backend import Member
 from gateway.routing.policy import Plan
 from gateway.routing.relay import relay
 from gateway.routing.spending import Spending
@@ -107,8 +106,7 @@ async def ask_model(request: Request, call: Call) -> Answer:
 async def _relay_or_estimate(request: Request, call: Call, plan: Plan) -> Answer:
     """Ask upstreams only if the one that would serve the model can answer. A fallback's figure is for another model."""
     router, meter, recorder = request.gateway.router, request.meter, request.recorder
-    members = [Member(each, router.backends[each.upstream.name]) for each in plan.stages[0]]
-    members = [each for each in members if call.kind in each.backend.adapter.kinds]
+    members = [each for each in map(router.member_of, plan.stages[0]) if call.kind in each.backend.adapter.kinds]
     if able := [each.candidate for each in await Spending(call, meter, recorder).affordable(members)]:
         try:
             return await relay(call, meter, router, recorder, request.client, only=able)

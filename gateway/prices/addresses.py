@@ -3,7 +3,8 @@
 import re
 from urllib.parse import urlsplit
 
-from gateway.config.schema import Config, Upstream, is_loopback
+from gateway.config.addresses import is_loopback
+from gateway.config.schema import Config, Upstream
 
 REGION_FACTOR = 1.1  # what providers add for keeping a request within one region
 

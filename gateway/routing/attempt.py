@@ -12,7 +12,7 @@ from gateway.core.billing import counts_of
 from gateway.core.call import Call
 from gateway.core.chunks import Chunk
 from gateway.core.counts import Cost, Counts
-from gateway.core.errors import Fault, Outcome, UpstreamError, forget_frames
+from gateway.core.errors import Fault, Outcome, UpstreamError, cut_short, forget_frames
 from gateway.core.jsonio import Json
 from gateway.core.usage import Usage
 from gateway.routing.assignment import Assignment
@@ -117,7 +117,7 @@ class Attempt:
                 else:
                     await self._assignment.adapter.answer(exchange)
             if not exchange.is_answered:
-                raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+                raise cut_short()
         except UpstreamError as error:
             # What breaks off after its last finish_reason lacks only the usage or the end marker.
             if not (exchange.has_every_finish and error.fault in (Fault.RESET, Fault.TIMEOUT, Fault.PREEMPTED)):

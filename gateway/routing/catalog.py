@@ -20,8 +20,7 @@ async def models_able_to(kind: str, router: Router, key: Key | None) -> list[str
     def is_able(name: str) -> bool:
         return any(
             upstream.name in backends and not backends[upstream.name].cannot(kind, set(), settings)
-            for stage in router.plan(name, key).stages
-            for _, upstream, settings in stage
+            for _, upstream, settings in router.plan(name, key).candidates
         )
 
     own: list[str] = []
@@ -54,7 +53,7 @@ async def list_models(router: Router, key: Key | None, created: int) -> list[Jso
     for backend, listing in zip(asked, listings, strict=True):
         for name, length in listing.items():
             lengths[backend.upstream.name, name] = length
-            if not isinstance(serves(backend.upstream, name), str):
+            if serves(backend.upstream, name):
                 names[name] = None
     models = []
     for name in names:

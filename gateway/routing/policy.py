@@ -62,8 +62,12 @@ class Plan:
     guard: str | None  # the guard that kept an upstream out of it
     is_too_low: bool  # the request's priority kept one out
 
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [candidate for stage in self.stages for candidate in stage]
+
     def candidates_for(self, *models: str | None) -> list[Candidate]:
-        return [candidate for stage in self.stages for candidate in stage if candidate.model in models]
+        return [candidate for candidate in self.candidates if candidate.model in models]
 
     def refusal(self) -> ApiError:
         """The error for a plan without stages."""
@@ -102,7 +106,7 @@ def plan(
     for name in dict.fromkeys((side or model, model, *config.routing.fallbacks.get(model, ()))):
         for position, upstream in enumerate(config.upstreams):
             stage = stages.setdefault((name, upstream.pool or position), [])
-            settings = serves(upstream, name)
+            settings = settings_at(upstream, name)
             if isinstance(settings, str):
                 exclusions.append(Exclusion(name, upstream.name, settings, False))
             elif reason := _restriction(keys, upstream, model, name, settings) or _unlisted(keys, upstream, also):
@@ -136,10 +140,18 @@ def priority_of(keys: Sequence[Rules]) -> Priority:
 
 def has_private_upstream(config: Config, model: str) -> bool:
     """Whether the file gives the model one, enabled or not."""
-    return any(upstream.private and not isinstance(serves(upstream, model), str) for upstream in config.upstreams)
+    return any(upstream.private and serves(upstream, model) for upstream in config.upstreams)
 
 
-def serves(upstream: Upstream, name: str) -> Model | str:
+def serves(upstream: Upstream, name: str) -> bool:
+    return not isinstance(settings_at(upstream, name), str)
+
+
+def is_served(config: Config, name: str) -> bool:
+    return any(serves(upstream, name) for upstream in config.upstreams)
+
+
+def settings_at(upstream: Upstream, name: str) -> Model | str:
     """The upstream's settings for a model, or the reason that it does not serve it."""
     settings = upstream.models.get(name)
     if settings is None:
@@ -161,7 +173,7 @@ def second_model(keys: Sequence[Rules], upstream: Upstream, name: str | None) ->
     if name is None and (upstream.deny or any(key.deny for key in keys)):
         return None
     name = "*" if name is None else name  # which only a pattern for every name matches
-    settings = serves(upstream, name)
+    settings = settings_at(upstream, name)
     if isinstance(settings, str) or any(key_refusal(key, name, settings.name) for key in keys):
         return None
     return settings.name

@@ -7,8 +7,8 @@ from gateway.config.schema import Config, Key, Rules
 from gateway.core.call import Call, Priority
 from gateway.db.pool import Pool
 from gateway.keys.keyring import Keyring
-from gateway.routing.backend import Backend
-from gateway.routing.policy import ROUTING_RULES, Plan, plan
+from gateway.routing.backend import Backend, Member
+from gateway.routing.policy import ROUTING_RULES, Candidate, Plan, plan
 from gateway.routing.pools import Pools
 from gateway.routing.queue import Queue
 from gateway.upstreams.connections import Connections
@@ -50,6 +50,9 @@ class Router:
 
     def rules_of(self, key: Key | None) -> Sequence[Rules]:
         return self._keyring.rules_of(key) if key else []
+
+    def member_of(self, candidate: Candidate) -> Member:
+        return Member(candidate, self.backends[candidate.upstream.name])
 
     def plan(
         self,

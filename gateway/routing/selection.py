@@ -64,7 +64,7 @@ class Selection:
         await self.look_up_ids()
         if candidate not in self._router.plan_for(self._call, self._key).candidates_for(candidate.model):
             return False
-        member = Member(candidate, self._router.backends[candidate.upstream.name])
+        member = self._router.member_of(candidate)
         return self._suits(member) and bool(await self._spending.affordable([member]))
 
     def call_for(self, assignment: Assignment) -> Call:

@@ -12,7 +12,7 @@ from gateway.audit.reading.provider_ids import find_givers
 from gateway.config.schema import Key, Upstream
 from gateway.core.call import Call, Original
 from gateway.core.errors import ApiError
-from gateway.core.fields import with_field
+from gateway.core.fields import with_field, without
 from gateway.core.jsonio import Json
 from gateway.core.pacing import in_thread_if
 from gateway.core.provider_state import Named, Reach, ciphertext_of, identity_of, is_hosted, reach_of, without_foreign
@@ -87,8 +87,7 @@ class SharedAccount:
         return self._scan
 
     def _members(self) -> Iterator[Member]:
-        for stage in self._router.plan_for(self._call, self._key).stages:
-            yield from (Member(candidate, self._router.backends[candidate.upstream.name]) for candidate in stage)
+        return map(self._router.member_of, self._router.plan_for(self._call, self._key).candidates)
 
     def _may_pass_through(self, member: Member) -> bool:
         return self._call.original is not None and self._call.original.route in member.backend.adapter.own_routes
@@ -158,7 +157,7 @@ class SharedAccount:
                 dropped.append(named.field)
         dropped += (name for name in _ACCOUNT_FIELDS if body.get(name) is not None)
         dropped += (name for name in _ACCOUNT_HEADERS if name in headers)
-        body = {name: value for name, value in body.items() if name not in _ACCOUNT_FIELDS}
+        body = without(body, *_ACCOUNT_FIELDS)
         headers = {name: value for name, value in headers.items() if name not in _ACCOUNT_HEADERS}
         return original._replace(body=body, headers=headers, dropped=dropped)
 

@@ -42,12 +42,11 @@ def unpriced_models(config: Config, rules: Sequence[Rules]) -> dict[str, list[st
     price_lists = {upstream.name: PriceList(upstream) for upstream in config.upstreams if needs_prices(upstream)}
     names = [name for upstream in config.upstreams for name in _sample_names(upstream, rules)]
     for name in dict.fromkeys((*names, *config.routing.fallbacks)):
-        for stage in plan(config, name, list(rules)).stages:
-            for model, upstream, _ in stage:
-                prices = price_lists.get(upstream.name)
-                # Under a pattern, a provider's real models are in its catalogue.
-                if prices and not (prices.catalogue and _ANY in model) and prices.tariff(model) is None:
-                    found.setdefault(upstream.name, {})[model.replace(_ANY * 2, "*").replace(_ANY, "?")] = None
+        for model, upstream, _ in plan(config, name, rules).candidates:
+            prices = price_lists.get(upstream.name)
+            # Under a pattern, a provider's real models are in its catalogue.
+            if prices and not (prices.catalogue and _ANY in model) and prices.tariff(model) is None:
+                found.setdefault(upstream.name, {})[model.replace(_ANY * 2, "*").replace(_ANY, "?")] = None
     return {upstream: ["*"] if "*" in models else list(models) for upstream, models in found.items()}
 
 

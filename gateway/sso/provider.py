@@ -11,7 +11,8 @@ from joserfc.errors import JoseError
 from joserfc.jwk import Key, import_key
 from yarl import URL
 
-from gateway.config.schema import Sso, is_secure_url
+from gateway.config.addresses import is_secure_url
+from gateway.config.schema import Sso
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.upstreams.http import proxy_for

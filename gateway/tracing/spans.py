@@ -14,6 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from gateway.audit.reading.filters import FAILURES
 from gateway.audit.record import AttemptRecord, Record
 from gateway.audit.recorder import label
+from gateway.core.fields import without_nulls
 
 # For any other route, the operation is the end of its path, as in `embeddings`.
 _OPERATIONS = {
@@ -56,7 +57,7 @@ def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> 
         }
 
     name = f"{operation} {record.model}" if record.model else operation
-    attributes = _known(common(record.model, record.upstream) | _of_request(record))
+    attributes = without_nulls(common(record.model, record.upstream) | _of_request(record))
     span = tracer.start_span(name, _parent(record), SpanKind.SERVER, attributes, start_time=start)
     if not span.is_recording():
         return
@@ -67,7 +68,7 @@ def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> 
     within = set_span_in_context(span, Context())
     for number, attempt in enumerate(record.attempts, 1):
         began = _after(start, (attempt.clock - record.clock) * 1000)
-        attributes = _known(common(attempt.upstream_model, attempt.upstream) | _of_attempt(attempt, number))
+        attributes = without_nulls(common(attempt.upstream_model, attempt.upstream) | _of_attempt(attempt, number))
         name = f"{operation} {attempt.upstream_model}"
         child = tracer.start_span(name, within, SpanKind.CLIENT, attributes, start_time=began)
         if attempt.outcome in FAILURES:
@@ -116,10 +117,6 @@ def _parent(record: Record) -> Context:
     """A malformed `traceparent` starts a new trace."""
     parent, state = record.trace_context or ("", None)
     return _PROPAGATOR.extract({"traceparent": parent, "tracestate": state or ""}, Context())
-
-
-def _known(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if value is not None}
 
 
 def _nanoseconds(timestamp: str) -> int:

@@ -6,6 +6,7 @@ Refused requests are stored too, so any shape can arrive. What cannot be underst
 from collections.abc import Container, Iterator
 from typing import Any, Literal, NamedTuple
 
+from gateway.core.fields import without
 from gateway.core.jsonio import Json, as_text, dumps, loads, loads_or_none
 
 _ATTACHMENTS = (
@@ -112,8 +113,7 @@ def _untranslated(block: Any) -> list[Part]:
 
 
 def _data(item: Json) -> Part:
-    fields = {name: value for name, value in item.items() if name != "type"}
-    return Part("data", indented(fields, OPAQUE), _label(item.get("type")))
+    return Part("data", indented(without(item, "type"), OPAQUE), _label(item.get("type")))
 
 
 def with_resumptions(reply: Message, attempts: list[Json]) -> Message:

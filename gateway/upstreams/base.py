@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Capabilities, Model, Problems, Upstream, is_loopback_url
+from gateway.config.addresses import is_loopback_url
+from gateway.config.schema import Capabilities, Model, Problems, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange

@@ -15,7 +15,7 @@ from gateway.core.alarm import Alarm
 from gateway.core.call import Call, text_of
 from gateway.core.choices import MESSAGE
 from gateway.core.chunks import Chunk, VerbatimEvent
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, UpstreamError, not_in_format
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
 from gateway.core.repetition import PossibleEcho, Repetition, could_recur
@@ -216,7 +216,7 @@ class Exchange(Struct, eq=False):
             request_id = self.recorder.request_id
             self.dropped += call.operation.normalise_reply(reply, self.public_name, request_id, self.body, call.body)
         except MALFORMED:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
+            raise not_in_format("OpenAI's") from None
         if self.deliver and not self.passed_on:
             self.stream.add_whole(reply)
             return

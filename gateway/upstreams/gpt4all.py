@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.config.schema import Capabilities, Model
-from gateway.core.errors import Fault, UpstreamError, UserError
+from gateway.core.errors import Fault, UpstreamError, UserError, cut_short, unsupported
 from gateway.core.jsonio import Json
 from gateway.core.sse import parse_event
 from gateway.prompts.templates import Template, compile_template, load_template
@@ -14,7 +14,7 @@ from gateway.upstreams.base import CAN_PREFILL, ProbeResult
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_frames
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, take_prefill_flags, unsupported
+from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, take_prefill_flags
 
 # By the name in a request: the child's name, and the range that the native code can take.
 _SAMPLING: dict[str, tuple[str, float, float]] = {
@@ -125,7 +125,7 @@ class Gpt4All(OpenAi):
                         answer.finish(choice.finish_reason == "length")
                         return chunk.usage
                 await exchange.flush()
-        raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+        raise cut_short()
 
 
 def _read_as(kind: type[T], sent: Any) -> T:

@@ -15,7 +15,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from gateway import __version__
-from gateway.config.schema import Upstream, is_loopback_url
+from gateway.config.addresses import is_loopback_url
+from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status, too_large
 from gateway.core.jsonio import as_text, dumps, is_deeper_than, loads_or_none
 from gateway.core.sse import SseDecoder

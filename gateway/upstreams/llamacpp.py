@@ -7,7 +7,8 @@ from typing import Any
 from gateway.config.schema import Capabilities, Model
 from gateway.core.call import stops_of, text_of
 from gateway.core.call_ids import with_original_ids
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, UpstreamError, not_in_format, unsupported
+from gateway.core.fields import typed_at
 from gateway.core.jsonio import Json, dumps, loads, loads_or_none
 from gateway.core.normalise import MALFORMED, is_count
 from gateway.prompts.stops import StopMatcher
@@ -15,10 +16,9 @@ from gateway.upstreams.base import CAN_PREFILL, ProbeResult, require_features
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import TextLogprobs, take_prefill_flags, unsupported
+from gateway.upstreams.text import REPEAT_NAMES, TextLogprobs, take_prefill_flags
 
 _NATIVE_KINDS = ("infill", "tokenization", "detokenization")  # their routes are not under /v1
-_OWN_NAMES = {"repeat_penalty_num": "repeat_last_n", "repetition_penalty": "repeat_penalty"}
 # Another upstream may be able to do these.
 _UNSUPPORTED = re.compile(
     r"(image|audio) input is not supported|requires --jinja|prefill is incompatible with|schema conversion failed"
@@ -86,7 +86,7 @@ class LlamaCpp(OpenAi):
         if exchange.is_preemptible and has_one_text and self._can_stream_plainly(body):
             body["stream"] = True  # otherwise it looks only once a second whether its client has gone
         super().prepare(exchange)
-        for name, own_name in _OWN_NAMES.items():
+        for name, own_name in REPEAT_NAMES.items():
             if name in body:
                 value = body.pop(name)
                 if body.setdefault(own_name, value) != value:
@@ -121,10 +121,10 @@ class LlamaCpp(OpenAi):
             if error.status is None or error.fault is Fault.UNAUTHORIZED:
                 raise
             return ProbeResult()
-        self._is_asleep = bool(field(props, bool, "is_sleeping"))
-        if field(props, str, "role") != "router":
+        self._is_asleep = bool(typed_at(props, bool, "is_sleeping"))
+        if typed_at(props, str, "role") != "router":
             self._router = None
-            return ProbeResult(field(props, int, "total_slots") or None, capabilities_in(props))
+            return ProbeResult(typed_at(props, int, "total_slots") or None, capabilities_in(props))
         self._router = self._router or _Router(self.http)
         await self._router.refresh()
         return ProbeResult()
@@ -163,7 +163,7 @@ class _Editing(LlamaCpp):
             for choice in data.get("choices") or ():
                 self._edit(choice)
         except MALFORMED:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
+            raise not_in_format("OpenAI's") from None
         return True
 
     def _edit(self, choice: Json) -> None:
@@ -285,15 +285,15 @@ def count_body(exchange: Exchange) -> Json:
     messages = with_original_ids(body["messages"], exchange.dropped)
     counted["messages"] = [message | {"content": text_of(message)} for message in messages]
     if body.get("tools"):
-        functions = (field(tool, dict, "function") or {} for tool in body["tools"])
+        functions = (typed_at(tool, dict, "function") or {} for tool in body["tools"])
         counted["tools"] = [function | {"input_schema": function.get("parameters") or {}} for function in functions]
     return counted
 
 
 def _rephrase_tools(exchange: Exchange) -> None:
     body = exchange.body
-    if name := field(body, str, "tool_choice", "function", "name"):
-        named = [tool for tool in body["tools"] if field(tool, str, "function", "name") == name]
+    if name := typed_at(body, str, "tool_choice", "function", "name"):
+        named = [tool for tool in body["tools"] if typed_at(tool, str, "function", "name") == name]
         if named:
             body["tools"], body["tool_choice"] = named, "required"
     if tools := with_readable_patterns(body["tools"]):
@@ -336,19 +336,12 @@ def _move_pattern(schema: Json) -> bool:
     return True
 
 
-def field(value: Any, kind: type, *path: str) -> Any:
-    """What is at `path`, if it is of this kind."""
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value if type(value) is kind else None
-
-
 def capabilities_in(props: Any) -> Capabilities:
     return Capabilities(
-        context_length=field(props, int, "default_generation_settings", "n_ctx") or None,
-        tools=field(props, bool, "chat_template_caps", "supports_tools"),
-        images=field(props, bool, "modalities", "vision"),
-        audio=field(props, bool, "modalities", "audio"),
+        context_length=typed_at(props, int, "default_generation_settings", "n_ctx") or None,
+        tools=typed_at(props, bool, "chat_template_caps", "supports_tools"),
+        images=typed_at(props, bool, "modalities", "vision"),
+        audio=typed_at(props, bool, "modalities", "audio"),
         prefill=True,
     )
 
@@ -370,16 +363,16 @@ class _Router:
 
     async def refresh(self) -> None:
         """Loads no model."""
-        listed = field(await self._http.lookup("/v1/models"), list, "data") or ()
-        entries = {entry["id"]: entry for entry in listed if field(entry, str, "id")}
-        presets = {name: field(entry, str, "status", "preset") for name, entry in entries.items()}
+        listed = typed_at(await self._http.lookup("/v1/models"), list, "data") or ()
+        entries = {entry["id"]: entry for entry in listed if typed_at(entry, str, "id")}
+        presets = {name: typed_at(entry, str, "status", "preset") for name, entry in entries.items()}
         unchanged = {name for name, _ in presets.items() & self._presets.items()}
         self._presets, self._known = presets, {name: self._known[name] for name in unchanged & self._known.keys()}
         self._ids = {
-            str(alias): name for name, entry in entries.items() for alias in field(entry, list, "aliases") or ()
+            str(alias): name for name, entry in entries.items() for alias in typed_at(entry, list, "aliases") or ()
         }
         for name, entry in entries.items():
-            if name not in self._known and field(entry, str, "status", "value") == "loaded":
+            if name not in self._known and typed_at(entry, str, "status", "value") == "loaded":
                 await self.learn(name, may_load=False)
 
     async def learn(self, name: str, may_load: bool, connect: float | None = None) -> None:

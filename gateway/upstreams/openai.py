@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import text_of
-from gateway.core.errors import Fault, Repair, UpstreamError
+from gateway.core.errors import Fault, Repair, UpstreamError, not_in_format
 from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
 from gateway.core.reasoning import TaggedReasoning
@@ -250,7 +250,7 @@ class OpenAi(Adapter):
             if exchange.call.is_translated:
                 _translate_reasoning(reply, exchange)
         except MALFORMED:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in OpenAI's format") from None
+            raise not_in_format("OpenAI's") from None
         exchange.set_reply(reply)
 
     async def _take_stream(self, response: Response, start: bytes, exchange: Exchange) -> None:
@@ -328,7 +328,7 @@ def listed_models(listing: Any, prefix: str = "") -> dict[str, int | None]:
     """Each name in a reply to /models, with its context length where that is given."""
     entries = listing.get("data") if isinstance(listing, dict) else listing
     if not isinstance(entries, list):
-        raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in OpenAI's format")
+        raise not_in_format("OpenAI's", "a list of models")
     return {entry["id"].removeprefix(prefix): _context_length(entry) for entry in _named(entries)}
 
 

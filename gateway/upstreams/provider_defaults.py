@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from yarl import URL
 
-from gateway.config.schema import Problems, Upstream, is_loopback_url
+from gateway.config.addresses import is_loopback_url
+from gateway.config.schema import Problems, Upstream
 
 _CREDENTIAL_HEADERS = frozenset(("authorization", "api-key", "x-api-key"))
 

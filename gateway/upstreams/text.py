@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.core.call import stops_of
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import unsupported
 from gateway.core.jsonio import Json
 from gateway.core.normalise import normalise_usage
 from gateway.prompts.stops import StopMatcher
@@ -21,6 +21,8 @@ _HANDLED_BY_KIND = {
 }
 # A limit that is overruled or is none, and the input of another kind of request.
 _HARMLESS_WHEN_LEFT = (*LIMIT_NAMES, "messages", "prompt", "input")
+# The names that llama.cpp and Ollama have for other servers' parameters.
+REPEAT_NAMES = {"repetition_penalty": "repeat_penalty", "repeat_penalty_num": "repeat_last_n"}
 # Values that ask for nothing.
 _IDLE: Json = {
     "best_of": 1,
@@ -36,10 +38,6 @@ _IDLE: Json = {
 }
 
 
-def unsupported(feature: str) -> UpstreamError:
-    return UpstreamError(Fault.UNSUPPORTED, f"does not support {feature}")
-
-
 def prompts_of(body: Json, takes_suffix: bool = False) -> list[str]:
     """The prompts of a completion."""
     prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
@@ -48,6 +46,11 @@ def prompts_of(body: Json, takes_suffix: bool = False) -> list[str]:
     if body.get("suffix") and not takes_suffix:
         raise unsupported("suffix")
     return prompts
+
+
+def with_parameters(function: Json) -> Json:
+    """For servers that refuse a tool whose schema is missing, or has no `properties`."""
+    return function | {"parameters": {"type": "object", "properties": {}} | (function.get("parameters") or {})}
 
 
 def take_prefill_flags(exchange: Exchange) -> None:
@@ -60,7 +63,8 @@ class Parameters:
     """A call's parameters. Whichever the adapter has not taken by `drop_rest` are named as dropped."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+        self._model = exchange.model
+        self.dropped = exchange.dropped
         handled = _HANDLED_BY_KIND[exchange.call.kind]
         self.left = {
             name: value
@@ -86,11 +90,11 @@ class Parameters:
 
     def is_configured(self, name: str) -> bool:
         """Whether the value is the operator's, from the model's `defaults` or `overrides`."""
-        model = self._exchange.model
+        model = self._model
         return name in self.left and self.left[name] == (model.defaults | model.overrides).get(name)
 
     def note_changed(self, name: str) -> None:
-        self._exchange.dropped.append(name)
+        self.dropped.append(name)
 
     def refuse_meaningful(self, *but_for: str) -> None:
         """Pass the upstream over if the answer would mean something else without a parameter that is left."""
@@ -99,7 +103,7 @@ class Parameters:
                 raise unsupported(name)
 
     def drop_rest(self) -> None:
-        self._exchange.dropped.extend(self.left)
+        self.dropped.extend(self.left)
         self.left = {}
 
 

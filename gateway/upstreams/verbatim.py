@@ -1,11 +1,10 @@
 """A client's own request, for an upstream that speaks the same API."""
 
 from collections.abc import Callable
-from typing import Any
 
 from gateway.config.schema import Upstream
 from gateway.core.call import Original
-from gateway.core.fields import with_field
+from gateway.core.fields import value_at, with_field, without
 from gateway.core.jsonio import Json
 from gateway.upstreams.exchange import Exchange
 
@@ -20,20 +19,13 @@ def with_settings(
     """
     sent, model = original.body, exchange.model
     exchange.dropped[:] = original.dropped  # the others were the losses of a translation that is not used
-    body = {name: value for name, value in sent.items() if name != "model"}
+    body = without(sent, "model")
     body["model"] = model.name  # last, because servers written in Go would otherwise obey a later "Model"
     for name, value in in_own_terms(model.defaults).items():
-        if _value_at(sent, name) is None:
+        if value_at(sent, *name.split(".")) is None:
             body = with_field(body, tuple(name.split(".")), value)
     for name, value in (in_own_terms(model.overrides) | in_own_terms(dict.fromkeys(upstream.drop_params))).items():
-        if _value_at(sent, name) not in (None, value):
+        if value_at(sent, *name.split(".")) not in (None, value):
             exchange.dropped.append(name)
         body = with_field(body, tuple(name.split(".")), value)
     return body
-
-
-def _value_at(body: Json, name: str) -> Any:
-    value: Any = body
-    for step in name.split("."):
-        value = value.get(step) if type(value) is dict else None
-    return value

@@ -1,9 +1,9 @@
 """whisper.cpp's server. It has one route, /inference, on which a field asks for a translation."""
 
+from gateway.core.errors import unsupported
 from gateway.upstreams.base import ProbeResult
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import unsupported
 
 # After an error the server keeps that request's settings for the next, even its prompt. So these are always sent.
 _DEFAULTS = {"language": "auto", "prompt": "", "response_format": "json", "temperature": 0}

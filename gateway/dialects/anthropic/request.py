@@ -8,7 +8,17 @@ from typing import Any
 
 from gateway.core.call import Call
 from gateway.core.errors import invalid
-from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields, expect_items
+from gateway.core.fields import (
+    ARRAY,
+    BOOLEAN,
+    INTEGER,
+    OBJECT,
+    STRING,
+    expect,
+    expect_fields,
+    expect_filled,
+    expect_items,
+)
 from gateway.core.jsonio import Json, dumps
 from gateway.dialects.chat_request import ChatRequest, file_part, optional_string, required_string, text_part
 
@@ -62,8 +72,7 @@ def translate(sent: Json, needs_max_tokens: bool) -> Call:
     _set_output(request, sent)
     _add_tools(request, sent.get("tools") or [], sent.get("tool_choice"))
     _add_system(request, sent.get("system"), "system")
-    if not expect(sent.get("messages"), ARRAY, "messages"):
-        raise invalid("messages", "must not be empty")
+    expect_filled(sent.get("messages"), ARRAY, "messages")
     for position, message in enumerate(sent["messages"]):
         _add_message(request, message, f"messages[{position}]")
     call = request.call("messages")

@@ -10,6 +10,7 @@ from gateway.core.chunks import Chunk, VerbatimEvent
 from gateway.core.errors import ApiError, invalid
 from gateway.core.fields import ARRAY, STRING, expect
 from gateway.core.jsonio import Json, loads_or_none
+from gateway.core.provider_state import input_items
 from gateway.core.sse import DONE, encode_event
 from gateway.core.tool_calls import arguments_object
 from gateway.core.usage import Usage
@@ -286,7 +287,7 @@ class Compact(Responses):
         given = expect(body.get("input") or [], STRING + ARRAY, "input")
         if not (given or body.get("previous_response_id")):
             raise invalid("input", "must not be empty")
-        self._items = [{"role": "user", "content": given}] if type(given) is str else given
+        self._items = input_items(body) if given else []
         triggered = body | {"input": [*self._items, {"type": TRIGGER}], "stream": False}
         call = super().parse(triggered, callable_models)
         call.original = Original("/v1/responses", triggered, {})  # which an upstream that can compact also takes

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from gateway.core.errors import ApiError, VerbatimError
 from gateway.core.jsonio import Json
+from gateway.core.provider_state import input_items
 from gateway.dialects.base import Dialect
 from gateway.dialects.blocks import Block, BlockKind, blocks_of
 from gateway.dialects.chat_request import SYSTEM_SEPARATOR
@@ -84,7 +85,7 @@ def references_in(sent: Json) -> References | None:
     """For a request that has not been checked yet. Whatever is malformed is left for the translation to refuse."""
     previous: Any = sent.get("previous_response_id")
     previous_id = previous if previous and type(previous) is str else None
-    items = sent["input"] if type(sent.get("input")) is list else ()
+    items = input_items(sent)
     ids = [item["id"] for item in items if type(item) is dict and type(item.get("id")) is str and is_reference(item)]
     return References(previous_id, ids) if previous_id or ids else None
 

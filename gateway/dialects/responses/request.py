@@ -6,9 +6,20 @@ from typing import Any, NamedTuple
 
 from gateway.core.call import Call
 from gateway.core.errors import invalid
-from gateway.core.fields import ARRAY, BOOLEAN, INTEGER, OBJECT, STRING, expect, expect_fields
+from gateway.core.fields import (
+    ARRAY,
+    BOOLEAN,
+    INTEGER,
+    OBJECT,
+    STRING,
+    expect,
+    expect_fields,
+    value_at,
+    without,
+    without_nulls,
+)
 from gateway.core.jsonio import Json, dumps
-from gateway.core.provider_state import CIPHERTEXT_START, ciphertext_of
+from gateway.core.provider_state import CIPHERTEXT_START, ciphertext_of, input_items
 from gateway.core.tool_calls import arguments_object
 from gateway.dialects.chat_request import ChatRequest, file_part, optional_string, required_string, text_part
 from gateway.dialects.responses.compaction import INSTRUCTION, TRIGGER, summary_in
@@ -67,7 +78,7 @@ class Translation(NamedTuple):
 
 
 def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | None) -> Translation:
-    sent = {name: value for name, value in sent.items() if value is not None}
+    sent = without_nulls(sent)
     expect_fields(sent, _FIELDS | _ONLY_REPEATED)
     if sent.get("background"):
         raise invalid("background", "is not supported: wait for the reply")
@@ -93,8 +104,7 @@ def translate(sent: Json, max_bytes: int, can_store: bool, restored: Restored | 
             request.drop(kind, "previous_response_id.")
     if restored and restored.is_masked:
         request.drop(MASKED_TEXT)
-    given = sent["input"][:-1] if is_compaction(sent) else sent.get("input", [])
-    for position, item in enumerate([{"role": "user", "content": given}] if type(given) is str else given):
+    for position, item in enumerate(sent["input"][:-1] if is_compaction(sent) else input_items(sent)):
         where = f"input[{position}]"
         is_referred_to = is_reference(expect(item, OBJECT, where))
         _add_item(request, toolbox, _referred_to(item, where, restored) if is_referred_to else item, where)
@@ -116,8 +126,7 @@ def _is_in_messages(item: Json) -> bool:
 
 
 def is_compaction(sent: Json) -> bool:
-    items = sent.get("input")
-    return type(items) is list and bool(items) and type(items[-1]) is dict and items[-1].get("type") == TRIGGER
+    return any(value_at(last, "type") == TRIGGER for last in input_items(sent)[-1:])
 
 
 def _unreadable(request: ChatRequest, where: str, problem: str) -> Json:
@@ -135,8 +144,7 @@ def _ask_for_summary(request: ChatRequest) -> None:
 
 def translate_settings(sent: Json) -> Translation:
     """For a request that was accepted earlier, whose conversation is not needed now."""
-    items = sent["input"] if type(sent.get("input")) is list else []
-    with_tools = [item for item in items if item.get("type") in ITEMS_WITH_TOOLS]
+    with_tools = [item for item in input_items(sent) if item.get("type") in ITEMS_WITH_TOOLS]
     no_conversation = {"input": [*with_tools, {"role": "user", "content": ""}], "previous_response_id": None}
     translation = translate(sent | no_conversation, sys.maxsize, can_store=True, restored=None)
     translation.settings["previous_response_id"] = sent.get("previous_response_id") or None
@@ -181,7 +189,7 @@ def _set_options(request: ChatRequest, sent: Json) -> None:
         required_string(wanted, "name", "text.format")
         expect(wanted.get("schema"), OBJECT, "text.format.schema")
         expect_fields(wanted, {"description": STRING, "strict": BOOLEAN}, "text.format.")
-        schema = {name: value for name, value in wanted.items() if name != "type"}
+        schema = without(wanted, "type")
         request.body["response_format"] = {"type": "json_schema", "json_schema": schema}
     elif wanted.get("type") == "json_object":
         request.body["response_format"] = {"type": "json_object"}

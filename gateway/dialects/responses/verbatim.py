@@ -1,8 +1,9 @@
 """What the dialect does for an upstream that speaks the same API, to which the client's items pass through."""
 
 from gateway.core.call import Original
+from gateway.core.fields import without
 from gateway.core.jsonio import Json
-from gateway.core.provider_state import ciphertext_of, without_foreign
+from gateway.core.provider_state import ciphertext_of, input_items, without_foreign
 from gateway.dialects.responses.compaction import summary_in
 from gateway.dialects.responses.references import MASKED_TEXT, Restored, is_reference, place_of
 
@@ -14,7 +15,7 @@ def self_contained(original: Original, restored: Restored | None) -> Original:
     sent, dropped = original.body, list(original.dropped)
     if type(sent.get("input")) is str and not restored:
         return original
-    given = [{"role": "user", "content": sent["input"]}] if type(sent.get("input")) is str else sent.get("input") or []
+    given = input_items(sent)
     if restored:
         given = [*restored.output, *(restored.items[item["id"]] if is_reference(item) else item for item in given)]
         dropped += (f"previous_response_id.{kind}" for kind in restored.left_out)
@@ -46,7 +47,7 @@ def repeated_tools(sent: Json) -> Json:
     """What a response repeats of the tools, since the upstream was given all of them."""
     tools = [
         ({"strict": None, "parameters": None, "description": None} if tool["type"] == "function" else {})
-        | {name: value for name, value in tool.items() if name not in _CREDENTIALS}
+        | without(tool, *_CREDENTIALS)
         for tool in sent.get("tools") or ()
     ]
     return {"tools": tools, "tool_choice": sent.get("tool_choice") or "auto"}

@@ -4,7 +4,8 @@ from typing import Any
 from urllib.parse import quote
 
 from gateway.config.schema import Capabilities, Model, Upstream
-from gateway.core.errors import Fault, UpstreamError, VerbatimError
+from gateway.core.errors import Fault, UpstreamError, VerbatimError, not_in_format
+from gateway.core.fields import without
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
@@ -53,7 +54,7 @@ class Anthropic(Adapter):
         try:
             lengths = {str(entry["id"]): entry.get("max_input_tokens") for entry in listing["data"]}
         except MALFORMED:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in Anthropic's format") from None
+            raise not_in_format("Anthropic's", "a list of models") from None
         return {name: length if type(length) is int else None for name, length in lengths.items()}
 
     async def missing_models(self) -> list[str]:
@@ -76,7 +77,7 @@ class Anthropic(Adapter):
             exchange.needs_original = loses_in_translation(original.body, exchange.call.dropped)
             body = pass_through(original, exchange, self.config)
             if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here
-                body = {name: value for name, value in body.items() if name not in _ANSWER_SETTINGS}
+                body = without(body, *_ANSWER_SETTINGS)
             apply_repairs(body, exchange.repairs, exchange.dropped)
             headers = self._headers(dict(original.headers))
         else:
@@ -99,7 +100,7 @@ class Anthropic(Adapter):
                 else:
                     self._take_whole(parse_object(await read_body(response, exchange.max_bytes)), exchange, is_verbatim)
             except MALFORMED:
-                raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Anthropic's format") from None
+                raise not_in_format("Anthropic's") from None
 
     def addressed(self, route: str, body: Json) -> tuple[str, Json]:
         """The path and the body as this host takes them."""

@@ -4,10 +4,10 @@ import hashlib
 import re
 
 from gateway.core.errors import Repair
-from gateway.core.fields import with_field
+from gateway.core.fields import typed_at, value_at, with_field, without
 from gateway.core.jsonio import Json
 from gateway.upstreams.anthropic.models import Claude, budgeted_thinking, may_think
-from gateway.upstreams.anthropic.schemas import fit_schema
+from gateway.upstreams.anthropic.schemas import fit_schema_of
 from gateway.upstreams.efforts import EFFORTS, efforts_offered, nearest_effort
 
 # Each repair, and the words that call for it. The first that would change the request is made.
@@ -34,36 +34,38 @@ def repair_of_own(words: str, sent: Json, made: Json) -> Repair | None:
 
 
 def fitted(body: Json, repairs: Json, dropped: list[str]) -> Json:
-    if _USER in repairs and (user := _object(body, "metadata").get("user_id")):
+    if _USER in repairs and (user := value_at(body, "metadata", "user_id")):
         body = with_field(body, ("metadata", "user_id"), hashed_user(user))
         dropped.append("metadata.user_id")
     if _THINKING in repairs:
         body = _with_other_thinking(body, dropped)
-    if _EFFORT in repairs and (effort := _object(body, "output_config").get("effort")) in EFFORTS:
+    if _EFFORT in repairs and (effort := value_at(body, "output_config", "effort")) in EFFORTS:
         body = with_field(body, ("output_config", "effort"), nearest_effort(effort, repairs[_EFFORT]))
         dropped.append("output_config.effort")
-    if _SCHEMAS in repairs and (schema := _object(_object(body, "output_config"), "format").get("schema")):
-        body = with_field(body, ("output_config", "format", "schema"), _fit(schema, "output_config.format", dropped))
+    if _SCHEMAS in repairs and (schema := value_at(body, "output_config", "format", "schema")):
+        body = with_field(
+            body, ("output_config", "format", "schema"), fit_schema_of(schema, "output_config.format", dropped)
+        )
     if (_SCHEMAS in repairs or _LOOSE in repairs) and body.get("tools"):
         body = body | {"tools": [_fitted_tool(tool, _LOOSE in repairs, dropped) for tool in body["tools"]]}
     return body
 
 
 def _with_other_thinking(body: Json, dropped: list[str]) -> Json:
-    kind = _object(body, "thinking").get("type")
+    kind = value_at(body, "thinking", "type")
     if kind not in ("adaptive", "enabled", "disabled", "between_tools"):
         return body
     dropped.append("thinking")
     model = Claude(body["model"])
     if kind == "adaptive":
-        budgeted = may_think(body) and budgeted_thinking(_object(body, "output_config").get("effort"), body)
+        budgeted = may_think(body) and budgeted_thinking(value_at(body, "output_config", "effort"), body)
         return with_field(body, ("thinking",), body["thinking"] | budgeted if budgeted else None)
     if kind == "enabled":
         return body | {"thinking": model.adaptive_thinking}
     if model.thinking_off not in (None, kind):
         return body | {"thinking": {"type": model.thinking_off}}
-    least = {"effort": "low"} | _object(body, "output_config")
-    return with_field(body, ("thinking",), None) | {"output_config": least}
+    least = {"effort": "low"} | (typed_at(body, dict, "output_config") or {})
+    return without(body, "thinking") | {"output_config": least}
 
 
 def _fitted_tool(tool: Json, is_loose: bool, dropped: list[str]) -> Json:
@@ -71,16 +73,5 @@ def _fitted_tool(tool: Json, is_loose: bool, dropped: list[str]) -> Json:
         return tool
     if is_loose:
         dropped.append("tools.strict")
-        return with_field(tool, ("strict",), None)
-    return tool | {"input_schema": _fit(tool["input_schema"], "tools", dropped)}
-
-
-def _fit(schema: Json, parameter: str, dropped: list[str]) -> object:
-    keywords: dict[str, None] = {}
-    fitted = fit_schema(schema, keywords)
-    dropped += (f"{parameter}.{keyword}" for keyword in keywords)
-    return fitted
-
-
-def _object(holder: Json, name: str) -> Json:
-    return value if type(value := holder.get(name)) is dict else {}
+        return without(tool, "strict")
+    return tool | {"input_schema": fit_schema_of(tool["input_schema"], "tools", dropped)}

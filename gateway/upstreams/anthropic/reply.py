@@ -10,6 +10,7 @@ import msgspec
 
 from gateway.core.chunks import VerbatimEvent
 from gateway.core.errors import Fault, UpstreamError
+from gateway.core.fields import without_nulls
 from gateway.core.jsonio import UNREADABLE, Json, dumps
 from gateway.core.provider_state import ids_given_in
 from gateway.core.sse import encode_event
@@ -101,7 +102,7 @@ class EventTranslator:
         return None
 
     def _count(self, usage: Json | None) -> None:
-        self.counts |= {name: value for name, value in (usage or {}).items() if value is not None}
+        self.counts |= without_nulls(usage or {})
 
     def _open(self, block: Json) -> Json | None:
         self._block, self._pieces = block.copy(), []

@@ -11,6 +11,7 @@ from gateway.config.schema import Upstream
 from gateway.core import tool_names
 from gateway.core.call import Original, stops_of
 from gateway.core.call_ids import PACKED, fit, unpack
+from gateway.core.errors import unsupported
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS
 from gateway.core.tool_calls import arguments_object
@@ -24,10 +25,10 @@ from gateway.upstreams.anthropic.refusals import (
     THINKS_IN_BUDGET,
 )
 from gateway.upstreams.anthropic.reply import THINKING
-from gateway.upstreams.anthropic.schemas import fit_schema
+from gateway.upstreams.anthropic.schemas import fit_schema_of
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.text import Parameters, unsupported
+from gateway.upstreams.text import Parameters
 from gateway.upstreams.verbatim import with_settings
 
 # Anthropic requires a limit. The older models allow less.
@@ -117,7 +118,7 @@ def _tool(tool: Json, given: Parameters, can_be_strict: bool) -> Json:
     schema = {"type": "object"} | (function.get("parameters") or {})
     optional = {name: function[name] for name in ("description", "strict") if function.get(name)}
     if "strict" in optional and can_be_strict:
-        schema = _fitted(schema, "tools", given)
+        schema = fit_schema_of(schema, "tools", given.dropped)
     elif optional.pop("strict", None):
         given.note_changed(LOOSE_TOOLS)
     if tool.get("cache_control"):
@@ -132,15 +133,7 @@ def _set_format(body: Json, given: Parameters) -> None:
     schema = (wanted.get("json_schema") or {}).get("schema")
     if type(schema) is not dict:
         raise unsupported("a response_format without a JSON schema")
-    _set_output(body, format={"type": "json_schema", "schema": _fitted(schema, "response_format", given)})
-
-
-def _fitted(schema: Json, parameter: str, given: Parameters) -> Any:
-    keywords: dict[str, None] = {}
-    schema = fit_schema(schema, keywords)
-    for keyword in keywords:
-        given.note_changed(f"{parameter}.{keyword}")
-    return schema
+    _set_output(body, format={"type": "json_schema", "schema": fit_schema_of(schema, "response_format", given.dropped)})
 
 
 def _set_thinking(body: Json, given: Parameters, model: Claude, repairs: Json) -> None:

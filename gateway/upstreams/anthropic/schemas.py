@@ -13,6 +13,13 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri",
 _COMPLEX_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9kbB]|[{,]\d{3,}[,}]")
 
 
+def fit_schema_of(schema: Json, parameter: str, dropped: list[str]) -> Any:
+    keywords: dict[str, None] = {}
+    fitted = fit_schema(schema, keywords)
+    dropped += (f"{parameter}.{keyword}" for keyword in keywords)
+    return fitted
+
+
 def fit_schema(schema: Any, changed: dict[str, None]) -> Any:
     """Adds each keyword that it changes to `changed`. What cannot be enforced is told to the model in words.
 

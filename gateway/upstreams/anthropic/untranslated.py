@@ -6,6 +6,7 @@ The log keeps it in the message's `provider_blocks`. Only what is translated is 
 from collections import defaultdict
 
 from gateway.audit.credentials import Credentials
+from gateway.core.fields import without
 from gateway.core.jsonio import Json, loads_or_none
 
 # For each type of block, what the inner form has of it. None is all of it.
@@ -20,7 +21,7 @@ _OF_MESSAGE = ("id", "type", "role", "model", "usage", "stop_reason", "stop_sequ
 
 
 def untranslated_in(message: Json) -> list[Json]:
-    rest = _rest_of_message({name: value for name, value in message.items() if name != "content"})
+    rest = _rest_of_message(without(message, "content"))
     return list(filter(None, (*map(_rest_of_block, message["content"]), rest)))
 
 
@@ -43,7 +44,7 @@ class UntranslatedEvents:
             case "message_start":
                 self._message |= event["message"]
             case "message_delta":
-                self._message |= {name: value for name, value in event.items() if name != "delta"} | event["delta"]
+                self._message |= without(event, "delta") | event["delta"]
             case "ping" | "content_block_stop" | "message_stop":
                 return False
             case _:

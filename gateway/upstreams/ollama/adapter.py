@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.config.schema import Capabilities, Model, Upstream
-from gateway.core.errors import Fault, Repair, UpstreamError, too_large
+from gateway.core.errors import Fault, Repair, UpstreamError, cut_short, not_in_format, too_large, unsupported
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, expect_text, is_count
 from gateway.upstreams.base import Adapter, ProbeResult, require_features
@@ -20,7 +20,7 @@ from gateway.upstreams.ollama.models import Description, entries_of, full_name, 
 from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.faults import reclassify
-from gateway.upstreams.text import TextAnswer, TextLogprobs, prompts_of, report_usage, take_prefill_flags, unsupported
+from gateway.upstreams.text import TextAnswer, TextLogprobs, prompts_of, report_usage, take_prefill_flags
 
 _FIRST_WITH_TRUNCATE = (0, 12, 6)
 _FIRST_WITH_MAX_EFFORT = (0, 30, 0)
@@ -151,18 +151,18 @@ class Ollama(Adapter):
                     try:
                         reply.take(self._checked(line))
                     except MALFORMED:
-                        raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Ollama's format") from None
+                        raise not_in_format("Ollama's") from None
                     if reply.answer.is_finished:
                         return reply
                 await exchange.flush()
-        raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+        raise cut_short()
 
     async def _embed(self, exchange: Exchange) -> None:
         async with await self.http.post("/api/embed", embed_body(exchange), exchange) as response:
             await self.raise_for_status(response)
             reply = self._checked(await read_body(response, exchange.max_bytes))
         if not isinstance(reply.get("embeddings"), list):
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in Ollama's format")
+            raise not_in_format("Ollama's")
         data = [{"embedding": vector} for vector in reply["embeddings"]]
         exchange.set_reply({"data": data, "usage": {"prompt_tokens": reply.get("prompt_eval_count")}})
 
@@ -237,7 +237,7 @@ class Reply:
 
     def _finish(self, reason: Any) -> None:
         if reason not in ("stop", "length"):  # it gives none when its runner has gone
-            raise UpstreamError(Fault.RESET, "ended its stream before the answer was finished")
+            raise cut_short()
         self.answer.finish(reason == "length", called_tools=self._calls > 0)
 
     def _add(self, delta: Json) -> None:

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from gateway.config.schema import Capabilities
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, UpstreamError, not_in_format
 from gateway.core.jsonio import Json, loads_or_none
 
 _STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
@@ -45,7 +45,7 @@ def entries_of(listing: Any) -> dict[str, Json]:
     """The reply to /api/tags or /api/ps, by name."""
     entries = listing.get("models") or [] if isinstance(listing, dict) and "models" in listing else None
     if not isinstance(entries, list):
-        raise UpstreamError(Fault.BAD_REPLY, "sent a list of models that is not in Ollama's format")
+        raise not_in_format("Ollama's", "a list of models")
     return {entry["name"]: entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("name"), str)}
 
 

@@ -4,19 +4,20 @@ from typing import Any
 
 from gateway.core.call import stops_of
 from gateway.core.call_ids import with_original_ids
+from gateway.core.errors import unsupported
+from gateway.core.fields import value_at
 from gateway.core.jsonio import Json
 from gateway.core.tool_calls import parse_arguments
 from gateway.prompts.turns import parts_of
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.ollama.models import Description
-from gateway.upstreams.text import Parameters, unsupported
+from gateway.upstreams.text import REPEAT_NAMES, Parameters, with_parameters
 
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed"),
     *("frequency_penalty", "presence_penalty", "repeat_penalty", "repeat_last_n"),
 )
-_OWN_NAMES = {"repetition_penalty": "repeat_penalty", "repeat_penalty_num": "repeat_last_n"}
 # Ollama has no word for xhigh, which is the default of the templates that take it.
 _THINK_OF_EFFORT = {"none": False, "xhigh": True}
 _CARRIED_FIELDS = frozenset(
@@ -75,7 +76,7 @@ def _generation(exchange: Exchange, given: Parameters, model: Description) -> Js
     body = _operators_settings(given)
     options = body["options"]
     options.update((name, given.take(name)) for name in _SAMPLING if name in given.left)
-    for name, own_name in _OWN_NAMES.items():
+    for name, own_name in REPEAT_NAMES.items():
         if name in given.left and own_name not in options:
             options[own_name] = given.take(name)
     name, length = given.take_length()
@@ -170,18 +171,13 @@ def tools_of(given: Parameters, is_refused: bool) -> list[Json]:
     if any(tool.get("type", "function") != "function" for tool in tools):
         raise unsupported("tools other than of type function")
     functions = [tool["function"] for tool in tools]
-    choice = given.left.get("tool_choice")
-    if isinstance(choice, dict) and isinstance(chosen := choice.get("function"), dict):
-        functions = [function for function in functions if function["name"] == chosen.get("name")] or functions
+    chosen = value_at(given.left, "tool_choice", "function", "name")
+    functions = [function for function in functions if function["name"] == chosen] or functions
     if any(function.get("strict") for function in functions):
         given.note_changed("tools.strict")
     if any(_loses_keywords(function.get("parameters") or {}) for function in functions):
         given.note_changed("tools.parameters")
-    return [{"type": "function", "function": _with_parameters(function)} for function in functions]
-
-
-def _with_parameters(function: Json) -> Json:
-    return function | {"parameters": {"type": "object", "properties": {}} | (function.get("parameters") or {})}
+    return [{"type": "function", "function": with_parameters(function)} for function in functions]
 
 
 def _loses_keywords(parameters: Json) -> bool:

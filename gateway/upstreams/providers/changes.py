@@ -157,8 +157,3 @@ class DisablePlugin(Change, frozen=True):
         if not is_set and self.older_field not in body:
             body["plugins"] = [*plugins, {"id": self.plugin, "enabled": False}]
         return []  # this keeps the request as the client sent it
-
-
-def without(holder: Json, *names: str) -> Json:
-    unwanted = set(names)
-    return {name: value for name, value in holder.items() if name not in unwanted}

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from gateway.core.errors import Fault, UpstreamError, fault_of_status
+from gateway.core.fields import value_at
 from gateway.core.jsonio import Json, dumps
 from gateway.upstreams.efforts import REFUSED_EFFORT
 
@@ -88,6 +89,4 @@ def _codes(body: Any) -> set[str]:
         error = error["error"]
     if not isinstance(error, dict):
         return set()
-    metadata = error.get("metadata")
-    kind = metadata.get("error_type") if isinstance(metadata, dict) else None
-    return {str(code) for code in (error.get("code"), error.get("type"), kind)}
+    return {str(code) for code in (error.get("code"), error.get("type"), value_at(error, "metadata", "error_type"))}

@@ -3,10 +3,11 @@
 import re
 
 from gateway.core import call_ids, tool_names
+from gateway.core.fields import without
 from gateway.core.jsonio import Json
 from gateway.core.reasoning import REASONING_FIELDS, signature_of, thinking_of
 from gateway.core.signed_reasoning import details_in, restored
-from gateway.upstreams.providers.changes import Change, cannot_take, without
+from gateway.upstreams.providers.changes import Change, cannot_take
 
 _MEANINGFUL_IN_MESSAGES = frozenset(
     (

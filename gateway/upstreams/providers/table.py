@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gateway.config.schema import Upstream
 from gateway.core.call import text_of
+from gateway.core.fields import without
 from gateway.core.jsonio import Json
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.changes import (
@@ -15,7 +16,6 @@ from gateway.upstreams.providers.changes import (
     Drop,
     Rename,
     RequireFormat,
-    without,
 )
 from gateway.upstreams.providers.message_changes import (
     AssistantFields,

@@ -4,12 +4,14 @@ import re
 from typing import Any, NamedTuple
 
 from gateway.core.call import stops_of
+from gateway.core.errors import unsupported
+from gateway.core.fields import typed_at
 from gateway.core.jsonio import Json
 from gateway.core.normalise import is_count
 from gateway.prompts.templates import BUILT_IN, load_template
 from gateway.prompts.turns import Turn, split_system, turns_of
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.text import Parameters, prompts_of, unsupported
+from gateway.upstreams.text import Parameters, prompts_of
 
 _SEGMENT = r"[A-Za-z0-9][\w.-]*"
 _NAME = re.compile(
@@ -70,11 +72,8 @@ def family_of(model: str) -> str | None:
 
 
 def inputs_of(version: Any) -> dict[str, Json] | None:
-    try:
-        listed = version["openapi_schema"]["components"]["schemas"]["Input"]["properties"]
-        return {name: rules for name, rules in listed.items() if isinstance(rules, dict)} or None
-    except (TypeError, LookupError, AttributeError):
-        return None
+    listed = typed_at(version, dict, "openapi_schema", "components", "schemas", "Input", "properties") or {}
+    return {name: rules for name, rules in listed.items() if isinstance(rules, dict)} or None
 
 
 class Input:

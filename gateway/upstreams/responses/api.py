@@ -4,11 +4,11 @@ import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gateway.core.errors import Fault, Repair, UpstreamError
+from gateway.core.errors import Fault, Repair, UpstreamError, not_in_format, unsupported
 from gateway.core.fields import with_field
 from gateway.core.jsonio import Json, dumps
 from gateway.core.normalise import MALFORMED
-from gateway.core.provider_state import ciphertext_of, without_foreign
+from gateway.core.provider_state import ciphertext_of, input_items, without_foreign
 from gateway.core.sse import parse_event
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
@@ -17,7 +17,6 @@ from gateway.upstreams.http_connection import Response
 from gateway.upstreams.providers.faults import discount_quotation
 from gateway.upstreams.responses.reply import EventReader
 from gateway.upstreams.responses.request import pass_through, translate, untranslatable
-from gateway.upstreams.text import unsupported
 
 if TYPE_CHECKING:
     from gateway.upstreams.openai import OpenAi
@@ -90,7 +89,7 @@ class ResponsesApi:
             try:
                 await self._read(response, exchange, reader, body)
             except MALFORMED:
-                raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in the Responses format") from None
+                raise not_in_format("the Responses") from None
             finally:
                 reader.close()
         lasting = {name: value for name, value in exchange.repairs.items() if value and name.startswith("responses.")}
@@ -154,7 +153,7 @@ class ResponsesApi:
 
 
 def _asks_for_compaction(sent: Json) -> bool:
-    return type(sent.get("input")) is list and any(item.get("type") == "compaction_trigger" for item in sent["input"])
+    return any(item.get("type") == "compaction_trigger" for item in input_items(sent))
 
 
 def _chat_format(sent: Json) -> Json | None:

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from gateway.core.call import stops_of
 from gateway.core.chunks import VerbatimEvent
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import UpstreamError, too_large
+from gateway.core.fields import without, without_nulls
 from gateway.core.jsonio import Json, dumps
 from gateway.core.normalise import expect_text, is_count
 from gateway.core.provider_state import identity_of, ids_given_in
 from gateway.prompts.stops import StopMatcher
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.providers.changes import without
 
 # The field of the inner form for each kind of delta, and for each kind of part in a whole item.
 _FIELD_OF_DELTA = {
@@ -170,7 +170,7 @@ class EventReader:
     def _count(self, held: Json) -> None:
         self._room -= len(dumps(held))
         if self._room < 0:
-            raise UpstreamError(Fault.BAD_REPLY, "sent a reply larger than limits.max_body_mb")
+            raise too_large()
 
     def _say(self, field: str, text: str, part: object, logprobs: list[Json] | None) -> None:
         """Chat has one text of each kind, so a blank line stands between two messages or summaries."""
@@ -208,9 +208,7 @@ class EventReader:
         envelope = {"usage": usage, "service_tier": response.get("service_tier"), "tool_usage": tool_usage}
         if self._is_verbatim:
             self._record_items()
-            envelope["native_response"] = {
-                name: value for name, value in response.items() if value is not None and name not in _NOT_KEPT
-            }
+            envelope["native_response"] = without_nulls(without(response, *_NOT_KEPT))
         self._end("content_filter" if reason == "content_filter" else "length" if is_cut else "stop", envelope)
 
     def _end(self, reason: str, envelope: Json) -> None:

@@ -8,11 +8,13 @@ from gateway.config.schema import Upstream
 from gateway.core import tool_names
 from gateway.core.call import Original, text_of
 from gateway.core.call_ids import fit
-from gateway.core.fields import with_field
+from gateway.core.errors import unsupported
+from gateway.core.fields import typed_at, with_field, without
 from gateway.core.jsonio import Json
+from gateway.core.provider_state import input_items
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.providers.changes import is_meaningful, without
-from gateway.upstreams.text import Parameters, unsupported
+from gateway.upstreams.providers.changes import is_meaningful
+from gateway.upstreams.text import Parameters
 from gateway.upstreams.verbatim import with_settings
 
 _SAME_NAMES = (
@@ -71,12 +73,10 @@ def pass_through(original: Original, exchange: Exchange, upstream: Upstream) -> 
     body = without(with_settings(original, exchange, upstream, _in_own_terms), "previous_response_id")
     if body.get("store") and "store" in exchange.call.dropped:  # the gateway does not keep it either
         exchange.dropped.append("store")
-    given = body.get("input") or []
-    if type(given) is list:
-        body["input"] = given = [_with_usable_call_id(item, exchange.dropped) for item in given]
+    if not typed_at(body, str, "input"):
+        body["input"] = [_with_usable_call_id(item, exchange.dropped) for item in body.get("input") or ()]
     if earlier := [*exchange.model.initial_messages, *original.earlier_messages]:
-        own = [{"role": "user", "content": given}] if type(given) is str else given
-        body["input"] = [*items_of(earlier, exchange.dropped), *own]
+        body["input"] = [*items_of(earlier, exchange.dropped), *input_items(body)]
     return _within_bounds(body, exchange.dropped)
 
 

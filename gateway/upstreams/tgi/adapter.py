@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import text_of
-from gateway.core.errors import ApiError, Fault, Repair, UpstreamError
+from gateway.core.errors import ApiError, Fault, Repair, UpstreamError, not_in_format
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.core.normalise import MALFORMED, is_count
 from gateway.core.sse import parse_event
@@ -158,7 +158,7 @@ class Tgi(Adapter):
                     return
                 is_silent = await self._read_events(response, exchange, reply)
             except MALFORMED:
-                raise UpstreamError(Fault.BAD_REPLY, "sent a reply that is not in TGI's format") from None
+                raise not_in_format("TGI's") from None
         if is_silent and body.get("stream"):
             # 2.4.0 leaves a stream's error out, and gives it only to a buffered call.
             raise UpstreamError(Fault.BAD_REPLY, "sent an empty stream", repair=Repair(_UNSTREAMED))

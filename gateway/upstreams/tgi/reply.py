@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.core.errors import Fault, UpstreamError, too_large
 from gateway.core.jsonio import Json, dumps, loads_or_none
-from gateway.core.normalise import new_tool_call_id
+from gateway.core.normalise import expect_text, new_tool_call_id
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.text import TextAnswer, report_usage
 from gateway.upstreams.tgi.request import TgiInfo
@@ -30,7 +30,7 @@ class NativeReply:
             for token in tokens:  # `generated_text` does not show where that token was
                 self._add(token)
         else:
-            self.answer.add(_text(reply["generated_text"]))
+            self.answer.add(expect_text(reply["generated_text"]))
         self.prompt_tokens = int(prompt_tokens) if prompt_tokens.isdecimal() else None
         self._finish(details)
 
@@ -51,7 +51,7 @@ class NativeReply:
 
     def _add(self, token: Json) -> None:
         if not token["special"] or token["text"] in self.answer.stops:
-            self.answer.add(_text(token["text"]))
+            self.answer.add(expect_text(token["text"]))
 
     def _finish(self, details: Json) -> None:
         self.completion_tokens = details["generated_tokens"]
@@ -80,7 +80,7 @@ class ChatReply:
             else:
                 self._whole_call(None, function["parameters"])
         else:
-            self._answer.add(_text(choice["message"].get("content") or ""), choice.get("logprobs"))
+            self._answer.add(expect_text(choice["message"].get("content") or ""), choice.get("logprobs"))
             self._answer.finish(choice["finish_reason"] == "length")
         self._take_usage(reply)
 
@@ -93,7 +93,7 @@ class ChatReply:
         delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
         if calls := delta.get("tool_calls"):
             self._take_fragment(calls, reason)
-        elif text := _text(delta.get("content") or ""):
+        elif text := expect_text(delta.get("content") or ""):
             is_special = self._leaks_special_tokens and (reason == "eos_token" or _SPECIAL_TOKEN.fullmatch(text))
             self._answer.add("" if is_special else text, choice.get("logprobs"))
         if not (reason or self._answer.has_stopped):
@@ -120,10 +120,10 @@ class ChatReply:
         # Through 3.1 the fragments spell a wrapper with the name inside, so nothing can go before the end.
         self._is_wrapped = isinstance(calls, dict)
         function = (calls if self._is_wrapped else calls[0])["function"]
-        fragment = _text(function["arguments"])
+        fragment = expect_text(function["arguments"])
         if not self._is_wrapped:
             if not self._fragments:
-                self._begin_call(_text(function["name"]), fragment)
+                self._begin_call(expect_text(function["name"]), fragment)
             elif reason not in ("stop", "eos_token") or not _SPECIAL_TOKEN.fullmatch(fragment):
                 self._add({"tool_calls": [{"index": 0, "function": {"arguments": fragment}}]})
         self._fragments.append(fragment)
@@ -146,7 +146,7 @@ class ChatReply:
     def _whole_call(self, name: str | None, arguments: Any) -> None:
         if name in _PROSE_TOOLS and all(function["name"] != name for function in self._functions):
             fields = loads_or_none(arguments) if isinstance(arguments, str) else arguments
-            self._answer.add(_text(fields[_PROSE_TOOLS[name]]))
+            self._answer.add(expect_text(fields[_PROSE_TOOLS[name]]))
             self._answer.finish()
             return
         written = arguments if isinstance(arguments, str) else dumps(arguments).decode()
@@ -173,9 +173,3 @@ class ChatReply:
     def _add(self, delta: Json, finish_reason: str | None = None) -> None:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
         self._exchange.stream.add({"choices": [choice]})
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError("not a string")
-    return value

@@ -3,10 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
+from gateway.core.errors import unsupported
+from gateway.core.fields import typed_at, without_nulls
 from gateway.core.jsonio import Json
 from gateway.prompts.turns import Turn, turns_of
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.text import Parameters, unsupported
+from gateway.upstreams.text import Parameters, with_parameters
 
 _NARROWING = ("temperature", "top_p", "top_k", "typical_p")
 _NEARLY_GREEDY = 0.01
@@ -48,7 +50,7 @@ def native_parameters(exchange: Exchange) -> Json:
         "adapter_id": _adapter_id(given),
     }
     given.drop_rest()
-    return _without_nulls(parameters)
+    return without_nulls(parameters)
 
 
 def chat_body(exchange: Exchange, info: TgiInfo, takes_images: bool) -> Json:
@@ -81,7 +83,7 @@ def chat_body(exchange: Exchange, info: TgiInfo, takes_images: bool) -> Json:
     if body["response_format"] and info.release < (2, 1, 0):
         raise unsupported("response_format before TGI 2.1, unless the model has a `template`")
     given.drop_rest()
-    return _without_nulls(body)
+    return without_nulls(body)
 
 
 def _sampling(given: Parameters, narrowing: tuple[str, ...]) -> tuple[bool, Json]:
@@ -123,32 +125,23 @@ def _tools(given: Parameters, info: TgiInfo) -> Json:
     tools = given.take("tools")
     if not tools or any(tool.get("type", "function") != "function" for tool in tools):
         raise unsupported("`functions`, or tools other than of type function")
-    functions = [_function(tool["function"]) for tool in tools]
+    functions = [with_parameters(tool["function"]) for tool in tools]
     choice = given.take("tool_choice") or "auto"
     if choice == "required" and info.release < (2, 4, 1):
         if len(functions) > 1:
             raise unsupported("tool_choice 'required' among several tools before TGI 2.4.1")
         choice = {"function": functions[0]}
     if isinstance(choice, dict):
-        chosen = choice.get("function")
-        if not (isinstance(chosen, dict) and isinstance(chosen.get("name"), str)):
+        choice = typed_at(choice, str, "function", "name")  # every release reads a bare name
+        if choice is None:
             raise unsupported("this form of tool_choice")
-        functions = [function for function in functions if function["name"] == chosen["name"]] or functions
-        choice = chosen["name"]  # every release reads a bare name
+        functions = [function for function in functions if function["name"] == choice] or functions
     if given.left.get("parallel_tool_calls") is False:  # it never makes more than one call
         given.take("parallel_tool_calls")
     offered = [{"type": "function", "function": function} for function in functions]
     return {"tools": offered, "tool_choice": choice}  # without it, early releases ignore the tools
 
 
-def _function(function: Json) -> Json:
-    return function | {"parameters": {"type": "object", "properties": {}} | (function.get("parameters") or {})}
-
-
 def _message(turn: Turn) -> Json:
     content = [*turn.images, {"type": "text", "text": turn.text}] if turn.images else turn.text
     return {"role": turn.role, "content": content}
-
-
-def _without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
