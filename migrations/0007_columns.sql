@@ -58,3 +58,8 @@ SELECT
     ) AS error,
     changes, resumed_at, attempt.cost, billed
 FROM attempt JOIN request ON request.seq = attempt.request;
+
+-- The search index hashes differently from here on. A gateway builds it again.
+DELETE FROM search_use;
+DELETE FROM search_piece;
+DELETE FROM search_segment;

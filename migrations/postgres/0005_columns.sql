@@ -506,3 +506,6 @@ BEGIN
         AND first_day <= OLD.day;
     RETURN NULL;
 END $$;
+
+-- The search index hashes differently from here on. A gateway builds it again.
+TRUNCATE search_segment, search_shelf, search_slot, search_piece, search_use, search_unsettled;

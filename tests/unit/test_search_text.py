@@ -4,7 +4,6 @@ import asyncio
 import random
 import time
 from contextlib import closing, suppress
-from hashlib import sha256
 
 import pytest
 
@@ -56,16 +55,19 @@ def test_a_long_text_is_folded_in_blocks_to_the_same_result(monkeypatch):
 def test_a_filter_has_the_bits_of_every_part_of_its_text():
     chance = random.Random(0)
     for segment in range(250, 260):
-        text = fold("".join(chance.choices(AWKWARD, k=60)))
+        text = fold("".join(chance.choices(AWKWARD + [" "] * (segment % 2 * 10), k=60)))
         bits = filter_of(as_bytes(text), segment)
         for part in [text[start : start + length] for start in range(len(text)) for length in (3, 4, 11)]:
             assert all(bits[row] for row in rows_for(part, segment))
 
 
-def test_a_filter_has_the_bits_that_stored_indexes_have():
-    text = "where is my refund? où est mon remboursement? where is my  order".encode()
-    digests = [sha256(filter_of(text, segment)).hexdigest()[:16] for segment in (1, 300)]
-    assert digests == ["2e798ceb6ed40542", "eddcd906e2de041e"]
+def test_a_search_asks_for_the_bits_that_stored_indexes_have():
+    assert [sum(rows_for("où est mon remboursement?", segment)) for segment in (1, 300)] == [3342542, 3566389]
+
+
+def test_a_filter_rules_out_a_phrase_whose_words_it_has():
+    bits = filter_of(b"our refund is late, and the policy says so", 1)
+    assert not all(bits[row] for row in rows_for("refund policy", 1))
 
 
 async def test_indexing_waits_while_the_process_is_busy_and_then_catches_up(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Protocol
 from gateway.audit.layout import layouts
 from gateway.audit.search import tables
 from gateway.audit.search.folding import fold
-from gateway.audit.search.signature import SCRAMBLES, SHORTEST_BYTES, as_bytes, rows_for
+from gateway.audit.search.signature import SHORTEST_BYTES, VARIANTS, as_bytes, rows_for
 from gateway.audit.search.tables import LAST_SEQ, Segment
 from gateway.audit.search.texts import OWN_KINDS, Kind, clue_of, says
 from gateway.db.connection import Connection, batches
@@ -140,10 +140,10 @@ class _Lookup:
     def _masks(self) -> dict[int, int]:
         """By segment, a bit for each slot that may hold the text."""
         masks = {segment.id: -1 for segment in self._segments}
-        scrambles = {id % SCRAMBLES for id in masks}
-        wanted = {each: rows_for(self._needle, each) for each in scrambles}
+        variants = {id % VARIANTS for id in masks}
+        wanted = {each: rows_for(self._needle, each) for each in variants}
         for turn in range(_MOST_ROWS):
-            asked = [(id, rows[turn]) for id in masks if turn < len(rows := wanted[id % SCRAMBLES])]
+            asked = [(id, rows[turn]) for id in masks if turn < len(rows := wanted[id % VARIANTS])]
             for id, bits in tables.filter_rows(self._db, asked) if asked else ():
                 masks[id] &= int.from_bytes(bits, "little")
             masks = {id: mask for id, mask in masks.items() if mask}

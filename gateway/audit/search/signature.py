@@ -1,68 +1,112 @@
 """Bloom filters of short runs of bytes, which say where a text cannot be.
 
-Each filter stands for a slot: about 10 kB of folded text. A segment stores its filters turned on their side, as one
-row for each bit, so a search reads a few short rows however many slots there are. Stored indexes depend on every
-number here: a migration that changes one must empty `search_segment`.
+Each filter stands for a slot: about 10 kB of folded text. It holds every run of three bytes, the runs of four that stay
+within a word and its spaces, and the joins of words, which tell a phrase from its words. A segment stores its
+filters turned on their side, as one row for each bit, so a search reads a few short rows however many slots there are.
+
+Stored indexes depend on every number here: a migration that changes one must empty `search_segment`.
 """
 
+import functools
 import re
-import struct
-from hashlib import sha256
-from itertools import repeat
-from zlib import crc32
+from collections.abc import Iterable
+from hashlib import shake_128
+from itertools import pairwise
 
 SLOT_BYTES = 10_000
 SHORTEST_BYTES = 3
 LONGEST_BYTES = 64  # of a search, only so much is looked up. The parts of a long text overlap by as much
 ROWS_PER_BLOCK = 512  # stored together, as a row of the table `search_shelf`
-SCRAMBLES = 256
+VARIANTS = 256  # of the hash functions
 _BITS = 2**16
-_SCRAMBLE = bytes(sorted(range(256), key=lambda byte: sha256(bytes([byte])).digest()))
-_AROUND_SPACE = re.compile(rb" (?=...(?<=(.......)))", re.DOTALL)  # a space, with three bytes on each side
+_HASHES = 3
+_LONGEST_RUN = 6
+
+# Many runs of the same length: all their first bytes, all their second bytes, and so on.
+Columns = list[bytes]
 
 
 def as_bytes(folded: str) -> bytes:
     return folded.encode(errors="surrogatepass")
 
 
-def filter_of(text: bytes, segment: int) -> bytearray:
-    """A byte for each bit. It has every bit that the filter of any part of `text` has.
-
-    Each segment scrambles the bytes in its own way. Otherwise, a rare word that shared its bits with common ones would
-    seem to be everywhere.
-    """
-    bits = bytearray(_BITS)
-    turn = segment % SCRAMBLES
-    scrambled = text.translate(_SCRAMBLE[turn:] + _SCRAMBLE[:turn])
-    fours: set[int] = set()
-    for start in range(min(4, len(text))):
-        fours.update(struct.unpack_from(f"<{(len(text) - start) // 4}I", scrambled, start))
-    threes = {four & 0xFFFFFF for four in fours}
-    if len(text) >= SHORTEST_BYTES:
-        threes.add(int.from_bytes(scrambled[-3:], "little"))
-    # Remainders by different primes serve as independent hashes.
-    for run in threes:
-        bits[run % 65521] = bits[run % 65479] = bits[run % 65393] = 1
-        bits[run % 65353] = bits[run % 65267] = bits[run % 65171] = 1
-    for run in fours:
-        bits[run % 65497] = bits[run % 65423] = bits[run % 65309] = 1
-    for bit in _bits_between_words(text, turn):
-        bits[bit] = 1
-    return bits
-
-
-def _bits_between_words(text: bytes, seed: int) -> tuple[int, ...]:
-    """These tell a phrase from its words: both halves of a checksum of the six bytes around each space."""
-    surroundings = bytearray().join(set(_AROUND_SPACE.findall(text)))
-    del surroundings[3::7]
-    count = len(surroundings) // 6
-    checksums = map(crc32, struct.Struct("6s" * count).unpack(surroundings), repeat(seed))
-    return struct.unpack(f"<{2 * count}H", struct.pack(f"<{count}I", *checksums))
+def filter_of(text: bytes, segment: int) -> bytes:
+    """A byte for each bit. It has the `rows_for` any part of `text`."""
+    pairs = set(pairwise([b"", *text.split()]))
+    words = b" %b " % b" ".join({right for _, right in pairs})
+    joins = _joins(pairs)
+    bloom = _Filter(segment)
+    bloom.add_short(_runs(words, 3))
+    bloom.add_short([joins[2], b" " * len(pairs), joins[3]])
+    bloom.add(_runs(words, 4))
+    bloom.add(joins)
+    return bloom.bits()
 
 
 def rows_for(needle: str, segment: int) -> list[int]:
     """The bits that a slot has if it holds this folded text."""
-    return [found.start() for found in re.finditer(b"\x01", filter_of(as_bytes(needle)[:LONGEST_BYTES], segment))]
+    text = as_bytes(needle)[:LONGEST_BYTES]
+    bloom = _Filter(segment)
+    bloom.add_short(_runs(text, 3))
+    for word in text.replace(b" ", b" \n ").splitlines():  # with its spaces
+        bloom.add(_runs(word, 4))
+    words = text.split(b" ")
+    for end in (0, -1):
+        if words and len(words[end]) < 3:  # it may be a part of a longer word
+            del words[end]
+    bloom.add(_joins(pairwise(words)))
+    return [found.start() for found in re.finditer(b"\x01", bloom.bits())]
+
+
+def _runs(text: bytes, length: int) -> Columns:
+    count = max(0, len(text) - length + 1)
+    return [text[start : start + count] for start in range(length)]
+
+
+def _joins(pairs: Iterable[tuple[bytes, bytes]]) -> Columns:
+    """Of each pair of words, the last three bytes of the first, and the first three of the second."""
+    joined = b"".join([b"%3.3b%-3.3b" % (left[-3:], right) for left, right in pairs])
+    return [joined[place::6] for place in range(6)]
+
+
+@functools.lru_cache(maxsize=1)
+def _tables(variant: int) -> list[list[bytes]]:
+    """Random bytes, for each hash and each place in a run.
+
+    Segments have different ones, or a rare word that shared its bits with common ones would seem to be everywhere.
+    """
+    noise = shake_128(bytes([variant])).digest(_HASHES * _LONGEST_RUN * 256)
+    tables = [noise[start : start + 256] for start in range(0, len(noise), 256)]
+    return [tables[number::_HASHES] for number in range(_HASHES)]
+
+
+class _Filter:
+    """A run has hashes of one byte each, and a pair of them names a bit."""
+
+    def __init__(self, segment: int) -> None:
+        self._tables = _tables(segment % VARIANTS)
+        self._bits = [bytearray(256) for _ in range(256)]
+
+    def add(self, runs: Columns) -> None:
+        bits = self._bits
+        for first, second in zip(self._hashes(runs, 0), self._hashes(runs, 1), strict=True):
+            bits[first][second] = bits[second][first] = 1
+
+    def add_short(self, runs: Columns) -> None:
+        """With more bits, since one such run can be all that is searched for."""
+        bits = self._bits
+        for first, second, third in zip(*(self._hashes(runs, number) for number in range(_HASHES)), strict=True):
+            bits[first][second] = bits[second][third] = bits[third][first] = 1
+
+    def bits(self) -> bytes:
+        return b"".join(self._bits)
+
+    def _hashes(self, runs: Columns, number: int) -> bytes:
+        """One for each run, by tabulation hashing. As long integers, whole columns are combined at once."""
+        hashes = 0
+        for column, table in zip(runs, self._tables[number], strict=False):
+            hashes ^= int.from_bytes(column.translate(table))
+        return hashes.to_bytes(len(runs[0]))
 
 
 class BloomFilters:
