@@ -8,18 +8,26 @@ from typing import Any
 from gateway.audit.conversation import EarlierTurn, earlier_turns
 from gateway.audit.history_cache import Encoded, HistoryCache
 from gateway.core.encoded_messages import EncodedMessages
+from gateway.core.huge_json import ThreadPacer, dumps_in_slices
 from gateway.core.jsonio import dumps, loads
 
 Digest = bytes
+
+HEAVY_BYTES = 4 * 2**20  # above this weight, a commit keeps others waiting noticeably
+BYTES_PER_PIECE = 2048  # that take as long to write as a new piece's row and its place in the index
 
 _encode = HistoryCache().encode
 
 
 class Body:
-    __slots__ = ("_encoded", "_texts", "earlier_turns", "fields", "messages", "pieces", "rest", "size")
+    __slots__ = ("_encoded", "_is_huge", "_texts", "earlier_turns", "fields", "messages", "pieces", "rest", "size")
 
-    def __init__(self, sent: Any, repeated_fields: Iterable[str]) -> None:
-        """`sent` is the client's JSON. Each item of a field in `repeated_fields` is a piece, but `tools` is one."""
+    def __init__(self, sent: Any, repeated_fields: Iterable[str], is_huge: bool = False) -> None:
+        """`sent` is the client's JSON. Each item of a field in `repeated_fields` is a piece, but `tools` is one.
+
+        One that `is_huge` is made, and given its conversation, on a thread.
+        """
+        self._is_huge = is_huge
         self.pieces: dict[Digest, bytes] = {}
         self.fields: dict[str, Digest | list[Digest]] = {}
         self.messages: list[Digest] = []
@@ -39,8 +47,12 @@ class Body:
                         self._encoded = encoded
                     elif {str}.issuperset(map(type, items)):
                         self._texts = self._texts[0] + items, self._texts[1] + encoded.digests
-        self.rest = dumps(sent)
+        self.rest = dumps_in_slices(sent, ThreadPacer()) if is_huge else dumps(sent)
         self.size += len(self.rest)
+
+    @property
+    def weight(self) -> int:
+        return self.size + BYTES_PER_PIECE * len(self.pieces)
 
     def set_conversation(self, messages: list[Any], sent: Any) -> EncodedMessages | None:
         """Note the conversation in the inner form, which often is the very list that the client sent.
@@ -79,7 +91,15 @@ class Body:
         return body
 
     def _add(self, values: list[Any]) -> Encoded:
-        encoded = _encode(values)
+        encoded = _encode_in_slices(values) if self._is_huge else _encode(values)
         self.pieces.update(zip(encoded.digests, encoded.encodings, strict=True))
         self.size += sum(map(len, encoded.encodings))
         return encoded
+
+
+def _encode_in_slices(values: list[Any]) -> Encoded:
+    encoded, pacer = Encoded([], []), ThreadPacer()
+    for value in values:
+        encoded.encodings.append(encoding := dumps_in_slices(value, pacer))
+        encoded.digests.append(sha256(encoding).digest())
+    return encoded

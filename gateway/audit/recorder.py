@@ -33,9 +33,7 @@ T = TypeVar("T")
 
 _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
-_LARGE_BYTES = 4 * 2**20
 _QUICKLY_REDACTED_BYTES = 2**16
-_GIVE_WAY_SECONDS = 0.02
 _NOBODY = Owner()
 
 
@@ -124,12 +122,12 @@ class Recorder:
     def note_user_budgets(self, accounts: tuple[Account, ...]) -> None:
         self.record.user_budgets = accounts
 
-    def note_body(self, sent: Any, repeated_fields: Iterable[str]) -> None:
+    def note_body(self, sent: Any, repeated_fields: Iterable[str], is_huge: bool = False) -> None:
         """The client's JSON, before it is known to be valid."""
         record = self.record
         if record.keeps_content:
             credentials = self._credentials = Credentials.of(sent)
-            record.body = Body(credentials.redacted if credentials else sent, repeated_fields)
+            record.body = Body(credentials.redacted if credentials else sent, repeated_fields, is_huge)
             record.request_masked = credentials is not None
         if type(sent) is dict:
             record.model = label(sent.get("model"))
@@ -295,13 +293,10 @@ class Recorder:
         """Return once the record is safely in the log."""
         if self._masker_for:
             await self.mask_request()
-        is_large = self.record.body is not None and self.record.body.size > _LARGE_BYTES
         if not await self._writer.commit(self.record) and self._is_required:
             raise ApiError(
                 503, "The request cannot be recorded, so it was not sent", "audit_unavailable", retry_after=1
             )
-        if is_large:
-            await asyncio.sleep(_GIVE_WAY_SECONDS)  # to those that waited behind this commit, before more long work
 
     def ration_unsent_body(self) -> None:
         """For a request that will reach no upstream, and so costs its sender nothing."""

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from gateway.audit.body import HEAVY_BYTES
 from gateway.audit.commit import CommitInDoubt, Committer
 from gateway.audit.events import Event
 from gateway.audit.record import Record, timestamp
@@ -41,6 +42,7 @@ class Writer:
         self._timer: asyncio.TimerHandle | None = None
         self._is_flush_due = False
         self._slow_commit: asyncio.Task[None] | None = None
+        self._heavy_saves: set[asyncio.Task[bool]] = set()
         self._is_closed = False
         self._is_failure_expected = False
         self.refusals = RefusalQuota(self.add_event)
@@ -60,6 +62,10 @@ class Writer:
         """Write the record soon. There is nothing to await, so a cancellation cannot skip it."""
         if record.outcome != "running":
             self._running.discard(record)
+        elif record.body and record.body.weight > HEAVY_BYTES:
+            self._heavy_saves.add(task := self._loop.create_task(self.commit(record)))
+            task.add_done_callback(self._heavy_saves.discard)
+            return
         if record.is_lost:
             return
         if record.seq is None and record.outcome != "running":
@@ -69,6 +75,8 @@ class Writer:
 
     async def commit(self, record: Record) -> bool:
         """Write the record now, and say whether it is safely in the log."""
+        if record.body and record.body.weight > HEAVY_BYTES and not (self.failure or self._is_closed):
+            await self.committer.store_ahead(record.body)
         if record.is_lost:
             return False
         self._updates.pop(record, None)
@@ -104,6 +112,8 @@ class Writer:
         self._is_closed = True
         if self._timer:
             self._timer.cancel()
+        for task in self._heavy_saves:
+            task.cancel()  # their requests' ends have been saved since
         if self._slow_commit:
             await self._slow_commit
         self._include_updates()

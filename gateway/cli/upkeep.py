@@ -12,7 +12,7 @@ from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep import earlier_tool_calls, erasure, retention
 from gateway.audit.upkeep.batch_files import has_files
-from gateway.audit.upkeep.deletion import upgrade_copies
+from gateway.audit.upkeep.deletion import unused_pieces, upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
 from gateway.audit.upkeep.tidying import tidy
 from gateway.cli.database import changing, database_option, explained, locate, record_reading, seal_key_of, system_user
@@ -126,9 +126,12 @@ def erase(
         has_more = erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged)
         if not (count or has_more or _is_a_person(db, subject)):
             # A user's id goes first, so this may be the second run of an erasure that did not finish.
-            if not (subject.kind == "user" and erasure.is_unfinished(db)):
+            if subject.kind == "user" and erasure.is_unfinished(db):
+                click.echo(f"No request in the log matches {whose}. Finishing an earlier erasure.")
+            elif subject.kind != "request" and unused_pieces(db):  # a large request's are stored before its row
+                click.echo(f"No request in the log matches {whose}. Erasing the messages that belong to no request.")
+            else:
                 raise UserError(f"Nothing was erased: no request in the log matches {whose}.{_hints(db, subject)}")
-            click.echo(f"No request in the log matches {whose}. Finishing an earlier erasure.")
         elif not yes:
             copies = "".join(f", and delete {copy}" for copy in upgrade_copies(db))
             _confirm(f"Erase the content of {counted(count, 'request')} ({whose}){copies}? This cannot be undone.")

@@ -59,6 +59,7 @@ class Call:
     digest: bytes | None = None  # for the cache: what identical requests have in common
     kept_private_by: str | None = None  # the guard for which it may go only to private upstreams
     original: Original | None = None
+    is_huge: bool = False  # even encoding it would hold up other requests
     encoded_messages: EncodedMessages | None = None
     operation: Operation = field(init=False)
 

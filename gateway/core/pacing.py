@@ -1,8 +1,10 @@
 """Lets other requests through while a large one is worked on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from io import BytesIO
 from time import monotonic
 from typing import TypeVar
 
@@ -32,9 +34,29 @@ class Pacer:
             self._ends_at, self.is_slow = monotonic() + _STRETCH_SECONDS, True
 
 
+async def join_with_pauses(parts: Iterable[bytes]) -> bytes:
+    """For parts that take long to make."""
+    data, pacer = BytesIO(), Pacer()
+    for part in parts:
+        data.write(part)
+        await pacer.yield_if_due()
+    return data.getvalue()
+
+
 async def in_thread(step: Callable[..., T], *arguments: object) -> T:
     """For a long step that cannot pause. It must change nothing that the loop uses."""
     return await asyncio.get_running_loop().run_in_executor(_LONG_STEPS, step, *arguments)
+
+
+async def in_thread_to_its_end(step: Callable[..., T], *arguments: object) -> T:
+    """For a very long step. It may change its own request, since a cancellation waits for it."""
+    running = _VERY_LONG_STEPS.submit(step, *arguments)
+    try:
+        return await asyncio.wrap_future(running)
+    finally:
+        while not (running.cancel() or running.done()):
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(_PAUSE_SECONDS)
 
 
 async def in_thread_if(is_long: bool, step: Callable[..., T], *arguments: object) -> T:

@@ -2,13 +2,14 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gateway.audit.recorder import label
 from gateway.config.schema import Limits
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
+from gateway.core.huge_json import ThreadPacer, dumps_in_slices
 from gateway.core.jsonio import UNREADABLE, Json, count_marks, count_values, dumps, is_deeper_than, loads
 from gateway.core.pacing import Pacer
 
@@ -52,9 +53,9 @@ async def check_values(texts: Sequence[bytes | bytearray], limits: Limits, pacer
             await pacer.yield_if_due()
 
 
-def parse_json(data: bytes | bytearray) -> Any:
+def parse_json(data: bytes | bytearray, read: Callable[[bytes | bytearray], Any] = loads) -> Any:
     try:
-        return loads(data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data)
+        return read(data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data)
     except RecursionError:
         raise _too_deep() from None
     except UNREADABLE as error:
@@ -95,14 +96,16 @@ async def check_contents(sent: Json, limits: Limits, pacer: Pacer) -> None:
 
 
 def check_call(call: Call, limits: Limits, max_size: float) -> None:
-    """For the inner form, which is known to be no larger than `max_size`."""
+    """For the inner form, which is known to be no larger than `max_size`. A huge one is checked on a thread."""
     body = call.body
     if len(body.get("tools") or ()) + len(body.get("functions") or ()) > limits.max_tools:
         raise _too_many_tools(limits)
     if len(call.dropped) > MAX_FIELDS:
         raise ApiError(400, f"The body has more than {MAX_FIELDS:,} unknown fields", "too_many_fields")
-    if call.is_translated and max_size > limits.max_body_bytes and len(dumps(body)) > limits.max_body_bytes:
-        raise too_large(limits, "The request, once translated,")
+    if call.is_translated and max_size > limits.max_body_bytes:
+        encoded = dumps_in_slices(body, ThreadPacer()) if call.is_huge else dumps(body)
+        if len(encoded) > limits.max_body_bytes:
+            raise too_large(limits, "The request, once translated,")
 
 
 class _Census:

@@ -1,12 +1,14 @@
 """From a request's bytes to its `Call`, in steps that are each bounded, with other requests served in between."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from gateway.core.call import Call, Original, Priority
 from gateway.core.errors import ApiError
+from gateway.core.huge_json import HUGE_BYTES, loads_in_slices
 from gateway.core.jsonio import Json
-from gateway.core.pacing import Pacer, in_thread, in_thread_if
+from gateway.core.pacing import Pacer, in_thread, in_thread_if, in_thread_to_its_end
 from gateway.pipeline.bounds import (
     LARGE_BYTES,
     check_call,
@@ -48,11 +50,14 @@ class Parser:
             call = await self._translate(sent)
         except ApiError:
             if self._is_large:
-                self._recorder.note_body(self._logged, ())  # thousands of pieces would hold up everyone's commits
+                await self._note_body(())  # thousands of pieces would hold up everyone's commits
             else:
                 self._recorder.note_malformed(self._logged)
             raise
-        self._recorder.note_call(call, sent)
+        if self._is_huge:
+            await in_thread_to_its_end(self._recorder.note_call, call, sent)
+        else:
+            self._recorder.note_call(call, sent)
         await self._pacer.yield_if_due()
         return call
 
@@ -66,11 +71,21 @@ class Parser:
             await gateway.buffers.wait_for_room(self._allocation, client, seconds)
         data = await self._request.client.read_body(gateway.config.limits, gateway.config.timeouts.idle)
         gateway.buffers.note_arrived(self._allocation, len(data))
-        self._pacer, self._size, self._is_large = Pacer(), len(data), len(data) > LARGE_BYTES
+        self._pacer, self._size = Pacer(), len(data)
+        self._is_large, self._is_huge = self._size > LARGE_BYTES, self._size > HUGE_BYTES
         sent, self._logged = await self._decode(data)
         del data  # it would be one more copy for as long as the steps below take
-        await self._check_size(sent, self._logged)
-        self._recorder.note_body(self._logged, self._dialect.repeated_fields)
+        try:
+            if self._is_large:
+                await self._pacer.yield_if_due()
+            check_outline(sent, gateway.config.limits, self._dialect.counted_lists)
+            if self._is_large:
+                await check_contents(sent, gateway.config.limits, self._pacer)
+        except ApiError:
+            with suppress(RecursionError):
+                await self._note_body(())  # in one piece, since splitting it is the work that was refused
+            raise
+        await self._note_body(self._dialect.repeated_fields)
         return sent
 
     async def note_refused_call(self) -> None:
@@ -92,26 +107,21 @@ class Parser:
         if sent is None:
             if self._is_large:
                 await check_values([data], self._gateway.config.limits, self._pacer, "the body")
-            sent = parse_json(data)
+            sent = await in_thread_to_its_end(parse_json, data, loads_in_slices) if self._is_huge else parse_json(data)
         return sent, await in_thread_if(self._is_large, dialect.without_media, sent) if dialect.has_media else sent
 
-    async def _check_size(self, sent: Any, logged: Any) -> None:
-        limits = self._gateway.config.limits
-        try:
-            if self._is_large:
-                await self._pacer.yield_if_due()
-            check_outline(sent, limits, self._dialect.counted_lists)
-            if self._is_large:
-                await check_contents(sent, limits, self._pacer)
-        except ApiError:
-            with suppress(RecursionError):
-                self._recorder.note_body(logged, ())  # in one piece, since splitting it is the work that was refused
-            raise
+    async def _note_body(self, repeated_fields: Iterable[str]) -> None:
+        if self._is_huge:
+            await in_thread_to_its_end(self._recorder.note_body, self._logged, repeated_fields, True)
+        else:
+            self._recorder.note_body(self._logged, repeated_fields)
 
     async def _translate(self, sent: Json) -> Call:
         if (kind := self._dialect.infers_model_for) and not sent.get("model"):
             self._able_models = await models_able_to(kind, self._gateway.router, self._request.principal.key)
         await self._pacer.yield_if_due()
+        if self._is_huge:
+            return await in_thread_to_its_end(self._parse, sent)
         call = await in_thread(self._parse, sent) if self._pacer.is_slow else self._parse(sent)
         if self._is_large:
             await self._pacer.yield_if_due()
@@ -119,6 +129,7 @@ class Parser:
 
     def _parse(self, sent: Json) -> Call:
         call = self._dialect.parse(sent, self._callable_models)
+        call.is_huge = self._is_huge
         check_call(call, self._gateway.config.limits, self._size * self._dialect.max_growth)
         headers = self._headers_under(prefix) if (prefix := self._dialect.header_prefix) else {}
         call.original = call.original or Original(self._recorder.record.endpoint, sent, headers)

@@ -18,7 +18,9 @@ from gateway import __version__
 from gateway.config.addresses import is_loopback_url
 from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status, too_large
+from gateway.core.huge_json import json_slices
 from gateway.core.jsonio import as_text, dumps, is_deeper_than, loads_or_none
+from gateway.core.pacing import join_with_pauses
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import Connections, Target
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
@@ -131,7 +133,10 @@ class Endpoint:
 
         `headers` are for this call alone, and replace the upstream's own of the same names.
         """
-        data = body if type(body) is bytes else exchange.call.encode(body)
+        if type(body) is bytes:
+            data = body
+        else:
+            data = await join_with_pauses(json_slices(body)) if exchange.call.is_huge else exchange.call.encode(body)
         if self._identity:  # a signature holds for one body, so this call is not kept
             signed = await self._identity.headers_for("POST", self.url(path), data)
             target = self._prepare_call(path, *{**(headers or {}), **signed}.items())

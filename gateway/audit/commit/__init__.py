@@ -5,6 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple, Protocol
 
+from gateway.audit.body import Body
 from gateway.audit.events import Event
 from gateway.audit.record import Record
 from gateway.config.schema import Audit
@@ -49,6 +50,9 @@ class Committer(Protocol):
 
     async def commit(self, records: Sequence[Record], events: Sequence[Event], is_failing: bool) -> None:
         """Commit all or nothing. `is_failing` says that the last try failed, so this one should give up sooner."""
+
+    async def store_ahead(self, body: Body) -> None:
+        """Do what can be done beside other commits to make that of a heavy body short."""
 
     async def close(self, is_complete: bool) -> None:
         """`is_complete` says that no row was left running, so that nobody need look for any."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from gateway.audit.body import Digest
+from gateway.audit.body import Body, Digest
 from gateway.audit.commit import CommitInDoubt, FileStatus
 from gateway.audit.commit.lease import LEASE_LOST, Lease
 from gateway.audit.commit.postgres_batch import WriteBatch
@@ -105,6 +105,9 @@ class PostgresCommitter:
                 raise
             self._own_events += events
             raise CommitInDoubt(str(error)) from None
+
+    async def store_ahead(self, body: Body) -> None:
+        """A batch is one statement, pieces and all."""
 
     async def close(self, is_complete: bool) -> None:
         self._connection.close()

@@ -7,20 +7,23 @@ it runs on the event loop. Whatever can wait for the disk or for a lock runs on 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from gateway.audit.body import HEAVY_BYTES, Body
 from gateway.audit.commit import FileStatus
 from gateway.audit.commit.sqlite_writes import SqliteWrites
 from gateway.audit.events import Event
 from gateway.audit.record import Record
 from gateway.config.schema import Audit
+from gateway.db.connection import StoreError
 
 log = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_SECONDS = 3
-_MAX_INLINE_BYTES = 4 * 2**20
-_BYTES_PER_PIECE = 2048  # that take as long to write as a new piece's row and its place in the index
+_GIVE_WAY_SECONDS = 0.02  # to the requests that have waited behind a long transaction, and need two commits each
 _WATCH_SECONDS = 0.25
 _LOW_DISK_BYTES = 2**30
 _LOW_DISK_SHARE = 0.2  # for a disk so small that the figure above would always apply
@@ -42,6 +45,8 @@ class SqliteCommitter:
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "audit")
         self._checkpoint: asyncio.Future[None] | None = None
+        self._storing_ahead = asyncio.Lock()
+        self._step: Future[None] | None = None  # the latest of that work. It can outlast its request
         self._watch = _DiskWatch(writes)
 
     @property
@@ -56,11 +61,12 @@ class SqliteCommitter:
         self._watch.on_unwritable.append(expect_failure)
 
     def commit_at_once(self, records: Sequence[Record], events: Sequence[Event]) -> bool:
+        if self._step and not self._step.done():
+            return False
         size = 0
         for record in records:
-            body = record.body
-            size += body.size + _BYTES_PER_PIECE * len(body.pieces) if body else len(record.reply_json or b"")
-        if self._is_checkpoint_due() or self._commits_wait_for_disk or size > _MAX_INLINE_BYTES:
+            size += record.body.weight if record.body else len(record.reply_json or b"")
+        if self._is_checkpoint_due() or self._commits_wait_for_disk or size > HEAVY_BYTES:
             return False
         try:
             self._writes.write(records, events, 0)
@@ -69,23 +75,37 @@ class SqliteCommitter:
         return True
 
     async def commit(self, records: Sequence[Record], events: Sequence[Event], is_failing: bool) -> None:
-        checkpoint = is_failing  # on a full disk, it frees the WAL's space for reuse
-        if self._checkpoint and self._checkpoint.done():
-            checkpoint, self._checkpoint = True, None
+        write = partial(self._writes.write, records, events, 0 if is_failing else _LOCK_TIMEOUT_SECONDS)
+        # On a full disk, a checkpoint frees the WAL's space for reuse.
+        await asyncio.wrap_future(self._submit(write, checkpoint=is_failing))
 
-        def write() -> None:
-            if checkpoint:
-                self._writes.checkpoint()
-            self._writes.write(records, events, 0 if is_failing else _LOCK_TIMEOUT_SECONDS)
-
-        await self._loop.run_in_executor(self._thread, write)
+    async def store_ahead(self, body: Body) -> None:
+        with suppress(StoreError):  # the row's commit finds out whether it matters
+            for step in self._writes.steps_ahead_of(body):
+                async with self._storing_ahead:
+                    if self._checkpoint:  # the one that follows it would have to copy this too, while others wait
+                        await asyncio.wait([self._checkpoint])
+                    self._step = self._submit(partial(self._writes.write_ahead, step, _LOCK_TIMEOUT_SECONDS))
+                    await asyncio.wrap_future(self._step)
+                    await asyncio.sleep(_GIVE_WAY_SECONDS)
 
     async def close(self, is_complete: bool) -> None:
         await self._watch.close()
         if self._checkpoint:
             await self._checkpoint
-        self._writes.close(is_complete)
         self._thread.shutdown()
+        self._writes.close(is_complete)
+
+    def _submit(self, write: Callable[[], None], checkpoint: bool = False) -> Future[None]:
+        if self._checkpoint and self._checkpoint.done():
+            checkpoint, self._checkpoint = True, None
+
+        def work() -> None:
+            if checkpoint:
+                self._writes.checkpoint()
+            write()
+
+        return self._thread.submit(work)
 
     def _is_checkpoint_due(self) -> bool:
         """The WAL starts again only after a checkpoint that no commit overlaps. One beside them keeps that short."""

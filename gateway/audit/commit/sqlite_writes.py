@@ -8,23 +8,24 @@ import sqlite3
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import filterfalse
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gateway.audit.body import Body, Digest
+from gateway.audit.body import HEAVY_BYTES, Body, Digest
 from gateway.audit.commit import FileStatus
 from gateway.audit.commit.sqlite_conversations import Conversations
+from gateway.audit.commit.sqlite_pieces import INSERT_PIECE, Step, steps_to_store, stored_ids
 from gateway.audit.events import Event, add_event
 from gateway.audit.record import ATTEMPT_COLUMNS, END_COLUMNS, START_COLUMNS, Record, timestamp, without_content
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.seal import prover_at_start
 from gateway.audit.spend import ADD_KEY_SPEND, ADD_TEAM_SPEND, ADD_USER_SPEND, FORGET_USER_BUDGETS
 from gateway.core.jsonio import Json, dumps
-from gateway.db.connection import StoreUnavailable
+from gateway.db.connection import AMPLE_BYTES, StoreUnavailable
 from gateway.db.sqlite.connection import LOCK_WAIT_SECONDS, SqliteConnection, as_store_error
 from gateway.db.sqlite.copies import COPY_NOTICE
 from gateway.db.sqlite.files import (
@@ -69,7 +70,6 @@ _PUT_PROOF = """
         sender = excluded.sender, content = excluded.content, version = excluded.version, tag = excluded.tag
 """
 _INSERT_BODY = "INSERT INTO body VALUES (?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
-_INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
 _INSERT_REPLY = "INSERT INTO reply SELECT request, CAST(? AS TEXT), ? FROM body WHERE request = ?"
 _PUT_DETAIL = "INSERT OR IGNORE INTO error_detail SELECT request, ?, ? FROM body WHERE request = ?"
 _LAST_SEQ = "SELECT max(coalesce((SELECT max(seq) FROM request), 0), (SELECT seq FROM pruned))"
@@ -200,6 +200,17 @@ class SqliteWrites:
             record.seq, record.is_settled, record.body = seq, is_settled, None
         while self._proven:
             self._proven.pop().note_committed()
+
+    def steps_ahead_of(self, body: Body) -> Iterator[Step]:
+        """It may run beside `write`."""
+        if self._status.free_bytes > AMPLE_BYTES:  # what is left is for requests that get their row
+            yield from steps_to_store({key: piece for key, piece in body.pieces.items() if key not in self._piece_ids})
+
+    def write_ahead(self, step: Step, lock_timeout: float) -> None:
+        self._require_writable()
+        self._lock_timeout = -1.0  # `write_lock` sets its own
+        with self._db.write_lock(lock_timeout):
+            self._bytes_since_checkpoint += step(self._cursor)
 
     def checkpoint(self) -> None:
         """Copy the WAL into the file. It may run beside `write`."""
@@ -333,8 +344,10 @@ class SqliteWrites:
     def _put_pieces(self, body: Body) -> tuple[Json, list[int]]:
         """Returns the ids of the pieces: by field, and those of the conversation."""
         ids = self._piece_ids
+        if body.weight > HEAVY_BYTES:
+            ids |= stored_ids(self._cursor, list(filterfalse(ids.__contains__, body.pieces)))
         for digest in list(filterfalse(ids.__contains__, body.pieces)):
-            cursor = self._cursor.execute(_INSERT_PIECE, (digest, body.pieces[digest]))
+            cursor = self._cursor.execute(INSERT_PIECE, (digest, body.pieces[digest]))
             if cursor.rowcount and cursor.lastrowid:
                 ids[digest] = cursor.lastrowid
                 self._bytes_since_checkpoint += len(body.pieces[digest])

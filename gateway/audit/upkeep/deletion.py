@@ -55,6 +55,11 @@ def upgrade_copies(db: Connection, made_before: float = math.inf) -> list[Path]:
     return copies_from_upgrades(db.path, made_before) if isinstance(db, SqliteConnection) else []
 
 
+def unused_pieces(db: Connection) -> list[int]:
+    with db.snapshot():
+        return db.numbers(_UNUSED.format(db.spell(EACH_PIECE)), gaps=gaps(segments(db)))
+
+
 class Deleter:
     def __init__(self, db: Connection, node: str, seal_key: str | None = None) -> None:
         """Raises `UserError` where the log is sealed, and this is not its key."""
@@ -109,8 +114,7 @@ class Deleter:
         drop_stale_segments(db)
         with db.transaction():
             read_up_to = self._newest_body()
-        with db.snapshot():
-            unused = db.numbers(_UNUSED.format(each_piece), gaps=gaps(segments(db)))
+        unused = unused_pieces(db)
         doomed = set(unused)
         deleted: set[int] = set()
         for batch in self._batches(unused, _PIECE_BYTES):

@@ -87,3 +87,17 @@ async def test_a_denied_name_stays_denied_with_any_suffix(start_gateway, scripte
     for name, status in [("x/big-70b:a:b", 403), ("exact" + ":" * 200, 403), ("exactly:a", 200), ("a:exact", 200)]:
         assert (await gateway.chat(secret("a"), model=name)).status == status
         assert (await gateway.chat(secret("a"), models=[name])).status == status
+
+
+async def test_a_huge_text_reaches_the_upstream_and_the_log_whole(start_gateway, scripted):
+    upstream = await scripted()
+    gateway = await start_gateway(upstream.config())
+    text = 'A "line" of é\n' * 300_000 + "\N{GRINNING FACE}"
+    chat = VALID | {"messages": user(text)}
+    for path, body in [(CHAT, chat), (MESSAGES, chat), (RESPONSES, asked(text))]:
+        reply = await gateway.post(path, body)
+        assert reply.status == 200
+        is_whole = upstream.requests[-1].body["messages"] == user(text)  # a diff of these would take minutes
+        assert is_whole and json.loads((await gateway.row(reply.id))["request_json"]) == body
+    broken = await gateway.post(CHAT, json.dumps(chat).encode()[:-1])
+    assert broken.status == 400 and b"invalid_json" in broken.body

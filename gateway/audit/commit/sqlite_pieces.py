@@ -1,0 +1,64 @@
+"""Stores a heavy body's pieces ahead of its row, in transactions between which other requests can commit.
+
+No body names them yet, so an erasure may sweep them away. The row's commit writes whatever it finds missing.
+"""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from gateway.audit.body import BYTES_PER_PIECE, HEAVY_BYTES, Digest
+from gateway.core.jsonio import dumps, loads
+
+Step = Callable[[sqlite3.Cursor], int]  # the work of one transaction, which returns how many bytes it has stored
+
+INSERT_PIECE = "INSERT OR IGNORE INTO piece (sha256, json) VALUES (?, CAST(? AS TEXT))"
+_IDS = """
+    SELECT json_group_array((SELECT id FROM piece WHERE sha256 = substr(?1, 32 * key + 1, 32))) FROM json_each(?2)
+"""
+
+
+def stored_ids(cursor: sqlite3.Cursor, digests: list[Digest]) -> dict[Digest, int]:
+    (ids,) = cursor.execute(_IDS, (b"".join(digests), dumps([0] * len(digests)).decode())).fetchone()
+    return {digest: id for digest, id in zip(digests, loads(ids), strict=True) if id}
+
+
+def steps_to_store(pieces: Mapping[Digest, bytes]) -> Iterator[Step]:
+    """They leave out a last portion that is light enough for the row's commit."""
+    portion: list[tuple[Digest, bytes]] = []
+    weight = 0
+    for digest, piece in pieces.items():
+        if len(piece) > HEAVY_BYTES:
+            alias = os.urandom(len(digest))
+            yield partial(_insert_as_bytes, digest, alias, piece)
+            yield partial(_turn_into_text, digest, alias, len(piece))
+            continue
+        portion.append((digest, piece))
+        weight += len(piece) + BYTES_PER_PIECE
+        if weight > HEAVY_BYTES:
+            yield partial(_insert, portion)
+            portion, weight = [], 0
+
+
+def _insert(pieces: list[tuple[Digest, bytes]], cursor: sqlite3.Cursor) -> int:
+    is_any_new = cursor.executemany(INSERT_PIECE, pieces).rowcount > 0
+    return sum(len(piece) for _, piece in pieces) if is_any_new else 0
+
+
+def _insert_as_bytes(digest: Digest, alias: bytes, piece: bytes, cursor: sqlite3.Cursor) -> int:
+    """A text would be copied twice on its way in, which doubles the time. Under the alias no request finds it."""
+    if not stored_ids(cursor, [digest]):
+        cursor.execute("INSERT INTO piece (sha256, json) VALUES (?, zeroblob(?))", (alias, len(piece)))
+        assert cursor.lastrowid
+        with cursor.connection.blobopen("piece", "json", cursor.lastrowid) as blob:
+            blob.write(piece)
+    return 0  # a checkpoint can wait until the next step is over
+
+
+def _turn_into_text(digest: Digest, alias: bytes, size: int, cursor: sqlite3.Cursor) -> int:
+    """SQLite sees that only the row's header changes, and writes no other page of it again."""
+    query = "UPDATE OR IGNORE piece SET sha256 = ?, json = CAST(json AS TEXT) WHERE sha256 = ?"
+    is_stored = cursor.execute(query, (digest, alias)).rowcount
+    cursor.execute("DELETE FROM piece WHERE sha256 = ?", (alias,))  # where another gateway was first
+    return size if is_stored else 0
