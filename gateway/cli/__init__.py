@@ -1,5 +1,6 @@
 """The `gateway` command. Each subcommand's module is imported only when it runs, which keeps the start quick."""
 
+import gc
 from pkgutil import resolve_name
 from typing import Any
 
@@ -42,7 +43,11 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return resolve_name(f"gateway.cli.{_COMMANDS[cmd_name]}") if cmd_name in _COMMANDS else None
+        gc.disable()  # importing makes many objects and little garbage
+        try:
+            return resolve_name(f"gateway.cli.{_COMMANDS[cmd_name]}") if cmd_name in _COMMANDS else None
+        finally:
+            gc.enable()
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

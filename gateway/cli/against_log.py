@@ -4,18 +4,16 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
-
-import click
 
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import Detail, request_detail, request_page
 from gateway.audit.reading.routing_history import RequestGroup, routing_history
 from gateway.audit.rules import config_of
-from gateway.cli.database import reading
+from gateway.cli.database import is_yet_to_be_made, opened
 from gateway.cli.keys import managed_keys_of
-from gateway.cli.output import counted, emit, print_rows, styled
+from gateway.cli.output import counted, emit, print_rows, progress_bar, styled
 from gateway.config.schema import Config, Guard
 from gateway.core.jsonio import loads_or_none
 from gateway.db.connection import Connection
@@ -44,10 +42,10 @@ class _Trial:
 def report_against_log(config: Config, guard_requests: int = sys.maxsize) -> None:
     """The file's guards are tried on the latest `guard_requests`."""
     path = config.audit.database
-    if isinstance(path, Path) and not path.exists():
+    if is_yet_to_be_made(path):
         emit(f"There is no log at {path} to compare with.\n")
         return
-    with reading(path) as db:
+    with opened(path) as db:
         trial = _try_guards(db, config.guards, guard_requests) if config.guards else _Trial(())
         groups = routing_history(db, list(trial.deciders))
     _report_routes(config, groups, trial)
@@ -100,12 +98,10 @@ def _fate(logged: RequestGroup) -> str:
 
 def _try_guards(db: Connection, guards: tuple[Guard, ...], limit: int) -> _Trial:
     """On the latest `limit` requests."""
-    from gateway.guards.scanner import Scanner
-
-    trial, scanner = _Trial(guards), Scanner(guards)
+    trial, scanner = _Trial(guards), resolve_name("gateway.guards.scanner:Scanner")(guards)  # which loads RE2
     ids = list(_latest_ids(db, limit + 1))
     trial.has_older = len(ids) > limit
-    with click.progressbar(ids[:limit], label="Trying guards", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+    with progress_bar(len(ids[:limit]), iterable=ids[:limit], label="Trying guards") as bar:
         for request_id in bar:
             detail = request_detail(db, request_id)
             if detail and detail.request["request_json"] is not None:

@@ -1,15 +1,11 @@
 """`gateway batch`."""
 
-from pathlib import Path
-
 import click
 
 from gateway.batches.store import cancel_batch, list_batches
-from gateway.cli.database import changing, database_option, locate, reading
-from gateway.cli.log import log_options
-from gateway.cli.options import config_option
+from gateway.cli.database import AuditLog, log_options
+from gateway.cli.options import format_option
 from gateway.cli.output import one_line, print_rows
-from gateway.config.database import Database
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import loads
 
@@ -23,10 +19,11 @@ def batch() -> None:
 
 @batch.command("list")
 @log_options
+@format_option
 @click.option("--limit", type=click.IntRange(1, 10**6), default=50, show_default=True, help="Only the newest so many.")
-def list_(config_path: Path, database: Database | None, format: str, limit: int) -> None:
+def list_(log: AuditLog, format: str, limit: int) -> None:
     """List the newest batches, with their progress."""
-    with reading(locate(config_path, database)) as db:
+    with log.reading() as db:
         found = list_batches(db, limit)[::-1]
     rows = [
         each._asdict() | {"started_at": each.started_at[:19], "model": ", ".join(loads(each.models))} for each in found
@@ -37,11 +34,10 @@ def list_(config_path: Path, database: Database | None, format: str, limit: int)
 
 @batch.command()
 @click.argument("id")
-@config_option
-@database_option
-def cancel(id: str, config_path: Path, database: Database | None) -> None:
+@log_options
+def cancel(id: str, log: AuditLog) -> None:
     """Cancel a batch. The results that it has are kept."""
-    with changing(locate(config_path, database)) as db:
+    with log.changing() as db:
         try:
             cancel_batch(db, id)
         except ApiError as error:

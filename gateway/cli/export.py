@@ -1,6 +1,5 @@
 """`gateway export`: the log as JSON lines, for a collector that must get each request once."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -8,30 +7,25 @@ import click
 from gateway.audit.reading.export import exported
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import InvalidCursor
-from gateway.cli.database import database_option, locate, reading, record_reading
+from gateway.cli.database import AuditLog, log_options
 from gateway.cli.filters import filter_options, one_value
-from gateway.cli.options import config_option
 from gateway.cli.output import emit, json_line
-from gateway.config.database import Database
 from gateway.core.errors import UserError
 
 
 @click.command()
-@config_option
-@database_option
+@log_options
 @click.option("--after", metavar="CURSOR", multiple=True, callback=one_value, help="Go on after the line with this.")
 @click.option("-f", "--follow", is_flag=True, help="Go on writing requests as they end.")
 @click.option("--no-bodies", is_flag=True, help="Leave out prompts, replies and whatever can quote them.")
 @filter_options
-def export(
-    config_path: Path, database: Database | None, after: str | None, follow: bool, no_bodies: bool, **wanted: Any
-) -> None:
+def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wanted: Any) -> None:
     """Write each finished request as a line of JSON."""
     if wanted["outcome"] == "running":
         raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
-    with reading(locate(config_path, database)) as db:
+    with log.reading() as db:
         if not no_bodies or wanted["text"]:
-            record_reading(config_path, database, "export")
+            log.record_reading("export")
         try:
             for lines in exported(db, Filters(**wanted), after, not no_bodies, follow):
                 emit("".join(map(json_line, lines)))

@@ -1,15 +1,13 @@
 """The options that pick requests from the log. Each is named as its field of `Filters` is."""
 
-from collections.abc import Callable
 from functools import partial
 
 import click
 
 from gateway.audit.reading.filters import ANY_FAILURE, FAILURES, NULLABLE, OUTCOMES
 from gateway.audit.reading.times import parse_time
+from gateway.cli.options import Command
 from gateway.core.errors import UserError
-
-Command = Callable[..., None]
 
 
 def one_value(_context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:

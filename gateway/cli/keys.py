@@ -8,15 +8,13 @@ from pathlib import Path
 import click
 import yaml
 
-from gateway.audit.seal.chain import chain_if_sealed
-from gateway.cli.database import explained, is_yet_to_be_made, reading, seal_key_of, seal_now, system_user
-from gateway.cli.options import config_option
-from gateway.cli.output import FORMATS, emit, json_line, money, print_rows, visible
+from gateway.cli.database import AuditLog, is_yet_to_be_made, opened, system_user
+from gateway.cli.options import config_option, format_option
+from gateway.cli.output import emit, json_line, money, print_rows, visible
 from gateway.config.load import load_key_settings
 from gateway.config.schema import Config, key_digest
 from gateway.core.errors import ApiError, UserError
 from gateway.core.jsonio import Json, dumps
-from gateway.db import connect
 from gateway.db.connection import Access
 from gateway.keys.editor import Author, KeyEditor, new_secret, refuse_reserved
 from gateway.keys.listing import all_keys, describe
@@ -73,13 +71,13 @@ def add(name: str, settings: tuple[str, ...], reuse_name: bool, config_path: Pat
 
 
 @key.command("list")
-@click.option("--format", type=click.Choice(FORMATS), default="table", show_default=True)
+@format_option
 @config_option
 def list_keys(format: str, config_path: Path) -> None:
     """List the file's keys and the managed ones, with their last use and spend."""
     config, activities = load_key_settings(config_path), {}
     if not is_yet_to_be_made(config.audit.database):
-        with reading(config.audit.database) as db:
+        with opened(config.audit.database) as db:
             activities = key_activity(db)
     keys = [describe(each, config, activities) for each in all_keys(config, managed_keys_of(config).by_name.values())]
     if format == "jsonl":
@@ -130,7 +128,7 @@ def managed_keys_of(config: Config) -> ManagedKeys:
     if not config.stores_keys or is_yet_to_be_made(config.audit.database):
         return ManagedKeys()
     # A file is checked before its log is upgraded. The keys' table is in every log but the first release's.
-    with explained(config.audit.database), connect(config.audit.database, may_be_older=True) as db:
+    with opened(config.audit.database, may_be_older=True) as db:
         return ManagedKeys(decoded(keys_changed_since(db, 0)) if db.version() > 1 else ())
 
 
@@ -139,14 +137,12 @@ def _editing(config_path: Path, access: Access = "write") -> Iterator[KeyEditor]
     config = load_key_settings(config_path)
     if not config.stores_keys:
         raise UserError(f"{config_path} needs `managed_keys: true`. For a key in the file, use `gateway key new`.")
-    database, seal_key = config.audit.database, seal_key_of(config_path)
-    with explained(database), connect(database, access) as db:
-        chain = chain_if_sealed(db, seal_key)
+    log = AuditLog(config_path)
+    with log.adding_events(access) as db:
         try:
-            yield KeyEditor(KeyStore(db, seal_key), config, socket.gethostname(), Author(system_user(), "command"))
+            yield KeyEditor(KeyStore(db, log.seal_key), config, socket.gethostname(), Author(system_user(), "command"))
         except ApiError as error:
             raise UserError(visible(error.message)) from None
-        seal_now(chain)
 
 
 def _nodes(settings: tuple[str, ...], options: dict[str, str | None]) -> Nodes:

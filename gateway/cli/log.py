@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import click
@@ -14,13 +13,12 @@ from gateway.audit.reading.requests import Summary, request_detail, request_page
 from gateway.audit.readings import What, ids_of
 from gateway.audit.record import COLUMNS
 from gateway.audit.search.matches import find_matches
-from gateway.cli.database import database_option, locate, note_missing_tool_calls, reading, record_reading
-from gateway.cli.filters import Command, filter_options, one_value
-from gateway.cli.options import config_option
-from gateway.cli.output import FORMATS, emit, in_batches, json_line, money, one_line, print_rows
+from gateway.cli.database import AuditLog, log_options, note_missing_tool_calls
+from gateway.cli.filters import filter_options, one_value
+from gateway.cli.options import format_option
+from gateway.cli.output import emit, in_batches, json_line, money, one_line, print_rows
 from gateway.cli.spool import Spool
 from gateway.cli.transcript import print_conversation, print_transcript
-from gateway.config.database import Database
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 from gateway.db.connection import Connection
@@ -43,26 +41,14 @@ _LOG_TABLE: dict[str, Callable[[Json], Any]] = {
 }
 
 
-def log_options(command: Command) -> Command:
-    format_option = click.option("--format", type=click.Choice(FORMATS), default="table", show_default=True)
-    return config_option(database_option(format_option(command)))
-
-
 @click.command()
 @log_options
+@format_option
 @click.option("-n", "--limit", type=click.IntRange(0), help="How many of the newest to list.  [default: 50]")
 @click.option("--all", "is_unlimited", is_flag=True, help="List every request that passes the filters.")
 @click.option("-f", "--follow", is_flag=True, help="Go on listing requests as they end.")
 @filter_options
-def logs(
-    config_path: Path,
-    database: Database | None,
-    format: str,
-    limit: int | None,
-    is_unlimited: bool,
-    follow: bool,
-    **wanted: Any,
-) -> None:
+def logs(log: AuditLog, format: str, limit: int | None, is_unlimited: bool, follow: bool, **wanted: Any) -> None:
     """List recent requests, newest last."""
     if follow and wanted["outcome"] == "running":
         raise UserError("--follow lists requests once they have ended, so --outcome running would list none.")
@@ -70,12 +56,12 @@ def logs(
         raise UserError("Give --all or --limit, not both.")
     filters = Filters(**wanted)
     count = None if is_unlimited else _DEFAULT_LIMIT if limit is None else limit
-    with reading(locate(config_path, database)) as db:
+    with log.reading() as db:
         if filters.tool:
             note_missing_tool_calls(db)
         what: What = "search" if filters.text else "list"
         if follow:
-            record_reading(config_path, database, what)
+            log.record_reading(what)
             with suppress(KeyboardInterrupt):
                 _print_requests(format, db, filters.text, followed(db, filters, count))
             return
@@ -83,7 +69,7 @@ def logs(
         has_older = count is not None and len(found) > count
         listed = found[1:] if has_older else found
         if listed or filters.text:
-            record_reading(config_path, database, what, ids_of(db, listed))
+            log.record_reading(what, ids_of(db, listed))
         _print_requests(format, db, filters.text, summaries_in_batches(db, listed))
         if has_older and limit is None:
             click.echo(f"These are the newest {count}. --limit or --all lists more.", err=True)
@@ -93,19 +79,18 @@ def logs(
 @click.argument("request_id", metavar="[ID]", required=False)
 @click.option("--conversation", metavar="ID", multiple=True, callback=one_value, help="Show all its turns instead.")
 @log_options
-def show(
-    request_id: str | None, conversation: str | None, config_path: Path, database: Database | None, format: str
-) -> None:
+@format_option
+def show(request_id: str | None, conversation: str | None, log: AuditLog, format: str) -> None:
     """Show one request with its attempts, or a whole conversation.
 
     ID is a reply's x-request-id, or `last`.
     """
     if (request_id is None) == (conversation is None):
         raise click.UsageError("Give either a request's ID or --conversation ID.")
-    with reading(locate(config_path, database)) as db:
+    with log.reading() as db:
         if conversation:
             if turns := matching(db, Filters(conversation=conversation)):
-                record_reading(config_path, database, "conversation", ids_of(db, turns))
+                log.record_reading("conversation", ids_of(db, turns))
             print_conversation(db, conversation, format)
             return
         if request_id == "last":
@@ -114,7 +99,7 @@ def show(
     if detail is None:
         named = f"The log has no request {one_line(request_id or '')}".rstrip()
         raise UserError(f"{named}. `gateway logs` lists them.")
-    record_reading(config_path, database, "request", [detail.request["id"]])
+    log.record_reading("request", [detail.request["id"]])
     lists = {"attempts": detail.attempts, "findings": detail.findings, "tool_calls": detail.tool_calls}
     if format == "table":
         print_transcript(detail)
@@ -128,7 +113,8 @@ def show(
 @click.command()
 @click.argument("query")
 @log_options
-def sql(query: str, config_path: Path, database: Database | None, format: str) -> None:
+@format_option
+def sql(query: str, log: AuditLog, format: str) -> None:
     """Run a read-only SQL query.
 
     The views are requests, attempts, messages, conversations, findings, tool_calls and events.
@@ -136,10 +122,9 @@ def sql(query: str, config_path: Path, database: Database | None, format: str) -
     """
     if query == "-":
         query = sys.stdin.buffer.read().decode(errors="replace")
-    path = locate(config_path, database)
     spool = Spool()
-    with reading(path) as db:
-        record_reading(config_path, database, "sql")
+    with log.reading() as db:
+        log.record_reading("sql")
         columns, rows = db.query_read_only(query)
         print_rows(format, columns, in_batches(rows), spool.write, whole=("id", "request_id"))
     spool.drain()

@@ -4,15 +4,11 @@ import difflib
 import json
 import socket
 import sys
-from pathlib import Path
 
 import click
 
-from gateway.audit.seal.chain import chain_if_sealed
-from gateway.cli.database import changing, database_option, locate, reading, seal_key_of, seal_now, system_user
-from gateway.cli.options import config_option
+from gateway.cli.database import AuditLog, log_options, system_user
 from gateway.cli.output import counted, emit, one_line, styled
-from gateway.config.database import Database
 from gateway.core.errors import UserError
 from gateway.mcp import pins
 from gateway.mcp.pins import Pin
@@ -26,11 +22,10 @@ def mcp() -> None:
 
 
 @mcp.command("list")
-@config_option
-@database_option
-def list_(config_path: Path, database: Database | None) -> None:
+@log_options
+def list_(log: AuditLog) -> None:
     """Show each server's pinned tools, and the differences that wait for approval."""
-    with reading(locate(config_path, database)) as db:
+    with log.reading() as db:
         by_server = {server: pins.pins_of(db, server) for server in pins.servers(db)}
     if not by_server:
         emit("Nothing is pinned yet. A server's tools are pinned when a client first lists them.\n")
@@ -44,15 +39,12 @@ def list_(config_path: Path, database: Database | None) -> None:
 
 @mcp.command()
 @click.argument("name")
-@config_option
-@database_option
+@log_options
 @click.option("--tool", "tools", multiple=True, metavar="NAME", help="Only this tool. Repeatable.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first. Without a terminal, it never asks.")
-def approve(name: str, config_path: Path, database: Database | None, tools: tuple[str, ...], yes: bool) -> None:
+def approve(name: str, log: AuditLog, tools: tuple[str, ...], yes: bool) -> None:
     """Show what waits at the server NAME, and pin it. Running gateways offer it at once."""
-    seal_key = seal_key_of(config_path, database)
-    with changing(locate(config_path, database)) as db:
-        chain = chain_if_sealed(db, seal_key)
+    with log.adding_events() as db:
         if not (found := pins.pins_of(db, name)):
             raise UserError(
                 f"Nothing is pinned for a server '{one_line(name)}'. `gateway mcp list` shows those that are."
@@ -63,8 +55,7 @@ def approve(name: str, config_path: Path, database: Database | None, tools: tupl
         _print_changes(waiting, found)
         if waiting and sys.stdin.isatty() and not yes:
             click.confirm("Approve?", abort=True, err=True)
-        approved = pins.approve(db, waiting, system_user(), pins.Author(socket.gethostname(), seal_key))
-        seal_now(chain)
+        approved = pins.approve(db, waiting, system_user(), pins.Author(socket.gethostname(), log.seal_key))
     emit(f"Approved {counted(len({pin[1:3] for pin in approved}), 'change')}.\n" if waiting else "Nothing waits.\n")
     if len(approved) < len(waiting):
         raise UserError("The server has changed more in the meantime, and that was not approved. Run this again.")

@@ -17,7 +17,6 @@ from gateway.core.jsonio import dumps
 
 Row = Sequence[Any]
 
-FORMATS = ("table", "csv", "jsonl")
 
 # What a terminal acts on, and what reorders the text around it.
 _INVISIBLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069"
@@ -26,6 +25,7 @@ _IN_TEXT = re.compile(f"[\x00-\x08\x0b\x0c\x0e-\x1f{_INVISIBLE}]|\r(?!\n)")
 _IN_JSON = re.compile(f"[{_INVISIBLE}]")
 _FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _OUTCOME_COLOURS = {"ok": "green", "running": "cyan", "rejected": "yellow", "cancelled": "yellow"}
+_BATCH_ROWS = 200
 _GAP = "  "
 _NARROWEST = 12
 _WIDEST_PADDING = 60
@@ -61,14 +61,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def progress_bar(length: int, **style: Any) -> Any:
+    """On standard error, if that is a terminal."""
+    return click.progressbar(length=length, file=sys.stderr, hidden=not sys.stderr.isatty(), **style)
+
+
 def emit(text: str) -> None:
     sys.stdout.buffer.write(text.encode(errors="replace"))
     sys.stdout.buffer.flush()
 
 
-def in_batches(rows: Iterable[Any], size: int = 200) -> Iterator[list[Any]]:
+def in_batches(rows: Iterable[Any]) -> Iterator[list[Any]]:
     remaining = iter(rows)
-    while batch := list(islice(remaining, size)):
+    while batch := list(islice(remaining, _BATCH_ROWS)):
         yield batch
 
 

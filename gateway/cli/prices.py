@@ -8,8 +8,8 @@ import click
 from msgspec import to_builtins
 
 from gateway.audit.record import timestamp
-from gateway.cli.options import config_option
-from gateway.cli.output import FORMATS, print_rows
+from gateway.cli.options import config_option, format_option
+from gateway.cli.output import print_rows
 from gateway.config.schema import Upstream
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
@@ -27,7 +27,7 @@ _COLUMNS = ("upstream", "model", "upstream_model", "source", *_MAIN_RATES, "othe
 @click.command()
 @click.argument("models", metavar="[MODEL]...", nargs=-1)
 @config_option
-@click.option("--format", type=click.Choice(FORMATS), default="table", show_default=True)
+@format_option
 def prices(models: tuple[str, ...], config_path: Path, format: str) -> None:
     """List the price in force for each model, and its source.
 

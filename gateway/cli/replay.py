@@ -16,11 +16,11 @@ from gateway.audit.record import timestamp
 from gateway.batches.comparison import Pair, Side, Summary, pair_ids, read_pairs, summarise
 from gateway.batches.replay import REPLAY_KEY, Chosen, choose, create_replay, latest_error
 from gateway.batches.store import Batch, cancel_batch, find_batch
-from gateway.cli.database import changing, record_reading
+from gateway.cli.database import AuditLog
 from gateway.cli.filters import filter_options
 from gateway.cli.keys import managed_keys_of
 from gateway.cli.options import config_option
-from gateway.cli.output import counted, emit, json_line, money, one_line, print_rows
+from gateway.cli.output import counted, emit, json_line, money, one_line, print_rows, progress_bar
 from gateway.config.schema import Config
 from gateway.core.counts import Counts
 from gateway.core.errors import ApiError, UserError
@@ -59,7 +59,8 @@ def replay(config_path: Path, target: str, limit: int, outside: bool, yes: bool,
             f"A key is named '{REPLAY_KEY}', which is the name of replays in the log. Give it another name."
         )
     candidates = _candidates(config, target, outside)
-    with changing(config.audit.database) as db:
+    log = AuditLog(config_path)
+    with log.changing() as db:
         if not db.living_runs():
             raise UserError("No gateway is using this log. Start `gateway serve`, which sends the requests.")
         chosen = choose(db, Filters(**wanted), limit, target, outside, keyring, config)
@@ -68,7 +69,7 @@ def replay(config_path: Path, target: str, limit: int, outside: bool, yes: bool,
             _note(_likely_cost(chosen.rows, candidates, config))
             if sys.stdin.isatty() and not yes:
                 click.confirm("Send them?", abort=True, err=True)
-        record_reading(config_path, None, "replay", ids_of(db, [row["seq"] for row in chosen.rows]))
+        log.record_reading("replay", ids_of(db, [row["seq"] for row in chosen.rows]))
         batch = _wait_for(db, create_replay(db, [row["id"] for row in chosen.rows], target, outside))
         pairs = []
         for pair in read_pairs(db, pair_ids(db, batch)):
@@ -121,9 +122,7 @@ def _wait_for(db: Connection, batch: Batch) -> Batch:
     """Ctrl-C cancels the replay."""
     said, moved_at = None, time.monotonic()
     try:
-        with click.progressbar(
-            length=batch.total, show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()
-        ) as bar:
+        with progress_bar(batch.total, show_pos=True) as bar:
             while not batch.ended_at:
                 time.sleep(_POLL_SECONDS)
                 batch = find_batch(db, batch.id)

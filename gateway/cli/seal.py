@@ -1,8 +1,6 @@
 """`gateway verify` and `gateway reseal`."""
 
 import socket
-import sys
-from pathlib import Path
 
 import click
 
@@ -11,10 +9,8 @@ from gateway.audit.seal.chain import Head
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.tables import SealTables
 from gateway.audit.seal.verifying import Verification
-from gateway.cli.database import changing, database_option, key_from_variable, locate, reading, seal_key_of
-from gateway.cli.options import config_option
-from gateway.cli.output import counted, one_line
-from gateway.config.database import Database
+from gateway.cli.database import AuditLog, key_from_variable, log_options
+from gateway.cli.output import counted, one_line, progress_bar
 from gateway.core.errors import UserError
 
 _NEW_KEY_VARIABLE = "GATEWAY_NEW_SEAL_KEY"
@@ -22,17 +18,16 @@ _NEW_KEY_VARIABLE = "GATEWAY_NEW_SEAL_KEY"
 
 @click.command()
 @click.option("--head", metavar="HEAD", help="A head noted earlier, which must be part of the chain.")
-@config_option
-@database_option
-def verify(head: str | None, config_path: Path, database: Database | None) -> None:
+@log_options
+def verify(head: str | None, log: AuditLog) -> None:
     """Check that the sealed audit log is as it was written.
 
     Prints the chain's head last. Otherwise it names what was changed, removed or added, and exits with 1. The key is
     GATEWAY_SEAL_KEY, or else audit.seal_key. The gateway can go on serving.
     """
     noted = None if head is None else Head.parse(head)
-    path, key = locate(config_path, database), SealKey(_required_key(config_path, database))
-    with reading(path) as db:
+    key = SealKey(_required_key(log))
+    with log.reading() as db:
         verification, problems = _check(SealTables(db), key, noted)
     tally = verification.tally
     click.echo(f"The seal began at {verification.chain.state.began_at[:19]} UTC.")
@@ -55,16 +50,15 @@ def verify(head: str | None, config_path: Path, database: Database | None) -> No
 @click.command()
 @click.option("--force", is_flag=True, help="Go on although the log is not intact, and take it as it is.")
 @click.option("--off", is_flag=True, help="Remove the seal, and begin no new one.")
-@config_option
-@database_option
-def reseal(force: bool, off: bool, config_path: Path, database: Database | None) -> None:
+@log_options
+def reseal(force: bool, off: bool, log: AuditLog) -> None:
     """Verify the audit log, and seal it anew, with the key in GATEWAY_NEW_SEAL_KEY if that is set.
 
     Stop every gateway first. Heads noted earlier are not part of the new chain.
     """
-    path, secret = locate(config_path, database), _required_key(config_path, database)
+    secret = _required_key(log)
     key, new_key = SealKey(secret), SealKey(key_from_variable(_NEW_KEY_VARIABLE) or secret)
-    with changing(path) as db:
+    with log.changing() as db:
         tables = SealTables(db)
         sealing.require_no_gateway(tables)
         verification, problems = _check(tables, key, None)
@@ -78,8 +72,8 @@ def reseal(force: bool, off: bool, config_path: Path, database: Database | None)
         click.echo("The seal is removed. Take audit.seal_key out of the file, or the next start begins a new one.")
 
 
-def _required_key(config_path: Path, database: Database | None) -> str:
-    if key := seal_key_of(config_path, database):
+def _required_key(log: AuditLog) -> str:
+    if key := log.seal_key:
         return key
     raise UserError(f"This needs the seal's key: `audit.seal_key` in the configuration file, or {KEY_VARIABLE}.")
 
@@ -89,7 +83,7 @@ def _check(tables: SealTables, key: SealKey, noted: Head | None) -> tuple[Verifi
     problems = 0
     with tables.db.snapshot(by_index=True):
         verification = Verification(tables, key)
-        with click.progressbar(length=verification.size(), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        with progress_bar(verification.size()) as bar:
             for problem in verification.problems(noted, bar.update):
                 problems += 1
                 click.echo(one_line(problem))

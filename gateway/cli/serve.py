@@ -1,20 +1,19 @@
 """`gateway serve`."""
 
-import gc
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 import click
-from click.core import ParameterSource
 
-from gateway.cli.options import config_option
+from gateway.cli.options import config_option, is_config_given
 from gateway.config.load import ConfigError
 from gateway.config.reader import suggest
 from gateway.config.schema import Config
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json, dumps
 from gateway.server.configuration import load_config, parse_config
+from gateway.server.lifecycle import run
 from gateway.upstreams import TYPES
 
 
@@ -36,9 +35,6 @@ def serve(
     config_path: Path, listen: str | None, watch: bool, named: tuple[str, ...], replicate: bool, **urls: tuple[str, ...]
 ) -> None:
     """Run the gateway."""
-    gc.disable()  # until it listens: starting makes many objects and little garbage
-    from gateway.server.lifecycle import run
-
     flagged = [_named(value) for value in named]
     for kind in ("llamacpp", "tgi", "openai"):
         key = {"api_key": "${OPENAI_API_KEY:-}"} if kind == "openai" else {}
@@ -48,7 +44,7 @@ def serve(
     if not flagged:
         config, sha256 = load_config(config_path, listen)
         run(config, sha256, config_path, listen, watch)
-    elif watch or click.get_current_context().get_parameter_source("config_path") is not ParameterSource.DEFAULT:
+    elif watch or is_config_given():
         raise UserError("Name the upstreams either with flags or in a file, not both.")
     else:
         run(_config_of(flagged, listen), None, None, listen, False)

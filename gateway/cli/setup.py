@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from gateway.cli.against_log import report_against_log
 from gateway.cli.keys import managed_keys_of
 from gateway.cli.options import config_option
-from gateway.cli.output import one_line
+from gateway.cli.output import counted, one_line
 from gateway.config.schema import Config, Key, Upstream
 from gateway.core.errors import UpstreamError, UserError
 from gateway.db import connection_class
@@ -80,16 +80,16 @@ def check(config_path: Path, probe: bool, against_log: bool, guard_requests: int
     managed = managed_keys_of(config)
     managed.refuse_collisions(config)
     in_file, live = config.keys or (), [key for key, stored in managed.by_name.values() if not stored.revoked_at]
-    keys = _count(len(in_file), "key") if config.requires_key else "no keys, so no authentication"
+    keys = counted(len(in_file), "key") if config.requires_key else "no keys, so no authentication"
     if config.stores_keys:
-        keys += f" in the file, {_count(len(live), 'managed key')}"
-    click.echo(f"{config_path} is valid: {_count(len(config.upstreams), 'upstream')}, {keys}.")
+        keys += f" in the file, {counted(len(live), 'managed key')}"
+    click.echo(f"{config_path} is valid: {counted(len(config.upstreams), 'upstream')}, {keys}.")
     for warning in _warnings(config, [*in_file, *live]):
         click.echo(f"Warning: {one_line(warning)}.")
     if against_log:
         report_against_log(config, guard_requests)
     if probe:
-        failed = [_count(failures, "upstream")] if (failures := asyncio.run(_probe_all(config))) else []
+        failed = [counted(failures, "upstream")] if (failures := asyncio.run(_probe_all(config))) else []
         if config.sso and not _report("sso", *asyncio.run(resolve_name("gateway.sso.sign_on:probe")(config.sso))):
             failed.append("`sso`")
         if failed:
@@ -179,7 +179,3 @@ async def _probe(upstream: Upstream, config: Config, connections: Connections) -
 
 def _quoted(names: list[str]) -> str:
     return ", ".join(f"'{name}'" for name in names)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

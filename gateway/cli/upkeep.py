@@ -15,13 +15,12 @@ from gateway.audit.upkeep.batch_files import has_files
 from gateway.audit.upkeep.deletion import unused_pieces, upgrade_copies
 from gateway.audit.upkeep.erasure import Subject
 from gateway.audit.upkeep.tidying import tidy
-from gateway.cli.database import changing, database_option, explained, locate, record_reading, seal_key_of, system_user
+from gateway.cli.database import AuditLog, explained, log_options, opened, system_user
 from gateway.cli.options import config_option
 from gateway.cli.output import counted, one_line
-from gateway.config.database import Database
 from gateway.config.load import load_audit
 from gateway.core.errors import UserError
-from gateway.db import connect, connection_class
+from gateway.db import connection_class
 from gateway.db.connection import Connection
 from gateway.db.sqlite.copies import COPY_NOTICE
 from gateway.keys.people import count_sign_ins, end_sign_ins_of
@@ -32,14 +31,13 @@ _BACKLOG_SECONDS = 3  # no gateway may be running, so it leaves the rest to one
 
 
 @click.command()
-@config_option
-@database_option
-def migrate(config_path: Path, database: Database | None) -> None:
+@log_options
+def migrate(log: AuditLog) -> None:
     """Bring the audit log up to date, as `serve` does when it starts.
 
     A SQLite file is copied first. Commands that need the record refuse a log from an older version.
     """
-    path = locate(config_path, database)
+    path = log.location
     engine = connection_class(path)
     with explained(path):
         engine.refuse_mixed_files(path)
@@ -51,10 +49,10 @@ def migrate(config_path: Path, database: Database | None) -> None:
         click.echo(f"Migrated {path} from version {before} to {after}." if before else f"Set up {path}.")
     if copy:
         click.echo(COPY_NOTICE.format(copy))
-    with changing(path) as db:
+    with log.changing() as db:
         if backlog(db) is not None:
             with suppress(UserError):  # a sealed log needs its key, which a gateway has
-                earlier_tool_calls.catch_up(db, seal_key_of(config_path, database), _BACKLOG_SECONDS)
+                earlier_tool_calls.catch_up(db, log.seal_key, _BACKLOG_SECONDS)
         if backlog(db) is not None:
             click.echo(BACKLOG_NOTICE)
 
@@ -67,8 +65,9 @@ def prune(config_path: Path) -> None:
     if audit.keep_days is None and audit.keep_bodies_days is None:
         click.echo(f"Nothing to prune: {config_path} sets neither audit.keep_days nor audit.keep_bodies_days.")
         return
-    seal_key = seal_key_of(config_path)
-    with changing(audit.database) as db:
+    log = AuditLog(config_path)
+    seal_key = log.seal_key
+    with log.changing() as db:
         chain_if_sealed(db, seal_key)
         db.make_room()
         before = db.size()
@@ -85,8 +84,7 @@ def prune(config_path: Path) -> None:
 
 
 @click.command()
-@config_option
-@database_option
+@log_options
 @click.option("--key", metavar="NAME", multiple=True, help="Erase what this key sent.")
 @click.option("--user", metavar="ID", multiple=True, help="Erase what this end user sent, under any key.")
 @click.option("--request", metavar="ID", multiple=True, help="Erase one request.")
@@ -95,13 +93,7 @@ def prune(config_path: Path) -> None:
     "--wait", type=click.FloatRange(0), default=10, show_default=True, metavar="SECONDS", help="For other readers."
 )
 def erase(
-    config_path: Path,
-    database: Database | None,
-    key: tuple[str, ...],
-    user: tuple[str, ...],
-    request: tuple[str, ...],
-    yes: bool,
-    wait: float,
+    log: AuditLog, key: tuple[str, ...], user: tuple[str, ...], request: tuple[str, ...], yes: bool, wait: float
 ) -> None:
     """Remove requests' content, end_user, client_ip and conversation_id for good.
 
@@ -118,8 +110,8 @@ def erase(
     (subject,) = subjects
     if not subject.name:
         raise UserError(f"Nothing was erased: --{subject.kind} is empty.")
-    path, seal_key = locate(config_path, database), seal_key_of(config_path, database)
-    with changing(path) as db:
+    path, seal_key = log.location, log.seal_key
+    with log.changing() as db:
         chain_if_sealed(db, seal_key)
         db.make_room()
         count, whose = len(erasure.requests_of(db, subject)), f"{subject.kind} {one_line(subject.name)}"
@@ -135,7 +127,7 @@ def erase(
         elif not yes:
             copies = "".join(f", and delete {copy}" for copy in upgrade_copies(db))
             _confirm(f"Erase the content of {counted(count, 'request')} ({whose}){copies}? This cannot be undone.")
-    with changing(path) as db:
+    with log.changing() as db:
         if _is_a_person(db, subject):  # first, so that its bytes are cleared with the rest
             end_sign_ins_of(db, subject.as_logged)
             keys = PersonalKeys(KeyStore(db, seal_key), socket.gethostname(), subject.as_logged).erase(system_user())
@@ -157,16 +149,14 @@ def erase(
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@config_option
-@database_option
-def backup(file: Path, config_path: Path, database: Database | None) -> None:
+@log_options
+def backup(file: Path, log: AuditLog) -> None:
     """Write a consistent copy of the audit log to FILE.
 
     The gateway can go on serving. `erase` and retention do not reach copies.
     """
-    path = locate(config_path, database)
-    with explained(path), connect(path, may_be_older=True) as db:
-        record_reading(config_path, database, "backup")
+    with opened(log.location, may_be_older=True) as db:
+        log.record_reading("backup")
         db.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
 

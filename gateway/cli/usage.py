@@ -11,11 +11,10 @@ import click
 from gateway.audit.reading.filters import GROUPS, PERIODS, Filters
 from gateway.audit.reading.repricing import repriced
 from gateway.audit.reading.usage import TOTALS, Report, report, totals_for
-from gateway.cli.database import locate, note_missing_tool_calls, reading
+from gateway.cli.database import AuditLog, log_options, note_missing_tool_calls
 from gateway.cli.filters import filter_options
-from gateway.cli.log import log_options
+from gateway.cli.options import format_option
 from gateway.cli.output import counted, emit, in_batches, money, print_rows
-from gateway.config.database import Database
 from gateway.core.jsonio import Json
 
 if TYPE_CHECKING:
@@ -24,18 +23,17 @@ if TYPE_CHECKING:
 
 @click.command()
 @log_options
+@format_option
 @click.option(
     "--by", type=click.Choice(list(GROUPS)), multiple=True, default=["model"], help="Repeatable.  [default: model]"
 )
 @click.option("--reprice", is_flag=True, help="Total at the prices now in force. The log is not changed.")
 @filter_options
-def usage(
-    config_path: Path, database: Database | None, format: str, by: tuple[str, ...], reprice: bool, **wanted: Any
-) -> None:
+def usage(log: AuditLog, format: str, by: tuple[str, ...], reprice: bool, **wanted: Any) -> None:
     """Total the requests, tokens and cost."""
     by, filters = tuple(dict.fromkeys(by)), Filters(**wanted)
-    repricer = _repricer(config_path) if reprice else None
-    with reading(locate(config_path, database)) as db:
+    repricer = _repricer(log.config_path) if reprice else None
+    with log.reading() as db:
         found = report(db, filters, by, partial(repriced, price=repricer) if repricer else None)
         if filters.tool or "tool" in by:
             note_missing_tool_calls(db)

@@ -1,18 +1,14 @@
 """`gateway user`: what the log holds on an end user, and refusing them."""
 
 import socket
-from pathlib import Path
 
 import click
 
 from gateway.audit.end_users import as_end_user, disabled_digests, requests_by_key, sent_by
 from gateway.audit.readings import readers_of
-from gateway.audit.seal.chain import chain_if_sealed
 from gateway.audit.upkeep.batch_files import count_lines_of
-from gateway.cli.database import changing, database_option, locate, reading, seal_key_of, seal_now, system_user
-from gateway.cli.options import config_option
+from gateway.cli.database import AuditLog, log_options, system_user
 from gateway.cli.output import counted, emit, json_line, money, one_line
-from gateway.config.database import Database
 from gateway.core.account import user_digest
 from gateway.core.errors import UserError
 from gateway.core.jsonio import Json
@@ -39,11 +35,10 @@ def user() -> None:
 @user.command()
 @_id_argument
 @click.option("--format", type=click.Choice(("table", "jsonl")), default="table", show_default=True)
-@config_option
-@database_option
-def show(id: str, format: str, config_path: Path, database: Database | None) -> None:
+@log_options
+def show(id: str, format: str, log: AuditLog) -> None:
     """Say what is held on them, and who has read it. `gateway export --user ID` gives the content."""
-    with reading(locate(config_path, database)) as db, db.snapshot():
+    with log.reading() as db, db.snapshot():
         held = _held(db, id)
     if format == "jsonl":
         emit(json_line(held))
@@ -53,32 +48,26 @@ def show(id: str, format: str, config_path: Path, database: Database | None) -> 
 
 @user.command()
 @_id_argument
-@config_option
-@database_option
-def disable(id: str, config_path: Path, database: Database | None) -> None:
+@log_options
+def disable(id: str, log: AuditLog) -> None:
     """Refuse them under every key, and end their sign-ins and running requests."""
-    is_changed = _set(id, True, config_path, database)
+    is_changed = _set(id, True, log)
     click.echo(f"The user {one_line(id)} {'is now' if is_changed else 'was already'} disabled.", err=True)
 
 
 @user.command()
 @_id_argument
-@config_option
-@database_option
-def enable(id: str, config_path: Path, database: Database | None) -> None:
+@log_options
+def enable(id: str, log: AuditLog) -> None:
     """Undo `disable`."""
-    if not _set(id, False, config_path, database):
+    if not _set(id, False, log):
         raise UserError(f"The user {one_line(id)} is not disabled. Letter case counts.")
     click.echo(f"The user {one_line(id)} is enabled again.", err=True)
 
 
-def _set(id: str, is_disabled: bool, config_path: Path, database: Database | None) -> bool:
-    seal_key = seal_key_of(config_path, database)
-    with changing(locate(config_path, database)) as db:
-        chain = chain_if_sealed(db, seal_key)
-        is_changed = set_disabled(db, id, is_disabled, system_user(), socket.gethostname(), seal_key)
-        seal_now(chain)
-    return is_changed
+def _set(id: str, is_disabled: bool, log: AuditLog) -> bool:
+    with log.adding_events() as db:
+        return set_disabled(db, id, is_disabled, system_user(), socket.gethostname(), log.seal_key)
 
 
 def _held(db: Connection, id: str) -> Json:

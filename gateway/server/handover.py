@@ -1,6 +1,7 @@
 """Under `reuse_port`, a gateway that stops leaves its clients to the others on its port, and refuses none of them."""
 
 import asyncio
+import ctypes
 import socket
 import struct
 import sys
@@ -34,8 +35,6 @@ class Handover:
         """
         self._server = server
         if sys.platform == "linux":
-            import ctypes
-
             program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _DROP_SYN))
             description = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
             for listener in listening.sockets:

@@ -145,7 +145,6 @@ def _tune_memory() -> None:
     # What exists now lives for good, and a request's objects are freed by their reference counts.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
-    gc.enable()
     # Left to itself, glibc first gives a long conversation's memory back, so that the next request faults it in again,
     # and after a very large body keeps several times its size in every thread: see mallopt(3).
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

@@ -9,14 +9,7 @@ from gateway.core.call import text_of
 from gateway.core.fields import without
 from gateway.core.jsonio import Json
 from gateway.upstreams.provider_defaults import ProviderDefaults
-from gateway.upstreams.providers.changes import (
-    AudioFormats,
-    Change,
-    DisablePlugin,
-    Drop,
-    Rename,
-    RequireFormat,
-)
+from gateway.upstreams.providers.changes import AudioFormats, Change, DisablePlugin, Drop, Rename, RequireFormat
 from gateway.upstreams.providers.message_changes import (
     AssistantFields,
     CallIds,
