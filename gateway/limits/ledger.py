@@ -1,5 +1,7 @@
 """The one interface through which limits are counted, and the rules that each implementation applies."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -35,7 +37,7 @@ class Minute(Struct, frozen=True, gc=False):
     empties_in: float = 0
 
 
-class Balance(Struct, frozen=True, gc=False):
+class Balance(Struct, gc=False):
     """An account's counts, without the reservation that is being decided."""
 
     active: int = 0
@@ -74,7 +76,10 @@ OnThreshold = Callable[[Threshold], None]
 
 class Ledger(Protocol):
     async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
-        """Grant them all in one step, unless `exceeded` objects to one. Returns the balance that each one met."""
+        """Grant them all in one step, unless `exceeded` objects to one. Returns the balance that each one met.
+
+        A balance may lack the minute's tokens, or the costs, where the reservation asks for none.
+        """
 
     def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
         """Release all that the request holds, and charge the accounts. It does not wait, so nothing can skip it."""
@@ -115,12 +120,18 @@ def spent_periods(quota: Quota, balance: Balance, more: float) -> list[Period]:
     return periods
 
 
+@functools.lru_cache(maxsize=1024)
+def first_threshold(budget: Budget) -> float:
+    """While less than this is spent in every period, none is crossed."""
+    return min(filter(None, (budget.day, budget.week, budget.month)), default=math.inf) * THRESHOLDS[0] / 100
+
+
 def thresholds_crossed(account: Account, budget: Budget, before: Spent, after: Spent) -> list[Threshold]:
     amounts = zip(PERIODS, (budget.day, budget.week, budget.month), before, after, strict=True)
     return [
         Threshold(account, period, percent, amount)
         for period, amount, earlier, later in amounts
-        if amount and later >= amount * THRESHOLDS[0] / 100
+        if amount
         for percent in THRESHOLDS
         if earlier < amount * percent / 100 <= later
     ]

@@ -4,14 +4,25 @@ import functools
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
 from datetime import date
+
+from msgspec import Struct
 
 from gateway.audit.record import timestamp
 from gateway.config.schema import Quota
 from gateway.core.account import Account
 from gateway.core.periods import PERIODS, Period, start_of
-from gateway.limits.ledger import Balance, Charge, Minute, OnThreshold, Reservation, Spent, exceeded, thresholds_crossed
+from gateway.limits.ledger import (
+    Balance,
+    Charge,
+    Minute,
+    OnThreshold,
+    Reservation,
+    Spent,
+    exceeded,
+    first_threshold,
+    thresholds_crossed,
+)
 
 MAX_REMEMBERED_USERS = 120_000  # whose spend is in memory; clients can invent their names
 _WINDOW_SECONDS = 60
@@ -41,11 +52,14 @@ class _Window:
             self._drop_ended(now)
         if not entries:
             return _QUIET_MINUTE
-        left, frees_at, place = self._used, now, self._first
-        while limit is not None and left >= limit and place < len(entries):
-            frees_at, amount = entries[place]
-            left, place = left - amount, place + 1
-        return Minute(self._used, frees_at - now, entries[-1][0] - now)
+        frees_in = 0 if limit is None or self._used < limit else self._frees_at(limit) - now
+        return Minute(self._used, frees_in, entries[-1][0] - now)
+
+    def _frees_at(self, limit: int) -> float:
+        left, place = self._used, self._first
+        while (left := left - self._entries[place][1]) >= limit:
+            place += 1
+        return self._entries[place][0]
 
     def _drop_ended(self, now: float) -> None:
         entries = self._entries
@@ -57,8 +71,7 @@ class _Window:
             self._first = 0
 
 
-@dataclass(slots=True)
-class _Activity:
+class _Activity(Struct):
     """An account's running requests and its last minute. It is forgotten once it has neither."""
 
     holders: int = 0
@@ -70,8 +83,10 @@ class _Activity:
     tokens: _Window | None = None
 
 
-@dataclass(slots=True)
-class _Holding:
+_IDLE = _Activity()
+
+
+class _Holding(Struct):
     """What one request holds of one account."""
 
     is_active: bool = False
@@ -87,18 +102,15 @@ class _Spend:
     def __init__(self) -> None:
         self._by_period: dict[tuple[Period, str], float] = {}
 
-    def add(self, day: str, cost: float) -> None:
-        self.add_to(_periods_of(day), cost)
-
-    def add_to(self, periods: Iterable[tuple[Period, str]], cost: float) -> None:
+    def add(self, periods: Iterable[tuple[Period, str]], cost: float) -> None:
+        spent = self._by_period
         for period in periods:
-            if period in self._by_period:
-                self._by_period[period] += cost
-            else:
-                self._by_period[period] = cost
-                alike = sorted(other for other in self._by_period if other[0] == period[0])
-                for outdated in alike[:-_KEPT_PERIODS]:
-                    del self._by_period[outdated]
+            try:
+                spent[period] += cost
+            except KeyError:
+                spent[period] = cost
+                for outdated in sorted(other for other in spent if other[0] == period[0])[:-_KEPT_PERIODS]:
+                    del spent[outdated]
 
     def as_of(self, today: str) -> Spent:
         (day, week, month), spent = _periods_of(today), self._by_period
@@ -126,23 +138,24 @@ class MemoryLedger:
         """Count a cost that no request of this gateway settles, such as one from before its start."""
         if account.user and self._has_forgotten_users and account not in self._users_spend:
             return  # the log has it, with the rest of that user's
-        self._spend_of(account).add(day, cost)
+        self._spend_of(account).add(_periods_of(day), cost)
 
     def carry_over(self, account: Account, day: str, balance: Balance) -> None:
         """Count what another ledger's balance had as spent on that day."""
         for period in _periods_of(day):
-            self._spend_of(account).add_to([period], balance.spent[period[0]])
+            self._spend_of(account).add([period], balance.spent[period[0]])
 
     async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
-        for reservation in reservations:
-            if reservation.cost is not None and reservation.account.user:
+        asking = [each for each in reservations if each.is_start or each.tokens is not None or each.cost is not None]
+        for reservation in asking:
+            if reservation.account.user and reservation.cost is not None:
                 await self._recall(reservation.account)
         now, today, held = time.monotonic(), timestamp()[:10], self._holdings.get(request_id, {})
         balances = [self._balance(each, held.get(each.account), now, today) for each in reservations]
-        if not any(map(exceeded, reservations, balances)):
-            for reservation in reservations:
-                if reservation.is_start or reservation.tokens is not None or reservation.cost is not None:
-                    self._grant(request_id, reservation, now)
+        if asking and not any(map(exceeded, reservations, balances)):
+            self._holdings[request_id] = held
+            for reservation in asking:
+                self._grant(held, reservation, now)
         return balances
 
     def settle(self, request_id: str, accounts: Sequence[tuple[Account, Quota]], charge: Charge) -> None:
@@ -153,18 +166,19 @@ class MemoryLedger:
             self._forget_idle(now)
         today = None
         for account, quota in accounts if charge.cost else ():
-            if quota.budget:
+            if budget := quota.budget:
                 today = today or timestamp()[:10]
                 before = self._spent(account, today)
                 self.add_spend(account, charge.day, charge.cost)
-                for threshold in thresholds_crossed(account, quota.budget, before, self._spent(account, today)):
-                    self._on_threshold(threshold)
+                if max(before) + charge.cost >= first_threshold(budget):
+                    for threshold in thresholds_crossed(account, budget, before, self._spent(account, today)):
+                        self._on_threshold(threshold)
             elif not account.user:
                 self.add_spend(account, charge.day, charge.cost)
 
     async def balance(self, account: Account) -> Balance:
         await self._recall(account)
-        return self._balance(Reservation(account, Quota()), None, time.monotonic(), timestamp()[:10])
+        return self._balance(Reservation(account, Quota(), tokens=0, cost=0), None, time.monotonic(), timestamp()[:10])
 
     def _spent(self, account: Account, today: str) -> Spent:
         spend = (self._users_spend if account.user else self._spend).get(account)
@@ -172,29 +186,23 @@ class MemoryLedger:
 
     def _balance(self, reservation: Reservation, own: _Holding | None, now: float, today: str) -> Balance:
         account, quota = reservation.account, reservation.quota
-        day, week, month = self._spent(account, today)
-        activity = self._activity.get(account)
-        if activity is None:
-            return Balance(spent_today=day, spent_this_week=week, spent_this_month=month)
-        return Balance(
-            active=activity.active,
-            requests=activity.requests.read(quota.requests_per_minute, now) if activity.requests else _QUIET_MINUTE,
-            tokens=activity.tokens.read(quota.tokens_per_minute, now) if activity.tokens else _QUIET_MINUTE,
-            reserved_tokens=activity.reserved_tokens,
-            spent_today=day,
-            spent_this_week=week,
-            spent_this_month=month,
-            reserved_cost=max(activity.reserved_cost - (own.cost if own else 0), 0),
-        )
+        activity = self._activity.get(account, _IDLE)
+        balance = Balance(activity.active, reserved_tokens=activity.reserved_tokens)
+        if activity.requests:
+            balance.requests = activity.requests.read(quota.requests_per_minute, now)
+        if activity.tokens and reservation.tokens is not None:
+            balance.tokens = activity.tokens.read(quota.tokens_per_minute, now)
+        if reservation.cost is not None:
+            balance.spent_today, balance.spent_this_week, balance.spent_this_month = self._spent(account, today)
+            balance.reserved_cost = max(activity.reserved_cost - (own.cost if own else 0), 0)
+        return balance
 
-    def _grant(self, request_id: str, reservation: Reservation, now: float) -> None:
+    def _grant(self, held: dict[Account, _Holding], reservation: Reservation, now: float) -> None:
         account, quota = reservation.account, reservation.quota
         activity = self._activity.get(account) or self._activity.setdefault(account, _Activity())
-        held = self._holdings.setdefault(request_id, {})
-        if account not in held:
-            held[account] = _Holding()
+        if (holding := held.get(account)) is None:
+            holding = held[account] = _Holding()
             activity.holders += 1
-        holding = held[account]
         if reservation.is_start:
             holding.is_active = True
             activity.active += 1
@@ -253,4 +261,4 @@ class MemoryLedger:
             if account not in self._users_spend:  # another request may have been quicker
                 spend = self._spend_of(account)
                 for day, cost in days:
-                    spend.add(day, cost)
+                    spend.add(_periods_of(day), cost)

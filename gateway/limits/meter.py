@@ -22,6 +22,7 @@ _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "
 _TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))
 
 _Rate = tuple[int, int, float]  # what remains, the limit, and the seconds until nothing is used
+_remaining_of = itemgetter(0)
 
 
 class BudgetRefusal(ApiError):
@@ -148,6 +149,9 @@ class Meter:
         key, keyring = self.key, self._keyring
         # The team is the one that the log names, wherever the key has moved.
         self._owners = _owners_of(key and keyring.current(key), keyring.team_of(key) if key and key.team else None)
+        self._list_accounts()
+
+    def _list_accounts(self) -> None:
         self._accounts: tuple[tuple[Account, Quota], ...] = self._owners.accounts
         if user := self._user:
             for account, rules in self._owners.accounts:
@@ -157,7 +161,7 @@ class Meter:
     def _call_reservations(self, call: Call, end_user: str | None) -> list[Reservation]:
         if self._owners.limits_users:
             self._user = user_digest(end_user)
-            self._read_rules()
+            self._list_accounts()
         elif not self._owners.limits_tokens:
             return []
         counted = [
@@ -210,9 +214,11 @@ class Meter:
     def _show_tightest(self, names: tuple[str, ...], rates: list[_Rate]) -> None:
         if not rates:
             return
-        remaining, limit, empties_in = min(reversed(rates), key=itemgetter(0))
-        if remaining <= int(self._headers.get(names[1], remaining)):
-            self._headers.update(zip(names, (str(limit), str(remaining), f"{math.ceil(empties_in)}s"), strict=True))
+        remaining, limit, empties_in = min(reversed(rates), key=_remaining_of)
+        headers, (limit_name, remaining_name, reset_name) = self._headers, names
+        if remaining_name not in headers or remaining <= int(headers[remaining_name]):
+            headers[limit_name], headers[remaining_name] = str(limit), str(remaining)
+            headers[reset_name] = f"{math.ceil(empties_in)}s"
 
 
 def combined(earlier: Sequence[Reservation], later: Sequence[Reservation]) -> list[Reservation]:
