@@ -26,12 +26,13 @@ _DOCUMENTS: dict[Kind, str] = {
     "reply": "SELECT request, json FROM reply WHERE request IN :ids",
     "rest": "SELECT request, rest FROM body WHERE request IN :ids",
     "error": f"""
-        SELECT seq, {_WITH_DETAIL.format("seq", 0)} FROM request WHERE seq IN :ids
-        UNION ALL SELECT request, {_WITH_DETAIL.format("attempt.request", "number")} FROM attempt WHERE request IN :ids
+        SELECT seq, {_WITH_DETAIL.format("seq", 0)} FROM request WHERE seq IN :ids AND error IS NOT NULL
+        UNION ALL SELECT request, {_WITH_DETAIL.format("attempt.request", "number")} FROM attempt
+        WHERE request IN :ids AND error IS NOT NULL
     """,
     "id": """
         SELECT seq, id FROM request WHERE seq IN :ids
-        UNION ALL SELECT seq, client_request_id FROM request WHERE seq IN :ids
+        UNION ALL SELECT seq, client_request_id FROM request WHERE seq IN :ids AND client_request_id IS NOT NULL
         UNION ALL SELECT request, upstream_request_id FROM attempt WHERE request IN :ids
     """,
 }
