@@ -16,6 +16,13 @@ class Event(NamedTuple):
     detail: Json
 
 
+class Author(NamedTuple):
+    """Of events."""
+
+    node: str
+    seal_key: str | None
+
+
 def add_event(db: Connection, node: str, event: Event, tag: bytes | None = None) -> int:
     """Returns its id. With a `tag`, it can join a sealed log's chain."""
     insert = "INSERT INTO event (at, node, kind, detail) VALUES (:at, :node, :kind, :detail)"

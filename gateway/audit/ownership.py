@@ -27,6 +27,11 @@ class Owner(NamedTuple):
     person: str | None = None
     since: str | None = None  # the secret is from a rotation that does not open what is older than this
 
+    @classmethod
+    def of(cls, key_name: str | None, end_user: str | None) -> "Owner":
+        """Of the row that has these."""
+        return cls(person=end_user) if end_user and is_personal(key_name) else cls(key_name)
+
     def owns(self, row: Row) -> bool:
         if self.since and row["started_at"] < self.since:
             return False

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from gateway.audit.events import Author, add_event_now
 from gateway.audit.ownership import Owner
 from gateway.audit.record import timestamp
 from gateway.audit.upkeep.batch_files import batch_using, next_portion
@@ -86,7 +87,7 @@ def require_room(db: Connection, owner: Owner, limits: Limits, more_bytes: int =
         raise ApiError(507, "The log's disk has too little room for files", "insufficient_storage")
 
 
-def begin_file(db: Connection, owner: Owner, file: File, limits: Limits, expected_bytes: int) -> None:
+def begin_upload(db: Connection, owner: Owner, file: File, limits: Limits, expected_bytes: int) -> None:
     with db.transaction("batches"):
         require_room(db, owner, limits, expected_bytes, more_files=1)
         db.insert("batch_file", [file])
@@ -100,7 +101,7 @@ def append_upload(db: Connection, owner: Owner, file: File, lines: Sequence[Line
             require_room(db, owner, limits)
 
 
-def end_file(db: Connection, file: File) -> None:
+def end_upload(db: Connection, file: File, author: Author) -> None:
     query = """
         UPDATE batch_file SET is_whole = true, filename = :filename, expires_at = :expires_at, outline = :outline
         WHERE id = :id
@@ -108,9 +109,12 @@ def end_file(db: Connection, file: File) -> None:
     with db.transaction("batches"):
         _require_alive(db, file)
         db.execute(query, **file._asdict())
+        # With no hash of it, which would outlast an erasure and confirm a guess.
+        detail = {"action": "upload", "file": file.id, "key": file.key_name, "bytes": file.bytes}
+        add_event_now(db, *author, "file", detail)
 
 
-def abandon_file(db: Connection, file: File) -> None:
+def abandon_upload(db: Connection, file: File) -> None:
     with db.transaction("batches"):
         db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=file.id)
 

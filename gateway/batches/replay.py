@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gateway.audit.events import Author
+from gateway.audit.ownership import Owner
 from gateway.audit.reading.filters import Filters, matching
 from gateway.audit.reading.requests import findings_of, request_content
 from gateway.batches.files import FILE_SECONDS, File, Line, add_lines, new_id, read_lines
 from gateway.batches.line import LineClient, Retry, require_bodies
-from gateway.batches.store import Batch, Result, add_batch, owner_of
+from gateway.batches.store import Batch, Result, add_batch
 from gateway.config.schema import Config, Guard, Key
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads, loads_or_none
@@ -70,7 +72,7 @@ def permit(original: Original, model: str, may_go_outside: bool, keyring: Keyrin
     """Under the rules as they are now, and what the guards found then. Raises `Skipped`."""
     row = original.row
     try:
-        key = keyring.resume(row["key_name"], owner_of(row["key_name"], row["end_user"]).person, row["team"]).key
+        key = keyring.resume(row["key_name"], Owner.of(row["key_name"], row["end_user"]).person, row["team"]).key
     except ApiError as error:
         if error.status == 503:
             raise
@@ -114,7 +116,7 @@ def choose(
     return Chosen(chosen[::-1], skipped)
 
 
-def create_replay(db: Connection, request_ids: list[str], model: str, may_go_outside: bool) -> Batch:
+def create_replay(db: Connection, request_ids: list[str], model: str, may_go_outside: bool, author: Author) -> Batch:
     file = File.new(REPLAY_KEY, None, "replay", FILE_SECONDS)._replace(is_whole=True)
     lines = [Line(file.id, number, id, None, id, False, b"-") for number, id in enumerate(request_ids, 1)]
     models = dumps([model]).decode()
@@ -122,7 +124,7 @@ def create_replay(db: Connection, request_ids: list[str], model: str, may_go_out
     with db.transaction("batches"):
         db.insert("batch_file", [file])
         add_lines(db, file.id, lines)
-        return add_batch(db, batch)
+        return add_batch(db, batch, author)
 
 
 def latest_error(db: Connection, batch: Batch) -> str | None:
@@ -190,7 +192,7 @@ class ReplayClient(LineClient):
 
     def _prepare(self, request: Request) -> None:
         row = self._original.row
-        request.recorder.note_replay(row["id"], self._permit.original_key, owner_of(row["key_name"], row["end_user"]))
+        request.recorder.note_replay(row["id"], self._permit.original_key, Owner.of(row["key_name"], row["end_user"]))
         request.recorder.note_end_user(row["end_user"])
 
     async def _with_reply(self, line: Line, request: Request) -> Line:

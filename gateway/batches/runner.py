@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
+from gateway.audit.events import Author
 from gateway.audit.upkeep.batch_files import in_portions
 from gateway.batches import store
 from gateway.batches.files import lifetime, require_room
@@ -38,13 +39,14 @@ _NEVER_RUN = {
 
 
 class Runner:
-    def __init__(self, gateway: Gateway, batch: Batch, writing: asyncio.Lock) -> None:
+    def __init__(self, gateway: Gateway, batch: Batch, writing: asyncio.Lock, author: Author) -> None:
         """`writing` is held around each write, so that batches leave the pool's other connections to requests."""
         self.batch = batch  # as it was last read
         self.running: dict[int, LineClient] = {}  # by the line's number
         self.has_masked_lines = False
         self._gateway = gateway
         self._writing = writing
+        self._author = author
         self._client_class = ReplayClient if batch.is_replay else LineClient
         self._models: list[str] = loads(batch.models)
         self._waiting: deque[int] = deque()
@@ -214,4 +216,4 @@ class Runner:
     async def _end(self) -> None:
         seconds = lifetime(self._gateway.config.audit, self.batch.output_seconds)
         async with self._writing:
-            await self._gateway.log.write(store.end_batch, self.batch, seconds, self._has_expired_lines)
+            await self._gateway.log.write(store.end_batch, self.batch, seconds, self._has_expired_lines, self._author)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from gateway.audit.events import Author
 from gateway.audit.upkeep.batch_files import delete_expired_files
 from gateway.audit.upkeep.deletion import Deleter
 from gateway.audit.upkeep.retention import PATIENCE
@@ -25,6 +26,7 @@ _AFTER_CRASH_SECONDS = 30
 class Batches(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
+        self.author = Author(gateway.node, gateway.config.audit.seal_key)
         self.writing = asyncio.Lock()
         self._clearing = asyncio.Lock()
         self._runners: dict[Runner, asyncio.Task[None]] = {}
@@ -73,7 +75,7 @@ class Batches(Feature):
         ids = {runner.batch.id for runner in under_way}
 
         def read(db: Connection) -> tuple[dict[str, Batch], dict[Runner, dict[int, str]], list[Batch]]:
-            erased = {runner: store.blank_lines(db, runner.batch, numbers) for runner, numbers in under_way.items()}
+            erased = {runner: store.erased_lines(db, runner.batch, numbers) for runner, numbers in under_way.items()}
             return {batch.id: batch for batch in store.unfinished_batches(db)}, erased, store.claimable(db, run, ids)
 
         unfinished, erased, claimable = await gateway.log.read(read)
@@ -83,7 +85,7 @@ class Batches(Feature):
             async with self.writing:
                 claimed = await gateway.log.write(store.claim, run, ids)
             for batch in claimed:
-                runner = Runner(gateway, batch, self.writing)
+                runner = Runner(gateway, batch, self.writing, self.author)
                 self._runners[runner] = asyncio.create_task(self._run(runner))
 
     async def _run(self, runner: Runner) -> None:
@@ -100,11 +102,10 @@ class Batches(Feature):
 
     async def _clear_scraps(self) -> None:
         """The disk still has the bytes of masked lines as they came."""
-        node, seal_key = self._gateway.node, self._gateway.config.audit.seal_key
         with suppress(StoreError, UserError):
             async with self._clearing:
-                await self._gateway.log.chore(lambda db: Deleter(db, node, seal_key).free_space(PATIENCE))
+                await self._gateway.log.chore(lambda db: Deleter(db, *self.author).free_space(PATIENCE))
 
     async def _sweep(self) -> None:
         with suppress(StoreError, UserError):
-            await self._gateway.log.chore(delete_expired_files)
+            await self._gateway.log.chore(delete_expired_files, self.author)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.audit.ownership import EVERYTHING, Owner, Scope, is_personal
+from gateway.audit.events import Author, add_event_now
+from gateway.audit.ownership import EVERYTHING, Owner, Scope
 from gateway.audit.upkeep.batch_files import blank_data
 from gateway.batches.files import DAY, FILE_SECONDS, File, Line, add_lines, find_file, require_room, unix_time
 from gateway.batches.upload import Outline, problem
@@ -73,7 +74,7 @@ class Batch(NamedTuple):
 
     @property
     def owner(self) -> Owner:
-        return owner_of(self.key_name, self.end_user)
+        return Owner.of(self.key_name, self.end_user)
 
     @property
     def is_replay(self) -> bool:
@@ -97,11 +98,7 @@ class NotMine(Exception):
     """Another gateway has taken the batch on."""
 
 
-def owner_of(key_name: str | None, end_user: str | None) -> Owner:
-    return Owner(person=end_user) if end_user and is_personal(key_name) else Owner(key_name)
-
-
-def create_batch(db: Connection, owner: Owner, batch: Batch, limits: Limits) -> Batch:
+def create_batch(db: Connection, owner: Owner, batch: Batch, limits: Limits, author: Author) -> Batch:
     """From an uploaded file. One with a bad line has failed at once."""
     with db.transaction("batches"):
         file = find_file(db, owner, batch.input_file)
@@ -111,13 +108,13 @@ def create_batch(db: Connection, owner: Owner, batch: Batch, limits: Limits) -> 
         outline = msgspec.json.decode(file.outline, type=Outline)
         batch = batch._replace(models=dumps(outline.models).decode())
         if problems := _problems(outline, batch.endpoint):
-            now = int(time.time())
-            batch = batch._replace(status="failed", errors=dumps(problems).decode(), ended_at=now)
-            return add_batch(db, batch)
-        return add_batch(db, batch._replace(total=outline.requests))
+            batch = batch._replace(status="failed", errors=dumps(problems).decode(), ended_at=int(time.time()))
+        else:
+            batch = batch._replace(total=outline.requests)
+        return add_batch(db, batch, author)
 
 
-def add_batch(db: Connection, batch: Batch) -> Batch:
+def add_batch(db: Connection, batch: Batch, author: Author) -> Batch:
     """Within a transaction."""
     purpose = "replay" if batch.is_replay else "batch_output"
     output, errors = (File.new(batch.key_name, batch.end_user, purpose, FILE_SECONDS) for _ in range(2))
@@ -130,6 +127,7 @@ def add_batch(db: Connection, batch: Batch) -> Batch:
     db.insert("batch", [batch])
     if not batch.ended_at:
         db.insert("batch_file", [output, errors])
+    _add_event(db, batch, author)
     return batch
 
 
@@ -201,7 +199,7 @@ def unanswered_lines(db: Connection, batch: Batch, after: int, limit: int) -> li
         )
 
 
-def blank_lines(db: Connection, batch: Batch, numbers: list[int]) -> dict[int, str]:
+def erased_lines(db: Connection, batch: Batch, numbers: list[int]) -> dict[int, str]:
     """Those among these that have been erased or have expired, each with the `custom_id` that it was left."""
     query = "SELECT number, custom_id FROM file_line WHERE file = :file AND number IN :numbers AND data IS NULL"
     return dict(db.rows(query, file=batch.input_file, numbers=numbers))
@@ -232,7 +230,7 @@ def add_results(db: Connection, batch: Batch, results: Sequence[Result]) -> None
                 _mask(db, batch.input_file, line.number, masked)
 
 
-def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lines: bool) -> None:
+def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lines: bool, author: Author) -> None:
     """Once every line has its result. Raises `NotMine`."""
     now = int(time.time())
     query = """
@@ -249,6 +247,14 @@ def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lin
         db.execute(query, id=batch.id, now=now, status="expired" if has_expired_lines else "completed")
         for id, name in ((batch.output_file, "output"), (batch.error_file, "error")):
             db.execute(publish, id=id, filename=f"{batch.id}_{name}.jsonl", expires_at=now + output_seconds)
+        _add_event(db, find_batch(db, batch.id), author)
+
+
+def _add_event(db: Connection, batch: Batch, author: Author) -> None:
+    """Events are never deleted, so it has no end user and none of the client's text."""
+    names = ("team", "endpoint", "input_file", "status", "total", "completed", "failed")
+    detail = {"batch": batch.id, "key": batch.key_name} | {name: getattr(batch, name) for name in names}
+    add_event_now(db, *author, "batch", detail)
 
 
 def _problems(outline: Outline, endpoint: str | None) -> list[Json]:
@@ -270,7 +276,7 @@ def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line]) -> dict
     }
     if numbers := [line.number for line in results if line.request_id in erased]:
         blank_data(db, batch.input_file, numbers)
-    return blank_lines(db, batch, [line.number for line in results])
+    return erased_lines(db, batch, [line.number for line in results])
 
 
 def _mask(db: Connection, file: str, number: int, data: bytes) -> None:

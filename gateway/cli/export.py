@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gateway.audit.reading.export import exported
+from gateway.audit.reading.export import exported, exported_events
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import InvalidCursor
 from gateway.cli.database import AuditLog, log_options
@@ -18,9 +18,18 @@ from gateway.core.errors import UserError
 @click.option("--after", metavar="CURSOR", multiple=True, callback=one_value, help="Go on after the line with this.")
 @click.option("-f", "--follow", is_flag=True, help="Go on writing requests as they end.")
 @click.option("--no-bodies", is_flag=True, help="Leave out prompts, replies and whatever can quote them.")
+@click.option("--events", is_flag=True, help="Write the log's events in place of its requests.")
 @filter_options
-def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wanted: Any) -> None:
+def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, events: bool, **wanted: Any) -> None:
     """Write each finished request as a line of JSON."""
+    if events:
+        since, until = wanted.pop("since"), wanted.pop("until")
+        if after or follow or any(wanted.values()):
+            raise UserError("--events can only be narrowed by --since and --until, and has no --after or --follow.")
+        with log.reading() as db:
+            for lines in exported_events(db, since, until):
+                emit("".join(map(json_line, lines)))
+        return
     if wanted["outcome"] == "running":
         raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
     with log.reading() as db:

@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from gateway.audit.events import Author
 from gateway.cli.database import AuditLog, log_options, system_user
 from gateway.cli.output import counted, emit, one_line, styled
 from gateway.core.errors import UserError
@@ -55,7 +56,7 @@ def approve(name: str, log: AuditLog, tools: tuple[str, ...], yes: bool) -> None
         _print_changes(waiting, found)
         if waiting and sys.stdin.isatty() and not yes:
             click.confirm("Approve?", abort=True, err=True)
-        approved = pins.approve(db, waiting, system_user(), pins.Author(socket.gethostname(), log.seal_key))
+        approved = pins.approve(db, waiting, system_user(), Author(socket.gethostname(), log.seal_key))
     emit(f"Approved {counted(len({pin[1:3] for pin in approved}), 'change')}.\n" if waiting else "Nothing waits.\n")
     if len(approved) < len(waiting):
         raise UserError("The server has changed more in the meantime, and that was not approved. Run this again.")

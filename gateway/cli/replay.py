@@ -1,5 +1,6 @@
 """`gateway replay`: a running gateway sends the requests, and this waits for it and compares the two sides."""
 
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 import click
 
+from gateway.audit.events import Author
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.repricing import Billed
 from gateway.audit.readings import ids_of
@@ -60,7 +62,7 @@ def replay(config_path: Path, target: str, limit: int, outside: bool, yes: bool,
         )
     candidates = _candidates(config, target, outside)
     log = AuditLog(config_path)
-    with log.changing() as db:
+    with log.adding_events() as db:
         if not db.living_runs():
             raise UserError("No gateway is using this log. Start `gateway serve`, which sends the requests.")
         chosen = choose(db, Filters(**wanted), limit, target, outside, keyring, config)
@@ -70,7 +72,8 @@ def replay(config_path: Path, target: str, limit: int, outside: bool, yes: bool,
             if sys.stdin.isatty() and not yes:
                 click.confirm("Send them?", abort=True, err=True)
         log.record_reading("replay", ids_of(db, [row["seq"] for row in chosen.rows]))
-        batch = _wait_for(db, create_replay(db, [row["id"] for row in chosen.rows], target, outside))
+        author = Author(socket.gethostname(), log.seal_key)
+        batch = _wait_for(db, create_replay(db, [row["id"] for row in chosen.rows], target, outside, author))
         pairs = []
         for pair in read_pairs(db, pair_ids(db, batch)):
             if format == "jsonl":

@@ -67,8 +67,7 @@ def prune(config_path: Path) -> None:
         return
     log = AuditLog(config_path)
     seal_key = log.seal_key
-    with log.changing() as db:
-        chain_if_sealed(db, seal_key)
+    with log.adding_events() as db:
         db.make_room()
         before = db.size()
         close_dead_runs(db)
@@ -127,7 +126,7 @@ def erase(
         elif not yes:
             copies = "".join(f", and delete {copy}" for copy in upgrade_copies(db))
             _confirm(f"Erase the content of {counted(count, 'request')} ({whose}){copies}? This cannot be undone.")
-    with log.changing() as db:
+    with log.adding_events() as db:
         if _is_a_person(db, subject):  # first, so that its bytes are cleared with the rest
             end_sign_ins_of(db, subject.as_logged)
             keys = PersonalKeys(KeyStore(db, seal_key), socket.gethostname(), subject.as_logged).erase(system_user())

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gateway.audit.events import add_event_now
+from gateway.audit.events import Author, add_event_now
 from gateway.core.jsonio import Json
 from gateway.db.connection import Connection
 
@@ -34,13 +34,6 @@ class Pin(NamedTuple):
     version: str
     pinned: str | None  # JSON
     waiting: str | None
-
-
-class Author(NamedTuple):
-    """Of events."""
-
-    node: str
-    seal_key: str | None
 
 
 def canonical(definition: Any) -> str:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 from yarl import URL
 
+from gateway.audit.events import Author
 from gateway.audit.ownership import Owner
 from gateway.config.schema import McpServer, Timeouts, Upstream
 from gateway.core.errors import ApiError
@@ -103,7 +104,7 @@ class Server:
 
     def _compare(self, kind: pins.Kind, version: str, seen: Json) -> Awaitable[list[pins.Pin]]:
         gateway = self._gateway
-        author = pins.Author(gateway.node, gateway.config.audit.seal_key)
+        author = Author(gateway.node, gateway.config.audit.seal_key)
         return self._from_log(gateway.log.write(pins.compare, self.name, kind, version, seen, author))
 
     async def _from_log(self, work: Awaitable[T]) -> T:

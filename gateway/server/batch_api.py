@@ -108,7 +108,7 @@ class BatchApi(Feature):
     async def delete(self, http: web.Request) -> web.StreamResponse:
         async def work(request: Request) -> Json:
             await self._write(files.expire_file, request.principal.owner, _id(http))
-            while await self._write(delete_portion, _id(http)):
+            while await self._write(delete_portion, _id(http), self._batches.author):
                 pass
             return {"id": _id(http), "object": "file", "deleted": True}
 
@@ -138,7 +138,8 @@ class BatchApi(Feature):
                 output_seconds=_file_seconds(sent.get("output_expires_after"), "output_expires_after"),
                 metadata=_metadata(sent.get("metadata")),
             )
-            batch = await self._write(store.create_batch, request.principal.owner, batch, config.limits)
+            owner = request.principal.owner
+            batch = await self._write(store.create_batch, owner, batch, config.limits, self._batches.author)
             self._batches.look()
             return batch_object(batch)
 
@@ -170,7 +171,7 @@ class BatchApi(Feature):
         """The fields may come before the file or after it. What a gateway that dies leaves of it expires."""
         config, owner, record = self._gateway.config, request.principal.owner, request.record
         file = File.new(record.key_name, record.end_user, "batch", seconds)
-        await self._write(files.begin_file, owner, file, config.limits, (http.content_length or 0) - _FORM_BYTES)
+        await self._write(files.begin_upload, owner, file, config.limits, (http.content_length or 0) - _FORM_BYTES)
         try:
             form, fields = await http.multipart(), dict[str | None, str]()
             for _ in range(_MAX_FIELDS):
@@ -193,11 +194,11 @@ class BatchApi(Feature):
             }
             lasts = lifetime(config.audit, _file_seconds(expiry, "expires_after"))
             file = file._replace(expires_at=files.unix_time(file.started_at) + lasts)
-            await self._write(files.end_file, file)
+            await self._write(files.end_upload, file, self._batches.author)
             return file
         except BaseException:
             with suppress(StoreError, UserError):
-                await self._write(files.abandon_file, file)
+                await self._write(files.abandon_upload, file)
                 self._batches.sweep()
             raise
 

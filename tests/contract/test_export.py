@@ -8,13 +8,15 @@ import signal
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
+from itertools import chain
 
 import pytest
 
+from gateway.audit.events import Event
 from gateway.audit.reading import export
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import InvalidCursor
-from gateway.audit.record import COLUMNS, AttemptRecord, Finding
+from gateway.audit.record import COLUMNS, AttemptRecord, Finding, timestamp
 from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from testbed.harness import COMMAND, ROOT
@@ -91,6 +93,23 @@ async def test_a_line(log):
     attempt |= {"error": "Refused", "changes": ["messages.*", "seed"]}
     expected = {name: value for name, value in line.items() if name not in content} | {"error": "No answer"}
     assert "SECRET" not in bare and json.loads(bare) == expected
+
+
+async def test_events_and_with_them_the_totals_of_what_retention_deleted(log, small_batches):
+    await log.add("Hi", days_ago=3, cost=1.25)
+    await log.write(events=[Event(f"2026-01-0{day} 12:00:00.000000", "stop", {"day": day}) for day in range(1, 6)])
+    await log.write(events=[Event(timestamp(), "rules", {})])
+    await log.maintain(prune, Audit(keep_days=1), "test")
+
+    events = list(map(json.loads, (await log.run("export", "--events")).stdout.splitlines()))
+    assert [event["kind"] for event in events] == [*["stop"] * 5, "totals", "prune"]
+    assert events[0] == {"at": "2026-01-01T12:00:00.000000Z", "node": "test", "kind": "stop", "detail": {"day": 1}}
+    (row,), columns = events[5]["detail"]["rows"], events[5]["detail"]["columns"]
+    assert [row[columns.index(name)] for name in ("key", "requests", "cost")] == ["app", 1, 1.25]
+    assert await log.read(lambda db: [*chain(*export.exported_events(db, None, None))]) == events
+    some = await log.run("export", "--events", "--since", "2026-01-02", "--until", "2026-01-04")
+    assert list(map(json.loads, some.stdout.splitlines())) == events[1:3]
+    assert "--since" in (await log.run("export", "--events", "--key", "app", succeeds=False)).stderr
 
 
 async def test_requests_that_end_in_any_order_come_once_and_corrections_again(log, small_batches):

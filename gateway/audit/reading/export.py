@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
+from gateway.audit.events import EVENT_ID
 from gateway.audit.reading.end_order import End, Position, end_order
 from gateway.audit.reading.filters import Filters, matching, matching_among
 from gateway.audit.reading.requests import (
@@ -37,6 +38,10 @@ _FLAGS = ("stream", "usage_estimated", "private", "request_masked", "reply_maske
 # The tables' errors are the gateway's own words. The views add the upstream's, which can quote the prompt.
 _WITHOUT_CONTENT = f"SELECT seq, {', '.join(COLUMNS)} FROM request WHERE seq IN :seqs"
 _OWN_ERRORS = "SELECT request, number, error FROM attempt WHERE request IN :seqs"
+_EVENTS = """
+    SELECT {id}, at, node, kind, detail FROM event
+    WHERE {id} > :after AND kind <> 'rules' AND at >= :since AND at < :until ORDER BY 1 LIMIT :limit
+"""
 
 
 def followed(db: Connection, filters: Filters, limit: int | None) -> Iterator[list[Summary]]:
@@ -94,6 +99,15 @@ def exported(
             return
 
 
+def exported_events(db: Connection, since: str | None, until: str | None) -> Iterator[list[Json]]:
+    """The lines of `gateway export --events`: the rows of the view, in the order in which they were added."""
+    query, after = _EVENTS.format(id=db.spell(EVENT_ID)), 0
+    period = {"since": since or "1970-01-01", "until": until or "9999-01-01"}
+    while rows := db.rows(query, **period, after=after, limit=_BATCH_ENDS):
+        yield [{"at": _iso(at), "node": node, "kind": kind, "detail": loads(text)} for _, at, node, kind, text in rows]
+        after = rows[-1][0]
+
+
 def _outlasting_outages(db: Connection, position: Position, read: Callable[[], T]) -> T:
     """Read in one snapshot, again and again until the database answers."""
     db.patience, has_reconnected = _PATIENCE_SECONDS, False
@@ -146,7 +160,11 @@ def _line(request: Json, attempts: list[Json], findings: list[Json], has_bodies:
 
 def _typed(row: Json) -> Json:
     flags = {name: bool(row[name]) for name in _FLAGS if row.get(name) is not None}
-    return row | flags | {"started_at": row["started_at"].replace(" ", "T") + "Z"}
+    return row | flags | {"started_at": _iso(row["started_at"])}
+
+
+def _iso(moment: str) -> str:
+    return moment.replace(" ", "T") + "Z"
 
 
 def _cursor_of(position: Position) -> str:

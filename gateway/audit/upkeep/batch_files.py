@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby
 
+from gateway.audit.events import Author, add_event_now
 from gateway.audit.record import timestamp
 from gateway.db.connection import Connection, batches
 
@@ -19,6 +20,7 @@ _RECOUNT = """
     UPDATE batch_file SET bytes = (SELECT coalesce(sum(length(data)), 0) FROM file_line WHERE file = :file)
     WHERE id = :file
 """
+_DELETE = "DELETE FROM batch_file WHERE id = :file RETURNING key_name, purpose, is_whole"
 _OF_REQUESTS = "request_id IN (SELECT id FROM request WHERE seq IN :seqs)"
 _LINES_OF_REQUESTS = f"""
     SELECT file, number FROM file_line WHERE data IS NOT NULL AND {_OF_REQUESTS}
@@ -33,7 +35,7 @@ def batch_using(db: Connection, file: str) -> str | None:
     return found
 
 
-def delete_file(db: Connection, file: str) -> None:
+def delete_file(db: Connection, file: str, author: Author) -> None:
     """It expires first, so that a gateway finishes a deletion that was interrupted."""
     with db.transaction("batches"):
         db.execute("UPDATE batch_file SET expires_at = 0, filename = '' WHERE id = :file", file=file)
@@ -41,31 +43,33 @@ def delete_file(db: Connection, file: str) -> None:
     if is_in_use:
         _blank(db, file, db.many_rows(2, f"{_SIZES} AND data IS NOT NULL", file=file))
     else:
-        while delete_portion(db, file):
+        while delete_portion(db, file, author):
             pass
 
 
-def delete_portion(db: Connection, file: str) -> bool:
+def delete_portion(db: Connection, file: str, author: Author) -> bool:
     """Of a file that has expired, and is not in use. Says whether any of it is left."""
     with db.transaction("batches"):
         if numbers := next_portion(db, file):
             db.execute("DELETE FROM file_line WHERE file = :file AND number IN :numbers", file=file, numbers=numbers)
         else:
-            db.execute("DELETE FROM batch_file WHERE id = :file", file=file)
+            for key, purpose, is_whole in db.rows(_DELETE, file=file):
+                if purpose == "batch" and is_whole:  # its upload has an event
+                    add_event_now(db, *author, "file", {"action": "delete", "file": file, "key": key})
     return bool(numbers)
 
 
-def delete_expired_files(db: Connection, made_before: str = _NEVER) -> int:
+def delete_expired_files(db: Connection, author: Author, made_before: str = _NEVER) -> int:
     query = "SELECT id FROM batch_file WHERE expires_at <= :now OR started_at < :made_before"
     expired = db.rows(query, now=int(time.time()), made_before=made_before)
     for (file,) in expired:
-        delete_file(db, file)
+        delete_file(db, file, author)
     return len(expired)
 
 
-def prune_batches(db: Connection, content_before: str, rows_before: str) -> int:
+def prune_batches(db: Connection, author: Author, content_before: str, rows_before: str) -> int:
     """Returns how many files and batches lost anything."""
-    count = delete_expired_files(db, content_before)
+    count = delete_expired_files(db, author, content_before)
     if db.rows("SELECT 1 FROM batch LIMIT 1"):
         with db.transaction("batches"):
             with_content = "metadata IS NOT NULL AND started_at < :cutoff"
@@ -84,7 +88,7 @@ def count_lines_of(db: Connection, end_user: str) -> int:
     return int(db.value("SELECT count(*) FROM file_line WHERE end_user = :name", name=end_user))
 
 
-def erase_files(db: Connection, kind: str, name: str, seqs: list[int]) -> bool:
+def erase_files(db: Connection, author: Author, kind: str, name: str, seqs: list[int]) -> bool:
     """All that a key or a user sent, whether it has run or not, and the lines and results of these requests.
 
     Says whether there was any.
@@ -95,7 +99,7 @@ def erase_files(db: Connection, kind: str, name: str, seqs: list[int]) -> bool:
         for (file,) in db.rows(
             f"SELECT id FROM batch_file {theirs} UNION SELECT input_file FROM batch {theirs}", name=name
         ):
-            delete_file(db, file)
+            delete_file(db, file, author)
         with db.transaction("batches"):
             db.execute(f"UPDATE batch_file SET end_user = NULL {theirs}", name=name)
             db.execute(f"UPDATE batch SET end_user = NULL, metadata = NULL {theirs}", name=name)

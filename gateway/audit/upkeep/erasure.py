@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gateway.audit.end_users import as_end_user, sent_by
+from gateway.audit.events import Author
 from gateway.audit.layout import layouts
+from gateway.audit.readings import ids_of
 from gateway.audit.spend import USER_SPEND
 from gateway.audit.upkeep import earlier_tool_calls
 from gateway.audit.upkeep.batch_files import erase_files
@@ -89,11 +91,14 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
     detail["requests"] = len(seqs)
     with db.transaction():
         deleter.note_event("erase", detail | {"complete": False})
-    if has_lines := erase_files(db, subject.kind, subject.as_logged, seqs):
+    if has_lines := erase_files(db, Author(node, seal_key), subject.kind, subject.as_logged, seqs):
         seqs = requests_of(db, subject)  # with those of lines that began meanwhile
     if subject.kind != "request":
         _erase_user_spend(db, subject)
-    end_later_responses(db, seqs)
+    if holders := end_later_responses(db, seqs):
+        detail["later_responses"] = ids_of(db, holders)
+        with db.transaction():
+            deleter.note_event("erase", detail | {"complete": False})
     theirs: set[int] = set()
     for batch in _with_replays(deleter, seqs):
         theirs.update(*(layout.messages for layout in layouts(db, batch).values()))

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.audit.ownership import Owner, is_personal
+from gateway.audit.ownership import Owner
 from gateway.audit.reading.responses import digest_of, request_json
 from gateway.audit.record import provider_id_digest
 from gateway.db.connection import Connection, batches
@@ -23,15 +23,12 @@ _ID = re.compile(r'"(?:id|previous_response_id)": ?"([^"]+)"')
 _OWN_ID = re.compile(r"[a-z]+_([0-9a-f]{40})(?:[a-z][0-9]+)?")  # of a response or its item, around the token
 
 
-def end_later_responses(db: Connection, erased: list[int]) -> None:
-    """Mark those that refer to one of these requests, however indirectly. Call it before their content is deleted."""
+def end_later_responses(db: Connection, erased: list[int]) -> list[int]:
+    """Marks and returns those that refer to one of these requests, however indirectly, while these have content."""
     stored = db.rows(_STORED, seqs=erased)
     digests = {digest for *_, digest in stored}
     digests.update(digest for (digest,) in db.rows(_PROVIDER_IDS, seqs=erased))
-    first_of_owner = {
-        Owner(person=user) if is_personal(key_name) and user else Owner(key_name): seq
-        for seq, key_name, user, _ in sorted(stored, reverse=True)
-    }
+    first_of_owner = {Owner.of(key_name, user): seq for seq, key_name, user, _ in sorted(stored, reverse=True)}
     holders = []
     for owner, first in first_of_owner.items():
         owned, values = owner.condition()
@@ -43,6 +40,7 @@ def end_later_responses(db: Connection, erased: list[int]) -> None:
     for some in batches([*holders, *(seq for seq, *_ in stored)], _MARKS_PER_TRANSACTION):
         with db.transaction():
             db.execute("UPDATE request SET holds_erased = true WHERE seq IN :seqs", seqs=some)
+    return holders
 
 
 def catch_up(db: Connection) -> None:

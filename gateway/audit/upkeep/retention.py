@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from gateway.audit.events import Author
 from gateway.audit.record import timestamp
 from gateway.audit.seal.removals import trim
 from gateway.audit.upkeep import earlier_tool_calls
@@ -71,7 +72,8 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
             count("bodies", deleter.delete_content(batch, "pruned"))
     shortest = min((days for days in (audit.keep_days, audit.keep_bodies_days) if days is not None), default=math.inf)
     copies = deleter.delete_upgrade_copies(made_before=time.time() - shortest * _DAY)
-    files = prune_batches(db, _cutoff(shortest), _cutoff(math.inf if audit.keep_days is None else audit.keep_days))
+    rows_before = _cutoff(math.inf if audit.keep_days is None else audit.keep_days)
+    files = prune_batches(db, Author(node, seal_key), _cutoff(shortest), rows_before)
     is_complete = True
     if is_thorough or files or any(counts.values()):
         deleter.sweep_pieces()

@@ -283,6 +283,32 @@ async def test_commands_reach_files_without_a_gateway(start_gateway, scripted, a
     assert (await gateway.command("verify")).returncode == 0
 
 
+async def test_files_and_batches_leave_sealed_events_that_name_no_user(start_gateway, scripted, audit):
+    key = {"name": "a", "key": "sk-a", "user_header": "X-User"}
+    gateway = await start_gateway((await scripted()).config(), keys=[key], audit=audit)
+    client = gateway.openai("sk-a").with_options(default_headers={"X-User": "ann"})
+    lines = [line("one"), line("none", messages=[])]
+    batch = await batch_once(client, await start_batch(client, lines, metadata={"for": "ann"}))
+    other = await client.files.create(file=("ann.jsonl", b"{}"), purpose="batch")
+    await client.files.delete(other.id)
+    await gateway.stop()
+    await gateway.command("erase", "--user", "ann", "--yes")
+
+    events = map(json.loads, (await gateway.command("export", "--events")).stdout.splitlines())
+    file = {"file": batch.input_file_id, "key": "a"}
+    same = {"batch": batch.id, "key": "a", "team": None, "endpoint": CHAT, "input_file": file["file"], "total": 2}
+    assert [event["detail"] for event in events if event["kind"] in ("file", "batch")] == [
+        file | {"action": "upload", "bytes": len(jsonl(lines))},
+        same | {"status": "in_progress", "completed": 0, "failed": 0},
+        same | {"status": "completed", "completed": 1, "failed": 1},
+        {"action": "upload", "file": other.id, "key": "a", "bytes": 2},
+        {"action": "delete", "file": other.id, "key": "a"},
+        file | {"action": "delete"},
+    ]
+    verified = await gateway.command("verify")
+    assert verified.returncode == 0 and "Not yet sealed: 0 " in verified.stdout, verified.stdout
+
+
 async def test_files_expire_and_retention_shortens_their_life(start_gateway, scripted):
     gateway = await start_gateway((await scripted()).config(), audit={"keep_bodies_days": 2})
     file = await gateway.openai().files.create(file=jsonl([line("a")]), purpose="batch")

@@ -207,11 +207,13 @@ async def test_an_erased_turn_is_not_sent_again(start, scripted, log):
 async def test_an_erased_turn_is_followed_across_a_persons_keys(start, scripted, log):
     gateway = await start((await scripted()).config())
     erased = await ask(gateway, "Secret")
-    await made(gateway, "Second", previous_response_id=erased.json["id"])
+    second = await ask(gateway, "Second", previous_response_id=erased.json["id"])
     await gateway.stop()
     log.change("UPDATE request SET end_user = 'ann', key_name = 'sso.' || seq")
     await log.maintain(erase, Subject("request", erased.id), "test", 10)
     assert log.query("SELECT holds_erased IS NOT NULL FROM request ORDER BY seq") == [(True,), (True,)]
+    ((detail,),) = log.query("SELECT detail FROM events WHERE kind = 'erase'")
+    assert json.loads(detail)["later_responses"] == [second.id]
 
 
 async def test_nor_is_one_that_an_earlier_version_erased(start, scripted, log):
