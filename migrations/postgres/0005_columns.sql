@@ -1,4 +1,5 @@
--- New columns of the existing tables, and the views and functions that handle them. Each is null in older rows.
+-- What changes in the existing tables, views and functions: new columns, which are null in older rows, slots by
+-- priority, and budgets for a week. `write_batch` also uses tables that the next migrations make in this transaction.
 
 ALTER TABLE request ADD COLUMN cost_source text;
 ALTER TABLE request ADD COLUMN holds_erased boolean;  -- its stored response has a turn that was erased
@@ -8,6 +9,9 @@ ALTER TABLE reply ADD COLUMN cache_digest text;  -- by which an identical reques
 CREATE INDEX reply_cache ON reply (cache_digest, request) WHERE cache_digest IS NOT NULL;
 ALTER TABLE request ADD COLUMN batch_id text, ADD COLUMN replay_of text COLLATE "C";
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
+
+-- The planner's statistics are samples of the values, which `erase` would not reach.
+ALTER TABLE reply ALTER cache_digest SET STATISTICS 0;
 
 -- The few requests that had several attempts, whose cost may be shared between upstreams.
 CREATE INDEX attempt_second ON attempt (request) WHERE number = 2;
@@ -499,7 +503,7 @@ BEGIN
     RETURN reached;
 END $$;
 
--- What was announced about a week outlasts the days of its month that came before it.
+-- With a user's spend of a day goes what was announced about the periods that had begun by then.
 CREATE OR REPLACE FUNCTION forget_thresholds() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM threshold WHERE (owner, name, user_digest) = (OLD.owner, OLD.name, OLD.user_digest)

@@ -41,7 +41,8 @@ CREATE TABLE restart (
 );
 ALTER TABLE uptime ADD restart bigint, ADD server_started_at timestamptz;
 
--- The latest batch that each run has committed, by which it knows what a promotion lost. It outlasts the lease.
+-- The latest batch of records that each run has committed. The run learns from it what a promotion lost, and retention
+-- which requests may be written again. It outlasts the lease.
 CREATE TABLE run_progress (
     run bigint PRIMARY KEY,
     batch bigint NOT NULL,

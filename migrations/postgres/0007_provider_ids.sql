@@ -7,3 +7,6 @@ CREATE TABLE provider_id (
     PRIMARY KEY (request, digest)
 );
 CREATE INDEX provider_id_digest ON provider_id (digest);
+
+-- The planner's statistics are samples of the values, which `erase` would not reach.
+ALTER TABLE provider_id ALTER digest SET STATISTICS 0;

@@ -1,6 +1,6 @@
 -- The alerts' bookkeeping. All of it is private, and none is about a person. Numbers of time are seconds since the epoch.
 
-CREATE INDEX event_kind_at ON event (kind, at);
+CREATE INDEX event_kind_at ON event (kind, at);  -- also for readings, kept totals and the history of keys
 
 -- What has been announced. gateway/alerts/faults.py has the rules.
 CREATE TABLE fault (

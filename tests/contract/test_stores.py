@@ -272,6 +272,16 @@ async def test_erasure_takes_content_and_leaves_the_rows(log):
     assert (await log.read(request_detail, again.id)).messages[0]["text"] == "Secret"
 
 
+async def test_postgresqls_statistics_keep_no_sample_of_what_is_erased(postgres_url):
+    log = await AnyLog(postgres_url).open()
+    for name in ("SECRET-1", "SECRET-2"):
+        await log.add(name, reply=name, end_user=name, cache_digest=name, provider_ids=((name.encode(), "gpu"),))
+    await log.close()
+    log.change("ANALYZE")
+    samples = str(log.query("SELECT most_common_vals::text, histogram_bounds::text FROM pg_stats"))
+    assert "llama" in samples and "SECRET" not in samples and b"SECRET".hex() not in samples
+
+
 async def test_erasing_a_key_reaches_its_users_spend_in_its_team(log):
     ann, bob = (Account("team", "lab", user_digest(name)) for name in ("ann", "bob"))
     await log.add("a", team="lab", end_user="ann", user_budgets=(ANN, ann), cost=1.0)
