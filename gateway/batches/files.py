@@ -69,7 +69,7 @@ def unix_time(moment: str) -> int:
 
 def lifetime(audit: Audit, wanted: int) -> int:
     """How many seconds a file lasts."""
-    return int(min([wanted, *(days * DAY for days in (audit.keep_days, audit.keep_bodies_days) if days is not None)]))
+    return int(min(wanted, audit.content_days * DAY))
 
 
 def require_room(db: Connection, owner: Owner, limits: Limits, more_bytes: int = 0, more_files: int = 0) -> None:

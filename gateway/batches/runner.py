@@ -32,7 +32,7 @@ _LINES_WITHOUT_LIMIT = {True: 4, False: 16}
 _SAVE_SECONDS = 0.1
 _IDLE_SECONDS = 0.25
 _MAX_PAUSE_SECONDS = 30
-_NEVER_RUN = {
+_CUT_SHORT_ERRORS = {
     "cancelled": {"code": "batch_cancelled", "message": "The batch was cancelled before this line had ended"},
     "expired": {"code": "batch_expired", "message": "The batch expired before this line had ended"},
 }
@@ -59,7 +59,7 @@ class Runner:
         self._has_news = asyncio.Event()
         self._save_at = 0.0
         # After a refusal that will pass, it pauses and then starts again with one line, and one more for each result.
-        self._allowed = _MAX_LINES_AT_ONCE
+        self._ramp_limit = _MAX_LINES_AT_ONCE
         self._pause_seconds = self._paused_until = 0.0
 
     async def run(self) -> None:
@@ -144,7 +144,7 @@ class Runner:
         elif time.monotonic() < self._paused_until or self._gateway.refuses_everything:
             return []
         else:
-            room = min(min(self._allowed, self._lines_at_once()) - len(self.running), _STARTS_PER_STEP)
+            room = min(min(self._ramp_limit, self._lines_at_once()) - len(self.running), _STARTS_PER_STEP)
         numbers: list[int] = []
         held = sum(self._sizes[number] for number in self.running)
         for number in self._waiting:
@@ -175,7 +175,7 @@ class Runner:
     async def _run_line(self, client: LineClient) -> None:
         number, cut_short = client.line.number, self.batch.cut_short
         client.setbacks = self._setbacks.pop(number, client.setbacks)
-        outcome = await client.run(_NEVER_RUN[cut_short] if cut_short else self._lack_of_room)
+        outcome = await client.run(_CUT_SHORT_ERRORS[cut_short] if cut_short else self._lack_of_room)
         del self.running[number]
         if isinstance(outcome, Retry):
             self._setbacks[number] = outcome.setbacks
@@ -187,14 +187,14 @@ class Runner:
             self._results.append(outcome)
             self.has_masked_lines |= outcome.masked_input is not None
             self._has_expired_lines |= cut_short == "expired"
-            self._allowed, self._pause_seconds = min(self._allowed + 1, _MAX_LINES_AT_ONCE), 0
+            self._ramp_limit, self._pause_seconds = min(self._ramp_limit + 1, _MAX_LINES_AT_ONCE), 0
         self._has_news.set()
 
     def _pause(self, seconds: float) -> None:
         now = time.monotonic()
         if now >= self._paused_until:  # lines that were under way together count as one refusal
             self._pause_seconds = min(2 * self._pause_seconds or 1, _MAX_PAUSE_SECONDS)
-        self._allowed, self._paused_until = 1, max(self._paused_until, now + max(seconds, self._pause_seconds))
+        self._ramp_limit, self._paused_until = 1, max(self._paused_until, now + max(seconds, self._pause_seconds))
 
     async def _save(self) -> None:
         sizes = [len(line.data or b"") + len(masked or b"") for line, _, masked in self._results]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from gateway.audit.events import Author
 from gateway.audit.upkeep.batch_files import delete_expired_files
-from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.deletion import free_space
 from gateway.audit.upkeep.retention import PATIENCE
 from gateway.batches import store
 from gateway.batches.runner import Runner
@@ -18,7 +18,7 @@ from gateway.pipeline.state import Gateway
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _LAST_SAVE_SECONDS = 5
 _AFTER_CRASH_SECONDS = 30
 
@@ -35,7 +35,7 @@ class Batches(Feature):
         self._sweeper: asyncio.Task[None] | None = None
         gateway.before_keys_change.append(self._withdraw_replays)
 
-    def look(self) -> None:
+    def wake(self) -> None:
         """The log has a batch that is unfinished, or has changed."""
         self._has_news.set()
         if self._watcher is None or self._watcher.done():
@@ -64,12 +64,12 @@ class Batches(Feature):
         while self._runners or self._has_news.is_set():
             self._has_news.clear()
             with suppress(StoreError, UserError):  # the runners and the chores say so, and this is asked for again
-                await self._look()
+                await self._update_runners()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_SECONDS):
+                async with asyncio.timeout(_POLL_SECONDS):
                     await self._has_news.wait()
 
-    async def _look(self) -> None:
+    async def _update_runners(self) -> None:
         gateway, run = self._gateway, self._gateway.writer.committer.run
         under_way = {runner: list(runner.running) for runner in self._runners}
         ids = {runner.batch.id for runner in under_way}
@@ -104,7 +104,7 @@ class Batches(Feature):
         """The disk still has the bytes of masked lines as they came."""
         with suppress(StoreError, UserError):
             async with self._clearing:
-                await self._gateway.log.chore(lambda db: Deleter(db, *self.author).free_space(PATIENCE))
+                await self._gateway.log.chore(free_space, PATIENCE)
 
     async def _sweep(self) -> None:
         with suppress(StoreError, UserError):

@@ -17,8 +17,8 @@ from gateway.core.alarm import Alarm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps, loads
 from gateway.db.connection import StoreError, StoreUnavailable
-from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection
-from gateway.db.postgres.connection import as_store_error
+from gateway.db.postgres.async_connection import AsyncConnection
+from gateway.db.postgres.connection import DRIVER_ERRORS, as_store_error
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """What a gateway shares with the others on its database. On SQLite there are none, and all of it stays in memory."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Literal, Protocol
 
 from gateway.audit.commit import Committer
@@ -10,6 +11,8 @@ from gateway.config.schema import Audit
 from gateway.core.jsonio import Json
 from gateway.limits.ledger import Ledger, OnThreshold
 from gateway.upstreams.slots import Slots
+
+_POSTGRES_PEERS = "gateway.cluster.peers:open_peers"  # named, since its driver is an extra
 
 
 class SignIns(Protocol):
@@ -59,6 +62,5 @@ def open_peers(audit: Callable[[], Audit], committer: Committer) -> Peers | None
     database = audit().database
     if not isinstance(database, PostgresUrl):
         return None
-    from gateway.cluster import peers
-
-    return peers.open_peers(database, committer, lambda: audit().on_failure == "serve")
+    peers: Peers = resolve_name(_POSTGRES_PEERS)(database, committer, lambda: audit().on_failure == "serve")
+    return peers

@@ -11,13 +11,14 @@ from gateway.audit.commit.lease import Lease
 from gateway.audit.commit.postgres import PostgresCommitter
 from gateway.audit.ownership import Row
 from gateway.cluster.channel import Channel
+from gateway.cluster.interface import Peers
 from gateway.cluster.ledger import SharedLedger
 from gateway.cluster.slots import SharedSlots, SlotChannel
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import key_digest
 from gateway.core.jsonio import Json, loads
 from gateway.db.connection import StoreError
-from gateway.db.postgres.async_connection import store_errors
+from gateway.db.postgres.connection import store_errors
 from gateway.limits.ledger import OnThreshold
 
 _ERRAND_SECONDS = 10
@@ -158,7 +159,7 @@ class PostgresPeers:
             await asyncio.sleep(_SWEEP_SECONDS)
 
 
-def open_peers(url: PostgresUrl, committer: Committer, serves_alone: Callable[[], bool]) -> PostgresPeers:
+def open_peers(url: PostgresUrl, committer: Committer, serves_alone: Callable[[], bool]) -> Peers:
     assert isinstance(committer, PostgresCommitter)
     return PostgresPeers(url, committer.lease, serves_alone)
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property, lru_cache
@@ -83,6 +84,11 @@ class Audit(Section, frozen=True):
     keep_days: Days | None = None
     keep_bodies_days: Days | None = None
     seal_key: Text | None = None
+
+    @property
+    def content_days(self) -> float:
+        """For how long retention keeps content: the shorter period, or for ever."""
+        return min((days for days in (self.keep_days, self.keep_bodies_days) if days is not None), default=math.inf)
 
 
 class Budget(Section, frozen=True):

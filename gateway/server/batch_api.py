@@ -140,7 +140,7 @@ class BatchApi(Feature):
             )
             owner = request.principal.owner
             batch = await self._write(store.create_batch, owner, batch, config.limits, self._batches.author)
-            self._batches.look()
+            self._batches.wake()
             return batch_object(batch)
 
         return await self._change(http, "/v1/batches", work)
@@ -161,7 +161,7 @@ class BatchApi(Feature):
     async def cancel(self, http: web.Request) -> web.StreamResponse:
         async def work(request: Request) -> Json:
             batch = await self._write(store.cancel_batch, _id(http), Viewer.of(request.principal).controls)
-            self._batches.look()
+            self._batches.wake()
             is_own = request.principal.owner.owns(batch._asdict())
             return batch_object(batch if is_own else batch._replace(metadata=None))  # which is its owner's text
 

@@ -74,7 +74,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         await gateway.start()
         chores = run_chores(gateway.log, lambda: gateway.config.audit, gateway.node, gateway.add_spend)
         batches = partial(gateway.features.load, "batches")
-        watching = watch_log(gateway.log, gateway.disable_users, lambda: batches().look(), lambda: batches().sweep())
+        watching = watch_log(gateway.log, gateway.disable_users, lambda: batches().wake(), lambda: batches().sweep())
         stalls = drop_stalled_clients(gateway, runner.server)
         tasks += map(asyncio.create_task, (chores, watching, stalls, reloader.run()))
         listening = await Listener(gateway, runner.server).listen()

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from gateway.audit.record import AttemptRecord
-from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.deletion import Deleter, free_space
 from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
 from gateway.db import connect
@@ -155,7 +155,7 @@ def test_secure_delete_alone_would_leave_bytes_behind(log, monkeypatch):
         db.execute("UPDATE request SET end_user = NULL WHERE end_user = '<ann>'")
         deleter.sweep_pieces()
         monkeypatch.setattr("gateway.audit.upkeep.deletion.scrub", lambda db, patience: True)
-        assert deleter.free_space(Patience(1))
+        assert free_space(db, Patience(1))
     assert b"<ann>" in bytes_on_disk(log.path)
 
 

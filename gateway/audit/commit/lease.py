@@ -28,7 +28,8 @@ from typing import Any
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.jsonio import Json, dumps, loads
 from gateway.db.connection import StoreError
-from gateway.db.postgres.async_connection import AsyncConnection, store_errors
+from gateway.db.postgres.async_connection import AsyncConnection
+from gateway.db.postgres.connection import store_errors
 
 log = logging.getLogger(__name__)
 

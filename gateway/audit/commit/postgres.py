@@ -17,8 +17,8 @@ from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Audit
 from gateway.core.jsonio import loads
 from gateway.db.connection import StoreError, StoreUnavailable
-from gateway.db.postgres.async_connection import DRIVER_ERRORS, AsyncConnection, is_refusal
-from gateway.db.postgres.connection import PostgresConnection, as_store_error
+from gateway.db.postgres.async_connection import AsyncConnection, is_refusal
+from gateway.db.postgres.connection import DRIVER_ERRORS, PostgresConnection, as_store_error
 
 if TYPE_CHECKING:
     from gateway.audit.seal.proving import Prover

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gateway.audit.ownership import Owner
+from gateway.audit.reading.responses import owned_rows
 from gateway.audit.record import provider_id_digest
-from gateway.db.connection import Connection, batches
+from gateway.db.connection import Connection
 
-_DIGESTS_PER_READ = 500
 _FIND = """
     SELECT digest, provider_id.upstream, upstream_model, response_digest
     FROM provider_id JOIN request ON seq = provider_id.request
@@ -24,11 +24,5 @@ class Giver(NamedTuple):
 def find_givers(db: Connection, owner: Owner, ids: Iterable[str]) -> dict[str, Giver]:
     """For each of the ids that this owner was given, the latest request that gave it."""
     by_digest = {provider_id_digest(id): id for id in ids}
-    found: dict[str, Giver] = {}
-    owned, values = owner.condition()
     with db.snapshot(by_index=True):
-        for some in batches(list(by_digest), _DIGESTS_PER_READ):
-            named = {f"digest{place}": digest for place, digest in enumerate(some)}
-            query = _FIND.format(owned=owned, digests=", ".join(f":{name}" for name in named))
-            found |= {by_digest[digest]: Giver(*giver) for digest, *giver in db.rows(query, **values, **named)}
-    return found
+        return {by_digest[digest]: Giver(*giver) for digest, *giver in owned_rows(db, _FIND, owner, list(by_digest))}

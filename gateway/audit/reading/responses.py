@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gateway.audit.layout import layouts, piece_sizes, piece_texts
 from gateway.audit.ownership import Owner
@@ -71,14 +71,19 @@ def digest_of(token: str) -> bytes:
 
 def find(db: Connection, owner: Owner, digests: list[bytes], measured: bytes | None) -> list[LoggedResponse]:
     """Those that this owner made. `measured` is the one whose `history_bytes` are wanted."""
-    found = []
-    owned, values = owner.condition()
     with db.snapshot(by_index=True):
-        for some in batches(digests, _DIGESTS_PER_READ):
-            named = {f"digest{place}": digest for place, digest in enumerate(some)}
-            query = _FIND.format(owned=owned, digests=", ".join(f":{name}" for name in named))
-            found += [LoggedResponse(*row) for row in db.rows(query, **values, **named)]
+        found = [LoggedResponse(*row) for row in owned_rows(db, _FIND, owner, digests)]
         return [_measured(db, response) if response.digest == measured else response for response in found]
+
+
+def owned_rows(db: Connection, query: str, owner: Owner, digests: list[bytes]) -> list[tuple[Any, ...]]:
+    """Of a query with the places `{owned}` and `{digests}`. A list of bytes cannot be one value."""
+    rows = []
+    owned, values = owner.condition()
+    for some in batches(digests, _DIGESTS_PER_READ):
+        named = {f"digest{place}": digest for place, digest in enumerate(some)}
+        rows += db.rows(query.format(owned=owned, digests=", ".join(f":{name}" for name in named)), **values, **named)
+    return rows
 
 
 def replies(db: Connection, seqs: list[int]) -> dict[int, str]:

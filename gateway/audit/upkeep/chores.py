@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -82,8 +83,7 @@ def _follow_up_erasures(db: Connection) -> None:
 
 
 def _pruning_interval(audit: Audit) -> float | None:
-    days = [days for days in (audit.keep_days, audit.keep_bodies_days) if days is not None]
-    return min(max(min(days) * _DAY / 10, 1), 3600) if days else None
+    return min(max(audit.content_days * _DAY / 10, 1), 3600) if audit.content_days < math.inf else None
 
 
 def _prune(db: Connection, audit: Audit, node: str, is_thorough: bool) -> bool:

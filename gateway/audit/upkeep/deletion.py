@@ -60,6 +60,21 @@ def unused_pieces(db: Connection) -> list[int]:
         return db.numbers(_UNUSED.format(db.spell(EACH_PIECE)), gaps=gaps(segments(db)))
 
 
+def delete_upgrade_copies(db: Connection, made_before: float = math.inf) -> list[Path]:
+    copies = upgrade_copies(db, made_before)
+    for copy in copies:
+        copy.unlink(missing_ok=True)
+    return copies
+
+
+def free_space(db: Connection, patience: Patience) -> bool:
+    """Get what was deleted off the disk, where that is this machine's. False if a reader stayed in the way."""
+    if not isinstance(db, SqliteConnection):
+        return True
+    release_free_pages(db, _batch_bytes(db))
+    return scrub(db, patience) and empty_wal(db, patience)
+
+
 class Deleter:
     def __init__(self, db: Connection, node: str, seal_key: str | None = None) -> None:
         """Raises `UserError` where the log is sealed, and this is not its key."""
@@ -130,26 +145,13 @@ class Deleter:
             deleted.update(doomed.intersection(batch))
         return deleted
 
-    def free_space(self, patience: Patience) -> bool:
-        """Get what was deleted off the disk, where that is this machine's. False if a reader stayed in the way."""
-        if not isinstance(self.db, SqliteConnection):
-            return True
-        release_free_pages(self.db, self._batch_bytes())
-        return scrub(self.db, patience) and empty_wal(self.db, patience)
-
-    def delete_upgrade_copies(self, made_before: float = math.inf) -> list[Path]:
-        copies = upgrade_copies(self.db, made_before)
-        for copy in copies:
-            copy.unlink(missing_ok=True)
-        return copies
-
     def _newest_body(self) -> int:
         """Under the lock no write is under way, so every body that commits later has a higher number."""
         return int(self.db.value("SELECT coalesce(max(request), 0) FROM body"))
 
     def _batches(self, ids: list[int], sizes_query: str) -> Iterator[list[int]]:
         """Each is few enough in rows and in bytes for one short transaction."""
-        most_bytes = self._batch_bytes()
+        most_bytes = _batch_bytes(self.db)
         for some in batches(ids, _BATCH_ROWS if most_bytes == _BATCH_BYTES else most_bytes // _BYTES_PER_ROW):
             sizes = sorted(map(tuple, self.db.many_rows(2, sizes_query, ids=some)))
             groups: dict[int, list[int]] = {}
@@ -157,6 +159,7 @@ class Deleter:
                 groups.setdefault(total // most_bytes, []).append(id)
             yield from groups.values()
 
-    def _batch_bytes(self) -> int:
-        """What SQLite deletes is first written to the write-ahead log as zeroes, so it must fit on the disk."""
-        return max(_BYTES_PER_ROW, min(_BATCH_BYTES, self.db.free_bytes // 8))
+
+def _batch_bytes(db: Connection) -> int:
+    """What SQLite deletes is first written to the write-ahead log as zeroes, so it must fit on the disk."""
+    return max(_BYTES_PER_ROW, min(_BATCH_BYTES, db.free_bytes // 8))

@@ -11,7 +11,7 @@ from gateway.audit.readings import ids_of
 from gateway.audit.spend import USER_SPEND
 from gateway.audit.upkeep import earlier_tool_calls
 from gateway.audit.upkeep.batch_files import erase_files
-from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.deletion import Deleter, delete_upgrade_copies, free_space
 from gateway.audit.upkeep.later_responses import end_later_responses
 from gateway.core.account import user_digest
 from gateway.core.jsonio import Json, loads
@@ -108,8 +108,8 @@ def erase(db: Connection, subject: Subject, node: str, timeout: float, seal_key:
             db.execute(_FORGET_SENDER, seqs=batch)
     deleted = deleter.sweep_pieces()
     erased, kept = len(theirs & deleted), len(theirs - deleted)
-    copies = deleter.delete_upgrade_copies()
-    is_complete = deleter.free_space(Patience(timeout))
+    copies = delete_upgrade_copies(db)
+    is_complete = free_space(db, Patience(timeout))
     with db.transaction():
         deleter.note_event(
             "erase", detail | {"messages_erased": erased, "messages_kept": kept, "complete": is_complete}

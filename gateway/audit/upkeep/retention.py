@@ -10,7 +10,7 @@ from gateway.audit.record import timestamp
 from gateway.audit.seal.removals import trim
 from gateway.audit.upkeep import earlier_tool_calls
 from gateway.audit.upkeep.batch_files import prune_batches
-from gateway.audit.upkeep.deletion import Deleter
+from gateway.audit.upkeep.deletion import Deleter, delete_upgrade_copies, free_space
 from gateway.audit.upkeep.kept_totals import KeptTotals
 from gateway.audit.upkeep.tidying import NOTE_KEY_USE
 from gateway.config.schema import Audit
@@ -70,14 +70,13 @@ def prune(db: Connection, audit: Audit, node: str, seal_key: str | None = None, 
     for batch in deleter.batches_of_requests(db.numbers(_REPLAYS_WITHOUT_ORIGINAL)):
         with db.transaction():
             count("bodies", deleter.delete_content(batch, "pruned"))
-    shortest = min((days for days in (audit.keep_days, audit.keep_bodies_days) if days is not None), default=math.inf)
-    copies = deleter.delete_upgrade_copies(made_before=time.time() - shortest * _DAY)
+    copies = delete_upgrade_copies(db, made_before=time.time() - audit.content_days * _DAY)
     rows_before = _cutoff(math.inf if audit.keep_days is None else audit.keep_days)
-    files = prune_batches(db, Author(node, seal_key), _cutoff(shortest), rows_before)
+    files = prune_batches(db, Author(node, seal_key), _cutoff(audit.content_days), rows_before)
     is_complete = True
     if is_thorough or files or any(counts.values()):
         deleter.sweep_pieces()
-        is_complete = deleter.free_space(PATIENCE)
+        is_complete = free_space(db, PATIENCE)
     return Pruned(**counts, copies=copies, is_complete=is_complete)
 
 

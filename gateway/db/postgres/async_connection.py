@@ -7,8 +7,7 @@ A statement that takes locks is written `CALL committed(...)`. The migration tha
 import asyncio
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
@@ -20,22 +19,13 @@ from psycopg.pq.abc import PGresult
 from gateway.config.postgres_url import PostgresUrl
 from gateway.core.alarm import Alarm
 from gateway.db.connection import StoreUnavailable
-from gateway.db.postgres.connection import NO_ANSWER, as_store_error
+from gateway.db.postgres.connection import NO_ANSWER, store_errors
 from gateway.db.postgres.parameters import connection_parameters
 from gateway.db.postgres.values import ADAPTERS, storable
 
-DRIVER_ERRORS = (psycopg.Error, OSError)
 _OF_A_REPLICA = (psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.FeatureNotSupported)
 _SETUP_SECONDS = 5
 _BYTEA, _TEXT = 17, 25  # the types' ids
-
-
-@contextmanager
-def store_errors() -> Iterator[None]:
-    try:
-        yield
-    except DRIVER_ERRORS as error:
-        raise as_store_error(error) from None
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+DRIVER_ERRORS = (psycopg.Error, OSError)
 NO_ANSWER = "the database did not answer in time"
 _RECONNECT_SECONDS = 0.5
 _CANCEL_SECONDS = 2
@@ -123,7 +124,7 @@ class PostgresConnection(Connection):
 
     def _connect(self) -> None:
         assert isinstance(self.database, PostgresUrl)
-        with _store_errors():
+        with store_errors():
             self.driver = _Driver.connect(
                 autocommit=True,
                 prepare_threshold=None,  # each query is planned for its values
@@ -190,17 +191,17 @@ class PostgresConnection(Connection):
         numbers = itertools.count(1)
         marks = ", ".join(f"({', '.join(f'${next(numbers)}' for _ in row)})" for row in rows)
         values = [bound(value) for row in rows for value in row]
-        with _store_errors():
+        with store_errors():
             self.driver.execute(f"INSERT INTO {table} VALUES {marks} {on_conflict}", values)
 
     def copy_in(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
         """Values cross as text, which PostgreSQL reads as each column's type."""
-        with _store_errors(), self.driver.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+        with store_errors(), self.driver.cursor().copy(f"COPY {table} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(list(map(bound, row)))
 
     def run_script(self, statements: str) -> None:
-        with _store_errors():
+        with store_errors():
             self.driver.execute(statements)
 
     def query_read_only(self, query: str) -> QueryResult:
@@ -289,7 +290,7 @@ class PostgresConnection(Connection):
         translated, names = _translated(self.spell(query))
         if self.driver.info.transaction_status == TransactionStatus.ACTIVE:
             raise Stopped("stopped")  # in the middle of the last statement
-        with _store_errors():
+        with store_errors():
             return self.driver.execute(translated, [bound(values[name]) for name in names], binary=True)
 
 
@@ -304,10 +305,10 @@ def as_store_error(error: Exception) -> StoreError:
 
 
 @contextmanager
-def _store_errors() -> Iterator[None]:
+def store_errors() -> Iterator[None]:
     try:
         yield
-    except psycopg.Error as error:
+    except DRIVER_ERRORS as error:
         raise as_store_error(error) from None
 
 

@@ -16,7 +16,7 @@ from gateway.db.connection import QueryResult
 
 _READ_ONLY = "`gateway sql` is read-only. To delete, use `gateway prune` or `gateway erase`."
 _HINTS: dict[type[psycopg.Error], str] = {
-    errors.UndefinedTable: ". The views are requests, attempts, messages and events.",
+    errors.UndefinedTable: ". `gateway sql --help` names the views.",
     errors.UntranslatableCharacter: (
         ". A request has NUL in its JSON. Write without_nul(request_json) in place of request_json."
     ),

@@ -34,7 +34,7 @@ def run_read_only(connection: sqlite3.Connection, query: str) -> sqlite3.Cursor:
             raise
         if was_refused or "readonly" in str(error) or "because it is a view" in str(error):
             raise UserError("`gateway sql` is read-only. To delete, use `gateway prune` or `gateway erase`.") from None
-        hint = ". The views are requests, attempts, messages and events." if "no such table" in str(error) else ""
+        hint = ". `gateway sql --help` names the views." if "no such table" in str(error) else ""
         raise UserError(f"The query failed: {error}{hint}") from None
     if cursor.description is None:
         raise UserError("That is not a query. Try: SELECT * FROM requests LIMIT 5")

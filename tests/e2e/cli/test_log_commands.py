@@ -302,7 +302,7 @@ def test_mistakes_get_one_clear_message(log, tmp_path):
         (["usage", "--key", "app", "--key", "hr"], "--key only once"),
         (["erase", "--user", "", "--yes"], "--user is empty"),
         (["logs", "--key", b"\xff"], "UTF-8"),
-        (["sql", "SELECT * FROM logs"], "The views are"),
+        (["sql", "SELECT * FROM logs"], "names the views"),
         (["sql", "SELECT json('{')"], "malformed JSON"),
     ]:
         assert reason in log.run(*arguments, succeeds=False).stderr
