@@ -38,8 +38,8 @@ class KeptTotals:
             return
         self._through = max(self._through, *(started_at for _, started_at, _ in requests))
         ids = {id: id for id, _, may_be_written_again in requests if may_be_written_again or id in self._kept_ids}
-        for row in grouped(db, _BY, "seq IN :seqs", {"seqs": seqs}):
-            self._sums.add([self._without_unserved(row) | {"id": ids.get(row["id"])}])
+        for row in grouped(db, _BY if ids else KEPT_BY, "seq IN :seqs", {"seqs": seqs}):
+            self._sums.add([self._without_unserved(row) | {"id": ids.get(row.get("id"))}])
         rows = [[*names, *sums.values()] for names, sums in self._sums.groups.items()]
         self._deleter.note_event(TOTALS_EVENT, {"through": self._through, "columns": [*_BY, *TOTALS], "rows": rows})
 
