@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 import yaml
 
+from gateway.audit.end_users import disabled_digests
 from gateway.cli.database import AuditLog, is_yet_to_be_made, opened, system_user
 from gateway.cli.options import config_option, format_option
 from gateway.cli.output import emit, json_line, money, print_rows, visible
@@ -75,11 +76,12 @@ def add(name: str, settings: tuple[str, ...], reuse_name: bool, config_path: Pat
 @config_option
 def list_keys(format: str, config_path: Path) -> None:
     """List the file's keys and the managed ones, with their last use and spend."""
-    config, activities = load_key_settings(config_path), {}
+    config, activities, disabled = load_key_settings(config_path), {}, frozenset[str]()
     if not is_yet_to_be_made(config.audit.database):
         with opened(config.audit.database) as db:
-            activities = key_activity(db)
-    keys = [describe(each, config, activities) for each in all_keys(config, managed_keys_of(config).by_name.values())]
+            activities, disabled = key_activity(db), disabled_digests(db)
+    listed = all_keys(config, managed_keys_of(config).by_name.values())
+    keys = [describe(each, config, activities, disabled) for each in listed]
     if format == "jsonl":
         emit("".join(map(json_line, keys)))
     else:

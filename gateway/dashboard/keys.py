@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
-from gateway.config.schema import Config, Key, Team
+from gateway.config.schema import Key, Team
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps
 from gateway.dashboard.key_activity import activity_of
@@ -18,7 +19,6 @@ from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, describe
 from gateway.keys.principal import PersonalKey
 from gateway.keys.rules import refusal
-from gateway.keys.store import KeyActivity
 from gateway.pipeline.key_service import read_keys, service_of
 from gateway.routing.catalog import list_models, named_in
 from gateway.routing.policy import key_refusal
@@ -50,17 +50,20 @@ async def _page(
     """The list, or with `name` one key. `form` is the one that was refused."""
     config = visit.gateway.config
     keys, activities = await read_keys(visit.gateway, visit.viewer)
+    described = partial(
+        describe, config=config, activities=activities, disabled_users=visit.gateway.keyring.disabled_users
+    )
     values: Json
     if "name" in query:
         found = next((each for each in keys if each[0].name == query["name"]), None)
         if found is None:
             raise ApiError(404, "There is no such key.")
-        key, revision = describe(found, config, activities), found[1] and found[1].revision
+        key, revision = described(found), found[1] and found[1].revision
         template = "keys_one.html"
         values = _forms(key, revision, form) | {"key": key, "activity": await activity_of(visit, found[0])}
     else:
         template = "keys.html"
-        values = _list(keys, config, activities, query) | {"fields": typed_in(form)}
+        values = _list(keys, described, query) | {"fields": typed_in(form)}
     teams = [team for team in config.teams if visit.viewer.controls.has_team(team.name)]
     ticked = ticked_models(values["fields"])
     values |= {
@@ -99,14 +102,14 @@ async def _models(visit: Visit, teams: list[Team]) -> list[str]:
     return [name for name in names if not all(key_refusal(team, name) for team in teams)]
 
 
-def _list(keys: list[Listed], config: Config, activities: dict[str, KeyActivity], query: dict[str, str]) -> Json:
+def _list(keys: list[Listed], described: Callable[[Listed], Json], query: dict[str, str]) -> Json:
     search = query.get("search", "")
     wanted = search.casefold()
     keys = [each for each in keys if _matches(each[0], wanted)]
     start = whole_number(query, "start") or 0
     end = start + _KEYS_PER_PAGE
     return {
-        "keys": [describe(each, config, activities) for each in keys[start:end]],
+        "keys": [described(each) for each in keys[start:end]],
         "count": len(keys),
         "search": search,
         "next_start": end if end < len(keys) else None,

@@ -76,7 +76,8 @@ async def _page(visit: Visit, outcome: Json, status: int = 200) -> web.Response:
     config, own = gateway.config, Scope(owner=Owner(person=person.id))
     assert config.sso is not None
     keys, activities = await read_keys_where(gateway, lambda key: getattr(key, "owner", None) == person.id)
-    described = sorted((describe(key, config, activities) for key in keys), key=itemgetter("created_at"), reverse=True)
+    described = [describe(key, config, activities, gateway.keyring.disabled_users) for key in keys]
+    described.sort(key=itemgetter("created_at"), reverse=True)
     values: Json = {"problem": None, "secret": None, "typed": {}, "chosen_model": None, "models": [], "usage": None}
     if person.team:
         values["models"] = await list_models(gateway.router, person.token_key, gateway.started_at)

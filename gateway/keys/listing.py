@@ -1,10 +1,11 @@
 """What the commands, the admin API and the dashboard show of a key. No secret or hash is part of it."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from gateway.audit.record import timestamp
 from gateway.config.schema import Config, Key
+from gateway.core.account import user_digest
 from gateway.core.jsonio import Json
 from gateway.keys.keyring import has_lapsed, is_in_effect, lapse_of
 from gateway.keys.managed import ManagedKey
@@ -24,7 +25,10 @@ def all_keys(config: Config, managed: Iterable[ManagedKey]) -> list[Listed]:
     return [*((key, None) for key in config.keys or ()), *by_name]
 
 
-def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivity]) -> Json:
+def describe(
+    listed: Listed, config: Config, activities: Mapping[str, KeyActivity], disabled_users: Container[str]
+) -> Json:
+    """`disabled_users` are as `user_digest` gives them."""
     key, stored = listed
     activity = activities.get(key.name, KeyActivity())
     rules = stored.rules if stored else rules_of(key)
@@ -32,7 +36,7 @@ def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivit
     return {
         "name": key.name,
         "source": "managed" if stored else "file",
-        "state": "revoked" if stored and stored.revoked_at else _state(key, config),
+        "state": "revoked" if stored and stored.revoked_at else _state(key, config, disabled_users),
         "team": key.team,
         "rules": {rule: value for rule, value in rules.items() if rule not in _NO_RULES},
         "created_at": stored and stored.created_at,
@@ -47,7 +51,9 @@ def describe(listed: Listed, config: Config, activities: Mapping[str, KeyActivit
     } | ({"owner": key.owner, "label": key.label} if isinstance(key, PersonalKey) else {})
 
 
-def _state(key: Key, config: Config) -> str:
+def _state(key: Key, config: Config, disabled_users: Container[str]) -> str:
+    if isinstance(key, PersonalKey) and user_digest(key.owner) in disabled_users:
+        return "owner_disabled"
     if lapse := lapse_of(key):
         return lapse
     if isinstance(key, PersonalKey) and has_lapsed(key, config):

@@ -52,10 +52,10 @@ class AdminApi(Feature):
         return viewer
 
     async def _listing(self, viewer: Viewer) -> bytes:
-        config = self._gateway.config
+        config, disabled = self._gateway.config, self._gateway.keyring.disabled_users
         keys, activities = await read_keys(self._gateway, viewer)
         return await asyncio.to_thread(
-            lambda: dumps({"object": "list", "data": [describe(key, config, activities) for key in keys]})
+            lambda: dumps({"object": "list", "data": [describe(key, config, activities, disabled) for key in keys]})
         )
 
     async def _edit(self, request: web.Request) -> Json:
@@ -68,7 +68,7 @@ class AdminApi(Feature):
         # The key is looked at again, since it may have been revoked while the body came.
         author = Author.of(await self._viewer_of(request), "api")
         edited = await service_of(gateway).edit(author, _work(request, body))
-        described = describe(decoded([edited.stored])[0], gateway.config, {})
+        described = describe(decoded([edited.stored])[0], gateway.config, {}, gateway.keyring.disabled_users)
         del described["last_used"], described["spent"]
         return described | ({"key": edited.secret} if edited.secret else {})
 

@@ -274,8 +274,12 @@ async def test_a_disabled_person_is_refused_everywhere_until_enabled(start, prov
     refused = [await running, await gateway.chat(token), await gateway.get("/v1/usage", secret)]
     assert set(map(refusal, [*refused, await gateway.chat("sk-app", user=RESEARCHER)])) == {(403, "user_disabled")}
     assert (await provider.sign_in("researcher", gateway.url)).status == 403
+    assert "owner_disabled" in (await gateway.command("key", "list")).stdout
+    assert b"owner_disabled" in (await gateway.get("/admin/keys", "sk-root")).body
+    assert b"owner disabled" in (await gateway.get("/ui/keys", "sk-root")).body
     assert (await gateway.command("user", "enable", RESEARCHER)).returncode == 0
     await status_becomes(200, lambda: gateway.chat(secret))
+    assert "owner_disabled" not in (await gateway.command("key", "list")).stdout
     assert (await gateway.get("/ui/me", headers=cookie)).status == 401
     assert "researcher" not in await events(gateway) and (await gateway.command("verify")).returncode == 0
 
