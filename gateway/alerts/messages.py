@@ -70,6 +70,11 @@ def _news(alert: Alert) -> str:
             what = f"The tool '{detail['tool']}'" if detail["tool"] else "The instructions"
             news = "appeared" if detail["change"] == "new" else "changed"
             return f"{what} of the MCP server '{detail['server']}' {news}. `gateway mcp list` shows what is withheld."
+        case "database_recovered":
+            return (
+                f"The database has crashed, or a replica has taken its place, and may lack what was done after"
+                f" {detail['whole_until']} UTC. Repeat every erasure, `user disable` and revocation since then."
+            )
     return f"This is a test from the gateway '{alert.node}'."
 
 
@@ -78,7 +83,7 @@ def _ending(alert: Alert) -> str:
         "upstream_up": "The upstream '{upstream}' is up again.",
         "spill": "Requests for '{upstream}' have stopped going to upstreams that are not private.",
         "node_lost": "The gateway '{node}' is running again.",
-        "log_unwritable": "The audit log can be written again.",
+        "log_unwritable": "The gateway '{node}' can write the audit log again.",
     }[alert.kind].format_map(alert.detail)
 
 

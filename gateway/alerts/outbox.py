@@ -44,10 +44,12 @@ class Outbox:
         self._since = timestamp()
 
     def subscribe(self, db: Connection) -> None:
-        """A new receiver is not sent the past."""
-        rows = [(self._receiver, kind, self._since) for kind in self._kinds]
-        with db.transaction("events"):
-            db.insert("alert_subscription", sorted(rows), "ON CONFLICT DO NOTHING")
+        """A new receiver is not sent the past. Call it again and again, since a promoted replica may lack the rows."""
+        known = db.rows("SELECT kind FROM alert_subscription WHERE receiver = :receiver", receiver=self._receiver)
+        if missing := sorted(set(self._kinds) - {kind for (kind,) in known}):
+            rows = [(self._receiver, kind, self._since) for kind in missing]
+            with db.transaction("events"):
+                db.insert("alert_subscription", rows, "ON CONFLICT DO NOTHING")
 
     def claim(self, db: Connection) -> Claim | None:
         """The oldest, unless it has to wait or another gateway has it."""

@@ -61,13 +61,10 @@ class Sender:
         self.unlogged: deque[Alert] = deque(maxlen=_MAX_UNLOGGED)  # about the log itself, so they cannot go through it
         self._pool = pool
         self._outbox = Outbox(receiver)
-        self._is_subscribed = False
         self._unsettled: tuple[Claim, float | None] | None = None
 
     async def send_logged(self) -> None:
-        if not self._is_subscribed:
-            await self._pool.write(self._outbox.subscribe)
-            self._is_subscribed = True
+        await self._pool.write(self._outbox.subscribe)
         while True:
             if self._unsettled:  # it stays if this fails, so that an outage does not have the alert sent again
                 await self._pool.write(self._outbox.settle, *self._unsettled)

@@ -25,7 +25,7 @@ Api = Literal["chat", "responses"]
 Role = Literal["metrics", "viewer", "auditor", "team_admin", "operator", "admin"]
 AlertKind = Literal[
     "upstream_down", "upstream_up", "spill", "budget", "guard", "log_unwritable", "node_lost", "key_expiring",
-    "tool_changed",
+    "tool_changed", "database_recovered",
 ]  # fmt: skip
 Where = tuple[str | int, ...]  # the path to a setting, such as ("upstreams", 0, "url")
 Problems = Iterator[tuple[Where, str]]

@@ -13,7 +13,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from testbed.harness import GatewayProcess, free_port, until
 from testbed.mcp_servers import ScriptedServer, tool
-from testbed.postgres import running_postgres
+from testbed.postgres import query, running_postgres
 from testbed.scripted import FOREVER, after, failure
 from tests.e2e.mcp.test_gateway import Agent
 from tests.support.faults import keys, origin, secret
@@ -184,6 +184,23 @@ async def test_a_changed_tool_is_told_once(start_gateway, scripted, serve, recei
     await asyncio.gather(*(node.stop() for node in nodes))
     assert hook.kinds == ["tool_changed"] and b"the keys" not in hook.posts[0][0]
     assert hook.alerts[0]["text"].startswith("The tool 'read' of the MCP server 'tickets' changed.")
+
+
+async def test_a_promotion_is_told_once_even_if_the_replica_knows_no_receiver(start_gateway, scripted, receiver):
+    hook, upstream = await receiver(), await scripted()
+    with running_postgres() as server:
+        audit = {"database": server.url()}
+        nodes = [await start_gateway(upstream.config(), node=name, audit=audit) for name in "ab"]
+        server.make_replica()
+        for node in nodes:
+            await node.reload(node.config | {"alerts": [{"url": hook.url, "events": ["database_recovered"]}]})
+        await until(lambda: query(server.url(), "SELECT FROM alert_subscription"))
+        assert (await nodes[0].command("user", "disable", "mallory")).returncode == 0
+        server.fail_over()
+        await until(lambda: hook.alerts, 30)
+        await asyncio.gather(*(node.stop() for node in nodes))  # after a last round
+    (alert,) = hook.alerts
+    assert f"after {alert['detail']['whole_until']} UTC. Repeat every erasure, `user disable`" in alert["text"]
 
 
 async def test_the_command_tries_every_address_and_shows_none(tmp_path, receiver):
