@@ -21,22 +21,35 @@ function patch(shown, fresh) {
   while (shown.childNodes.length > wanted.length) shown.lastChild.remove();
 }
 
-async function refresh() {
-  const response = await fetch("/ui/live", { signal: AbortSignal.timeout(5000) });
-  if (response.status === 401) return "You are signed out. Reload the page to sign in.";
-  if (!response.ok) return `The gateway answered ${response.status}. This panel is out of date.`;
-  const fresh = document.createElement("template");
-  fresh.innerHTML = await response.text();
-  patch(panel, fresh.content);
-  return "";
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+// The panel's new HTML, or why there is none.
+async function fetchPanel() {
+  const response = await fetch("/ui/live", { cache: "no-store", signal: AbortSignal.timeout(5000) });
+  if (response.status === 401) return { problem: "You are signed out. Reload the page to sign in." };
+  if (!response.ok) return { problem: `The gateway answered ${response.status}. This panel is out of date.` };
+  return { html: await response.text() };
 }
 
+// A slow answer is not waited for: behind a balancer, the next request may reach a gateway that is well.
 async function keepCurrent() {
-  if (!document.hidden) {
-    notice.textContent = await refresh().catch(() => "The gateway does not answer. This panel is out of date.");
-    notice.hidden = !notice.textContent;
+  let shown = 0;
+  async function refresh(number) {
+    const silence = { problem: "The gateway does not answer. This panel is out of date." };
+    const { html, problem = "" } = await fetchPanel().catch(() => silence);
+    if (number < shown) return;
+    shown = number;
+    notice.textContent = problem;
+    notice.hidden = !problem;
+    if (problem) return;
+    const fresh = document.createElement("template");
+    fresh.innerHTML = html;
+    patch(panel, fresh.content);
   }
-  setTimeout(keepCurrent, PAUSE_MS);
+  for (let number = 1; ; number++) {
+    if (!document.hidden) await Promise.race([refresh(number), pause(PAUSE_MS)]);
+    await pause(PAUSE_MS);
+  }
 }
 
 // A mouse points at a bar and clicks it. A finger or the arrow keys choose one, and the readout is the link.
@@ -79,7 +92,7 @@ function readOut(chart) {
 // The progress of batches, for as long as any is unfinished.
 async function keepProgressCurrent(card) {
   while (card.querySelector(".in_progress, .cancelling")) {
-    await new Promise((resolve) => setTimeout(resolve, 2 * PAUSE_MS));
+    await pause(2 * PAUSE_MS);
     const response = document.hidden ? null : await fetch(location.href).catch(() => null);
     if (!response?.ok) continue;
     const page = new DOMParser().parseFromString(await response.text(), "text/html");

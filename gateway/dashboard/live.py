@@ -1,6 +1,7 @@
 """The live panel: the upstreams as all the gateways see them together, and those gateways."""
 
 import asyncio
+import math
 from collections import defaultdict
 from contextlib import suppress
 
@@ -50,8 +51,8 @@ async def panel(gateway: Gateway) -> Json:
 
 
 def _together(views: list[Json]) -> Json:
-    """One upstream, from each gateway's view of it."""
-    worst = min(views, key=lambda view: _STATES.index(view["state"]))
+    """One upstream, from each gateway's view of it. Of those in the worst state, the one last answered speaks."""
+    worst = min(views, key=lambda view: (_STATES.index(view["state"]), view["seconds_since_answer"] or math.inf))
     alike = [view["node"] for view in views if view["state"] == worst["state"]]
     active, waiting, failures = (sum(view[name] for view in views) for name in ("active", "waiting", "failures"))
     limits = [view["limit"] for view in views if view["limit"] is not None]

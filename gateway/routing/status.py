@@ -23,6 +23,7 @@ def status_of(backend: Backend, now: float) -> Json:
         "private": upstream.private,
         "enabled": upstream.enabled,
         "failures": len(observed.failures_after(now - FAILURE_MINUTES * 60)),
+        "seconds_since_answer": now - observed.answered_at if observed.answered_at > 0 else None,
         "last_error": last and (now - last.at, last.message),
         "active": backend.slots.active,
         "limit": backend.slots.limit,

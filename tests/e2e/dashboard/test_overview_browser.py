@@ -3,14 +3,18 @@
 # ruff: noqa: F811
 
 import asyncio
+import re
+import shutil
 import signal
 import sys
 
+import pytest
 from playwright.async_api import expect
 
 from gateway.dashboard.rendering import NOTHING
 from testbed.browser import sign_in
 from testbed.harness import GatewayProcess, free_port, until
+from testbed.nginx import running_balancer
 from testbed.scripted import FOREVER, after, sse, text
 from tests.e2e.dashboard.test_dashboard_browser import KEYS, page, pytestmark  # noqa: F401
 
@@ -59,6 +63,30 @@ async def test_each_gateway_shows_the_whole_cluster_and_its_dead(start_gateway, 
     await expect(row(page, "west").locator(".badge")).to_have_text("up")
     for call in calls:
         call.cancel()
+
+
+@pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
+async def test_behind_nginx_a_frozen_gateway_does_not_stop_the_panel(
+    start_gateway, scripted, postgres_url, page, tmp_path
+):
+    gpu, shared = (await scripted()).config("gpu", private=True), {"keys": KEYS, "audit": {"database": postgres_url}}
+    nodes = await asyncio.gather(*(start_gateway(gpu, node=name, **shared) for name in ("north", "south", "west")))
+    await nodes[0].chat("sk-support")
+    async with running_balancer(tmp_path, [node.url.removeprefix("http://") for node in nodes]) as url:
+        await sign_in(page, f"{url}/ui", "sk-ops")
+        await page.evaluate(
+            "new MutationObserver(() => window.wasStale ||= !stale.hidden).observe(stale, {attributes: true})"
+        )
+        nodes[1].process.send_signal(signal.SIGSTOP)
+        try:
+            await expect(row(page, "south").locator(".badge")).to_have_text("silent", timeout=15_000)
+            await nodes[2].chat("sk-support")
+            await expect(row(page, "gpu").locator(".health")).to_have_text(
+                re.compile("answered (just now|[1-6] s ago)")
+            )
+        finally:
+            nodes[1].process.send_signal(signal.SIGCONT)
+        assert not await page.evaluate("window.wasStale")
 
 
 async def test_a_long_stream_is_an_answer_and_a_queued_request_is_not_in_progress(tmp_path, scripted, page):
