@@ -12,7 +12,7 @@ from gateway.cli.output import one_line
 from gateway.config.reader import suggest
 from gateway.config.schema import Config, Rules
 from gateway.core.errors import UserError
-from gateway.keys.keyring import LAPSES, lapse_of
+from gateway.keys.keyring import INACTIVE_WORDING, inactive_state
 from gateway.prices.price_list import PriceList
 from gateway.routing.policy import Candidate, plan, sides_of
 from gateway.server.configuration import load_config
@@ -59,8 +59,8 @@ def _rules(config: Config, path: Path, key_name: str | None, team_name: str | No
         by_name = {section.name: section for section in sections}
         if name not in by_name:
             raise UserError(f"{path} has no {kind} '{name}'{suggest(name, by_name) if by_name else '.'}")
-        if lapse := lapse_of(by_name[name]):
-            raise UserError(f"401 invalid_api_key: The {kind} '{name}' {LAPSES[lapse]}")
+        if state := inactive_state(by_name[name]):
+            raise UserError(f"401 invalid_api_key: The {kind} '{name}' {INACTIVE_WORDING[state]}")
         return by_name[name]
 
     rules: list[Rules] = []

@@ -7,8 +7,7 @@ from gateway.batches.comparison import Pair, pair_ids, read_pairs, summarise
 from gateway.batches.store import find_batch, list_batches
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, as_text, loads
-from gateway.dashboard.request import whole_number
-from gateway.dashboard.visit import Visit
+from gateway.dashboard.visit import Visit, whole_number
 from gateway.db.connection import Connection
 from gateway.keys.viewer import Viewer
 

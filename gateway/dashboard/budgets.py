@@ -10,8 +10,7 @@ from gateway.audit.spend import first_counted_day
 from gateway.config.schema import Rules
 from gateway.core.account import Account, user_digest
 from gateway.core.jsonio import Json
-from gateway.dashboard.request import whole_number
-from gateway.dashboard.visit import Visit
+from gateway.dashboard.visit import Visit, whole_number
 from gateway.db.connection import Connection
 from gateway.keys.viewer import Viewer
 from gateway.limits.budgets import budget_uses

@@ -9,8 +9,7 @@ from gateway.audit.reading.filters import Filters
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
 from gateway.dashboard.excerpts import ShownMessage, says, shown
-from gateway.dashboard.request import whole_number
-from gateway.dashboard.visit import Visit
+from gateway.dashboard.visit import Visit, whole_number
 from gateway.db.connection import Connection
 from gateway.keys.viewer import Viewer
 from gateway.transcripts.conversation import PositionedMessage, Turn, read_turns

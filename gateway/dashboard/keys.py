@@ -13,8 +13,7 @@ from gateway.core.jsonio import Json, dumps
 from gateway.dashboard.key_activity import activity_of
 from gateway.dashboard.key_form import EDITABLE, as_yaml, fields_of, nodes_of, ticked_models, typed_in, with_edits
 from gateway.dashboard.rendering import url
-from gateway.dashboard.request import whole_number
-from gateway.dashboard.visit import Visit, redirect
+from gateway.dashboard.visit import Visit, redirect, whole_number
 from gateway.keys.editor import Author, Edited, KeyEditor
 from gateway.keys.listing import Listed, describe
 from gateway.keys.principal import PersonalKey

@@ -20,7 +20,7 @@ from gateway.audit.record import timestamp
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, loads_or_none
 from gateway.dashboard.excerpts import settings, shown
-from gateway.dashboard.visit import Visit
+from gateway.dashboard.visit import Visit, whole_number
 from gateway.db.connection import Connection
 from gateway.keys.viewer import Viewer
 from gateway.transcripts.messages import changes_of
@@ -133,10 +133,3 @@ def _timeline(detail: Detail) -> list[Json]:
         began_reply = next((row for row in rows if row["outcome"] == "truncated"), rows[-1])
         began_reply["first_token_x"] = min(request["first_token_ms"] / whole * 100, 99.5)
     return rows
-
-
-def whole_number(query: dict[str, str], name: str) -> int | None:
-    text = query.get(name)
-    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise ApiError(400, f"'{name}' must be a whole number.")
-    return None if text is None else int(text)

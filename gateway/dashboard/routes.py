@@ -70,7 +70,7 @@ class Dashboard(Feature):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
         self._sessions = Sessions(gateway)
-        gateway.before_keys_change.append(self._sessions.end_lapsed)
+        gateway.before_keys_change.append(self._sessions.end_unusable)
         self._files = {name: resources.files("gateway.dashboard").joinpath(name).read_bytes() for name in _STATIC}
 
     async def stop(self) -> None:

@@ -70,26 +70,26 @@ class Sessions:
                 return Viewer.of_person(person), _form_token(cookie)
         raise ApiError(401, "")
 
-    async def open(self, secret: str) -> str:
+    async def open_for_key(self, secret: str) -> str:
         """A new cookie for the holder of this key."""
         digest = key_digest(secret)
         self._keyring.require_verifiable(digest)
-        viewer = self._viewer_of(self._keyring.by_digest(digest))
+        viewer = self._viewer_of(self._keyring.usable_key(digest))
         cookie = secrets.token_urlsafe(32)
         if self._shared:
             await self._shared.add(cookie, digest, str(viewer.name), SESSION_SECONDS)
         self._remember(cookie, digest)
         return cookie
 
-    async def open_for(self, person: Person) -> str:
+    async def open_for_person(self, person: Person) -> str:
         cookie = f"{_OF_PERSON}{secrets.token_urlsafe(32)}"
         await self._log.write(add_sign_in, person, key_digest(cookie), SESSION_SECONDS)
         return cookie
 
-    def end_lapsed(self) -> None:
+    def end_unusable(self) -> None:
         """Call it before any change to the keys, which could bring a key back and its sign-ins with it."""
         keyring = self._keyring
-        self._end([each for each, (digest, _) in self._open.items() if not _opens_pages(keyring.by_digest(digest))])
+        self._end([each for each, (digest, _) in self._open.items() if not _opens_pages(keyring.usable_key(digest))])
 
     async def close(self, request: web.Request) -> None:
         """It holds here at once. While the database is away, the other gateways learn of it later."""
@@ -136,7 +136,7 @@ class Sessions:
                 self._remember(cookie, found)
         digest, ends_at = self._open.get(key_digest(cookie), ("", 0))
         self._keyring.require_verifiable(digest)
-        key = self._keyring.by_digest(digest)
+        key = self._keyring.usable_key(digest)
         if _opens_pages(key) and ends_at >= time.time():
             return key
         if digest:

@@ -22,7 +22,7 @@ async def with_form(sessions: Sessions, request: web.Request, form: dict[str, st
         response.del_cookie(cookie_name(request), path="/ui")
     else:
         response = redirect(_local(request.rel_url.raw_path_qs))
-        set_cookie(request, response, await sessions.open(form.get("key", "").strip()))
+        set_cookie(request, response, await sessions.open_for_key(form.get("key", "").strip()))
     await sessions.close(request)
     return response
 
@@ -51,7 +51,7 @@ async def from_provider(gateway: Gateway, sessions: Sessions, request: web.Reque
     target = _local(unquote(quoted))
     response = redirect("/ui/me" if target == "/ui" and not person.roles else target)
     response.del_cookie(_FLOW_COOKIE, path=_FLOW_PATH)
-    set_cookie(request, response, await sessions.open_for(person), is_https)
+    set_cookie(request, response, await sessions.open_for_person(person), is_https)
     await sessions.close(request)
     return response
 

@@ -63,3 +63,10 @@ def html(body: bytes, status: int = 200) -> web.Response:
 
 def redirect(location: str) -> web.Response:
     return web.Response(status=303, headers={"Location": location})
+
+
+def whole_number(query: dict[str, str], name: str) -> int | None:
+    text = query.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ApiError(400, f"'{name}' must be a whole number.")
+    return None if text is None else int(text)

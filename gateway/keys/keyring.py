@@ -11,7 +11,7 @@ from gateway.core.errors import ApiError
 from gateway.keys.managed import ManagedKeys
 from gateway.keys.principal import ANONYMOUS, PersonalKey, Principal
 
-LAPSES = {"disabled": "is disabled", "expired": "has expired"}
+INACTIVE_WORDING = {"disabled": "is disabled", "expired": "has expired"}
 _LAPSED = "The API key has lapsed. Its owner renews it by signing in, while they have a team"
 _USER_DISABLED = "This user is disabled"
 
@@ -90,7 +90,7 @@ class Keyring:
             message = "The API key cannot be verified, since the gateway has lost its database"
             raise ApiError(503, message, "audit_unavailable", retry_after=1)
 
-    def by_digest(self, digest: str) -> Key | None:
+    def usable_key(self, digest: str) -> Key | None:
         """The key that has this secret, if it may be used."""
         key, problem = self._look_up(digest)
         return None if problem else key
@@ -143,10 +143,10 @@ class Keyring:
         team = self.team_of(key)
         if key.team is not None and team is None:
             return "The API key's team no longer exists"
-        if lapse := lapse_of(key):
-            return f"The API key {LAPSES[lapse]}"
-        if team and (lapse := lapse_of(team)):
-            return f"The API key's team {LAPSES[lapse]}"
+        if state := inactive_state(key):
+            return f"The API key {INACTIVE_WORDING[state]}"
+        if team and (state := inactive_state(team)):
+            return f"The API key's team {INACTIVE_WORDING[state]}"
         return None
 
 
@@ -159,7 +159,7 @@ def has_lapsed(key: PersonalKey, config: Config) -> bool:
     return key.team is None or config.sso is None or time.time() >= key.signed_in_at + config.sso.key_days * 86400
 
 
-def lapse_of(rules: Rules) -> Literal["disabled", "expired"] | None:
+def inactive_state(rules: Rules) -> Literal["disabled", "expired"] | None:
     if not rules.enabled:
         return "disabled"
     return "expired" if rules.expires and time.time() >= expiry_of(rules.expires) else None

@@ -7,15 +7,15 @@ from gateway.audit.record import timestamp
 from gateway.config.schema import Config, Key
 from gateway.core.account import user_digest
 from gateway.core.jsonio import Json
-from gateway.keys.keyring import has_lapsed, is_in_effect, lapse_of
+from gateway.keys.keyring import has_lapsed, inactive_state, is_in_effect
 from gateway.keys.managed import ManagedKey
 from gateway.keys.principal import PersonalKey
-from gateway.keys.rules import rules_of
+from gateway.keys.rules import stated_rules
 from gateway.keys.store import KeyActivity, StoredKey
 
 Listed = tuple[Key, StoredKey | None]  # None for a key in the file
 
-_NO_RULES = ("owner", "label", "latest_expiry", "signed_in_at")
+_OF_PERSONAL_KEYS = ("owner", "label", "latest_expiry", "signed_in_at")  # stored with the rules, but none
 
 
 def all_keys(config: Config, managed: Iterable[ManagedKey]) -> list[Listed]:
@@ -31,14 +31,14 @@ def describe(
     """`disabled_users` are as `user_digest` gives them."""
     key, stored = listed
     activity = activities.get(key.name, KeyActivity())
-    rules = stored.rules if stored else rules_of(key)
+    rules = stored.rules if stored else stated_rules(key)
     grace_ends = max((secret.ends_at or 0 for secret in stored.secrets), default=0) if stored else 0
     return {
         "name": key.name,
         "source": "managed" if stored else "file",
         "state": "revoked" if stored and stored.revoked_at else _state(key, config, disabled_users),
         "team": key.team,
-        "rules": {rule: value for rule, value in rules.items() if rule not in _NO_RULES},
+        "rules": {rule: value for rule, value in rules.items() if rule not in _OF_PERSONAL_KEYS},
         "created_at": stored and stored.created_at,
         "revoked_at": stored and stored.revoked_at,
         "grace_ends_at": timestamp(grace_ends) if grace_ends > time.time() else None,
@@ -54,12 +54,12 @@ def describe(
 def _state(key: Key, config: Config, disabled_users: Container[str]) -> str:
     if isinstance(key, PersonalKey) and user_digest(key.owner) in disabled_users:
         return "owner_disabled"
-    if lapse := lapse_of(key):
-        return lapse
+    if state := inactive_state(key):
+        return state
     if isinstance(key, PersonalKey) and has_lapsed(key, config):
         return "lapsed"
     if key.team is None:
         return "active"
     team = next((team for team in config.teams if team.name == key.team), None)
-    teams_lapse = lapse_of(team) if team else "gone"
-    return f"team_{teams_lapse}" if teams_lapse else "active"
+    teams_state = inactive_state(team) if team else "gone"
+    return f"team_{teams_state}" if teams_state else "active"

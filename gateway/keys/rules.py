@@ -59,10 +59,10 @@ def read_rules(nodes: Nodes, config: Config) -> Json:
         for where, problem in problems_of_rules(key, config):
             reader.report(where, problem)
     _raise_problems(reader)
-    return rules_of(key)
+    return stated_rules(key)
 
 
-def rules_of(key: Key) -> Json:
+def stated_rules(key: Key) -> Json:
     """Those that differ from their defaults. No secret is among them."""
     given = {name: getattr(key, name) for name in _RULES if getattr(key, name) != getattr(_BLANK, name)}
     return _without_nulls(msgspec.json.decode(msgspec.json.encode(given)))

@@ -94,9 +94,6 @@ class Viewer:
     def require_all_rows(self) -> None:
         self._require_any(_SEE_ALL_ROWS)
 
-    def require_all_control(self) -> None:
-        self._require_any(_CONTROL_ALL)
-
     def require_keys(self) -> None:
         self._require_any(("team_admin", *_CONTROL_ALL))
 
