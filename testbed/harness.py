@@ -38,6 +38,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 async def until(condition, seconds=15):
     """Wait for `condition()` to be true, and return its value."""
     deadline = time.monotonic() + seconds
@@ -242,6 +247,9 @@ class GatewayProcess:
         with closing(sqlite3.connect(f"file:{self.database}?mode=ro", uri=True)) as connection:
             connection.row_factory = sqlite3.Row
             return [dict(row) for row in connection.execute(query, parameters)]
+
+    def events(self, kind):
+        return [json.loads(row["detail"]) for row in self.sql("SELECT detail FROM events WHERE kind = ?", kind)]
 
     async def row(self, request_id=None):
         """A request's row, once it has ended; by default the latest request's."""

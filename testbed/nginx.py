@@ -1,17 +1,11 @@
 """Runs a real nginx on loopback, with the settings that deploy/ has for several gateways."""
 
-import socket
 import subprocess
 from contextlib import asynccontextmanager
 
-from testbed.harness import ROOT, free_port, until
+from testbed.harness import ROOT, free_port, is_listening, until
 
 SETTINGS = (ROOT / "deploy" / "nginx-cluster.conf").read_text()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @asynccontextmanager

@@ -90,9 +90,7 @@ class Reader:
         self._models = models
         self.problems: list[tuple[int, str]] = []
         self._lines: dict[Where, int] = {}
-        # Aliases make a graph of the nodes, which can have cycles, and far more paths than nodes.
-        self._open_sources: set[yaml.Node] = set()
-        self._open_values: set[yaml.Node] = set()
+        # Aliases make far more paths than nodes. `size_problem` has refused any cycle.
         self._source_entries: dict[yaml.Node, dict[str, yaml.Node]] = {}
 
     def report(self, where: Where, problem: str) -> None:
@@ -106,17 +104,12 @@ class Reader:
     def read(self, node: yaml.Node, kind: Any, where: Where) -> Any:
         self._note_line(node, where)
         if len(where) > _MAX_DEPTH:
-            return self._refuse(where[:4], "is nested too deeply, or refers to itself")
+            return self._refuse(where[:4], "is nested too deeply")
         origin, arguments = _unpack(kind)
         if origin in (Union, types.UnionType):
             return None if node.tag == _NULL else self.read(node, arguments[0], where)
         if kind is Any:
-            if node in self._open_values:
-                return self._refuse(where[:4], "is nested too deeply, or refers to itself")
-            self._open_values.add(node)
-            value = self._read_json(node, where)
-            self._open_values.remove(node)
-            return value
+            return self._read_json(node, where)
         if origin is tuple:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             values = [self.read(item, arguments[0], (*where, position)) for position, item in enumerate(items)]
@@ -151,13 +144,8 @@ class Reader:
         return merged | own
 
     def _entries_of_source(self, source: yaml.Node, where: Where) -> dict[str, yaml.Node]:
-        if source in self._open_sources:
-            self.report(where, "refers to itself")
-            return {}
         if source not in self._source_entries:
-            self._open_sources.add(source)
             self._source_entries[source] = self.entries(source, where) or {}
-            self._open_sources.remove(source)
         return self._source_entries[source]
 
     def _note_line(self, node: yaml.Node, where: Where) -> None:

@@ -5,7 +5,7 @@ upstream's wording. It can quote a prompt, so it is kept and erased with the bod
 """
 
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 E = TypeVar("E", bound=Exception)
 
@@ -146,6 +146,11 @@ class UpstreamError(Exception):
         self.verbatim: VerbatimError | None = None
         self.lacks_route = False  # the upstream does not offer this kind of call
         self.is_verdict = False  # of a content filter, which no other attempt may get round
+
+    def as_reported(self) -> Self:
+        """For one that came in the body of a reply with status 200."""
+        self.message = "reported an error"
+        return self
 
 
 def unsupported(feature: str) -> UpstreamError:

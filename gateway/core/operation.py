@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from gateway.core.counts import Counts
 from gateway.core.fields import Types
 from gateway.core.jsonio import Json
+from gateway.core.normalise import normalise_usage
 from gateway.core.stream import ChunkStream
 
 
@@ -33,7 +34,8 @@ class Operation:
 
     def conversation(self, body: Json) -> list[Any]:
         """What the log keeps as the request's messages: chat messages, or bare strings."""
-        raise NotImplementedError
+        messages: list[Any] = body["messages"]
+        return messages
 
     def features(self, body: Json) -> set[str]:
         """What the request asks for that changes its answer's meaning, so that no upstream may ignore it."""
@@ -64,7 +66,7 @@ class Operation:
 
     def normalise_usage(self, usage: Any) -> Json | None:
         """The upstream's usage with every required count, or None where it is not worth having."""
-        raise NotImplementedError
+        return normalise_usage(usage)
 
     def normalise_reply(self, reply: Json, model: str, request_id: str, sent: Json, asked: Json) -> list[str]:
         """Complete a whole reply to OpenAI's schema, in place, and return the parameters that it does not honour.

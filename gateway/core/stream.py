@@ -191,7 +191,7 @@ class ChunkStream:
         if self.signed_reasoning:
             changed |= self.signed_reasoning.carry(self.form.delta_of(choice))
         if results := choice.get("content_filter_results"):
-            self.is_filtered |= _objects(results)
+            self.is_filtered |= _has_filtered(results)
         if choice.get("finish_reason"):
             changed |= self.form.normalise_finish(choice, calls.count > 0)
             self.is_finishing = True
@@ -201,5 +201,5 @@ class ChunkStream:
         return changed
 
 
-def _objects(results: object) -> bool:
+def _has_filtered(results: object) -> bool:
     return type(results) is dict and any(type(each) is dict and each.get("filtered") for each in results.values())

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _CREDENTIAL = re.compile("auth|key|token|secret|password|cookie", re.IGNORECASE)  # in a header's or parameter's name
 _SHORTEST_CREDENTIAL = 8  # anything shorter turns up in a result by chance
-_PREPARED_TARGETS = 256
+_MAX_PREPARED = 256
 _FRESH_SECONDS = 0.1  # after this, a call looks for what another gateway or a command has changed
 _LIST_SECONDS = 60  # after this, a call first asks the server for its list
 _LOG_SECONDS = 5
@@ -38,7 +38,7 @@ class Server:
         self.name = config.name
         as_upstream = Upstream(config.name, "mcp", url=config.url, headers=config.headers, private=config.private)
         self.endpoint = Endpoint(as_upstream, gateway.router.connections, strip_v1=False)
-        self.target = functools.lru_cache(_PREPARED_TARGETS)(self.endpoint.own_target)
+        self.prepare = functools.lru_cache(_MAX_PREPARED)(self.endpoint.prepare_at_base)
         self._gateway = gateway
         self.open_questions: set[bytes] = set()  # those that the server has asked in the calls that run here
         sent = (*config.headers.items(), *URL(config.url or "").query.items())

@@ -84,8 +84,8 @@ class Transport:
 
     def _open(self, method: str, headers: dict[str, str], message: Json) -> Awaitable[Response]:
         server = self._server
-        target, body = server.target(method, _ACCEPT, *headers.items()), dumps(message) if message else b""
-        return server.endpoint.connections.send(target, body, server.timeouts.connect, fresh=False)
+        prepared, body = server.prepare(method, _ACCEPT, *headers.items()), dumps(message) if message else b""
+        return server.endpoint.connections.send(prepared, body, server.timeouts.connect, fresh=False)
 
     async def _reopen(self, headers: dict[str, str]) -> Response:
         try:

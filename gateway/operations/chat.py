@@ -1,7 +1,5 @@
 """A conversation, and the assistant's next message."""
 
-from typing import Any
-
 from gateway.core.choices import MESSAGE
 from gateway.core.fields import ARRAY, BOOLEAN, expect_filled
 from gateway.core.jsonio import Json
@@ -23,10 +21,6 @@ class Chat(Generation):
 
     def check_input(self, body: Json) -> None:
         expect_filled(body.get("messages"), ARRAY, "messages")
-
-    def conversation(self, body: Json) -> list[Any]:
-        messages: list[Any] = body["messages"]
-        return messages
 
     def estimate_prompt_tokens(self, body: Json) -> int:
         return _prompt_tokens(body, tokens_per_attachment=0)

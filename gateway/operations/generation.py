@@ -1,12 +1,12 @@
 """What chats and completions share: a reply made of choices, which can be streamed."""
 
 import time
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from gateway.core.choices import ChoiceForm
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json
-from gateway.core.normalise import normalise_envelope, normalise_usage
+from gateway.core.normalise import normalise_envelope
 from gateway.core.operation import Operation
 from gateway.core.stream import ChunkStream
 from gateway.core.usage import estimate_message_tokens
@@ -57,9 +57,6 @@ class Generation(Operation):
         answer = limits[0] if limits and limits[0] >= 0 else _DEFAULT_RESERVED_TOKENS
         answer = min(answer, context_length or _MAX_RESERVED_TOKENS)
         return max(answer, min(answer * self.count_choices(body), _MAX_RESERVED_TOKENS))
-
-    def normalise_usage(self, usage: Any) -> Json | None:
-        return normalise_usage(usage)
 
     def normalise_reply(self, reply: Json, model: str, request_id: str, sent: Json, asked: Json) -> list[str]:
         identity = self._identity(self.form.reply_object, model, request_id)

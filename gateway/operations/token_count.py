@@ -17,9 +17,6 @@ class TokenCount(Operation):
     def check_input(self, body: Json) -> None:
         CHAT.check_input(body)
 
-    def conversation(self, body: Json) -> list[Any]:
-        return CHAT.conversation(body)
-
     def estimate_reply(self, body: Json) -> Json:
         return {"input_tokens": CHAT.likely_prompt_tokens(body)}
 

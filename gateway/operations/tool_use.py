@@ -1,8 +1,5 @@
 """A call of an MCP server's tool, or a client's answer to a question that the server asked during one."""
 
-from typing import Any
-
-from gateway.core.jsonio import Json
 from gateway.core.operation import Operation
 
 
@@ -11,10 +8,6 @@ class ToolUse(Operation):
 
     is_billed = False
     needs_recorded_reply = True
-
-    def conversation(self, body: Json) -> list[Any]:
-        messages: list[Any] = body["messages"]
-        return messages
 
 
 OPERATION = ToolUse()

@@ -7,7 +7,7 @@ from typing import Self
 from gateway.core.errors import Fault, UpstreamError
 from gateway.routing.backend import Member
 from gateway.routing.failures import Decision, Step
-from gateway.routing.health import Observations
+from gateway.routing.observations import Observations
 from gateway.upstreams.slots import Slot
 
 log = logging.getLogger(__name__)

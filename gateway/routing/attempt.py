@@ -19,7 +19,8 @@ from gateway.routing.assignment import Assignment
 from gateway.routing.failures import Failure
 from gateway.routing.model_settings import apply_settings
 from gateway.routing.splice import Delivered, Splice
-from gateway.upstreams.exchange import Answer, Deadline, Exchange
+from gateway.upstreams.deadline import Deadline
+from gateway.upstreams.exchange import Answer, Exchange
 
 
 class AnswerSink(Protocol):

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from gateway.config.schema import Config, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.prices.price_list import PriceList
-from gateway.routing.health import Health, Observations
+from gateway.routing.health import Health
+from gateway.routing.observations import Observations
 from gateway.routing.policy import Candidate, needs_prices
 from gateway.routing.queue import Queue
 from gateway.upstreams import adapter_class

@@ -66,9 +66,7 @@ class Resumption:
         return is_same_model and not leaves_the_building and not starts_to_cost
 
     def _continues_at(self, member: Member) -> bool:
-        if not self._is_continuable(self._body_at(self.broken)) or not self._is_continuable(
-            self._body_at(member.candidate)
-        ):
+        if not all(self._is_continuable(self._body_at(each)) for each in (self.broken, member.candidate)):
             return False
         return not needs_prefill(self.call) or bool(member.backend.capability("prefill", member.candidate.settings))
 

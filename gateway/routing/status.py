@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from gateway.core.jsonio import Json
 from gateway.routing.backend import Backend
-from gateway.routing.health import FAILURES_TO_REST, FRESH_SECONDS, MAX_FAILURES
+from gateway.routing.health import FAILURES_TO_REST
+from gateway.routing.observations import FRESH_SECONDS, MAX_FAILURES
 
 FAILURE_MINUTES = 5
 

@@ -18,6 +18,7 @@ from gateway.upstreams.slots import Slots
 
 _CLOUD_ADDRESS = re.compile(r"https://(bedrock-[^/]+|[^/]+\.ai\.azure\.com|[^/]*aiplatform\.[^/]+)/")
 _UNKNOWN = Capabilities()
+MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 CAN_PREFILL = Capabilities(prefill=True)
 
 
@@ -34,6 +35,21 @@ def require_features(exchange: Exchange, config: Upstream, learned: Capabilities
         stated = (getattr(each, feature) for each in (exchange.model.capabilities, config.capabilities, learned))
         if next((value for value in stated if value is not None), True) is False:
             raise UpstreamError(Fault.UNSUPPORTED, f"cannot honour {feature} with this model", param=feature)
+
+
+class RememberedRepairs:
+    """Those that have worked, and that hold for a model whatever the request."""
+
+    def __init__(self) -> None:
+        self._by_model: dict[str, dict[str, Any]] = {}
+
+    def repairs_for(self, exchange: Exchange) -> dict[str, Any]:
+        return self._by_model.get(exchange.model.name, {}) | exchange.repairs
+
+    def keep(self, exchange: Exchange, names: Container[str]) -> None:
+        lasting = {name: value for name, value in exchange.repairs.items() if name in names}
+        if lasting and len(self._by_model) < MAX_REMEMBERED_MODELS:
+            self._by_model.setdefault(exchange.model.name, {}).update(lasting)
 
 
 class Adapter:
@@ -58,11 +74,10 @@ class Adapter:
 
     def __init__(self, config: Upstream, connections: Connections) -> None:
         self.config = config
-        self.http = Endpoint(config, connections, self.routes_start_at_root, self.credentials)
+        self.http = Endpoint(config, connections, self.routes_start_at_root, self.key_headers)
 
     @staticmethod
-    def credentials(api_key: str) -> dict[str, str]:
-        """The headers that carry the key."""
+    def key_headers(api_key: str) -> dict[str, str]:
         return bearer(api_key)
 
     @classmethod

@@ -27,7 +27,7 @@ _STALE_SECONDS = 1
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
 
-class Target:
+class PreparedRequest:
     """A request without its body, ready to be sent any number of times."""
 
     def __init__(self, method: str, url: URL, headers: Mapping[str, str], proxy: str | None) -> None:
@@ -56,15 +56,15 @@ class Connections:
         self._pools: defaultdict[tuple[str, str | None], _Pool] = defaultdict(_Pool)
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def send(self, target: Target, body: bytes, connect: float | None, fresh: bool) -> Response:
+    async def send(self, prepared: PreparedRequest, body: bytes, connect: float | None, fresh: bool) -> Response:
         """Send once, and return the response whatever its status. Raises `UpstreamError`.
 
         `connect` is the seconds that connecting may take. With `fresh`, no pooled connection is used.
         """
-        connection = None if fresh else self._pools[target.pool_key].take()
+        connection = None if fresh else self._pools[prepared.pool_key].take()
         reused_at = self._loop.time() if connection else None
-        connection = connection or await self._connect(target, connect, fresh)
-        response = connection.send(target.head % len(body) if target.has_body else target.head, body)
+        connection = connection or await self._connect(prepared, connect, fresh)
+        response = connection.send(prepared.head % len(body) if prepared.has_body else prepared.head, body)
         try:
             while not response.status:
                 await response.wait_for_data()
@@ -94,17 +94,17 @@ class Connections:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._connector.close()
 
-    async def _connect(self, target: Target, seconds: float | None, fresh: bool) -> HttpConnection:
+    async def _connect(self, prepared: PreparedRequest, seconds: float | None, fresh: bool) -> HttpConnection:
         # Without the threshold, aiohttp would round the deadline up to a whole second.
         timeout = aiohttp.ClientTimeout(total=None, connect=seconds, ceil_threshold=1e9)
         try:
-            opened = await self._connector.connect(target.request, [], timeout)
+            opened = await self._connector.connect(prepared.request, [], timeout)
         except (*BROKEN, ValueError) as error:
             raise _unreachable(error) from None
         if opened.transport is None or opened.transport.is_closing():
             opened.close()
             raise _disconnected(ConnectionResetError(), None)
-        return HttpConnection(opened, None if fresh else self._pools[target.pool_key].put)
+        return HttpConnection(opened, None if fresh else self._pools[prepared.pool_key].put)
 
 
 class _Pool:

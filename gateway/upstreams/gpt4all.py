@@ -14,7 +14,8 @@ from gateway.upstreams.base import CAN_PREFILL, ProbeResult
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_frames
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import Parameters, TextAnswer, prompts_of, report_usage, take_prefill_flags
+from gateway.upstreams.parameters import Parameters, prompts_of, take_prefill_flags
+from gateway.upstreams.text import TextAnswer, report_usage
 
 # By the name in a request: the child's name, and the range that the native code can take.
 _SAMPLING: dict[str, tuple[str, float, float]] = {

@@ -22,7 +22,7 @@ from gateway.core.huge_json import json_slices
 from gateway.core.jsonio import as_text, dumps, is_deeper_than, loads_or_none
 from gateway.core.pacing import join_with_pauses
 from gateway.core.sse import SseDecoder
-from gateway.upstreams.connections import Connections, Target
+from gateway.upstreams.connections import Connections, PreparedRequest
 from gateway.upstreams.exchange import FRESH_CONNECTION, Exchange
 from gateway.upstreams.http_connection import BROKEN, Response
 
@@ -49,7 +49,7 @@ class Endpoint:
         config: Upstream,
         connections: Connections,
         strip_v1: bool,
-        credentials: Callable[[str], dict[str, str]] = bearer,
+        key_headers: Callable[[str], dict[str, str]] = bearer,
     ) -> None:
         self.connections = connections
         self._base = URL(config.url or "")
@@ -61,7 +61,7 @@ class Endpoint:
         self._anonymous = CIMultiDict({"User-Agent": f"llm-audit-gateway/{__version__}"})
         self._headers = CIMultiDict(self._anonymous, **{"Content-Type": "application/json"})
         if config.api_key:
-            self._headers.update(credentials(config.api_key))
+            self._headers.update(key_headers(config.api_key))
         self._headers.update(config.headers)
         self._identity: Identity | None = None
         if config.credentials:
@@ -76,11 +76,11 @@ class Endpoint:
         """The address of an already escaped path. The configured query, such as Azure's api-version, is kept."""
         return self._base.with_path(self._prefix + path, encoded=True, keep_query=True)
 
-    def own_target(self, method: str, *own_headers: tuple[str, str]) -> Target:
+    def prepare_at_base(self, method: str, *own_headers: tuple[str, str]) -> PreparedRequest:
         """For the configured address itself."""
         headers = self._headers.copy()
         headers.update(own_headers)
-        return Target(method, self._base, headers, self._proxy)
+        return PreparedRequest(method, self._base, headers, self._proxy)
 
     def without_secrets(self, text: str) -> str:
         for secret in (*(self._identity.tokens if self._identity else ()), *reversed(self._secrets)):
@@ -118,7 +118,7 @@ class Endpoint:
         if headers:
             sent = sent.copy()
             sent.update(headers)
-        prepared = Target(method, url, sent, proxy)
+        prepared = PreparedRequest(method, url, sent, proxy)
         try:
             return await self.connections.send(prepared, data, connect, fresh)
         except UpstreamError as error:
@@ -139,13 +139,13 @@ class Endpoint:
             data = await join_with_pauses(json_slices(body)) if exchange.call.is_huge else exchange.call.encode(body)
         if self._identity:  # a signature holds for one body, so this call is not kept
             signed = await self._identity.headers_for("POST", self.url(path), data)
-            target = self._prepare_call(path, *{**(headers or {}), **signed}.items())
+            prepared = self._prepare_call(path, *{**(headers or {}), **signed}.items())
         else:
-            target = self._call_to(path, *headers.items()) if headers else self._call_to(path)
+            prepared = self._call_to(path, *headers.items()) if headers else self._call_to(path)
         exchange.was_sent = True
         try:
             is_fresh = FRESH_CONNECTION in exchange.repairs
-            response = await self.connections.send(target, data, exchange.timeouts.connect, is_fresh)
+            response = await self.connections.send(prepared, data, exchange.timeouts.connect, is_fresh)
         except UpstreamError as error:
             if error.fault is Fault.STALE:
                 error.repair = Repair(FRESH_CONNECTION)
@@ -184,10 +184,10 @@ class Endpoint:
             retry_after=retry_after,
         )
 
-    def _prepare_call(self, path: str, *own_headers: tuple[str, str]) -> Target:
+    def _prepare_call(self, path: str, *own_headers: tuple[str, str]) -> PreparedRequest:
         headers = self._headers.copy()
         headers.update(own_headers)
-        return Target("POST", self.url(path), headers, self._proxy)
+        return PreparedRequest("POST", self.url(path), headers, self._proxy)
 
     def _proxy_for(self, url: URL) -> str | None:
         # A private upstream's prompts stay in the building, and a proxy may not.

@@ -16,7 +16,8 @@ from gateway.upstreams.base import CAN_PREFILL, ProbeResult, require_features
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import Endpoint, parse_object, read_body, read_error
 from gateway.upstreams.openai import OpenAi
-from gateway.upstreams.text import REPEAT_NAMES, TextLogprobs, take_prefill_flags
+from gateway.upstreams.parameters import REPEAT_NAMES, take_prefill_flags
+from gateway.upstreams.text import TextLogprobs
 
 _NATIVE_KINDS = ("infill", "tokenization", "detokenization")  # their routes are not under /v1
 # Another upstream may be able to do these.

@@ -18,7 +18,7 @@ from gateway.core.normalise import MALFORMED, normalise_message
 from gateway.core.reasoning import TaggedReasoning
 from gateway.core.signed_reasoning import SignedReasoning
 from gateway.core.sse import parse_event
-from gateway.upstreams.base import Adapter
+from gateway.upstreams.base import MAX_REMEMBERED_MODELS, Adapter
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import (
@@ -46,7 +46,6 @@ _ASKS_FOR_RESPONSES = re.compile(
     r"(use( the)?|only supported in) /?v1/responses|This is not a chat model", re.IGNORECASE
 )
 _TO_RESPONSES = "responses"
-_MAX_MOVED_MODELS = 1000  # clients can invent model names
 _STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 503}
 _PREFILLS = {known: Capabilities(prefill=known) for known in (True, False, None)}
 _LENGTH_FIELDS = ("context_length", "max_model_len", "context_window", "max_context_length")
@@ -98,7 +97,7 @@ class OpenAi(Adapter):
     @cached_property
     def _root(self) -> Endpoint:
         """For a provider's routes that are not under /v1."""
-        return Endpoint(self.config, self.http.connections, True, self.credentials)
+        return Endpoint(self.config, self.http.connections, True, self.key_headers)
 
     @cached_property
     def _responses(self) -> "ResponsesApi":
@@ -232,7 +231,7 @@ class OpenAi(Adapter):
             return error  # repairs are for the inner form
         if self._asks_for_responses(exchange, error):  # first, since another repair would cost the reply a feature
             error.fault = Fault.UNSUPPORTED
-            if not (exchange.model.api or self.config.api) and len(self._moved) < _MAX_MOVED_MODELS:
+            if not (exchange.model.api or self.config.api) and len(self._moved) < MAX_REMEMBERED_MODELS:
                 self._moved.add(exchange.model.name)
                 error.repair = Repair(_TO_RESPONSES)
             return error
@@ -271,8 +270,7 @@ class OpenAi(Adapter):
             code = str(fields.get("code"))
             status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else None
             error = self.error(status or _STATUS_OF_ERROR_TYPE.get(str(fields.get("type")), 500), data)
-            error.message = "reported an error"
-            raise self._with_repair(error, data, exchange)
+            raise self._with_repair(error.as_reported(), data, exchange)
 
     def _take(self, exchange: Exchange, frames: list[bytes]) -> bool:
         """Add the chunks in `frames`, and say whether the stream has ended."""

@@ -16,7 +16,7 @@ from gateway.audit.record import timestamp
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Receiver
 from gateway.db import connect
-from gateway.routing.health import Observations
+from gateway.routing.observations import Observations
 
 DOWN = Fault("upstream_down", "gpu")
 RECEIVER = Receiver(url="http://127.0.0.1/hook")

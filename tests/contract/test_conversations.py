@@ -9,16 +9,8 @@ from gateway.audit.reading.requests import recent_users, request_page
 from gateway.audit.record import AttemptRecord, Finding, Record
 from gateway.transcripts.conversation import read_turns
 from tests.support.audit_log import record
-from tests.support.stores import AnyLog
 
 SYSTEM = {"role": "system", "content": "Be brief."}
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-async def log(request, tmp_path, postgres):
-    opened = await AnyLog(tmp_path / "gateway.db" if request.param == "sqlite" else postgres.create_database()).open()
-    yield opened
-    await opened.close()
 
 
 def turn(words, reply="A9", name="work", system=SYSTEM, **fields):

@@ -5,9 +5,9 @@ import asyncio
 import aiohttp
 import pytest
 import replicate
-from aiohttp.test_utils import TestClient
 from replicate.exceptions import ModelError, ReplicateError
 
+from testbed.harness import url_of
 from testbed.simulators.common import ANSWER
 from testbed.simulators.replicate import ReplicateSimulator
 from tests.support import recordings
@@ -15,10 +15,6 @@ from tests.support.recordings import shape
 
 LLAMA_2, LLAMA_3 = "meta/llama-2-70b-chat", "meta/meta-llama-3-8b-instruct"
 PROMPT = {"prompt": "Capital of France?"}
-
-
-def origin(client: TestClient) -> str:
-    return str(client.make_url("")).rstrip("/")
 
 
 class TestReplicate:
@@ -32,7 +28,7 @@ class TestReplicate:
 
     @pytest.fixture
     def sdk(self, simulator, http):
-        client = replicate.Client(simulator.token, base_url=origin(http))
+        client = replicate.Client(simulator.token, base_url=url_of(http))
         client.poll_interval = 0.01
         return client
 
@@ -67,7 +63,7 @@ class TestReplicate:
 
     async def test_sdk_streams_exact_whitespace_from_a_second_origin(self, simulator, sdk, aiohttp_client):
         simulator.tokens = ["\n\n", " blue\nsky", " ", "é"]
-        simulator.stream_origin = origin(await aiohttp_client(simulator.stream_app()))
+        simulator.stream_origin = url_of(await aiohttp_client(simulator.stream_app()))
         assert "".join([str(event) async for event in await sdk.async_stream(LLAMA_3, PROMPT)]) == "\n\n blue\nsky é"
         assert len(simulator.stream_origin_requests) == 1
 
@@ -79,7 +75,7 @@ class TestReplicate:
         prediction = await sdk.models.predictions.async_create(LLAMA_3, PROMPT)
         assert (await sdk.predictions.async_cancel(prediction.id)).status == "canceled"
         with pytest.raises(ReplicateError, match="401"):
-            await replicate.Client("wrong", base_url=origin(http)).async_run(LLAMA_3, PROMPT)
+            await replicate.Client("wrong", base_url=url_of(http)).async_run(LLAMA_3, PROMPT)
 
     async def test_sdk_finds_no_schema_where_none_is_published(self, sdk):
         assert (await sdk.models.async_get("acme/no-schema")).latest_version is None

@@ -29,13 +29,6 @@ TODAY = timestamp()[:10]
 ANN = Account("key", "app", user_digest("ann"))
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-async def log(request, tmp_path, postgres):
-    opened = await AnyLog(tmp_path / "gateway.db" if request.param == "sqlite" else postgres.create_database()).open()
-    yield opened
-    await opened.close()
-
-
 @pytest.fixture
 async def both(tmp_path, postgres_url):
     logs = [await AnyLog(location).open() for location in (tmp_path / "gateway.db", postgres_url)]

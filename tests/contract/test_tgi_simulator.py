@@ -10,10 +10,10 @@ from pathlib import Path
 
 import aiohttp
 import pytest
-from aiohttp.test_utils import TestClient
 from huggingface_hub import AsyncInferenceClient, InferenceClient
 from huggingface_hub.errors import GenerationError, OverloadedError, ValidationError
 
+from testbed.harness import url_of
 from testbed.simulators.common import ANSWER, ANSWER_TOKENS
 from testbed.simulators.tgi import TgiSimulator
 from tests.support import recordings
@@ -24,10 +24,6 @@ CHAT_ROUTE = "/v1/chat/completions"
 CHAT = {"model": "tgi", "messages": [{"role": "user", "content": "Capital of France?"}]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]
 TGI_VERSIONS = ["2.0.0", "2.0.1", "2.0.2", "2.0.4", "2.1.0", "2.2.0", "2.3.0", "2.4.0", "3.0.0", "3.2.0", "3.3.7"]
-
-
-def origin(client: TestClient) -> str:
-    return str(client.make_url("")).rstrip("/")
 
 
 async def data_events(response: aiohttp.ClientResponse) -> list:
@@ -47,7 +43,7 @@ class TestTgi:
 
     @pytest.fixture
     async def sdk(self, http):
-        async with AsyncInferenceClient(origin(http), api_key="secret") as client:
+        async with AsyncInferenceClient(url_of(http), api_key="secret") as client:
             yield client
 
     @pytest.fixture
@@ -71,7 +67,7 @@ class TestTgi:
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ANSWER + leak
 
     async def test_blocking_sdk_calls_a_tool(self, http):
-        with InferenceClient(origin(http), api_key="secret") as client:
+        with InferenceClient(url_of(http), api_key="secret") as client:
             reply = await asyncio.to_thread(client.chat_completion, **CHAT, tools=TOOLS, tool_choice="required")
         function = reply.choices[0].message.tool_calls[0].function
         assert (function.name, json.loads(function.arguments)) == ("weather", {"city": "Paris"})

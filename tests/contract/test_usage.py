@@ -19,13 +19,6 @@ from tests.support.sealed_log import SealedLog
 from tests.support.stores import AnyLog
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-async def log(request, tmp_path, postgres):
-    opened = await AnyLog(tmp_path / "gateway.db" if request.param == "sqlite" else postgres.create_database()).open()
-    yield opened
-    await opened.close()
-
-
 async def test_totals_by_several_things(log):
     spent = [("02", "red", 1.0), ("01", "red", 2.0), ("01", "blue", 0.5), ("01", "red", 4.0), ("02", None, 8.0)]
     records = [record("Hi", team=team, cost=cost, conversation_name=team) for _, team, cost in spent]

@@ -1,7 +1,5 @@
 """The overview's numbers and the charts' geometry."""
 
-from contextlib import closing
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,13 +10,7 @@ from gateway.dashboard.overview import summary
 from gateway.dashboard.rendering import compact, duration, money, render
 from gateway.keys.principal import ANONYMOUS
 from gateway.keys.viewer import Viewer
-from tests.support.audit_log import Log, record
-
-
-@pytest.fixture
-def log(tmp_path):
-    with closing(Log(tmp_path)) as opened:
-        yield opened
+from tests.support.audit_log import record
 
 
 def test_each_request_counts_once_in_the_bucket_of_its_time(log):

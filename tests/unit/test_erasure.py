@@ -18,13 +18,7 @@ from gateway.db import connect
 from gateway.db.connection import StoreError
 from gateway.db.sqlite.files import checkpoint
 from gateway.db.sqlite.wal import Patience
-from tests.support.audit_log import Log, bytes_on_disk, record
-
-
-@pytest.fixture
-def log(tmp_path):
-    with closing(Log(tmp_path)) as log:
-        yield log
+from tests.support.audit_log import bytes_on_disk, record
 
 
 def test_erases_a_user_and_keeps_what_others_also_sent(log):

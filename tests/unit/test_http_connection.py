@@ -12,7 +12,7 @@ import uvloop
 from yarl import URL
 
 from gateway.core.errors import UpstreamError
-from gateway.upstreams.connections import Connections, Target
+from gateway.upstreams.connections import Connections, PreparedRequest
 from gateway.upstreams.http import read_body
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -33,7 +33,7 @@ async def calling(answer, tls=None):
         writer.close()
 
     async def call(before_reading=None):
-        async with await connections.send(Target("GET", url, {}, None), b"", 5, False) as response:
+        async with await connections.send(PreparedRequest("GET", url, {}, None), b"", 5, False) as response:
             if before_reading:
                 await before_reading()
             return await read_body(response, 2**24)

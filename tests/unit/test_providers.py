@@ -15,7 +15,7 @@ from gateway.core.normalise import normalise_usage
 from gateway.core.reasoning import TaggedReasoning
 from gateway.server.configuration import parse_config
 from gateway.upstreams import adapter_class
-from gateway.upstreams.connections import Connections, Target
+from gateway.upstreams.connections import Connections, PreparedRequest
 from gateway.upstreams.http import proxy_for
 from gateway.upstreams.providers.message_changes import StrictOrder
 from gateway.upstreams.providers.table import PROVIDERS
@@ -150,12 +150,14 @@ def test_proxy_variables(monkeypatch, variable, no_proxy, url, is_direct):
 
 async def test_a_socks_proxy_is_named_as_the_cause():
     with pytest.raises(UpstreamError, match="not an HTTP proxy"):
-        Target("GET", URL("http://127.0.0.1"), {}, "socks5://127.0.0.1:1080")
+        PreparedRequest("GET", URL("http://127.0.0.1"), {}, "socks5://127.0.0.1:1080")
 
 
 async def test_connections_have_tcp_keepalive(scripted):
     connections = Connections()
-    connection = await connections._connect(Target("GET", URL((await scripted()).url), {}, None), 5, fresh=True)
+    connection = await connections._connect(
+        PreparedRequest("GET", URL((await scripted()).url), {}, None), 5, fresh=True
+    )
     opened = connection.transport.get_extra_info("socket")
     assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     assert opened.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 60

@@ -17,12 +17,6 @@ from tests.support.stores import pool_of
 
 
 @pytest.fixture
-def log(tmp_path):
-    with closing(Log(tmp_path)) as log:
-        yield log
-
-
-@pytest.fixture
 async def pool(log):
     async with pool_of(log.path) as pool:
         yield pool

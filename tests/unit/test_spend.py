@@ -18,12 +18,6 @@ from tests.support.audit_log import Log, bytes_on_disk, record
 KEY, TEAM = Account("key", "app"), Account("team", "research")
 
 
-@pytest.fixture
-def log(tmp_path):
-    with closing(Log(tmp_path)) as log:
-        yield log
-
-
 def budgets_of(user, key="app"):
     return Account("key", key, user_digest(user)), Account("team", "research", user_digest(user))
 

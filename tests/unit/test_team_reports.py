@@ -1,9 +1,6 @@
 """Teams in what is made from requests' records: the commands, the dashboard, the metrics and the process log."""
 
 import json
-from contextlib import closing
-
-import pytest
 
 from gateway.dashboard import listing, overview
 from gateway.dashboard import request as request_page
@@ -13,7 +10,7 @@ from gateway.keys.principal import ANONYMOUS
 from gateway.keys.viewer import Viewer
 from gateway.server.logs import ProcessLog
 from gateway.server.prometheus import Traffic
-from tests.support.audit_log import Log, record
+from tests.support.audit_log import record
 
 LIVE = {"live": {"upstreams": [], "active": 0, "queued": 0, "audit_failure": None, "gateways": [], "is_partial": False}}
 
@@ -25,12 +22,6 @@ def traffic():
         record("c", key_name="cat", team="sales", outcome="rejected", status=429, upstream=None),
         record("d", cost=0.5),
     ]
-
-
-@pytest.fixture
-def log(tmp_path):
-    with closing(Log(tmp_path)) as log:
-        yield log
 
 
 def test_the_commands(log):

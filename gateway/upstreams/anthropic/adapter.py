@@ -5,15 +5,16 @@ from urllib.parse import quote
 
 from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.errors import Fault, UpstreamError, VerbatimError, not_in_format
-from gateway.core.fields import without
+from gateway.core.fields import value_at, without
 from gateway.core.jsonio import Json
 from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
 from gateway.upstreams.anthropic.models import Claude
+from gateway.upstreams.anthropic.own_request import loses_in_translation, verbatim_body
 from gateway.upstreams.anthropic.refusals import LASTING_REPAIRS, STATUS_OF_TYPE, apply_repairs, classify, repair_for
 from gateway.upstreams.anthropic.reply import EventReader, provider_ids_in, refuse_discarded, whole_reply
-from gateway.upstreams.anthropic.request import loses_in_translation, pass_through, translate
-from gateway.upstreams.base import Adapter
+from gateway.upstreams.anthropic.request import translate
+from gateway.upstreams.base import Adapter, RememberedRepairs
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, retry_after_of, stream_frames
@@ -23,7 +24,6 @@ from gateway.upstreams.provider_defaults import ProviderDefaults
 _ROUTES = {"chat": "/v1/messages", "token_count": "/v1/messages/count_tokens"}
 _VERSION = {"anthropic-version": "2023-06-01"}  # under later ones, no model takes a temperature
 _ANSWER_SETTINGS = ("max_tokens", "stream", "temperature", "top_p", "top_k", "stop_sequences")
-_MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 
 
 class Anthropic(Adapter):
@@ -36,10 +36,10 @@ class Anthropic(Adapter):
     def __init__(self, config: Upstream, connections: Connections) -> None:
         super().__init__(config, connections)
         self._operators_headers = {name.lower(): value for name, value in config.headers.items()}
-        self._remembered: dict[str, Json] = {}  # repairs, by model
+        self._remembered = RememberedRepairs()
 
     @staticmethod
-    def credentials(api_key: str) -> dict[str, str]:
+    def key_headers(api_key: str) -> dict[str, str]:
         return {"x-api-key": api_key}
 
     def capabilities_of(self, model: Model) -> Capabilities:
@@ -75,13 +75,13 @@ class Anthropic(Adapter):
         is_verbatim = original is not None and original.route == route
         if original and is_verbatim:
             exchange.needs_original = loses_in_translation(original.body, exchange.call.dropped)
-            body = pass_through(original, exchange, self.config)
+            body = verbatim_body(original, exchange, self.config)
             if exchange.call.kind == "token_count":  # the file's settings for answers would be refused here
                 body = without(body, *_ANSWER_SETTINGS)
             apply_repairs(body, exchange.repairs, exchange.dropped)
             headers = self._headers(dict(original.headers))
         else:
-            repairs = self._remembered.get(exchange.model.name, {}) | exchange.repairs
+            repairs = self._remembered.repairs_for(exchange)
             body = translate(exchange, repairs)
             apply_repairs(body, repairs, exchange.dropped)
             headers = self._headers({})
@@ -92,7 +92,7 @@ class Anthropic(Adapter):
                 error.repair = repair_for(error, body, asked, is_verbatim, exchange.repairs)
                 raise error
             if not is_verbatim:
-                self._remember(exchange)
+                self._remembered.keep(exchange, LASTING_REPAIRS)
             is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
             try:
                 if is_stream and exchange.call.operation.can_stream:
@@ -113,11 +113,6 @@ class Anthropic(Adapter):
             operators = operators | {"anthropic-beta": f"{operators['anthropic-beta']},{clients['anthropic-beta']}"}
         sendable = {name: value for name, value in clients.items() if value.isascii()}
         return _VERSION | sendable | operators
-
-    def _remember(self, exchange: Exchange) -> None:
-        lasting = {name: value for name, value in exchange.repairs.items() if name in LASTING_REPAIRS}
-        if lasting and len(self._remembered) < _MAX_REMEMBERED_MODELS:
-            self._remembered.setdefault(exchange.model.name, {}).update(lasting)
 
     def _take_whole(self, reply: Json, exchange: Exchange, is_verbatim: bool) -> None:
         if reply.get("type") == "error":
@@ -154,20 +149,12 @@ class Anthropic(Adapter):
             reader.close()
 
     def _reported_error(self, body: Json, is_verbatim: bool) -> UpstreamError:
-        error = self._error(STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim)
-        error.message = "reported an error"
-        return error
+        return self._error(STATUS_OF_TYPE.get(body["error"]["type"], 500), body, is_verbatim).as_reported()
 
     def _error(self, status: int, body: Any, is_verbatim: bool, retry_after: float | None = None) -> UpstreamError:
         error = classify(self.http.error(status, body, retry_after), body)
         # What is said of the gateway's own account is not for its clients, who would take it for their key's fault.
         is_about_account = error.fault in (Fault.UNAUTHORIZED, Fault.FORBIDDEN)
-        if (
-            is_verbatim
-            and status >= 400
-            and not is_about_account
-            and type(body) is dict
-            and type(body.get("error")) is dict
-        ):
+        if is_verbatim and status >= 400 and not is_about_account and type(value_at(body, "error")) is dict:
             error.verbatim = VerbatimError(status, body | {"error": body["error"] | {"message": error.detail or ""}})
         return error

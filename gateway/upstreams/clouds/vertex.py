@@ -16,7 +16,7 @@ from gateway.upstreams.provider_defaults import ProviderDefaults
 
 
 class _Claude(Anthropic):
-    credentials = staticmethod(bearer)
+    key_headers = staticmethod(bearer)
 
     def addressed(self, route: str, body: Json) -> tuple[str, Json]:
         body = body | {"anthropic_version": "vertex-2023-10-16"}

@@ -18,9 +18,10 @@ from gateway.upstreams.http import parse_object, read_body, read_some
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.ollama.models import Description, entries_of, full_name, release_of
 from gateway.upstreams.ollama.request import chat_body, embed_body, generate_body
+from gateway.upstreams.parameters import prompts_of, take_prefill_flags
 from gateway.upstreams.provider_defaults import ProviderDefaults
 from gateway.upstreams.providers.faults import reclassify
-from gateway.upstreams.text import TextAnswer, TextLogprobs, prompts_of, report_usage, take_prefill_flags
+from gateway.upstreams.text import TextAnswer, TextLogprobs, report_usage
 
 _FIRST_WITH_TRUNCATE = (0, 12, 6)
 _FIRST_WITH_MAX_EFFORT = (0, 30, 0)
@@ -169,9 +170,7 @@ class Ollama(Adapter):
     def _checked(self, data: bytes) -> Json:
         event = parse_object(data)
         if event.get("error"):
-            error = self.error(500, event)
-            error.message = "reported an error"
-            raise error
+            raise self.error(500, event).as_reported()
         return event
 
     def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:

@@ -12,7 +12,7 @@ from gateway.prompts.turns import parts_of
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.ollama.models import Description
-from gateway.upstreams.text import REPEAT_NAMES, Parameters, with_parameters
+from gateway.upstreams.parameters import REPEAT_NAMES, Parameters, with_parameters
 
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed"),

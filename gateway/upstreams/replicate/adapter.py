@@ -16,9 +16,10 @@ from gateway.upstreams.base import CAN_PREFILL, Adapter, ProbeResult
 from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body
+from gateway.upstreams.parameters import take_prefill_flags
 from gateway.upstreams.replicate.input import Input, Name, Schema, family_of, inputs_of
 from gateway.upstreams.replicate.output import PredictionReader, prediction_bytes, refusal
-from gateway.upstreams.text import TextAnswer, take_prefill_flags
+from gateway.upstreams.text import TextAnswer
 
 log = logging.getLogger(__name__)
 

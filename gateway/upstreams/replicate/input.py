@@ -11,7 +11,7 @@ from gateway.core.normalise import is_count
 from gateway.prompts.templates import BUILT_IN, load_template
 from gateway.prompts.turns import Turn, split_system, turns_of
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.text import Parameters, prompts_of
+from gateway.upstreams.parameters import Parameters, prompts_of
 
 _SEGMENT = r"[A-Za-z0-9][\w.-]*"
 _NAME = re.compile(

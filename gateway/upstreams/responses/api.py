@@ -10,13 +10,14 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.normalise import MALFORMED
 from gateway.core.provider_state import ciphertext_of, input_items, without_foreign
 from gateway.core.sse import parse_event
+from gateway.upstreams.base import RememberedRepairs
 from gateway.upstreams.efforts import EFFORTS, nearest_effort
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_error, read_some, retry_after_of, stream_frames
 from gateway.upstreams.http_connection import Response
 from gateway.upstreams.providers.faults import discount_quotation
 from gateway.upstreams.responses.reply import EventReader
-from gateway.upstreams.responses.request import pass_through, translate, untranslatable
+from gateway.upstreams.responses.request import translate, untranslatable, verbatim_body
 
 if TYPE_CHECKING:
     from gateway.upstreams.openai import OpenAi
@@ -55,13 +56,12 @@ _WITHOUT_ITEMS = "responses.items"
 _TRANSLATED = "responses.translated"
 _EFFORTS = "responses.efforts"
 _CHAT_FORMAT = "responses.response_format"
-_MAX_REMEMBERED_MODELS = 1000  # clients can invent model names
 
 
 class ResponsesApi:
     def __init__(self, adapter: "OpenAi") -> None:
         self._adapter = adapter
-        self._remembered: dict[str, Json] = {}  # repairs, by model
+        self._remembered = RememberedRepairs()
 
     @staticmethod
     def can_carry(exchange: Exchange) -> bool:
@@ -72,11 +72,13 @@ class ResponsesApi:
         is_verbatim = original is not None and original.route in adapter.own_routes
         is_verbatim &= _TRANSLATED not in exchange.repairs or bool(exchange.call.untranslatable)
         try:
-            body = pass_through(original, exchange, adapter.config) if original and is_verbatim else translate(exchange)
+            body = (
+                verbatim_body(original, exchange, adapter.config) if original and is_verbatim else translate(exchange)
+            )
         except MALFORMED:
             raise unsupported("a request of this shape") from None
         exchange.needs_original = is_verbatim  # no other attempt could go on with the provider's items
-        body = _repaired(body, self._remembered.get(exchange.model.name, {}) | exchange.repairs, exchange.dropped)
+        body = _repaired(body, self._remembered.repairs_for(exchange), exchange.dropped)
         if _asks_for_compaction(body):  # a server may ignore that, which must be known before the client has anything
             body = _without(body, "stream_options") | {"stream": False}
             exchange.deadline.allow(exchange.timeouts.total)
@@ -92,9 +94,8 @@ class ResponsesApi:
                 raise not_in_format("the Responses") from None
             finally:
                 reader.close()
-        lasting = {name: value for name, value in exchange.repairs.items() if value and name.startswith("responses.")}
-        if lasting and len(self._remembered) < _MAX_REMEMBERED_MODELS:
-            self._remembered.setdefault(exchange.model.name, {}).update(lasting)
+        lasting = [name for name, value in exchange.repairs.items() if value and name.startswith("responses.")]
+        self._remembered.keep(exchange, lasting)
 
     async def _read(self, response: Response, exchange: Exchange, reader: EventReader, sent: Json) -> None:
         # Servers mislabel their replies, so the first bytes decide what this is.
@@ -136,9 +137,7 @@ class ResponsesApi:
             status = 400
         wait = _WAIT.search(str(fields.get("message")))
         seconds = float(wait[1]) / (1000 if wait[2] == "ms" else 1) if wait else None
-        error = self._refusal(status, {"error": fields | {"code": code or None}}, sent, seconds)
-        error.message = "reported an error"
-        return error
+        return self._refusal(status, {"error": fields | {"code": code or None}}, sent, seconds).as_reported()
 
     def _refusal(self, status: int, body: Any, sent: Json, retry_after: float | None) -> UpstreamError:
         error = self._adapter.error(status, body, retry_after)

@@ -13,8 +13,8 @@ from gateway.core.fields import typed_at, with_field, without
 from gateway.core.jsonio import Json
 from gateway.core.provider_state import input_items
 from gateway.upstreams.exchange import Exchange
+from gateway.upstreams.parameters import Parameters
 from gateway.upstreams.providers.changes import is_meaningful
-from gateway.upstreams.text import Parameters
 from gateway.upstreams.verbatim import with_settings
 
 _SAME_NAMES = (
@@ -69,7 +69,7 @@ def translate(exchange: Exchange) -> Json:
     return _within_bounds(body, exchange.dropped)
 
 
-def pass_through(original: Original, exchange: Exchange, upstream: Upstream) -> Json:
+def verbatim_body(original: Original, exchange: Exchange, upstream: Upstream) -> Json:
     body = without(with_settings(original, exchange, upstream, _in_own_terms), "previous_response_id")
     if body.get("store") and "store" in exchange.call.dropped:  # the gateway does not keep it either
         exchange.dropped.append("store")

@@ -20,8 +20,9 @@ from gateway.upstreams.connections import Connections
 from gateway.upstreams.exchange import Exchange
 from gateway.upstreams.http import parse_object, read_body, read_frames
 from gateway.upstreams.http_connection import Response
+from gateway.upstreams.parameters import prompts_of, take_prefill_flags
 from gateway.upstreams.strict_turns import apply_repair_for_turns, repair_for_turns
-from gateway.upstreams.text import TextAnswer, prompts_of, report_usage, take_prefill_flags
+from gateway.upstreams.text import TextAnswer, report_usage
 from gateway.upstreams.tgi.reply import ChatReply, NativeReply
 from gateway.upstreams.tgi.request import TgiInfo, chat_body, native_parameters
 
@@ -207,9 +208,7 @@ class Tgi(Adapter):
         reply = parse_object(data)
         if reply.get("error"):
             error = self.error(500, reply)
-            if error.message.startswith("answered"):
-                error.message = "reported an error"
-            raise error
+            raise error.as_reported() if error.message.startswith("answered") else error
         return reply
 
     def error(self, status: int, body: Any, retry_after: float | None = None) -> UpstreamError:

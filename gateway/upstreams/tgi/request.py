@@ -8,7 +8,7 @@ from gateway.core.fields import typed_at, without_nulls
 from gateway.core.jsonio import Json
 from gateway.prompts.turns import Turn, turns_of
 from gateway.upstreams.exchange import Exchange
-from gateway.upstreams.text import Parameters, with_parameters
+from gateway.upstreams.parameters import Parameters, with_parameters
 
 _NARROWING = ("temperature", "top_p", "top_k", "typical_p")
 _NEARLY_GREEDY = 0.01

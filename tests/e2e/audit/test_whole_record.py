@@ -12,7 +12,6 @@ from testbed.scripted import CUT, ENDING, ROLE, completion, failure, reply, sse,
 from tests.support.dialect_checks import dropped_by
 from tests.support.guard_samples import AWS_KEY, CARD, FILLER
 from tests.support.pages import text_of
-from tests.support.stores import AnyLog
 
 ADMIN, SLOW = "sk-admin", "sk-slow"
 KEYS = [{"name": "admin", "key": ADMIN, "roles": ["admin"]}, {"name": "slow", "key": SLOW, "requests_per_minute": 1}]
@@ -67,11 +66,6 @@ HEADERS = [
     "x-conversation-id", "x-claude-code-session-id", "session_id", "x-request-id", "User-Agent", "anthropic-beta",
     "x-gateway-priority", "X-Forwarded-For", "tracestate",
 ]  # fmt: skip
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def log(request, tmp_path):
-    return AnyLog(request.getfixturevalue("postgres_url") if request.param == "postgres" else tmp_path / "log.db")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Runs the real Open WebUI with the settings of docs/guides/clients.md, through its own HTTP API."""
 
-import socket
 import subprocess
 from base64 import b64decode
 from contextlib import asynccontextmanager
@@ -8,7 +7,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
-from testbed.harness import HELLO, free_port, until
+from testbed.harness import HELLO, free_port, is_listening, until
 from testbed.scripted import ANSWER, answer
 from tests.support.clients import KEY, bare_environment, example, needs_program
 from tests.support.media import HELLO_WAV, form
@@ -64,11 +63,6 @@ async def open_webui(gateway, home):
                 yield session
         finally:
             process.kill()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Person:

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 from aiohttp import web
 
-from gateway.routing.health import FRESH_SECONDS, Health, Observations
+from gateway.routing.health import Health
+from gateway.routing.observations import FRESH_SECONDS, Observations
 from gateway.routing.status import _verdict
 from testbed.harness import free_port, serve_app
 from testbed.scripted import FOREVER, ROLE, ScriptedUpstream, answer, failure, sse, text

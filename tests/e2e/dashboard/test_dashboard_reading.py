@@ -18,12 +18,6 @@ from tests.support.audit_log import record
 from tests.support.faults import llamacpp, said
 from tests.support.media import form
 from tests.support.pages import link_in, markup_of, text_of, words_of
-from tests.support.stores import AnyLog
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def log(request, tmp_path):
-    return AnyLog(request.getfixturevalue("postgres_url") if request.param == "postgres" else tmp_path / "log.db")
 
 
 async def listed(gateway, path):

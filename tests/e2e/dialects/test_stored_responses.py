@@ -28,11 +28,6 @@ TOOLS = [
 ]
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def log(request, tmp_path):
-    return AnyLog(request.getfixturevalue("postgres_url") if request.param == "postgres" else tmp_path / "log.db")
-
-
 @pytest.fixture
 def start(start_gateway, log):
     async def start(*upstreams, **settings):

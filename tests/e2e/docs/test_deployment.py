@@ -5,7 +5,6 @@ import io
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ import pytest
 import yaml
 
 from gateway.config.schema import Limits, Timeouts
-from testbed.harness import ROOT, free_port, run_command, until, url_of
+from testbed.harness import ROOT, free_port, is_listening, run_command, until, url_of
 from testbed.scripted import ANSWER, FOREVER, ScriptedUpstream, after
 from tests.support.faults import keys, origin, paused, refusal, rest_of, said, secret
 
@@ -24,11 +23,6 @@ SNIPPET = (ROOT / "deploy" / "nginx.conf").read_text()
 
 def number_after(name, text):
     return int(re.search(rf"^\s*{name}[ =](\d+)", text, re.MULTILINE)[1])
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture

@@ -49,10 +49,6 @@ async def store_rules(gateway, name, **rules):
     await gateway.start()
 
 
-def events(gateway, kind):
-    return [json.loads(row["detail"]) for row in gateway.sql("SELECT detail FROM events WHERE kind = ?", kind)]
-
-
 def refused(reply, status, words):
     return reply.status == status and words in reply.json["error"]["message"]
 
@@ -83,7 +79,7 @@ async def test_a_keys_life_over_http(gateway):
     assert refused(reply, 401, "revoked") and (await gateway.row(reply.id))["key_name"] == name
     assert refused(await admin(gateway, "POST", body={"name": name}), 409, "inherit")
     assert refused(await admin(gateway, "POST", f"{path}/rotate"), 409, "revoked")
-    assert [(event["action"], event["by"], event["via"]) for event in events(gateway, "key")] == [
+    assert [(event["action"], event["by"], event["via"]) for event in gateway.events("key")] == [
         (action, "ops", "api") for action in ("add", "set", "set", "rotate", "rotate", "revoke")
     ]
     stored = b"".join(file.read_bytes() for file in gateway.folder.iterdir())
@@ -116,7 +112,7 @@ async def test_what_http_may_not_do(gateway):
         reply = await admin(gateway, method, path, body)
         assert refused(reply, status, words), (method, path, body, reply.body)
     assert [(await admin(gateway, "GET", key=key)).status for key in (None, plain)] == [401, 403]
-    assert len(events(gateway, "key")) == 2
+    assert len(gateway.events("key")) == 2
 
 
 async def test_http_cannot_change_whether_a_keys_prompts_are_logged(start_gateway, upstream):
@@ -208,7 +204,7 @@ async def test_reloads_keep_names_apart_and_authentication_on(start_gateway, ups
     await gateway.reload(base)
     await gateway.chat(OPS)
     assert upstream.requests[-1].headers["Authorization"] == "Bearer second-secret"
-    before, last = events(gateway, "reload")[-2:]
+    before, last = gateway.events("reload")[-2:]
     assert before["teams"] == {"added": ["hr"], "removed": ["lab"], "changed": []}
     assert (before["keys"]["removed"], last["upstreams"]["changed"]) == (["former"], [upstream.config()["name"]])
     assert "-secret" not in json.dumps([before, last])
@@ -256,7 +252,7 @@ async def test_the_guide_from_nothing_to_two_teams(tmp_path, upstream):
         assert gateway.sql("SELECT key_name, team FROM requests WHERE cost > 0") == [
             {"key_name": "ann", "team": "research"}
         ]
-        assert [event["action"] for event in events(gateway, "key")] == [*["add"] * 4, "set", "rotate", "revoke"]
+        assert [event["action"] for event in gateway.events("key")] == [*["add"] * 4, "set", "rotate", "revoke"]
     finally:
         await gateway.close()
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import re
 import signal
 import sys
@@ -16,10 +15,6 @@ from testbed.harness import GatewayProcess, until
 from testbed.scripted import ANSWER, FOREVER, after
 from testbed.simulators.replicate import ReplicateSimulator
 from tests.support.faults import eventually, keys, launch, origin, paused, refusal, rest_of, secret
-
-
-def events(gateway, kind):
-    return [json.loads(row["detail"]) for row in gateway.sql("SELECT detail FROM events WHERE kind = ?", kind)]
 
 
 async def test_a_reload_changes_routes_and_keys_with_streams_unbroken(start_gateway, scripted):
@@ -39,7 +34,7 @@ async def test_a_reload_changes_routes_and_keys_with_streams_unbroken(start_gate
     assert (whole.text, whole.events[-1]) == (ANSWER, "[DONE]")
     assert cancelled.events[-1]["error"]["code"] == "invalid_api_key"
     assert (await gateway.row(cancelled.id))["outcome"] == "cancelled"
-    assert events(gateway, "reload")[0]["sha256"] == hashlib.sha256(gateway.config_path.read_bytes()).hexdigest()
+    assert gateway.events("reload")[0]["sha256"] == hashlib.sha256(gateway.config_path.read_bytes()).hexdigest()
 
 
 async def test_a_reload_keeps_count_of_the_slots_in_use(start_gateway, scripted):
@@ -77,7 +72,7 @@ async def test_a_bad_file_is_reported_and_the_old_one_stays(start_gateway, scrip
         await until(lambda seen=seen: "old configuration stays" in gateway.log[seen:])
         assert cause in gateway.log[seen:]
         assert [(await gateway.chat(key)).status for key in (secret("a"), None)] == [200, 401]
-    assert len(events(gateway, "reload_failed")) == len(files) and not events(gateway, "reload")
+    assert len(gateway.events("reload_failed")) == len(files) and not gateway.events("reload")
 
 
 async def test_a_setting_that_needs_a_restart_says_so(start_gateway, scripted):
@@ -129,7 +124,7 @@ async def test_sigterm_stops_accepting_and_lets_requests_finish(start_gateway, s
     await until(lambda: gateway.process.poll() is not None)
     assert gateway.process.returncode == 0
     assert [row["outcome"] for row in gateway.sql("SELECT * FROM requests ORDER BY id")] == ["ok", "ok", "rejected"]
-    assert events(gateway, "stop") == [{"interrupted": 0}]
+    assert gateway.events("stop") == [{"interrupted": 0}]
 
 
 @pytest.mark.parametrize("is_impatient", [False, True])

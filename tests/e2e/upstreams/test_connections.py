@@ -15,7 +15,7 @@ from yarl import URL
 
 from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, UpstreamError
-from gateway.upstreams.connections import Connections, Target
+from gateway.upstreams.connections import Connections, PreparedRequest
 from gateway.upstreams.http import Endpoint, read_body, read_some
 from testbed.harness import until
 from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
@@ -69,7 +69,7 @@ async def copy(reader, writer):
 
 
 async def get(connections, port, fresh=False):
-    target = Target("GET", URL(f"http://localhost:{port}/"), {}, None)
+    target = PreparedRequest("GET", URL(f"http://localhost:{port}/"), {}, None)
     async with await connections.send(target, b"", 5, fresh) as response:
         await read_body(response, 1000)
         return response.status
@@ -153,7 +153,7 @@ async def test_a_failure_to_connect_is_named(connections, raw_server):
             ("http:///path", 5, "an unusable address"),
         ):
             with pytest.raises(UpstreamError, match=cause) as caught:
-                await connections.send(Target("POST", URL(url), {}, None), b"{}", seconds, False)
+                await connections.send(PreparedRequest("POST", URL(url), {}, None), b"{}", seconds, False)
             assert caught.value.fault is Fault.CONNECT
 
 
@@ -229,7 +229,7 @@ async def test_a_compressed_body_comes_in_bounded_pieces_and_a_cut_one_is_an_err
         writer.write(body)
         writer.close()
 
-    target = Target("GET", URL(f"http://127.0.0.1:{await raw_server(say)}/"), {}, None)
+    target = PreparedRequest("GET", URL(f"http://127.0.0.1:{await raw_server(say)}/"), {}, None)
     async with await connections.send(target, b"", 5, False) as response:
         pieces = []
         while piece := await read_some(response):
@@ -261,7 +261,7 @@ async def test_a_body_that_nobody_reads_stays_with_the_upstream(connections, raw
         writers.append(writer)
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % size + bytes(size))
 
-    target = Target("GET", URL(f"http://127.0.0.1:{await raw_server(flood)}/"), {}, None)
+    target = PreparedRequest("GET", URL(f"http://127.0.0.1:{await raw_server(flood)}/"), {}, None)
     async with await connections.send(target, b"", 5, False) as response:
         await asyncio.sleep(0.3)
         assert writers[0].transport.get_write_buffer_size() > size / 2

@@ -10,6 +10,7 @@ from testbed.llama_router import running_llama_router
 from testbed.provision import small_model
 from testbed.scripted import ScriptedUpstream
 from tests.contract.test_dialects_everywhere import TOOL_TEMPLATE
+from tests.support.faults import trail
 from tests.support.launching import FRANCE
 from tests.support.schemas import validate
 from tests.support.simulated import Rig, dropped
@@ -46,25 +47,21 @@ async def gateway(tmp_path_factory, router_url):
         yield await rig.gateway(tmp_path_factory.mktemp("gateway"), upstreams, routing={"cooldown": 0.2})
 
 
-async def trail(gateway, reply):
-    return [(row["upstream"], row["error_code"]) for row in await gateway.attempts(reply.id)]
-
-
 def complete(gateway, **fields):
     sent = {"model": "able", "prompt": "a b c", "max_tokens": 2, "temperature": 0} | fields
     return gateway.post("/v1/completions", sent)
 
 
 async def test_an_unknown_model_fails_over(gateway):
-    assert await trail(gateway, await gateway.chat(model="absent")) == [("router", "not_found"), ("spare", None)]
+    assert await trail(gateway, await gateway.chat(model="absent")) == [("router", "not_found"), ("spare", "ok")]
 
 
 async def test_capabilities_are_per_model(gateway):
     asked = {"tools": [tool(city={"type": "string"})], "max_tokens": 1}
-    assert await trail(gateway, await gateway.chat(model="able", **asked)) == [("router", None)]
+    assert await trail(gateway, await gateway.chat(model="able", **asked)) == [("router", "ok")]
     first, second = await gateway.chat(model="plain", **asked), await gateway.chat(model="plain", **asked)
-    assert await trail(gateway, first) == [("router", "unsupported"), ("spare", None)]
-    assert await trail(gateway, second) == [("spare", None)]
+    assert await trail(gateway, first) == [("router", "unsupported"), ("spare", "ok")]
+    assert await trail(gateway, second) == [("spare", "ok")]
     listing = await gateway.get("/v1/models")
     lengths = {model["id"]: model.get("context_length") for model in listing.json["data"]}
     assert (lengths["plain"], lengths["able"], lengths["idle"]) == (512, 768, None)
@@ -92,7 +89,7 @@ async def test_the_count_is_that_of_the_prompt_which_is_sent(gateway):
     answered = await gateway.post("/v1/messages", sent | {"max_tokens": 1})
     counted = await gateway.post("/v1/messages/count_tokens", sent)
     assert counted.json == {"input_tokens": (await gateway.row(answered.id))["prompt_tokens"]}
-    assert await trail(gateway, counted) == [("router", None)]
+    assert await trail(gateway, counted) == [("router", "ok")]
 
 
 async def test_a_tool_with_a_pattern_that_the_server_cannot_read(gateway):

@@ -14,6 +14,7 @@ from testbed.scripted import ScriptedUpstream
 from testbed.scripted import reply as replying
 from testbed.simulators.common import ANSWER
 from testbed.simulators.ollama import OllamaSimulator
+from tests.support.faults import trail
 from tests.support.launching import FRANCE
 from tests.support.simulated import Rig, dropped, finish_reason, reset
 
@@ -59,10 +60,6 @@ def ollama(running):
     return reset(running[1], "digest")
 
 
-async def trail(gateway, reply):
-    return [(row["upstream"], row["error_code"]) for row in await gateway.attempts(reply.id)]
-
-
 async def probed_again(ollama):
     """The second look begins only once the first has been taken in."""
     ollama.requests.clear()
@@ -78,7 +75,7 @@ async def test_the_type_alone_is_enough_and_is_not_private():
 async def test_an_overflow_fails_over_where_old_messages_would_be_dropped(gateway, stream):
     history = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "Yes."}, *FRANCE]
     reply = await gateway.chat(model="smollm", messages=history, stream=stream)
-    assert await trail(gateway, reply) == [("real", "context_length"), ("spare", None)]
+    assert await trail(gateway, reply) == [("real", "context_length"), ("spare", "ok")]
 
 
 async def test_completions_and_embeddings_overflow_too(gateway, running):
@@ -86,7 +83,7 @@ async def test_completions_and_embeddings_overflow_too(gateway, running):
     completion = await gateway.post("/v1/completions", {"model": "smollm", "prompt": LONG})
     embedding = await gateway.post("/v1/embeddings", {"model": "minilm", "input": LONG})
     for reply in (completion, embedding):
-        assert await trail(gateway, reply) == [("real", "context_length"), ("spare", None)]
+        assert await trail(gateway, reply) == [("real", "context_length"), ("spare", "ok")]
 
 
 async def test_under_the_type_openai_it_cuts_no_prompt_either(gateway):
@@ -129,14 +126,14 @@ async def test_max_completion_tokens(gateway):
 
 @pytest.mark.parametrize("model", ["absent", "absent and misspelt"])
 async def test_an_unknown_model_fails_over(gateway, model):
-    assert await trail(gateway, await gateway.chat(model=model)) == [("real", "not_found"), ("spare", None)]
+    assert await trail(gateway, await gateway.chat(model=model)) == [("real", "not_found"), ("spare", "ok")]
 
 
 async def test_capabilities_are_learned_for_each_model(gateway):
     await gateway.chat(model="smollm", max_tokens=1)
     for fields in ({"tools": [WEATHER]}, {"messages": image()}):
-        assert await trail(gateway, await gateway.chat(model="smollm", **fields)) == [("spare", None)]
-    assert await trail(gateway, await gateway.chat(model="minilm")) == [("real", "unsupported"), ("spare", None)]
+        assert await trail(gateway, await gateway.chat(model="smollm", **fields)) == [("spare", "ok")]
+    assert await trail(gateway, await gateway.chat(model="minilm")) == [("real", "unsupported"), ("spare", "ok")]
     listed = {model["id"]: model.get("context_length") for model in (await gateway.get("/v1/models")).json["data"]}
     assert listed["smollm:latest"] == 512 and "minilm:latest" in listed
 
