@@ -19,7 +19,7 @@ class OllamaDetector:
         self._root = Endpoint(config, connections, strip_v1=True)
         self._ollama: Adapter | None = None
         self._has_greeted = False
-        self.is_possible = is_unknown_server(config) and "/v1" in (config.url or "")
+        self.is_possible = is_unknown_server(config) and "/v1" in (config.url or "") and not config.credentials
 
     async def answer(self, exchange: Exchange) -> bool:
         """Make the call on Ollama's own routes, and say so. For any other server it does nothing."""

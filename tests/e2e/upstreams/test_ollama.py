@@ -100,17 +100,15 @@ async def test_another_server_can_take_its_place_under_the_type_openai(tmp_path)
     ollama, other = OllamaSimulator().app(), ScriptedUpstream()
     greeting = ["Ollama is running"]
 
-    async def greet(request):
-        return web.Response(text=greeting[0])
-
     @web.middleware
     async def replace(request, handler):
-        if greeting[0] or request.path == "/":
+        if request.path == "/":
+            return web.Response(text=greeting[0])
+        if greeting[0]:
             return await handler(request)
         return await other._post(request) if request.path.startswith("/v1/") else web.Response(status=404)
 
-    ollama.router.add_get("/", greet)
-    ollama.middlewares.append(replace)
+    ollama.middlewares.insert(0, replace)
     async with Rig() as rig:
         other.url = await rig.serve(ollama)
         gateway = await rig.gateway(tmp_path, [other.config()])
