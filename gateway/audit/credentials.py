@@ -21,6 +21,7 @@ _CREDENTIALS = _TABLES | frozenset((
     "connectionstring", "domainsecrets", "fallbackcredittoken", "awssecretaccesskey", "awssessiontoken",
     "azureadtoken", "vertexcredentials",
 ))  # fmt: skip
+_NAMESAKES = (("token", int), ("env", str))  # a tokenizer's, and a label such as `production`
 _DESCRIPTIONS = frozenset(("type", "name", "domain"))  # beside a credential
 _ADDRESSES = frozenset(("url", "serverurl"))
 # A login, a query's values, and a step of the path that is long enough to be a key.
@@ -89,7 +90,7 @@ class Credentials:
         plain = name.lower().replace("_", "").replace("-", "")
         if name in _CONTENT or (is_of_content and plain not in _BESIDE_CONTENT):
             return value
-        if plain in _CREDENTIALS and not (plain == "token" and type(value) is int):  # that one is a tokenizer's
+        if plain in _CREDENTIALS and (plain, type(value)) not in _NAMESAKES:
             self.fields.append({name: value})
             is_table = plain in _TABLES and type(value) is dict
             return self._take_all(value, depth + 1, frozenset() if is_table else _DESCRIPTIONS)

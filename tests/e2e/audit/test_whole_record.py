@@ -190,7 +190,8 @@ async def test_no_credential_is_stored(start, scripted, log):
     replies += [await gateway.post("/v1/messages", messages, SLOW) for _ in range(2)]
     schema = {"name": "login", "input_schema": {"properties": {"password": {"description": "Theirs"}}}}
     upstream.default = failure(400)
-    innocent = await gateway.post("/v1/messages", messages | {"mcp_servers": [], "tools": [schema]}, ADMIN)
+    harmless = {"mcp_servers": [], "tools": [schema], "metadata": {"env": "production"}}
+    innocent = await gateway.post("/v1/messages", messages | harmless, ADMIN)
     assert upstream.requests[0].body["mcp_servers"] == [server] and replies[-1].status == 429
     assert TOKEN in replies[0].body.decode()
 
