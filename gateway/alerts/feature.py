@@ -85,7 +85,8 @@ class Alerts(Feature):
             if is_last:
                 return
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_stopping.wait(), _ROUND_SECONDS)
+                async with asyncio.timeout(_ROUND_SECONDS):
+                    await self._is_stopping.wait()
 
     async def _watch(self) -> None:
         gateway, now = self._gateway, time.monotonic()
