@@ -144,12 +144,12 @@ def tool(name, **fields):
 
 
 class ScriptedServer:
-    """A legacy server with sessions, and two tools on a page. `script` has behaviours for its next calls."""
+    """A legacy server with sessions, and two tools on a page. Calls get the behaviours in `script`, then `default`."""
 
-    def __init__(self, *names):
+    def __init__(self, *names, default=None):
         self.tools = [tool(name) for name in names]
         self.instructions = "Be brief."
-        self.script = []
+        self.script, self.default = [], default
         self.requests = []
 
     @property
@@ -170,6 +170,8 @@ class ScriptedServer:
         params, headers = body.get("params") or {}, {}
         if self.script and (request.method == "GET" or body.get("method") == "tools/call"):
             return await self.script.pop(0)(request, body)
+        if self.default and body.get("method") == "tools/call":
+            return await self.default(request, body)
         if "id" not in body or "method" not in body:
             return web.Response(status=202)
         if body["method"] == "initialize":

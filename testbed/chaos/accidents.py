@@ -51,11 +51,9 @@ async def erase_among_readers(chaos):
                 await asyncio.sleep(0.1)
 
     pollers = [asyncio.create_task(poll(delay)) for delay in (0, 0.05)]
-    erased = await chaos.gateway.command("erase", "--user", "ann", "--yes")
+    await chaos.erase()
     for poller in pollers:
         poller.cancel()
-    if erased.returncode and "no request in the log matches" not in erased.stderr:  # she may have sent none since
-        chaos.found["commands that failed"].append(erased.stderr)
 
 
 async def kill_backup(chaos):
@@ -85,6 +83,7 @@ async def _restore(chaos, put):
 
 
 async def _displace(chaos, act):
+    await chaos.succeed("verify")
     await chaos.read_log()
     chaos.displaced_rounds.add(chaos.round)
     act()

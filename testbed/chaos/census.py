@@ -8,6 +8,7 @@ from pathlib import Path
 from gateway.cli import main
 from gateway.pipeline.state import Gateway
 from gateway.server import lifecycle
+from gateway.upstreams import connections
 
 
 class CountedGateway(Gateway):
@@ -30,4 +31,5 @@ class CountedGateway(Gateway):
 
 if __name__ == "__main__":
     lifecycle.Gateway = CountedGateway
+    connections._POOL_IDLE_SECONDS = 1  # so that a leak is soon told from a connection that waits to be used
     main()

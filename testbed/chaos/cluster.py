@@ -1,4 +1,4 @@
-"""The requests and faulty upstreams of testbed/chaos/single.py, on three gateways behind nginx that share a PostgreSQL.
+"""The clients and faulty servers of testbed/chaos/single.py, on three gateways behind nginx that share a PostgreSQL.
 Gateways are killed, frozen and cut off, an erasure stalls, and PostgreSQL is killed or replaced by a replica that is
 behind; then a search for anything lost unnoticed, leaked or overshot.
 
@@ -11,52 +11,34 @@ import asyncio
 import itertools
 import json
 import math
+import os
 import random
 import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from testbed.chaos.single import (
-    CLIENTS,
-    KEYS,
-    SETTLING_SECONDS,
-    SLOTS,
-    Chaos,
-    config_for,
-    faulty,
-    label_of,
-    print_report,
-)
-from testbed.harness import COMMAND, GatewayProcess, free_port, serve_app, until
+from gateway.audit.spend import SPEND
+from testbed.chaos.checks import KEEP_SECONDS, Chaos, print_report, settled
+from testbed.chaos.clients import BUDGETS
+from testbed.chaos.servers import SEAL_KEY, Servers, prompt_in
+from testbed.harness import COMMAND, GatewayProcess, free_port, until
 from testbed.network import running_network
 from testbed.nginx import running_balancer
 from testbed.postgres import PGBOUNCER, query, running_postgres
-from testbed.scripted import ScriptedUpstream, after
+from testbed.scripted import after
 
 RECOVERY_SECONDS = 15
 POOLED_NODE = "node-3" if PGBOUNCER else None  # it goes through PgBouncer, in transaction mode
 CALM_SECONDS = 4  # between accidents
-CLUSTER_SLOTS = {"gpu-1": 2, "gpu-2": 2, "cloud": 3}  # few, so that they are always fought over
-# A whole answer costs 16 millionths, so these run out one after another in the course of a run.
-BUDGETS = {"small": 0.0005, "medium": 0.002, "large": 0.008}
-CLUSTER_KEYS = KEYS | {name: {"budget": {"month": budget}} for name, budget in BUDGETS.items()}
+SLOTS = {"gpu-1": 2, "gpu-2": 2, "cloud": 2, "cloud-responses": 1}  # few, so that they are always fought over
 
-ROWS = """
-    SELECT id, client_request_id AS label, key_name, outcome, cost,
-        (SELECT coalesce(json_agg(json_build_array(upstream, outcome)), '[]') FROM attempts WHERE request_id = id)
-        AS attempts
-    FROM requests
-"""
 # A request that is settled just after a promotion has lost its row.
-CHARGED_WITHOUT_A_ROW = """
-    SELECT coalesce(sum(cost), 0) AS cost FROM unrecorded_charge WHERE request_id NOT IN (SELECT id FROM request)
-"""
+CHARGED_WITHOUT_A_ROW = "SELECT request_id, cost FROM unrecorded_charge"
 HELD = """
     SELECT 'a hold on ' || name AS what FROM holding WHERE settled_for IS NULL
     UNION ALL SELECT 'a slot of ' || upstream FROM slot_share WHERE held + wanted > 0
@@ -64,33 +46,31 @@ HELD = """
 
 
 class ClusterChaos(Chaos):
-    keys = CLUSTER_KEYS
+    spend = SPEND.postgres
 
-    def __init__(self, front, nodes, postgres, upstreams, seed):
-        super().__init__(front, upstreams, seed)
+    def __init__(self, front, nodes, postgres, servers, seed):
+        super().__init__(front, servers, seed)
         self.nodes, self.postgres, self.dice = nodes, postgres, random.Random(seed)
         self.networks = {}  # between each node and the database
         self.recovers_until = 0
         self.slowest_burial = 0
-        self.counts = Counter()
-        self.tracebacks = []
         self.found["upstreams above their slots outside a recovery window"] = []
         self.found["gateways that another's trouble stopped for too long"] = []
         self.found["dead gateways not cleared away in time"] = []
 
-    def watch_slots(self, name):
+    def watch_slots(self, name, behaviour):
         """The upstream's behaviour, which also counts the calls whose gateway is still connected."""
-        running, behave = {}, after(0.02, faulty(name, self.seed))
+        running, behave = {}, after(0.02, behaviour)
 
         async def watched(request, body):
             running[id(request)] = request
             count = sum(each.transport is not None and not each.transport.is_closing() for each in running.values())
-            if count == CLUSTER_SLOTS[name]:
+            if count == SLOTS[name]:
                 self.counts["calls that took an upstream's last slot"] += 1
-            elif count > CLUSTER_SLOTS[name] and time.monotonic() < self.recovers_until:
+            elif count > SLOTS[name] and time.monotonic() < self.recovers_until:
                 self.counts["calls above the slots within a recovery window"] += 1
-            elif count > CLUSTER_SLOTS[name]:
-                self.found["upstreams above their slots outside a recovery window"].append((name, label_of(body)))
+            elif count > SLOTS[name]:
+                self.found["upstreams above their slots outside a recovery window"].append((name, prompt_in(body)))
             try:
                 return await behave(request, body)
             finally:
@@ -102,7 +82,7 @@ class ClusterChaos(Chaos):
         node = self.dice.choice(self.nodes)
         (run,) = await self.sql("SELECT id FROM run WHERE node = $1", node.config["node"])
         await node.stop(signal.SIGKILL)
-        self.tracebacks += node.log.split("Traceback")[1:]
+        self.note_tracebacks(node)
         await self.await_burial(run["id"])
         await node.start()
 
@@ -141,11 +121,12 @@ class ClusterChaos(Chaos):
         await self.recover(2)
 
     async def stall_erasure(self):
-        """Within a statement, while it holds the log's lock."""
+        """Within a statement, while it holds the log's lock. Another then does its work."""
         with running_network(self.postgres.port) as network:
             network.falls_silent_at = b"DELETE FROM reply"
             url = network.leading_to(self.postgres.url())
-            erasure = await asyncio.create_subprocess_exec(*COMMAND, "erase", "--user=ann", "--yes", "--database", url)
+            command = *COMMAND, "erase", "--user=ann", "--yes", "--database", url
+            erasure = await asyncio.create_subprocess_exec(*command, env=os.environ | {"GATEWAY_SEAL_KEY": SEAL_KEY})
             try:
                 await until(lambda: network.is_silent, 60)
                 await asyncio.sleep(4)  # by when the gateways have given up waiting for the lock
@@ -153,6 +134,7 @@ class ClusterChaos(Chaos):
             finally:
                 erasure.kill()
                 await erasure.wait()
+        await self.erase()
 
     async def promote_replica(self):
         self.round += 1
@@ -190,9 +172,11 @@ class ClusterChaos(Chaos):
     async def sql(self, statement, *values):
         return await asyncio.to_thread(query, self.postgres.url(), statement, *values)
 
+    async def command(self, *arguments):
+        return await self.nodes[0].command(*arguments)
+
     async def run_accidents(self, count):
-        self.is_sending = True
-        clients = [asyncio.create_task(self.run_client(math.inf)) for _ in range(CLIENTS)]
+        clients = self.start()
         try:
             await asyncio.sleep(CALM_SECONDS)
             accidents = self.kill_node, self.kill_postgres, self.freeze_node
@@ -201,18 +185,10 @@ class ClusterChaos(Chaos):
                 await accident()
                 self.counts[accident.__name__.replace("_", " ")] += 1
                 await asyncio.sleep(CALM_SECONDS)
+                await self.keep_ahead_of_retention()
         finally:
             self.is_sending = False
             await asyncio.gather(*clients)
-
-    async def still_held(self):
-        deadline = time.monotonic() + SETTLING_SECONDS
-        while (held := await self.sql(HELD)) and time.monotonic() < deadline:
-            await asyncio.sleep(0.2)
-        return [row["what"] for row in held]
-
-    async def read_log(self):
-        self.rows = {row["id"]: row | {"attempts": json.loads(row["attempts"])} for row in await self.sql(ROWS)}
 
     async def unnoticed_losses(self):
         """Whole answers whose ends a promotion lost, and that no event names."""
@@ -222,60 +198,53 @@ class ClusterChaos(Chaos):
         recorded = {id for id, row in self.rows.items() if row["outcome"] == "ok"}
         return list({self.id_of[label] for label in self.whole} - recorded - named)
 
-    async def budget_findings(self):
-        """One gateway overshoots a budget by one request at most."""
-        overshot, miscounted = [], []
-        counted = {row["name"]: row["sum"] for row in await self.sql("SELECT name, sum(cost) FROM spend GROUP BY 1")}
-        (rowless,) = await self.sql(CHARGED_WITHOUT_A_ROW)
-        surplus = 0
-        for name in self.keys:
-            costs = [row["cost"] or 0 for row in self.rows.values() if row["key_name"] == name]
-            spent, budget = math.fsum(costs), BUDGETS.get(name, math.inf)
-            self.counts["budgets used up"] += spent >= budget
-            if spent > budget + max(costs, default=0):
-                overshot.append((name, spent))
-            surplus += (difference := counted.get(name, 0) - spent)
-            if not -1e-12 <= difference <= rowless["cost"] + 1e-12:
-                miscounted.append((name, spent, counted.get(name)))
-        if not math.isclose(surplus, rowless["cost"], abs_tol=1e-12):
-            miscounted.append(("all keys", surplus, rowless["cost"]))
-        return {"budgets overshot by more than one request": overshot, "spend unlike the sum of its rows": miscounted}
+    async def check_spend(self):
+        self.check_budgets(BUDGETS)
+        charges = await self.sql(CHARGED_WITHOUT_A_ROW)
+        rowless = math.fsum(charge["cost"] for charge in charges if charge["request_id"] not in self.rows)
+        uncounted = await self.uncounted_spend(self.costs_by_key().keys() - {None})
+        miscounted = [(name, cost) for name, cost in uncounted.items() if not -1e-12 <= cost <= rowless + 1e-12]
+        if not math.isclose(surplus := math.fsum(uncounted.values()), rowless, abs_tol=1e-12):
+            miscounted.append(("all keys", surplus, rowless))
+        self.found["spend unlike the sum of its rows"] = miscounted
 
 
 async def run(folder, accidents, seed):
     """Returns the figures of the run, and by each kind of fault the cases found."""
     async with AsyncExitStack() as stack:
         postgres = stack.enter_context(running_postgres())
-        upstreams, nodes = {name: ScriptedUpstream() for name in SLOTS}, []
+        servers, nodes = Servers(seed), []
+        await servers.start(stack)
         front = GatewayProcess(folder, None)  # never started: it is the clients' way to nginx
         stack.push_async_callback(front.close)
-        chaos = ClusterChaos(front, nodes, postgres, upstreams, seed)
-        for name, upstream in upstreams.items():
-            upstream.default = chaos.watch_slots(name)
-            runner, upstream.url = await serve_app(upstream.app())
-            stack.push_async_callback(runner.cleanup)
-        config = config_for(upstreams, CLUSTER_SLOTS, CLUSTER_KEYS)
+        chaos = ClusterChaos(front, nodes, postgres, servers, seed)
+        for name, upstream in servers.upstreams.items():
+            upstream.default = chaos.watch_slots(name, upstream.default)
+        config = servers.config(SLOTS, BUDGETS, KEEP_SECONDS)
         for name in ("node-1", "node-2", "node-3"):
             (folder / name).mkdir()
             url = stack.enter_context(postgres.pooled(postgres.url())) if name == POOLED_NODE else postgres.url()
             network = stack.enter_context(running_network(urlsplit(url).port))
             own = {"node": name, "listen": f"127.0.0.1:{free_port()}"}
-            own["audit"] = {"database": network.leading_to(url)}
-            nodes.append(GatewayProcess(folder / name, config | own))
+            own["audit"] = config["audit"] | {"database": network.leading_to(url)}
+            nodes.append(GatewayProcess(folder / name, config | own, env=servers.environment()))
             chaos.networks[nodes[-1]] = network
             stack.push_async_callback(nodes[-1].close)
         await asyncio.gather(*(node.start() for node in nodes))
         front.url = await stack.enter_async_context(running_balancer(folder, [node.config["listen"] for node in nodes]))
-        await chaos.run_accidents(accidents)
-        leaks = await chaos.still_held()
+        async with chaos.lasting_work() as lasting_work:
+            await chaos.run_accidents(accidents)
+            await chaos.wind_down(lasting_work)
+        chaos.found["leaked"] = await settled(lambda: chaos.sql(HELD))
         await asyncio.gather(*(node.stop() for node in nodes))
-        await chaos.read_log()
-        tracebacks = chaos.tracebacks + [each for node in nodes for each in node.log.split("Traceback")[1:]]
-        findings = chaos.findings() | await chaos.budget_findings() | {"leaked": leaks, "tracebacks": tracebacks}
-        findings["lost without an event"] = await chaos.unnoticed_losses()
-        findings["runs that prove nothing, since no answer was whole"] = [] if chaos.whole else [seed]
+        for node in nodes:
+            chaos.note_tracebacks(node)
+        await chaos.check_log()
+        await chaos.check_spend()
+        chaos.found["lost without an event"] = await chaos.unnoticed_losses()
+        chaos.found["runs that prove nothing, since no answer was whole"] = [] if chaos.whole else [seed]
     figures = {"ms to clear away the slowest dead gateway": round(chaos.slowest_burial * 1000)}
-    return {**chaos.counts, **figures, **chaos.traffic()}, findings
+    return chaos.figures() | figures, chaos.found
 
 
 def main():

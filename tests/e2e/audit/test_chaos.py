@@ -2,6 +2,18 @@
 
 from testbed.chaos import single as chaos
 
+FEATURES_USED = (
+    "lines answered",
+    "cache hits",
+    "tool calls",
+    "answers to tokens",
+    "answers to managed keys",
+    "answers of the split",
+    "calls to the Responses upstream",
+    "alerts",
+    "exports of traces",
+)
+
 
 async def test_nothing_is_lost_leaked_or_passed_off_as_whole(tmp_path):
     figures, findings = await chaos.run(tmp_path, requests=600, kills=2, seconds=45, seed=1)
@@ -11,6 +23,7 @@ async def test_nothing_is_lost_leaked_or_passed_off_as_whole(tmp_path):
     assert {"ok", "rejected", "failed", "truncated", "cancelled", "interrupted"} <= figures.keys()
     assert figures["whole answers"] > 50
     assert figures["forwarded"] > figures["sent"] / 2
+    assert [name for name in FEATURES_USED if not figures[name]] == []
 
 
 async def test_nor_through_any_accident(tmp_path):
