@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Annotated
 
 import httpx2
@@ -171,7 +171,8 @@ class ScriptedServer:
         if self.script and (request.method == "GET" or body.get("method") == "tools/call"):
             return await self.script.pop(0)(request, body)
         if self.default and body.get("method") == "tools/call":
-            return await self.default(request, body)
+            with suppress(ConnectionError):  # the caller has left
+                return await self.default(request, body)
         if "id" not in body or "method" not in body:
             return web.Response(status=202)
         if body["method"] == "initialize":

@@ -74,7 +74,9 @@ ACCIDENTS = (fill_disk, replace, erase_among_readers, move, kill_backup, overwri
 async def _restore(chaos, put):
     gateway, copy = chaos.gateway, chaos.gateway.folder / "copy.db"
     copy.unlink(missing_ok=True)
-    await gateway.command("backup", copy)
+    await chaos.succeed("backup", copy)
+    if not copy.exists():
+        return
     backed_up = copy.read_bytes()
     await _displace(chaos, lambda: put(copy, gateway.database))
     await gateway.stop()  # unlike a kill, this closes the database, which is the last chance to damage the copy

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 
 from gateway.audit.spend import SPEND
-from testbed.chaos.accidents import ACCIDENTS
+from testbed.chaos.accidents import ACCIDENTS, fill_disk
 from testbed.chaos.checks import KEEP_SECONDS, SETTLING_SECONDS, Chaos, print_report, settled
 from testbed.chaos.clients import BUDGETS
 from testbed.chaos.servers import Servers
@@ -31,7 +31,8 @@ from testbed.harness import ROOT, GatewayProcess, free_port, until
 
 SLOTS = {"gpu-1": 6, "gpu-2": 6, "cloud": 6, "cloud-responses": 6}
 LONG_RUN = {"kills": 1000, "accidents": 70, "seconds": 300, "requests": 1_000_000}
-_COUNTING_COMMAND = [sys.executable, str(ROOT / "testbed" / "chaos" / "census.py")]
+# With -B, since on a full disk Python leaves cut-off bytecode, which would break every later import.
+_COUNTING_COMMAND = [sys.executable, "-B", str(ROOT / "testbed" / "chaos" / "census.py")]
 
 
 class SingleChaos(Chaos):
@@ -121,7 +122,7 @@ async def run(folder, requests, kills, seconds, seed, accidents=0):
         lasting_work = await stack.enter_async_context(chaos.lasting_work())
         for number in range(1, rounds + 1):
             is_last = number == rounds  # it ends without a kill, since a kill would hide its leaks
-            chaos.gateway = counting if is_last else forked
+            chaos.gateway = counting if is_last or schedule.get(number) is fill_disk else forked
             await chaos.start_gateway()
             if is_last:
                 idle_tasks = (await chaos.census())["tasks"]
