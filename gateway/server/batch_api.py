@@ -1,12 +1,13 @@
 """OpenAI's Files and Batch APIs. What changes something gets a row in the log; reading one's own does not."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
-from aiohttp import BodyPartReader, web
+from aiohttp import BadContentDispositionHeader, BadContentDispositionParam, BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 from msgspec.structs import replace
 
@@ -43,6 +44,10 @@ _MAX_FIELDS = 16
 _MAX_SETTINGS_BYTES = 2**17
 _UPLOADS_AT_ONCE = 4  # of one owner. Each may hold a line as large as a request
 _MIN_FILE_SECONDS = 3600
+
+# These would quote an upload in the process log, and Python would keep each wording for ever.
+for _category in (BadContentDispositionHeader, BadContentDispositionParam):
+    warnings.simplefilter("ignore", _category)
 
 
 class BatchApi(Feature):
