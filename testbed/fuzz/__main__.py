@@ -14,7 +14,7 @@ from testbed.fuzz.watch import fault_of
 
 @click.command()
 @click.argument("targets", nargs=-1, type=click.Choice(list(TARGETS)))
-@click.option("--seconds", default=60.0, show_default=True, help="In all, shared evenly between the targets.")
+@click.option("--seconds", default=60.0, show_default=True, help="Of CPU time, shared evenly between the targets.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--out", type=Path, default=".cache/fuzz", show_default=True, help="The folder for faulty inputs.")
 @click.option("--replay", type=click.File(), help="Run one saved input again, and print its traceback.")
@@ -35,7 +35,7 @@ def _fuzz(target, seconds, seed, folder):
     """Returns the distinct faults, each with the file that holds its shortest input."""
     started, cpu_started = time.monotonic(), time.process_time()
     faults, runs = {}, 0
-    while time.monotonic() - started < seconds:
+    while time.process_time() - cpu_started < seconds:
         case, work = draw(target, seed, runs)
         if fault := fault_of(work):
             path = faults.setdefault(fault.kind, folder / f"{target}-{seed}-{runs}.json")

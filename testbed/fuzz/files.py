@@ -52,9 +52,12 @@ _MODEL = {
     "price": {"input": 1, "cache_write": 2},
     "capabilities": {"context_length": 9, "prefill": True},
 }
+_PRICE = {"input": 1, "output": 2, "per_web_search": 1, "above": {200000: {"input": 6}}, "factors": {"flex": 0.5}}
 _LAUNCH = {"command": ["server", "-v"], "directory": "models", "env": {"A": "b"}, "ttl": 5}
 _UPSTREAMS = [
     {"type": "openai", "url": "http://[::1]:9/v1?a=b", "headers": {"A": "b"}, "models": {"m": _MODEL}},
+    {"type": "openai", "api_key": "k", "api": "responses", "catalogue": "openai", "prices": {"g*": _PRICE}},
+    {"type": "vertex", "url": "https://aiplatform.example/v1", "credentials": "google", "shared_state": True},
     {"type": "azure", "url": "https://a.openai.azure.com", "api_key": "k", "drop_params": ["seed"]},
     {"type": "anthropic", "api_key": "k", "timeouts": {"idle": 5}},
     {"type": "ollama", "models": {"m": "llama"}},
@@ -71,6 +74,28 @@ _ACCESS = {
     "teams": [{"name": "t", "expires": "2099-01-31T12:00+01:00", "per_user": {"budget": {"day": 1}}}],
     "managed_keys": True,
     "routing": {"fallbacks": {"m": ["n"]}},
+}
+_FEATURES = {
+    "keys": [{"name": "k", "key": "sk-k", "team": "t", "mcp": ["s/*"], "priority": "low", "cache": {"seconds": 9}}],
+    "teams": [{"name": "t", "mcp": ["s/a"], "budget": {"week": 1}}],
+    "mcp_servers": [
+        {"name": "s", "url": "https://a.example/mcp?key=b", "headers": {"A": "b"}, "deny": ["c*"]}
+        | {"timeouts": {"total": 5}}
+    ],
+    "sso": {
+        "issuer": "https://login.example",
+        "public_url": "https://gateway.example",
+        "client_id": "c",
+        "api_audience": "a",
+        "scopes": ["openid"],
+        "key_days": 3,
+        "groups": {"g": {"team": "t", "roles": ["team_admin"]}},
+    },
+    "alerts": [{"url": "https://a.example/hook", "format": "json", "secret": f"whsec_{'A' * 32}", "events": ["spill"]}],
+    "guards": [{"name": "g", "detect": ["card"], "pattern": "a+", "action": "block", "mask": True, "teams": ["t"]}],
+    "routing": {"splits": {"m": {"m": 90, "n": 10}}},
+    "limits": {"max_file_mb": 1, "max_stored_mb": 2, "max_tools": 3},
+    "audit": {"search_index": False, "keep_days": 2, "seal_key": "k" * 32},
 }
 
 
@@ -148,6 +173,7 @@ def _streams():
 def _configs():
     seeds = [yaml.safe_load(_EXAMPLE.read_text())]
     seeds += (more | {"upstreams": [{"name": "u"} | upstream]} for upstream in _UPSTREAMS for more in ({}, _ACCESS))
+    seeds += (_FEATURES | {"upstreams": [{"name": "u"} | upstream]} for upstream in _UPSTREAMS[:3] * 4)
     words = words_in("config/*.py", "local/settings.py", "upstreams/__init__.py")
     return seeds, Mutator(seeds, words, max_repeats=200)  # thousands of upstreams take a second, and rightly so
 

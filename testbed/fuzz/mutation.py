@@ -178,3 +178,8 @@ def cut_up(data: bytes, random: Random) -> list[bytes]:
     """As the network might deliver it."""
     cuts = sorted(random.choices(range(len(data) + 1), k=random.choice((0, 1, 3, 12))))
     return [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True) if start < end]
+
+
+def as_header(data: bytes) -> str:
+    """Control characters in a header never get past the HTTP server."""
+    return "".join(chr(byte) for byte in data if byte >= 32 and byte != 127)

@@ -5,7 +5,7 @@ from random import Random
 from typing import NamedTuple
 
 from gateway.core.jsonio import dumps
-from testbed.fuzz.mutation import Mutator, damage, words_in
+from testbed.fuzz.mutation import Mutator, as_header, damage, words_in
 from testbed.fuzz.rig import JSON, MODEL, Reply
 from testbed.fuzz.traffic import Traffic
 
@@ -81,7 +81,7 @@ def damaged_traffic(name: str, random: Random):
     fields = {"model": MODEL} | route.request
     if name == "form":
         fields |= {"response_format": random.choice(_FORMATS), "stream": random.choice(("true", "false"))}
-        body, content_type = _form(fields, random, damages_request)
+        body, content_type = form(fields, damage(_WAV, random) if damages_request else _WAV, random, damages_request)
     else:
         body, content_type = dumps(_mutator().mutate(fields, random) if damages_request else fields), JSON
 
@@ -94,23 +94,21 @@ def damaged_traffic(name: str, random: Random):
         return Reply([data.decode("latin-1")], status, headers, is_cut=random.random() < 0.05)
 
     upstream = {"type": random.choice(route.types), "models": {MODEL: {"price": _PRICE}}}
-    case = Traffic([upstream], route.path, body.decode("latin-1"), content_type=content_type)
+    case = Traffic([upstream], route.path, body.decode("latin-1"), headers={"Content-Type": content_type})
     return case, functools.partial(case.run, invent)
 
 
-def _form(fields, random, is_damaged):
-    start = b"--b\r\nContent-Disposition: form-data; name="
+def form(fields, file: bytes, random, is_damaged):
+    """The body, and its type."""
+    start, content_type = b"--b\r\nContent-Disposition: form-data; name=", _FORM_TYPE
     parts = [b'%b"%b"\r\n\r\n%b\r\n' % (start, name.encode(), value.encode()) for name, value in fields.items()]
-    audio, content_type = damage(_WAV, random) if is_damaged else _WAV, _FORM_TYPE
-    parts.append(b'%b"file"; filename="a.wav"\r\nContent-Type: audio/wav\r\n\r\n%b\r\n' % (start, audio))
+    parts.append(b'%b"file"; filename="a.wav"\r\nContent-Type: audio/wav\r\n\r\n%b\r\n' % (start, file))
     if is_damaged:
         at = random.randrange(len(parts))
         parts[at] = damage(parts[at], random, _FORM_TOKENS) if random.random() < 0.8 else parts[at] * 2
         if random.random() < 0.1:
             content_type = damage(content_type, random, _FORM_TOKENS)[:4000]
-    # Control characters in a header never get past the HTTP server.
-    header = "".join(chr(byte) for byte in content_type if byte >= 32 and byte != 127)
-    return b"".join(parts) + b"--b--\r\n", header
+    return b"".join(parts) + b"--b--\r\n", as_header(content_type)
 
 
 @functools.cache

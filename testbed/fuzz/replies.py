@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from gateway.core.jsonio import dumps
 from gateway.upstreams.providers.table import PROVIDERS
 from testbed.fuzz.rig import MODEL
+from testbed.simulators.responses import events_of
 
 
 def _whole(value):
     return [dumps(value)]
 
 
-def _sse(events):
+def sse(events):
     return [b"data: %b\n\n" % (b"[DONE]" if event == "[DONE]" else dumps(event)) for event in events]
 
 
@@ -51,6 +52,7 @@ class Family(NamedTuple):
     routes: dict[str, list[Seed]]  # by the end of the path; the first that matches
     refusals: list[Seed]
     sources: tuple[str, ...]  # of the adapter
+    usual_routes: tuple[str, ...] = ()  # of clients, where those reach more of it than others do
 
 
 def _upstream(kind, name="model", **model):
@@ -75,12 +77,13 @@ _ENVELOPE = {"id": "c1", "object": "chat.completion", "created": 1, "model": "mo
 _USAGE = {"prompt_tokens": 3, "completion_tokens": 5, "total_tokens": 8}
 _RICH_USAGE = _USAGE | {
     "total_tokens": 10,
-    "prompt_tokens_details": {"cached_tokens": 1, "cache_write_tokens": 1},
+    "prompt_tokens_details": {"cached_tokens": 1, "cache_write_tokens": 1, "audio_tokens": 1},
     "completion_tokens_details": {"reasoning_tokens": 2},
     "prompt_cache_hit_tokens": 1,
     "cost": 0.1,
     "cost_in_usd_ticks": 9,
     "is_byok": True,
+    "service_tier": "priority",
     "cost_details": {"upstream_inference_cost": 0.2},
 }
 _TIMINGS = {"timings": {"cache_n": 1, "prompt_n": 2, "predicted_n": 5, "predicted_ms": 0.001}}
@@ -102,7 +105,7 @@ def _chat(finish="stop", **message):
 
 def _stream(choices):
     chunks = [_ENVELOPE | {"choices": [{"index": 0, "finish_reason": None} | choice]} for choice in choices]
-    return Seed([*chunks, _ENVELOPE | _TIMINGS | {"choices": [], "usage": _RICH_USAGE}, "[DONE]"], _sse)
+    return Seed([*chunks, _ENVELOPE | _TIMINGS | {"choices": [], "usage": _RICH_USAGE}, "[DONE]"], sse)
 
 
 def _deltas(*deltas, finish="stop"):
@@ -133,7 +136,7 @@ _OPENAI_ROUTES = {
             [{"delta": _CONTENT[0], "logprobs": _LOGPROBS, "finish_reason": "eos", "stop_reason": "END"}, _FILTERED]
         ),
         _stream([{"index": index, "delta": _CONTENT[0], "finish_reason": "stop"} for index in (0, 1)]),
-        Seed([*_deltas(*_CONTENT).value[:3], {"error": {"message": "Busy", "code": 503}}], _sse),
+        Seed([*_deltas(*_CONTENT).value[:3], {"error": {"message": "Busy", "code": 503}}], sse),
     ],
     "/completions": [
         _completion(text=_TEXT, logprobs=_LOGPROBS),
@@ -197,6 +200,13 @@ _COUNTS = {
     "cache_creation_input_tokens": 1,
     "output_tokens_details": {"thinking_tokens": 2},
 }
+_COUNTS |= {
+    "cache_creation": {"ephemeral_1h_input_tokens": 1},
+    "server_tool_use": {"web_search_requests": 1},
+    "inference_geo": "us",
+    "speed": "fast",
+    "iterations": [_COUNTS | {"model": "claude-haiku-4-5"}],
+}
 _MESSAGE = {"id": "msg_1", "type": "message", "role": "assistant", "model": "model", "content": [], "usage": _COUNTS}
 _TEXT_BLOCK = {"type": "text", "text": ""}, [{"type": "text_delta", "text": word} for word in _WORDS]
 _OTHER_BLOCKS = [
@@ -209,6 +219,15 @@ _OTHER_BLOCKS = [
         {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}},
         [{"type": "input_json_delta", "partial_json": text} for text in _FRAGMENTS],
     ),
+]
+_PROVIDERS_BLOCKS = [
+    (
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}},
+        [{"type": "input_json_delta", "partial_json": text} for text in _FRAGMENTS],
+    ),
+    ({"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": [{"url": "a", "title": "T"}]}, []),
+    ({"type": "text", "text": "", "citations": []}, [{"type": "citations_delta", "citation": {"cited_text": "So"}}]),
+    ({"type": "compaction", "content": ""}, [{"type": "compaction_delta", "content": "Earlier"}]),
 ]
 
 
@@ -235,6 +254,87 @@ _ANTHROPIC_REFUSALS = (
     "Expected `thinking` or `redacted_thinking`",
     "prompt is too long",
 )
+
+_ANTHROPIC_ROUTES = {
+    **_COUNT,
+    "/messages": [
+        *_messages([_TEXT_BLOCK], stop_reason="stop_sequence", stop_sequence="END"),
+        *_messages([*_OTHER_BLOCKS, _TEXT_BLOCK], stop_reason="tool_use"),
+        *_messages([*_PROVIDERS_BLOCKS, _TEXT_BLOCK], stop_reason="refusal", stop_details={"category": "cyber"}),
+    ],
+    "/models": [Seed({"data": [{"id": "claude-opus-4-6", "max_input_tokens": 99}]})],
+}
+
+# OpenAI's Responses API
+
+_SAID = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": _TEXT, "annotations": []}]}
+OUTPUTS = [
+    [_SAID],
+    [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}], "encrypted_content": "gAAAAB"}, _SAID],
+    [
+        {"type": "function_call", "call_id": "call_1", "namespace": "box"} | _CALL["function"],
+        {"type": "custom_tool_call", "call_id": "call_2", "name": "sh", "input": "ls"},
+    ],
+    [
+        {"type": "web_search_call", "action": {"type": "search", "query": "Rain"}},
+        {"type": "mcp_call", "server_label": "tickets", "name": "open", "arguments": "{}", "approval_request_id": "a"},
+        {
+            "type": "shell_call",
+            "call_id": "call_3",
+            "environment": {"type": "container_reference", "container_id": "c"},
+        },
+        {"type": "image_generation_call", "result": "AAAA", "revised_prompt": "Fox"},
+        _SAID,
+    ],
+    [{"type": "compaction", "encrypted_content": "gAAAAB"}],
+]
+_TOKEN_COUNTS = {
+    "input_tokens": 3,
+    "output_tokens": 5,
+    "input_tokens_details": {"cached_tokens": 1, "image_tokens": 1},
+    "output_tokens_details": {"reasoning_tokens": 2},
+}
+_RESPONSE = {
+    "id": "resp_1",
+    "status": "completed",
+    "error": None,
+    "service_tier": "flex",
+    "usage": _TOKEN_COUNTS,
+    "tool_usage": {"image_gen": _TOKEN_COUNTS, "web_search": {"num_requests": 1}},
+}
+
+
+def _responses(output, **fields):
+    whole = _RESPONSE | fields | {"output": [item | {"id": f"item_{place}"} for place, item in enumerate(output)]}
+    return [Seed(whole), Seed(list(events_of(whole)), _typed_sse)]
+
+
+_RESPONSES_ROUTES = {
+    "/responses": [
+        *(seed for output in OUTPUTS for seed in _responses(output)),
+        *_responses([_SAID], status="incomplete", incomplete_details={"reason": "content_filter"}),
+        *_responses([], status="failed", error={"code": "rate_limit_exceeded", "message": "try again in 20ms"}),
+    ]
+}
+_RESPONSES_REFUSALS = [
+    *_refusals("Item with id 'rs_1' not found", "unknown input item type", "Unsupported parameter: 'temperature'"),
+    Seed({"error": {"message": "Supported values are: 'high'", "param": "reasoning.effort"}}, status=400),
+    Seed({"error": {"message": "No", "code": "cyber_policy"}}, status=400),
+]
+
+# The clouds', which wrap the formats above
+
+_CLOUD_REFUSALS = [
+    Seed({"message": "The security token included in the request is invalid"}, status=403),
+    Seed({"__type": "ThrottlingException", "Message": "Too many tokens"}, status=429),
+    Seed([{"error": {"code": 400, "message": "Invalid argument", "status": "INVALID_ARGUMENT"}}], status=400),
+]
+_LISTED = [
+    ("openai", "openai", "gpt-5"),
+    ("anthropic", "anthropic", "claude-opus-4-6"),
+    ("gemini", "google", "gemini-2.5-pro"),
+]
+_ALL_ROUTES = _RESPONSES_ROUTES | _OPENAI_ROUTES | _ANTHROPIC_ROUTES
 
 # Ollama's
 
@@ -295,22 +395,41 @@ FAMILIES = {
     ),
     "gpt4all": Family(
         [_upstream("gpt4all-child"), _upstream("gpt4all-child", template="chatml")],
-        _OPENAI_ROUTES | {"/info": [Seed(_GPT4ALL_INFO)], "/completions": [Seed(_GPT4ALL_CHUNKS, _sse)]},
+        _OPENAI_ROUTES | {"/info": [Seed(_GPT4ALL_INFO)], "/completions": [Seed(_GPT4ALL_CHUNKS, sse)]},
         _refusals("The prompt is too long") + _refusals("It makes no embeddings", status=501),
         ("upstreams/gpt4all.py",),
     ),
     "anthropic": Family(
         [_upstream("anthropic", "claude-haiku-4-5"), _upstream("anthropic", "claude-opus-4-6", **_SETTINGS)],
-        {
-            **_COUNT,
-            "/messages": [
-                *_messages([_TEXT_BLOCK], stop_reason="stop_sequence", stop_sequence="END"),
-                *_messages([*_OTHER_BLOCKS, _TEXT_BLOCK], stop_reason="tool_use"),
-            ],
-            "/models": [Seed({"data": [{"id": "claude-opus-4-6", "max_input_tokens": 99}]})],
-        },
+        _ANTHROPIC_ROUTES,
         [Seed(_anthropic_error(message), status=400) for message in _ANTHROPIC_REFUSALS],
         ("upstreams/anthropic/*.py",),
+    ),
+    "responses-api": Family(
+        [_upstream(kind, api="responses") for kind in ("openai", "azure", "openrouter", "xai")],
+        _ALL_ROUTES,
+        _RESPONSES_REFUSALS,
+        ("upstreams/responses/*.py", "audit/tool_calls.py"),
+        ("/v1/responses", "/v1/responses/compact"),
+    ),
+    "bedrock": Family(
+        [_upstream("bedrock"), _upstream("bedrock", api="responses")],
+        _ALL_ROUTES,
+        _CLOUD_REFUSALS,
+        ("upstreams/openai.py", "upstreams/http.py", "upstreams/providers/*.py"),
+    ),
+    "vertex": Family(
+        [_upstream("vertex", name) for name in ("claude-opus-4-6", "google/gemini-2.5-pro", "meta/llama")],
+        _ALL_ROUTES | {"count-tokens:rawPredict": _COUNT["/count_tokens"], "Predict": _ANTHROPIC_ROUTES["/messages"]},
+        _CLOUD_REFUSALS,
+        ("upstreams/anthropic/*.py", "upstreams/http.py"),
+        ("/v1/messages",),
+    ),
+    "catalogue": Family(
+        [{"type": kind, "catalogue": maker, "models": {MODEL: name}} for kind, maker, name in _LISTED],
+        _ALL_ROUTES,
+        _OPENAI_REFUSALS,
+        ("prices/*.py", "upstreams/anthropic/usage.py"),
     ),
     "ollama": Family(
         [_upstream("ollama"), _upstream("ollama", defaults={"options": {"num_ctx": 99}, "keep_alive": 5})],
@@ -339,7 +458,7 @@ FAMILIES = {
             "/generate_stream": [
                 Seed(
                     [{"token": token, "details": _TGI_DETAILS if token["special"] else None} for token in _TGI_TOKENS],
-                    _sse,
+                    sse,
                 )
             ],
             "/chat/completions": [

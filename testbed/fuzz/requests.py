@@ -172,6 +172,23 @@ _RESPONSES = [
         "parallel_tool_calls": False,
     },
 ]
+_SUMMARY = {"type": "compaction", "id": "cmp_1", "encrypted_content": "Summary of the conversation so far:\n\nRain"}
+_NATIVE_ITEMS = [
+    {"type": "compaction", "encrypted_content": "gAAAAB"},
+    {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAAB"},
+    {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search", "query": "Rain"}},
+    {"type": "agent_message", "author": "a", "content": [{"type": "encrypted_content", "encrypted_content": "Go"}]},
+]
+_COMPACTIONS = [
+    {"input": "Hello", "instructions": "Be brief"},
+    {"input": [_SUMMARY, _HELLO | {"id": "msg_1"}, {"role": "developer", "content": _PARTS}]},
+    *({"input": [_HELLO, item]} for item in _NATIVE_ITEMS),
+    *_RESPONSES[-2:],
+]
+_RESPONSES += [
+    {"input": [_SUMMARY, _HELLO, {"type": "compaction_trigger"}]},
+    {"input": [_HELLO, *_NATIVE_ITEMS], "context_management": [{"type": "compaction", "compact_threshold": 9}]},
+]
 _GOINFER = [
     {"prompt": "Say"},
     {"prompt": "Say", "model": {"name": MODEL, "ctx": 9}, "template": "<{prompt}>", "n_predict": 9, "stop": ["END"]},
@@ -184,6 +201,7 @@ REQUESTS = {
     "/v1/completions": [{"model": MODEL} | body for body in _COMPLETIONS],
     "/v1/embeddings": [{"model": MODEL} | body for body in _EMBEDDINGS],
     "/v1/responses": [{"model": MODEL} | body for body in _RESPONSES],
+    "/v1/responses/compact": [{"model": MODEL} | body for body in _COMPACTIONS],
     "/v1/messages": [{"model": MODEL, "max_tokens": 50} | body for body in _MESSAGES],
     "/v1/messages/count_tokens": [{"model": MODEL} | body for body in _MESSAGES],
     "/goinfer/completion": _GOINFER,

@@ -3,10 +3,12 @@
 import asyncio
 import functools
 import json
+import math
 import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -18,9 +20,11 @@ from multidict import CIMultiDict
 from gateway.audit.commit.sqlite_writes import SqliteWrites
 from gateway.audit.writer import RefusalQuota
 from gateway.core.errors import UpstreamError
-from gateway.pipeline import state
+from gateway.core.jsonio import dumps
+from gateway.db.sqlite.connection import SqliteConnection
+from gateway.pipeline import key_service, state
 from gateway.server.configuration import parse_config
-from gateway.server.routes import model_routes
+from gateway.server.routes import create_app, model_routes
 from gateway.upstreams import TYPES
 from gateway.upstreams.http_connection import Response
 from testbed.fuzz.clock import HurriedLoop
@@ -29,7 +33,8 @@ MODEL = "m"
 JSON = "application/json"
 # The adapter for the gateway's own gpt4all child, as a type that starts no child.
 _UNLAUNCHED = {"gpt4all-child": "gateway.upstreams.gpt4all:Gpt4All"}
-_WRITES_PER_DATABASE = 5000
+_USES_OF_A_LOG = 3000
+_OPTIONS = {"access_log": None, "auto_decompress": False}
 
 
 class Reply(Struct, omit_defaults=True):
@@ -47,84 +52,138 @@ class Served(NamedTuple):
     body: bytes
 
 
-def serve(upstreams, route, body, answer, content_type=JSON) -> Served:
-    """What a client gets for one request. `answer(path, body)` gives the `Reply` to each call of an upstream.
+def serve(upstreams, route, body, answer, headers=None, settings=None) -> Served:
+    """What a client gets for one request to a model's route. The rest is as for `visit`."""
 
-    `upstreams` are as in the configuration file, without names or addresses.
+    async def ask(gateway):
+        return await send(web.Server(model_routes(gateway)[route], **_OPTIONS), "POST", route, body, headers)
+
+    return _run(upstreams, settings, answer, ask)
+
+
+def visit(upstreams, settings, answer, converse):
+    """Returns what `converse(ask)` does, where `ask(method, path, body, headers)` reaches any route.
+
+    `upstreams` are as in the configuration file, without names or addresses, and `settings` is the rest of that file.
+    `answer(path, body)` gives the `Reply` to each call of an upstream or an MCP server.
     """
-    with patch.dict(TYPES, _UNLAUNCHED), asyncio.Runner(loop_factory=HurriedLoop) as runner:
-        serving = _serve(_config(json.dumps(upstreams)), route, body, answer, content_type)
-        return runner.get_loop().run_until_complete(serving)
+
+    async def work(gateway):
+        runner = web.AppRunner(create_app(gateway), **_OPTIONS)
+        await runner.setup()
+        return await converse(functools.partial(send, runner.server))
+
+    return _run(upstreams, settings, answer, work)
+
+
+async def send(server, method, path, body=b"", headers=None) -> Served:
+    return await _Client(server()).send(method, path, body, {"Content-Type": JSON} | (headers or {}))
+
+
+def _run(upstreams, settings, answer, work):
+    LOG.renew_if_due()
+    with (
+        patch.dict(TYPES, _UNLAUNCHED),
+        patch.object(state, "Writer", _Writer),
+        patch.object(state, "Pool", _Pool),
+        patch.object(key_service, "Pool", _Pool),
+        asyncio.Runner(loop_factory=HurriedLoop) as runner,
+    ):
+        config = _config(json.dumps(upstreams), json.dumps(settings or {}))
+        return runner.get_loop().run_until_complete(_with_gateway(config, answer, work))
 
 
 @functools.lru_cache(maxsize=4096)
-def _config(upstreams):
+def _config(upstreams, others):
     common = {"url": "http://127.0.0.1:9", "api_key": "fuzzing"}
     named = [{"name": f"u{number}"} | common | each for number, each in enumerate(json.loads(upstreams))]
     settings = {"upstreams": named, "timeouts": {"total": 20, "keepalive": 1}, "routing": {"resume": "any"}}
-    return parse_config(json.dumps(settings).encode(), "fuzz", Path())
+    return parse_config(json.dumps(settings | json.loads(others)).encode(), "fuzz", Path())
 
 
-async def _serve(config, route, body, answer, content_type):
-    async def send(target, data, connect, fresh):
+async def _with_gateway(config, answer, work):
+    async def call(target, data, connect, fresh):
         return _Response(answer(target.url.path, data))
 
-    gateway = _gateway_without_a_log(config)
-    gateway.router.connections.send = send
+    gateway = state.Gateway(config, "fuzz", SimpleNamespace(run=LOG.writes.run, file_status=None))
+    gateway.router.connections.send = call
     try:
+        gateway.features.configure(config)
         for backend in gateway.router.backends.values():
             with suppress(UpstreamError):
                 await backend.adapter.probe()
                 await backend.adapter.list_models()
                 await backend.adapter.missing_models()
-        client = _Client(web.Server(model_routes(gateway)[route], access_log=None)())
-        return await client.post(route, body, content_type)
+        return await work(gateway)
     finally:
         await gateway.router.close()
+        for feature in list(gateway.features.loaded.values()):
+            await feature.stop()
         gateway.writer.flush()
 
 
-def _gateway_without_a_log(config):
-    """Opening a database for each request would take longer than the request."""
-    with patch.object(state, "Writer", lambda committer: _Writer()):
-        return state.Gateway(config, "fuzz", None)
+class _Log:
+    """A real one, which many inputs share: opening one for each would take longer than the input."""
 
+    writes = connection = _folder = None
+    _uses = 0
 
-class _Database:
-    """A real one, which is replaced before it grows large."""
-
-    _folder = _store = None
-    _writes = 0
-
-    def write(self, records):
-        if self._writes % _WRITES_PER_DATABASE == 0:
-            if self._store:
-                self._store.close(is_complete=True)
+    def renew_if_due(self):
+        if self._uses % _USES_OF_A_LOG == 0:
+            if self.writes:
+                self.connection.close()
+                self.writes.close(is_complete=True)
                 self._folder.cleanup()
             self._folder = tempfile.TemporaryDirectory(prefix="gateway-fuzz-")
-            self._store = SqliteWrites(Path(self._folder.name, "log.db"), "normal", "fuzz")
-        self._writes += 1
-        self._store.write(records, [], 1)
+            path = Path(self._folder.name, "log.db")
+            self.writes = SqliteWrites(path, "normal", "fuzz")
+            self.connection = SqliteConnection(path, "write")
+            self.connection.execute("PRAGMA synchronous = off")
+        self._uses += 1
+
+
+LOG = _Log()
+
+
+class _Pool:
+    """Works at once, without a thread."""
+
+    def __init__(self, *arguments, **options):
+        pass
+
+    async def read(self, work, *arguments, **options):
+        return work(LOG.connection, *arguments, **options)
+
+    write = report = chore = read
+
+    async def close(self):
+        pass
 
 
 class _Writer:
-    """Writes the record once, at the end."""
+    """Writes each record once, at the end."""
 
     failure = None
     troubles = ()
-    _database = _Database()
 
-    def __init__(self):
-        self.refusals = RefusalQuota(lambda kind, detail: None)
-        self._records = set()
-        self.save = self._records.add
+    def __init__(self, committer):
+        self.committer = committer
+        self.refusals = RefusalQuota(self.add_event)
+        self._records = {}
+
+    def save(self, record):
+        self._records[record] = None
 
     async def commit(self, record):
         self.save(record)
         return True
 
+    def add_event(self, kind, detail):
+        dumps(detail)
+
     def flush(self):
-        self._database.write(list(self._records))
+        assert all(0 <= (record.cost or 0) < math.inf for record in self._records), "a cost that cannot be"
+        LOG.writes.write(list(self._records), [], 1)
 
 
 class _Content:
@@ -162,15 +221,16 @@ class _Client(asyncio.Transport):
         self._received = bytearray()
         self._closed = asyncio.Event()
 
-    async def post(self, route, body, content_type):
+    async def send(self, method, path, body, headers):
         self._server.connection_made(self)
-        head = f"POST {route} HTTP/1.0\r\nContent-Type: {content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
+        fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = f"{method} {path} HTTP/1.0\r\n{fields}Content-Length: {len(body)}\r\n\r\n"
         self._server.data_received(head.encode("latin-1") + body)
         async with asyncio.timeout(600):
             await self._closed.wait()
         self._server.connection_lost(None)
         head, _, content = bytes(self._received).partition(b"\r\n\r\n")
-        status, *lines = head.decode().split("\r\n")
+        status, *lines = head.decode("latin-1").split("\r\n")
         return Served(int(status.split()[1]), dict(line.split(": ", 1) for line in lines), content)
 
     def write(self, data):

@@ -1,18 +1,23 @@
 """The targets that go through the whole gateway: a damaged request, or a valid one with damaged replies."""
 
 import functools
+import gzip
+import zlib
 from collections import Counter
 from random import Random
 
 from msgspec import Struct
 
 from gateway.core.jsonio import dumps
+from gateway.server.body import zstd
 from testbed.fuzz.mutation import Mutator, cut_up, damage, words_in
 from testbed.fuzz.replies import FAMILIES, Family, Seed
 from testbed.fuzz.requests import REQUESTS
-from testbed.fuzz.rig import JSON, Reply, Served, serve
+from testbed.fuzz.rig import Reply, Served, serve
 
 SSE_TOKENS = (b"data:", b"data: ", b"event: error\n", b"id:", b":", b"\n", b"\r\n", b"[DONE]", b'"', b"\\", b"{", b"}")
+# A frame's start, an empty frame, and one that is to be skipped.
+_ZSTD_TOKENS = (b"\x28\xb5\x2f\xfd", zstd.compress(b""), b"\x50\x2a\x4d\x18\1\0\0\0a", b"\xff" * 4)
 _NOT_FOUND = Seed({"error": "Not found"}, status=404)
 _STATUSES = (100, 201, 204, 301, 400, 401, 403, 404, 413, 422, 429, 498, 500, 501, 503, 529, 999)
 _HEADERS = {
@@ -31,20 +36,26 @@ class Traffic(Struct):
     route: str
     body: str  # as Latin-1
     replies: dict[str, list[Reply]] = {}  # by path, in order
-    content_type: str = JSON
+    headers: dict[str, str] = {}
+    settings: dict = {}
 
     def run(self, invent=None) -> Served:
-        """`invent(path, body)` gives the replies that are not here yet, and they are kept."""
-        asked = Counter()
+        answer = answers_from(self.replies, invent)
+        return serve(self.upstreams, self.route, self.body.encode("latin-1"), answer, self.headers, self.settings)
 
-        def answer(path, body):
-            replies = self.replies.setdefault(path, [])
-            if asked[path] == len(replies):
-                replies.append(invent(path, body) if invent else reply_of(_NOT_FOUND))
-            asked[path] += 1
-            return replies[asked[path] - 1]
 
-        return serve(self.upstreams, self.route, self.body.encode("latin-1"), answer, self.content_type)
+def answers_from(replies: dict[str, list[Reply]], invent=None):
+    """`invent(path, body)` gives the replies that are not there yet, and they are kept."""
+    asked = Counter()
+
+    def answer(path, body):
+        waiting = replies.setdefault(path, [])
+        if asked[path] == len(waiting):
+            waiting.append(invent(path, body) if invent else reply_of(_NOT_FOUND))
+        asked[path] += 1
+        return waiting[asked[path] - 1]
+
+    return answer
 
 
 def reply_of(seed: Seed) -> Reply:
@@ -61,7 +72,7 @@ def seeds_for(family: Family, path: str, body: bytes) -> list[Seed]:
 def damaged_request(route: str, random: Random):
     """The upstream may refuse it, so that the repairs get to see it too."""
     family = random.choice(list(FAMILIES.values()))
-    body = dumps(_request_mutator().mutate(_request(route, random), random))
+    body = dumps(request_mutator().mutate(_request(route, random), random))
     if random.random() < 0.05:
         body = damage(body, random)
 
@@ -75,7 +86,8 @@ def damaged_request(route: str, random: Random):
 
 
 def damaged_replies(name: str, random: Random):
-    family, route = FAMILIES[name], _route(random)
+    family = FAMILIES[name]
+    route = random.choice(family.usual_routes) if family.usual_routes and random.random() < 0.5 else _route(random)
     case = Traffic([random.choice(family.settings)], route, dumps(_request(route, random)).decode("latin-1"))
     # Most runs leave the lookups alone, since a failed one ends the run early.
     spares_lookups = random.random() < 0.7
@@ -113,6 +125,19 @@ def resumed_stream(random: Random):
     return case, functools.partial(case.run, invent)
 
 
+def compressed_request(random: Random):
+    """In one frame or several. Some expand past the limit."""
+    encoding = random.choice(("zstd", "zstd", "zstd", "gzip", "deflate"))
+    compress = {"zstd": zstd.compress, "gzip": functools.partial(gzip.compress, mtime=0), "deflate": zlib.compress}
+    route, family = _route(random), FAMILIES["openai"]
+    plain = dumps(_request(route, random)) + b" " * random.choice((0, 0, 0, 5000, 2**20, 2**23))
+    body = b"".join(map(compress[encoding], cut_up(plain, random) if encoding == "zstd" else [plain]))
+    body = damage(body, random, _ZSTD_TOKENS) if random.random() < 0.8 else body
+    headers, settings = {"Content-Encoding": encoding}, {"limits": {"max_body_mb": 2}}
+    case = Traffic([family.settings[0]], route, body.decode("latin-1"), headers=headers, settings=settings)
+    return case, functools.partial(case.run, lambda path, sent: reply_of(seeds_for(family, path, sent)[0]))
+
+
 def _route(random):
     return random.choices(list(_ROUTE_WEIGHTS), list(_ROUTE_WEIGHTS.values()))[0]
 
@@ -126,7 +151,11 @@ def _broken_off(reply, random):
 
 
 def _damaged(name, seed, random):
-    value = _reply_mutator(name).mutate(seed.value, random) if random.random() < 0.9 else seed.value
+    return damaged_reply(seed, _reply_mutator(name), random)
+
+
+def damaged_reply(seed: Seed, mutator: Mutator, random: Random) -> Reply:
+    value = mutator.mutate(seed.value, random) if random.random() < 0.9 else seed.value
     reply = reply_of(seed._replace(value=[value] if seed.is_stream and type(value) is not list else value))
     if random.random() < 0.3:
         data = "".join(reply.reads).encode("latin-1")
@@ -141,7 +170,7 @@ def _damaged(name, seed, random):
 
 
 @functools.cache
-def _request_mutator():
+def request_mutator():
     seeds = [body for bodies in REQUESTS.values() for body in bodies]
     return Mutator(seeds, words_in("dialects/**/*.py", "core/validate.py", "upstreams/**/*.py", "prompts/*.py"))
 

@@ -1,34 +1,33 @@
 """The fuzzer: every target for a few seeded inputs, and its own ability to notice a fault."""
 
 import json
-from collections import Counter
 
 import pytest
 from click.testing import CliRunner
 
 from gateway.dialects.openai import ChatCompletions
-from testbed.fuzz import relayed
 from testbed.fuzz.__main__ import main
-from testbed.fuzz.replies import FAMILIES
 from testbed.fuzz.targets import TARGETS, draw
 from testbed.fuzz.watch import fault_of
 
 RUNS = 40
+WITHOUT_A_REPLY = {"sse", "config", "gguf", "tool-calls"}
 NEVER = 100  # seconds of CPU: a stall is a matter of speed, which no test times
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_seeded_inputs_cause_no_fault(target):
+def test_seeded_inputs_cause_no_fault_and_end_in_more_than_one_way(target):
+    replies = []
     for number in range(RUNS):
-        fault = fault_of(draw(target, 0, number)[1], NEVER)
+        work = draw(target, 0, number)[1]
+        fault = fault_of(lambda work=work: replies.append(work()), NEVER)
         assert fault is None, f"input {number}: {fault.trace}"
+    # Otherwise the seeds have gone stale, and every input ends at the same early check.
+    assert target in WITHOUT_A_REPLY or 0 < sum(map(is_answered, replies)) < RUNS
 
 
-@pytest.mark.parametrize("target", [*FAMILIES, "chat", "messages", "responses", *relayed.ROUTES])
-def test_some_inputs_are_answered_and_some_are_not(target):
-    """Otherwise the seeds have gone stale, and every input ends at the same early check."""
-    statuses = Counter(draw(target, 1, number)[1]().status for number in range(RUNS))
-    assert 0 < statuses[200] < RUNS
+def is_answered(reply):
+    return reply.status == 200 and b'"status":"failed"' not in reply.body
 
 
 def test_a_500_is_found_saved_and_replayed(monkeypatch, tmp_path):
