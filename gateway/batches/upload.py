@@ -66,7 +66,10 @@ def body_of(data: bytes) -> bytes:
     """The request in a line that was found to be valid."""
     found = _LINE.match(data)
     assert found is not None
-    return bytes(msgspec.json.decode(memoryview(data)[found.start(1) : found.end(1)], type=_Envelope).body)
+    try:
+        return bytes(msgspec.json.decode(memoryview(data)[found.start(1) : found.end(1)], type=_Envelope).body)
+    except RecursionError:  # the stack had more room at the upload. As a request, the line is refused for its depth
+        return found[1]
 
 
 class Splitter:

@@ -15,15 +15,18 @@ verbatim = msgspec.Raw  # JSON that `dumps` copies as it is
 
 # Everything that `loads` raises for bytes it cannot read.
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_SAFE_DEPTH = 256  # more than the log keeps, and far from Python's limit on recursion
 _SLICE_BYTES = 2**17
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[{,:"))
 
 
-def loads_or_none(data: bytes | bytearray | str) -> Any:
+def loads_or_none(data: bytes | bytearray | str, max_depth: int = _SAFE_DEPTH) -> Any:
+    """None unless it is JSON, and shallow enough for whatever then goes through it by recursion."""
     try:
-        return loads(data)
+        value = loads(data)
     except UNREADABLE:
         return None
+    return None if len(data) > 2 * max_depth and is_deeper_than(value, max_depth) else value
 
 
 def as_text(value: Any) -> str:

@@ -19,7 +19,7 @@ from gateway.config.addresses import is_loopback_url
 from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status, too_large
 from gateway.core.huge_json import json_slices
-from gateway.core.jsonio import as_text, dumps, is_deeper_than, loads_or_none
+from gateway.core.jsonio import as_text, dumps, loads_or_none
 from gateway.core.pacing import join_with_pauses
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import Connections, PreparedRequest
@@ -269,10 +269,7 @@ async def read_end(response: Response) -> None:
 
 
 def parse_json(data: bytes) -> Any:
-    """None unless it is JSON, and shallow enough for whatever goes through it by recursion."""
-    value = loads_or_none(data)
-    may_be_deep = len(data) > 2 * _MAX_DEPTH and data.count(b"[") + data.count(b"{") > _MAX_DEPTH
-    return None if may_be_deep and is_deeper_than(value, _MAX_DEPTH) else value
+    return loads_or_none(data, _MAX_DEPTH)
 
 
 def parse_object(data: bytes) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from gateway.config.load import ConfigError
 from gateway.core.jsonio import dumps, verbatim
 from gateway.local.gguf import read_metadata
 from gateway.server.configuration import parse_config
+from gateway.transcripts.messages import read_message
+from testbed.fuzz.batches import FILE, BatchJob
+from testbed.fuzz.relayed import form
 from testbed.fuzz.replies import FAMILIES, Seed
 from testbed.fuzz.rig import MODEL, serve
 from testbed.fuzz.traffic import reply_of, seeds_for
@@ -190,6 +193,27 @@ def test_a_deeply_nested_error_is_the_upstreams_fault(status):
 def test_choices_in_an_embeddings_reply_are_an_unknown_field(choices):
     reply = Seed({"data": [{"embedding": [1.0]}], "choices": choices})
     assert ask("openai", "/v1/embeddings", {"/embeddings": reply}, input="Say").status == 200
+
+
+def test_a_batch_ends_however_deep_its_lines_are():
+    def line(depth):
+        body = {"model": MODEL, "messages": [HELLO], "deep": nested(depth)}
+        return dumps({"custom_id": "a", "method": "POST", "url": CHAT, "body": body})
+
+    order = json.dumps({"input_file_id": FILE, "endpoint": CHAT, "completion_window": "24h"})
+    statuses = set()
+    for depth in NEAR_THE_LIMIT:
+        body, content_type = form({"purpose": "batch"}, line(depth), None, is_damaged=False)
+        batch = json.loads(BatchJob(body.decode(), content_type, order).run().body)
+        assert batch["request_counts"]["completed"] == 0
+        statuses.add(batch["status"])
+    assert statuses == {"completed", "failed"}
+
+
+def test_a_call_with_deep_arguments_can_be_read():
+    for depth in NEAR_THE_LIMIT:
+        arguments = dumps(nested(depth)).decode()
+        assert [part.text for part in read_message(call_with(arguments)[1]).parts] == [arguments]
 
 
 def config_with(default, folder):
