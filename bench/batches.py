@@ -17,6 +17,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from bench.hostile import peak_bytes
+from bench.hostile_inputs import code
 from bench.rig import running_upstream
 from testbed.harness import GatewayProcess, running_llama_server
 from testbed.postgres import running_postgres
@@ -113,7 +115,8 @@ async def beside_people(folder, audit, options):
 
 async def largest(folder, audit, options):
     def messages(number):
-        return [{"role": "user", "content": f"{number:<{200 * 2**20 // options.lines - 160}}"}]
+        text = f"{number} {code(200 * 2**20 // options.lines - 180)}"
+        return [{"role": "user", "content": text + "\N{GRINNING FACE}" * options.emoji}]
 
     async def work(gateway):
         batch = await until_ended(gateway, await start_batch(gateway, lines))
@@ -128,15 +131,15 @@ async def largest(folder, audit, options):
         async with running_gateway(folder, settings, audit) as gateway:
             await gateway.chat()
             process = psutil.Process(gateway.process.pid)
-            at_rest = peak = process.memory_info().rss
+            at_rest = process.memory_info().rss
             began, working, waits = time.monotonic(), asyncio.create_task(work(gateway)), []
             while not working.done():
                 sent = time.monotonic()
                 assert (await gateway.chat()).status == 200
                 waits.append(time.monotonic() - sent)
-                peak = max(peak, process.memory_info().rss)
                 await asyncio.sleep(0.02)
             await working
+            peak = peak_bytes(process)
     size, seconds = lines.stat().st_size / 2**20, time.monotonic() - began
     print(f"{options.lines:,} lines, {size:.0f} MB: uploaded, run, downloaded and deleted in {seconds:.0f} s")
     print(f"Extra memory:   {(peak - at_rest) / 2**20:.0f} MB (under 150)")
@@ -148,6 +151,7 @@ def main():
     parser.add_argument("--large", action="store_true")
     parser.add_argument("--postgres", action="store_true")
     parser.add_argument("--lines", type=int, default=50_000, help="into which --large divides 200 MB")
+    parser.add_argument("--emoji", action="store_true", help="in each line, for four times the memory")
     parser.add_argument("--slots", type=int, default=2)
     parser.add_argument("--chats", type=int, default=30)
     parser.add_argument("--pause", type=float, default=4, help="mean seconds between chats beside the batch")

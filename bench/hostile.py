@@ -9,6 +9,7 @@ import json
 import re
 import resource
 import socket
+import sqlite3
 import sys
 import tempfile
 import threading
@@ -21,17 +22,21 @@ from pathlib import Path
 
 from bench.hostile_inputs import INPUTS, MB, ROUTES, code, saying
 from bench.network import free_port
-from bench.rig import PROXY_CORE, pinned, running_upstream
+from bench.rig import INDEXING_SECONDS, PROXY_CORE, pinned, running_upstream
 
 MEMORY_CAP = 2048 * MB  # of address space
 OPEN_FILES = 1024
-TARGET_DELAY_MS = 250
+TARGET_DELAY_MS = 100
 TARGET_MEMORY_MB = 400
+INDEXED_FROM_BYTES = 8 * MB  # the wait for the index is long, so only large inputs have it measured
+UNINDEXED_BYTES = """
+    SELECT total(length(CAST(json AS BLOB))) FROM piece WHERE id NOT IN (SELECT piece FROM search_piece)
+"""
 HELLO = json.dumps(saying("chat")).encode()
 
 
 @contextmanager
-def running_gateway(upstream_port):
+def running_gateway(upstream_port, folder):
     url, port = f"http://127.0.0.1:{upstream_port}", free_port()
     config = {
         "listen": f"127.0.0.1:{port}",
@@ -46,13 +51,12 @@ def running_gateway(upstream_port):
             {"name": "tgi", "type": "tgi", "url": url, "models": {"tgi": {"template": "chatml"}}},
         ],
     }
-    with tempfile.TemporaryDirectory() as temporary:
-        path = Path(temporary) / "config.yaml"
-        path.write_text(json.dumps(config))
-        caps = ["prlimit", f"--as={MEMORY_CAP}", f"--nofile={OPEN_FILES}"]
-        command = [*caps, sys.executable, "-m", "gateway", "serve", "--config", path]
-        with pinned(command, PROXY_CORE, port, path.with_name("process.log")) as process:
-            yield process, port
+    path = folder / "config.yaml"
+    path.write_text(json.dumps(config))
+    caps = ["prlimit", f"--as={MEMORY_CAP}", f"--nofile={OPEN_FILES}"]
+    command = [*caps, sys.executable, "-m", "gateway", "serve", "--config", path]
+    with pinned(command, PROXY_CORE, port, folder / "process.log") as process:
+        yield process, port
 
 
 def connect(port):
@@ -88,6 +92,10 @@ def cpu_ms(process):
     return 1000 * sum(process.cpu_times()[:2])
 
 
+def peak_bytes(process):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+
+
 def longest_wait(process, connection, stop):
     """Make one small request after another, each of which must succeed.
 
@@ -103,21 +111,41 @@ def longest_wait(process, connection, stop):
     return longest_ms, most_cpu_ms
 
 
-def measure(upstream_port, send):
-    """In a new gateway: the status, the two figures of `longest_wait`, all the CPU time, and the peak in MB."""
-    with running_gateway(upstream_port) as (process, port), connect(port) as connection, ThreadPoolExecutor() as pool:
-        post(connection, "bystander", HELLO)
-        post(connection, "limited", HELLO)  # which uses up that key's minute
+def beside_bystander(process, port, work):
+    """The result of `work`, the two figures of `longest_wait`, all the CPU time, and the peak in MB so far."""
+    with connect(port) as connection, ThreadPoolExecutor() as pool:
         stop, cpu_before = threading.Event(), cpu_ms(process)
         bystander = pool.submit(longest_wait, process, connection, stop)
         try:
-            status = send(port)
+            result = work()
             time.sleep(0.3)  # for the writes that were put off
         finally:
             stop.set()
-        waits, cpu = bystander.result(), cpu_ms(process) - cpu_before
-        peak_kb = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-        return status, *waits, cpu, int(peak_kb) / 1024
+        return result, *bystander.result(), cpu_ms(process) - cpu_before, peak_bytes(process) / MB
+
+
+def is_index_due(database):
+    with closing(sqlite3.connect(f"file:{database}?mode=ro", uri=True)) as db:
+        return db.execute(UNINDEXED_BYTES).fetchone()[0] > INDEXED_FROM_BYTES
+
+
+def until_indexed(database):
+    deadline = time.monotonic() + INDEXING_SECONDS
+    while is_index_due(database):
+        if time.monotonic() > deadline:
+            sys.exit("The gateway does not finish its index")
+        time.sleep(1)
+    return "indexed"
+
+
+def measure(upstream_port, send, with_index):
+    """In a new gateway: the figures of `beside_bystander` for the input, and then for the indexing of it."""
+    with tempfile.TemporaryDirectory() as folder, running_gateway(upstream_port, Path(folder)) as (process, port):
+        post_once(port, key="bystander", body=HELLO)
+        post_once(port, key="limited", body=HELLO)  # which uses up that key's minute
+        yield beside_bystander(process, port, partial(send, port))
+        if with_index and is_index_due(database := Path(folder) / "gateway.db"):
+            yield beside_bystander(process, port, partial(until_indexed, database))
 
 
 def single_requests(is_chosen):
@@ -154,11 +182,11 @@ def report_hostile(words):
     with running_upstream("plain") as upstream:
         for cases, has_target in ((single_requests(is_chosen), True), (floods(is_chosen), False)):
             for name, route, size, send in cases:
-                status, delay, cpu_in_wait, cpu, peak = measure(upstream.port, send)
-                is_miss = has_target and (delay > TARGET_DELAY_MS or peak > TARGET_MEMORY_MB)
-                misses += is_miss
-                figures = f"{status} | {delay:.0f} | {cpu_in_wait:.0f} | {cpu:.0f} | {peak:.0f}"
-                print(f"| {name} | {route} | {size:,} | {figures} | {'over' if is_miss else ''} |", flush=True)
+                for status, delay, cpu_in_wait, cpu, peak in measure(upstream.port, send, with_index=has_target):
+                    is_miss = has_target and (delay > TARGET_DELAY_MS or peak > TARGET_MEMORY_MB)
+                    misses += is_miss
+                    figures = f"{status} | {delay:.0f} | {cpu_in_wait:.0f} | {cpu:.0f} | {peak:.0f}"
+                    print(f"| {name} | {route} | {size:,} | {figures} | {'over' if is_miss else ''} |", flush=True)
     if misses:
         sys.exit(f"{misses} requests were over {TARGET_DELAY_MS} ms or {TARGET_MEMORY_MB} MB")
 

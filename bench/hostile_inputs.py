@@ -130,5 +130,5 @@ INPUTS = {
     "documents": Input(documents, 2000, ("rerank",)),
     "one text": Input(lambda dialect, n: saying(dialect, code(n)), 3 * MB, ALL, ADAPTERS),
     # One such character makes Python keep four bytes for every character of the text.
-    "one text with an emoji": Input(lambda dialect, n: saying(dialect, code(n) + "\N{GRINNING FACE}"), 3 * MB),
+    "one text with an emoji": Input(lambda dialect, n: saying(dialect, code(n) + "\N{GRINNING FACE}"), 3 * MB, ALL),
 }

@@ -25,7 +25,8 @@ CREATE TABLE file_line (
     request_id TEXT,  -- the request that gave a result, or the one that a line replays
     is_masked INTEGER NOT NULL,
     data BLOB,  -- null once it is erased or has expired
-    PRIMARY KEY (file, number)
+    part INTEGER NOT NULL,  -- from 0. A long line of an upload has several, and only the first has the custom_id
+    PRIMARY KEY (file, number, part)
 ) STRICT;
 
 CREATE TABLE batch (

@@ -2,23 +2,24 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import NamedTuple
 
 from gateway.audit.events import Author, add_event_now
 from gateway.audit.ownership import Owner
 from gateway.audit.record import timestamp
-from gateway.audit.upkeep.batch_files import batch_using, next_portion
+from gateway.audit.upkeep.batch_files import batch_using, in_portions, next_portion
 from gateway.config.schema import Audit, Limits
 from gateway.core.errors import ApiError
-from gateway.db.connection import AMPLE_BYTES, Connection, batches
+from gateway.db.connection import AMPLE_BYTES, Connection
 
 DAY = 86400
 FILE_SECONDS = 30 * DAY
 MAX_FILES = 10_000  # of one owner
 _MIN_LINE_BYTES = 64  # what a line counts for, since its row takes as much. No request is shorter
-_LINES_PER_TRANSACTION = 500
+_PART_BYTES = 2**20  # so that a long line is stored and deleted in short transactions
 
 _VISIBLE = "is_whole AND expires_at > :now AND purpose <> 'replay'"
 _STORED = f"""
@@ -56,6 +57,7 @@ class Line(NamedTuple):
     request_id: str | None
     is_masked: bool
     data: bytes | None
+    part: int = 0
 
 
 def new_id(prefix: str) -> str:
@@ -94,10 +96,11 @@ def begin_upload(db: Connection, owner: Owner, file: File, limits: Limits, expec
 
 
 def append_upload(db: Connection, owner: Owner, file: File, lines: Sequence[Line], limits: Limits) -> None:
-    for some in batches(lines, _LINES_PER_TRANSACTION):
+    parts = [part for line in lines for part in _parts_of(line)]
+    for places in in_portions(enumerate(len(part.data or b"") for part in parts)):
         with db.transaction("batches"):
             _require_alive(db, file)
-            add_lines(db, file.id, some)
+            add_lines(db, file.id, [parts[place] for place in places])
             require_room(db, owner, limits)
 
 
@@ -123,7 +126,8 @@ def add_lines(db: Connection, file: str, lines: Sequence[Line]) -> None:
     """Within a transaction."""
     db.insert("file_line", lines)
     query = "UPDATE batch_file SET bytes = bytes + :bytes, lines = lines + :lines WHERE id = :file"
-    db.execute(query, file=file, bytes=sum(len(line.data or b"") for line in lines), lines=len(lines))
+    size, count = sum(len(line.data or b"") for line in lines), sum(line.part == 0 for line in lines)
+    db.execute(query, file=file, bytes=size, lines=count)
 
 
 def find_file(db: Connection, owner: Owner, id: str) -> File:
@@ -156,14 +160,28 @@ def expire_file(db: Connection, owner: Owner, id: str) -> None:
 
 
 def read_lines(db: Connection, file: str, numbers: list[int]) -> list[Line]:
-    query = "SELECT * FROM file_line WHERE file = :file AND number IN :numbers ORDER BY number"
-    return [Line(*row) for row in db.rows(query, file=file, numbers=numbers)]
+    query = "SELECT * FROM file_line WHERE file = :file AND number IN :numbers ORDER BY number, part"
+    rows = (Line(*row) for row in db.rows(query, file=file, numbers=numbers))
+    return [_joined(list(parts)) for _, parts in groupby(rows, key=lambda line: line.number)]
 
 
 def read_on(db: Connection, owner: Owner, file: str, after: int) -> list[Line]:
     """The next portion of a download, which fails if the file has gone meanwhile."""
     with db.snapshot(by_index=True):
         return read_lines(db, find_file(db, owner, file).id, next_portion(db, file, after))
+
+
+def _parts_of(line: Line) -> Iterator[Line]:
+    data = line.data or b""
+    for part, start in enumerate(range(0, len(data), _PART_BYTES)):
+        yield line._replace(
+            data=data[start : start + _PART_BYTES], part=part, custom_id=None if part else line.custom_id
+        )
+
+
+def _joined(parts: list[Line]) -> Line:
+    """An erasure during its upload reaches only the first parts."""
+    return parts[0] if parts[0].data is None else parts[0]._replace(data=b"".join(part.data or b"" for part in parts))
 
 
 def _require_alive(db: Connection, file: File) -> None:

@@ -1,5 +1,6 @@
 """One try of one line: it takes the steps of a POST, and gives a result or a time after which to try again."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gateway.audit.credentials import REDACTED
@@ -11,8 +12,9 @@ from gateway.batches.upload import body_of
 from gateway.config.schema import Config, Key
 from gateway.core.call import Call
 from gateway.core.errors import ApiError, Fault
-from gateway.core.jsonio import Json, dumps, loads_or_none, verbatim
-from gateway.core.pacing import in_thread_if
+from gateway.core.huge_json import HUGE_BYTES, ThreadPacer, loads_in_slices
+from gateway.core.jsonio import UNREADABLE, Json, dumps, loads_or_none, verbatim
+from gateway.core.pacing import in_thread_if, in_thread_to_its_end
 from gateway.db.connection import Connection
 from gateway.dialects import dialect_at
 from gateway.keys.keyring import Keyring, keeps_content
@@ -69,8 +71,11 @@ class LineClient(InProcessClient):
     @classmethod
     def read(cls, db: Connection, gateway: Gateway, batch: Batch, numbers: list[int]) -> list["LineClient"]:
         assert batch.endpoint is not None
-        lines = read_lines(db, batch.input_file, numbers)
-        return [cls(gateway, batch, line, batch.endpoint, body_of(line.data) if line.data else b"") for line in lines]
+        pacer = ThreadPacer()
+        return [
+            cls(gateway, batch, line, batch.endpoint, body_of(line.data, pacer) if line.data else b"")
+            for line in read_lines(db, batch.input_file, numbers)
+        ]
 
     @property
     def is_at_upstream(self) -> bool:
@@ -181,7 +186,10 @@ class LineClient(InProcessClient):
                 team = (self._request and self._request.record.team) or batch.team  # the key may be gone
                 recorder.note_key(batch.key_name, team, batch.owner)
             recorder.note_sender({}, keeps_content=True)
-            recorder.note_body(sent, ())
+            if len(self._body) > HUGE_BYTES:
+                await in_thread_to_its_end(recorder.note_body, sent, (), True)
+            else:
+                recorder.note_body(sent, ())
             await recorder.mask_request()
             if not (recorder.record.request_masked and recorder.record.body):
                 return None
@@ -190,5 +198,10 @@ class LineClient(InProcessClient):
         return json_line(envelope | {"body": verbatim(masked), "masked": True})
 
 
-async def _parsed(data: bytes | bytearray) -> Any:
+async def _parsed(data: bytes) -> Any:
+    """None where it cannot be read."""
+    if len(data) > HUGE_BYTES:
+        with suppress(*UNREADABLE):
+            return await in_thread_to_its_end(loads_in_slices, data)
+        return None
     return await in_thread_if(len(data) > LARGE_BYTES, loads_or_none, data)

@@ -28,6 +28,7 @@ _UNANSWERED = f"""
     file = :input_file AND custom_id IS NOT NULL
     AND NOT EXISTS ({_ANSWERED.format(":output_file")}) AND NOT EXISTS ({_ANSWERED.format(":error_file")})
 """
+_SIZE = "SELECT coalesce(sum(length(data)), 0) FROM file_line AS parts WHERE file = :input_file AND number = {}"
 _COUNT = """
     UPDATE batch SET
         completed = completed + :completed, failed = failed + :failed,
@@ -37,7 +38,8 @@ _COUNT = """
 """
 # Another batch of the same file still needs the line as it came, and masks it in its turn.
 _MASK = f"""
-    UPDATE file_line SET data = :data, is_masked = true WHERE file = :file AND number = :number AND NOT EXISTS (
+    UPDATE file_line SET data = :data, is_masked = true
+    WHERE file = :file AND number = :number AND part = 0 AND NOT EXISTS (
         SELECT 1 FROM batch WHERE ended_at IS NULL AND input_file = :file
             AND NOT EXISTS ({_ANSWERED.format("output_file")}) AND NOT EXISTS ({_ANSWERED.format("error_file")})
     )
@@ -190,7 +192,7 @@ def claim(db: Connection, run: int, running: Collection[str]) -> list[Batch]:
 def unanswered_lines(db: Connection, batch: Batch, after: int, limit: int) -> list[tuple[int, int]]:
     """The number and the size of each."""
     query = f"""
-        SELECT number, coalesce(length(data), 0) FROM file_line WHERE {_UNANSWERED} AND number > :after
+        SELECT number, ({_SIZE.format("file_line.number")}) FROM file_line WHERE {_UNANSWERED} AND number > :after
         ORDER BY number LIMIT :limit
     """
     with db.snapshot(by_index=True):
@@ -201,7 +203,9 @@ def unanswered_lines(db: Connection, batch: Batch, after: int, limit: int) -> li
 
 def erased_lines(db: Connection, batch: Batch, numbers: list[int]) -> dict[int, str]:
     """Those among these that have been erased or have expired, each with the `custom_id` that it was left."""
-    query = "SELECT number, custom_id FROM file_line WHERE file = :file AND number IN :numbers AND data IS NULL"
+    query = """
+        SELECT number, custom_id FROM file_line WHERE file = :file AND number IN :numbers AND part = 0 AND data IS NULL
+    """
     return dict(db.rows(query, file=batch.input_file, numbers=numbers))
 
 
@@ -280,10 +284,11 @@ def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line]) -> dict
 
 
 def _mask(db: Connection, file: str, number: int, data: bytes) -> None:
-    size = db.value(
-        "SELECT length(data) FROM file_line WHERE file = :file AND number = :number", file=file, number=number
-    )
+    size = db.value(_SIZE.format(":number"), input_file=file, number=number)
     if db.execute(_MASK, data=data, file=file, number=number):
+        db.execute(
+            "DELETE FROM file_line WHERE file = :file AND number = :number AND part > 0", file=file, number=number
+        )
         db.execute("UPDATE batch_file SET bytes = bytes + :more WHERE id = :file", file=file, more=len(data) - size)
 
 

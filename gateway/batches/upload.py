@@ -11,6 +11,7 @@ from gateway.audit.end_users import end_user_in
 from gateway.batches.files import File, Line
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
+from gateway.core.huge_json import ThreadPacer
 from gateway.core.jsonio import UNREADABLE, Json, loads_or_none
 from gateway.pipeline.bounds import too_large
 
@@ -20,6 +21,7 @@ _MAX_CUSTOM_ID = 512
 _MAX_PROBLEMS = 100
 _MAX_MODELS = 16  # that are noted. They only decide how many lines run at once
 _MAX_NAME_BYTES = 2**16
+_SLICE_BYTES = 2**18
 _NULL = Raw(b"null")
 
 # With the blank lines and byte order marks before it, so that the lines add up to the file as it came.
@@ -62,14 +64,16 @@ def problem(code: str, message: str, param: str | None = None, line: int | None 
     return {"code": code, "message": f"Line {line} {message}" if line else message, "param": param, "line": line}
 
 
-def body_of(data: bytes) -> bytes:
+def body_of(data: bytes, pacer: ThreadPacer) -> bytes:
     """The request in a line that was found to be valid."""
-    found = _LINE.match(data)
-    assert found is not None
+    text = memoryview(data)[data.index(b"{") :]
+    pacer.sleep_if_due()
     try:
-        return bytes(msgspec.json.decode(memoryview(data)[found.start(1) : found.end(1)], type=_Envelope).body)
+        body = msgspec.json.decode(text, type=_Envelope).body
     except RecursionError:  # the stack had more room at the upload. As a request, the line is refused for its depth
-        return found[1]
+        return bytes(text)
+    pacer.sleep_if_due()
+    return bytes(body)
 
 
 class Splitter:
@@ -86,14 +90,19 @@ class Splitter:
         self._rest += data
         if not self._ended_lines and self._rest.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise ApiError(400, "The file is in UTF-16. Save it as UTF-8", "invalid_file_format", param="file")
-        end = len(self._rest) if is_last else self._rest.rfind(b"\n") + 1
-        lines = [self._line(found) for found in _LINE.finditer(self._rest, 0, end) if found.end() > found.start()]
+        end = len(self._rest) if is_last else self._rest.rfind(b"\n", len(self._rest) - len(data)) + 1
+        pacer = ThreadPacer()
+        lines = [
+            self._line(found, pacer) for found in _LINE.finditer(self._rest, 0, end) if found.end() > found.start()
+        ]
         del self._rest[:end]
         self._require_small(len(self._rest), self._ended_lines + 1)
         return lines
 
-    def _line(self, found: re.Match[bytes]) -> Line:
+    def _line(self, found: re.Match[bytes], pacer: ThreadPacer) -> Line:
+        pacer.sleep_if_due()
         data, (start, end) = found[0], found.span(1)
+        pacer.sleep_if_due()
         self._ended_lines += data.count(b"\n")
         number = self._ended_lines + (not data.endswith(b"\n"))
         self._require_small(end - start, number)
@@ -103,7 +112,7 @@ class Splitter:
             if self.outline.requests > MAX_LINES:
                 raise ApiError(413, f"The file has more than {MAX_LINES:,} lines", "too_many_lines", param="file")
             try:
-                envelope, body = _parse(memoryview(data)[start - found.start() : end - found.start()])
+                envelope, body = _parse(memoryview(data)[start - found.start() : end - found.start()], pacer)
                 end_user = end_user or _end_user(body)
                 custom_id = self._check(envelope, body, number)
             except _BadLine as bad:
@@ -142,9 +151,11 @@ class Splitter:
         return custom_id
 
 
-def _parse(text: memoryview) -> tuple[_Envelope, _Body]:
+def _parse(text: memoryview, pacer: ThreadPacer) -> tuple[_Envelope, _Body]:
+    slices = (text[start : start + _SLICE_BYTES] for start in range(0, len(text), _SLICE_BYTES))
     try:
-        str(text, "utf-8")
+        for _ in codecs.iterdecode(map(bytes, slices), "utf-8"):
+            pacer.sleep_if_due()
         envelope = msgspec.json.decode(text, type=_Envelope)
     except UnicodeDecodeError:
         raise _BadLine("invalid_json_line", "is not in UTF-8", None) from None
@@ -153,6 +164,7 @@ def _parse(text: memoryview) -> tuple[_Envelope, _Body]:
     except UNREADABLE as error:
         cause = str(error).removeprefix("JSON is malformed: ")
         raise _BadLine("invalid_json_line", f"is not valid JSON: {cause}", None) from None
+    pacer.sleep_if_due()
     try:
         return envelope, msgspec.json.decode(envelope.body, type=_Body)
     except UNREADABLE:

@@ -1,7 +1,6 @@
 """Starting, signals, and stopping without losing a record."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import signal
@@ -21,6 +20,7 @@ from gateway.audit.rules import rules_of
 from gateway.audit.upkeep.chores import run_chores, watch_log
 from gateway.config.schema import Config
 from gateway.core.errors import ApiError
+from gateway.core.malloc import tune_malloc
 from gateway.pipeline.state import Gateway
 from gateway.server.clock import new_event_loop
 from gateway.server.handover import Handover
@@ -34,12 +34,11 @@ log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 1
 _THREAD_TURN_SECONDS = 0.001  # beside a busy thread, the loop waits this long after each of its system calls
-_REUSED_BYTES = 16 * 2**20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run(config: Config, sha256: str | None, path: Path | None, listen: str | None, watch: bool) -> None:
     """Serve until SIGTERM or SIGINT."""
+    tune_malloc()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(config, sha256, path, listen, watch))
 
@@ -83,7 +82,7 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         start = {"version": __version__, "sha256": sha256, "interrupted": committer.interrupted_at_start}
         gateway.writer.add_event("start", start | {"address": address})
         gateway.writer.add_event("rules", rules_of(config))
-        _tune_memory()
+        _tune_collector()
         sys.setswitchinterval(_THREAD_TURN_SECONDS)
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)
         if not gateway.keyring.is_required:
@@ -141,12 +140,7 @@ async def _drain(gateway: Gateway, is_out_of_time: Callable[[], bool], handover:
     return len(requests)
 
 
-def _tune_memory() -> None:
+def _tune_collector() -> None:
     # What exists now lives for good, and a request's objects are freed by their reference counts.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
-    # Left to itself, glibc first gives a long conversation's memory back, so that the next request faults it in again,
-    # and after a very large body keeps several times its size in every thread: see mallopt(3).
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES // 2)
-        mallopt(_M_TRIM_THRESHOLD, _REUSED_BYTES)

@@ -25,7 +25,8 @@ CREATE TABLE file_line (
     request_id text,  -- the request that gave a result, or the one that a line replays
     is_masked boolean NOT NULL,
     data bytea,  -- null once it is erased or has expired
-    PRIMARY KEY (file, number)
+    part integer NOT NULL,  -- from 0. A long line of an upload has several, and only the first has the custom_id
+    PRIMARY KEY (file, number, part)
 );
 
 CREATE TABLE batch (

@@ -10,6 +10,7 @@ from functools import partial
 
 from gateway.audit.body import BYTES_PER_PIECE, HEAVY_BYTES, Digest
 from gateway.core.jsonio import dumps, loads
+from gateway.core.malloc import release_free_memory
 
 Step = Callable[[sqlite3.Cursor], int]  # the work of one transaction, which returns how many bytes it has stored
 
@@ -32,7 +33,7 @@ def steps_to_store(pieces: Mapping[Digest, bytes]) -> Iterator[Step]:
         if len(piece) > HEAVY_BYTES:
             alias = os.urandom(len(digest))
             yield partial(_insert_as_bytes, digest, alias, piece)
-            yield partial(_turn_into_text, digest, alias, len(piece))
+            yield partial(_turn_into_text, digest, alias, piece)
             continue
         portion.append((digest, piece))
         weight += len(piece) + BYTES_PER_PIECE
@@ -56,9 +57,12 @@ def _insert_as_bytes(digest: Digest, alias: bytes, piece: bytes, cursor: sqlite3
     return 0  # a checkpoint can wait until the next step is over
 
 
-def _turn_into_text(digest: Digest, alias: bytes, size: int, cursor: sqlite3.Cursor) -> int:
+def _turn_into_text(digest: Digest, alias: bytes, piece: bytes, cursor: sqlite3.Cursor) -> int:
     """SQLite sees that only the row's header changes, and writes no other page of it again."""
-    query = "UPDATE OR IGNORE piece SET sha256 = ?, json = CAST(json AS TEXT) WHERE sha256 = ?"
-    is_stored = cursor.execute(query, (digest, alias)).rowcount
+    query = "UPDATE OR IGNORE piece SET sha256 = ?, json = CAST(? AS TEXT) WHERE sha256 = ?"
+    cursor.execute("PRAGMA shrink_memory")
+    release_free_memory()  # the first step's pages, since two copies of the piece are about to be made
+    is_stored = cursor.execute(query, (digest, piece, alias)).rowcount
+    cursor.execute(query, (None, None, None))  # or the statement would keep its copy of the piece
     cursor.execute("DELETE FROM piece WHERE sha256 = ?", (alias,))  # where another gateway was first
-    return size if is_stored else 0
+    return len(piece) if is_stored else 0

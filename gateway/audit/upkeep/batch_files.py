@@ -21,6 +21,10 @@ _RECOUNT = """
     WHERE id = :file
 """
 _DELETE = "DELETE FROM batch_file WHERE id = :file RETURNING key_name, purpose, is_whole"
+_DELETE_LAST_PARTS = """
+    DELETE FROM file_line WHERE file = :file AND number IN :numbers
+        AND part = (SELECT max(part) FROM file_line WHERE file = :file AND number IN :numbers)
+"""
 _OF_REQUESTS = "request_id IN (SELECT id FROM request WHERE seq IN :seqs)"
 _LINES_OF_REQUESTS = f"""
     SELECT file, number FROM file_line WHERE data IS NOT NULL AND {_OF_REQUESTS}
@@ -51,7 +55,7 @@ def delete_portion(db: Connection, file: str, author: Author) -> bool:
     """Of a file that has expired, and is not in use. Says whether any of it is left."""
     with db.transaction("batches"):
         if numbers := next_portion(db, file):
-            db.execute("DELETE FROM file_line WHERE file = :file AND number IN :numbers", file=file, numbers=numbers)
+            db.execute(_DELETE_LAST_PARTS, file=file, numbers=numbers)
         else:
             for key, purpose, is_whole in db.rows(_DELETE, file=file):
                 if purpose == "batch" and is_whole:  # its upload has an event
@@ -85,7 +89,7 @@ def has_files(db: Connection, kind: str, name: str) -> bool:
 
 
 def count_lines_of(db: Connection, end_user: str) -> int:
-    return int(db.value("SELECT count(*) FROM file_line WHERE end_user = :name", name=end_user))
+    return int(db.value("SELECT count(*) FROM file_line WHERE end_user = :name AND part = 0", name=end_user))
 
 
 def erase_files(db: Connection, author: Author, kind: str, name: str, seqs: list[int]) -> bool:

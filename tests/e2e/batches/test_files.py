@@ -322,3 +322,22 @@ async def test_files_expire_and_retention_shortens_their_life(start_gateway, scr
     gateway.write_config(gateway.config | {"audit": {}})
     await gateway.start()
     await until(lambda: not gateway.sql("SELECT file FROM file_line UNION SELECT id FROM batch_file"))
+
+
+async def test_a_line_of_several_parts_is_one_line_to_everyone(start_gateway, scripted, audit):
+    upstream = await scripted()
+    guard = {"name": "cards", "detect": ["card"], "action": "record"}
+    gateway = await start_gateway(upstream.config(), guards=[guard], audit=audit)
+    client, texts = gateway.openai(), ["short", "é" * 2**18, "é" * 2**20 + f" Pay {CARD}"]
+    lines = [line(text, str(number)) for number, text in enumerate(texts)]
+    batch = await start_batch(client, lines)
+
+    assert [code_of(result) for result in (await results_of(client, batch)).values()] == [200] * 3
+    assert set(map(len, prompts(upstream))) == set(map(len, texts))
+    kept = (await client.files.content(batch.input_file_id)).content
+    assert kept.startswith(jsonl(lines[:2])) and kept.count(b"\n") == 3
+    assert json.loads(kept.splitlines()[2])["body"]["messages"][0]["content"].endswith("é Pay [redacted:card]")
+    counted = await rows(gateway, f"SELECT bytes, lines FROM batch_file WHERE id = '{batch.input_file_id}'")
+    assert counted == [{"bytes": len(kept), "lines": 3}]
+    await client.files.delete(batch.input_file_id)
+    assert await rows(gateway, f"SELECT number FROM file_line WHERE file = '{batch.input_file_id}'") == []
