@@ -91,7 +91,7 @@ class Speech(PassthroughDialect):
         for chunk in chunks:
             assert isinstance(chunk, MediaBytes)
             self.reply_type = chunk.content_type
-        return b"".join([chunk.encode() for chunk in chunks])
+        return super().chunks(chunks)
 
     def stream_end(self, reply: Json) -> bytes:
         return b""

@@ -57,8 +57,8 @@ class Dialect:
         return reply
 
     def chunks(self, chunks: list[Chunk]) -> bytes:
-        """The events for the next chunks. Finishing chunks come only once the answer is known to be whole."""
-        raise NotImplementedError
+        """The events for the next chunks, by default OpenAI's. Finishing ones wait until the answer is whole."""
+        return chunks[0].encode() if len(chunks) == 1 else b"".join([chunk.encode() for chunk in chunks])
 
     def forget_unshown(self, said: Json) -> Json | None:
         """Called when a stream has broken off, with the sum of its deltas. Returns the part that the client has seen.

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from gateway.core.call import Call
-from gateway.core.chunks import Chunk
 from gateway.core.jsonio import Json
 from gateway.core.sse import DONE
 from gateway.core.validate import check_request
@@ -17,9 +16,6 @@ class _OpenAi(Dialect):
     def parse(self, body: Json, callable_models: Callable[[], list[str]]) -> Call:
         check_request(self.kind, body)
         return Call(self.kind, body)
-
-    def chunks(self, chunks: list[Chunk]) -> bytes:
-        return chunks[0].encode() if len(chunks) == 1 else b"".join([chunk.encode() for chunk in chunks])
 
     def stream_end(self, reply: Json) -> bytes:
         return DONE

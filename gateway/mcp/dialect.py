@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.core.call import Call
-from gateway.core.chunks import Chunk
 from gateway.core.errors import ApiError, VerbatimError
 from gateway.core.fields import with_field
 from gateway.core.jsonio import Json, dumps
@@ -101,9 +100,6 @@ class McpDialect(Dialect):
 
     def reply(self, reply: Json) -> bytes:
         return b"" if not reply else self.stream_end(reply) if self.reply_type == STREAM else dumps(reply)
-
-    def chunks(self, chunks: list[Chunk]) -> bytes:
-        return b"".join(chunk.encode() for chunk in chunks)
 
     def stream_end(self, reply: Json) -> bytes:
         return encode_event(reply, "message")

@@ -259,9 +259,8 @@ class Selection:
             is_last = any(each.target == chosen.target for each in stage)
             for candidate in stage:
                 name, backend = candidate.upstream.name, self._router.backends[candidate.upstream.name]
-                if not candidate.upstream.private or backend.cannot(
-                    self._call.kind, self._features, candidate.settings
-                ):
+                is_able = not backend.cannot(self._call.kind, self._features, candidate.settings)
+                if not (candidate.upstream.private and is_able):
                     continue
                 if candidate.target in self._tried:
                     if backend.observed.failures_after(self._recorder.record.clock):

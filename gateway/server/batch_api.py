@@ -32,12 +32,12 @@ from gateway.pipeline.bounds import parse_json
 from gateway.pipeline.features import Feature
 from gateway.pipeline.request import Request
 from gateway.pipeline.state import Gateway
-from gateway.server.client import HttpClient, error_response, json_response
+from gateway.server.client import HttpClient, error_response
+from gateway.server.client_api import NO_STORE, reply_with
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NO_STORE = {"Cache-Control": "no-store"}
 _BLOCK_BYTES = 2**19  # for one transaction
 _FORM_BYTES = 2**14  # the most that an upload holds besides its file
 _MAX_FIELDS = 16
@@ -99,7 +99,7 @@ class BatchApi(Feature):
         except ApiError as error:
             return error_response(error, headers)
         download = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
-        response, after = web.StreamResponse(headers=headers | download | _NO_STORE), 0
+        response, after = web.StreamResponse(headers=headers | download | NO_STORE), 0
         try:
             await response.prepare(http)
             while http.method == "GET" and (lines := await log.read(files.read_on, owner, file.id, after)):
@@ -243,13 +243,8 @@ class BatchApi(Feature):
         return client.response
 
     async def _reply(self, http: web.Request, read: Callable[[Connection, Owner], Json]) -> web.StreamResponse:
-        access = self._gateway.access
-        headers = access.cors_headers(http.headers)
-        try:
-            owner = (await access.authenticate(http.headers)).owner
-            return json_response(await _available(self._gateway.log.read(read, owner)), headers | _NO_STORE)
-        except ApiError as error:
-            return error_response(error, headers)
+        log = self._gateway.log
+        return await reply_with(self._gateway, http, lambda principal: _available(log.read(read, principal.owner)))
 
 
 async def _available(work: Awaitable[T]) -> T:

@@ -12,10 +12,11 @@ from gateway.keys.principal import Principal
 from gateway.limits.usage import usage_of
 from gateway.pipeline.features import Feature
 from gateway.pipeline.request import Request
+from gateway.pipeline.state import Gateway
 from gateway.routing.catalog import list_models
 from gateway.server.client import HttpClient, error_response, json_response
 
-_NO_STORE = {"Cache-Control": "no-store"}
+NO_STORE = {"Cache-Control": "no-store"}
 
 
 class ClientApi(Feature):
@@ -29,7 +30,7 @@ class ClientApi(Feature):
                     return model
             raise ApiError(404, "This key has no model of that name", "model_not_found", param="model")
 
-        return await self._reply(request, read, {})
+        return await reply_with(self._gateway, request, read)
 
     async def response(self, request: web.Request) -> web.StreamResponse:
         async def read(principal: Principal) -> bytes:
@@ -39,11 +40,11 @@ class ClientApi(Feature):
             body: bytes = await stored.retrieve(request.match_info["id"], principal, request.headers)
             return body
 
-        return await self._reply(request, read, _NO_STORE)
+        return await reply_with(self._gateway, request, read)
 
     async def usage(self, request: web.Request) -> web.StreamResponse:
         ledger, keyring, log = self._gateway.ledger, self._gateway.keyring, self._gateway.log
-        return await self._reply(request, lambda principal: usage_of(principal.key, keyring, ledger, log), _NO_STORE)
+        return await reply_with(self._gateway, request, lambda principal: usage_of(principal.key, keyring, ledger, log))
 
     async def cancel(self, request: web.Request) -> web.StreamResponse:
         async def work(caller: Request) -> None:
@@ -66,12 +67,13 @@ class ClientApi(Feature):
             return error_response(error, headers, dialect_at(endpoint))
         return web.Response(status=204 if was_running else 202, headers=headers)
 
-    async def _reply(
-        self, request: web.Request, read: Callable[[Principal], Awaitable[Json | bytes]], own_headers: dict[str, str]
-    ) -> web.StreamResponse:
-        access = self._gateway.access
-        headers = access.cors_headers(request.headers)
-        try:
-            return json_response(await read(await access.authenticate(request.headers)), headers | own_headers)
-        except ApiError as error:
-            return error_response(error, headers)
+
+async def reply_with(
+    gateway: Gateway, request: web.Request, read: Callable[[Principal], Awaitable[Json | bytes]]
+) -> web.StreamResponse:
+    """What `read` gives for the request's principal, which no cache may keep."""
+    headers = gateway.access.cors_headers(request.headers)
+    try:
+        return json_response(await read(await gateway.access.authenticate(request.headers)), headers | NO_STORE)
+    except ApiError as error:
+        return error_response(error, headers)

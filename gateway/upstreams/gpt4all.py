@@ -106,12 +106,12 @@ class Gpt4All(OpenAi):
 
     async def _generate(self, exchange: Exchange, prompts: list[str], template_stops: tuple[str, ...]) -> None:
         sampling = _sampling(Parameters(exchange))
-        read = written = 0
+        counts = []
         for index, prompt in enumerate(prompts):
             answer = TextAnswer(exchange, template_stops, index, prompt)
             usage = await self._complete(exchange, sampling | {"prompt": prompt}, answer)
-            read, written = read + usage.prompt_tokens, written + usage.completion_tokens
-        report_usage(exchange, read, written)
+            counts.append((usage.prompt_tokens, usage.completion_tokens))
+        report_usage(exchange, *counts)
 
     async def _complete(self, exchange: Exchange, body: Json, answer: TextAnswer) -> _Usage:
         """Generate one answer, and return its usage. Leaving the reply unread ends the generation."""

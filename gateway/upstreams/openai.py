@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import text_of
 from gateway.core.errors import Fault, Repair, UpstreamError, not_in_format
+from gateway.core.fields import typed_at, value_at
 from gateway.core.jsonio import Json, dumps, loads_or_none
 from gateway.core.normalise import MALFORMED, normalise_message
 from gateway.core.reasoning import TaggedReasoning
@@ -332,19 +333,15 @@ def listed_models(listing: Any, prefix: str = "") -> dict[str, int | None]:
 
 def loaded_models(listing: Any) -> dict[str, int | None]:
     """The context that each instance was loaded with, which can be far less than its model was trained for."""
-    models = _objects(listing.get("models") if isinstance(listing, dict) else None)
-    instances = (instance for model in models for instance in _named(model.get("loaded_instances")))
+    models = typed_at(listing, list, "models") or ()
+    instances = (instance for model in models for instance in _named(value_at(model, "loaded_instances")))
     return {instance["id"]: _context_length(instance.get("config")) for instance in instances}
 
 
-def _objects(entries: Any) -> list[Json]:
-    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
-
-
 def _named(entries: Any) -> list[Json]:
-    return [entry for entry in _objects(entries) if isinstance(entry.get("id"), str)]
+    return [entry for entry in entries if type(value_at(entry, "id")) is str] if type(entries) is list else []
 
 
 def _context_length(entry: Any) -> int | None:
-    lengths = (entry.get(name) for name in _LENGTH_FIELDS) if isinstance(entry, dict) else ()
+    lengths = (value_at(entry, name) for name in _LENGTH_FIELDS)
     return next((length for length in lengths if type(length) is int), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.core.call import stops_of
 from gateway.core.jsonio import Json
-from gateway.core.normalise import normalise_usage
+from gateway.core.normalise import is_count, normalise_usage
 from gateway.prompts.stops import StopMatcher
 from gateway.upstreams.exchange import Exchange
 
@@ -67,10 +67,11 @@ class TextAnswer:
         self._exchange.stream.add({"choices": [{"index": self._index, "logprobs": None, **choice}]})
 
 
-def report_usage(exchange: Exchange, prompt_tokens: Any, completion_tokens: Any) -> None:
-    """Give the upstream's own counts. Without both, the usage is estimated."""
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    exchange.stream.usage = normalise_usage(usage)
+def report_usage(exchange: Exchange, *calls: tuple[Any, Any]) -> None:
+    """The tokens that the upstream read and wrote in each call. Unless it counted all, the usage is estimated."""
+    read, written = zip(*calls, strict=True)
+    if all(map(is_count, read + written)):
+        exchange.stream.usage = normalise_usage({"prompt_tokens": sum(read), "completion_tokens": sum(written)})
 
 
 class TextLogprobs:

@@ -106,9 +106,7 @@ class Ollama(Adapter):
                 await self._generate("/api/generate", shared | {"prompt": text}, Reply(exchange, index, text), exchange)
                 for index, text in enumerate(prompts)
             ]
-        read, written = zip(*(reply.counts for reply in replies), strict=True)
-        if all(map(is_count, read + written)):
-            report_usage(exchange, sum(read), sum(written))
+        report_usage(exchange, *(reply.counts for reply in replies))
 
     async def _chat(self, exchange: Exchange, model: Description) -> "Reply":
         has_max = self._release and self._release >= _FIRST_WITH_MAX_EFFORT

@@ -85,8 +85,6 @@ def discount_quotation(error: UpstreamError, body: Any, sent: Json) -> None:
 
 def _codes(body: Any) -> set[str]:
     error = body[0] if isinstance(body, list) and body else body
-    if isinstance(error, dict) and isinstance(error.get("error"), dict):
+    if type(value_at(error, "error")) is dict:
         error = error["error"]
-    if not isinstance(error, dict):
-        return set()
-    return {str(code) for code in (error.get("code"), error.get("type"), value_at(error, "metadata", "error_type"))}
+    return {str(value_at(error, *path)) for path in (["code"], ["type"], ["metadata", "error_type"])}

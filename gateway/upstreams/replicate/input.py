@@ -44,9 +44,7 @@ class Name(NamedTuple):
 
     @classmethod
     def released_by(cls, deployment: Json) -> "Name | None":
-        release = deployment.get("current_release")
-        if not isinstance(release, dict):
-            return None
+        release = typed_at(deployment, dict, "current_release") or {}
         return cls.parse(f"{release.get('model')}:{release.get('version')}") or cls.parse(str(release.get("model")))
 
 

@@ -72,7 +72,7 @@ class PredictionReader:
         counts: Json = metrics if isinstance(metrics, dict) else {}
         read = counts.get("input_token_count", counts.get("token_input_count"))
         written: Any = counts.get("output_token_count", counts.get("token_output_count"))
-        report_usage(self._exchange, read, written)
+        report_usage(self._exchange, (read, written))
         # There is no finish reason. Without metrics, each piece is known to be at least one token.
         tokens = written if is_count(written) else self._piece_count
         self._answer.finish(token_limit is not None and tokens >= token_limit)

@@ -10,7 +10,7 @@ from gateway.config.schema import Capabilities, Model, Upstream
 from gateway.core.call import text_of
 from gateway.core.errors import ApiError, Fault, Repair, UpstreamError, not_in_format
 from gateway.core.jsonio import Json, loads_or_none
-from gateway.core.normalise import MALFORMED, is_count
+from gateway.core.normalise import MALFORMED
 from gateway.core.sse import parse_event
 from gateway.core.usage import estimate_tokens
 from gateway.prompts.templates import load_template
@@ -129,8 +129,7 @@ class Tgi(Adapter):
                 return
             prompt_tokens = reply.prompt_tokens or prompt_tokens or await self._count_tokens(prompt, exchange)
             counts.append((prompt_tokens, reply.completion_tokens))
-        if all(is_count(count) for pair in counts for count in pair):
-            report_usage(exchange, sum(read for read, _ in counts), sum(written for _, written in counts))
+        report_usage(exchange, *counts)
 
     async def _chat(self, exchange: Exchange, info: TgiInfo) -> None:
         takes_images = exchange.model.capabilities.images or self.config.capabilities.images or not info.is_text_only

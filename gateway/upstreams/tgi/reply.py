@@ -114,7 +114,7 @@ class ChatReply:
 
     def _take_usage(self, data: Json) -> None:
         if usage := data.get("usage"):
-            report_usage(self._exchange, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+            report_usage(self._exchange, (usage.get("prompt_tokens"), usage.get("completion_tokens")))
 
     def _take_fragment(self, calls: Any, reason: str | None) -> None:
         # Through 3.1 the fragments spell a wrapper with the name inside, so nothing can go before the end.
