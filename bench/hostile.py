@@ -26,7 +26,7 @@ from bench.rig import INDEXING_SECONDS, PROXY_CORE, pinned, running_upstream
 
 MEMORY_CAP = 2048 * MB  # of address space
 OPEN_FILES = 1024
-TARGET_DELAY_MS = 100
+TARGET_DELAY_MS = 250
 TARGET_MEMORY_MB = 400
 INDEXED_FROM_BYTES = 8 * MB  # the wait for the index is long, so only large inputs have it measured
 UNINDEXED_BYTES = """

@@ -8,6 +8,8 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.normalise import is_count
 
 _BYTES_PER_TOKEN = 4
+_SAMPLED_LENGTH = 4 * 2**20
+_SAMPLE_STEP = 61  # a prime, so that lines of equal length do not mislead it
 _MAX_COST = 1e12
 _TEXT_PARTS = ("text", "refusal")
 
@@ -44,7 +46,14 @@ class Usage(NamedTuple):
 
 
 def estimate_tokens(text: str) -> int:
-    return math.ceil(len(text.encode()) / _BYTES_PER_TOKEN)
+    return math.ceil(_bytes_in(text) / _BYTES_PER_TOKEN)
+
+
+def _bytes_in(text: str) -> int:
+    """A huge text is sampled, since encoding it would hold up other requests."""
+    if text.isascii():
+        return len(text)
+    return len(text.encode()) if len(text) < _SAMPLED_LENGTH else len(text[::_SAMPLE_STEP].encode()) * _SAMPLE_STEP
 
 
 def estimate_message_tokens(message: Json) -> int:
@@ -67,5 +76,5 @@ def estimate_conversation_tokens(messages: list[Json], tokens_per_attachment: in
             others += estimate_message_tokens(message)
             if tokens_per_attachment and type(parts := message.get("content")) is list:
                 others += tokens_per_attachment * sum(part.get("type") not in _TEXT_PARTS for part in parts)
-    size = sum(map(len, texts if all(map(str.isascii, texts)) else map(str.encode, texts)))
+    size = sum(map(len if all(map(str.isascii, texts)) else _bytes_in, texts))
     return others + math.ceil(size / _BYTES_PER_TOKEN)

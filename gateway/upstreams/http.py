@@ -19,7 +19,7 @@ from gateway.config.addresses import is_loopback_url
 from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, Repair, UpstreamError, fault_of_status, too_large
 from gateway.core.huge_json import json_slices
-from gateway.core.jsonio import as_text, dumps, loads_or_none
+from gateway.core.jsonio import as_text, loads_or_none
 from gateway.core.pacing import join_with_pauses
 from gateway.core.sse import SseDecoder
 from gateway.upstreams.connections import Connections, PreparedRequest
@@ -112,7 +112,7 @@ class Endpoint:
         else:
             is_own = (target.scheme, target.host, target.port) == (self._base.scheme, self._base.host, self._base.port)
             url, sent, proxy = target, self._headers if is_own else self._anonymous, self._proxy_for(target)
-        data = b"" if body is None else dumps(body)
+        data = b"" if body is None else await join_with_pauses(json_slices(body))
         if self._identity and sent is self._headers:
             headers = {**(headers or {}), **await self._identity.headers_for(method, url, data)}
         if headers:

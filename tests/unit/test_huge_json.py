@@ -9,6 +9,7 @@ from gateway.core import huge_json
 from gateway.core.huge_json import ThreadPacer, dumps_in_slices, json_slices, loads_in_slices
 from gateway.core.jsonio import UNREADABLE, dumps
 from gateway.core.pacing import in_thread_to_its_end, join_with_pauses
+from gateway.core.usage import estimate_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,11 @@ def test_a_fault_is_found_wherever_it_lies(monkeypatch, fault):
     for place in range(21):
         with pytest.raises(UNREADABLE):
             loads_in_slices(b'{"a": ["%b"]}' % (b"a" * place + fault + b"a" * (20 - place)))
+
+
+def test_a_huge_text_is_estimated_nearly_as_if_it_were_encoded():
+    text = "Grüße aus 東京 \N{GRINNING FACE}\n" * 400_000
+    assert estimate_tokens(text) == pytest.approx(len(text.encode()) / 4, rel=0.01)
 
 
 async def test_a_cancelled_request_waits_for_the_step_that_changes_it():
