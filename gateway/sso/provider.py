@@ -67,7 +67,7 @@ class Provider:
         form = {"grant_type": "authorization_code", "code": code, "code_verifier": verifier}
         form["redirect_uri"], headers = settings.redirect_uri, {}
         methods = metadata.get("token_endpoint_auth_methods_supported") or ["client_secret_basic"]
-        if settings.client_secret and "client_secret_basic" in methods:
+        if settings.client_secret and (type(methods) is not list or "client_secret_basic" in methods):
             halves = quote_plus(settings.client_id), quote_plus(settings.client_secret)
             headers["Authorization"] = aiohttp.encode_basic_auth(*halves)
         else:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hmac
+import itertools
 from contextlib import asynccontextmanager
 from random import Random
 from types import SimpleNamespace
@@ -47,6 +48,7 @@ _DISCOVERY = {
     "token_endpoint_auth_methods_supported": ["client_secret_post"],
     **{f"{name}_endpoint": f"{_ISSUER}/{name}" for name in ("authorization", "token", "userinfo")},
 }
+_NUMBERS = itertools.count()
 _RULES = {
     "team": "staff",
     "expires": "2099-01-31T12:00+01:00",
@@ -92,14 +94,15 @@ class KeyRules(Struct):
 
     def run(self):
         settings = {"managed_keys": True, "keys": [{"name": "admin", "key": "sk-admin", "roles": ["admin"]}]}
-        return _visit(settings | {"teams": _SETTINGS["teams"]}, self._converse)
+        settings |= {"teams": _SETTINGS["teams"], "mcp_servers": [{"name": "s", "url": "http://127.0.0.1:9/mcp"}]}
+        return _visit(settings, self._converse)
 
     async def _converse(self, ask):
         LOG.connection.execute("DELETE FROM managed_key")
-        admin = {"Authorization": "Bearer sk-admin"}
-        added = await ask("POST", "/admin/keys", self.added.encode("latin-1"), admin)
-        await ask("PATCH", "/admin/keys/ann", self.changed.encode("latin-1"), admin)
-        rotated = await ask("POST", "/admin/keys/ann/rotate", self.rotated.encode("latin-1"), admin)
+        admin, name = {"Authorization": "Bearer sk-admin"}, f"ann-{next(_NUMBERS)}"  # none is given out twice
+        added = await ask("POST", "/admin/keys", self.added.replace('"ann"', f'"{name}"').encode("latin-1"), admin)
+        await ask("PATCH", f"/admin/keys/{name}", self.changed.encode("latin-1"), admin)
+        rotated = await ask("POST", f"/admin/keys/{name}/rotate", self.rotated.encode("latin-1"), admin)
         await ask("GET", "/admin/keys", b"", admin)
         return await _chat(ask, loads(rotated.body)["key"]) if rotated.status == 200 else added
 
@@ -113,12 +116,12 @@ def damaged_token(random: Random):
         claims = _mutator().mutate(claims, random)
     token = _token(header, claims).encode()
     token = damage(token, random, (b".", b"=", b"-")) if roll > 0.9 else token
-    case = SignIn(as_header(token[:8000]), _encoded(_documents()))
+    case = SignIn(as_header(token[:8000]), _encoded(provider_documents()))
     return case, case.run
 
 
 def damaged_provider(random: Random):
-    documents = _documents()
+    documents = provider_documents()
     if random.random() < 0.2:
         documents["/token"]["id_token"] = _token(_HEADERS[0], _mutator().mutate(_ID_CLAIMS, random))
     else:
@@ -152,7 +155,7 @@ def _token(header, claims):
     return f"{signed}.{_base64(_SIGNING_KEY.sign(signed.encode()))}"
 
 
-def _documents():
+def provider_documents():
     return {
         "/.well-known/openid-configuration": _DISCOVERY,
         "/keys": {"keys": _public_keys()},
@@ -174,5 +177,5 @@ def _public_keys():
 
 @functools.cache
 def _mutator():
-    seeds = [*_HEADERS, _ACCESS_CLAIMS, _ID_CLAIMS, _documents(), _RULES]
+    seeds = [*_HEADERS, _ACCESS_CLAIMS, _ID_CLAIMS, provider_documents(), _RULES]
     return Mutator(seeds, words_in("sso/*.py", "keys/rules.py", "server/admin.py"), max_repeats=200)

@@ -11,10 +11,12 @@ from gateway.local.gguf import read_metadata
 from gateway.server.configuration import parse_config
 from gateway.transcripts.messages import read_message
 from testbed.fuzz.batches import FILE, BatchJob
+from testbed.fuzz.keys import SignIn, provider_documents
 from testbed.fuzz.relayed import form
 from testbed.fuzz.replies import FAMILIES, Seed
 from testbed.fuzz.rig import MODEL, serve
 from testbed.fuzz.traffic import reply_of, seeds_for
+from testbed.fuzz.watch import fault_of
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 HELLO = {"role": "user", "content": "Hello"}
@@ -214,6 +216,15 @@ def test_a_call_with_deep_arguments_can_be_read():
     for depth in NEAR_THE_LIMIT:
         arguments = dumps(nested(depth)).decode()
         assert [part.text for part in read_message(call_with(arguments)[1]).parts] == [arguments]
+
+
+@pytest.mark.parametrize("methods", [1, True, "none"])
+def test_a_provider_whose_methods_are_no_list_gets_the_default(methods):
+    documents = provider_documents()
+    discovery = "/.well-known/openid-configuration"
+    documents[discovery] = documents[discovery] | {"token_endpoint_auth_methods_supported": methods}
+    sign_in = SignIn("none", {path: json.dumps(document) for path, document in documents.items()})
+    assert fault_of(sign_in.run, stall_seconds=100) is None
 
 
 def config_with(default, folder):
