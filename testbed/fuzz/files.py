@@ -25,6 +25,7 @@ from testbed.fuzz.traffic import SSE_TOKENS
 
 _EXAMPLE = Path(__file__).parents[2] / "config.example.yaml"
 _ENVIRONMENT = {"ADMIN_KEY": "a", "SUPPORT_KEY": "b", "OPENROUTER_API_KEY": "c", "REPLICATE_API_TOKEN": "d"}
+_MAX_REPEATS = 200  # thousands of upstreams take a second, and rightly so
 _YAML_TOKENS = (
     *(
         b"&a ",
@@ -138,7 +139,7 @@ def damaged_config(random: Random):
     seeds, mutator = _configs()
     seed, roll = random.choice(seeds), random.random()
     if roll < 0.25:
-        data = damage(yaml.safe_dump(seed).encode(), random, _YAML_TOKENS)
+        data = damage(yaml.safe_dump(seed).encode(), random, _YAML_TOKENS, _MAX_REPEATS)
     else:
         data = dumps(mutator.mutate(seed, random)).replace(b'":', b'": ')  # JSON is YAML
         if roll < 0.5:  # YAML's own syntax, in place of one value or before it
@@ -175,7 +176,7 @@ def _configs():
     seeds += (more | {"upstreams": [{"name": "u"} | upstream]} for upstream in _UPSTREAMS for more in ({}, _ACCESS))
     seeds += (_FEATURES | {"upstreams": [{"name": "u"} | upstream]} for upstream in _UPSTREAMS[:3] * 4)
     words = words_in("config/*.py", "local/settings.py", "upstreams/__init__.py")
-    return seeds, Mutator(seeds, words, max_repeats=200)  # thousands of upstreams take a second, and rightly so
+    return seeds, Mutator(seeds, words, _MAX_REPEATS)
 
 
 def _gguf_string(text):

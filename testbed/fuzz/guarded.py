@@ -13,7 +13,7 @@ from testbed.fuzz.mutation import Mutator, places_in, words_in
 from testbed.fuzz.replies import FAMILIES, OUTPUTS
 from testbed.fuzz.requests import REQUESTS
 from testbed.fuzz.rig import LOG
-from testbed.fuzz.traffic import Traffic, reply_of, request_mutator, seeds_for
+from testbed.fuzz.traffic import Traffic, any_route, reply_of, request_mutator, seeds_for
 
 _CARD = "4111111111111111"
 _SECRETS = (
@@ -21,23 +21,32 @@ _SECRETS = (
     "4111 1111 1111 1111",
     "ghp_" + "aB3dE6gH9" * 4,
     'password: "x7!Kq2\\\\z9Lp"',
-    "postgres://ann:s3cr3tPassw0rd@db/x",
+    "postgres://ann:k9Vz2mQ7xLr4@db.corp.net/x",
     "ann@example.org",
     "DE89 3704 0044 0532 0130 00",
     "PROJ-é1234",
 )
+_MAX_REPEATS = 200  # masking ten thousand matches takes a second
 _GUARDS = [
     {"name": "all", "detect": ["secrets", "email", "card", "iban"], "action": "record", "mask": True},
     {"name": "own", "pattern": r"PROJ-\S+", "action": "record", "mask": True},
 ]
-_LAST = "SELECT request_json, response_json, error FROM requests WHERE id = :id"
+# `erase` goes by the first, and the others are an upstream's own labels.
+_NEVER_MASKED = {"end_user", "upstream_request_id", "billed", "call_id"}
+_STORED = (
+    "SELECT * FROM requests WHERE id = :id",
+    "SELECT * FROM attempts WHERE request_id = :id",
+    "SELECT * FROM tool_calls WHERE request_id = :id",
+)
 
 
 class Guarded(Traffic):
     def run(self, invent=None):
         served = super().run(invent)
-        for stored in LOG.connection.rows(_LAST, id=served.headers["x-request-id"])[0]:
-            assert f" {_CARD} " not in (stored or ""), "a card's number is in the log"
+        for query in _STORED:
+            for row in LOG.connection.objects(query, id=served.headers["x-request-id"]):
+                for column in row.keys() - _NEVER_MASKED:
+                    assert not any(f" {secret} " in str(row[column]) for secret in _SECRETS), f"{column} has a secret"
         return served
 
 
@@ -54,9 +63,9 @@ class LoggedReply(Struct):
 
 def damaged_secrets(random: Random):
     """Secrets stand anywhere in the request, and in what the upstream says."""
-    route, family = random.choice(list(REQUESTS)), random.choice(list(FAMILIES.values()))
+    route, family = any_route(random), random.choice(list(FAMILIES.values()))
     sent = _with_secrets(random.choice(REQUESTS[route]) | {"stream": random.random() < 0.5}, random)
-    body = dumps(request_mutator().mutate(sent, random) if random.random() < 0.5 else sent)
+    body = dumps(request_mutator(_MAX_REPEATS).mutate(sent, random) if random.random() < 0.5 else sent)
 
     def invent(path, sent):
         is_refused = sent and random.random() < 0.2
@@ -76,6 +85,8 @@ def damaged_tool_calls(random: Random):
 def _with_secrets(value, random):
     value = loads(dumps(value))
     places = [(holder, key) for holder, key in places_in(value) if type(holder[key]) is str]
+    if random.random() < 0.8:  # or most would end at the first check
+        places = [(holder, key) for holder, key in places if key not in ("model", "type", "role")]
     for holder, key in random.choices(places, k=random.choice((1, 2, 4))) if places else ():
         secret, roll = f" {random.choice(_SECRETS)} ", random.random()
         if roll < 0.6:

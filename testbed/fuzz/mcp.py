@@ -11,8 +11,9 @@ from testbed.fuzz.replies import Seed, sse
 from testbed.fuzz.rig import LOG, Reply, visit
 from testbed.fuzz.traffic import answers_from, damaged_reply, reply_of
 
+_TOKEN = "the-servers-token"
 _SETTINGS = {
-    "mcp_servers": [{"name": "tickets", "url": "http://127.0.0.1:9/mcp", "headers": {"X-Token": "the-servers-token"}}],
+    "mcp_servers": [{"name": "tickets", "url": "http://127.0.0.1:9/mcp", "headers": {"X-Token": _TOKEN}}],
     "guards": [{"name": "cards", "detect": ["card"], "action": "record"}],
 }
 _ID = "its-id"  # in a server's message, it stands for the id that the server was sent
@@ -53,7 +54,7 @@ _RESULTS = {
     "server/discover": [_GREETING | {"supportedVersions": ["2026-07-28"], "cacheScope": "public"}],
     "tools/list": [{"tools": [_TOOL]}, {"tools": [_TOOL]}, {"tools": [_TOOL | {"name": "shut"}], "nextCursor": "2"}],
     "tools/call": [
-        {"content": [{"type": "text", "text": "Opened with the-servers-token"}], "resultType": "complete"},
+        {"content": [{"type": "text", "text": f"Opened with {_TOKEN}"}], "resultType": "complete"},
         {"content": [{"type": "image", "data": "AAAA"}], "structuredContent": {"a": 1}, "isError": True},
         {"resultType": "input_required", "inputRequests": {"a": {"method": "elicitation/create"}}},
     ],
@@ -86,7 +87,7 @@ class Messages(Struct):
         headers = {"Accept": "application/json, text/event-stream"} | self.headers
         for message in self.sent:
             served = await ask("POST", "/mcp/tickets", message.encode("latin-1"), headers)
-            assert b"the-servers-token" not in served.body, "the server's credential reached the client"
+            assert _TOKEN in message or _TOKEN.encode() not in served.body, "the client got the server's credential"
         return served
 
 

@@ -156,7 +156,7 @@ def _nested(value, random):
     return verbatim(opening * depth + dumps(value) + closing * depth)
 
 
-def damage(data: bytes, random: Random, tokens=()) -> bytes:
+def damage(data: bytes, random: Random, tokens=(), max_repeats=60_000) -> bytes:
     """The bytes with a few of them changed, dropped, added or repeated. `tokens` are those of the format."""
     for _ in range(random.choice((1, 1, 2, 4))):
         start = random.randrange(len(data) + 1)
@@ -167,7 +167,9 @@ def damage(data: bytes, random: Random, tokens=()) -> bytes:
             data = data[:start]
         elif roll < 0.15:
             piece = random.choice((token, data[start:end] or token))
-            data = data[:start] + piece * random.choice((50, 1500, 60_000 // len(piece))) + data[start:]
+            data = (
+                data[:start] + piece * min(random.choice((50, 1500, 60_000 // len(piece))), max_repeats) + data[start:]
+            )
         else:
             piece = random.choice((token, token, b"", random.randbytes(1), data[start:end] * 2))
             data = data[:start] + piece + data[start + len(piece) if roll < 0.5 else end :]

@@ -139,6 +139,7 @@ class _Log:
             self.writes = SqliteWrites(path, "normal", "fuzz")
             self.connection = SqliteConnection(path, "write")
             self.connection.execute("PRAGMA synchronous = off")
+            self.connection.pause = lambda seconds: None  # there is no other writer to make way for
         self._uses += 1
 
 

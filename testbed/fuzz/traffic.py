@@ -87,7 +87,7 @@ def damaged_request(route: str, random: Random):
 
 def damaged_replies(name: str, random: Random):
     family = FAMILIES[name]
-    route = random.choice(family.usual_routes) if family.usual_routes and random.random() < 0.5 else _route(random)
+    route = random.choice(family.usual_routes) if family.usual_routes and random.random() < 0.5 else any_route(random)
     case = Traffic([random.choice(family.settings)], route, dumps(_request(route, random)).decode("latin-1"))
     # Most runs leave the lookups alone, since a failed one ends the run early.
     spares_lookups = random.random() < 0.7
@@ -104,7 +104,7 @@ def damaged_replies(name: str, random: Random):
 
 def resumed_stream(random: Random):
     """Streams break off, and an upstream of any type goes on from there. Either part may be damaged."""
-    names, route = random.choices(list(FAMILIES), k=2), _route(random)
+    names, route = random.choices(list(FAMILIES), k=2), any_route(random)
     upstreams = [
         random.choice(FAMILIES[name].settings) | {"url": f"http://127.0.0.1:9/{name}"} for name in dict.fromkeys(names)
     ]
@@ -129,7 +129,7 @@ def compressed_request(random: Random):
     """In one frame or several. Some expand past the limit."""
     encoding = random.choice(("zstd", "zstd", "zstd", "gzip", "deflate"))
     compress = {"zstd": zstd.compress, "gzip": functools.partial(gzip.compress, mtime=0), "deflate": zlib.compress}
-    route, family = _route(random), FAMILIES["openai"]
+    route, family = any_route(random), FAMILIES["openai"]
     plain = dumps(_request(route, random)) + b" " * random.choice((0, 0, 0, 5000, 2**20, 2**23))
     body = b"".join(map(compress[encoding], cut_up(plain, random) if encoding == "zstd" else [plain]))
     body = damage(body, random, _ZSTD_TOKENS) if random.random() < 0.8 else body
@@ -138,7 +138,7 @@ def compressed_request(random: Random):
     return case, functools.partial(case.run, lambda path, sent: reply_of(seeds_for(family, path, sent)[0]))
 
 
-def _route(random):
+def any_route(random):
     return random.choices(list(_ROUTE_WEIGHTS), list(_ROUTE_WEIGHTS.values()))[0]
 
 
@@ -170,9 +170,10 @@ def damaged_reply(seed: Seed, mutator: Mutator, random: Random) -> Reply:
 
 
 @functools.cache
-def request_mutator():
+def request_mutator(max_repeats=2000):
     seeds = [body for bodies in REQUESTS.values() for body in bodies]
-    return Mutator(seeds, words_in("dialects/**/*.py", "core/validate.py", "upstreams/**/*.py", "prompts/*.py"))
+    words = words_in("dialects/**/*.py", "core/validate.py", "upstreams/**/*.py", "prompts/*.py")
+    return Mutator(seeds, words, max_repeats)
 
 
 @functools.cache
