@@ -24,8 +24,8 @@ class SeenRequest:
 def record_into(log: list[SeenRequest]):
     @web.middleware
     async def record(request: web.Request, handler):
-        if request.path == "/":  # no API has this route: the gateway asks whether the server is Ollama
-            return web.Response(status=404)
+        if (request.method, request.path) == ("GET", "/"):  # no call: the gateway asks whether the server is Ollama
+            return await handler(request)
         raw = await request.read()
         try:
             body = json.loads(raw)
