@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import sys
 from pathlib import Path
 
 from gateway.cli import main
@@ -32,4 +33,5 @@ class CountedGateway(Gateway):
 if __name__ == "__main__":
     lifecycle.Gateway = CountedGateway
     connections._POOL_IDLE_SECONDS = 1  # so that a leak is soon told from a connection that waits to be used
+    sys.dont_write_bytecode = True  # Python keeps a file that a full disk has cut off, and later imports then fail
     main()

@@ -31,8 +31,7 @@ from testbed.harness import ROOT, GatewayProcess, free_port, until
 
 SLOTS = {"gpu-1": 6, "gpu-2": 6, "cloud": 6, "cloud-responses": 6}
 LONG_RUN = {"kills": 1000, "accidents": 70, "seconds": 300, "requests": 1_000_000}
-# With -B, since on a full disk Python leaves cut-off bytecode, which would break every later import.
-_COUNTING_COMMAND = [sys.executable, "-B", str(ROOT / "testbed" / "chaos" / "census.py")]
+_COUNTING_COMMAND = [sys.executable, str(ROOT / "testbed" / "chaos" / "census.py")]
 
 
 class SingleChaos(Chaos):
@@ -122,6 +121,7 @@ async def run(folder, requests, kills, seconds, seed, accidents=0):
         lasting_work = await stack.enter_async_context(chaos.lasting_work())
         for number in range(1, rounds + 1):
             is_last = number == rounds  # it ends without a kill, since a kill would hide its leaks
+            # Only the counting one writes no bytecode, which a full disk would cut off.
             chaos.gateway = counting if is_last or schedule.get(number) is fill_disk else forked
             await chaos.start_gateway()
             if is_last:
