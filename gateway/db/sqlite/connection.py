@@ -43,7 +43,7 @@ from gateway.db.sqlite.sandbox import run_read_only
 LOCK_WAIT_SECONDS = 10
 _APPLICATION_ID = int.from_bytes(b"LLMG")
 _UPKEEP_LOCK_WAIT_SECONDS = 30
-_CHECKPOINT_SECONDS = 0.2
+_CHECKPOINT_SECONDS = 0.1  # of work in transactions, so that small, regular writes seldom cause one
 _STEPS_BETWEEN_CHECKS = 500_000  # of a long query, for whether it is still wanted
 _SPELLINGS = {
     r"\bIN (:\w+)": r"IN (SELECT value FROM json_each(\1))",
@@ -69,7 +69,7 @@ class SqliteConnection(Connection):
         assert isinstance(database, Path)
         super().__init__(database, access)
         self.path = database
-        self._checkpointed_at = 0.0
+        self._work_seconds = 0.0  # since the last checkpoint
         with explained(database):
             if access == "create":
                 database.parent.mkdir(parents=True, exist_ok=True)
@@ -168,13 +168,14 @@ class SqliteConnection(Connection):
     def transaction(self, lock: Lock = "log") -> Iterator[None]:
         self.execute("PRAGMA journal_mode = WAL")  # a copy from `backup` has no write-ahead log yet
         # After a checkpoint, the write-ahead log uses its space again instead of growing.
-        if self.free_bytes < AMPLE_BYTES or time.monotonic() > self._checkpointed_at + _CHECKPOINT_SECONDS:
+        if self.free_bytes < AMPLE_BYTES or self._work_seconds > _CHECKPOINT_SECONDS:
             self.checkpoint()
-            self._checkpointed_at = time.monotonic()
+            self._work_seconds = 0
         with self.write_lock(LOCK_WAIT_SECONDS if lock in ("keys", "events") else _UPKEEP_LOCK_WAIT_SECONDS):
             began = time.monotonic()
             yield
-        self.pause(min(0.005 + time.monotonic() - began, 0.5))
+        self._work_seconds += (seconds := time.monotonic() - began)
+        self.pause(min(0.005 + seconds, 0.5))
 
     @contextmanager
     def write_lock(self, seconds: float = LOCK_WAIT_SECONDS) -> Iterator[None]:

@@ -21,6 +21,7 @@ _SCHEMA_CHANGES = 2**12  # each adds one to the cookie. No more are expected whi
 _WAL_FORMAT, _ROLLBACK_FORMAT = b"\x02\x02", b"\x01\x01"
 
 _kept_open: dict[tuple[int, int, int], int] = {}  # descriptors, by device, inode and flags
+_watched: dict[Path, "OpenFiles"] = {}  # the log of this process's gateway
 
 
 def beside(database: Path, suffix: str) -> Path:
@@ -83,6 +84,9 @@ def checkpoint(database: Path) -> Checkpoint:
     """
     uri = uri_of(database, "rw")
     with closing(sqlite3.connect(uri, uri=True)) as reader, closing(sqlite3.connect(uri, uri=True)) as copier:
+        # These were opened by name, and would copy the write-ahead log into whatever file has that name now.
+        if (files := _watched.get(database)) and (displacement := files.displacement()):
+            raise sqlite3.OperationalError(displacement)
         reader.execute("BEGIN")
         reader.execute("PRAGMA user_version").fetchall()
         ((is_busy, written, copied),) = copier.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
@@ -155,6 +159,7 @@ class OpenFiles:
         self._change_counter = b""
         self._displacement: str | None = None
         self.is_overwritten = False
+        _watched[database] = self
 
     @property
     def wal_bytes(self) -> int:
@@ -180,6 +185,7 @@ class OpenFiles:
                 path.unlink(missing_ok=True)
 
     def close(self) -> None:
+        _watched.pop(self._database, None)
         os.close(self._wal)
         os.close(self._file)
 

@@ -1,0 +1,25 @@
+"""A backup that is put in the log's place, in the moment before a running gateway has noticed."""
+
+import os
+import shutil
+from contextlib import closing
+
+import pytest
+
+from gateway.audit.commit.sqlite_writes import SqliteWrites
+from gateway.db.connection import StoreUnavailable
+from gateway.db.sqlite.connection import SqliteConnection
+
+
+@pytest.mark.parametrize("put", [os.replace, shutil.copyfile])
+def test_a_chores_checkpoint_leaves_it_as_it_is(tmp_path, put):
+    log, copy = tmp_path / "gateway.db", tmp_path / "copy.db"
+    writes = SqliteWrites(log, "normal", "node")
+    with closing(SqliteConnection(log, "write")) as chore:
+        chore.backup(copy)
+        backed_up = copy.read_bytes()
+        put(copy, log)
+        with pytest.raises(StoreUnavailable, match=r"was (replaced|overwritten)"):
+            chore.checkpoint()
+    writes.close(is_complete=True)
+    assert log.read_bytes() == backed_up
