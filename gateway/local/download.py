@@ -174,7 +174,7 @@ class ModelFile:
         whole = response.headers.get("Content-Range", "").rpartition("/")[2]
         length = None if "Content-Encoding" in response.headers else response.content_length
         total = int(whole) if whole.isdecimal() else None if length is None else done + length
-        if response.content_type == "text/html" and not self._checksums:
+        if response.headers.get("Content-Type", "").lower().startswith("text/html") and not self._checksums:
             raise FileError(f"the `download_url` of {self.path.name} leads to a web page, not to a file")
         if total is None and not self._checksums and "Transfer-Encoding" not in response.headers:
             raise FileError(f"the server gives no size for {self.path.name}, so it needs `sha256` to be known whole")

@@ -62,7 +62,9 @@ class BatchApi(Feature):
             require_bodies(request.principal.key, gateway.keyring, gateway.config)
             if (http.content_length or 0) - _FORM_BYTES > gateway.config.limits.max_file_mb * 2**20:
                 raise self._file_too_large()
-            if http.content_type != "multipart/form-data" or "Content-Encoding" in http.headers:
+            # Not `http.content_type`, whose parser raises on some parameters.
+            media_type = http.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+            if media_type != "multipart/form-data" or "Content-Encoding" in http.headers:
                 raise ApiError(400, "The body must be multipart/form-data, and not compressed")
             seconds = gateway.config.timeouts.total
             try:

@@ -110,6 +110,7 @@ async def test_bad_settings_and_forms_are_refused(start_gateway, scripted):
     assert (await gateway.post("/v1/files", {"file": "x"})).status == 400
     assert (await gateway.post("/v1/batches", [])).status == 400
     assert (await gateway.get("/v1/files/%00%ff")).status == 404
+    assert (await gateway.post("/v1/files", b"", headers={"Content-Type": "multipart/form-data; a*"})).status == 400
     for header in (b'name="private words', b"name*=private words"):
         assert (await gateway.post("/v1/files", part.replace(b'name="file"', header), headers=form)).status == 400
     assert "private words" not in gateway.log
