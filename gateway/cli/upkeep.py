@@ -115,14 +115,17 @@ def erase(
         db.make_room()
         count, whose = len(erasure.requests_of(db, subject)), f"{subject.kind} {one_line(subject.name)}"
         has_more = erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged)
-        if not (count or has_more or _is_a_person(db, subject)):
-            # A user's id goes first, so this may be the second run of an erasure that did not finish.
-            if subject.kind == "user" and erasure.is_unfinished(db):
-                click.echo(f"No request in the log matches {whose}. Finishing an earlier erasure.")
-            elif subject.kind != "request" and unused_pieces(db):  # a large request's are stored before its row
-                click.echo(f"No request in the log matches {whose}. Erasing the messages that belong to no request.")
-            else:
-                raise UserError(f"Nothing was erased: no request in the log matches {whose}.{_hints(db, subject)}")
+        is_matched = count or has_more or _is_a_person(db, subject)
+        # A user's id goes first, so this may be the second run of an erasure that did not finish.
+        is_second_run = not is_matched and subject.kind == "user" and erasure.is_unfinished(db)
+        mismatch = None
+        if not (is_matched or is_second_run):
+            mismatch = f"no request in the log matches {whose}.{_hints(db, subject)}"
+            # A large request's messages are stored before its row, which a gateway that died may not have written.
+            if subject.kind == "request" or not unused_pieces(db):
+                raise UserError(f"Nothing was erased: {mismatch}")
+        if is_second_run:
+            click.echo(f"No request in the log matches {whose}. Finishing an earlier erasure.")
         elif not yes:
             copies = "".join(f", and delete {copy}" for copy in upgrade_copies(db))
             _confirm(f"Erase the content of {counted(count, 'request')} ({whose}){copies}? This cannot be undone.")
@@ -144,6 +147,8 @@ def erase(
             "The erasure is NOT finished. No new query can find the text, but another program has held a read open on"
             f" {path} for {wait:g} s, so the bytes are still on disk. End that read, then run this command again."
         )
+    if mismatch:
+        raise UserError(f"Only messages that belong to no request were erased: {mismatch}")
 
 
 @click.command()
