@@ -81,6 +81,7 @@ class Body:
         body = copy(self)
         body.rest, body._encoded, body._texts = rest, None, ([], [])
         body.pieces = {new[digest]: piece for digest, piece in (self.pieces | pieces).items()}
+        body.size = len(rest) + sum(map(len, body.pieces.values()))
         body.messages = [new[digest] for digest in self.messages]
         body.fields = {
             name: [new[digest] for digest in value] if isinstance(value, list) else new[value]

@@ -86,7 +86,7 @@ class SqliteCommitter:
                     if self._checkpoint:  # the one that follows it would have to copy this too, while others wait
                         await asyncio.wait([self._checkpoint])
                     self._step = self._submit(partial(self._writes.write_ahead, step, _LOCK_TIMEOUT_SECONDS))
-                    await asyncio.wrap_future(self._step)
+                    await asyncio.shield(asyncio.wrap_future(self._step))  # so that the latest is the last to end
                     await asyncio.sleep(_GIVE_WAY_SECONDS)
 
     async def close(self, is_complete: bool) -> None:

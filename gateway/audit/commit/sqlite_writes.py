@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from gateway.audit.body import HEAVY_BYTES, Body, Digest
 from gateway.audit.commit import FileStatus
 from gateway.audit.commit.sqlite_conversations import Conversations
-from gateway.audit.commit.sqlite_pieces import INSERT_PIECE, Step, steps_to_store, stored_ids
+from gateway.audit.commit.sqlite_pieces import INSERT_PIECE, Step, ids_stored_ahead, steps_to_store
 from gateway.audit.events import Event, add_event
 from gateway.audit.record import ATTEMPT_COLUMNS, END_COLUMNS, START_COLUMNS, Record, timestamp, without_content
 from gateway.audit.runs import close_dead_runs
@@ -204,7 +204,7 @@ class SqliteWrites:
     def steps_ahead_of(self, body: Body) -> Iterator[Step]:
         """It may run beside `write`."""
         if self._status.free_bytes > AMPLE_BYTES:  # what is left is for requests that get their row
-            yield from steps_to_store({key: piece for key, piece in body.pieces.items() if key not in self._piece_ids})
+            yield from steps_to_store(self._unknown_pieces(body))
 
     def write_ahead(self, step: Step, lock_timeout: float) -> None:
         self._require_writable()
@@ -341,11 +341,14 @@ class SqliteWrites:
     def _has_body(self, seq: int) -> bool:
         return bool(self._cursor.execute("SELECT 1 FROM body WHERE request = ?", (seq,)).fetchall())
 
+    def _unknown_pieces(self, body: Body) -> dict[Digest, bytes]:
+        return {digest: piece for digest, piece in body.pieces.items() if digest not in self._piece_ids}
+
     def _put_pieces(self, body: Body) -> tuple[Json, list[int]]:
         """Returns the ids of the pieces: by field, and those of the conversation."""
         ids = self._piece_ids
         if body.weight > HEAVY_BYTES:
-            ids |= stored_ids(self._cursor, list(filterfalse(ids.__contains__, body.pieces)))
+            ids |= ids_stored_ahead(self._cursor, self._unknown_pieces(body))
         for digest in list(filterfalse(ids.__contains__, body.pieces)):
             cursor = self._cursor.execute(INSERT_PIECE, (digest, body.pieces[digest]))
             if cursor.rowcount and cursor.lastrowid:

@@ -104,6 +104,8 @@ def _reshaped(table: str, row: Json) -> Json:
         layout = as_array_layout(loads(row["fields"]), loads(row["messages"]))
         columns = layout._asdict() | {"fields": dumps(layout.fields).decode()}
         return {"request": row["request"], "rest": row["rest"]} | columns
+    if table == "piece" and type(row["json"]) is bytes:  # a gateway died while it stored this ahead of its row
+        return row | {"json": row["json"].decode()}
     if table == "spend":
         return _spend(row, "key", row["key_name"], "")
     if table == "team_spend":
