@@ -153,6 +153,7 @@ class OpenAi(Adapter):
                 await self._take_stream(response, start, exchange)
         finally:
             response.release()
+        self._ollama.has_answered = True
         if exchange.repairs:
             self.repairs.remember(exchange)
 

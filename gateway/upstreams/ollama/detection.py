@@ -3,7 +3,7 @@
 import asyncio
 from pkgutil import resolve_name
 
-from gateway.config.schema import Upstream
+from gateway.config.schema import Timeouts, Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams import TYPES
 from gateway.upstreams.base import Adapter
@@ -19,11 +19,12 @@ class OllamaDetector:
         self._root = Endpoint(config, connections, strip_v1=True)
         self._ollama: Adapter | None = None
         self._has_greeted = False
+        self.has_answered = False  # a call under /v1
         self.is_possible = is_unknown_server(config) and "/v1" in (config.url or "") and not config.credentials
 
     async def answer(self, exchange: Exchange) -> bool:
         """Make the call on Ollama's own routes, and say so. For any other server it does nothing."""
-        ollama = self._ollama = self._ollama or await self._detect(exchange.timeouts.connect)
+        ollama = self._ollama = self._ollama or await self._detect(exchange.timeouts)
         if ollama is None:
             return False
         try:
@@ -33,10 +34,11 @@ class OllamaDetector:
             raise
         return True
 
-    async def _detect(self, connect: float) -> Adapter | None:
+    async def _detect(self, timeouts: Timeouts) -> Adapter | None:
+        may_be_starting = self._has_greeted or not self.has_answered  # then the next call asks again
         try:
-            async with asyncio.timeout(2 * connect):
-                if await self._greets_as_ollama(connect):
+            async with asyncio.timeout(min(2 * timeouts.connect, timeouts.first_token / 2, timeouts.total / 2)):
+                if await self._greets_as_ollama(timeouts.connect):
                     self._has_greeted = True
                     ollama: Adapter = resolve_name(TYPES["ollama"])(self._config, self._root.connections)
                     await ollama.probe()
@@ -44,11 +46,13 @@ class OllamaDetector:
         except TimeoutError:
             if self._has_greeted:
                 raise UpstreamError(Fault.TIMEOUT, "did not describe itself in time") from None
+            if may_be_starting:
+                return None
         except UpstreamError as error:
             if error.fault in (Fault.CONNECT, Fault.UNSUPPORTED):
                 raise
-            if error.status is None or error.fault is Fault.UNAVAILABLE:
-                return None  # it may be starting, so the next call asks again
+            if may_be_starting and (error.status is None or error.fault is Fault.UNAVAILABLE):
+                return None
         self.is_possible = False  # or a proxy hides all but /v1
         return None
 

@@ -1,5 +1,6 @@
 """The `ollama` upstream: against the real server, and a simulator for what the small model cannot do."""
 
+import asyncio
 import json
 import math
 from pathlib import Path
@@ -115,6 +116,30 @@ async def test_another_server_can_take_its_place_under_the_type_openai(tmp_path)
         assert ((await gateway.chat(model="able")).status, other.requests) == (200, [])
         greeting[0] = ""
         assert [(await gateway.chat(model="able")).status for _ in range(2)] == [404, 200]
+
+
+@pytest.mark.parametrize("root", [302, 401, 404, 502, "reset", "hang"])
+async def test_another_server_is_not_asked_for_ever_whether_it_is_ollama(tmp_path, root):
+    other, looks = ScriptedUpstream(), []
+
+    @web.middleware
+    async def at_root(request, handler):
+        if request.path != "/":
+            return await handler(request)
+        looks.append(request.path)
+        if root == "reset":
+            request.transport.abort()
+        if root in ("reset", "hang"):
+            await asyncio.sleep(1.5)
+        return web.Response(status=root if type(root) is int else 200, headers={"Location": "/"})
+
+    app = other.app()
+    app.middlewares.append(at_root)
+    async with Rig() as rig:
+        other.url = await rig.serve(app)
+        gateway = await rig.gateway(tmp_path, [other.config()], timeouts={"total": 1})
+        assert [(await gateway.chat()).status for _ in range(4)] == [200] * 4
+        assert 1 <= len(looks) <= 2
 
 
 async def test_max_completion_tokens(gateway):
