@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from gateway.audit.body import Body
@@ -246,7 +247,10 @@ class Recorder:
         try:
             await asyncio.shield(masking)
         finally:
-            self._keep_reply(*await masking)
+            while not masking.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([masking])
+            self._keep_reply(*masking.result())
 
     def _keep_reply(self, reply: Json, is_masked: bool = False) -> None:
         if is_masked:

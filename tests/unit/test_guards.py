@@ -227,8 +227,8 @@ async def test_a_redacted_credential_is_searched_each_time():
         assert len((await inspect(inspector, messages=[user("Hi") | {"tools": tools}]))[1]) == count
 
 
-@pytest.mark.parametrize("is_cancelled", [False, True])
-async def test_a_large_reply_is_masked_while_other_requests_go_on(monkeypatch, is_cancelled):
+@pytest.mark.parametrize("cancellations", [0, 1, 2])
+async def test_a_large_reply_is_masked_while_other_requests_go_on(monkeypatch, cancellations):
     inspector, may_go_on = Inspector((ALL,)), threading.Event()
     masker = inspector.masker_for(None, None)
     recorder = Recorder(MagicMock(), CHAT, False, lambda record: masker)
@@ -238,11 +238,12 @@ async def test_a_large_reply_is_masked_while_other_requests_go_on(monkeypatch, i
     masking = asyncio.create_task(recorder.mask_reply())
     _, findings = await inspect(inspector, messages=[user(f"{'Long. ' * 5000}{CARD}")])  # which needs a thread too
     assert findings and not masking.done()
-    if is_cancelled:
+    for _ in range(cancellations):  # as when a client cancels its request, and then leaves
         masking.cancel()
+        await asyncio.sleep(0)
     may_go_on.set()
     await asyncio.wait([masking])
-    assert masking.cancelled() is is_cancelled
+    assert masking.cancelled() is bool(cancellations)
     assert recorder.record.reply_masked and recorder.record.reply_json.endswith(b'Long. [redacted:secrets]"}')
 
 
