@@ -14,6 +14,7 @@ from gateway.audit.record import AttemptRecord, Finding, timestamp
 from gateway.audit.upkeep import kept_totals
 from gateway.audit.upkeep.retention import prune
 from gateway.config.schema import Audit
+from gateway.db.postgres.async_connection import AsyncConnection
 from tests.support.audit_log import record
 from tests.support.sealed_log import SealedLog
 from tests.support.stores import AnyLog
@@ -82,6 +83,26 @@ async def test_an_end_that_is_written_again_after_it_was_pruned_counts_once(post
         await log.write(request)
         assert [(row["requests"], row["cost"]) for row in await log.rows("usage")] == [(1, 1.25)]
         assert log.query("SELECT cost FROM spend") == [(1.25,)]
+    await log.close()
+
+
+async def test_a_first_write_that_is_pruned_before_it_is_retried_is_charged_once(postgres_url, monkeypatch):
+    log = await AnyLog(postgres_url).open()
+    await log.add("Before", days_ago=3)
+    fetch_row = AsyncConnection.fetch_row
+
+    async def lose_the_answer(connection, query, *values, **options):
+        row = await fetch_row(connection, query, *values, **options)
+        if "write_batch" not in query:
+            return row
+        monkeypatch.undo()
+        await log.maintain(prune, Audit(keep_days=1), "test")
+        raise ConnectionResetError
+
+    monkeypatch.setattr(AsyncConnection, "fetch_row", lose_the_answer)
+    await log.add("Hi", days_ago=3, cost=1.25)
+    assert [(row["requests"], row["cost"]) for row in await log.rows("usage")] == [(2, 1.25)]
+    assert log.query("SELECT cost FROM spend") == [(1.25,)]
     await log.close()
 
 

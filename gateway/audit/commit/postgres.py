@@ -92,6 +92,8 @@ class PostgresCommitter:
                     rowless = await self._write(records, [*self._own_events, *events])
                 except DRIVER_ERRORS as error:
                     may_have_committed |= not is_refusal(error)
+                    for record in records:  # retention may take its row before the next try
+                        record.is_in_doubt |= may_have_committed
                     await self._prepare_to_retry(error)
                     continue
                 self._own_events, events, may_have_committed = [], [], True
