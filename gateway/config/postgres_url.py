@@ -1,13 +1,14 @@
 """The address of a PostgreSQL log. It needs no driver, so that a configuration can be read without the extra."""
 
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 _SCHEMES = ("postgresql://", "postgres://")
+_PLACE = ("host", "port", "dbname")  # as parameters, these win over the rest of the URL
 _UNREADABLE = "must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @ / ? # % in the password as %XX"
 
 
 class PostgresUrl:
-    """As text it has no password and no parameters, so it is safe in any message. Only `reveal` gives all of it."""
+    """As text it has only the user and the place, so it is safe in any message. Only `reveal` gives all of it."""
 
     __slots__ = ("_shown", "_url")
 
@@ -15,7 +16,7 @@ class PostgresUrl:
         """Raises a ValueError that quotes nothing, since the fault may be that a password is in the wrong place."""
         try:
             parts = urlsplit(url)
-            parse_qsl(parts.query, strict_parsing=True)
+            parameters = parse_qsl(parts.query, strict_parsing=True)
         except ValueError:
             raise ValueError(_UNREADABLE) from None
         credentials, _, hosts = parts.netloc.rpartition("@")
@@ -25,7 +26,8 @@ class PostgresUrl:
             raise ValueError(_UNREADABLE)
         user = credentials.partition(":")[0]
         self._url = url
-        self._shown = f"{parts.scheme}://{user and user + '@'}{hosts}{parts.path}"
+        place = urlencode([(name, value) for name, value in parameters if name in _PLACE], safe="/")
+        self._shown = f"{parts.scheme}://{user and user + '@'}{hosts}{parts.path}{place and '?' + place}"
 
     @staticmethod
     def is_one(text: str) -> bool:
