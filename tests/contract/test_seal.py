@@ -279,7 +279,7 @@ async def test_erasure_is_sealed_and_deletes_the_salts(log):
     await log.intact(unsealed=2)
     assert log.query("SELECT count(*) FROM request WHERE end_user = 'ann'") == [(3,)]
     await log.run(*erase, env=os.environ | {"GATEWAY_SEAL_KEY": KEY})
-    await log.intact(unsealed=2)
+    await log.intact(unsealed=1)  # the command has sealed all but the running one
     end(unfinished)
     await log.write(unfinished)
     await log.seal()

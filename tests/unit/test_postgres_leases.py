@@ -130,6 +130,7 @@ async def test_leases_can_be_reclaimed_after_the_database_was_away(postgres_url,
     [
         ("postgresql://me:hunter2@db:5433/log?sslmode=require", "postgresql://me@db:5433/log"),
         ("postgres://db/log?password=hunter2", "postgres://db/log"),
+        ("postgres://db/log?password=hunter2&dbname=other", "postgres://db/log?dbname=other"),
         ("postgresql://me:hunter2%40@[::1]:5432,b/log", "postgresql://me@[::1]:5432,b/log"),
         ("postgresql:///log", "postgresql:///log"),
     ],

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
+from io import BytesIO
 
 from gateway.audit.layout import layouts, piece_sizes
 from gateway.audit.record import timestamp
 from gateway.audit.search import tables
-from gateway.audit.search.folding import fold
+from gateway.audit.search.folding import fold, folded_parts
 from gateway.audit.search.signature import LONGEST_BYTES, SHORTEST_BYTES, SLOT_BYTES, BloomFilters, as_bytes
 from gateway.audit.search.tables import LAST_SEQ
-from gateway.audit.search.texts import OWN_KINDS, Kind, texts_of
+from gateway.audit.search.texts import OWN_KINDS, Kind, Stored, texts_of
+from gateway.core.huge_json import HUGE_BYTES
 from gateway.db.connection import AMPLE_BYTES, Connection, StoreError
 
 CLAIM_SECONDS = 60  # after which a gateway that has not stored its segment is taken for dead
@@ -243,11 +245,11 @@ class _Builder:
         self._breathe()
         return len(requests)
 
-    def _add_document(self, kind: Kind, stored: str) -> list[Slot]:
+    def _add_document(self, kind: Kind, stored: Stored) -> list[Slot]:
         """Returns the slots that hold its text. There is always one, by which a piece is known to be indexed."""
         numbers: set[int] = set()
         for text in texts_of(stored):
-            if len(folded := as_bytes(fold(text))) >= SHORTEST_BYTES:
+            if len(folded := self._folded(text)) >= SHORTEST_BYTES:
                 digest = sha256(folded).digest()
                 if digest not in self._places:
                     self._places[digest] = self._add_text(folded)
@@ -255,6 +257,16 @@ class _Builder:
         if not numbers and kind == "piece":
             numbers.add(0)
         return [self._segment.slots[number] for number in numbers]
+
+    def _folded(self, text: str) -> bytes:
+        if len(text) <= HUGE_BYTES:
+            return as_bytes(fold(text))
+        folded = BytesIO()
+        for number, part in enumerate(folded_parts(text)):
+            folded.write(as_bytes(part))
+            if number % 100 == 0:
+                self._breathe()
+        return folded.getvalue()
 
     def _add_text(self, text: bytes) -> range:
         """Returns the numbers of the slots that it went into."""

@@ -24,12 +24,16 @@ def fold(text: str) -> str:
     """Without differences of Unicode form, letter case, quotation marks and white space."""
     if len(text) <= (_LONGEST_ASCII_AT_ONCE if text.isascii() else _LONGEST_AT_ONCE):
         return " ".join(_fold_letters(text).split())
-    parts = [" "]
+    return "".join(folded_parts(text)).strip()
+
+
+def folded_parts(text: str) -> Iterator[str]:
+    """Joined, and without a last space, they are `fold(text)`."""
+    last = " "
     for block in _LONG_BLOCK.finditer(text):
         part = _fold_part(block[0])
-        if part := part.lstrip() if parts[-1].endswith(" ") else part:
-            parts.append(part)
-    return "".join(parts).strip()
+        if part := part.lstrip() if last.endswith(" ") else part:
+            yield (last := part)
 
 
 def spans(text: str, wanted: str) -> Iterator[tuple[int, int]]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from gateway.audit.layout import layouts
 from gateway.audit.search.folding import fold, spans
 from gateway.audit.search.tables import documents
-from gateway.audit.search.texts import Kind, clue_of, texts_of
+from gateway.audit.search.texts import Kind, Stored, clue_of, texts_of
 from gateway.db.connection import Connection
 
 Where = Literal["message", "reply", "error", "id", "request"]
@@ -60,7 +60,7 @@ def _snippets(db: Connection, kind: Kind, ids: list[int], wanted: str) -> dict[i
     return found
 
 
-def _snippet(stored: str, wanted: str) -> _Snippet | None:
+def _snippet(stored: Stored, wanted: str) -> _Snippet | None:
     for text in texts_of(stored):
         for start, end in spans(text, wanted):
             first, last = max(0, start - _CONTEXT_CHARACTERS), end + _CONTEXT_CHARACTERS

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 from gateway.audit.search.signature import ROWS_PER_BLOCK
-from gateway.audit.search.texts import Kind
+from gateway.audit.search.texts import Kind, Stored
 from gateway.core.jsonio import dumps, loads
 from gateway.db.connection import LARGEST, ByEngine, Connection, batches
 
@@ -44,6 +44,7 @@ _FILTERED = r"""
     SELECT id, CASE WHEN octet_length(text) <= :most_bytes THEN text END FROM document
     WHERE {has_clue} OR length(text) <> octet_length(text) OR strpos(text, '\u') > 0
 """
+_AS_BYTES = "WITH document (id, text) AS ({}) SELECT id, utf8(text) FROM document"
 _WIDTH = f"(length(bits) / {ROWS_PER_BLOCK})"
 _ROW = f"substr(bits, CAST(place % {ROWS_PER_BLOCK} AS INTEGER) * {_WIDTH} + 1, {_WIDTH})"
 _ROWS = f"""
@@ -84,16 +85,18 @@ def drop_stale_segments(db: Connection) -> None:
                 db.execute("DELETE FROM search_segment WHERE id = :id", id=segment.id)
 
 
-def documents(db: Connection, kind: Kind, ids: Sequence[int], clue: str | None = "") -> Iterator[tuple[int, str]]:
+def documents(db: Connection, kind: Kind, ids: Sequence[int], clue: str | None = "") -> Iterator[tuple[int, Stored]]:
     """The JSON of pieces, or of requests, which may have several. It may leave out what `clue_of` rules out.
 
     It reads a few megabytes at a time, or a single large document.
     """
     query = _FILTERED.format(documents=_DOCUMENTS[kind], has_clue=db.spell(_HAS_CLUE))
+    # As bytes, since decoding a huge text would hold up every thread.
+    whole = _DOCUMENTS[kind] if kind in _PLAIN_KINDS else _AS_BYTES.format(_DOCUMENTS[kind])
     pattern = None if clue is None else f"%{clue}%"
     for some in batches(ids, _DOCUMENTS_PER_READ):
         rows = db.many_rows(2, query, ids=some, clue=pattern, most_bytes=_SMALL_BYTES)
-        large = (row for id, text in rows if text is None for row in db.rows(_DOCUMENTS[kind], ids=[id]))
+        large = (row for id, text in rows if text is None for row in db.rows(whole, ids=[id]))
         for id, text in chain(rows, large):
             if text is not None:
                 yield id, dumps(text).decode() if kind in _PLAIN_KINDS else text

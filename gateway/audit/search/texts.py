@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from gateway.audit.search.folding import fold
+from gateway.core.huge_json import HUGE_BYTES, loads_in_slices
 from gateway.core.jsonio import UNREADABLE, Json, dumps, loads, loads_or_none
 
 # A piece is shared between requests. The other kinds are a request's own; `rest` is its fields that are not pieces.
 Kind = Literal["piece", "reply", "error", "id", "rest"]
+Stored = str | bytes  # a document's JSON
 OWN_KINDS: tuple[Kind, ...] = ("reply", "error", "id", "rest")
 
 # What JSON says about a message. Inside the objects of `_FREE_FORM`, these names are the sender's own.
@@ -29,12 +31,12 @@ _UNICODE_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
 _SET_ASIDE = "\ud800"  # stored text has no surrogates
 
 
-def texts_of(stored: str) -> Iterator[str]:
+def texts_of(stored: Stored) -> Iterator[str]:
     """In their original spelling and order."""
     try:
-        document = loads(stored)
+        document = loads_in_slices(stored) if isinstance(stored, bytes) and len(stored) > HUGE_BYTES else loads(stored)
     except UNREADABLE:
-        document = stored
+        document = stored if isinstance(stored, str) else stored.decode(errors="replace")
     pending = [document]
     while pending:
         value = pending.pop()
@@ -46,7 +48,7 @@ def texts_of(stored: str) -> Iterator[str]:
             yield from spellings(value)
 
 
-def says(stored: str, needle: str) -> bool:
+def says(stored: Stored, needle: str) -> bool:
     """`needle` has been folded."""
     return any(needle in fold(text) for text in texts_of(stored))
 
