@@ -195,8 +195,8 @@ class PostgresConnection(Connection):
             self.driver.execute(f"INSERT INTO {table} VALUES {marks} {on_conflict}", values)
 
     def copy_in(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
-        """Values cross as text, which PostgreSQL reads as each column's type."""
-        with store_errors(), self.driver.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+        """Values cross as text, which PostgreSQL reads as each column's type. `rows` may raise an OSError."""
+        with store_errors((psycopg.Error,)), self.driver.cursor().copy(f"COPY {table} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(list(map(bound, row)))
 
@@ -305,10 +305,10 @@ def as_store_error(error: Exception) -> StoreError:
 
 
 @contextmanager
-def store_errors() -> Iterator[None]:
+def store_errors(kinds: tuple[type[Exception], ...] = DRIVER_ERRORS) -> Iterator[None]:
     try:
         yield
-    except DRIVER_ERRORS as error:
+    except kinds as error:
         raise as_store_error(error) from None
 
 
