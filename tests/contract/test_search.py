@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import itertools
 import json
 import random
 import re
@@ -223,6 +224,23 @@ async def test_an_erasure_voids_a_segment_that_is_being_built_and_others_keep_ou
     await log.index(breathe=interfere)
     assert seen == [[(0, 2, "building")]] and segments(log) == [(0, 2, "whole")]
     assert log.query("SELECT count(*) FROM search_slot") == log.query("SELECT count(*) FROM search_piece") == [(1,)]
+
+
+@pytest.mark.parametrize("writes", [1, 3])
+async def test_an_erasure_between_a_segments_writes_leaves_none_of_them(log, monkeypatch, writes):
+    await log.write(record("SECRET " * 3000, end_user="ann"), record("Kept"))
+    loop, under_claim, begun = asyncio.get_running_loop(), building._under_claim, itertools.count()
+
+    def interfere(*arguments, **options):
+        if next(begun) == writes:
+            asyncio.run_coroutine_threadsafe(log.run("erase", "--user", "ann", "--yes"), loop).result()
+        return under_claim(*arguments, **options)
+
+    monkeypatch.setattr(building, "_under_claim", interfere)
+    await log.index()
+    assert segments(log) == [(0, 2, "whole")] and len(await found(log, "kept")) == 1
+    for table in ("search_shelf", "search_slot", "search_piece", "search_use"):
+        assert log.query(f"SELECT DISTINCT segment FROM {table}") == log.query("SELECT id FROM search_segment")
 
 
 async def test_the_claim_of_a_dead_gateway_runs_out(log):

@@ -6,8 +6,8 @@ log voids the claim, so nothing that was erased meanwhile comes back, and no rea
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from io import BytesIO
@@ -20,7 +20,7 @@ from gateway.audit.search.signature import LONGEST_BYTES, SHORTEST_BYTES, SLOT_B
 from gateway.audit.search.tables import LAST_SEQ
 from gateway.audit.search.texts import OWN_KINDS, Kind, Stored, texts_of
 from gateway.core.huge_json import HUGE_BYTES
-from gateway.db.connection import AMPLE_BYTES, Connection, StoreError
+from gateway.db.connection import AMPLE_BYTES, Connection, StoreError, batches
 
 CLAIM_SECONDS = 60  # after which a gateway that has not stored its segment is taken for dead
 _PATIENCE_SECONDS = 300  # with a running request, before it is indexed without its reply
@@ -31,6 +31,7 @@ _DUE_REQUESTS = 2500
 _DUE_BYTES = 2_000_000
 _REQUESTS_PER_READ = 32
 _BYTES_PER_READ = 1_000_000  # of new pieces, unless they are a single request's
+_ROWS_PER_WRITE, _BYTES_PER_WRITE = 2000, 2_000_000
 _WINDOW_SECONDS = 0.25  # over which the other threads' work is measured
 _NOTICEABLE_SECONDS = 0.0001
 
@@ -50,7 +51,7 @@ _CLAIM = f"""
     INSERT INTO search_segment (first_request, last_request, state, claimed_at)
     SELECT :first, :last, 'building', :now WHERE NOT EXISTS ({_IN_THE_WAY}) RETURNING id
 """
-_COMPLETE = "UPDATE search_segment SET state = 'whole', last_request = :last WHERE id = :id AND state = 'building'"
+_ADVANCE = "UPDATE search_segment SET state = :state, last_request = :last WHERE id = :id AND state = 'building'"
 _EXTEND_REACH = """
     UPDATE search_slot SET reach = greatest(reach, :last), reach_back = least(reach_back, :first)
     WHERE (segment, number) IN (SELECT segment, slot FROM search_piece WHERE piece IN :ids)
@@ -171,18 +172,35 @@ def _claim(db: Connection, first: int, last: int) -> int | None:
 
 
 def _store(db: Connection, segment: NewSegment) -> None:
-    """Does nothing if the claim has been voided."""
+    """In short transactions, since requests wait for each. It stops once the claim has been voided."""
     id, slots = segment.id, list(enumerate(segment.slots))
-    with suppress(_PutOff), db.transaction("index"):
-        db.insert("search_shelf", [(id, number, bits) for number, bits in enumerate(segment.blocks)])
-        db.insert("search_slot", [(id, n, slot.reach, sorted(slot.requests), slot.reach_back) for n, slot in slots])
-        db.insert("search_piece", [(piece, id, number) for number, slot in slots for piece in sorted(slot.pieces)])
-        db.insert("search_use", [(piece, id, requests) for piece, requests in segment.holders.items()])
-        db.execute(_EXTEND_REACH, first=segment.first_request, last=segment.last_request, ids=list(segment.borrowed))
-        db.execute("DELETE FROM search_piece WHERE segment = 0 AND piece IN :ids", ids=list(segment.adopted))
-        db.insert("search_unsettled", [(seq,) for seq in segment.running], "ON CONFLICT DO NOTHING")
+    blocks = [(id, number, bits) for number, bits in enumerate(segment.blocks)]
+    rows: dict[str, list[tuple[object, ...]]] = {
+        "search_slot": [(id, n, slot.reach, sorted(slot.requests), slot.reach_back) for n, slot in slots],
+        "search_piece": [(piece, id, number) for number, slot in slots for piece in sorted(slot.pieces)],
+        "search_use": [(piece, id, requests) for piece, requests in segment.holders.items()],
+    }
+    with suppress(_PutOff):
+        for some_blocks in batches(blocks, 1 + _BYTES_PER_WRITE // len(segment.blocks[0])):
+            with _under_claim(db, segment):
+                db.insert("search_shelf", some_blocks)
+        for table in rows:
+            for some in batches(rows[table], _ROWS_PER_WRITE):
+                with _under_claim(db, segment):
+                    db.insert(table, some)
+        with _under_claim(db, segment, state="whole"):
+            db.execute(_EXTEND_REACH, first=segment.first_request, last=segment.last_request, ids=[*segment.borrowed])
+            db.execute("DELETE FROM search_piece WHERE segment = 0 AND piece IN :ids", ids=[*segment.adopted])
+            db.insert("search_unsettled", [(seq,) for seq in segment.running], "ON CONFLICT DO NOTHING")
+
+
+@contextmanager
+def _under_claim(db: Connection, segment: NewSegment, state: str = "building") -> Iterator[None]:
+    """A transaction that leaves the segment in this state, or is rolled back if the claim has been voided."""
+    with db.transaction("index"):
+        yield
         # Last, since whoever deletes would wait for this row while every gateway waits for them.
-        if not db.execute(_COMPLETE, id=id, last=segment.last_request):
+        if not db.execute(_ADVANCE, id=segment.id, state=state, last=segment.last_request):
             raise _PutOff
 
 
