@@ -1,8 +1,8 @@
 """From a request's bytes to its `Call`, in steps that are each bounded, with other requests served in between."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from gateway.core.call import Call, Original, Priority
 from gateway.core.errors import ApiError
@@ -21,6 +21,8 @@ from gateway.pipeline.bounds import (
 from gateway.pipeline.buffers import LOW_REQUESTS, Allocation
 from gateway.pipeline.request import Request
 from gateway.routing.catalog import configured_models, models_able_to
+
+T = TypeVar("T")
 
 
 class Parser:
@@ -54,10 +56,7 @@ class Parser:
             else:
                 self._recorder.note_malformed(self._logged)
             raise
-        if self._is_huge:
-            await in_thread_to_its_end(self._recorder.note_call, call, sent)
-        else:
-            self._recorder.note_call(call, sent)
+        await self._run(self._recorder.note_call, call, sent)
         await self._pacer.yield_if_due()
         return call
 
@@ -110,11 +109,12 @@ class Parser:
             sent = await in_thread_to_its_end(parse_json, data, loads_in_slices) if self._is_huge else parse_json(data)
         return sent, await in_thread_if(self._is_large, dialect.without_media, sent) if dialect.has_media else sent
 
-    async def _note_body(self, repeated_fields: Iterable[str]) -> None:
-        if self._is_huge:
-            await in_thread_to_its_end(self._recorder.note_body, self._logged, repeated_fields, True)
-        else:
-            self._recorder.note_body(self._logged, repeated_fields)
+    def _note_body(self, repeated_fields: Iterable[str]) -> Awaitable[None]:
+        return self._run(self._recorder.note_body, self._logged, repeated_fields, self._is_huge)
+
+    async def _run(self, step: Callable[..., T], *arguments: object) -> T:
+        """On a thread for a huge body, over which even a single pass would hold up other requests."""
+        return await in_thread_to_its_end(step, *arguments) if self._is_huge else step(*arguments)
 
     async def _translate(self, sent: Json) -> Call:
         if (kind := self._dialect.infers_model_for) and not sent.get("model"):
