@@ -76,9 +76,6 @@ class Chaos(Clients):
         for task in ended:
             task.result()
         self.found["work that never ended"] += unended
-        self.found["work that never ended"] += await settled(
-            lambda: self.sql("SELECT id FROM batch WHERE ended_at IS NULL")  # whose sender never heard of it
-        )
         for secret in self.revoked:
             answer = await self.gateway.get("/v1/models", secret, {"Connection": "close"})
             self.found["revoked keys that work"] += [answer.status] if answer.status != 401 else []
@@ -93,11 +90,9 @@ class Chaos(Clients):
     async def check_log(self):
         """Once every gateway has stopped."""
         await self.read_log()
-        having = {
-            row["id"] for row in await self.sql(f"SELECT id FROM requests WHERE response_text LIKE '%{_PHRASE}%'")
-        }
+        scanned = await self.sql(f"SELECT id FROM requests WHERE response_text LIKE '%{_PHRASE}%'")
         found, unmasked, _ = await asyncio.gather(self._search(_PHRASE), self._search(CARD), self.succeed("verify"))
-        self.found["missed or made up by a search"] += having ^ found
+        self.found["missed or made up by a search"] += {row["id"] for row in scanned} ^ found
         self.found["cards that were not masked"] += unmasked
         self.found["alerts or traces with content"] += self.servers.listener.with_content
         self._check_servers()

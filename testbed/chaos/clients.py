@@ -188,14 +188,20 @@ class Clients:
 
         file = (await ask("POST", "/v1/files", *self._upload(prompts))).json["id"]
         order = {"input_file_id": file, "endpoint": CHAT, "completion_window": "24h"}
-        batch = (await ask("POST", "/v1/batches", order)).json
-        while batch["status"] == "in_progress":
+        await ask("POST", "/v1/batches", order)
+        while True:  # a try whose answer was lost may have made a batch too
+            listed = (await ask("GET", "/v1/batches?limit=100")).json["data"]
+            batches = [batch for batch in listed if batch["input_file_id"] == file]
+            if not batches:
+                raise LookupError(f"{prompts[0]}: it is not listed")
+            if all(batch["status"] != "in_progress" for batch in batches):
+                break
             await asyncio.sleep(0.2)
-            batch = (await ask("GET", f"/v1/batches/{batch['id']}")).json
-        results = []
-        for id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
-            results += map(json.loads, (await ask("GET", f"/v1/files/{id}/content")).body.splitlines())
-        self._judge_batch(prompts, batch, results)
+        for batch in batches:
+            results = []
+            for id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
+                results += map(json.loads, (await ask("GET", f"/v1/files/{id}/content")).body.splitlines())
+            self._judge_batch(prompts, batch, results)
         kept = await self._insist("GET", f"/v1/files/{file}/content", "nightly")
         self.found["cards that were not masked"] += [file] if CARD.encode() in kept.body else []
 
