@@ -79,6 +79,8 @@ class Chaos(Clients):
         for secret in self.revoked:
             answer = await self.gateway.get("/v1/models", secret, {"Connection": "close"})
             self.found["revoked keys that work"] += [answer.status] if answer.status != 401 else []
+
+    async def await_alerts(self):
         self.found["alerts that were never sent"] += await settled(self._unsent_alerts)
 
     async def _unsent_alerts(self):

@@ -235,6 +235,7 @@ async def run(folder, accidents, seed):
         async with chaos.lasting_work() as lasting_work:
             await chaos.run_accidents(accidents)
             await chaos.wind_down(lasting_work)
+        await chaos.await_alerts()
         chaos.found["leaked"] = await settled(lambda: chaos.sql(HELD))
         await asyncio.gather(*(node.stop() for node in nodes))
         for node in nodes:

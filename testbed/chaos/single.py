@@ -105,8 +105,11 @@ class SingleChaos(Chaos):
         self.found["spend unlike the sum of its rows"] += [each for each in uncounted.items() if abs(each[1]) > 1e-12]
 
 
-async def run(folder, requests, kills, seconds, seed, accidents=0):
-    """Returns the figures of the run, and by each kind of fault the cases found."""
+async def run(folder, requests, kills, seconds, seed, accidents=0, awaits_alerts=True):
+    """Returns the figures of the run, and by each kind of fault the cases found.
+
+    A kill in the middle of an alert holds up all alerts for 30 seconds, for which a test has no time.
+    """
     dice, rounds = random.Random(seed), kills + accidents + 1
     schedule = dict(zip(sorted(dice.sample(range(1, rounds), accidents)), itertools.cycle(ACCIDENTS)))
     async with AsyncExitStack() as stack:
@@ -129,6 +132,8 @@ async def run(folder, requests, kills, seconds, seed, accidents=0):
             last, duration = chaos.sent + requests // rounds, seconds / rounds * dice.uniform(0.5, 1.5)
             await chaos.run_round(last, duration, schedule.get(number), ends_with_kill=not is_last)
         await chaos.wind_down(lasting_work)
+        if awaits_alerts:
+            await chaos.await_alerts()
         # With the default cooldown, health checks are too rare to keep pooled connections from expiring.
         await counting.reload(counting.config | {"routing": {}})
         chaos.found["leaked"] = await settled(lambda: chaos.still_held(idle_tasks))

@@ -10,13 +10,12 @@ FEATURES_USED = (
     "answers to managed keys",
     "answers of the split",
     "calls to the Responses upstream",
-    "alerts",
     "exports of traces",
 )
 
 
 async def test_nothing_is_lost_leaked_or_passed_off_as_whole(tmp_path):
-    figures, findings = await chaos.run(tmp_path, requests=600, kills=2, seconds=45, seed=1)
+    figures, findings = await chaos.run(tmp_path, requests=600, kills=2, seconds=45, seed=1, awaits_alerts=False)
 
     assert {name: cases for name, cases in findings.items() if cases} == {}
     # A run in which nothing went wrong, or nothing went right, would prove nothing.
@@ -28,7 +27,9 @@ async def test_nothing_is_lost_leaked_or_passed_off_as_whole(tmp_path):
 
 async def test_nor_through_any_accident(tmp_path):
     accidents = len(chaos.ACCIDENTS)
-    figures, findings = await chaos.run(tmp_path, requests=600, kills=0, seconds=2, seed=1, accidents=accidents)
+    figures, findings = await chaos.run(
+        tmp_path, requests=600, kills=0, seconds=2, seed=1, accidents=accidents, awaits_alerts=False
+    )
 
     assert {name: cases for name, cases in findings.items() if cases} == {}
     assert figures["whole answers"] > 20

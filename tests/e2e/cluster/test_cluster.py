@@ -223,3 +223,4 @@ async def test_the_chaos_scripts_traffic_breaks_no_promise(tmp_path):
     figures, findings = await chaos_cluster.run(tmp_path, accidents=0, seed=1)
     assert {name: cases for name, cases in findings.items() if cases} == {}
     assert figures["calls that took an upstream's last slot"] > 0
+    assert figures["alerts"] > 0 and figures["batches"] > 0
