@@ -11,10 +11,13 @@ const settings = () => JSON.parse(readFileSync(file));
 const { port, audience, clients } = settings();
 const { default: Provider } = await import(pathToFileURL(createRequire(`${modules}/`).resolve("oidc-provider")));
 const claimsOf = (login) => ({ email: `${login}@example.com`, email_verified: true, groups: settings().people[login] });
+// Exporting a new key afterwards can deadlock with Node's garbage collector.
+const asJwk = { privateKeyEncoding: { format: "jwk" }, publicKeyEncoding: { format: "jwk" } };
+const { privateKey } = generateKeyPairSync("rsa", { modulusLength: 2048, ...asJwk });
 
 const provider = new Provider(`http://127.0.0.1:${port}`, {
   clients,
-  jwks: { keys: [generateKeyPairSync("rsa", { modulusLength: 2048 }).privateKey.export({ format: "jwk" })] },
+  jwks: { keys: [privateKey] },
   claims: { email: ["email", "email_verified"], profile: ["groups"] },
   pkce: { required: () => true },
   findAccount: (_, login) => ({ accountId: login, claims: () => ({ sub: login, ...claimsOf(login) }) }),
