@@ -48,7 +48,9 @@ class _Errands:
         self._turn = asyncio.Lock()
 
     async def value(self, query: str, *values: object) -> Any:
-        return await asyncio.shield(self._run(query, values))  # to cancel a statement would end the lease's connection
+        errand = asyncio.create_task(self._run(query, values))
+        errand.add_done_callback(lambda done: done.cancelled() or done.exception())  # its caller may have left
+        return await asyncio.shield(errand)  # to cancel a statement would end the lease's connection
 
     async def _run(self, query: str, values: tuple[object, ...]) -> Any:
         with store_errors():
