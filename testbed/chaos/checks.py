@@ -92,7 +92,7 @@ class Chaos(Clients):
     async def check_log(self):
         """Once every gateway has stopped."""
         await self.read_log()
-        scanned = await self.sql(f"SELECT id FROM requests WHERE response_text LIKE '%{_PHRASE}%'")
+        scanned = await self.sql(f"SELECT id FROM requests WHERE CAST(response_json AS text) LIKE '%{_PHRASE}%'")
         found, unmasked, _ = await asyncio.gather(self._search(_PHRASE), self._search(CARD), self.succeed("verify"))
         self.found["missed or made up by a search"] += {row["id"] for row in scanned} ^ found
         self.found["cards that were not masked"] += unmasked

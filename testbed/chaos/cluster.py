@@ -35,7 +35,8 @@ from testbed.scripted import after
 RECOVERY_SECONDS = 15
 POOLED_NODE = "node-3" if PGBOUNCER else None  # it goes through PgBouncer, in transaction mode
 CALM_SECONDS = 4  # between accidents
-SLOTS = {"gpu-1": 2, "gpu-2": 2, "cloud": 2, "cloud-responses": 1}  # few, so that they are always fought over
+# Few, so that they are always fought over.
+SLOTS = {"gpu-1": 2, "gpu-2": 2, "gpu-lines": 1, "cloud": 2, "cloud-responses": 1}
 
 # A request that is settled just after a promotion has lost its row.
 CHARGED_WITHOUT_A_ROW = "SELECT request_id, cost FROM unrecorded_charge"

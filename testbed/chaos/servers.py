@@ -45,6 +45,7 @@ _CLOUD = _PRICES | {"pool": "clouds", "allow": ["chat", "chat-next", "line-*"]}
 _UPSTREAMS = {
     "gpu-1": _GPU | {"type": "llamacpp"},
     "gpu-2": _GPU,
+    "gpu-lines": _GPU | {"allow": ["line-*"]},  # or batches would stand still for as long as the others are full
     "cloud": _CLOUD,
     "cloud-responses": _CLOUD | {"api": "responses"},
 }

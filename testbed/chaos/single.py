@@ -29,7 +29,7 @@ from testbed.chaos.clients import BUDGETS
 from testbed.chaos.servers import Servers
 from testbed.harness import ROOT, GatewayProcess, free_port, until
 
-SLOTS = {"gpu-1": 6, "gpu-2": 6, "cloud": 6, "cloud-responses": 6}
+SLOTS = {"gpu-1": 6, "gpu-2": 6, "gpu-lines": 1, "cloud": 6, "cloud-responses": 6}
 LONG_RUN = {"kills": 1000, "accidents": 70, "seconds": 300, "requests": 1_000_000}
 _COUNTING_COMMAND = [sys.executable, str(ROOT / "testbed" / "chaos" / "census.py")]
 
