@@ -1,6 +1,7 @@
 """What operators do to the log of a gateway that is busy. Each accident lasts until the gateway is next killed."""
 
 import asyncio
+import fcntl
 import os
 import resource
 import shutil
@@ -12,6 +13,7 @@ from contextlib import closing, suppress
 from testbed.harness import COMMAND, until
 
 NOTICE_SECONDS = 15
+_CHECKPOINT_LOCK = 121  # its byte in the -shm file: see sqlite.org/walformat.html
 
 
 async def delete(chaos):
@@ -31,7 +33,7 @@ async def replace(chaos):
 
 
 async def overwrite(chaos):
-    await _restore(chaos, shutil.copyfile)
+    await _restore(chaos, _copy_between_checkpoints)
 
 
 async def fill_disk(chaos):
@@ -69,6 +71,14 @@ async def kill_backup(chaos):
 
 
 ACCIDENTS = (fill_disk, replace, erase_among_readers, move, kill_backup, overwrite, delete)
+
+
+def _copy_between_checkpoints(copy, database):
+    """Nothing can stop a checkpoint that has begun from writing into the copy."""
+    with open(f"{database}-shm", "r+b") as locks:
+        fcntl.lockf(locks, fcntl.LOCK_EX, 1, _CHECKPOINT_LOCK)
+        shutil.copyfile(copy, database)
+        time.sleep(0.1)  # for one that has looked at the file, and is about to ask for this lock
 
 
 async def _restore(chaos, put):

@@ -23,3 +23,20 @@ def test_a_chores_checkpoint_leaves_it_as_it_is(tmp_path, put):
             chore.checkpoint()
     writes.close(is_complete=True)
     assert log.read_bytes() == backed_up
+
+
+def test_so_does_a_chores_commit_after_the_gateway_has_let_go(tmp_path):
+    log, copy = tmp_path / "gateway.db", tmp_path / "copy.db"
+    writes = SqliteWrites(log, "normal", "node")
+    with closing(SqliteConnection(log, "write")) as chore:
+        chore.backup(copy)
+        backed_up = copy.read_bytes()
+        chore.checkpoint()
+        with pytest.raises(StoreUnavailable, match="was overwritten"), chore.transaction():
+            chore.execute("UPDATE pruned SET seq = 7")
+            shutil.copyfile(copy, log)
+            writes.inspect()
+            with pytest.raises(StoreUnavailable):
+                writes.write([], [], 0)
+    writes.close(is_complete=True)
+    assert log.read_bytes() == backed_up

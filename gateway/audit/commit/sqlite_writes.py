@@ -228,6 +228,7 @@ class SqliteWrites:
     def close(self, is_complete: bool) -> None:
         try:
             if self.inspect().displacement:
+                self._has_let_go = False  # a chore's commit may have been under way the first time
                 self._let_go()
             elif is_complete:
                 self._cursor.execute("DELETE FROM run WHERE id = ?", (self.run,))

@@ -34,6 +34,7 @@ from gateway.db.sqlite.files import (
     explained,
     is_locked,
     refuse_foreign_wal,
+    require_in_place,
     run_lock_path,
     uri_of,
 )
@@ -166,6 +167,7 @@ class SqliteConnection(Connection):
 
     @contextmanager
     def transaction(self, lock: Lock = "log") -> Iterator[None]:
+        self.require_in_place()
         self.execute("PRAGMA journal_mode = WAL")  # a copy from `backup` has no write-ahead log yet
         # After a checkpoint, the write-ahead log uses its space again instead of growing.
         if self.free_bytes < AMPLE_BYTES or self._work_seconds > _CHECKPOINT_SECONDS:
@@ -192,9 +194,14 @@ class SqliteConnection(Connection):
                     self.pause(0.01)
             try:
                 yield
+                self.require_in_place()
                 self.driver.commit()
             finally:
                 self.driver.rollback()
+
+    def require_in_place(self) -> None:
+        with self._store_errors():
+            require_in_place(self.path)
 
     def checkpoint(self) -> Checkpoint:
         with self._store_errors():

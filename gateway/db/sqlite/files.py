@@ -71,6 +71,12 @@ def is_locked(path: Path) -> bool:
     return False
 
 
+def require_in_place(database: Path) -> None:
+    """Within a gateway, before anything is written: it must not reach a file that has taken the log's place."""
+    if (files := _watched.get(database)) and (displacement := files.displacement()):
+        raise sqlite3.OperationalError(displacement)
+
+
 class Checkpoint(NamedTuple):
     is_complete: bool  # otherwise a reader still looks at an older state
     frames: int  # in the write-ahead log; -1 if another checkpoint was in the way
@@ -84,9 +90,7 @@ def checkpoint(database: Path) -> Checkpoint:
     """
     uri = uri_of(database, "rw")
     with closing(sqlite3.connect(uri, uri=True)) as reader, closing(sqlite3.connect(uri, uri=True)) as copier:
-        # These were opened by name, and would copy the write-ahead log into whatever file has that name now.
-        if (files := _watched.get(database)) and (displacement := files.displacement()):
-            raise sqlite3.OperationalError(displacement)
+        require_in_place(database)  # only now, since these were opened by name
         reader.execute("BEGIN")
         reader.execute("PRAGMA user_version").fetchall()
         ((is_busy, written, copied),) = copier.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()

@@ -62,7 +62,7 @@ def _one_pass(db: SqliteConnection, file: int, patience: Patience) -> int:
                     done, end = 0, time.monotonic() + min(_LOCK_SECONDS, patience.under_lock)
                     while done < len(pages) and time.monotonic() < end:
                         if pages[done] <= count:
-                            _zero_gap(file, pages[done], page_size, usable)
+                            _zero_gap(db, file, pages[done], page_size, usable)
                         done += 1
                     # Any commit makes other connections forget their cached pages, which they might write back.
                     touch(db.driver)
@@ -97,7 +97,7 @@ def _gap(data: bytes, offset: int) -> tuple[int, int]:
     return (_HEADER_BYTES[kind] + 2 * cells, content or 65536) if kind in _HEADER_BYTES else (0, 0)
 
 
-def _zero_gap(file: int, page: int, page_size: int, usable: int) -> None:
+def _zero_gap(db: SqliteConnection, file: int, page: int, page_size: int, usable: int) -> None:
     lock_page = _LOCK_BYTE_OFFSET // page_size + 1
     map_page = page - (page - 2) % (usable // 5 + 1)
     map_page += map_page == lock_page
@@ -109,4 +109,5 @@ def _zero_gap(file: int, page: int, page_size: int, usable: int) -> None:
     data = os.pread(file, page_size, offset)
     start, end = _gap(data, 0) if len(data) == page_size else (0, 0)
     if start < end <= usable and data[start:end] != bytes(end - start):
+        db.require_in_place()
         os.pwrite(file, bytes(end - start), offset + start)
