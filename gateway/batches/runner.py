@@ -110,9 +110,9 @@ class Runner:
         if self._results and (is_all_over or time.monotonic() >= self._save_at):
             await self._save()
         if is_all_over:
-            if not is_leaving:
-                await self._end()
-            return True
+            if is_leaving or await self._end():
+                return True
+            self._read_up_to = 0  # to find the lines whose results were lost
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if has_started else _SAVE_SECONDS if self._results else _IDLE_SECONDS):
                 await self._has_news.wait()
@@ -213,7 +213,9 @@ class Runner:
         except ApiError as error:
             self._lack_of_room = {"code": error.code, "message": error.message}
 
-    async def _end(self) -> None:
+    async def _end(self) -> bool:
         seconds = lifetime(self._gateway.config.audit, self.batch.output_seconds)
         async with self._writing:
-            await self._gateway.log.write(store.end_batch, self.batch, seconds, self._has_expired_lines, self._author)
+            return await self._gateway.log.write(
+                store.end_batch, self.batch, seconds, self._has_expired_lines, self._author
+            )

@@ -234,8 +234,8 @@ def add_results(db: Connection, batch: Batch, results: Sequence[Result]) -> None
                 _mask(db, batch.input_file, line.number, masked)
 
 
-def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lines: bool, author: Author) -> None:
-    """Once every line has its result. Raises `NotMine`."""
+def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lines: bool, author: Author) -> bool:
+    """False if a line lacks its result, as after the promotion of a replica that was behind. Raises `NotMine`."""
     now = int(time.time())
     query = """
         UPDATE batch SET ended_at = :now, status = CASE WHEN cancelling_at IS NULL THEN :status ELSE 'cancelled' END
@@ -248,10 +248,14 @@ def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lin
     """
     with db.transaction("batches"):
         _require_mine(db, batch)
+        is_short = db.value("SELECT completed + failed < total FROM batch WHERE id = :id", id=batch.id)
+        if is_short and unanswered_lines(db, batch, after=0, limit=1):
+            return False
         db.execute(query, id=batch.id, now=now, status="expired" if has_expired_lines else "completed")
         for id, name in ((batch.output_file, "output"), (batch.error_file, "error")):
             db.execute(publish, id=id, filename=f"{batch.id}_{name}.jsonl", expires_at=now + output_seconds)
         _add_event(db, find_batch(db, batch.id), author)
+    return True
 
 
 def _add_event(db: Connection, batch: Batch, author: Author) -> None:

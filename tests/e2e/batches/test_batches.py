@@ -184,6 +184,21 @@ async def test_a_batch_outlasts_its_gateway(start_gateway, scripted, number):
     assert number == signal.SIGKILL or len(upstream.requests) == 60
 
 
+async def test_a_line_whose_result_the_database_has_lost_is_run_again(start_gateway, scripted):
+    upstream = await scripted(default=lines_wait_for(gate := asyncio.Event()))
+    gateway = await start_gateway(upstream.config())
+    client = gateway.openai()
+    batch = await start_batch(client, [line("quick"), *numbered(1)])
+    await until(lambda: gateway.sql("SELECT 1 FROM batch WHERE completed = 1"))
+    with closing(sqlite3.connect(gateway.database)) as db, db:  # as a replica that was behind would have it
+        db.execute("DELETE FROM file_line WHERE file = (SELECT output_file FROM batch)")
+        db.execute("UPDATE batch SET completed = 0")
+    gate.set()
+    results = await results_of(client, batch)
+    assert {id: answer_in(result) for id, result in results.items()} == {"quick": "Re: quick", "line 0": "Re: line 0"}
+    assert (await batch_once(client, batch)).request_counts.completed == 2
+
+
 async def test_limits_and_outages_slow_a_batch_and_do_not_fail_it(start_gateway, scripted):
     port, key = free_port(), {"name": "a", "key": "sk-a", "requests_per_minute": 1000, "max_concurrency": 2}
     gateway = await start_gateway(
