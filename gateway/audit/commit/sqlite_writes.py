@@ -228,8 +228,7 @@ class SqliteWrites:
     def close(self, is_complete: bool) -> None:
         try:
             if self.inspect().displacement:
-                self._has_let_go = False  # a chore's commit may have been under way the first time
-                self._let_go()
+                self._let_go()  # even a second time, since a chore's commit may have been under way the first
             elif is_complete:
                 self._cursor.execute("DELETE FROM run WHERE id = ?", (self.run,))
         except sqlite3.OperationalError:
@@ -245,15 +244,14 @@ class SqliteWrites:
         # Without the reserve, a few commits could take the space that it has just given up.
         status = self._status if self._has_reserve else self.inspect()
         if status.displacement:
-            self._let_go()
+            if not self._has_let_go:
+                self._let_go()
             raise StoreUnavailable(f"{status.displacement}. Restart the gateway once the right file is in place")
         if status.is_full:
             raise StoreUnavailable("database or disk is full")
 
     def _let_go(self) -> None:
         """Leave the log's path clean for another file, and a file that was moved away complete."""
-        if self._has_let_go:
-            return
         self._has_let_go = True
         with suppress(OSError):
             self._files.remove_wal()
