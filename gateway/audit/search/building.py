@@ -174,20 +174,18 @@ def _claim(db: Connection, first: int, last: int) -> int | None:
 def _store(db: Connection, segment: NewSegment) -> None:
     """In short transactions, since requests wait for each. It stops once the claim has been voided."""
     id, slots = segment.id, list(enumerate(segment.slots))
-    blocks = [(id, number, bits) for number, bits in enumerate(segment.blocks)]
-    rows: dict[str, list[tuple[object, ...]]] = {
-        "search_slot": [(id, n, slot.reach, sorted(slot.requests), slot.reach_back) for n, slot in slots],
-        "search_piece": [(piece, id, number) for number, slot in slots for piece in sorted(slot.pieces)],
-        "search_use": [(piece, id, requests) for piece, requests in segment.holders.items()],
-    }
-    with suppress(_PutOff):
-        for some_blocks in batches(blocks, 1 + _BYTES_PER_WRITE // len(segment.blocks[0])):
+
+    def insert(table: str, rows: list[tuple[object, ...]], at_once: int = _ROWS_PER_WRITE) -> None:
+        for some in batches(rows, at_once):
             with _under_claim(db, segment):
-                db.insert("search_shelf", some_blocks)
-        for table in rows:
-            for some in batches(rows[table], _ROWS_PER_WRITE):
-                with _under_claim(db, segment):
-                    db.insert(table, some)
+                db.insert(table, some)
+
+    with suppress(_PutOff):
+        blocks_at_once = 1 + _BYTES_PER_WRITE // len(segment.blocks[0])
+        insert("search_shelf", [(id, number, bits) for number, bits in enumerate(segment.blocks)], blocks_at_once)
+        insert("search_slot", [(id, n, slot.reach, sorted(slot.requests), slot.reach_back) for n, slot in slots])
+        insert("search_piece", [(piece, id, number) for number, slot in slots for piece in sorted(slot.pieces)])
+        insert("search_use", [(piece, id, requests) for piece, requests in segment.holders.items()])
         with _under_claim(db, segment, state="whole"):
             db.execute(_EXTEND_REACH, first=segment.first_request, last=segment.last_request, ids=[*segment.borrowed])
             db.execute("DELETE FROM search_piece WHERE segment = 0 AND piece IN :ids", ids=[*segment.adopted])
