@@ -86,6 +86,10 @@ class Writer:
         if not has_company and self._commit_alone(record):
             return True
         self._dirty[record] = None
+        return await self.commit_pending() and not record.is_lost
+
+    async def commit_pending(self) -> bool:
+        """Wait for the next commit, which takes every event so far, and say whether it succeeded."""
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
         self._flush_soon()
@@ -93,7 +97,7 @@ class Writer:
             await waiter
         except StoreError:
             return False
-        return not record.is_lost
+        return True
 
     def add_event(self, kind: str, detail: Json) -> None:
         # A path or an environment variable can hold bytes that are not UTF-8, which no store takes.

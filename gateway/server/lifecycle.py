@@ -82,11 +82,13 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         start = {"version": __version__, "sha256": sha256, "interrupted": committer.interrupted_at_start}
         gateway.writer.add_event("start", start | {"address": address})
         gateway.writer.add_event("rules", rules_of(config))
+        invitation = None if gateway.keyring.is_required else _invite_to_dashboard(gateway, address)
+        await gateway.writer.commit_pending()  # whoever reads the lines below may act on them at once
         _tune_collector()
         sys.setswitchinterval(_THREAD_TURN_SECONDS)
         log.info("Listening on http://%s and recording to %s", address, config.audit.database)
-        if not gateway.keyring.is_required:
-            _offer_dashboard(gateway, address)
+        if invitation:
+            log.info(invitation)
         await stop_signals.get()
         loop.add_signal_handler(signal.SIGHUP, lambda: None)
         if handover:
@@ -112,14 +114,13 @@ async def _serve(config: Config, sha256: str | None, path: Path | None, listen: 
         raise SystemExit(1)
 
 
-def _offer_dashboard(gateway: Gateway, address: str) -> None:
+def _invite_to_dashboard(gateway: Gateway, address: str) -> str:
     """Others may read a process log that is collected, so only a terminal gets the link."""
-    if sys.stderr.isatty():
-        link, detail = new_link(address)
-        gateway.writer.add_event(LINK_EVENT, detail)
-        log.info("The dashboard is at %s", link)
-    else:
-        log.info("`gateway dashboard` prints a link to the dashboard")
+    if not sys.stderr.isatty():
+        return "`gateway dashboard` prints a link to the dashboard"
+    link, detail = new_link(address)
+    gateway.writer.add_event(LINK_EVENT, detail)
+    return f"The dashboard is at {link}"
 
 
 async def _drain(gateway: Gateway, is_out_of_time: Callable[[], bool], handover: Handover | None) -> int:

@@ -42,9 +42,11 @@ class Reloader:
             config, sha256 = load_config(self._path, self._listen)
             waiting = await reload(gateway, config, sha256)
         except UserError as error:
-            log.error("The file was not reloaded, and the old configuration stays. %s", error)
             gateway.writer.add_event("reload_failed", {"file": str(self._path)})
+            await gateway.writer.commit_pending()
+            log.error("The file was not reloaded, and the old configuration stays. %s", error)
             return
+        await gateway.writer.commit_pending()  # so that the log knows before anyone is told
         for name in waiting:
             log.warning("The change to `%s` needs a restart", name)
         log.info("Reloaded %s", self._path)

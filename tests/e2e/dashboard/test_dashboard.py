@@ -123,6 +123,21 @@ def test_serve_prints_a_link_to_a_terminal(tmp_path):
             process.terminate()
 
 
+def test_a_link_is_in_the_log_before_it_is_printed(tmp_path):
+    ours, theirs = pty.openpty()
+    upstream = f"{{name: box, type: llamacpp, url: 'http://127.0.0.1:{free_port()}'}}"
+    (tmp_path / "config.yaml").write_text(f"audit: {{database: log.db, sync: full}}\nupstreams: [{upstream}]")
+    command = [*COMMAND, "serve", "--config", "config.yaml", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=theirs) as process, open(ours) as terminal:
+        os.close(theirs)
+        try:
+            next(line for line in terminal if "Listening" in line)
+        finally:
+            process.kill()
+    with closing(sqlite3.connect(tmp_path / "log.db")) as log:
+        assert {kind for (kind,) in log.execute("SELECT kind FROM event")} >= {"start", "rules", "dashboard_link"}
+
+
 async def test_without_keys_only_this_machine_gets_in(start_gateway, scripted):
     upstream = (await scripted()).config()
     gateway = await start_gateway(upstream)
