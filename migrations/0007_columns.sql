@@ -10,6 +10,7 @@ CREATE INDEX reply_cache ON reply (cache_digest) WHERE cache_digest IS NOT NULL;
 ALTER TABLE request ADD COLUMN batch_id TEXT;
 ALTER TABLE request ADD COLUMN replay_of TEXT;
 ALTER TABLE attempt ADD COLUMN billed TEXT;  -- a JSON list: the counts of each call of a model
+ALTER TABLE attempt ADD COLUMN cost_source TEXT;  -- for its request, if the gateway dies
 
 -- The few requests that had several attempts, whose cost may be shared between upstreams.
 CREATE INDEX attempt_second ON attempt (request) WHERE number = 2;

@@ -97,11 +97,12 @@ class AttemptRecord(Struct, eq=False):
     error_detail: str | None = None
     changes: Column[str] = "[]"  # a JSON list: what was changed in the request so that the upstream would take it
     resumed_at: Column[int | None] = None
-    # While it runs, these three are an estimate for the prompt, which is what counts if the gateway dies.
+    # While it runs, these are an estimate for the prompt, which is what counts if the gateway dies.
     prompt_tokens: Column[int | None] = None
     cost: Column[float | None] = None
-    usage: Usage | None = None  # once it has ended; for traces, and not stored
+    cost_source: Column[str | None] = None
     billed: Column[str | None] = None  # a JSON list of `Counts`
+    usage: Usage | None = None  # once it has ended; for traces, and not stored
 
 
 class Record(Struct, eq=False):

@@ -371,17 +371,20 @@ class AttemptRecorder:
     def expect_cost(self, prompt: Counts, cost: Cost | None) -> None:
         """What the attempt is charged if the gateway dies before it ends."""
         row = self._row
-        row.prompt_tokens, row.billed, row.cost = prompt.prompt, dumps([prompt]).decode(), cost and cost.amount
+        row.prompt_tokens, row.billed = prompt.prompt, dumps([prompt]).decode()
+        if cost:
+            row.cost, row.cost_source = cost.amount, cost.source
 
     def charge(self, usage: Usage | None, calls: list[Counts], cost: Cost | None) -> None:
         """The request has the tokens of the last attempt that had any, and the cost of them all."""
         record, row = self.request.record, self._row
-        row.prompt_tokens, row.billed, row.cost = None, None, cost and cost.amount
+        row.prompt_tokens = row.billed = row.cost = row.cost_source = None
         if usage:
             row.usage = usage
             row.prompt_tokens, row.billed = usage.prompt, dumps(calls).decode()
             self.request.note_usage(usage)
         if cost:
+            row.cost, row.cost_source = cost.amount, cost.source
             record.cost, record.cost_source = (record.cost or 0) + cost.amount, cost.source
             record.usage_estimated = record.usage_estimated or cost.is_guess
 

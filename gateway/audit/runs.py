@@ -19,6 +19,10 @@ _INTERRUPT = """
     UPDATE request SET
         outcome = 'interrupted', error = :reason,
         cost = (SELECT sum(attempt.cost) FROM attempt WHERE request = seq),
+        cost_source = (
+            SELECT attempt.cost_source FROM attempt WHERE request = seq AND attempt.cost IS NOT NULL
+            ORDER BY number DESC
+        ),
         (upstream, upstream_model) = (
             SELECT attempt.upstream, attempt.upstream_model FROM attempt WHERE request = seq ORDER BY number DESC
         ),

@@ -9,6 +9,7 @@ ALTER TABLE reply ADD COLUMN cache_digest text;  -- by which an identical reques
 CREATE INDEX reply_cache ON reply (cache_digest, request) WHERE cache_digest IS NOT NULL;
 ALTER TABLE request ADD COLUMN batch_id text, ADD COLUMN replay_of text COLLATE "C";
 ALTER TABLE attempt ADD COLUMN billed text;  -- a JSON list: the counts of each call of a model
+ALTER TABLE attempt ADD COLUMN cost_source text;  -- for its request, if the gateway dies
 
 -- The planner's statistics are samples of the values, which `erase` would not reach.
 ALTER TABLE reply ALTER cache_digest SET STATISTICS 0;
@@ -246,13 +247,14 @@ BEGIN
             kept.seq, ordinality, upstream, upstream_model, private, started_at, upstream_request_id, duration_ms,
             status, outcome, error_code, error,
             CASE WHEN has_body OR strpos(changes, '.') = 0 THEN changes ELSE without_content(changes) END,
-            resumed_at, prompt_tokens, cost, billed
+            resumed_at, prompt_tokens, cost, billed, cost_source
         FROM jsonb_populate_recordset(NULL::attempt, item -> 'attempts') WITH ORDINALITY
         ON CONFLICT (request, number) DO UPDATE SET
             upstream_request_id = excluded.upstream_request_id, duration_ms = excluded.duration_ms,
             status = excluded.status, outcome = excluded.outcome, error_code = excluded.error_code,
             error = excluded.error, changes = excluded.changes, resumed_at = excluded.resumed_at,
-            prompt_tokens = excluded.prompt_tokens, cost = excluded.cost, billed = excluded.billed;
+            prompt_tokens = excluded.prompt_tokens, cost = excluded.cost, billed = excluded.billed,
+            cost_source = excluded.cost_source;
         IF has_body AND item ? 'reply' THEN
             INSERT INTO reply VALUES (
                 kept.seq, convert_from(contents[(item -> 'reply')::integer], 'UTF8'), item ->> 'cache_digest'
@@ -298,6 +300,50 @@ BEGIN
     IF cardinality(charges) > 0 THEN
         PERFORM add_spend(charges);
     END IF;
+END $$;
+
+-- As in 0001_initial.sql, with `cost_source`.
+CREATE OR REPLACE FUNCTION end_run(run_id bigint, unless_renewed_after timestamptz DEFAULT 'infinity')
+RETURNS integer LANGUAGE plpgsql SET lock_timeout = '3s' AS $$
+DECLARE
+    -- gateway/audit/seal/judging.py accepts exactly this change to a row, and no other, without the writer's tag.
+    reason CONSTANT text := 'The gateway stopped before the request ended';
+    ended request;
+    charges spend[] := '{}';
+    interrupted integer := 0;
+BEGIN
+    PERFORM share_log_lock(), pg_advisory_xact_lock(run_id);
+    DELETE FROM run WHERE id = run_id AND renewed_at <= unless_renewed_after;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    FOR ended IN
+        UPDATE request SET
+            outcome = 'interrupted', error = reason, ended_in = pg_current_xact_id(),
+            cost = (SELECT sum(attempt.cost) FROM attempt WHERE attempt.request = seq),
+            cost_source = (
+                SELECT attempt.cost_source FROM attempt WHERE attempt.request = seq AND attempt.cost IS NOT NULL
+                ORDER BY number DESC LIMIT 1
+            ),
+            (upstream, upstream_model) = (
+                SELECT attempt.upstream, attempt.upstream_model FROM attempt WHERE attempt.request = seq
+                ORDER BY number DESC LIMIT 1
+            ),
+            (prompt_tokens, usage_estimated) = (
+                SELECT attempt.prompt_tokens, true FROM attempt
+                WHERE attempt.request = seq AND attempt.prompt_tokens IS NOT NULL ORDER BY number DESC LIMIT 1
+            )
+        WHERE run = run_id AND outcome = 'running'
+        RETURNING *
+    LOOP
+        interrupted := interrupted + 1;
+        UPDATE attempt SET outcome = 'interrupted', error = reason WHERE request = ended.seq AND outcome = 'running';
+        IF ended.cost <> 0 THEN
+            charges := charges || charges_of(ended, ended.cost);
+        END IF;
+    END LOOP;
+    PERFORM add_spend(charges);
+    RETURN interrupted;
 END $$;
 
 -- What `spend` has for a request without a row. Its gateway may yet write its end, which is then charged the rest.

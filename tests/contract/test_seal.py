@@ -61,7 +61,8 @@ def rich(text="Hello", **fields):
 
 
 def running(text="Hello", **fields):
-    attempts = [AttemptRecord("gpu", "llama", True, changes='["messages.name"]', prompt_tokens=7, cost=0.25)]
+    estimate = {"prompt_tokens": 7, "cost": 0.25, "cost_source": "file"}
+    attempts = [AttemptRecord("gpu", "llama", True, changes='["messages.name"]', **estimate)]
     return rich(text, outcome="running", attempts=attempts, **fields)
 
 
@@ -187,7 +188,7 @@ async def test_an_interrupted_request_is_sealed_only_if_it_was_authentic(log):
     await log.close()
     await log.open()
     await log.seal()
-    assert log.query("SELECT outcome FROM request") == [("interrupted",)] * 2
+    assert log.query("SELECT outcome, cost_source FROM request") == [("interrupted", "file")] * 2
     assert log.query("SELECT name FROM seal_link") == [(honest.id,)]
     problems = await log.problems()
     assert changed.id in problems and honest.id not in problems

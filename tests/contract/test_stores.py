@@ -218,6 +218,19 @@ async def test_follow_gives_each_request_once_when_it_has_ended(log):
         assert await next_ids() == [slow.id]
 
 
+async def test_an_interrupted_request_has_the_cost_source_of_its_last_attempt_with_a_cost(log):
+    attempts = [
+        AttemptRecord("router", "big", False, outcome="truncated", cost=0.5, cost_source="reported"),
+        AttemptRecord("cloud", "big", False, outcome="truncated", cost=0.25, cost_source="catalogue"),
+        AttemptRecord("gpu", "llama", True),
+    ]
+    other = await AnyLog(log.location).open("other")
+    await other.write(*(record("Hi", outcome="running", attempts=some) for some in (attempts, attempts[2:])))
+    await other.close()
+    await log.maintain(close_dead_runs)
+    assert log.query("SELECT cost, cost_source FROM requests ORDER BY id") == [(0.75, "catalogue"), (None, None)]
+
+
 async def test_a_stopped_gateways_requests_are_interrupted_and_charged(log):
     other = await AnyLog(log.location).open("other")
     await other.write(running("Dead", end_user="ann", user_budgets=(ANN,)))

@@ -130,6 +130,8 @@ def _is_marked_interrupted(facts: Facts) -> bool:
         if attempt["outcome"] == "running":
             return False
         expected |= {name: attempt.get(name) for name in ("upstream", "upstream_model")}
+        if "cost_source" in attempt:
+            expected["cost_source"] = attempt["cost_source"]
         if "prompt_tokens" in attempt:
             expected |= {"prompt_tokens": attempt["prompt_tokens"], "usage_estimated": 1}
     end = {name: value for name, value in facts.request.items() if name in END_COLUMNS or name == "outcome"}

@@ -108,7 +108,7 @@ async def test_a_kill_in_mid_stream_is_charged_for_its_prompt(start_gateway, scr
     await gateway.start()
 
     row = await gateway.row()
-    assert (row["outcome"], row["usage_estimated"]) == ("interrupted", 1)
+    assert (row["outcome"], row["usage_estimated"], row["cost_source"]) == ("interrupted", 1, "file")
     assert row["cost"] == row["prompt_tokens"] > 0
     assert refusal(await gateway.chat("sk-app")) == (429, "budget_exceeded")
 
