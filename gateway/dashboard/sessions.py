@@ -20,6 +20,7 @@ from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.keys.viewer import Viewer
 from gateway.pipeline.key_uses import KeyUses
 from gateway.pipeline.state import Gateway
+from gateway.pipeline.wrong_keys import recording_refusal, shows_key
 
 SESSION_SECONDS = 12 * 3600
 _MAX_SESSIONS = 1000
@@ -54,8 +55,10 @@ class Sessions:
         if not self._keyring.is_required:
             await self._require_link(request)
             return Viewer.of(ANONYMOUS), ""
-        if _shows_key(request):
-            viewer = self._viewer_of((await self._gateway.access.authenticate(request.headers)).key)
+        if shows_key(request.headers):
+            with recording_refusal(self._gateway, request, "/ui"):
+                principal = await self._gateway.access.authenticate(request.headers)
+            viewer = self._viewer_of(principal.key)
             return viewer, _form_token(request.headers.get("Authorization"), request.headers.get("x-api-key"))
         for cookie in _cookies(request):
             if key_digest(cookie) in self._ended:
@@ -70,12 +73,13 @@ class Sessions:
                 return Viewer.of_person(person), _form_token(cookie)
         raise ApiError(401, "")
 
-    async def open_for_key(self, secret: str) -> str:
+    async def open_for_key(self, request: web.Request, secret: str) -> str:
         """A new cookie for the holder of this key."""
-        digest = key_digest(secret)
-        self._keyring.require_verifiable(digest)
-        viewer = self._viewer_of(self._keyring.usable_key(digest))
-        cookie = secrets.token_urlsafe(32)
+        with recording_refusal(self._gateway, request, "/ui"):
+            if (principal := self._keyring.find(secret)) is None:
+                raise ApiError(401, "That key is not valid.", "invalid_api_key")
+        viewer = self._viewer_of(principal.key)
+        cookie, digest = secrets.token_urlsafe(32), key_digest(secret)
         if self._shared:
             await self._shared.add(cookie, digest, str(viewer.name), SESSION_SECONDS)
         self._remember(cookie, digest)
@@ -103,9 +107,7 @@ class Sessions:
             self._announcer.cancel()
 
     def _viewer_of(self, key: Key | None) -> Viewer:
-        if key is None:
-            raise ApiError(401, "That key is not valid.")
-        if not _opens_pages(key):
+        if key is None or not _opens_pages(key):
             raise ApiError(403, "That key has no role that opens the dashboard, such as admin.", "role_required")
         self._gateway.features.get(KeyUses).note(key.name)
         return Viewer.of(Principal(key))
@@ -190,11 +192,6 @@ def _form_token(*secrets: str | None) -> str:
     It is keyed with the viewer's own secret, so that it holds at every gateway.
     """
     return hmac.new(ascii(secrets).encode(), b"form", "sha256").hexdigest()
-
-
-def _shows_key(request: web.Request) -> bool:
-    """A proxy's own Basic login also arrives as `Authorization`."""
-    return request.headers.get("Authorization", "").lower().startswith("bearer ") or "x-api-key" in request.headers
 
 
 def _cookies(request: web.Request) -> list[str]:

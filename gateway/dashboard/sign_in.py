@@ -22,7 +22,7 @@ async def with_form(sessions: Sessions, request: web.Request, form: dict[str, st
         response.del_cookie(cookie_name(request), path="/ui")
     else:
         response = redirect(_local(request.rel_url.raw_path_qs))
-        set_cookie(request, response, await sessions.open_for_key(form.get("key", "").strip()))
+        set_cookie(request, response, await sessions.open_for_key(request, form.get("key", "").strip()))
     await sessions.close(request)
     return response
 

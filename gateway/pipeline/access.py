@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from multidict import MultiMapping
 
 from gateway.audit.end_users import as_end_user
+from gateway.audit.recorder import Recorder
 from gateway.config.schema import Config, Key
 from gateway.core.errors import ApiError
-from gateway.keys.keyring import Keyring
+from gateway.keys.keyring import KeyRefused, Keyring
 from gateway.keys.principal import ANONYMOUS, PersonalKey, Principal
 
 UNAUTHENTICATED_ROWS_PER_MINUTE = 60
@@ -59,12 +60,15 @@ class Access:
         team = self._keyring.team_of(key)
         return key.user_header or (team.user_header if team else None)
 
-    def may_record_unauthenticated(self) -> bool:
-        """Whether one more request without a valid key may have a row, which anyone could fill the disk with."""
+    def note_refusal(self, recorder: Recorder, error: ApiError) -> None:
+        """Of a request without a valid key. Only so many get a row, since anyone could fill the disk with them."""
+        if isinstance(error, KeyRefused):
+            recorder.note_key(error.key.name, error.key.team, Principal(error.key).owner)
         minute = int(time.monotonic() // 60)
         self._unauthenticated = self._unauthenticated + 1 if minute == self._minute else 1
         self._minute = minute
-        return self._unauthenticated <= UNAUTHENTICATED_ROWS_PER_MINUTE
+        if self._unauthenticated > UNAUTHENTICATED_ROWS_PER_MINUTE:
+            recorder.count_only(error.code or "refused")
 
     def cors_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         origin = headers.get("Origin")

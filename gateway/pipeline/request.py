@@ -14,7 +14,7 @@ from gateway.core.errors import ApiError, forget_frames
 from gateway.core.jsonio import Json
 from gateway.core.shortage import shortage_behind
 from gateway.dialects.base import Dialect
-from gateway.keys.keyring import KeyRefused, keeps_content
+from gateway.keys.keyring import keeps_content
 from gateway.keys.principal import ANONYMOUS, Principal
 from gateway.limits.meter import Meter
 from gateway.pipeline.access import user_in_header
@@ -152,10 +152,7 @@ class Request:
         try:
             self.principal = await self.client.authenticate()
         except ApiError as error:
-            if isinstance(error, KeyRefused):
-                recorder.note_key(error.key.name, error.key.team, Principal(error.key).owner)
-            if not gateway.access.may_record_unauthenticated():
-                recorder.count_only(error.code or "refused")
+            gateway.access.note_refusal(recorder, error)
             raise
         if (key := self.principal.key) is None:
             recorder.note_sender(headers, gateway.config.audit.bodies)

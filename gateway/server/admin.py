@@ -17,6 +17,7 @@ from gateway.pipeline.bounds import parse_json
 from gateway.pipeline.features import Feature
 from gateway.pipeline.key_service import read_keys, service_of
 from gateway.pipeline.key_uses import KeyUses
+from gateway.pipeline.wrong_keys import authenticate
 from gateway.server.body import read_body
 from gateway.server.client import error_response, json_response
 
@@ -43,7 +44,7 @@ class AdminApi(Feature):
             return error_response(error, headers)
 
     async def _viewer_of(self, request: web.Request) -> Viewer:
-        principal = await self._gateway.access.authenticate(request.headers)
+        principal = await authenticate(self._gateway, request)
         if principal.key is None:
             raise ApiError(404, "This gateway has no keys", "no_keys")
         viewer = Viewer.of(principal)

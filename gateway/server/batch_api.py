@@ -32,6 +32,7 @@ from gateway.pipeline.bounds import parse_json
 from gateway.pipeline.features import Feature
 from gateway.pipeline.request import Request
 from gateway.pipeline.state import Gateway
+from gateway.pipeline.wrong_keys import authenticate
 from gateway.server.client import HttpClient, error_response
 from gateway.server.client_api import NO_STORE, reply_with
 
@@ -96,7 +97,7 @@ class BatchApi(Feature):
         access, log = self._gateway.access, self._gateway.log
         headers = access.cors_headers(http.headers)
         try:
-            owner = (await access.authenticate(http.headers)).owner
+            owner = (await authenticate(self._gateway, http)).owner
             file = await _available(log.read(files.find_file, owner, _id(http)))
         except ApiError as error:
             return error_response(error, headers)

@@ -1,4 +1,4 @@
-"""What a client can ask for besides a model's answer. Each needs a key, but only a cancellation gets a row."""
+"""What a client can ask for besides a model's answer. Only a cancellation, or a wrong key, gets a row."""
 
 from collections.abc import Awaitable, Callable
 
@@ -13,6 +13,7 @@ from gateway.limits.usage import usage_of
 from gateway.pipeline.features import Feature
 from gateway.pipeline.request import Request
 from gateway.pipeline.state import Gateway
+from gateway.pipeline.wrong_keys import authenticate
 from gateway.routing.catalog import list_models
 from gateway.server.client import HttpClient, error_response, json_response
 
@@ -62,7 +63,7 @@ class ClientApi(Feature):
         if request.method == "HEAD":  # which must change nothing
             return error_response(ApiError(404, "There is no such route", "unknown_route"), headers)
         try:
-            was_running = await self._gateway.cancel_all(await access.authenticate(request.headers), endpoint)
+            was_running = await self._gateway.cancel_all(await authenticate(self._gateway, request), endpoint)
         except ApiError as error:
             return error_response(error, headers, dialect_at(endpoint))
         return web.Response(status=204 if was_running else 202, headers=headers)
@@ -74,6 +75,6 @@ async def reply_with(
     """What `read` gives for the request's principal, which no cache may keep."""
     headers = gateway.access.cors_headers(request.headers)
     try:
-        return json_response(await read(await gateway.access.authenticate(request.headers)), headers | NO_STORE)
+        return json_response(await read(await authenticate(gateway, request)), headers | NO_STORE)
     except ApiError as error:
         return error_response(error, headers)

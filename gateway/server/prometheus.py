@@ -32,6 +32,7 @@ from gateway.pipeline.features import Feature
 from gateway.pipeline.key_uses import KeyUses
 from gateway.pipeline.metrics import Metrics
 from gateway.pipeline.state import Gateway
+from gateway.pipeline.wrong_keys import authenticate
 from gateway.server.client import error_response
 
 _BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -182,7 +183,7 @@ class Prometheus(Feature):
 
     async def scrape(self, request: web.Request) -> web.StreamResponse:
         try:
-            viewer = Viewer.of(await self._gateway.access.authenticate(request.headers))
+            viewer = Viewer.of(await authenticate(self._gateway, request))
             viewer.require_metrics()
         except ApiError as error:
             return error_response(error, {})

@@ -40,7 +40,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> None:
     is_tool = record.endpoint.startswith("/mcp/")
-    operation = "execute_tool" if is_tool else _OPERATIONS.get(record.endpoint) or record.endpoint.rpartition("/")[2]
+    operation = "execute_tool" if is_tool else _OPERATIONS.get(record.endpoint) or _last_word(record.endpoint)
     start = _nanoseconds(record.started_at)
     end = _after(start, record.duration_ms or 0)
 
@@ -76,6 +76,10 @@ def trace(tracer: Tracer, record: Record, upstream_types: Mapping[str, str]) -> 
             child.set_attribute("error.type", attempt.error_code or attempt.outcome)
         child.end(end if attempt.duration_ms is None else min(end, _after(began, attempt.duration_ms)))
     span.end(end)
+
+
+def _last_word(route: str) -> str:
+    return [part for part in route.split("/") if not part.startswith("{")][-1]
 
 
 def _of_request(record: Record) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from gateway.config.schema import key_digest
 from gateway.pipeline.access import UNAUTHENTICATED_ROWS_PER_MINUTE
+from gateway.pipeline.features import FEATURES
 from testbed.harness import free_port
 from testbed.scripted import failure
 from tests.support.schemas import validate
@@ -35,11 +36,47 @@ async def test_keys(start_gateway, scripted):
     assert len(upstream.requests) == 3
 
 
-async def test_a_flood_of_wrong_keys_is_counted(start_gateway, scripted):
-    gateway = await start_gateway((await scripted()).config(), keys=[{"name": "team", "key": "sk-right"}])
-    sent = UNAUTHENTICATED_ROWS_PER_MINUTE * 2 + 10
-    for _ in range(sent):
+async def sign_in(gateway, key):
+    return (await gateway.post("/ui/requests?text=private", f"key={key}".encode())).status
+
+
+async def test_a_wrong_key_gets_a_row_on_every_route(start_gateway, scripted):
+    keys = [{"name": "boss", "key": "sk-right", "roles": ["admin"]}, {"name": "old", "key": "sk-old", "enabled": False}]
+    gateway = await start_gateway((await scripted()).config(), keys=keys)
+    routes = [
+        route.split()[1].replace(":.+", "").replace(":[^/]+", "").replace(":rotate", "")
+        for entry in FEATURES.values()
+        for route in entry.routes
+        if route.startswith(("GET", "*")) and "/ui" not in route
+    ]
+    assert {"/metrics", "/admin/keys", "/v1/models", "/v1/files/{id}/content", "/v1/batches"} < {*routes}
+    expected = []
+    for route in (*routes, "/ui"):
+        path = route.format(id="private", name="private", action="rotate")
+        for key, name in (("sk-guess", None), ("sk-old", "old")):
+            assert (await gateway.get(path, key=key)).status == 401
+            expected.append((route, name))
+        if route != "/mcp/{name}":  # which is like a model's route
+            assert (await gateway.get(path)).status == 401
+        assert (await gateway.get(path, key="sk-right")).status != 401
+    assert [await sign_in(gateway, key) for key in ("sk-guess", "sk-old")] == [401, 401]
+    assert (await gateway.get(f"/ui/requests/{(await gateway.row())['id']}", key="sk-right")).status == 200
+    await gateway.stop()
+    rows = gateway.sql("SELECT * FROM requests ORDER BY id")
+    assert [(row["endpoint"], row["key_name"]) for row in rows] == [*expected, ("/ui", None), ("/ui", "old")]
+    assert {(row["status"], row["outcome"], row["client_ip"]) for row in rows} == {(401, "rejected", "127.0.0.1")}
+    assert not any(word in json.dumps([*map(dict, rows)]) for word in ("sk-", "private"))
+
+
+async def test_a_flood_of_wrong_keys_is_counted_and_locks_nobody_out(start_gateway, scripted):
+    keys = [{"name": "boss", "key": "sk-right", "roles": ["admin"]}]
+    gateway = await start_gateway((await scripted()).config(), keys=keys)
+    sent = UNAUTHENTICATED_ROWS_PER_MINUTE * 2 + 12
+    for _ in range(sent // 3):
         await gateway.chat(key="sk-wrong")
+        await gateway.get("/metrics", key="sk-wrong")
+        await sign_in(gateway, "sk-wrong")
+    assert (await gateway.get("/ui", key="sk-right")).status == 200
     await gateway.stop()
     events = gateway.sql("SELECT detail FROM events WHERE kind = 'unrecorded'")
     counted = sum(json.loads(event["detail"])["count"] for event in events)
