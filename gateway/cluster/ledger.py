@@ -112,10 +112,11 @@ class SharedLedger(Channel):
         takes, self._sent_takes, self._sent_settlements, self._stand_in = self._sent_takes, [], [], None
         for take, shown in zip(takes, answer["standings"], strict=True):
             balances = [_decode_balance(each) for each in shown]
-            self._note_decision(take.request_id, take.reservations, balances)
             for reservation, balance in zip(take.reservations, balances, strict=True):
+                balance.exceeded = exceeded(reservation, balance)
                 if reservation.quota.budget and not reservation.account.user:
                     self._last_seen[reservation.account] = timestamp()[:10], balance
+            self._note_decision(take.request_id, take.reservations, balances)
             if not take.balances.done():
                 take.balances.set_result(balances)
         for row in answer["thresholds"]:
@@ -149,7 +150,7 @@ class SharedLedger(Channel):
 
     def _note_decision(self, request_id: str, reservations: Sequence[Reservation], balances: list[Balance]) -> None:
         held = self._held.get(request_id)
-        if held is None or any(map(exceeded, reservations, balances)):
+        if held is None or any(balance.exceeded for balance in balances):
             return
         for reservation in reservations:
             holding = held[reservation.account]

@@ -48,6 +48,7 @@ class Balance(Struct, gc=False):
     spent_this_week: float = 0
     spent_this_month: float = 0
     reserved_cost: float = 0
+    exceeded: Limit | None = None  # that kept the reservation from being granted
 
     @property
     def spent(self) -> dict[Period, float]:

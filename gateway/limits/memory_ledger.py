@@ -146,15 +146,18 @@ class MemoryLedger:
             self._spend_of(account).add([period], balance.spent[period[0]])
 
     async def take(self, request_id: str, reservations: Sequence[Reservation]) -> list[Balance]:
-        asking = [each for each in reservations if each.is_start or each.tokens is not None or each.cost is not None]
-        for reservation in asking:
-            if reservation.account.user and reservation.cost is not None:
+        for reservation in reservations if self._has_forgotten_users else ():
+            if reservation.cost is not None:
                 await self._recall(reservation.account)
         now, today, held = time.monotonic(), timestamp()[:10], self._holdings.get(request_id, {})
-        balances = [self._balance(each, held.get(each.account), now, today) for each in reservations]
-        if asking and not any(map(exceeded, reservations, balances)):
+        balances, is_granted = [], True
+        for reservation in reservations:
+            balances.append(balance := self._balance(reservation, held, now, today))
+            if limit := exceeded(reservation, balance):
+                balance.exceeded, is_granted = limit, False
+        if is_granted:
             self._holdings[request_id] = held
-            for reservation in asking:
+            for reservation in reservations:
                 self._grant(held, reservation, now)
         return balances
 
@@ -178,13 +181,13 @@ class MemoryLedger:
 
     async def balance(self, account: Account) -> Balance:
         await self._recall(account)
-        return self._balance(Reservation(account, Quota(), tokens=0, cost=0), None, time.monotonic(), timestamp()[:10])
+        return self._balance(Reservation(account, Quota(), tokens=0, cost=0), {}, time.monotonic(), timestamp()[:10])
 
     def _spent(self, account: Account, today: str) -> Spent:
         spend = (self._users_spend if account.user else self._spend).get(account)
         return spend.as_of(today) if spend else (0, 0, 0)
 
-    def _balance(self, reservation: Reservation, own: _Holding | None, now: float, today: str) -> Balance:
+    def _balance(self, reservation: Reservation, held: dict[Account, _Holding], now: float, today: str) -> Balance:
         account, quota = reservation.account, reservation.quota
         activity = self._activity.get(account, _IDLE)
         balance = Balance(activity.active, reserved_tokens=activity.reserved_tokens)
@@ -194,7 +197,9 @@ class MemoryLedger:
             balance.tokens = activity.tokens.read(quota.tokens_per_minute, now)
         if reservation.cost is not None:
             balance.spent_today, balance.spent_this_week, balance.spent_this_month = self._spent(account, today)
-            balance.reserved_cost = max(activity.reserved_cost - (own.cost if own else 0), 0)
+            balance.reserved_cost = activity.reserved_cost
+            if account in held:
+                balance.reserved_cost = max(activity.reserved_cost - held[account].cost, 0)
         return balance
 
     def _grant(self, held: dict[Account, _Holding], reservation: Reservation, now: float) -> None:

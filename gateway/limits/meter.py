@@ -4,10 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime, time
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from gateway.config.schema import Key, Quota, Rules, Team
 from gateway.core.account import Account, user_digest
@@ -22,7 +20,7 @@ _REQUESTS_HEADERS = tuple(f"x-ratelimit-{name}-requests" for name in ("limit", "
 _TOKENS_HEADERS = tuple(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset"))
 
 _Rate = tuple[int, int, float]  # what remains, the limit, and the seconds until nothing is used
-_remaining_of = itemgetter(0)
+_remaining_of, _exceeded_of = itemgetter(0), attrgetter("exceeded")
 
 
 class BudgetRefusal(ApiError):
@@ -37,10 +35,10 @@ class _Owners(NamedTuple):
     key: Key | None
     team: Team | None
     accounts: tuple[tuple[Account, Rules], ...]
-    start_reservations: tuple[Reservation, ...]
     has_budget: bool
+    counts_requests: bool
     limits_users: bool
-    limits_tokens: bool
+    limits_tokens: bool  # theirs or their users'
     could_waste_shared_rate: bool
 
 
@@ -49,15 +47,17 @@ def _owners_of(key: Key | None, team: Team | None) -> _Owners:
     accounts: tuple[tuple[Account, Rules], ...] = ((Account("key", key.name), key),) if key else ()
     if team:
         accounts += ((Account("team", team.name), team),)
+    owners = [rules for _, rules in accounts]
+    per_user = [rules.per_user for rules in owners if rules.per_user]
     return _Owners(
         key,
         team,
         accounts,
-        tuple(Reservation(account, rules, is_start=True) for account, rules in accounts if _counts_requests(rules)),
-        has_budget=any(rules.budget for _, rules in accounts),
-        limits_users=any(rules.per_user for _, rules in accounts),
-        limits_tokens=any(rules.tokens_per_minute for _, rules in accounts),
-        could_waste_shared_rate=_could_waste_shared_rate([rules for _, rules in accounts]),
+        has_budget=any(rules.budget for rules in owners),
+        counts_requests=any(rules.max_concurrency or rules.requests_per_minute for rules in owners),
+        limits_users=bool(per_user),
+        limits_tokens=any(quota.tokens_per_minute for quota in (*owners, *per_user)),
+        could_waste_shared_rate=_could_waste_shared_rate(owners),
     )
 
 
@@ -71,7 +71,26 @@ def _could_waste_shared_rate(owners: list[Rules]) -> bool:
 
 
 class Meter:
-    __slots__ = ("_accounts", "_deferred", "_headers", "_keyring", "_ledger", "_owners", "_request_id", "_user", "key")
+    """Limits apply in turn: to the request's *start*, to its *call* (its user and its tokens), and to its cost.
+
+    They are deferred and asked for at once, since on PostgreSQL each question is a round trip. What is granted together
+    would have been granted in turn. A refusal grants nothing, and they are then applied in turn after all.
+    """
+
+    __slots__ = (
+        "_accounts",
+        "_has_checked_start",
+        "_headers",
+        "_keyring",
+        "_ledger",
+        "_owes_call",
+        "_owes_start",
+        "_owners",
+        "_request_id",
+        "_tokens",
+        "_user",
+        "key",
+    )
 
     def __init__(
         self, ledger: Ledger, keyring: Keyring, key: Key | None, request_id: str, headers: dict[str, str]
@@ -83,8 +102,10 @@ class Meter:
         self._request_id = request_id
         self._headers = headers
         self._user: str | None = None
-        self._deferred: Sequence[Reservation] = ()  # granted in one step with the next ones, or not at all
+        self._tokens: int | None = None
         self._read_rules()
+        self._owes_start = self._owners.counts_requests
+        self._owes_call = self._has_checked_start = False
 
     @property
     def has_budget(self) -> bool:
@@ -92,54 +113,54 @@ class Meter:
         key, keyring, owners = self.key, self._keyring, self._owners
         if key and (keyring.current(key) != owners.key or (key.team and keyring.team_of(key) != owners.team)):
             self._read_rules()
-        return self._owners.has_budget or bool(self._user and self.user_budgets)
+        return self._owners.has_budget or bool(self._user and self._user_budgets())
 
     @property
     def has_deferred(self) -> bool:
         """Whether the request still needs `reserve` or `take_deferred` before it may wait or run."""
-        return bool(self._deferred)
-
-    @property
-    def user_budgets(self) -> tuple[Account, ...]:
-        """The users' accounts whose spend has to outlast a restart."""
-        if self._user is None:
-            return ()
-        return tuple([account for account, quota in self._accounts if account.user and quota.budget])
+        return self._owes_start or self._owes_call
 
     @property
     def counted_users(self) -> tuple[Account, ...]:
-        """The `user_budgets`. A person is shown their spend, so it is counted even where they have no budget."""
+        """The users' accounts whose spend outlasts a restart. A person is shown theirs, even without a budget."""
         if isinstance(key := self.key, PersonalKey) and key.team:
-            return tuple({*self.user_budgets, Account("team", key.team, user_digest(key.owner))})
-        return self.user_budgets
-
-    async def admit(self, is_body_here: bool = False) -> None:
-        """Apply the limits that need nothing from the request's body. Where that is here anyway, they could wait."""
-        if reservations := self._owners.start_reservations:
-            if self._owners.could_waste_shared_rate and await self._has_room(reservations):
-                self._deferred = reservations
-            else:
-                await self._take(reservations)
+            return tuple({*self._user_budgets(), Account("team", key.team, user_digest(key.owner))})
+        return self._user_budgets() if self._user else ()
 
     async def admit_call(self, call: Call, end_user: str | None) -> None:
-        """Apply the user's limits, and those on tokens."""
-        reservations = self._call_reservations(call, end_user)
-        if self._deferred and call.operation.is_billed and self.has_budget:
-            self._deferred = combined(self._deferred, reservations)  # only routing knows whether a budget applies
-        elif reservations or self._deferred:
-            await self._take(reservations)
-
-    async def flush_batched(self) -> None:
-        """Apply what `BatchingMeter` has put off. This one has put off nothing."""
+        """Apply all but the budgets. Under a budget, that is deferred until routing knows whether there is a cost."""
+        owners, operation = self._owners, call.operation
+        if owners.limits_users:
+            self._user, self._owes_call = user_digest(end_user), True
+            self._list_accounts()
+        if owners.limits_tokens and operation.is_billed:
+            self._tokens = operation.likely_prompt_tokens(call.body) + operation.likely_answer_tokens(call.body)
+            self._owes_call = True
+        if self.has_deferred and not (operation.is_billed and self.has_budget):
+            await self.take_deferred()
 
     async def take_deferred(self) -> None:
         """Count a request that has nothing to reserve from a budget."""
-        if self._deferred:
-            await self._take(())
+        await self._take_at_once(cost=None, billed=0)
 
     async def reserve(self, billed: float, likely: float) -> None:
         """Reserve from every budget what the request has cost so far and is likely to, or raise a `BudgetRefusal`."""
-        await self._take(self._budget_reservations(billed, likely))
+        await self._take_at_once(billed + likely, billed)
+
+    async def apply_in_turn(self) -> None:
+        """Apply the limits so far, before work that is not for a request over one.
+
+        A start that could waste a shared rate is only checked. It is granted with all that follows, or not at all.
+        """
+        if self._owes_start and not self._has_checked_start:
+            self._has_checked_start = True
+            start = self._reservations(is_start=True, is_call=False)
+            if not (self._owners.could_waste_shared_rate and await self._has_room(start)):
+                await self._take(start)
+                self._owes_start = False
+        if self._owes_call and not self._owes_start:
+            await self._take(self._reservations(is_start=False, is_call=True))
+            self._owes_call = False
 
     def settle(self, charge: Charge) -> None:
         if self._accounts:
@@ -158,25 +179,29 @@ class Meter:
                 if rules.per_user:
                     self._accounts += ((Account(account.owner, account.name, user), rules.per_user),)
 
-    def _call_reservations(self, call: Call, end_user: str | None) -> list[Reservation]:
-        if self._owners.limits_users:
-            self._user = user_digest(end_user)
-            self._list_accounts()
-        elif not self._owners.limits_tokens:
-            return []
-        counted = [
-            (account, quota)
-            for account, quota in self._accounts
-            if quota.tokens_per_minute or (account.user and _counts_requests(quota))
-        ]
-        operation, body = call.operation, call.body
-        needs_tokens = operation.is_billed and any(quota.tokens_per_minute for _, quota in counted)
-        tokens = operation.likely_prompt_tokens(body) + operation.likely_answer_tokens(body) if needs_tokens else None
-        return [Reservation(account, quota, bool(account.user), tokens) for account, quota in counted]
+    def _user_budgets(self) -> tuple[Account, ...]:
+        return tuple([account for account, quota in self._accounts if account.user and quota.budget])
 
-    def _budget_reservations(self, billed: float, likely: float) -> list[Reservation]:
-        budgeted = [(account, quota) for account, quota in self._accounts if quota.budget]
-        return [Reservation(account, quota, cost=billed + likely, billed=billed) for account, quota in budgeted]
+    def _reservations(
+        self, is_start: bool, is_call: bool, cost: float | None = None, billed: float = 0
+    ) -> list[Reservation]:
+        """One for each account that limits any of this. A user's start is a part of the call."""
+        reservations = []
+        for account, quota in self._accounts:
+            starts = (is_call if account.user else is_start) and (quota.max_concurrency or quota.requests_per_minute)
+            tokens = self._tokens if is_call and quota.tokens_per_minute else None
+            its_cost = cost if quota.budget else None
+            if starts or tokens is not None or its_cost is not None:
+                reservations.append(Reservation(account, quota, bool(starts), tokens, its_cost, billed))
+        return reservations
+
+    async def _take_at_once(self, cost: float | None, billed: float) -> None:
+        reservations = self._reservations(self._owes_start, self._owes_call, cost, billed)
+        is_out_of_turn = not self._has_checked_start if self._owes_start else self._owes_call
+        if not await self._take(reservations, is_trial=is_out_of_turn):
+            await self.apply_in_turn()
+            await self._take(self._reservations(self._owes_start, self._owes_call, cost, billed))
+        self._owes_start = self._owes_call = False
 
     async def _has_room(self, reservations: Sequence[Reservation]) -> bool:
         """Asks for nothing. Unlike `balance`, that is one step, and works while a shared ledger is out of reach."""
@@ -185,17 +210,18 @@ class Meter:
         )
         return not any(map(exceeded, reservations, balances))
 
-    async def _take(self, reservations: Sequence[Reservation]) -> None:
-        if self._deferred:
-            reservations = combined(self._deferred, reservations)
-        balances = await self._ledger.take(self._request_id, reservations)
-        is_granted = not any(map(exceeded, reservations, balances))
-        self._show(reservations, balances, is_granted)
-        if not is_granted:
-            limits = zip(reservations, balances, map(exceeded, reservations, balances), strict=True)
-            refusals = [_refusal(reservation, balance, limit) for reservation, balance, limit in limits if limit]
-            raise max(refusals, key=lambda refusal: refusal.retry_after or 0)
-        self._deferred = ()
+    async def _take(self, reservations: Sequence[Reservation], is_trial: bool = False) -> bool:
+        """Raises a refusal, unless this is a trial."""
+        balances = await self._ledger.take(self._request_id, reservations) if reservations else ()
+        if not any(map(_exceeded_of, balances)):
+            self._show(reservations, balances, is_granted=True)
+            return True
+        if is_trial:
+            return False
+        self._show(reservations, balances, is_granted=False)
+        pairs = zip(reservations, balances, strict=True)
+        refusals = [_refusal(each, balance, balance.exceeded) for each, balance in pairs if balance.exceeded]
+        raise max(refusals, key=lambda refusal: refusal.retry_after or 0)
 
     def _show(self, reservations: Sequence[Reservation], balances: Sequence[Balance], is_granted: bool) -> None:
         requests: list[_Rate] = []
@@ -219,22 +245,6 @@ class Meter:
         if remaining_name not in headers or remaining <= int(headers[remaining_name]):
             headers[limit_name], headers[remaining_name] = str(limit), str(remaining)
             headers[reset_name] = f"{math.ceil(empties_in)}s"
-
-
-def combined(earlier: Sequence[Reservation], later: Sequence[Reservation]) -> list[Reservation]:
-    """One reservation for each account."""
-    by_account = {reservation.account: reservation for reservation in earlier}
-    for reservation in later:
-        first = by_account.get(reservation.account, reservation)
-        tokens = first.tokens if reservation.tokens is None else reservation.tokens
-        by_account[reservation.account] = replace(
-            reservation, is_start=first.is_start or reservation.is_start, tokens=tokens
-        )
-    return list(by_account.values())
-
-
-def _counts_requests(quota: Quota) -> bool:
-    return bool(quota.max_concurrency or quota.requests_per_minute)
 
 
 def _refusal(reservation: Reservation, balance: Balance, limit: Limit) -> ApiError:

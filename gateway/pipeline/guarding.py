@@ -21,5 +21,5 @@ class Guarding(Feature):
         return self._inspector.masker_for(*((key.name, key.team) if key else (record.key_name, record.team)))
 
     async def apply(self, request: Request, call: Call) -> None:
-        await request.meter.flush_batched()  # a guard's work is not for a request that is over a limit
+        await request.meter.apply_in_turn()
         await self._inspector.apply(call, request.record.replayed_key or request.principal.key, request.recorder)

@@ -28,7 +28,6 @@ T = TypeVar("T")
 class Parser:
     """Holds the body's share of `max_buffered_bytes` until `release`."""
 
-    _is_refused = False
     _able_models: list[str] | None = None  # where the request leaves its model out
 
     def __init__(self, request: Request) -> None:
@@ -86,13 +85,6 @@ class Parser:
             raise
         await self._note_body(self._dialect.repeated_fields)
         return sent
-
-    async def note_refused_call(self) -> None:
-        """A body that is here anyway lets the row say what was refused."""
-        self._is_refused = True
-        if self.is_body_here:
-            with suppress(ApiError):
-                await self.read_call()
 
     def release(self) -> None:
         self._gateway.buffers.release(self._allocation)

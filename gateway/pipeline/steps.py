@@ -7,7 +7,6 @@ from pkgutil import resolve_name
 from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import dumps
-from gateway.limits.batching_meter import BatchingMeter
 from gateway.limits.ledger import Charge
 from gateway.limits.meter import Meter
 from gateway.pipeline.parser import Parser, parser_for
@@ -28,7 +27,7 @@ async def take_steps(
 ) -> None:
     """Every rule has passed a call before `ask` applies the policy and gets its answer."""
     gateway, record = request.gateway, request.record
-    meter = request.meter = (BatchingMeter if gateway.peers else Meter)(
+    meter = request.meter = Meter(
         gateway.ledger,
         gateway.keyring,
         request.principal.key if is_limited else None,
@@ -49,7 +48,7 @@ async def take_steps(
     except ApiError as error:
         await request.recorder.mask_request(is_refused=True)
         if error.status != 429:  # a faulty request counts towards the rates, whichever limits its key has
-            await meter.flush_batched()
+            await meter.apply_in_turn()
             with suppress(ApiError):
                 await meter.take_deferred()
         raise
@@ -60,12 +59,8 @@ async def take_steps(
 
 
 async def _receive(request: Request, parser: Parser) -> Call:
-    """The limits that need no body come first, before any memory is spent on it."""
-    try:
-        await request.meter.admit(request.gateway.peers is not None and parser.is_body_here)
-    except ApiError:
-        await parser.note_refused_call()
-        raise
+    if request.meter.has_deferred and not parser.is_body_here:
+        await request.meter.apply_in_turn()  # before any memory is spent on the body
     request.set_priority()
     call = await parser.read_call()
     call.priority = request.priority

@@ -221,7 +221,8 @@ class _ResponsesParser(Parser):
     async def _translate(self, sent: Json) -> Call:
         dialect, recorder = self._dialect, self._recorder
         dialect.can_store = self._gateway.config.responses.store and recorder.record.keeps_content
-        if not self._is_refused and (references := references_in(sent)):
+        if references := references_in(sent):
+            await self._request.meter.apply_in_turn()
             await self._restore(references, sent)
         call = await super()._translate(sent)
         if call.original:

@@ -33,10 +33,10 @@ class Office:
         self.headers = {}
         meter = Meter(self.ledger, Keyring(Config(upstreams=(), keys=(key,))), key, str(self.requests), self.headers)
         try:
-            await meter.admit()
             await meter.admit_call(CALL, user)
             if reserve is not None:
                 await meter.reserve(0, reserve)
+            await meter.take_deferred()
         except ApiError:
             meter.settle(Charge(TODAY, 0, 0))
             raise

@@ -12,7 +12,6 @@ from gateway.core.call import Call
 from gateway.core.errors import ApiError
 from gateway.keys.keyring import Keyring
 from gateway.limits import memory_ledger
-from gateway.limits.batching_meter import BatchingMeter
 from gateway.limits.ledger import Charge
 from gateway.limits.memory_ledger import MemoryLedger
 from gateway.limits.meter import BudgetRefusal, Meter
@@ -29,16 +28,17 @@ class CountingLedger(MemoryLedger):
         return super().take(request_id, reservations)
 
 
-async def start(meter, is_body_here, user, course):
+async def start(meter, is_body_here, user, course, is_in_turn=False):
     """As `call_model` and routing do it. Returns the refusals' messages."""
     said = []
     try:
-        await meter.admit(is_body_here)
+        if is_in_turn or not is_body_here:
+            await meter.apply_in_turn()
         if course == "malformed":
             raise ApiError(400, "Malformed")
         await meter.admit_call(CALL, user)
-        if course == "guarded":
-            await meter.flush_batched()
+        if is_in_turn or course == "guarded":
+            await meter.apply_in_turn()
         if course == "unknown model":
             raise ApiError(404, "Unknown")
         try:
@@ -51,7 +51,7 @@ async def start(meter, is_body_here, user, course):
     except ApiError as error:
         try:
             if error.status != 429:
-                await meter.flush_batched()
+                await meter.apply_in_turn()
                 with suppress(ApiError):
                     await meter.take_deferred()
         except ApiError as refusal:
@@ -60,7 +60,7 @@ async def start(meter, is_body_here, user, course):
     return said
 
 
-async def history(meter_type, seed, clock):
+async def history(is_in_turn, seed, clock):
     chance = random.Random(seed)
 
     def limits():
@@ -75,8 +75,8 @@ async def history(meter_type, seed, clock):
     for number in range(30):
         clock.now += chance.choice([0, 1, 15])
         headers, course = {}, chance.choice(["priced"] * 4 + ["free", "guarded", "malformed", "unknown model"])
-        meter = meter_type(ledger, keyring, chance.choice(keys), str(number), headers)
-        said = await start(meter, chance.random() < 0.7, chance.choice("xy"), course)
+        meter = Meter(ledger, keyring, chance.choice(keys), str(number), headers)
+        said = await start(meter, chance.random() < 0.7, chance.choice("xy"), course, is_in_turn)
         seen.append((said, headers))
         if said:
             meter.settle(Charge(timestamp()[:10], 0, 0))
@@ -87,15 +87,15 @@ async def history(meter_type, seed, clock):
     return seen
 
 
-async def test_every_answer_and_header_is_that_of_the_plain_meter(monkeypatch):
+async def test_every_answer_and_header_is_as_if_the_limits_were_applied_in_turn(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(memory_ledger, "time", clock)
     for seed in range(150):
-        assert await history(BatchingMeter, seed, clock) == await history(Meter, seed, clock), seed
+        assert await history(False, seed, clock) == await history(True, seed, clock), seed
 
 
 @pytest.mark.parametrize(("limits", "is_body_here", "takes"), [(LIMITS, True, 1), (LIMITS, False, 2), ({}, True, 0)])
 async def test_a_request_within_its_limits_asks_once_its_body_is_here(limits, is_body_here, takes):
     key, ledger = Key(name="a", **limits), CountingLedger(None, None)
-    meter = BatchingMeter(ledger, Keyring(Config(upstreams=(), keys=(key,))), key, "1", {})
+    meter = Meter(ledger, Keyring(Config(upstreams=(), keys=(key,))), key, "1", {})
     assert (await start(meter, is_body_here, None, "priced"), ledger.takes) == ([], takes)
