@@ -51,6 +51,8 @@ def rich(text="Hello", **fields):
         "conversation_name": "talk",
         "user_agent": "nul \0 \\u0000 é",
         "response_digest": os.urandom(32),
+        "cache_digest": text,
+        "provider_ids": ((b"second", "gpu"), (b"first", "cloud"), (b"first", "gpu")),
         "team": "lab",
         "cost": 1e-7,
         "queue_ms": 0.0,
@@ -93,6 +95,10 @@ CHANGES = {
     "UPDATE request SET response_digest = NULL WHERE seq = 2": "{1} was changed",
     "UPDATE request SET end_user = NULL WHERE seq = 2": "{1} was changed: its end_user",
     "UPDATE request SET conversation_id = 'talk' WHERE seq = 2": "{1} was changed: its end_user",
+    "UPDATE provider_id SET upstream = 'gpu' WHERE request = 2": "{1} was changed: its end_user",
+    "DELETE FROM provider_id WHERE request = 2": "{1} was changed: its end_user",
+    "INSERT INTO provider_id VALUES (2, (SELECT mac FROM seal), 'gpu')": "{1} was changed: its end_user",
+    "UPDATE reply SET cache_digest = 'First' WHERE request = 2": "{1} was changed: its content",
     ERASED: "{1} was changed: its content",
     "UPDATE attempt SET private = true WHERE request = 2": "{1} was changed",
     "UPDATE attempt SET changes = 'junk' WHERE request = 2": "{1} was changed",
@@ -122,7 +128,7 @@ CHANGES = {
 }
 TABLES = (
     "request", "attempt", "finding", "body", "reply", "piece", "error_detail", "event", "seal", "seal_link",
-    "request_proof",
+    "request_proof", "provider_id",
 )  # fmt: skip
 
 
@@ -160,6 +166,8 @@ async def test_every_column_is_covered_or_known_not_to_be(log):
     assert columns("attempt") == {"request", *format.ATTEMPT_COLUMNS}
     assert columns("finding") == {"request", *format.FINDING_COLUMNS}
     assert columns("tool_call") == {"request", *format.TOOL_CALL_COLUMNS}
+    assert columns("reply") == {"request", "json", "cache_digest"}
+    assert columns("provider_id") == {"request", "digest", "upstream"}
 
 
 async def test_only_authentic_rows_join_the_chain(log):
@@ -292,6 +300,20 @@ async def test_erasure_is_sealed_and_deletes_the_salts(log):
         log, ["UPDATE request SET end_user = 'eve' WHERE seq = 1; INSERT INTO reply (request, json) VALUES (4, '[]')"]
     )
     assert len((await log.problems()).splitlines()) == 2
+
+
+async def test_a_request_without_content_that_is_erased_while_it_runs_keeps_no_ids(log):
+    request = running()
+    request.body, request.keeps_content, request.content_missing = None, False, "not_kept"
+    await log.write(request)
+    await log.maintain(erase, Subject("user", "ann"), "test", 1)
+    end(request)
+    await log.write(request)
+    await log.seal()
+    assert log.query("SELECT count(*) FROM provider_id") == [(0,)]
+    await log.intact()
+    log.change("INSERT INTO provider_id VALUES (1, (SELECT mac FROM seal), 'gpu')")
+    assert "although it was erased" in await log.problems()
 
 
 async def test_retention_keeps_the_chain_short_and_hides_nothing(log, monkeypatch):

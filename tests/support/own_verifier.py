@@ -95,13 +95,16 @@ def check_request(log, request, links):
     assert digest == [link for link in links if link["kind"] == "request"][-1]["digest"]
 
     sender = [request[name] for name in ("end_user", "client_ip", "conversation_id")]
+    sender += [[row["digest"], row["upstream"]] for row in of("provider_id", "digest")]
     if any(link["kind"] == "erased" for link in links):
         assert sender == [None] * 3 and proof["sender_salt"] is None
     else:
         assert proof["sender"] == mac(proof["sender_salt"], *sender)
 
     body = next((outline(log, row) for row in of("body")), None)
-    reply = next((sha256(row["json"]) for row in of("reply")), None)
+    reply = None
+    for row in of("reply"):
+        reply = [sha256(row["json"]), row["cache_digest"]] if row["cache_digest"] else sha256(row["json"])
     details = [[row["attempt"], row["text"]] for row in of("error_detail", "attempt")]
     if removals := [link for link in links if link["kind"] in ("erased", "pruned")]:
         assert (body, reply, details, proof["content_salt"]) == (None, None, [], None)

@@ -83,7 +83,7 @@ class Adopter:
     def _proof(self, request: StoredRequest, content: Content) -> Proof | None:
         sender_salt, content_salt = os.urandom(SALT_BYTES), os.urandom(SALT_BYTES)
         try:
-            sender = commit_to_sender(sender_salt, request.sender)
+            sender = commit_to_sender(sender_salt, request.sender, request.provider_ids)
             committed = commit_to_content(content_salt, request.content_missing, content, request.attempts)
             digest = stored_facts(request).digest(sender, committed)
         except MALFORMED:

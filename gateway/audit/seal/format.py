@@ -106,7 +106,7 @@ def _names(changes: str) -> list[str]:
 
 class Content(NamedTuple):
     body: list[Any] | None  # from `outline_of`
-    reply: bytes | None  # its digest
+    reply: object  # from `reply_of`, or None
     details: dict[int, str]  # by the attempt's number
 
 
@@ -119,8 +119,13 @@ def outline_of(fields: Iterable[tuple[str, bytes | list[bytes]]], messages: list
     return [described, sha256(b"".join(messages)), rest]
 
 
-def commit_to_sender(salt: bytes, sender: Iterable[Any]) -> bytes:
-    return hmac.digest(salt, encode(list(map(plain, sender))), "sha256")
+def reply_of(digest: bytes, cache_digest: str | None) -> object:
+    return digest if cache_digest is None else [digest, cache_digest]
+
+
+def commit_to_sender(salt: bytes, sender: Iterable[Any], provider_ids: Iterable[Sequence[Any]]) -> bytes:
+    """The ids that a provider gave the sender are erased when it is, and no sooner."""
+    return hmac.digest(salt, encode([*map(plain, sender), *sorted(map(tuple, provider_ids))]), "sha256")
 
 
 def commit_to_content(salt: bytes, missing: str | None, content: Content, attempts: Iterable[Sequence[Any]]) -> bytes:

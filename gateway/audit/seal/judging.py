@@ -81,16 +81,16 @@ def _judge(key: SealKey, request: StoredRequest, history: list[Entry]) -> Verdic
     if sealed and not is_waiting and sealed.digest != facts.digest(proof.sender, proof.content):
         return Verdict("was changed: its row, attempts, findings or tool calls are not as they were sealed")
     if latest(history, "erased"):
-        is_gone = proof.sender_salt is None and all(value is None for value in request.sender)
+        is_gone = not request.provider_ids and all(value is None for value in (proof.sender_salt, *request.sender))
         return Verdict(None if is_gone else "was changed: it has a sender, although it was erased", is_waiting, facts)
     if proof.sender_salt is not None:
-        sender = commit_to_sender(proof.sender_salt, request.sender)
+        sender = commit_to_sender(proof.sender_salt, request.sender, request.provider_ids)
         if sender == proof.sender:
             return Verdict(None, is_waiting, facts)
         provisional = (*request.sender[:2], UNKNOWN_CONVERSATION)
-        if is_waiting and commit_to_sender(proof.sender_salt, provisional) == proof.sender:
+        if is_waiting and commit_to_sender(proof.sender_salt, provisional, request.provider_ids) == proof.sender:
             return Verdict(None, is_waiting, facts, sender)
-    return Verdict("was changed: its end_user, client_ip or conversation_id is not as it was written")
+    return Verdict("was changed: its end_user, client_ip, conversation_id or provider's ids are not as written")
 
 
 def content_problem(request: StoredRequest, verdict: Verdict, content: Content, history: list[Entry]) -> str | None:

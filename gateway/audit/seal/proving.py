@@ -1,7 +1,7 @@
 """A gateway authenticates each write of a request, from its own memory of what it sends to the database."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from gateway.audit.seal.format import (
     facts_of,
     named,
     outline_of,
+    reply_of,
     sha256,
 )
 from gateway.core.jsonio import Json
@@ -45,6 +46,7 @@ class Written(NamedTuple):
     findings: list[Sequence[Any]]
     content_missing: str | None
     content: Content
+    provider_ids: Iterable[tuple[bytes, str]] = ()
 
 
 class Notes:
@@ -98,6 +100,8 @@ class Prover:
         written = notes.written or self._first_write(record, conversation_id)
         if written.content.body is not None and record.keeps_content:
             written = written._replace(content=_with_answers(written.content, record))
+        if record.provider_ids and record.outcome != "running" and not record.is_settled:
+            written = written._replace(provider_ids=dict(reversed(record.provider_ids)).items())  # the first of each
         end = {"outcome": "running"} if record.outcome == "running" else named(_AT_END, _at_end(record))
         columns = written.columns | end
         attempts = [
@@ -110,7 +114,7 @@ class Prover:
             rows = ((each.call_id, each.name, number, each.path, each.server, each.source) for number, each in calls)
             facts = facts._replace(tool_calls=described_calls(rows))
         sender_salt, content_salt = notes.salts[:SALT_BYTES], notes.salts[SALT_BYTES:]
-        sender = commit_to_sender(sender_salt, written.sender)
+        sender = commit_to_sender(sender_salt, written.sender, written.provider_ids)
         content = commit_to_content(content_salt, written.content_missing, written.content, attempts)
         tag = self._key.sign("request", notes.version, facts.digest(sender, content))
         return Proven(Proof(sender_salt, content_salt, sender, content, notes.version, tag), notes, written)
@@ -139,5 +143,5 @@ def _with_answers(content: Content, record: Record) -> Content:
         if record.error_detail:
             details[0] = record.error_detail
         if record.reply_json and not record.is_settled:
-            reply = reply or sha256(record.reply_json)
+            reply = reply or reply_of(sha256(record.reply_json), record.cache_digest)
     return Content(content.body, reply, details | content.details)

@@ -17,6 +17,7 @@ from gateway.audit.seal.format import (
     EventRow,
     Proof,
     outline_of,
+    reply_of,
 )
 from gateway.db.connection import ByEngine, Connection
 
@@ -33,9 +34,15 @@ _REQUESTS = f"""
     SELECT {", ".join(("seq", *REQUEST_COLUMNS, *SENDER_COLUMNS, "content_missing", *Proof._fields))}
     FROM request LEFT JOIN request_proof ON request_proof.request = seq WHERE seq IN :seqs ORDER BY seq
 """
-_ATTEMPTS = f"SELECT request, {', '.join(ATTEMPT_COLUMNS)} FROM attempt WHERE request IN :seqs ORDER BY 1, number"
-_FINDINGS = f"SELECT request, {', '.join(FINDING_COLUMNS)} FROM finding WHERE request IN :seqs ORDER BY 1, number"
-_CALLS = f"SELECT request, {', '.join(TOOL_CALL_COLUMNS)} FROM tool_call WHERE request IN :seqs ORDER BY 1, number"
+_ROWS_OF_REQUESTS = {  # by the field of `StoredRequest`
+    "attempts": f"SELECT request, {', '.join(ATTEMPT_COLUMNS)} FROM attempt WHERE request IN :seqs ORDER BY 1, number",
+    "findings": f"SELECT request, {', '.join(FINDING_COLUMNS)} FROM finding WHERE request IN :seqs ORDER BY 1, number",
+    "tool_calls": (
+        f"SELECT request, {', '.join(TOOL_CALL_COLUMNS)} FROM tool_call WHERE request IN :seqs ORDER BY 1, number"
+    ),
+    "provider_ids": "SELECT request, digest, upstream FROM provider_id WHERE request IN :seqs",
+}
+_REPLIES = "SELECT request, sha256(utf8(json)), cache_digest FROM reply WHERE request IN :seqs"
 _ENTRY = "kind, target, name, version, digest"
 _IS_ABOUT = {"request": "kind != 'event'", "event": "kind = 'event'"}
 _IS_NUMBERED = ByEngine(sqlite="typeof(target) = 'integer'", postgres="true")  # SQLite lets it hold any value
@@ -80,6 +87,7 @@ class StoredRequest(NamedTuple):
     attempts: list[Sequence[Any]]  # ATTEMPT_COLUMNS
     findings: list[Sequence[Any]]  # FINDING_COLUMNS
     tool_calls: list[Sequence[Any]]  # TOOL_CALL_COLUMNS
+    provider_ids: list[Sequence[Any]]  # each one's digest and upstream
 
     @property
     def id(self) -> str:
@@ -158,13 +166,12 @@ class SealTables:
         for row in self.db.rows(_REQUESTS, seqs=seqs):
             proof = Proof(*row[_SENDER_END + 1 :])
             columns, sender, missing = row[1:_SENDER_START], row[_SENDER_START:_SENDER_END], row[_SENDER_END]
-            found[row[0]] = StoredRequest(row[0], columns, sender, missing, proof if proof.sender else None, [], [], [])
-        for row in self.db.rows(_ATTEMPTS, seqs=list(found)):
-            found[row[0]].attempts.append(row[1:])
-        for row in self.db.rows(_FINDINGS, seqs=list(found)):
-            found[row[0]].findings.append(row[1:])
-        for row in self.db.rows(_CALLS, seqs=list(found)):
-            found[row[0]].tool_calls.append(row[1:])
+            found[row[0]] = StoredRequest(
+                row[0], columns, sender, missing, proof if proof.sender else None, [], [], [], []
+            )
+        for field, query in _ROWS_OF_REQUESTS.items():
+            for row in self.db.rows(query, seqs=list(found)):
+                getattr(found[row[0]], field).append(row[1:])
         return list(found.values())
 
     def events(self, ids: Sequence[int]) -> list[StoredEvent]:
@@ -195,10 +202,8 @@ class ContentReader:
     def read(self, seqs: Sequence[int]) -> dict[int, Content]:
         with self._db.snapshot(by_index=True):
             bodies = layouts(self._db, seqs)
-            rests, replies = (
-                self._digests("body", "request", "rest", seqs),
-                self._digests("reply", "request", "json", seqs),
-            )
+            rests = self._digests("body", "request", "rest", seqs)
+            replies = {seq: reply_of(*digests) for seq, *digests in self._db.rows(_REPLIES, seqs=seqs)}
             details: dict[int, dict[int, str]] = {seq: {} for seq in seqs}
             query = "SELECT request, attempt, text FROM error_detail WHERE request IN :seqs"
             for seq, attempt, text in self._db.rows(query, seqs=seqs):
