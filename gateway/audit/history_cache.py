@@ -3,7 +3,10 @@
 from collections import OrderedDict
 from hashlib import sha256
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.core.encoded_messages import changed_places, snapshots_of
 from gateway.core.jsonio import dumps
@@ -16,7 +19,7 @@ _BYTES_PER_MESSAGE = 400  # that Python spends beside its text
 _digest_of = methodcaller("digest")
 
 
-class Encoded(NamedTuple):
+class Encoded(Struct, frozen=True):
     """Each list has one entry for each item. None of them may be changed."""
 
     encodings: list[bytes]
@@ -41,7 +44,7 @@ class HistoryCache:
         start = hash(tuple(map(_ends_of_text, items[:_MIN_MESSAGES])))
         last, size = self._by_start.pop(start, (None, 0))
         self._bytes -= size
-        encoded = _updated(last, items) if last else encode_each(items)._replace(snapshots=snapshots_of(items))
+        encoded = _updated(last, items) if last else replace(encode_each(items), snapshots=snapshots_of(items))
         if start in self._starts:
             self._remember(start, encoded)
         elif len(self._starts) < _MAX_STARTS:

@@ -1,14 +1,13 @@
 """Fills in a request's record as the request goes its way. Nothing else sets what the log says."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gateway.audit.body import Body
 from gateway.audit.conversation import conversation_named, earlier_turns, named_conversation
 from gateway.audit.credentials import Credentials
 from gateway.audit.end_users import USER_FIELDS, end_user_in
+from gateway.audit.masks import NO_MASKS, MaskerFor, Masks, mask_names, mask_request
 from gateway.audit.ownership import Owner
 from gateway.audit.record import (
     LABEL_LENGTH,
@@ -26,42 +25,23 @@ from gateway.core.account import Account
 from gateway.core.call import Call
 from gateway.core.counts import Cost, Counts
 from gateway.core.errors import ApiError, Outcome, UpstreamError
-from gateway.core.jsonio import Json, dumps, loads_or_none
-from gateway.core.pacing import in_thread_by_size
+from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
-
-T = TypeVar("T")
 
 _MAX_CHANGES = 200  # clients can invent parameters
 _MAX_ERROR_LENGTH = 2000  # an error can name what a client sent
-_QUICKLY_REDACTED_BYTES = 2**16
 _NOBODY = Owner()
-
-
-class Masker(Protocol):
-    """Keeps what a guard matches out of one request's record. What it has masked once, it masks wherever it is."""
-
-    quick_bytes: int  # a value of up to this size takes only milliseconds
-
-    async def mask_body(self, body: Body) -> Body:
-        """The same object where there is nothing to mask."""
-
-    def mask(self, value: T) -> T: ...
-
-
-MaskerFor = Callable[[Record], Masker | None]
 
 
 class Recorder:
     __slots__ = (
-        "_credentials",
         "_is_rationed",
         "_is_required",
-        "_masker",
         "_masker_for",
         "_replys_calls",
         "_unmasked_reply",
         "_writer",
+        "masks",
         "owner",
         "record",
     )
@@ -70,12 +50,11 @@ class Recorder:
         """`is_required` says that the request may not be sent without its row."""
         self.record = Record(endpoint)
         self.owner = _NOBODY
+        self.masks = NO_MASKS
         self._writer = writer
         self._is_required = is_required
         self._is_rationed = False
-        self._credentials: Credentials | None = None
         self._masker_for = masker_for  # until the request has been masked
-        self._masker: Masker | None = None
         self._replys_calls: tuple[ToolCall, ...] = ()  # until the end, since another attempt can give another reply
         self._unmasked_reply: bytes | None = None  # until `mask_reply`
 
@@ -127,7 +106,8 @@ class Recorder:
         """The client's JSON, before it is known to be valid."""
         record = self.record
         if record.keeps_content:
-            credentials = self._credentials = Credentials.of(sent)
+            if credentials := Credentials.of(sent):
+                self.masks = Masks(credentials, self.masks.masker)
             record.body = Body(credentials.redacted if credentials else sent, repeated_fields, is_huge)
             record.request_masked = credentials is not None
         if type(sent) is dict:
@@ -138,7 +118,8 @@ class Recorder:
 
     def note_malformed(self, sent: Json) -> None:
         if self.record.body:
-            self.record.body.set_conversation_if_readable(self._credentials.redacted if self._credentials else sent)
+            credentials = self.masks.credentials
+            self.record.body.set_conversation_if_readable(credentials.redacted if credentials else sent)
 
     def note_call(self, call: Call, sent: Json) -> None:
         record = self.record
@@ -147,7 +128,7 @@ class Recorder:
             record.model = label(model)
         if record.body:
             conversation = call.operation.conversation(call.body)
-            if self._credentials:
+            if self.masks.credentials:
                 conversation = Credentials(conversation).redacted
             encoded = record.body.set_conversation(conversation, sent)
             if call.operation.is_turn:
@@ -169,57 +150,19 @@ class Recorder:
 
     async def mask_request(self, is_refused: bool = False) -> None:
         """Before the record is first saved. Without this, a body that a guard might mask is not kept."""
-        record = self.record
-        masker = self._masker_for(record) if self._masker_for else None
-        if masker:
+        if self._masker_for and (masker := self._masker_for(self.record)):
+            self.masks = Masks(self.masks.credentials, masker)
             if is_refused:
                 self.ration_unsent_body()  # which also bounds the work that refused requests can cause
-            self._mask_names(masker)
-            if record.body and (credentials := self._credentials):  # the body no longer shows that they are secrets
-                size = len(dumps(credentials.fields))
-                await in_thread_by_size(size, masker.quick_bytes, masker.mask, credentials.fields)
-            if record.body and (masked := await masker.mask_body(record.body)) is not record.body:
-                record.body, record.request_masked = masked, True
-            if record.request_masked:
-                self._mask_names(masker)  # again, for what only the body gave away
+            await mask_request(self.record, masker, self.masks.credentials)
         self._masker_for = None
-
-    def masked(self, value: T) -> T:
-        """What the log may keep of a reply, an error, or a name that a client chose."""
-        if value and self._credentials:
-            value = self._credentials.remove_from(value)
-        return self._masker.mask(value) if value and self._masker else value
-
-    async def masked_json(self, encoded: bytes | bytearray) -> tuple[Any, bool]:
-        """As `masked`, for JSON of any size, while other requests go on. It also says whether that changed anything."""
-        return await in_thread_by_size(len(encoded), self._quick_bytes, self._masked_json, encoded)
-
-    def _masked_json(self, encoded: bytes | bytearray) -> tuple[Any, bool]:
-        kept = self.masked(whole := loads_or_none(encoded))
-        return kept, kept != whole
-
-    @property
-    def _quick_bytes(self) -> int:
-        return self._masker.quick_bytes if self._masker else _QUICKLY_REDACTED_BYTES
 
     def _forget_unmasked(self, masker_for: MaskerFor) -> None:
         """For a request that ends before it could be searched, as when its client leaves."""
         record, self._masker_for = self.record, None
         if masker := masker_for(record):
-            record.body = None
-            self._mask_names(masker)
-
-    def _mask_names(self, masker: Masker) -> None:
-        """All of a client's words that have a column of their own, but for `end_user`, by which erasure finds them."""
-        record, mask, self._masker = self.record, masker.mask, masker
-        names = [record.model, record.user_agent, record.client_request_id, record.conversation_name]
-        record.model, record.user_agent, record.client_request_id, conversation = mask(names)
-        if conversation != record.conversation_name:  # masked, it would join conversations that are not one
-            record.conversation_name = None
-        record.tool_calls = tuple(
-            call._replace(name=mask(call.name), call_id=call.call_id and mask(call.call_id))
-            for call in record.tool_calls
-        )
+            record.body, self.masks = None, Masks(self.masks.credentials, masker)
+            mask_names(record, masker)
 
     def note_wait(self, seconds: float, upstreams: Iterable[str]) -> None:
         self.record.waited_for = ", ".join(upstreams)
@@ -230,27 +173,15 @@ class Recorder:
 
     def note_reply(self, logged_reply: Json) -> None:
         """What the client got, whole or in part. `mask_reply` has to follow the last call."""
-        if self._masker or self._credentials:
-            self._unmasked_reply = dumps(logged_reply)
-        else:
+        if self.masks is NO_MASKS:
             self._keep_reply(logged_reply)
+        else:
+            self._unmasked_reply = dumps(logged_reply)
 
     async def mask_reply(self) -> None:
-        """A cancellation waits for it, since the client may have got the reply as a stream."""
-        encoded, self._unmasked_reply = self._unmasked_reply, None
-        if encoded is None:
-            return
-        if len(encoded) <= self._quick_bytes:
-            self._keep_reply(*self._masked_json(encoded))
-            return
-        masking = asyncio.create_task(self.masked_json(encoded))
-        try:
-            await asyncio.shield(masking)
-        finally:
-            while not masking.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([masking])
-            self._keep_reply(*masking.result())
+        if encoded := self._unmasked_reply:
+            self._unmasked_reply = None
+            await self.masks.apply_to_reply(encoded, self._keep_reply)
 
     def _keep_reply(self, reply: Json, is_masked: bool = False) -> None:
         if is_masked:
@@ -281,8 +212,8 @@ class Recorder:
 
     def begin_attempt(self, upstream: str, upstream_model: str, private: bool) -> "AttemptRecorder":
         """Add a row to `attempts`. Nothing may be sent for it before `commit`."""
-        if self._masker:
-            upstream_model = self._masker.mask(upstream_model)  # it can be the client's own word
+        if masker := self.masks.masker:
+            upstream_model = masker.mask(upstream_model)  # it can be the client's own word
         record, row = self.record, AttemptRecord(upstream, upstream_model, private)
         record.attempts.append(row)
         record.upstream, record.upstream_model = upstream, upstream_model
@@ -332,8 +263,8 @@ class Recorder:
         if self._masker_for:
             self._forget_unmasked(self._masker_for)
         if error:
-            record.error = self.masked(error.message[: 2 * _MAX_ERROR_LENGTH])[:_MAX_ERROR_LENGTH]
-            record.error_detail = self.masked(error.detail)
+            record.error = self.masks.apply(error.message[: 2 * _MAX_ERROR_LENGTH])[:_MAX_ERROR_LENGTH]
+            record.error_detail = self.masks.apply(error.detail)
             self.ration_unsent_body()
         if calls := self._replys_calls:  # a provider does not run its own again for an answer from the cache
             record.tool_calls = tuple(call for call in calls if call.source == "model" or not record.cached_from)
@@ -391,7 +322,7 @@ class AttemptRecorder:
     def note_changes(self, names: list[str]) -> None:
         if names:
             labels = [label(name) for name in dict.fromkeys(names)][:_MAX_CHANGES]
-            changes = dumps(self.request.masked(labels)).decode()
+            changes = dumps(self.request.masks.apply(labels)).decode()
             self._row.changes = changes if self.request.record.keeps_content else without_content(changes)
 
     def note_provider_ids(self, ids: Iterable[str]) -> None:
@@ -416,8 +347,8 @@ class AttemptRecorder:
         row.status, row.upstream_request_id = status, upstream_request_id
         row.duration_ms = milliseconds_since(row.clock)
         if error:
-            row.error_code, row.error = error.fault.value, self.request.masked(error.message)
-            row.error_detail = self.request.masked(error.detail)
+            row.error_code, row.error = error.fault.value, self.request.masks.apply(error.message)
+            row.error_detail = self.request.masks.apply(error.detail)
         row.outcome = outcome
 
 

@@ -36,7 +36,7 @@ class Writer:
         self._dirty: dict[Record, None] = {}
         self._updates: dict[Record, None] = {}  # to rows that exist, which are cheaper in a batch of their own
         self._events: list[Event] = []
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[bool]] = []
         self._unrecorded: dict[str, int] = {}
         self._oldest: float | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -88,16 +88,11 @@ class Writer:
         self._dirty[record] = None
         return await self.commit_pending() and not record.is_lost
 
-    async def commit_pending(self) -> bool:
-        """Wait for the next commit, which takes every event so far, and say whether it succeeded."""
-        waiter = self._loop.create_future()
-        self._waiters.append(waiter)
+    def commit_pending(self) -> asyncio.Future[bool]:
+        """Whether the next commit succeeds. It takes every event so far."""
+        self._waiters.append(waiter := self._loop.create_future())
         self._flush_soon()
-        try:
-            await waiter
-        except StoreError:
-            return False
-        return True
+        return waiter
 
     def add_event(self, kind: str, detail: Json) -> None:
         # A path or an environment variable can hold bytes that are not UTF-8, which no store takes.
@@ -189,7 +184,7 @@ class Writer:
         must_try = self.failure or self._is_failure_expected
         return bool(self._dirty or self._events or self._waiters or self._unrecorded or must_try)
 
-    def _take(self) -> tuple[list[Record], list[Event], list[asyncio.Future[None]]]:
+    def _take(self) -> tuple[list[Record], list[Event], list[asyncio.Future[bool]]]:
         batch = list(self._dirty), self._events, self._waiters
         self._dirty, self._events, self._waiters = {}, [], []
         if self._unrecorded:
@@ -201,7 +196,7 @@ class Writer:
         return batch
 
     async def _commit_slowly(
-        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]], is_failing: bool
+        self, records: list[Record], events: list[Event], waiters: list[asyncio.Future[bool]], is_failing: bool
     ) -> None:
         try:
             unwritable = await self._write(records, events, is_failing)
@@ -239,7 +234,7 @@ class Writer:
             return unwritable
         return []
 
-    def _succeed(self, waiters: list[asyncio.Future[None]]) -> None:
+    def _succeed(self, waiters: list[asyncio.Future[bool]]) -> None:
         if self.failure:
             log.warning("The audit log can be written again")
             self.failure = None
@@ -247,10 +242,10 @@ class Writer:
         self._oldest = time.monotonic() if self._dirty or self._updates else None
         for waiter in waiters:
             if not waiter.done():
-                waiter.set_result(None)
+                waiter.set_result(True)
 
     def _fail(
-        self, error: StoreError, records: list[Record], events: list[Event], waiters: list[asyncio.Future[None]]
+        self, error: StoreError, records: list[Record], events: list[Event], waiters: list[asyncio.Future[bool]]
     ) -> None:
         if self.failure != str(error):
             log.critical("THE AUDIT LOG CANNOT BE WRITTEN: %s", error)
@@ -270,7 +265,7 @@ class Writer:
                 self._dirty[record] = None
         for waiter in waiters:
             if not waiter.done():
-                waiter.set_exception(StoreUnavailable(self.failure))
+                waiter.set_result(False)
 
     def _lose(self, record: Record, reason: str) -> None:
         record.is_lost, record.body = True, None

@@ -168,7 +168,7 @@ class LineClient(InProcessClient):
         record = request.record
         body: Any = verbatim(self.reply)  # parsing a line's embeddings again would hold up other requests
         if self.status != 200 or record.request_masked or record.reply_masked:  # some replies repeat their request
-            body, is_masked = await request.recorder.masked_json(self.reply)
+            body, is_masked = await request.recorder.masks.apply_to_json(self.reply)
             line = line._replace(is_masked=is_masked)
         response = {"status_code": self.status, "request_id": record.id, "body": body}
         return line._replace(data=result_data(line, response))

@@ -1,6 +1,6 @@
 """All that a provider bills for an attempt. The log keeps it, so that the attempt can be priced again."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -37,7 +37,7 @@ class Counts(Struct, omit_defaults=True, gc=False):
     reported_cost: float | None = None
 
 
-class Cost(NamedTuple):
+class Cost(Struct, frozen=True, gc=False):
     amount: float
     source: Literal["reported", "file", "catalogue"]
     is_guess: bool = False  # another model worked on the request, and has no price

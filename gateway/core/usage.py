@@ -1,7 +1,8 @@
 """Token counts: as a reply gives them, and estimated where an upstream gave none."""
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from gateway.core.call import plain_texts, text_of
 from gateway.core.jsonio import Json, dumps
@@ -14,7 +15,7 @@ _MAX_COST = 1e12
 _TEXT_PARTS = ("text", "refusal")
 
 
-class Usage(NamedTuple):
+class Usage(Struct, frozen=True, gc=False):
     prompt: int
     completion: int = 0
     cached: int | None = None  # read from the cache: a part of `prompt`

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+from gateway.audit.masks import Masker, MaskerFor
 from gateway.audit.record import Record
-from gateway.audit.recorder import Masker, MaskerFor
 from gateway.config.schema import Config
 from gateway.core.call import Call
 from gateway.prices.addresses import catalogue_of

@@ -1,7 +1,7 @@
 """The file's guards, as a rule of the pipeline."""
 
+from gateway.audit.masks import Masker
 from gateway.audit.record import Record
-from gateway.audit.recorder import Masker
 from gateway.config.schema import Config
 from gateway.core.call import Call
 from gateway.guards.inspector import Inspector

@@ -38,12 +38,12 @@ class Assignment:
         self._client = client
         self._streams_at: Observations | None = None  # a reload may replace the backend's
 
-    async def __aenter__(self) -> Self:
+    def __enter__(self) -> Self:
         self.adapter = self.backend.borrow()
         self._probes = self.backend.health.claim_probe(self.candidate.settings.name, self._client)
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         for probe in self._probes:
             probe.is_probed = False
         if self._streams_at:

@@ -46,7 +46,7 @@ async def relay(
     try:
         while assignment := await selection.next_assignment():
             routing, max_bytes = router.config.routing, router.config.limits.max_body_bytes
-            async with assignment:
+            with assignment:
                 repairs = repairs_for(assignment.candidate.target, history) if history else {}
                 fitted = selection.call_for(assignment)
                 splice = resumption.splice_at(assignment.member, max_bytes) if resumption else None

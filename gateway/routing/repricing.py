@@ -33,7 +33,7 @@ class Repricer:
                 return self._keep(attempt)
             self.from_token_totals += 1
         cost = prices.cost(name, attempt.calls, attempt.started_at)
-        return cost and cost.amount
+        return cost.amount if cost else None
 
     def _keep(self, attempt: Billed) -> float | None:
         self.as_logged += attempt.cost is not None

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ FRESH_CONNECTION = "fresh_connection"
 _USAGE_WAIT_SECONDS = 5  # after the last finish_reason
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     reply: Json  # all of it, with its usage
     ending: list[Chunk]  # the chunks of a stream that the client has yet to get
     # From an upstream that speaks the client's API: its own body, or its own last events in `ending`.

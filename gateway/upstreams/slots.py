@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import TypeVar
+
+from msgspec import Struct
 
 from gateway.core.call import Priority
 
@@ -14,8 +15,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-@dataclass(slots=True, eq=False)
-class Slot:
+class Slot(Struct, eq=False):
     """Room for one request."""
 
     slots: "Slots"
