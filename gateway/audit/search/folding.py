@@ -11,6 +11,8 @@ _QUOTES = "\u00ab\u00bb\u201c\u201d\u201e\u201f\u2033"
 _INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0e\ufe0f\ufeff"
 _PLAIN = dict.fromkeys(_APOSTROPHES, "'") | dict.fromkeys(_QUOTES, '"') | dict.fromkeys(_INVISIBLE, "")
 _TYPOGRAPHY = re.compile(f"[{''.join(_PLAIN)}]")
+_ASCII_FOLDED = {code: " " if chr(code).isspace() else chr(code).lower() for code in range(128)}
+_SPACES = re.compile("  +")
 # A block ends before a letter that folding cannot join to what precedes it, so each block can be folded alone.
 _JOINING = r"[\W\u037a\u1160-\u11ff\u3130-\u318f\ufc5e-\ufc63\ufe70-\ufe7f\uff9e-\uffdc]{0,200}"
 _SHORT_BLOCK = re.compile(".{1,64}" + _JOINING, re.DOTALL)
@@ -23,7 +25,7 @@ _LONG_BLOCK = re.compile(f".{{1,{_LONGEST_AT_ONCE}}}" + _JOINING, re.DOTALL)
 def fold(text: str) -> str:
     """Without differences of Unicode form, letter case, quotation marks and white space."""
     if len(text) <= (_LONGEST_ASCII_AT_ONCE if text.isascii() else _LONGEST_AT_ONCE):
-        return " ".join(_fold_letters(text).split())
+        return _fold_part(text).strip()
     return "".join(folded_parts(text)).strip()
 
 
@@ -71,13 +73,10 @@ def spans(text: str, wanted: str) -> Iterator[tuple[int, int]]:
 
 def _fold_part(text: str) -> str:
     """As `fold`, but white space at either end is kept, as one space."""
-    return " ".join(f"|{_fold_letters(text)}|".split())[1:-1]
-
-
-def _fold_letters(text: str) -> str:
     if text.isascii():
-        return text.lower()
+        return _SPACES.sub(" ", text.translate(_ASCII_FOLDED))
     text = _TYPOGRAPHY.sub(lambda found: _PLAIN[found[0]], text)
     text = normalize("NFKC", text).casefold()
     # Turkish pairs its dotted and dotless i differently, so all four are one letter here.
-    return normalize("NFKC", text.replace("\u0131", "i").replace("i\u0307", "i"))
+    text = normalize("NFKC", text.replace("\u0131", "i").replace("i\u0307", "i"))
+    return " ".join(f"|{text}|".split())[1:-1]
