@@ -126,10 +126,10 @@ class OpenAi(Adapter):
             self.repairs.apply(exchange)
             await self.pass_through(exchange, self.prefix + exchange.call.operation.path)
             return
+        if self._ollama.is_possible and await self._ollama.answer(exchange):
+            return
         if self._goes_to_responses(exchange):
             await self._answer_by_responses(exchange)
-            return
-        if self._ollama.is_possible and await self._ollama.answer(exchange):
             return
         apply_repair_for_turns(exchange)
         self.prepare(exchange)
@@ -164,6 +164,7 @@ class OpenAi(Adapter):
             if error.fault is Fault.NOT_FOUND:  # a proxy can pass the refusal on, and lack the route
                 self._moved.discard(exchange.model.name)
             raise
+        self._ollama.has_answered = True
 
     def _goes_to_responses(self, exchange: Exchange) -> bool:
         if (original := exchange.call.original) and original.route in self.own_routes:  # routing lets it pass through

@@ -154,7 +154,7 @@ async def test_an_answer_is_well_formed_and_recorded(gateway, ask, model, kind, 
 @every_type_and_kind
 @either_way
 async def test_the_length_limit(gateway, ask, model, kind, stream):
-    if model in RESPONDING:  # the API's lowest limit is 16
+    if model in ("responses", "responses-llamacpp"):  # the API's lowest limit is 16
         limit, answer = 16, await ask(max_tokens=2, messages=[{"role": "user", "content": "Tell a long story."}])
     else:
         limit, answer = 2, await ask(max_tokens=2)
@@ -185,8 +185,7 @@ async def test_the_clients_stream_helper_follows_a_conversation(client, model):
     assert message.role == "assistant" and "Paris" in message.content
 
 
-# Under /v1, Ollama cuts a long prompt without a word.
-@pytest.mark.parametrize("model", [model for model in CHATTING if model != "responses-ollama"])
+@every_type
 @either_way
 async def test_context_overflow(ask):
     with pytest.raises(openai.BadRequestError) as caught:
@@ -215,9 +214,9 @@ async def test_an_item_that_a_server_does_not_know_is_translated(gateway):
         "recipient": "b",
         "content": [{"type": "input_text", "text": "Hi"}],
     }
-    for model in RESPONDING[1:]:
+    for model, errors in {"responses-llamacpp": ["unsupported", None], "responses-ollama": [None]}.items():
         reply = await gateway.post("/v1/responses", {"model": model, "input": [message], "max_output_tokens": 16})
-        assert [attempt["error_code"] for attempt in await gateway.attempts(reply.id)] == ["unsupported", None]
+        assert [attempt["error_code"] for attempt in await gateway.attempts(reply.id)] == errors
 
 
 @pytest.mark.parametrize("model", [*REAL, "ollama", "responses-llamacpp", "responses-ollama"])

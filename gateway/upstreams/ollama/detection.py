@@ -4,7 +4,7 @@ import asyncio
 from pkgutil import resolve_name
 
 from gateway.config.schema import Timeouts, Upstream
-from gateway.core.errors import Fault, UpstreamError
+from gateway.core.errors import Fault, UpstreamError, unsupported
 from gateway.upstreams import TYPES
 from gateway.upstreams.base import Adapter
 from gateway.upstreams.connections import Connections
@@ -27,6 +27,8 @@ class OllamaDetector:
         ollama = self._ollama = self._ollama or await self._detect(exchange.timeouts)
         if ollama is None:
             return False
+        if exchange.call.untranslatable:  # it was meant to pass through, under `api: responses`
+            raise unsupported("items that only their provider can read")
         try:
             await ollama.answer(exchange)
         except UpstreamError:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from testbed.scripted import ScriptedUpstream
 from testbed.scripted import reply as replying
 from testbed.simulators.common import ANSWER
 from testbed.simulators.ollama import OllamaSimulator
+from testbed.simulators.responses import PLAIN, ResponsesSimulator
 from tests.support.faults import trail
 from tests.support.launching import FRANCE
 from tests.support.simulated import Rig, dropped, finish_reason, reset
@@ -23,7 +25,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 either_way = pytest.mark.parametrize("stream", [False, True])
 
 LONG = "word " * 900
-AS_OPENAI = {"v1-chat": "smollm", "v1-vectors": "minilm"}
+AS_OPENAI = {"v1-chat": "smollm", "v1-responses": {"name": "smollm", "api": "responses"}, "v1-vectors": "minilm"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
@@ -92,9 +94,17 @@ async def test_under_the_type_openai_it_cuts_no_prompt_either(gateway):
     for answer in (
         await gateway.post("/v1/embeddings", {"model": "v1-vectors", "input": LONG}),
         await gateway.chat(model="v1-chat", messages=history, max_tokens=1),
+        await gateway.chat(model="v1-responses", messages=history, max_tokens=1),
+        await gateway.post("/v1/responses", {"model": "v1-responses", "input": history, "max_output_tokens": 16}),
     ):
         assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
     assert (await gateway.chat(model="v1-chat", max_tokens=1)).status == 200
+
+
+async def test_an_item_that_cannot_be_translated_is_not_left_out(gateway):
+    items = [{"type": "compaction", "encrypted_content": "gAAA"}, *HELLO]
+    reply = await gateway.post("/v1/responses", {"model": "v1-responses", "input": items})
+    assert (reply.status, await trail(gateway, reply)) == (400, [("as-openai", "unsupported")])
 
 
 async def test_another_server_can_take_its_place_under_the_type_openai(tmp_path):
@@ -118,9 +128,11 @@ async def test_another_server_can_take_its_place_under_the_type_openai(tmp_path)
         assert [(await gateway.chat(model="able")).status for _ in range(2)] == [404, 200]
 
 
-@pytest.mark.parametrize("root", [302, 401, 404, 502, "reset", "hang"])
-async def test_another_server_is_not_asked_for_ever_whether_it_is_ollama(tmp_path, root):
-    other, looks = ScriptedUpstream(), []
+@pytest.mark.parametrize(
+    ("root", "api"), [*product((302, 401, 404, 502, "reset", "hang"), ["chat"]), ("reset", "responses")]
+)
+async def test_another_server_is_not_asked_for_ever_whether_it_is_ollama(tmp_path, root, api):
+    other, looks = ResponsesSimulator(), []
 
     @web.middleware
     async def at_root(request, handler):
@@ -136,9 +148,9 @@ async def test_another_server_is_not_asked_for_ever_whether_it_is_ollama(tmp_pat
     app = other.app()
     app.middlewares.append(at_root)
     async with Rig() as rig:
-        other.url = await rig.serve(app)
-        gateway = await rig.gateway(tmp_path, [other.config()], timeouts={"total": 1})
-        assert [(await gateway.chat()).status for _ in range(4)] == [200] * 4
+        upstream = {"name": "other", "type": "openai", "url": f"{await rig.serve(app)}/v1", "api_key": other.key}
+        gateway = await rig.gateway(tmp_path, [upstream | {"api": api}], timeouts={"total": 1})
+        assert [(await gateway.chat(model=PLAIN)).status for _ in range(4)] == [200] * 4
         assert 1 <= len(looks) <= 2
 
 
