@@ -69,6 +69,12 @@ async def test_totals_are_kept_across_batches_and_prunings(log, monkeypatch):
     assert not (await log.read(overview, 3600, 60)).whole_from
 
 
+async def test_pruning_reads_no_totals_that_are_older_than_every_request(log):
+    await log.write(events=[Event("2020-01-31 12:00:00.000000", "totals", {"unreadable": True})])
+    await log.add("Hi", days_ago=3)
+    assert (await log.maintain(prune, Audit(keep_days=1), "test")).requests == 1
+
+
 @pytest.mark.parametrize("knows_of_its_end", [True, False])
 async def test_an_end_that_is_written_again_after_it_was_pruned_counts_once(postgres_url, knows_of_its_end):
     log = await AnyLog(postgres_url).open()

@@ -21,7 +21,8 @@ class KeptTotals:
     def __init__(self, db: Connection, node: str, seal_key: str | None) -> None:
         """Reads every request, so it is made outside a transaction."""
         self._served = {name for names in db.rows(_SERVED) for name in names}
-        self._kept_ids = {row["id"] for rows in kept_events(db) for row in rows}
+        oldest = db.value("SELECT min(started_at) FROM request")  # no earlier event can name one that is here
+        self._kept_ids = {row["id"] for rows in kept_events(db, since=oldest) for row in rows}
         self._db = db
         self._node = node
         self._seal_key = seal_key
