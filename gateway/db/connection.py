@@ -16,7 +16,7 @@ What differs beyond that is a `ByEngine`. Values come back alike: times as the l
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
@@ -99,9 +99,9 @@ class Connection(ABC):
         raise error
 
     @classmethod
-    def identity(cls, database: Database) -> Hashable:
-        """It changes when another log takes this one's place."""
-        return database
+    def displacement(cls, database: Database) -> str | None:
+        """How the log that this process's gateway has open was deleted, moved or replaced, if it was."""
+        return None
 
     @classmethod  # noqa: B027
     def refuse_mixed_files(cls, database: Database) -> None:

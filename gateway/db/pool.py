@@ -31,24 +31,19 @@ class Pool:
     `report` or a `chore`, and chores leave room for a report.
     """
 
-    def __init__(
-        self, database: Database, size: int | None = None, is_displaced: Callable[[], bool] = lambda: False
-    ) -> None:
-        """`is_displaced` knows of what only an open file shows, such as that it was overwritten."""
-        self._is_displaced = is_displaced
+    def __init__(self, database: Database, size: int | None = None) -> None:
         size = size or (_SQLITE_SIZE if isinstance(database, Path) else _POSTGRES_SIZE)
         self._long_work = asyncio.Semaphore(max(size - 1, 1))
         self._chores = asyncio.Semaphore(max(size - 2, 1))
         self._database = database
         self._connection_class = connection_class(database)
-        self._identity = self._connection_class.identity(database)
         self._threads = ThreadPoolExecutor(size, "log")
         self._idle: list[Connection] = []
 
     @property
     def is_displaced(self) -> bool:
         """A file that has taken the log's place is not this gateway's."""
-        return self._is_displaced() or self._connection_class.identity(self._database) != self._identity
+        return self._connection_class.displacement(self._database) is not None
 
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """It goes on working after a newer gateway has migrated the log, so that revoked keys are still noticed."""
@@ -103,10 +98,8 @@ class Pool:
             while not (db := self._idle.pop()).is_reusable:
                 db.close()
             return db
-        if self.is_displaced:
-            is_gone = self._connection_class.identity(self._database) is None
-            fate = "does not exist" if is_gone else "is no longer the file that this gateway opened"
-            raise StoreUnavailable(f"{self._database} {fate}")
+        if displacement := self._connection_class.displacement(self._database):
+            raise StoreUnavailable(displacement)
         try:
             return self._connection_class(self._database, access)
         except UserError as error:

@@ -69,7 +69,5 @@ class Readings(Feature):
                 marks.update(new.values())
         if readings:
             gateway = self._gateway
-            if gateway.log.is_displaced:
-                raise StoreError("the log is no longer the file at its path")
             await gateway.log.write(add_readings, readings, gateway.node, gateway.config.audit.seal_key)
             self._recorded |= marks

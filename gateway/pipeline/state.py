@@ -40,8 +40,7 @@ class Gateway:
         self.node = node
         self.started_at = int(time.time())
         self.writer = Writer(committer)
-        # For all but the writing of records.
-        self.log = Pool(config.audit.database, is_displaced=lambda: "displaced" in self.writer.troubles)
+        self.log = Pool(config.audit.database)  # for all but the writing of records
         self.keyring = Keyring(config)
         self.access = Access(config, self.keyring)
         self.features = Features(self)

@@ -65,11 +65,13 @@ async def test_a_third_read_waits_until_a_browser_leaves(log, dashboard, monkeyp
     assert first.cancelled() and no_read_is_open(log)
 
 
-async def test_a_log_that_cannot_be_read_is_named_as_the_cause(log, dashboard):
-    moved = log.path.rename(log.path.with_name("moved"))
-    with pytest.raises(ApiError, match="does not exist"):
+async def test_a_log_that_was_moved_is_named_as_the_cause(log, dashboard):
+    log.path.rename(log.path.with_name("moved"))
+    with pytest.raises(ApiError, match="was deleted or moved"):
         await list_requests(dashboard)
-    moved.rename(log.path)
+
+
+async def test_so_is_a_log_that_cannot_be_read(log, dashboard):
     log.query("DROP VIEW requests")
     with pytest.raises(ApiError, match="cannot be read: no such table"):
         await list_requests(dashboard)

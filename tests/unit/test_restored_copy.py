@@ -8,6 +8,7 @@ import pytest
 
 from gateway.audit.commit.sqlite_writes import SqliteWrites
 from gateway.db.connection import StoreUnavailable
+from gateway.db.pool import Pool
 from gateway.db.sqlite.connection import SqliteConnection
 
 
@@ -40,3 +41,18 @@ def test_so_does_a_chores_commit_after_the_gateway_has_let_go(tmp_path):
                 writes.write([], [], 0)
     writes.close(is_complete=True)
     assert log.read_bytes() == backed_up
+
+
+@pytest.mark.parametrize("put", [os.replace, shutil.copyfile])
+async def test_the_pool_does_not_open_it_even_once_the_writer_has_closed(tmp_path, put):
+    log, copy = tmp_path / "gateway.db", tmp_path / "copy.db"
+    writes, pool = SqliteWrites(log, "normal", "node"), Pool(log)
+    with closing(SqliteConnection(log, "read")) as db:
+        db.backup(copy)
+    put(copy, log)
+    with pytest.raises(StoreUnavailable, match=r"was (replaced|overwritten)"):
+        await pool.read(lambda db: None)
+    writes.close(is_complete=True)
+    with pytest.raises(StoreUnavailable, match=r"was (replaced|overwritten)"):
+        await pool.write(lambda db: None)
+    await pool.close()

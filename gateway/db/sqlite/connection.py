@@ -5,7 +5,7 @@ import hashlib
 import re
 import sqlite3
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from gateway.db.sqlite.files import (
     Checkpoint,
     checkpoint,
     create_private,
+    displacement_of,
     explained,
     is_locked,
     refuse_foreign_wal,
@@ -96,13 +97,9 @@ class SqliteConnection(Connection):
         self.driver.close()
 
     @classmethod
-    def identity(cls, database: Database) -> Hashable:
+    def displacement(cls, database: Database) -> str | None:
         assert isinstance(database, Path)
-        try:
-            status = database.stat()
-        except OSError:
-            return None
-        return status.st_dev, status.st_ino
+        return displacement_of(database)
 
     @classmethod
     def refuse_mixed_files(cls, database: Database) -> None:

@@ -71,9 +71,19 @@ def is_locked(path: Path) -> bool:
     return False
 
 
+def displacement_of(database: Path) -> str | None:
+    """What has happened to the log that this process's gateway has open, if anything."""
+    if (files := _watched.get(database)) is None:
+        return None
+    try:
+        return files.fate or files.displacement()
+    except OSError as error:
+        return f"{database} cannot be looked at: {error.strerror}"
+
+
 def require_in_place(database: Path) -> None:
     """Within a gateway, before anything is written: it must not reach a file that has taken the log's place."""
-    if (files := _watched.get(database)) and (displacement := files.displacement()):
+    if displacement := displacement_of(database):
         raise sqlite3.OperationalError(displacement)
 
 
@@ -161,7 +171,7 @@ class OpenFiles:
         self._wal = os.open(self._wal_path, os.O_RDWR)
         self._identities = {path: path.stat() for path in (database, self._wal_path, self._shm_path)}
         self._change_counter = b""
-        self._displacement: str | None = None
+        self.fate: str | None = None  # as `displacement` last found it
         self.is_overwritten = False
         _watched[database] = self
 
@@ -174,11 +184,11 @@ class OpenFiles:
         # The header is read twice, since a checkpoint may be writing it.
         if not self.is_overwritten and not self._has_own_header() and not self._has_own_header():
             self.is_overwritten = True
-            self._displacement = f"{self._database} was overwritten"
+            self.fate = f"{self._database} was overwritten"
         for path in self._identities:
-            if self._displacement is None and not self._is_in_place(path):
-                self._displacement = f"{path} was {'replaced' if path.exists() else 'deleted or moved'}"
-        return self._displacement
+            if self.fate is None and not self._is_in_place(path):
+                self.fate = f"{path} was {'replaced' if path.exists() else 'deleted or moved'}"
+        return self.fate
 
     def remove_wal(self) -> None:
         """Keep it from whatever file has the database's name now, or gets it later."""
@@ -189,7 +199,8 @@ class OpenFiles:
                 path.unlink(missing_ok=True)
 
     def close(self) -> None:
-        _watched.pop(self._database, None)
+        if self.fate is None:  # otherwise the gateway's other connections, which close later, are still refused
+            _watched.pop(self._database, None)
         os.close(self._wal)
         os.close(self._file)
 
