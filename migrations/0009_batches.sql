@@ -9,7 +9,7 @@ CREATE TABLE batch_file (
     filename TEXT NOT NULL,
     started_at TEXT NOT NULL,
     expires_at INTEGER NOT NULL,
-    is_whole INTEGER NOT NULL,  -- otherwise it is still being written
+    is_whole INTEGER NOT NULL,  -- otherwise it is still being written, or is being deleted
     bytes INTEGER NOT NULL,
     lines INTEGER NOT NULL,
     outline TEXT  -- JSON: what was found in the lines of an upload
@@ -26,6 +26,7 @@ CREATE TABLE file_line (
     is_masked INTEGER NOT NULL,
     data BLOB,  -- null once it is erased or has expired
     part INTEGER NOT NULL,  -- from 0. A long line of an upload has several, and only the first has the custom_id
+    tag BLOB,  -- in a sealed log: of the whole line, in its first part
     PRIMARY KEY (file, number, part)
 ) STRICT;
 

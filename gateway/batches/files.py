@@ -4,13 +4,13 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import groupby
 from typing import NamedTuple
 
 from gateway.audit.events import Author, add_event_now
+from gateway.audit.file_lines import Line, in_portions, next_portion, read_lines
 from gateway.audit.ownership import Owner
 from gateway.audit.record import timestamp
-from gateway.audit.upkeep.batch_files import batch_using, in_portions, next_portion
+from gateway.audit.upkeep.batch_files import batch_using
 from gateway.config.schema import Audit, Limits
 from gateway.core.errors import ApiError
 from gateway.db.connection import AMPLE_BYTES, Connection
@@ -49,17 +49,6 @@ class File(NamedTuple):
         return cls(new_id("file-"), key_name, end_user, purpose, "", timestamp(now), int(now + seconds) + 1)
 
 
-class Line(NamedTuple):
-    file: str
-    number: int
-    custom_id: str | None
-    end_user: str | None
-    request_id: str | None
-    is_masked: bool
-    data: bytes | None
-    part: int = 0
-
-
 def new_id(prefix: str) -> str:
     """Ordered by time, so that a list can go on after one that has been deleted."""
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(8)}"
@@ -95,8 +84,10 @@ def begin_upload(db: Connection, owner: Owner, file: File, limits: Limits, expec
         db.insert("batch_file", [file])
 
 
-def append_upload(db: Connection, owner: Owner, file: File, lines: Sequence[Line], limits: Limits) -> None:
-    parts = [part for line in lines for part in _parts_of(line)]
+def append_upload(
+    db: Connection, owner: Owner, file: File, lines: Sequence[Line], limits: Limits, author: Author
+) -> None:
+    parts = [part for line in lines for part in _parts_of(line.written_by(author))]
     for places in in_portions(enumerate(len(part.data or b"") for part in parts)):
         with db.transaction("batches"):
             _require_alive(db, file)
@@ -112,9 +103,13 @@ def end_upload(db: Connection, file: File, author: Author) -> None:
     with db.transaction("batches"):
         _require_alive(db, file)
         db.execute(query, **file._asdict())
-        # With no hash of it, which would outlast an erasure and confirm a guess.
-        detail = {"action": "upload", "file": file.id, "key": file.key_name, "bytes": file.bytes}
-        add_event_now(db, *author, "file", detail)
+        announce_file(db, file.id, "upload", author)
+
+
+def announce_file(db: Connection, id: str, action: str, author: Author) -> None:
+    """In the transaction that makes it whole. The event has no hash of it, which would outlast an erasure."""
+    (figures,) = db.objects("SELECT key_name AS key, bytes, lines FROM batch_file WHERE id = :id", id=id)
+    add_event_now(db, *author, "file", {"action": action, "file": id} | figures)
 
 
 def abandon_upload(db: Connection, file: File) -> None:
@@ -159,12 +154,6 @@ def expire_file(db: Connection, owner: Owner, id: str) -> None:
         db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=id)
 
 
-def read_lines(db: Connection, file: str, numbers: list[int]) -> list[Line]:
-    query = "SELECT * FROM file_line WHERE file = :file AND number IN :numbers ORDER BY number, part"
-    rows = (Line(*row) for row in db.rows(query, file=file, numbers=numbers))
-    return [_joined(list(parts)) for _, parts in groupby(rows, key=lambda line: line.number)]
-
-
 def read_on(db: Connection, owner: Owner, file: str, after: int) -> list[Line]:
     """The next portion of a download, which fails if the file has gone meanwhile."""
     with db.snapshot(by_index=True):
@@ -174,14 +163,8 @@ def read_on(db: Connection, owner: Owner, file: str, after: int) -> list[Line]:
 def _parts_of(line: Line) -> Iterator[Line]:
     data = line.data or b""
     for part, start in enumerate(range(0, len(data), _PART_BYTES)):
-        yield line._replace(
-            data=data[start : start + _PART_BYTES], part=part, custom_id=None if part else line.custom_id
-        )
-
-
-def _joined(parts: list[Line]) -> Line:
-    """An erasure during its upload reaches only the first parts."""
-    return parts[0] if parts[0].data is None else parts[0]._replace(data=b"".join(part.data or b"" for part in parts))
+        head = line._replace(custom_id=None, tag=None) if part else line
+        yield head._replace(data=data[start : start + _PART_BYTES], part=part)
 
 
 def _require_alive(db: Connection, file: File) -> None:

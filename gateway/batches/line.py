@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gateway.audit.credentials import REDACTED
+from gateway.audit.file_lines import Line, read_lines
 from gateway.audit.recorder import Recorder
-from gateway.batches.files import Line, read_lines
 from gateway.batches.shapes import json_line, result_data
 from gateway.batches.store import Batch, Result
 from gateway.batches.upload import body_of

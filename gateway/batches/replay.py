@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gateway.audit.events import Author
+from gateway.audit.file_lines import Line, read_lines
 from gateway.audit.ownership import Owner
 from gateway.audit.reading.filters import Filters, matching
 from gateway.audit.reading.requests import findings_of, request_content
-from gateway.batches.files import FILE_SECONDS, File, Line, add_lines, new_id, read_lines
+from gateway.batches.files import FILE_SECONDS, File, add_lines, new_id
 from gateway.batches.line import LineClient, Retry, require_bodies
 from gateway.batches.store import Batch, Result, add_batch
 from gateway.config.schema import Config, Guard, Key

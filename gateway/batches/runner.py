@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from gateway.audit.events import Author
-from gateway.audit.upkeep.batch_files import in_portions
+from gateway.audit.file_lines import in_portions
 from gateway.batches import store
 from gateway.batches.files import lifetime, require_room
 from gateway.batches.line import LineClient, Retry, Setbacks
@@ -200,7 +200,9 @@ class Runner:
         sizes = [len(line.data or b"") + len(masked or b"") for line, _, masked in self._results]
         for portion in in_portions(enumerate(sizes)):
             async with self._writing:
-                await self._gateway.log.write(store.add_results, self.batch, self._results[: len(portion)])
+                await self._gateway.log.write(
+                    store.add_results, self.batch, self._results[: len(portion)], self._author
+                )
             del self._results[: len(portion)]
         self._save_at = time.monotonic() + _SAVE_SECONDS
         if not self.batch.is_replay:  # whose results hold nothing

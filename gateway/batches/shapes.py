@@ -1,6 +1,7 @@
 """Files, batches and results in OpenAI's shapes."""
 
-from gateway.batches.files import File, Line, unix_time
+from gateway.audit.file_lines import Line
+from gateway.batches.files import File, unix_time
 from gateway.batches.store import Batch
 from gateway.core.jsonio import Json, dumps, loads
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.audit.events import Author, add_event_now
+from gateway.audit.file_lines import Line, read_lines, replace_lines
 from gateway.audit.ownership import EVERYTHING, Owner, Scope
 from gateway.audit.upkeep.batch_files import blank_data
-from gateway.batches.files import DAY, FILE_SECONDS, File, Line, add_lines, find_file, require_room, unix_time
+from gateway.batches.files import DAY, FILE_SECONDS, File, add_lines, announce_file, find_file, require_room, unix_time
 from gateway.batches.upload import Outline, problem
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
@@ -28,7 +29,6 @@ _UNANSWERED = f"""
     file = :input_file AND custom_id IS NOT NULL
     AND NOT EXISTS ({_ANSWERED.format(":output_file")}) AND NOT EXISTS ({_ANSWERED.format(":error_file")})
 """
-_SIZE = "SELECT coalesce(sum(length(data)), 0) FROM file_line AS parts WHERE file = :input_file AND number = {}"
 _COUNT = """
     UPDATE batch SET
         completed = completed + :completed, failed = failed + :failed,
@@ -37,12 +37,9 @@ _COUNT = """
     WHERE id = :id
 """
 # Another batch of the same file still needs the line as it came, and masks it in its turn.
-_MASK = f"""
-    UPDATE file_line SET data = :data, is_masked = true
-    WHERE file = :file AND number = :number AND part = 0 AND NOT EXISTS (
-        SELECT 1 FROM batch WHERE ended_at IS NULL AND input_file = :file
-            AND NOT EXISTS ({_ANSWERED.format("output_file")}) AND NOT EXISTS ({_ANSWERED.format("error_file")})
-    )
+_STILL_NEEDED = f"""
+    SELECT 1 FROM file_line JOIN batch ON input_file = file WHERE file = :file AND number = :number AND ended_at IS NULL
+        AND NOT EXISTS ({_ANSWERED.format("output_file")}) AND NOT EXISTS ({_ANSWERED.format("error_file")})
 """
 
 
@@ -192,8 +189,11 @@ def claim(db: Connection, run: int, running: Collection[str]) -> list[Batch]:
 def unanswered_lines(db: Connection, batch: Batch, after: int, limit: int) -> list[tuple[int, int]]:
     """The number and the size of each."""
     query = f"""
-        SELECT number, ({_SIZE.format("file_line.number")}) FROM file_line WHERE {_UNANSWERED} AND number > :after
-        ORDER BY number LIMIT :limit
+        SELECT number, (
+            SELECT coalesce(sum(length(data)), 0) FROM file_line AS parts
+            WHERE file = :input_file AND number = file_line.number
+        )
+        FROM file_line WHERE {_UNANSWERED} AND number > :after ORDER BY number LIMIT :limit
     """
     with db.snapshot(by_index=True):
         return sorted(
@@ -209,21 +209,21 @@ def erased_lines(db: Connection, batch: Batch, numbers: list[int]) -> dict[int, 
     return dict(db.rows(query, file=batch.input_file, numbers=numbers))
 
 
-def add_results(db: Connection, batch: Batch, results: Sequence[Result]) -> None:
+def add_results(db: Connection, batch: Batch, results: Sequence[Result], author: Author) -> None:
     """It is safe to repeat. Raises `NotMine`."""
     with db.transaction("batches"):
         _require_mine(db, batch)
         numbers = [result.line.number for result in results]
         query = f"SELECT number FROM file_line WHERE {_UNANSWERED} AND number IN :numbers"
         unanswered = set(db.numbers(query, **_files(batch), numbers=numbers))
-        erased = _erased_meanwhile(db, batch, [result.line for result in results])
+        erased = _erased_meanwhile(db, batch, [result.line for result in results], author)
         lines: dict[str, list[Line]] = {batch.output_file: [], batch.error_file: []}
         counts: Counter[str] = Counter()
         new = [result for result in results if result.line.number in unanswered]
         for line, usage, _ in new:
             if line.number in erased:
                 line = line._replace(data=None, end_user=None, custom_id=erased[line.number])
-            lines[line.file].append(line)
+            lines[line.file].append(line.written_by(author))
             counts["completed" if line.file == batch.output_file else "failed"] += 1
             counts.update({name: getattr(usage, name) or 0 for name in _TOKENS} if usage else {})
         for file, some in lines.items():
@@ -231,7 +231,7 @@ def add_results(db: Connection, batch: Batch, results: Sequence[Result]) -> None
         db.execute(_COUNT, id=batch.id, **{name: counts[name] for name in ("completed", "failed", *_TOKENS)})
         for line, _, masked in new:
             if masked and line.number not in erased:
-                _mask(db, batch.input_file, line.number, masked)
+                _mask(db, batch.input_file, line.number, masked, author)
 
 
 def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lines: bool, author: Author) -> bool:
@@ -242,9 +242,8 @@ def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lin
         WHERE id = :id
     """
     publish = """
-        UPDATE batch_file SET is_whole = true, filename = :filename,
-            expires_at = CASE WHEN lines = 0 OR expires_at = 0 THEN 0 ELSE :expires_at END
-        WHERE id = :id
+        UPDATE batch_file SET is_whole = true, filename = :filename, expires_at = :expires_at
+        WHERE id = :id AND lines > 0 AND expires_at > 0
     """
     with db.transaction("batches"):
         _require_mine(db, batch)
@@ -253,7 +252,10 @@ def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lin
             return False
         db.execute(query, id=batch.id, now=now, status="expired" if has_expired_lines else "completed")
         for id, name in ((batch.output_file, "output"), (batch.error_file, "error")):
-            db.execute(publish, id=id, filename=f"{batch.id}_{name}.jsonl", expires_at=now + output_seconds)
+            if not db.execute(publish, id=id, filename=f"{batch.id}_{name}.jsonl", expires_at=now + output_seconds):
+                db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=id)
+            elif not batch.is_replay:
+                announce_file(db, id, "results", author)
         _add_event(db, find_batch(db, batch.id), author)
     return True
 
@@ -276,24 +278,26 @@ def _problems(outline: Outline, endpoint: str | None) -> list[Json]:
     return []
 
 
-def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line]) -> dict[int, str]:
+def _erased_meanwhile(db: Connection, batch: Batch, results: list[Line], author: Author) -> dict[int, str]:
     """`erase --request` knows of no line until it has its result, so that line is blanked here."""
     ids = [line.request_id for line in results if line.request_id]
     erased = {
         id for (id,) in db.rows("SELECT id FROM request WHERE id IN :ids AND content_missing = 'erased'", ids=ids)
     }
     if numbers := [line.number for line in results if line.request_id in erased]:
-        blank_data(db, batch.input_file, numbers)
+        blank_data(db, batch.input_file, numbers, author)
     return erased_lines(db, batch, [line.number for line in results])
 
 
-def _mask(db: Connection, file: str, number: int, data: bytes) -> None:
-    size = db.value(_SIZE.format(":number"), input_file=file, number=number)
-    if db.execute(_MASK, data=data, file=file, number=number):
-        db.execute(
-            "DELETE FROM file_line WHERE file = :file AND number = :number AND part > 0", file=file, number=number
-        )
-        db.execute("UPDATE batch_file SET bytes = bytes + :more WHERE id = :file", file=file, more=len(data) - size)
+def _mask(db: Connection, file: str, number: int, data: bytes, author: Author) -> None:
+    if db.rows(_STILL_NEEDED, file=file, number=number):
+        return
+    (line,) = read_lines(db, file, [number])
+    masked = line._replace(data=data, is_masked=True)
+    is_authentic = line == line.written_by(author)  # otherwise a new tag would hide from `verify` that it was changed
+    replace_lines(db, file, [number], [masked.written_by(author) if is_authentic else masked])
+    more = len(data) - len(line.data or b"")
+    db.execute("UPDATE batch_file SET bytes = bytes + :more WHERE id = :file", file=file, more=more)
 
 
 def _require_mine(db: Connection, batch: Batch) -> None:

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway.audit.end_users import end_user_in
-from gateway.batches.files import File, Line
+from gateway.audit.file_lines import Line
+from gateway.batches.files import File
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
 from gateway.core.huge_json import ThreadPacer

@@ -1,5 +1,6 @@
 """`gateway export`: the log as JSON lines, for a collector that must get each request once."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 import click
@@ -12,6 +13,12 @@ from gateway.cli.filters import filter_options, one_value
 from gateway.cli.output import emit, json_line
 from gateway.core.errors import UserError
 
+_FILTERS = {  # that each export takes, apart from that of requests
+    "events": ("since", "until"),
+    "files": ("key", "user", "since", "until"),
+    "batches": ("key", "team", "user", "since", "until"),
+}
+
 
 @click.command()
 @log_options
@@ -19,16 +26,14 @@ from gateway.core.errors import UserError
 @click.option("-f", "--follow", is_flag=True, help="Go on writing requests as they end.")
 @click.option("--no-bodies", is_flag=True, help="Leave out prompts, replies and whatever can quote them.")
 @click.option("--events", is_flag=True, help="Write the log's events in place of its requests.")
+@click.option("--files", is_flag=True, help="Write the lines of batches' files in place of requests.")
+@click.option("--batches", is_flag=True, help="Write the batches in place of requests.")
 @filter_options
-def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, events: bool, **wanted: Any) -> None:
+def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wanted: Any) -> None:
     """Write each finished request as a line of JSON."""
-    if events:
-        since, until = wanted.pop("since"), wanted.pop("until")
-        if after or follow or any(wanted.values()):
-            raise UserError("--events can only be narrowed by --since and --until, and has no --after or --follow.")
-        with log.reading() as db:
-            for lines in exported_events(db, since, until):
-                emit("".join(map(json_line, lines)))
+    if others := [name for name in _FILTERS if wanted.pop(name)]:
+        given = wanted | {"after": after, "follow": follow} | dict.fromkeys(others[1:], True)
+        _export_others(log, others[0], no_bodies, given)
         return
     if wanted["outcome"] == "running":
         raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
@@ -43,3 +48,18 @@ def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, even
         except KeyboardInterrupt:
             if not follow:  # then the export is unfinished, which the exit status must say
                 raise
+
+
+def _export_others(log: AuditLog, what: str, no_bodies: bool, given: dict[str, Any]) -> None:
+    filters = {name: given.pop(name) for name in _FILTERS[what]}
+    has_content = what != "events"
+    if any(given.values()) or (no_bodies and has_content):
+        *names, last = (f"--{name}" for name in filters)
+        raise UserError(f"--{what} can only be narrowed by {', '.join(names)} and {last}, and takes no other option.")
+    # Imported only now, since batches bring in much of the server.
+    read = resolve_name(f"gateway.batches.export:exported_{what}") if has_content else exported_events
+    with log.reading() as db:
+        if has_content:
+            log.record_reading("export")
+        for lines in read(db, Filters(**filters)):
+            emit("".join(map(json_line, lines)))

@@ -32,6 +32,8 @@ def verify(head: str | None, log: AuditLog) -> None:
     tally = verification.tally
     click.echo(f"The seal began at {verification.chain.state.began_at[:19]} UTC.")
     click.echo(f"Sealed and intact: {counted(tally.requests, 'request')} and {counted(tally.events, 'event')}.")
+    if tally.files:
+        click.echo(f"Of batches, sealed and intact: {counted(tally.files, 'file')}.")
     for count, wording in (
         (tally.earlier, "From before the seal, and taken as found"),
         (tally.corrected, "With an end that was corrected after it was sealed"),

@@ -218,7 +218,7 @@ class BatchApi(Feature):
             if size > config.limits.max_file_mb * 2**20:
                 raise self._file_too_large()
             if lines := await in_thread(splitter.split, block, part.at_eof()):
-                await self._write(files.append_upload, owner, file, lines, config.limits)
+                await self._write(files.append_upload, owner, file, lines, config.limits, self._batches.author)
         filename = label(part.filename) or "upload"
         return file._replace(bytes=size, filename=filename, outline=dumps(splitter.outline).decode())
 

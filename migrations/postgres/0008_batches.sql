@@ -9,7 +9,7 @@ CREATE TABLE batch_file (
     filename text NOT NULL,
     started_at timestamptz NOT NULL,
     expires_at bigint NOT NULL,
-    is_whole boolean NOT NULL,  -- otherwise it is still being written
+    is_whole boolean NOT NULL,  -- otherwise it is still being written, or is being deleted
     bytes bigint NOT NULL,
     lines bigint NOT NULL,
     outline text  -- JSON: what was found in the lines of an upload
@@ -26,6 +26,7 @@ CREATE TABLE file_line (
     is_masked boolean NOT NULL,
     data bytea,  -- null once it is erased or has expired
     part integer NOT NULL,  -- from 0. A long line of an upload has several, and only the first has the custom_id
+    tag bytea,  -- in a sealed log: of the whole line, in its first part
     PRIMARY KEY (file, number, part)
 );
 
@@ -63,5 +64,6 @@ CREATE INDEX request_replay ON request (replay_of) WHERE replay_of IS NOT NULL;
 
 -- The planner's statistics are samples of the values, which `erase` would not reach.
 ALTER TABLE batch_file ALTER end_user SET STATISTICS 0, ALTER filename SET STATISTICS 0;
-ALTER TABLE file_line ALTER custom_id SET STATISTICS 0, ALTER end_user SET STATISTICS 0, ALTER data SET STATISTICS 0;
+ALTER TABLE file_line ALTER custom_id SET STATISTICS 0, ALTER end_user SET STATISTICS 0, ALTER data SET STATISTICS 0,
+    ALTER tag SET STATISTICS 0;
 ALTER TABLE batch ALTER end_user SET STATISTICS 0, ALTER metadata SET STATISTICS 0;

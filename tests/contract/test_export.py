@@ -106,7 +106,7 @@ async def test_events_and_with_them_the_totals_of_what_retention_deleted(log, sm
     assert events[0] == {"at": "2026-01-01T12:00:00.000000Z", "node": "test", "kind": "stop", "detail": {"day": 1}}
     (row,), columns = events[5]["detail"]["rows"], events[5]["detail"]["columns"]
     assert [row[columns.index(name)] for name in ("key", "requests", "cost")] == ["app", 1, 1.25]
-    assert await log.read(lambda db: [*chain(*export.exported_events(db, None, None))]) == events
+    assert await log.read(lambda db: [*chain(*export.exported_events(db, Filters()))]) == events
     some = await log.run("export", "--events", "--since", "2026-01-02", "--until", "2026-01-04")
     assert list(map(json.loads, some.stdout.splitlines())) == events[1:3]
     assert "--since" in (await log.run("export", "--events", "--key", "app", succeeds=False)).stderr

@@ -73,6 +73,7 @@ def verified_head(log, secret):
     assert set(stored) == {seq for seq, links in requests.items() if all(each["kind"] != "deleted" for each in links)}
     for seq, request in stored.items():
         check_request(log, request, requests[seq])
+    check_files(log, key)
     return state["head"]
 
 
@@ -130,3 +131,20 @@ def outline(log, body):
         fields, messages = json.loads(body["fields"]), json.loads(body["messages"])
     described = [[name, [of_all(ids)] if isinstance(ids, list) else digests[ids]] for name, ids in fields.items()]
     return [described, of_all(messages), sha256(body["rest"])]
+
+
+def check_files(log, key):
+    events = rows(log, f"SELECT detail FROM event WHERE kind = 'file' ORDER BY {'id' if log.is_postgres else 'rowid'}")
+    last = {detail["file"]: detail for detail in (json.loads(event["detail"]) for event in events)}
+    files = rows(log, "SELECT * FROM batch_file WHERE is_whole AND purpose <> 'replay'")
+    assert {file["id"] for file in files} == {id for id, detail in last.items() if detail["action"] != "delete"}
+    for file in files:
+        parts = rows(log, f"SELECT * FROM file_line WHERE file = '{file['id']}' ORDER BY number, part")
+        lines = [part for part in parts if part["part"] == 0]
+        assert (file["key_name"], len(lines)) == (last[file["id"]]["key"], last[file["id"]]["lines"])
+        for line in lines:
+            digest = line["data"] and sha256(
+                b"".join(each["data"] for each in parts if each["number"] == line["number"])
+            )
+            facts = [line[name] for name in ("file", "number", "custom_id", "end_user", "request_id", "is_masked")]
+            assert line["tag"] == mac(key, "line", *facts, digest)

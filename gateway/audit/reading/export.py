@@ -99,12 +99,14 @@ def exported(
             return
 
 
-def exported_events(db: Connection, since: str | None, until: str | None) -> Iterator[list[Json]]:
+def exported_events(db: Connection, filters: Filters) -> Iterator[list[Json]]:
     """The lines of `gateway export --events`: the rows of the view, in the order in which they were added."""
     query, after = _EVENTS.format(id=db.spell(EVENT_ID)), 0
-    period = {"since": since or "1970-01-01", "until": until or "9999-01-01"}
+    period = {"since": filters.since or "1970-01-01", "until": filters.until or "9999-01-01"}
     while rows := db.rows(query, **period, after=after, limit=_BATCH_ENDS):
-        yield [{"at": _iso(at), "node": node, "kind": kind, "detail": loads(text)} for _, at, node, kind, text in rows]
+        yield [
+            {"at": iso_time(at), "node": node, "kind": kind, "detail": loads(text)} for _, at, node, kind, text in rows
+        ]
         after = rows[-1][0]
 
 
@@ -160,10 +162,10 @@ def _line(request: Json, attempts: list[Json], findings: list[Json], has_bodies:
 
 def _typed(row: Json) -> Json:
     flags = {name: bool(row[name]) for name in _FLAGS if row.get(name) is not None}
-    return row | flags | {"started_at": _iso(row["started_at"])}
+    return row | flags | {"started_at": iso_time(row["started_at"])}
 
 
-def _iso(moment: str) -> str:
+def iso_time(moment: str) -> str:
     return moment.replace(" ", "T") + "Z"
 
 

@@ -1,7 +1,8 @@
 """The seal, by which the log proves itself. docs/reference/seal.md has the format.
 
 Whoever writes a row gives it a tag (proving.py). Rows with a true tag join the chain (sealing.py). Whoever deletes
-adds a link that says so (removals.py). This file alone is imported without `audit.seal_key`.
+adds a link that says so (removals.py). The files of batches are covered by events and by their lines' tags (files.py).
+This file alone is imported by every gateway.
 """
 
 from pkgutil import resolve_name

@@ -3,7 +3,9 @@
 import logging
 import os
 
+from gateway.audit.file_lines import next_portion, read_lines
 from gateway.audit.seal.chain import Adoption, Chain
+from gateway.audit.seal.files import announce_as_found, next_file_to_tag, tag_as_found
 from gateway.audit.seal.format import SALT_BYTES, Content, Proof, SealKey, commit_to_content, commit_to_sender
 from gateway.audit.seal.judging import MALFORMED, stored_facts
 from gateway.audit.seal.tables import BEFORE_ALL, ContentReader, SealTables, StoredRequest
@@ -42,7 +44,9 @@ class Adopter:
         """Tag some more rows. False while a gateway without the key may still be writing."""
         if set(adoption.runs) & set(self._tables.db.living_runs()):
             return False
-        if seqs := self._tables.numbers("request", adoption.request, _BATCH_ROWS):
+        if adoption.line:
+            self._adopt_lines(adoption.line)
+        elif seqs := self._tables.numbers("request", adoption.request, _BATCH_ROWS):
             self._adopt_requests(seqs)
         else:
             self._adopt_events()
@@ -60,6 +64,31 @@ class Adopter:
                 tables.put_proofs({seq: proof for seq, proof in proofs.items() if proof})
                 chain.state.adoption.request = max(chain.state.adoption.request, seqs[-1])
                 chain.save()
+
+    def _adopt_lines(self, place: tuple[str, int]) -> None:
+        """Lines change under a lock of their own, so the progress is saved afterwards."""
+        tables, db = self._tables, self._tables.db
+        file, after = place
+        following: tuple[str, int] | None = None
+        with db.transaction("batches"):
+            if not self._chain_at(place):
+                return
+            if numbers := next_portion(db, file, after):
+                tag_as_found(db, self._key, read_lines(db, file, numbers))
+                following = file, numbers[-1]
+            elif next_file := next_file_to_tag(db, file):
+                following = next_file, 0
+            else:
+                announce_as_found(db)
+        with tables.writing():
+            if (chain := self._chain_at(place)) and chain.state.adoption:
+                chain.state.adoption.line = following
+                chain.save()
+
+    def _chain_at(self, place: tuple[str, int]) -> Chain | None:
+        """None where another gateway has gone on from there."""
+        chain = Chain.require(self._tables, self._key)
+        return chain if chain.state.adoption and chain.state.adoption.line == place else None
 
     def _adopt_events(self) -> None:
         tables = self._tables

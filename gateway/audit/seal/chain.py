@@ -36,6 +36,7 @@ class Adoption(msgspec.Struct):
     """How far the rows from before the seal have been taken in."""
 
     runs: list[int]  # gateways without the key, which must stop first
+    line: tuple[str, int] | None = ("", 0)  # a file's id, and a number in it. None after the last
     request: int = BEFORE_ALL
     event: int = BEFORE_ALL
 

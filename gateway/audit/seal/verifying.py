@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gateway.audit.seal.chain import Chain, Head
+from gateway.audit.seal.files import announced_files, file_problem, stored_files
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.judging import content_problem, judge, latest
 from gateway.audit.seal.sealing import is_authentic
@@ -17,6 +18,7 @@ _BATCH_LINKS = 5000
 class Tally:
     requests: int = 0  # that are sealed
     events: int = 0
+    files: int = 0
     unsealed: int = 0  # rows that are authentic, and still running or waiting for their link
     earlier: int = 0  # requests from before the seal
     corrected: int = 0
@@ -49,6 +51,7 @@ class Verification:
             return
         yield from self._of_requests(on_progress)
         yield from self._of_events(on_progress)
+        yield from self._of_files()
 
     def _of_chain(self, noted: Head | None) -> Iterator[str]:
         base, head = self.chain.base, self.chain.head
@@ -121,6 +124,17 @@ class Verification:
             for entries in filter(None, history.values()):
                 yield f"The event {entries[-1].name} was removed, or moved from its place."
             on_progress(len(events))
+
+    def _of_files(self) -> Iterator[str]:
+        db = self._tables.db
+        announced = announced_files(db)
+        for id, stored in stored_files(db).items():
+            if problem := file_problem(db, self._key, id, stored, announced.pop(id, None)):
+                yield f"The file {id} {problem}."
+            else:
+                self.tally.files += 1
+        for id in announced:
+            yield f"The file {id} was removed."
 
     def _batches(self, table: Table) -> Iterator[list[int]]:
         """The numbers of the rows that are there, and of those that the chain says should be."""

@@ -5,22 +5,19 @@ A line that an unfinished batch still has to answer keeps its row, and loses onl
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, groupby
+from collections.abc import Iterable
 
 from gateway.audit.events import Author, add_event_now
+from gateway.audit.file_lines import SIZES, Line, in_portions, next_portion, replace_lines
 from gateway.audit.record import timestamp
-from gateway.db.connection import Connection, batches
+from gateway.db.connection import Connection
 
-_ROWS_PER_TRANSACTION = 500
-_BYTES_PER_TRANSACTION = 2**20
-_SIZES = "SELECT number, coalesce(length(data), 0) FROM file_line WHERE file = :file"
 _IN_USE = "SELECT id FROM batch WHERE ended_at IS NULL AND :file IN (input_file, output_file, error_file)"
 _RECOUNT = """
     UPDATE batch_file SET bytes = (SELECT coalesce(sum(length(data)), 0) FROM file_line WHERE file = :file)
     WHERE id = :file
 """
-_DELETE = "DELETE FROM batch_file WHERE id = :file RETURNING key_name, purpose, is_whole"
+_BEGIN_DELETING = "UPDATE batch_file SET is_whole = false WHERE id = :file AND is_whole RETURNING key_name, purpose"
 _DELETE_LAST_PARTS = """
     DELETE FROM file_line WHERE file = :file AND number IN :numbers
         AND part = (SELECT max(part) FROM file_line WHERE file = :file AND number IN :numbers)
@@ -45,7 +42,7 @@ def delete_file(db: Connection, file: str, author: Author) -> None:
         db.execute("UPDATE batch_file SET expires_at = 0, filename = '' WHERE id = :file", file=file)
         is_in_use = batch_using(db, file) is not None
     if is_in_use:
-        _blank(db, file, db.many_rows(2, f"{_SIZES} AND data IS NOT NULL", file=file))
+        _blank(db, file, db.many_rows(2, f"{SIZES} AND data IS NOT NULL", file=file), author)
     else:
         while delete_portion(db, file, author):
             pass
@@ -54,12 +51,13 @@ def delete_file(db: Connection, file: str, author: Author) -> None:
 def delete_portion(db: Connection, file: str, author: Author) -> bool:
     """Of a file that has expired, and is not in use. Says whether any of it is left."""
     with db.transaction("batches"):
+        for key, purpose in db.rows(_BEGIN_DELETING, file=file):  # so the seal never misses a line without an event
+            if purpose != "replay":
+                add_event_now(db, *author, "file", {"action": "delete", "file": file, "key": key})
         if numbers := next_portion(db, file):
             db.execute(_DELETE_LAST_PARTS, file=file, numbers=numbers)
         else:
-            for key, purpose, is_whole in db.rows(_DELETE, file=file):
-                if purpose == "batch" and is_whole:  # its upload has an event
-                    add_event_now(db, *author, "file", {"action": "delete", "file": file, "key": key})
+            db.execute("DELETE FROM batch_file WHERE id = :file", file=file)
     return bool(numbers)
 
 
@@ -108,48 +106,39 @@ def erase_files(db: Connection, author: Author, kind: str, name: str, seqs: list
             db.execute(f"UPDATE batch_file SET end_user = NULL {theirs}", name=name)
             db.execute(f"UPDATE batch SET end_user = NULL, metadata = NULL {theirs}", name=name)
     of_requests = db.many_rows(2, _LINES_OF_REQUESTS, seqs=seqs)
-    _blank_lines(db, of_requests)
+    _blank_lines(db, of_requests, author)
     # A result that arrives while this runs is found in the next round. Once its line is blank, none is stored.
     of_user = "SELECT file, number FROM file_line WHERE end_user = :name"
     while kind == "user" and (lines := db.many_rows(2, of_user, name=name)):
-        _blank_lines(db, lines)
+        _blank_lines(db, lines, author)
     return had_files or bool(of_requests)
 
 
-def blank_data(db: Connection, file: str, numbers: list[int]) -> None:
+def blank_data(db: Connection, file: str, numbers: list[int], author: Author) -> None:
     """Within a transaction. A client knows a result by its `custom_id`, so that stays unless it names the user."""
     query = """
-        UPDATE file_line SET data = NULL, end_user = NULL,
-            custom_id = CASE WHEN strpos(custom_id, end_user) > 0 THEN 'removed-' || number ELSE custom_id END
-        WHERE file = :file AND number IN :numbers
+        SELECT number, CASE WHEN strpos(custom_id, end_user) > 0 THEN 'removed-' || number ELSE custom_id END,
+            request_id, is_masked
+        FROM file_line WHERE file = :file AND number IN :numbers AND part = 0
     """
-    db.execute(query, file=file, numbers=numbers)
+    blanks = [
+        Line(file, number, custom_id, None, request_id, is_masked=bool(is_masked), data=None).written_by(author)
+        for number, custom_id, request_id, is_masked in db.rows(query, file=file, numbers=numbers)
+    ]
+    replace_lines(db, file, numbers, blanks)
 
 
-def next_portion(db: Connection, file: str, after: int = 0) -> list[int]:
-    query = f"{_SIZES} AND number > :after ORDER BY number LIMIT {_ROWS_PER_TRANSACTION}"
-    return next(in_portions(db.many_rows(2, query, file=file, after=after)), [])
-
-
-def in_portions(sizes: Iterable[Iterable[int]]) -> Iterator[list[int]]:
-    """From lines' numbers and sizes, the numbers in order, as many at a time as suit one short transaction."""
-    for some in batches(sorted(map(tuple, sizes)), _ROWS_PER_TRANSACTION):
-        portions = (total // _BYTES_PER_TRANSACTION for total in accumulate(size for _, size in some))
-        for _, lines in groupby(zip(portions, some, strict=True), key=lambda pair: pair[0]):
-            yield [number for _, (number, _) in lines]
-
-
-def _blank_lines(db: Connection, lines: Iterable[Iterable[object]]) -> None:
+def _blank_lines(db: Connection, lines: Iterable[Iterable[object]], author: Author) -> None:
     by_file = defaultdict(list)
     for file, number in lines:
         by_file[str(file)].append(number)
     for file, numbers in by_file.items():
-        _blank(db, file, db.many_rows(2, f"{_SIZES} AND number IN :numbers", file=file, numbers=numbers))
+        _blank(db, file, db.many_rows(2, f"{SIZES} AND number IN :numbers", file=file, numbers=numbers), author)
 
 
-def _blank(db: Connection, file: str, sizes: Iterable[Iterable[int]]) -> None:
+def _blank(db: Connection, file: str, sizes: Iterable[Iterable[int]], author: Author) -> None:
     for numbers in in_portions(sizes):
         with db.transaction("batches"):
-            blank_data(db, file, numbers)
+            blank_data(db, file, numbers, author)
     with db.transaction("batches"):
         db.execute(_RECOUNT, file=file)

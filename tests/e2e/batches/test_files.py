@@ -7,6 +7,8 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from operator import itemgetter
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -301,14 +303,19 @@ async def test_files_and_batches_leave_sealed_events_that_name_no_user(start_gat
     events = map(json.loads, (await gateway.command("export", "--events")).stdout.splitlines())
     file = {"file": batch.input_file_id, "key": "a"}
     same = {"batch": batch.id, "key": "a", "team": None, "endpoint": CHAT, "input_file": file["file"], "total": 2}
-    assert [event["detail"] for event in events if event["kind"] in ("file", "batch")] == [
-        file | {"action": "upload", "bytes": len(jsonl(lines))},
+    details = [event["detail"] for event in events if event["kind"] in ("file", "batch")]
+    results = [{"file": id, "key": "a"} for id in (batch.output_file_id, batch.error_file_id)]
+    assert details[:7] == [
+        file | {"action": "upload", "bytes": len(jsonl(lines)), "lines": 2},
         same | {"status": "in_progress", "completed": 0, "failed": 0},
+        *(each | {"action": "results", "bytes": ANY, "lines": 1} for each in results),
         same | {"status": "completed", "completed": 1, "failed": 1},
-        {"action": "upload", "file": other.id, "key": "a", "bytes": 2},
+        {"action": "upload", "file": other.id, "key": "a", "bytes": 2, "lines": 1},
         {"action": "delete", "file": other.id, "key": "a"},
-        file | {"action": "delete"},
     ]
+    assert sorted(details[7:], key=itemgetter("file")) == sorted(
+        (each | {"action": "delete"} for each in (file, *results)), key=itemgetter("file")
+    )
     verified = await gateway.command("verify")
     assert verified.returncode == 0 and "Not yet sealed: 0 " in verified.stdout, verified.stdout
 
@@ -340,5 +347,6 @@ async def test_a_line_of_several_parts_is_one_line_to_everyone(start_gateway, sc
     assert json.loads(kept.splitlines()[2])["body"]["messages"][0]["content"].endswith("é Pay [redacted:card]")
     counted = await rows(gateway, f"SELECT bytes, lines FROM batch_file WHERE id = '{batch.input_file_id}'")
     assert counted == [{"bytes": len(kept), "lines": 3}]
+    assert "sealed and intact: 2 files" in (await gateway.command("verify")).stdout
     await client.files.delete(batch.input_file_id)
     assert await rows(gateway, f"SELECT number FROM file_line WHERE file = '{batch.input_file_id}'") == []
