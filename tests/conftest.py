@@ -1,7 +1,9 @@
+import functools
 import gc
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -25,6 +27,19 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # so that a test's time limit begins afterwards
+def pytest_runtest_protocol(item):
+    _let_a_near_midnight_pass(item.path)
+    return (yield)
+
+
+@functools.cache
+def _let_a_near_midnight_pass(file):
+    """Budgets start afresh at midnight UTC. The tests of a file may share a gateway, so each file asks once."""
+    if (seconds_left := 86400 - time.time() % 86400) < 120:
+        time.sleep(seconds_left + 1)
 
 
 # Unless told not to, each cloud's library reads the developer's own credentials and asks the metadata address.

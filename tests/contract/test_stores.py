@@ -12,7 +12,7 @@ from gateway.audit.reading.overview import overview
 from gateway.audit.reading.requests import InvalidCursor, request_content, request_detail, request_page
 from gateway.audit.reading.routing_history import Destination, routing_history
 from gateway.audit.reading.usage import report
-from gateway.audit.record import COLUMNS, AttemptRecord, Record, timestamp
+from gateway.audit.record import COLUMNS, AttemptRecord, Record
 from gateway.audit.runs import close_dead_runs
 from gateway.audit.spend import Spend, first_counted_day, spend_of, spend_since
 from gateway.audit.upkeep.erasure import Subject, erase, requests_of
@@ -22,10 +22,9 @@ from gateway.audit.writer import Writer
 from gateway.config.schema import Audit
 from gateway.core.account import Account, user_digest
 from gateway.keys.store import key_activity
-from tests.support.audit_log import record
+from tests.support.audit_log import record, today
 from tests.support.stores import AnyLog, following
 
-TODAY = timestamp()[:10]
 ANN = Account("key", "app", user_digest("ann"))
 
 
@@ -242,9 +241,9 @@ async def test_a_stopped_gateways_requests_are_interrupted_and_charged(log):
         ("test", "running", None, None, None),
     ]
     assert log.query("SELECT outcome FROM attempts ORDER BY request_id") == [("interrupted",), ("running",)]
-    assert list(await log.read(spend_since, TODAY)) == [
-        Spend(TODAY, Account("key", "app"), 0.25),
-        Spend(TODAY, ANN, 0.25),
+    assert list(await log.read(spend_since, today())) == [
+        Spend(today(), Account("key", "app"), 0.25),
+        Spend(today(), ANN, 0.25),
     ]
 
 
@@ -342,7 +341,7 @@ async def test_the_commands(log):
     (listed,) = await log.rows("logs")
     assert (listed["started_at"], listed["stream"], listed["preview"]) == (added.started_at, 0, "Hello")
     assert "Fine." in (await log.run("show", "last")).stdout
-    assert (await log.rows("usage", "--by", "day"))[0].items() >= {"day": TODAY, "cost": 0.5}.items()
+    assert (await log.rows("usage", "--by", "day"))[0].items() >= {"day": today(), "cost": 0.5}.items()
     query = "SELECT started_at, count(*) AS n, avg(status) AS mean FROM requests GROUP BY 1"
     assert await log.rows("sql", query) == [{"started_at": added.started_at, "n": 1, "mean": 200}]
     assert "Erased 1 request and 1 message" in (await log.run("erase", "--user", "ann", "--yes")).stdout

@@ -14,6 +14,10 @@ from gateway.db import connect
 from testbed.harness import run_command
 
 
+def today():
+    return timestamp()[:10]
+
+
 def record(*texts, reply="Fine.", days_ago=0, extra=None, **fields):
     """A finished chat request. Each of `texts` is a user's text or a whole message."""
     fields = {

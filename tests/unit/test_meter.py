@@ -1,6 +1,6 @@
 """Limits and budgets, counted in memory and with a clock that the test sets."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +14,8 @@ from gateway.limits import memory_ledger
 from gateway.limits.ledger import Balance, Charge
 from gateway.limits.memory_ledger import MemoryLedger
 from gateway.limits.meter import Meter
+from tests.support.audit_log import today
 
-TODAY = f"{datetime.now(UTC):%Y-%m-%d}"
 CALL = Call("chat", {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 94})
 
 
@@ -26,7 +26,7 @@ class Office:
         monkeypatch.setattr(memory_ledger, "time", SimpleNamespace(monotonic=lambda: self.now))
 
     async def read_spend(self, account):
-        return [(TODAY, self.logged.get(account, 0))]
+        return [(today(), self.logged.get(account, 0))]
 
     async def start(self, key, user=None, reserve=None):
         self.requests += 1
@@ -38,7 +38,7 @@ class Office:
                 await meter.reserve(0, reserve)
             await meter.take_deferred()
         except ApiError:
-            meter.settle(Charge(TODAY, 0, 0))
+            meter.settle(Charge(today(), 0, 0))
             raise
         return meter
 
@@ -71,9 +71,9 @@ async def test_tokens_are_reserved_and_then_count_for_a_minute_as_they_were_used
     first, second = await office.start(key), await office.start(key)
     assert office.headers["x-ratelimit-remaining-tokens"] == "0"
     assert (await office.refusal(key)).retry_after == 1
-    first.settle(Charge(TODAY, 10, 0))
+    first.settle(Charge(today(), 10, 0))
     office.now = 20
-    second.settle(Charge(TODAY, 145, 0))
+    second.settle(Charge(today(), 145, 0))
     assert (await office.refusal(key)).retry_after == 40
     office.now = 80
     await office.start(key)
@@ -84,27 +84,27 @@ async def test_only_the_current_period_counts(office):
     account = Account("key", "a")
     office.ledger.add_spend(account, "2001-01-01", 100)
     await office.start(Key(name="a", budget=Budget(day=1, month=1)), reserve=0)
-    office.ledger.carry_over(account, TODAY, Balance(spent_this_month=5))
+    office.ledger.carry_over(account, today(), Balance(spent_this_month=5))
     await office.start(Key(name="a", budget=Budget(day=1)), reserve=0)
     assert "monthly" in (await office.refusal(Key(name="a", budget=Budget(day=1, month=5)), reserve=0)).message
 
 
 @pytest.mark.parametrize(
-    ("today", "spent"),
+    ("date", "spent"),
     [("2026-12-31", (4, 6, 7)), ("2027-01-01", (8, 14, 8)), ("2027-01-03", (0, 14, 8)), ("2027-01-04", (0, 0, 8))],
 )
-async def test_a_week_runs_from_monday_across_the_end_of_a_month(office, monkeypatch, today, spent):
+async def test_a_week_runs_from_monday_across_the_end_of_a_month(office, monkeypatch, date, spent):
     account = Account("key", "a")
     for day, cost in {"2026-12-27": 1, "2026-12-28": 2, "2026-12-31": 4, "2027-01-01": 8}.items():
-        if day <= today:
+        if day <= date:
             office.ledger.add_spend(account, day, cost)
-    monkeypatch.setattr(memory_ledger, "timestamp", lambda: today)
+    monkeypatch.setattr(memory_ledger, "timestamp", lambda: date)
     assert tuple((await office.ledger.balance(account)).spent.values()) == spent
 
 
-@pytest.mark.parametrize(("today", "period", "days"), [(27, "monthly", 5), (30, "weekly", 5)])
-async def test_a_refusal_names_the_spent_period_that_ends_last(office, monkeypatch, today, period, days):
-    clock = SimpleNamespace(now=lambda zone: datetime(2026, 12, today, tzinfo=zone), combine=datetime.combine)
+@pytest.mark.parametrize(("day", "period", "days"), [(27, "monthly", 5), (30, "weekly", 5)])
+async def test_a_refusal_names_the_spent_period_that_ends_last(office, monkeypatch, day, period, days):
+    clock = SimpleNamespace(now=lambda zone: datetime(2026, 12, day, tzinfo=zone), combine=datetime.combine)
     monkeypatch.setattr("gateway.limits.meter.datetime", clock)
     refusal = await office.refusal(Key(name="a", budget=Budget(day=0, week=0, month=0)), reserve=0)
     assert (period in refusal.message, refusal.retry_after) == (True, days * 86400)
@@ -113,7 +113,7 @@ async def test_a_refusal_names_the_spent_period_that_ends_last(office, monkeypat
 async def test_each_threshold_is_crossed_once(office):
     key = Key(name="a", budget=Budget(day=10, month=100))
     for cost in (7, 1, 1, 5):
-        (await office.start(key, reserve=1)).settle(Charge(TODAY, 0, cost))
+        (await office.start(key, reserve=1)).settle(Charge(today(), 0, cost))
     assert [(each.period, each.percent) for each in office.thresholds] == [("day", 80), ("day", 100)]
 
 
@@ -122,7 +122,7 @@ async def test_invented_users_take_bounded_memory_and_a_forgotten_one_keeps_its_
     key = Key(name="a", per_user=Quota(requests_per_minute=5, tokens_per_minute=1000, budget=Budget(day=1)))
     for number in range(1000):
         office.now = number
-        (await office.start(key, f"user {number}", reserve=1)).settle(Charge(TODAY, 10, 1))
+        (await office.start(key, f"user {number}", reserve=1)).settle(Charge(today(), 10, 1))
         office.logged[Account("key", "a", user_digest(f"user {number}"))] = 1
     ledger = office.ledger
     assert (len(ledger._users_spend), len(ledger._holdings)) == (50, 0)

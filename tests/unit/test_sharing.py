@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from gateway.audit.ownership import Owner, Scope
-from gateway.audit.record import timestamp
 from gateway.config.postgres_url import PostgresUrl
 from gateway.config.schema import Budget, Quota, key_digest
 from gateway.core.account import Account, user_digest
@@ -21,6 +20,7 @@ from gateway.routing.queue import Queue
 from gateway.upstreams.slots import Waiter
 from testbed.harness import until
 from testbed.postgres import query, running_postgres
+from tests.support.audit_log import today
 from tests.support.nodes import running_nodes
 
 KEY = Account("key", "a")
@@ -49,7 +49,7 @@ async def nodes(postgres_url):
 
 
 def settle(node, request_id, cost=0, tokens=0):
-    node.ledger.settle(request_id, [(KEY, QUOTA)], Charge(timestamp()[:10], tokens, cost))
+    node.ledger.settle(request_id, [(KEY, QUOTA)], Charge(today(), tokens, cost))
 
 
 async def money(node):
@@ -101,7 +101,7 @@ async def test_a_cost_is_always_either_reserved_or_spent(nodes, postgres_url, is
 
 async def test_a_take_is_one_round_and_a_request_without_limits_none(nodes):
     ledger = nodes[0].ledger
-    ledger.settle("req_0", [(KEY, Quota())], Charge(timestamp()[:10], 5, 5))
+    ledger.settle("req_0", [(KEY, Quota())], Charge(today(), 5, 5))
     assert nodes[0].slots(None).has_room("model")
     nodes[0].slots(None).take("model").release()
     await asyncio.sleep(0.1)
@@ -231,7 +231,7 @@ async def test_erasure_and_retention_reach_a_users_counts(nodes, postgres_url):
     user, quota = KEY._replace(user=user_digest("ann")), Quota(requests_per_minute=5, budget=Budget(day=1))
     ledger = nodes[0].ledger
     await ledger.take("req_1", [Reservation(user, quota, is_start=True, cost=1)])
-    ledger.settle("req_1", [(user, quota)], Charge(timestamp()[:10], 0, 1))
+    ledger.settle("req_1", [(user, quota)], Charge(today(), 0, 1))
     await nodes[0].quiet()
     query(postgres_url, ADD_ROW, "req_1", 0)
     counts = "SELECT (SELECT count(*) FROM threshold) AS announced, (SELECT count(*) FROM minute_entry) AS counted"
