@@ -1,7 +1,9 @@
 """One child process, under a watchdog that ends it when the gateway goes."""
 
 import asyncio
+import errno
 import os
+import random
 import re
 import signal
 import socket
@@ -13,6 +15,7 @@ from pathlib import Path
 
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
 _STOP_SECONDS = 10  # well past the watchdog's own grace
+_PORTS = range(20_000, 30_000)  # below those that a system hands out, and those of Kubernetes
 _KEPT_BYTES = 16384
 _SHOWN_CHARACTERS = 1500
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|_PROXY", re.IGNORECASE)
@@ -26,10 +29,12 @@ _ADDRESS = re.compile(r"(\w+://)?127\.0\.0\.1(:\d+)?")
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
-        return port
+    """A server may take minutes to listen. A port of the system's choosing could be given to another meanwhile."""
+    for port in random.sample(_PORTS, 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError(errno.EADDRINUSE, "no port is free")
 
 
 def inherited_environment() -> dict[str, str]:

@@ -31,6 +31,7 @@ async def test_settings_become_arguments_and_a_reload_restarts_only_when_they_ch
     given = dict(zip(server.cmdline()[2::2], server.cmdline()[3::2], strict=True))
     assert given.items() > {f"--{name.replace('_', '-')}": str(value) for name, value in model.items()}.items()
     assert not (gateway.folder / "pwned").exists()
+    assert int(port_of(server)) < 32768  # from there on, Linux may give it to anyone before the server listens
 
     await gateway.reload({"upstreams": [upstream(model) | {"weight": 2}]})
     assert (await gateway.chat(stream=True)).text
