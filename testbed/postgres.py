@@ -49,6 +49,7 @@ class PostgresServer:
         if os.geteuid() == 0:
             self._leave_root()
         options = ["--username", USER, "--pwfile", "password", "--auth", "scram-sha-256", "--no-sync"]
+        options += ["--set", "scram_iterations=1"]  # by default, hashing is most of what a connection costs
         initdb = self._spawn("initdb", "--pgdata", "data", "--encoding", "UTF8", "--locale", "C", *options)
         assert initdb.wait() == 0, self.log
 
@@ -64,6 +65,12 @@ class PostgresServer:
         name = f"log_{secrets.token_hex(6)}"
         query(self.url(), f"CREATE DATABASE {name} STRATEGY FILE_COPY {options}")  # which is the quicker one
         return self.url(name)
+
+    def drop_databases(self):
+        """All that `create_database` has made."""
+        with session(self.url()) as connection:
+            for row in connection.execute("SELECT datname FROM pg_database WHERE datname LIKE 'log%'").fetchall():
+                connection.execute(f"DROP DATABASE {row['datname']} WITH (FORCE)")
 
     def start(self):
         """Also after `kill` or `stop`, on the same port and with the same data."""

@@ -254,9 +254,9 @@ async def test_whoever_reads_a_replay_or_an_export_is_a_reader_of_the_original(s
 
 
 @pytest.mark.parametrize(("client", "agent"), [("Claude Code", ClaudeCode), ("Codex", Codex)])
-async def test_a_real_agent_works_with_the_settings_on_the_page(start, provider, tmp_path, client, agent):
-    gateway = await start(provider.settings(), listen=provider.public_url.removeprefix("http://"))
-    page = (await submit(gateway, await provider.cookie("researcher", gateway.url), action="add")).body.decode()
+async def test_a_real_agent_works_with_the_settings_on_the_page(start, own_provider, tmp_path, client, agent):
+    gateway = await start(own_provider.settings(), listen=own_provider.public_url.removeprefix("http://"))
+    page = (await submit(gateway, await own_provider.cookie("researcher", gateway.url), action="add")).body.decode()
     settings = html.unescape(re.search(rf"{client}</summary>\s*<code[^>]*>(.*?)</code>", page, re.DOTALL)[1])
     (home := tmp_path / "home").mkdir()
     assert await agent(home, re.search(r"sk-gw-[\w-]+", page)[0], settings).run("Hello") == ANSWER

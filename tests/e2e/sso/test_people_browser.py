@@ -18,9 +18,9 @@ pytestmark = pytest.mark.skipif(not PROGRAM and not os.environ.get("CI"), reason
 PROMPT = "Draft the merger announcement"
 
 
-async def test_a_researcher_their_lead_finance_and_an_auditor(start, provider):
+async def test_a_researcher_their_lead_finance_and_an_auditor(start, own_provider):
     teams = [{"name": "research", "budget": {"month": 500}, "per_user": {"budget": {"day": 20}}}]
-    gateway = await start(provider.settings(), listen=provider.public_url.removeprefix("http://"), teams=teams)
+    gateway = await start(own_provider.settings(), listen=own_provider.public_url.removeprefix("http://"), teams=teams)
     async with chromium() as browser:
 
         async def signed_in(login, path="/ui"):
