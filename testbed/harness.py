@@ -21,6 +21,7 @@ import openai
 import yaml
 from aiohttp.test_utils import TestServer
 
+from gateway.local import process as launching
 from testbed.forkserver import Fork, can_fork
 from testbed.provision import llama_server, small_model, whisper_model, whisper_server
 
@@ -50,6 +51,19 @@ async def until(condition, seconds=15):
         assert time.monotonic() < deadline, "the condition never came true"
         await asyncio.sleep(0.02)
     return value
+
+
+def command_with(constants):
+    """The `gateway` command with other values for constants, each named as `gateway.MODULE.NAME`."""
+    lines = ["from importlib import import_module"]
+    for path, value in constants.items():
+        module, _, name = path.rpartition(".")
+        lines += [
+            f"module = import_module({module!r})",
+            f"assert hasattr(module, {name!r})",
+            f"module.{name} = {value!r}",
+        ]
+    return [sys.executable, "-c", "\n".join([*lines, "import_module('gateway.cli').main()"])]
 
 
 def _start(command, arguments, **options):
@@ -107,10 +121,8 @@ def running_llama_server(*arguments, model=None):
 
 def running_whisper_server(*arguments):
     """A real whisper-server with whisper-tiny. Yields its URL."""
-    program, model = whisper_server(), whisper_model()
-    with socket.create_server(("127.0.0.1", 0)) as listener:  # it cannot bind the kind of port that `free_port` gives
-        port = listener.getsockname()[1]
-    return _running(program, model, port, *arguments)
+    # It cannot bind the kind of port that this module's `free_port` gives.
+    return _running(whisper_server(), whisper_model(), launching.free_port(), *arguments)
 
 
 def _answers(url):

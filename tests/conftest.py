@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from testbed.harness import SERVER_OPTIONS, GatewayProcess, running_llama_server, url_of
+from testbed.harness import COMMAND, SERVER_OPTIONS, GatewayProcess, running_llama_server, url_of
 from testbed.ollama import running_ollama
 from testbed.postgres import running_postgres
 from testbed.scripted import ScriptedUpstream
@@ -82,11 +82,11 @@ async def start_gateway(tmp_path, serve):
     """`await start_gateway(upstream, ..., **other_settings)` runs the real command; each upstream is a dict."""
     gateways = []
 
-    async def start(*upstreams, arguments=(), env=None, **settings):
+    async def start(*upstreams, arguments=(), env=None, command=COMMAND, **settings):
         folder = tmp_path / f"gateway-{len(gateways)}"
         folder.mkdir()
         config = {"upstreams": list(upstreams)} | settings if upstreams else settings or None
-        gateways.append(GatewayProcess(folder, config, arguments, env))
+        gateways.append(GatewayProcess(folder, config, arguments, env, command))
         return await gateways[-1].start()
 
     yield start
@@ -111,10 +111,16 @@ def ollama_url(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def postgres():
-    """A real PostgreSQL that tests share. One that kills it starts its own with `running_postgres`."""
+def shared_postgres():
     with running_postgres(autovacuum="off") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def postgres(shared_postgres):
+    """A real PostgreSQL that tests share. One that kills it starts its own with `running_postgres`."""
+    yield shared_postgres
+    shared_postgres.drop_databases()  # or gigabytes of them would reach the disk, and hold up every other test's sync
 
 
 @pytest.fixture

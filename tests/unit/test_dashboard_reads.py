@@ -13,6 +13,7 @@ from gateway.core.errors import ApiError
 from gateway.keys.principal import ANONYMOUS
 from gateway.keys.viewer import Viewer
 from gateway.pipeline import readings
+from testbed.harness import until
 from tests.support.audit_log import Log
 from tests.support.stores import pool_of
 
@@ -50,11 +51,16 @@ async def test_a_query_is_stopped_at_the_time_limit(log, dashboard, monkeypatch)
     assert no_read_is_open(log)
 
 
-async def test_a_third_read_waits_until_a_browser_leaves(log, dashboard, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(requests, "_SUMMARIES", ENDLESS)
-        first, second, third = (asyncio.create_task(list_requests(dashboard)) for _ in range(3))
-        await asyncio.sleep(0.5)
+async def test_a_third_read_waits_until_a_browser_leaves(log, dashboard):
+    begun = []
+
+    def endless(db):
+        begun.append(db)
+        return db.rows(ENDLESS, seqs=1)
+
+    first, second = (asyncio.create_task(dashboard.read(Viewer.of(ANONYMOUS), endless)) for _ in range(2))
+    await until(lambda: len(begun) == 2)
+    third = asyncio.create_task(list_requests(dashboard))
     await asyncio.sleep(0.1)
     assert not third.done()
 

@@ -254,6 +254,7 @@ async def test_a_freed_slot_wakes_another_node_which_does_not_poll(nodes, postgr
     waiting = asyncio.create_task(wait_for(nodes[1].slots(1)))
     await until(lambda: query(postgres_url, "SELECT FROM slot_share WHERE wanted = 1"))
     await asyncio.sleep(0.3)
+    await nodes[1].quiet()
     rounds = nodes[1].peers._slots.rounds
     await asyncio.sleep(0.6)
     assert not waiting.done() and nodes[1].peers._slots.rounds == rounds

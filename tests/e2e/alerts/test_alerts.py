@@ -86,8 +86,9 @@ async def a_cluster_tells_each_thing_once(start_gateway, scripted, receiver, pos
         said = [{"role": "user", "content": "Write to ann@example.com"}]
         assert origin(await node.chat(secret("app"), messages=said, user="end-user-7")) == "cloud"
     await scripted(port=port)
-    await until(lambda: "budget" in hook.kinds and "guard" in hook.kinds)
-    await asyncio.sleep(1.5)  # one that dies between sending an alert and noting that has it sent again
+    # One that dies between sending an alert and noting that has it sent again.
+    await until(lambda: {"budget", "guard", "key_expiring", "spill"} <= set(hook.kinds), 60)
+    await until(lambda: not query(postgres_url, "SELECT FROM alert_delivery WHERE NOT is_done"))
     await nodes[2].stop(signal.SIGKILL)
     await until(lambda: "node_lost" in hook.kinds and "upstream_up over" in hook.kinds, 60)
     await nodes[1].stop()

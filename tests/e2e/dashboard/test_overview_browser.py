@@ -6,14 +6,13 @@ import asyncio
 import re
 import shutil
 import signal
-import sys
 
 import pytest
 from playwright.async_api import expect
 
 from gateway.dashboard.rendering import NOTHING
 from testbed.browser import sign_in
-from testbed.harness import GatewayProcess, free_port, until
+from testbed.harness import GatewayProcess, command_with, free_port, until
 from testbed.nginx import running_balancer
 from testbed.scripted import FOREVER, after, sse, text
 from tests.e2e.dashboard.test_dashboard_browser import KEYS, page, pytestmark  # noqa: F401
@@ -91,9 +90,9 @@ async def test_behind_nginx_a_frozen_gateway_does_not_stop_the_panel(
 
 async def test_a_long_stream_is_an_answer_and_a_queued_request_is_not_in_progress(tmp_path, scripted, page):
     upstream = await scripted(default=sse(text("Once"), FOREVER))
-    hurried = "from gateway.routing import status; status.FRESH_SECONDS = 0; from gateway.cli import main; main()"
+    hurried = command_with({"gateway.routing.status.FRESH_SECONDS": 0})
     config = {"upstreams": [upstream.config("gpu", max_concurrency=1)], "keys": KEYS}
-    gateway = GatewayProcess(tmp_path, config, command=[sys.executable, "-c", hurried])
+    gateway = GatewayProcess(tmp_path, config, command=hurried)
     try:
         await gateway.start()
         await sign_in(page, f"{gateway.url}/ui", "sk-ops")

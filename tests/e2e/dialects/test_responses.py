@@ -1,5 +1,6 @@
 """OpenAI Responses: the translation by itself, then the official clients through the real command."""
 
+import asyncio
 import json
 
 import agents
@@ -197,8 +198,12 @@ async def test_every_event_and_reply_fits_the_schema(gateway, upstream):
 async def test_a_broken_stream_ends_with_response_failed(start_gateway, upstream):
     settings = {"timeouts": {"keepalive": 0.05}, "routing": {"retries": 0, "cooldown": 0}}
     gateway = await start_gateway(upstream.config(), **settings)
-    upstream.script = [sse(ROLE, text("Hel"), chunk(call(0, "{}", "weather")), CUT), after(0.3, failure(429))]
-    cut, refused = [events_of((await gateway.post("/v1/responses", ASK | {"stream": True})).body) for _ in range(2)]
+    has_begun = asyncio.Event()
+    upstream.script = [sse(ROLE, text("Hel"), chunk(call(0, "{}", "weather")), CUT), after(has_begun, failure(429))]
+    cut = events_of((await gateway.post("/v1/responses", ASK | {"stream": True})).body)
+    async with gateway.open("/v1/responses", ASK | {"stream": True}) as stream:
+        has_begun.set()
+        refused = events_of(await stream.read())
     assert [event["item"]["type"] for event in cut if event["type"] == "response.output_item.done"] == ["message"]
     assert [item["status"] for item in cut[-1]["response"]["output"]] == ["completed", "incomplete"]
     for events, code in ((cut, "server_error"), (refused, "rate_limit_exceeded")):

@@ -1,7 +1,6 @@
 """Teams, the people behind a shared key, and limits that hold under a burst."""
 
 import asyncio
-import json
 
 import pytest
 
@@ -38,9 +37,8 @@ async def test_a_budget_of_5_met_by_100_requests_at_once_spends_5(start_gateway,
     assert "reserved" in early.json["error"]["message"]
     assert (early.headers["Retry-After"], early.headers.get("x-should-retry")) == ("1", None)
     assert gateway.sql("SELECT round(sum(cost), 6) AS cost FROM requests") == [{"cost": 5}]
-    events = [json.loads(row["detail"]) for row in gateway.sql("SELECT detail FROM events WHERE kind = 'budget'")]
-    await until(lambda: len(gateway.sql("SELECT 1 FROM events WHERE kind = 'budget'")) == 2)
-    assert all(event["per_user"] == (owner == "user") for event in events)
+    await until(lambda: len(gateway.events("budget")) == 2)
+    assert all(event["per_user"] == (owner == "user") for event in gateway.events("budget"))
 
     await gateway.stop()
     await gateway.start()

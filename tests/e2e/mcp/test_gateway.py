@@ -271,8 +271,12 @@ async def test_a_call_does_not_rely_on_an_old_list(start, server):
 
 async def test_a_slow_call_is_kept_alive_and_a_stream_that_ends_early_is_resumed(start, server):
     agent = Agent(await start(timeouts={"keepalive": 0.05}))
-    server.script += [after(0.2, reply(RESULT)), sse(b"id: 41\ndata: \n\n"), sse(RESULT)]
-    assert (await agent.send("tools/call", name="read")).body.startswith(b": keep-alive")
+    has_begun = asyncio.Event()
+    server.script += [after(has_begun, reply(RESULT)), sse(b"id: 41\ndata: \n\n"), sse(RESULT)]
+    call = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": "read"}}
+    async with agent.gateway.open(agent.path, call, agent.key, agent.headers) as slow:
+        has_begun.set()
+        assert (await slow.read()).startswith(b": keep-alive")
     assert await agent.call() == "At last"
     assert len(server.calls) == 2 and server.requests[-1].headers["Last-Event-ID"] == "41"
 

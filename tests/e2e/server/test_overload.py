@@ -32,6 +32,7 @@ async def test_a_body_waits_for_room_and_then_gets_429(start_gateway, scripted):
     limits = {"max_body_mb": 1, "max_buffered_mb": 0.1}  # which is raised to twice the largest body
     gateway = await start_gateway(upstream.config(), limits=limits, timeouts={"queue": 0.3})
     holders = [await launch(gateway, padding=PADDING) for _ in range(2)]
+    await until(lambda: upstream.active == 2)
 
     refused = await gateway.chat(padding=PADDING)
     assert refusal(refused) == (429, "queue_timeout")

@@ -17,7 +17,7 @@ from gateway.config.schema import Upstream
 from gateway.core.errors import Fault, UpstreamError
 from gateway.upstreams.connections import Connections, PreparedRequest
 from gateway.upstreams.http import Endpoint, read_body, read_some
-from testbed.harness import until
+from testbed.harness import command_with, until
 from testbed.scripted import ANSWER, ScriptedUpstream, answer, completion, reply
 from tests.support.descriptors import no_descriptors
 from tests.support.faults import origin, refusal, trail
@@ -164,7 +164,8 @@ async def test_one_connection_serves_request_after_request(start_gateway, script
         peers.add(request.transport.get_extra_info("peername"))
         return await answer(request, body)
 
-    gateway = await start_gateway((await scripted(default=note_peer)).config())
+    patient = command_with({"gateway.upstreams.http._BODY_END_SECONDS": 30})  # the upstream may pause after [DONE]
+    gateway = await start_gateway((await scripted(default=note_peer)).config(), command=patient)
     texts = [(await gateway.chat(stream=stream, padding="x" * 3_000_000)).text for stream in (False, True, False, True)]
     assert texts == [ANSWER] * 4
     assert len(peers) == 1
