@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 from gateway.audit.end_users import end_user_in
 from gateway.audit.file_lines import Line
+from gateway.audit.masks import Masker
 from gateway.batches.files import File
 from gateway.config.schema import Limits
 from gateway.core.errors import ApiError
@@ -78,10 +79,11 @@ def body_of(data: bytes, pacer: ThreadPacer) -> bytes:
 
 
 class Splitter:
-    def __init__(self, file: File, limits: Limits) -> None:
+    def __init__(self, file: File, limits: Limits, masker: Masker | None) -> None:
         self.outline = Outline()
         self._file = file
         self._limits = limits
+        self._masker = masker
         self._rest = bytearray()
         self._ended_lines = 0
         self._lines_by_custom_id: dict[str, int] = {}
@@ -113,7 +115,10 @@ class Splitter:
             if self.outline.requests > MAX_LINES:
                 raise ApiError(413, f"The file has more than {MAX_LINES:,} lines", "too_many_lines", param="file")
             try:
-                envelope, body = _parse(memoryview(data)[start - found.start() : end - found.start()], pacer)
+                text = memoryview(data)[start - found.start() : end - found.start()]
+                envelope, body = _parse(text, pacer)
+                if self._masker:
+                    _require_no_secret_beside(envelope.body, text, self._masker, number)
                 end_user = end_user or _end_user(body)
                 custom_id = self._check(envelope, body, number)
             except _BadLine as bad:
@@ -170,6 +175,20 @@ def _parse(text: memoryview, pacer: ThreadPacer) -> tuple[_Envelope, _Body]:
         return envelope, msgspec.json.decode(envelope.body, type=_Body)
     except UNREADABLE:
         raise _BadLine("missing_required_parameter", "needs a JSON object as its 'body'", "body") from None
+
+
+def _require_no_secret_beside(body: Raw, text: memoryview, masker: Masker, number: int) -> None:
+    """Only the body is masked later. A client could not find its result by a `custom_id` that was."""
+    if len(text) - len(body) > _MAX_NAME_BYTES:
+        fault = f"more than {_MAX_NAME_BYTES:,} bytes outside its 'body', which is more than the guards search"
+    else:
+        fields = msgspec.json.decode(text, type=dict[str, Raw])
+        others = {name: _value(field) for name, field in fields.items() if name not in _Envelope.__struct_fields__}
+        beside = [_value(fields.get("custom_id", _NULL)), others]
+        if masker.mask(beside) == beside:
+            return
+        fault = "text that a guard keeps out of the log in its 'custom_id', or elsewhere outside its 'body'"
+    raise ApiError(403, f"Line {number} has {fault}", "blocked_by_guard", param="file")
 
 
 def _end_user(body: _Body) -> str | None:

@@ -134,6 +134,7 @@ class BatchApi(Feature):
                 raise invalid("endpoint", f"must be one of {', '.join(ENDPOINTS)}")
             if sent.get("completion_window") != "24h":
                 raise invalid("completion_window", "must be 24h")
+            metadata = _metadata(sent.get("metadata"))
             batch = Batch(
                 new_id("batch_"),
                 record.key_name,
@@ -144,7 +145,7 @@ class BatchApi(Feature):
                 may_go_outside=True,
                 input_file=expect(sent.get("input_file_id"), STRING, "input_file_id"),
                 output_seconds=_file_seconds(sent.get("output_expires_after"), "output_expires_after"),
-                metadata=_metadata(sent.get("metadata")),
+                metadata=None if metadata is None else dumps(request.recorder.masks.apply(metadata)).decode(),
             )
             owner = request.principal.owner
             batch = await self._write(store.create_batch, owner, batch, config.limits, self._batches.author)
@@ -189,7 +190,7 @@ class BatchApi(Feature):
                     fields[part.name] = await _text_of(part)
                     _require_purpose(fields.get("purpose", "batch"))
                 elif file.outline is None:
-                    file = await self._take_lines(part, owner, file)
+                    file = await self._take_lines(part, request, file)
                 else:
                     raise invalid("file", "is given twice")
             if file.outline is None:
@@ -210,16 +211,17 @@ class BatchApi(Feature):
                 self._batches.sweep()
             raise
 
-    async def _take_lines(self, part: BodyPartReader, owner: Owner, file: File) -> File:
-        config, size = self._gateway.config, 0
-        splitter = Splitter(file, config.limits)
+    async def _take_lines(self, part: BodyPartReader, request: Request, file: File) -> File:
+        config, owner, size = self._gateway.config, request.principal.owner, 0
+        splitter = Splitter(file, config.limits, request.recorder.masks.masker)
         async for block in _blocks(part, config.timeouts.idle):
             size += len(block)
             if size > config.limits.max_file_mb * 2**20:
                 raise self._file_too_large()
             if lines := await in_thread(splitter.split, block, part.at_eof()):
                 await self._write(files.append_upload, owner, file, lines, config.limits, self._batches.author)
-        filename = label(part.filename) or "upload"
+        filename = request.recorder.masks.apply(label(part.filename)) or "upload"
+        splitter.outline.models = request.recorder.masks.apply(splitter.outline.models)
         return file._replace(bytes=size, filename=filename, outline=dumps(splitter.outline).decode())
 
     def _file_too_large(self) -> ApiError:
@@ -301,11 +303,11 @@ def _file_seconds(expiry: Any, param: str) -> int:
     return seconds
 
 
-def _metadata(metadata: Any) -> str | None:
+def _metadata(metadata: Any) -> Json | None:
     if metadata is None:
         return None
     if type(metadata) is not dict or len(metadata) > 16:
         raise invalid("metadata", "must be an object with up to 16 fields")
     if not all(len(name) <= 64 and type(text) is str and len(text) <= 512 for name, text in metadata.items()):
         raise invalid("metadata", "must have names of up to 64 characters, and texts of up to 512")
-    return dumps(metadata).decode()
+    return metadata

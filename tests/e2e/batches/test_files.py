@@ -31,6 +31,7 @@ from tests.support.batches import (
     start_batch,
 )
 from tests.support.faults import keys, prompts, refusal, secret
+from tests.support.guard_samples import AWS_KEY
 
 CARD = "4111 1111 1111 1111"
 
@@ -195,6 +196,29 @@ async def test_a_line_is_masked_once_it_has_ended(start_gateway, scripted, audit
         assert (await client.files.retrieve(batch.input_file_id)).bytes == len(kept)
     third = await results_of(client, await client.batches.create(**again))
     assert (code_of(third["card"]), code_of(third["plain"])) == ("content_masked", 200)
+
+
+async def test_no_name_in_a_file_or_a_batch_keeps_a_secret(start_gateway, scripted, audit):
+    guard = {"name": "secrets", "detect": ["secrets", "card"], "action": "record"}
+    gateway = await start_gateway((await scripted()).config(), guards=[guard], audit=audit)
+    client = gateway.openai()
+    file = await client.files.create(file=(f"{AWS_KEY} 2.jsonl", jsonl([line("a", model=AWS_KEY)])), purpose="batch")
+    metadata = {"card": CARD, AWS_KEY: "b", "password": "tall-green-horse", "for": "Monday"}
+    batch = await client.batches.create(
+        input_file_id=file.id, endpoint=CHAT, completion_window="24h", metadata=metadata
+    )
+    await results_of(client, batch)
+
+    mask = "[redacted:secrets]"
+    assert (file.filename, batch.model) == (f"{mask} 2.jsonl", mask)
+    assert batch.metadata == {"card": "[redacted:card]", mask: "b", "password": mask, "for": "Monday"}
+    for beside in ({"custom_id": f"pay {CARD}"}, {"headers": {"X-Key": AWS_KEY}}, {"notes": "x" * 2**16}):
+        error = await refused(start_batch(client, [line("a"), line("b") | beside]))
+        assert (error.status_code, error.code) == (403, "blocked_by_guard") and "Line 2 " in error.message
+    assert await results_of(client, await start_batch(client, [line("a") | {"notes": "Harmless"}]))
+    stored = str([await rows(gateway, f"SELECT * FROM {table}") for table in ("batch", "batch_file", "requests")])
+    stored += (await gateway.command("export", "--files")).stdout + gateway.log
+    assert "Harmless" in stored and not any(text in stored for text in (CARD, AWS_KEY, "tall-green-horse"))
 
 
 async def test_a_teams_guard_masks_the_very_bytes_of_a_key_that_is_gone(start_gateway, scripted):
