@@ -10,7 +10,7 @@ from gateway.audit.events import Author, add_event_now
 from gateway.audit.file_lines import Line, in_portions, next_portion, read_lines
 from gateway.audit.ownership import Owner
 from gateway.audit.record import timestamp
-from gateway.audit.upkeep.batch_files import batch_using
+from gateway.audit.upkeep.batch_files import batch_using, expire_now
 from gateway.config.schema import Audit, Limits
 from gateway.core.errors import ApiError
 from gateway.db.connection import AMPLE_BYTES, Connection
@@ -114,7 +114,7 @@ def announce_file(db: Connection, id: str, action: str, author: Author) -> None:
 
 def abandon_upload(db: Connection, file: File) -> None:
     with db.transaction("batches"):
-        db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=file.id)
+        expire_now(db, file.id)
 
 
 def add_lines(db: Connection, file: str, lines: Sequence[Line]) -> None:
@@ -151,7 +151,7 @@ def expire_file(db: Connection, owner: Owner, id: str) -> None:
     with db.transaction("batches"):
         if batch := batch_using(db, find_file(db, owner, id).id):
             raise ApiError(409, f"The batch {batch} still needs this file. Cancel it first", "file_in_use")
-        db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=id)
+        expire_now(db, id)
 
 
 def read_on(db: Connection, owner: Owner, file: str, after: int) -> list[Line]:

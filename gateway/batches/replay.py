@@ -12,6 +12,7 @@ from gateway.audit.reading.requests import findings_of, request_content
 from gateway.batches.files import FILE_SECONDS, File, add_lines, new_id
 from gateway.batches.line import LineClient, Retry, require_bodies
 from gateway.batches.store import Batch, Result, add_batch
+from gateway.batches.upload import ENDPOINTS
 from gateway.config.schema import Config, Guard, Key
 from gateway.core.errors import ApiError
 from gateway.core.jsonio import Json, dumps, loads, loads_or_none
@@ -24,7 +25,7 @@ from gateway.pipeline.state import Gateway
 from gateway.routing.policy import plan
 
 REPLAY_KEY = "replay"
-_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
+_ENDPOINTS = (*ENDPOINTS, "/v1/messages")
 _ROWS_PER_READ = 500
 _ORIGINALS = """
     SELECT *, (SELECT 1 FROM body WHERE body.request = seq) AS has_body FROM request WHERE {} ORDER BY seq DESC

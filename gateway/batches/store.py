@@ -10,7 +10,7 @@ import msgspec
 from gateway.audit.events import Author, add_event_now
 from gateway.audit.file_lines import Line, read_lines, replace_lines
 from gateway.audit.ownership import EVERYTHING, Owner, Scope
-from gateway.audit.upkeep.batch_files import blank_data
+from gateway.audit.upkeep.batch_files import blank_data, expire_now
 from gateway.batches.files import DAY, FILE_SECONDS, File, add_lines, announce_file, find_file, require_room, unix_time
 from gateway.batches.upload import Outline, problem
 from gateway.config.schema import Limits
@@ -19,7 +19,6 @@ from gateway.core.jsonio import Json, dumps
 from gateway.core.usage import Usage
 from gateway.db.connection import Connection
 
-WINDOW_SECONDS = DAY
 _MAX_RUNNING = 64  # at one gateway
 _MAX_RUNNING_PER_OWNER = 8
 _TOKENS = ("prompt", "cached", "completion", "reasoning")
@@ -121,7 +120,7 @@ def add_batch(db: Connection, batch: Batch, author: Author) -> Batch:
         output_file=output.id,
         error_file=errors.id,
         started_at=output.started_at,
-        expires_at=unix_time(output.started_at) + WINDOW_SECONDS,
+        expires_at=unix_time(output.started_at) + DAY,
     )
     db.insert("batch", [batch])
     if not batch.ended_at:
@@ -253,7 +252,7 @@ def end_batch(db: Connection, batch: Batch, output_seconds: int, has_expired_lin
         db.execute(query, id=batch.id, now=now, status="expired" if has_expired_lines else "completed")
         for id, name in ((batch.output_file, "output"), (batch.error_file, "error")):
             if not db.execute(publish, id=id, filename=f"{batch.id}_{name}.jsonl", expires_at=now + output_seconds):
-                db.execute("UPDATE batch_file SET expires_at = 0 WHERE id = :id", id=id)
+                expire_now(db, id)
             elif not batch.is_replay:
                 announce_file(db, id, "results", author)
         _add_event(db, find_batch(db, batch.id), author)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gateway.audit.reading.export import exported, exported_events
+from gateway.audit.reading.export import exported
 from gateway.audit.reading.filters import Filters
 from gateway.audit.reading.requests import InvalidCursor
 from gateway.cli.database import AuditLog, log_options
@@ -13,10 +13,11 @@ from gateway.cli.filters import filter_options, one_value
 from gateway.cli.output import emit, json_line
 from gateway.core.errors import UserError
 
-_FILTERS = {  # that each export takes, apart from that of requests
-    "events": ("since", "until"),
-    "files": ("key", "user", "since", "until"),
-    "batches": ("key", "team", "user", "since", "until"),
+# The exports besides that of requests, with their filters. Batches would bring much of the server into every export.
+_OTHERS = {
+    "events": ("gateway.audit.reading.export:exported_events", ("since", "until")),
+    "files": ("gateway.batches.export:exported_files", ("key", "user", "since", "until")),
+    "batches": ("gateway.batches.export:exported_batches", ("key", "team", "user", "since", "until")),
 }
 
 
@@ -31,7 +32,7 @@ _FILTERS = {  # that each export takes, apart from that of requests
 @filter_options
 def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wanted: Any) -> None:
     """Write each finished request as a line of JSON."""
-    if others := [name for name in _FILTERS if wanted.pop(name)]:
+    if others := [name for name in _OTHERS if wanted.pop(name)]:
         given = wanted | {"after": after, "follow": follow} | dict.fromkeys(others[1:], True)
         _export_others(log, others[0], no_bodies, given)
         return
@@ -51,15 +52,14 @@ def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wa
 
 
 def _export_others(log: AuditLog, what: str, no_bodies: bool, given: dict[str, Any]) -> None:
-    filters = {name: given.pop(name) for name in _FILTERS[what]}
+    reader, filter_names = _OTHERS[what]
+    filters = {name: given.pop(name) for name in filter_names}
     has_content = what != "events"
     if any(given.values()) or (no_bodies and has_content):
         *names, last = (f"--{name}" for name in filters)
         raise UserError(f"--{what} can only be narrowed by {', '.join(names)} and {last}, and takes no other option.")
-    # Imported only now, since batches bring in much of the server.
-    read = resolve_name(f"gateway.batches.export:exported_{what}") if has_content else exported_events
     with log.reading() as db:
         if has_content:
             log.record_reading("export")
-        for lines in read(db, Filters(**filters)):
+        for lines in resolve_name(reader)(db, Filters(**filters)):
             emit("".join(map(json_line, lines)))

@@ -23,6 +23,8 @@ SALT_BYTES = 16
 # In place of `conversation_id` in a request's first write to PostgreSQL, which only then works it out.
 UNKNOWN_CONVERSATION = 0
 
+Rows = Iterable[Sequence[Any]]
+
 encode = msgpack.encode
 
 
@@ -71,7 +73,7 @@ class Facts(NamedTuple):
     request: Json
     attempts: list[Json]
     findings: list[Json]
-    tool_calls: Sequence[Json] = ()
+    tool_calls: list[Json]
 
     def digest(self, sender: bytes, content: bytes) -> bytes:
         if self.tool_calls:  # last, and only if there are any, so that requests from before them keep their digests
@@ -79,19 +81,16 @@ class Facts(NamedTuple):
         return digest_of(*self[:3], sender, content)
 
 
-def facts_of(request: Json, attempts: Iterable[Sequence[Any]], findings: Iterable[Sequence[Any]]) -> Facts:
+def facts_of(request: Json, attempts: Rows, findings: Rows, calls: Rows) -> Facts:
     described = [named(ATTEMPT_COLUMNS, attempt) for attempt in attempts]
     for attempt in described:
         if changes := attempt.get("changes"):
             attempt["changes"] = _names(record.without_content(changes) if "." in changes else changes)
-    return Facts(request, described, [named(FINDING_COLUMNS, finding) for finding in findings])
+    found = [named(FINDING_COLUMNS, finding) for finding in findings]
+    return Facts(request, described, found, [named(TOOL_CALL_COLUMNS, call) for call in calls])
 
 
-def described_calls(calls: Iterable[Sequence[Any]]) -> list[Json]:
-    return [named(TOOL_CALL_COLUMNS, call) for call in calls]
-
-
-def changes_of(attempts: Iterable[Sequence[Any]]) -> list[list[str] | None]:
+def changes_of(attempts: Rows) -> list[list[str] | None]:
     return [None if attempt[_CHANGES] is None else _names(attempt[_CHANGES]) for attempt in attempts]
 
 
@@ -123,12 +122,12 @@ def reply_of(digest: bytes, cache_digest: str | None) -> object:
     return digest if cache_digest is None else [digest, cache_digest]
 
 
-def commit_to_sender(salt: bytes, sender: Iterable[Any], provider_ids: Iterable[Sequence[Any]]) -> bytes:
+def commit_to_sender(salt: bytes, sender: Iterable[Any], provider_ids: Rows) -> bytes:
     """The ids that a provider gave the sender are erased when it is, and no sooner."""
     return hmac.digest(salt, encode([*map(plain, sender), *sorted(map(tuple, provider_ids))]), "sha256")
 
 
-def commit_to_content(salt: bytes, missing: str | None, content: Content, attempts: Iterable[Sequence[Any]]) -> bytes:
+def commit_to_content(salt: bytes, missing: str | None, content: Content, attempts: Rows) -> bytes:
     details = [(number, plain(text)) for number, text in sorted(content.details.items())]
     return hmac.digest(salt, encode((missing, content.body, content.reply, details, changes_of(attempts))), "sha256")
 

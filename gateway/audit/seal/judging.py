@@ -17,7 +17,6 @@ from gateway.audit.seal.format import (
     changes_of,
     commit_to_content,
     commit_to_sender,
-    described_calls,
     digest_of,
     facts_of,
     named,
@@ -44,12 +43,7 @@ def latest(history: Iterable[Entry], *kinds: str) -> Entry | None:
 
 
 def stored_facts(request: StoredRequest) -> Facts:
-    facts = facts_of(named(REQUEST_COLUMNS, request.columns), request.attempts, request.findings)
-    return facts._replace(tool_calls=stored_calls(request)) if request.tool_calls else facts
-
-
-def stored_calls(request: StoredRequest) -> list[Json]:
-    return described_calls(request.tool_calls)
+    return facts_of(named(REQUEST_COLUMNS, request.columns), request.attempts, request.findings, request.tool_calls)
 
 
 def judge(key: SealKey, request: StoredRequest, history: list[Entry]) -> Verdict:
@@ -70,9 +64,9 @@ def _judge(key: SealKey, request: StoredRequest, history: list[Entry]) -> Verdic
         return Verdict("was changed: its proof was removed" if history else "was added without the key")
     facts = stored_facts(request)
     if added := latest(history, "tool_calls"):  # it is from before they were rows, so they have a link of their own
-        if added.digest != digest_of(stored_calls(request)):
+        if added.digest != digest_of(facts.tool_calls):
             return Verdict("was changed: its tool calls are not as they were sealed")
-        facts = facts._replace(tool_calls=())
+        facts = facts._replace(tool_calls=[])
     is_waiting = sealed is None or proof.version > sealed.version
     if is_waiting and not _has_true_tag(key, facts, proof):
         return Verdict(

@@ -22,7 +22,6 @@ from gateway.audit.seal.format import (
     SealKey,
     commit_to_content,
     commit_to_sender,
-    described_calls,
     facts_of,
     named,
     outline_of,
@@ -108,11 +107,11 @@ class Prover:
             (*_before_number(attempt), number, *_after_number(attempt))
             for number, attempt in enumerate(record.attempts, 1)
         ]
-        facts = facts_of({name: columns[name] for name in sorted(columns)}, attempts, written.findings)
-        if record.tool_calls:
-            calls = enumerate(record.tool_calls, 1)
-            rows = ((each.call_id, each.name, number, each.path, each.server, each.source) for number, each in calls)
-            facts = facts._replace(tool_calls=described_calls(rows))
+        calls = [
+            (each.call_id, each.name, number, each.path, each.server, each.source)
+            for number, each in enumerate(record.tool_calls, 1)
+        ]
+        facts = facts_of({name: columns[name] for name in sorted(columns)}, attempts, written.findings, calls)
         sender_salt, content_salt = notes.salts[:SALT_BYTES], notes.salts[SALT_BYTES:]
         sender = commit_to_sender(sender_salt, written.sender, written.provider_ids)
         content = commit_to_content(content_salt, written.content_missing, written.content, attempts)

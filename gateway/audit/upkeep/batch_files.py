@@ -36,10 +36,15 @@ def batch_using(db: Connection, file: str) -> str | None:
     return found
 
 
+def expire_now(db: Connection, file: str) -> None:
+    """Within a transaction. From then on no client sees it, and any gateway deletes it."""
+    db.execute("UPDATE batch_file SET expires_at = 0, filename = '' WHERE id = :file", file=file)
+
+
 def delete_file(db: Connection, file: str, author: Author) -> None:
     """It expires first, so that a gateway finishes a deletion that was interrupted."""
     with db.transaction("batches"):
-        db.execute("UPDATE batch_file SET expires_at = 0, filename = '' WHERE id = :file", file=file)
+        expire_now(db, file)
         is_in_use = batch_using(db, file) is not None
     if is_in_use:
         _blank(db, file, db.many_rows(2, f"{SIZES} AND data IS NOT NULL", file=file), author)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gateway.audit.reading.tools import backlog
 from gateway.audit.seal.chain import Chain, chain_if_sealed
 from gateway.audit.seal.format import Content, digest_of
-from gateway.audit.seal.judging import content_problem, judge, stored_calls
+from gateway.audit.seal.judging import content_problem, judge, stored_facts
 from gateway.audit.seal.tables import ContentReader, Entry
 from gateway.audit.tool_calls import ToolCall, calls_in
 from gateway.core.jsonio import loads_or_none
@@ -55,8 +55,10 @@ def add_rows(db: Connection, seal_key: str | None, seqs: Sequence[int]) -> None:
         authentic = _authentic(chain, seqs, contents) if chain else []
         db.insert("tool_call", [(seq, number, *call) for seq in seqs for number, call in enumerate(found[seq], 1)])
         if chain and authentic:
-            requests = chain.tables.requests(authentic)
-            chain.append(Entry("tool_calls", each.seq, each.id, 0, digest_of(stored_calls(each))) for each in requests)
+            chain.append(
+                Entry("tool_calls", request.seq, request.id, 0, digest_of(stored_facts(request).tool_calls))
+                for request in chain.tables.requests(authentic)
+            )
 
 
 def _calls_in_text(text: str) -> tuple[ToolCall, ...]:
