@@ -115,6 +115,7 @@ async def test_an_erasure_that_stalls_within_a_statement_is_ended(start_node, sc
             await answers_with(200, lambda: gateway.chat("sk-app"))
         finally:
             stalled.kill()
+    await until(lambda: role == "a superuser" or "Ended" in gateway.log)
     assert ("Ended 1 database session" in gateway.log) == (role == "the gateway's")  # otherwise the server ends it
     assert (await gateway.command(*erase, url)).returncode == 0
     assert query(url, "SELECT * FROM messages") == []
