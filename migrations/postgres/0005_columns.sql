@@ -266,7 +266,6 @@ BEGIN
         END IF;
         IF item ? 'provider_ids' AND EXISTS (
             SELECT FROM request WHERE seq = kept.seq AND content_missing IS DISTINCT FROM 'erased'
-                AND NOT EXISTS (SELECT FROM request_proof WHERE request = kept.seq AND sender_salt IS NULL)
         ) THEN
             INSERT INTO provider_id SELECT kept.seq, digest, upstream
             FROM jsonb_populate_recordset(NULL::provider_id, item -> 'provider_ids') ON CONFLICT DO NOTHING;

@@ -287,6 +287,17 @@ async def test_postgresqls_statistics_keep_no_sample_of_what_is_erased(postgres_
     assert "llama" in samples and "SECRET" not in samples and b"SECRET".hex() not in samples
 
 
+async def test_an_erasure_reaches_the_ids_that_a_request_without_content_has_yet_to_get(log):
+    request = record("Hello", end_user="ann", outcome="running")
+    request.body, request.keeps_content, request.content_missing = None, False, "not_kept"
+    await log.write(request)
+    await log.maintain(erase, Subject("user", "ann"), "operator", 5)
+    request.outcome, request.provider_ids = "ok", ((b"file", "gpu"),)
+    await log.write(request)
+    assert log.query("SELECT outcome, content_missing FROM request") == [("ok", "erased")]
+    assert log.query("SELECT count(*) FROM provider_id") == [(0,)]
+
+
 async def test_erasing_a_key_reaches_its_users_spend_in_its_team(log):
     ann, bob = (Account("team", "lab", user_digest(name)) for name in ("ann", "bob"))
     await log.add("a", team="lab", end_user="ann", user_budgets=(ANN, ann), cost=1.0)

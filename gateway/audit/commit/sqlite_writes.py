@@ -59,7 +59,6 @@ _INSERT_FINDING = "INSERT INTO finding VALUES (?, ?, ?, ?, ?, ?)"
 _INSERT_TOOL_CALL = "INSERT OR IGNORE INTO tool_call VALUES (?, ?, ?, ?, ?, ?, ?)"
 _INSERT_PROVIDER_ID = """
     INSERT OR IGNORE INTO provider_id SELECT seq, ?, ? FROM request WHERE seq = ? AND content_missing IS NOT 'erased'
-        AND NOT EXISTS (SELECT 1 FROM request_proof WHERE request = seq AND sender_salt IS NULL)
 """
 _FINISH_REQUEST = "UPDATE request SET ({}) = ({}) WHERE seq = ?".format(*_names_and_marks(END_COLUMNS))
 _PUT_ATTEMPT = "INSERT OR REPLACE INTO attempt ({}) VALUES ({})".format(

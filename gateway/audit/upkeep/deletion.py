@@ -39,6 +39,7 @@ _DELETE_SALTS = {
     "pruned": "UPDATE request_proof SET content_salt = NULL WHERE request IN :seqs",
     "deleted": "DELETE FROM request_proof WHERE request IN :seqs",
 }
+_UNMARK_RUNNING = "UPDATE request SET content_missing = NULL WHERE seq IN :seqs AND outcome = 'running'"
 _NOTE_MISSING = """
     UPDATE request SET content_missing = coalesce(content_missing, :why), last_piece = NULL WHERE seq IN :seqs
 """
@@ -105,6 +106,8 @@ class Deleter:
     def delete_content(self, seqs: list[int], removal: Removal) -> int:
         """First in its transaction. Returns how many of the requests had any. Pieces are left to `sweep_pieces`."""
         db = self.db
+        if removal == "erased":  # even without content, a running request gets that mark, for its writer to see
+            db.execute(_UNMARK_RUNNING, seqs=seqs)
         if chain := self.chain():
             seal_removal(chain, seqs, removal)
         db.execute(_DELETE_SALTS[removal], seqs=seqs)
