@@ -114,8 +114,7 @@ def erase(
         chain_if_sealed(db, seal_key)
         db.make_room()
         count, whose = len(erasure.requests_of(db, subject)), f"{subject.kind} {one_line(subject.name)}"
-        has_more = erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged)
-        is_matched = count or has_more or _is_a_person(db, subject)
+        is_matched = count > 0 or _has_other_data(db, subject)
         # A user's id goes first, so this may be the second run of an erasure that did not finish.
         is_second_run = not is_matched and subject.kind == "user" and erasure.is_unfinished(db)
         mismatch = None
@@ -163,6 +162,10 @@ def backup(file: Path, log: AuditLog) -> None:
         log.record_reading("backup")
         db.backup(file)
         click.echo(f"Wrote {file} ({_megabytes(file.stat().st_size)}). `erase` and retention do not reach this copy.")
+
+
+def _has_other_data(db: Connection, subject: Subject) -> bool:
+    return erasure.has_spend(db, subject) or has_files(db, subject.kind, subject.as_logged) or _is_a_person(db, subject)
 
 
 def _is_a_person(db: Connection, subject: Subject) -> bool:

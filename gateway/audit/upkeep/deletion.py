@@ -44,8 +44,9 @@ _NOTE_MISSING = """
     UPDATE request SET content_missing = coalesce(content_missing, :why), last_piece = NULL WHERE seq IN :seqs
 """
 # The index lists the pieces of the bodies that it covers, so only the gaps between its segments are read.
+# SQLite would rather take the ids from the digests' index, and so look each up in a random place.
 _UNUSED = """
-    SELECT id FROM piece WHERE NOT EXISTS (SELECT 1 FROM search_use WHERE search_use.piece = id)
+    SELECT id FROM piece NOT INDEXED WHERE NOT EXISTS (SELECT 1 FROM search_use WHERE search_use.piece = id)
     EXCEPT SELECT item.atom FROM each(:gaps, first, last) AS gap CROSS JOIN body CROSS JOIN {}
     WHERE request BETWEEN gap.first AND gap.last
 """
