@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from gateway.core.jsonio import Json
 from gateway.dashboard.rendering import brief_time, compact, duration, money, requests_url, whole
 
 Format = Callable[[float | None], str]
+Scale = Callable[[float], tuple[float, list[str]]]  # for the highest value: the plot's top, and the labels
 
 _TIME_LABELS = 4
 
@@ -40,15 +42,14 @@ def charts(buckets: list[Json], seconds: int) -> dict[str, Chart]:
     tokens = [Series("prompt_tokens", "in", "main"), Series("completion_tokens", "out", "second")]
     waits = [Series("p50", "median", "main"), Series("p95", "p95", "second")]
     times = _times(buckets, seconds)
+    counts, lengths = partial(_scale, compact), partial(_scale, duration)
     return {
-        "requests": _chart(buckets, times, [Series("requests", "requests", "main")], whole, compact),
-        "tokens": _chart(buckets, times, tokens, whole, compact),
-        "cost": _chart(buckets, times, [Series("cost", "cost", "main")], money, money),
-        "errors": _chart(buckets, times, [Series("failed", "errors", "bad")], whole, compact, outcome=ANY_FAILURE),
-        "rejected": _chart(
-            buckets, times, [Series("rejected", "rejected", "warn")], whole, compact, outcome="rejected"
-        ),
-        "first_token": _chart(buckets, times, waits, duration, duration, is_stacked=False, having="first_token"),
+        "requests": _chart(buckets, times, [Series("requests", "requests", "main")], whole, counts),
+        "tokens": _chart(buckets, times, tokens, whole, counts),
+        "cost": _chart(buckets, times, [Series("cost", "cost", "main")], money, _cost_scale),
+        "errors": _chart(buckets, times, [Series("failed", "errors", "bad")], whole, counts, outcome=ANY_FAILURE),
+        "rejected": _chart(buckets, times, [Series("rejected", "rejected", "warn")], whole, counts, outcome="rejected"),
+        "first_token": _chart(buckets, times, waits, duration, lengths, is_stacked=False, having="first_token"),
     }
 
 
@@ -57,14 +58,14 @@ def _chart(
     times: list[tuple[float, str]],
     series: list[Series],
     exactly: Format,
-    briefly: Format,
+    scale: Scale,
     is_stacked: bool = True,
     **filters: str,
 ) -> Chart:
     """`filters` choose the requests which the bars count."""
     heights = [[bucket[each.field] or 0 for each in series] for bucket in buckets]
     highest = max(sum(values) if is_stacked else max(values) for values in heights)
-    top = _round_up(highest if exactly is money else max(highest, 2))
+    top, labels = scale(highest)
     width = 100 / len(buckets)
     columns = []
     for index, (bucket, values) in enumerate(zip(buckets, heights, strict=True)):
@@ -78,7 +79,20 @@ def _chart(
         url = requests_url(since=brief_time(bucket["since"]), until=brief_time(bucket["until"]), **filters)
         columns.append(Column(round(index * width, 2), marks, f"{bucket['since'][5:16]} UTC: {numbers}", url))
     lines = [] if is_stacked else [(each.colour, _path(buckets, each.field, top)) for each in series]
-    return Chart(series, columns, width, lines, [briefly(top), briefly(top / 2), "0"] if highest else [], times)
+    return Chart(series, columns, width, lines, labels if highest else [], times)
+
+
+def _scale(briefly: Format, highest: float) -> tuple[float, list[str]]:
+    top = _round_up(max(highest, 2))
+    return top, [briefly(top), briefly(top / 2), "0"]
+
+
+def _cost_scale(highest: float) -> tuple[float, list[str]]:
+    """Both labels have the decimals that the half needs, and no fewer than two if it needs any."""
+    top = _round_up(highest)
+    fraction = f"{top / 2:.14f}".rstrip("0").partition(".")[2]
+    decimals = max(len(fraction), 2) if fraction else 0
+    return top, [f"{top:,.{decimals}f}", f"{top / 2:,.{decimals}f}", "0"]
 
 
 def _path(buckets: list[Json], field: str, top: float) -> str:

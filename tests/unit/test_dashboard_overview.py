@@ -1,5 +1,7 @@
 """The overview's numbers and the charts' geometry."""
 
+from collections import defaultdict
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -81,6 +83,23 @@ def test_bars_stay_inside_the_plot(values):
     for chart in charts(buckets, 86400).values():
         for column in chart.columns:
             assert all(top >= 0 and height > 0 and top + height < 100.02 for _, top, height in column.marks)
+
+
+@pytest.mark.parametrize(
+    ("highest", "labels"),
+    [
+        (2.5e-9, ["0.0000000030", "0.0000000015"]),
+        (0.000095, ["0.00010", "0.00005"]),
+        (0.019, ["0.02", "0.01"]),
+        (0.045, ["0.050", "0.025"]),
+        (0.11, ["0.12", "0.06"]),
+        (0.9, ["1.00", "0.50"]),
+        (1100, ["1,200", "600"]),
+    ],
+)
+def test_the_cost_axis_has_just_the_decimals_that_it_needs(highest, labels):
+    times = {"since": "2026-01-31 14:00:00.000000", "until": "2026-01-31 14:30:00.000000"}
+    assert charts([defaultdict(int, times, cost=highest)], 86400)["cost"].scale == [*labels, "0"]
 
 
 def test_numbers_are_short_and_small_costs_do_not_round_to_nothing():
