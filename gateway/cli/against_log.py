@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from gateway.audit.reading.filters import Filters
-from gateway.audit.reading.requests import Detail, request_detail, request_page
+from gateway.audit.reading.filters import Filters, matching
+from gateway.audit.reading.requests import Detail, request_detail, summaries_in_batches
 from gateway.audit.reading.routing_history import RequestGroup, routing_history
 from gateway.audit.rules import config_of
 from gateway.cli.database import is_yet_to_be_made, opened
@@ -23,8 +23,6 @@ from gateway.routing.comparison import Change, GuardVerdict, changes_of, named
 
 if TYPE_CHECKING:
     from gateway.guards.scanner import Scanner
-
-_PAGE_ROWS = 1000
 
 
 @dataclass
@@ -99,7 +97,8 @@ def _fate(logged: RequestGroup) -> str:
 def _try_guards(db: Connection, guards: tuple[Guard, ...], limit: int) -> _Trial:
     """On the latest `limit` requests."""
     trial, scanner = _Trial(guards), resolve_name("gateway.guards.scanner:Scanner")(guards)  # which loads RE2
-    ids = list(_latest_ids(db, limit + 1))
+    newest_first = matching(db, Filters(), limit + 1)[::-1]
+    ids = [row["id"] for rows in summaries_in_batches(db, newest_first) for row in rows]
     trial.has_older = len(ids) > limit
     with progress_bar(len(ids[:limit]), iterable=ids[:limit], label="Trying guards") as bar:
         for request_id in bar:
@@ -127,14 +126,6 @@ def _report_trial(trial: _Trial) -> None:
         emit(f"\nNot searched, since the log has no content: {counted(trial.without_content, 'request')}.\n")
     if trial.has_older:
         emit("\nOlder requests were not searched. Raise --guard-requests to include them.\n")
-
-
-def _latest_ids(db: Connection, count: int) -> Iterator[str]:
-    cursor = None
-    while count > 0:
-        rows, cursor = request_page(db, Filters(), min(count, _PAGE_ROWS), cursor)
-        yield from (row["id"] for row in rows)
-        count = count - len(rows) if cursor else 0
 
 
 def _try_on(detail: Detail, trial: _Trial, scanner: "Scanner") -> None:
