@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from gateway.db.sqlite import files
 from testbed.harness import COMMAND, SERVER_OPTIONS, GatewayProcess, running_llama_server, url_of
 from testbed.ollama import running_ollama
 from testbed.postgres import running_postgres
@@ -27,6 +28,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_logs():
+    """A gateway has one log, and keeps its file open to the end. A worker has hundreds."""
+    yield
+    while files._kept_open:
+        os.close(files._kept_open.popitem()[1])
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that a test's time limit begins afterwards

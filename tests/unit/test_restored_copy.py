@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -56,3 +59,15 @@ async def test_the_pool_does_not_open_it_even_once_the_writer_has_closed(tmp_pat
     with pytest.raises(StoreUnavailable, match=r"was (replaced|overwritten)"):
         await pool.write(lambda db: None)
     await pool.close()
+
+
+def test_a_connection_that_outlasts_the_writer_keeps_its_lock(tmp_path):
+    """Without it, another program would take itself for the last, and delete the write-ahead log."""
+    database = tmp_path / "gateway.db"
+    writes = SqliteWrites(database, "normal", "test")
+    with closing(sqlite3.connect(database)) as other:
+        other.execute("SELECT * FROM run").fetchall()
+        writes.close(is_complete=True)
+        program = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute('SELECT * FROM run').connection.close()"
+        subprocess.run([sys.executable, "-c", program, database], check=True)
+        assert database.with_name("gateway.db-wal").exists()

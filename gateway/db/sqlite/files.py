@@ -158,7 +158,7 @@ class OpenFiles:
     """Notices when the files that a gateway has open are no longer the ones at the log's path.
 
     SQLite does not. It goes on writing to a deleted file, and it would apply the old write-ahead log to a restored
-    copy. Closing a file drops this process's locks on it, so this must outlive the connection.
+    copy.
     """
 
     def __init__(self, database: Path, cookie: int) -> None:
@@ -167,7 +167,7 @@ class OpenFiles:
         self._cookies = range(cookie, cookie + _SCHEMA_CHANGES)
         self._is_stamped = False
         self._wal_path, self._shm_path = beside(database, "-wal"), beside(database, "-shm")
-        self._file = os.open(database, os.O_RDONLY)
+        self._file = descriptor_of(database, os.O_RDONLY)
         self._wal = os.open(self._wal_path, os.O_RDWR)
         self._identities = {path: path.stat() for path in (database, self._wal_path, self._shm_path)}
         self._change_counter = b""
@@ -202,7 +202,6 @@ class OpenFiles:
         if self.fate is None:  # otherwise the gateway's other connections, which close later, are still refused
             _watched.pop(self._database, None)
         os.close(self._wal)
-        os.close(self._file)
 
     def _is_in_place(self, path: Path) -> bool:
         try:
