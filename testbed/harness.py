@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import sqlite3
+import ssl
 import subprocess
 import sys
 import time
@@ -30,6 +31,8 @@ COMMAND = [sys.executable, "-m", "gateway"]
 HELLO = [{"role": "user", "content": "Hello"}]
 # For in-process servers: a handler that is still stalling must not hold up the end.
 SERVER_OPTIONS = {"shutdown_timeout": 0.05, "access_log": None}
+# For an SDK's client that speaks plain HTTP. Loading certificates would be nearly all that it costs.
+TRUSTING_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def free_port():
@@ -94,6 +97,11 @@ async def serve_app(app, port=0):
     server = TestServer(app, port=port)
     await server.start_server(**SERVER_OPTIONS)
     return server.runner, url_of(server)
+
+
+def openai_client(url, key="unused"):
+    http = openai.DefaultAsyncHttpxClient(verify=TRUSTING_NOBODY)
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http)
 
 
 def url_of(server):
@@ -223,7 +231,7 @@ class GatewayProcess:
                 self.process.kill()
 
     def openai(self, key="unused"):
-        self._clients.append(openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0))
+        self._clients.append(openai_client(self.url, key))
         return self._clients[-1]
 
     def open(self, path, body=None, key=None, headers=None, method="POST"):

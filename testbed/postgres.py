@@ -172,9 +172,9 @@ class PostgresServer:
 
 
 @contextmanager
-def running_postgres(**settings):
+def running_postgres(parent=None, **settings):
     """Yields a started PostgresServer. Its folder is not pytest's, which only its owner can enter."""
-    with tempfile.TemporaryDirectory(prefix="gateway-postgres-") as folder:
+    with tempfile.TemporaryDirectory(prefix="gateway-postgres-", dir=parent) as folder:
         server = PostgresServer(Path(folder), **settings)
         try:
             server.start()

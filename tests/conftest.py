@@ -121,7 +121,9 @@ def ollama_url(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_postgres():
-    with running_postgres(autovacuum="off") as server:
+    """In memory where there is room. Each database is 300 files, which some disks are slow to delete."""
+    has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 * 2**30
+    with running_postgres("/dev/shm" if has_room else None, autovacuum="off") as server:
         yield server
 
 
@@ -129,7 +131,7 @@ def shared_postgres():
 def postgres(shared_postgres):
     """A real PostgreSQL that tests share. One that kills it starts its own with `running_postgres`."""
     yield shared_postgres
-    shared_postgres.drop_databases()  # or gigabytes of them would reach the disk, and hold up every other test's sync
+    shared_postgres.drop_databases()  # or they would come to gigabytes
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import anthropic
 import openai
 
+from testbed.harness import TRUSTING_NOBODY, openai_client
+
 DIALECTS = ("chat", "messages", "responses")
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 
@@ -26,9 +28,10 @@ class Conversation:
 
     async def ask(self, model):
         if self.dialect == "messages":
-            async with anthropic.AsyncAnthropic(base_url=self.url, api_key="unused", max_retries=0) as client:
+            options = {"max_retries": 0, "http_client": anthropic.DefaultAsyncHttpxClient(verify=TRUSTING_NOBODY)}
+            async with anthropic.AsyncAnthropic(base_url=self.url, api_key="unused", **options) as client:
                 return await self._messages(client.messages, model)
-        async with openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0) as client:
+        async with openai_client(self.url) as client:
             if self.dialect == "chat":
                 return await self._chat(client.chat.completions, model)
             return await self._responses(client.responses, model)
