@@ -9,7 +9,7 @@ import pytest
 from genai_prices.data import providers
 
 from gateway.core.billing import counts_of
-from gateway.core.counts import Counts
+from gateway.core.counts import Cost, Counts
 from gateway.core.errors import UserError
 from gateway.core.jsonio import dumps
 from gateway.core.usage import Usage
@@ -163,13 +163,13 @@ def test_a_refusal_before_any_output_is_billed_by_its_category(category, dollars
 
 def test_a_second_model_without_a_price_makes_the_cost_a_guess():
     prices = PriceList(upstream_with(models={"a": {"price": {"input": 1}}}))
-    assert prices.cost("a", [Counts(10**6), Counts(10**6, model="b")], NOON) == (2, "file", True)
+    assert prices.cost("a", [Counts(10**6), Counts(10**6, model="b")], NOON) == Cost(2, "file", True)
 
 
 @pytest.mark.parametrize("name", ["claude-x", "claude-x@20260101", "us.anthropic.claude-x-20260101-v1:0"])
 def test_a_reply_may_name_the_requests_model_in_another_form(name):
     prices = PriceList(upstream_with(models={"a": {"name": name, "price": {"input": 1}}}))
-    assert prices.cost("a", [Counts(10**6, model="claude-x-20260101")], NOON) == (1, "file", False)
+    assert prices.cost("a", [Counts(10**6, model="claude-x-20260101")], NOON) == Cost(1, "file", False)
 
 
 def test_no_usage_makes_a_cost_negative():
