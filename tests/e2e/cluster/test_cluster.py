@@ -160,9 +160,9 @@ async def test_what_is_held_outlasts_the_databases_death(start_pair, scripted):
             assert refusal(await two.chat("sk-admin")) == (429, "queue_timeout")
             gate.set()
             assert (await rest_of(response)).events[-1] == "[DONE]"
-        await until(
-            lambda: "written again" in two.log and not query(server.url(), "SELECT FROM slot_share WHERE held > 0")
-        )
+        # A gateway whose log is still failing lets a stream end before its row does.
+        held = "SELECT FROM slot_share WHERE held > 0 UNION ALL SELECT FROM request WHERE outcome = 'running'"
+        await until(lambda: "written again" in two.log and not query(server.url(), held))
         assert (await two.chat("sk-single")).text == ANSWER
         await asyncio.gather(one.stop(), two.stop())
 
