@@ -29,6 +29,7 @@ class Selection:
     def __init__(self, router: Router, call: Call, meter: Meter, recorder: Recorder) -> None:
         self._router = router
         self._call = call
+        self._meter = meter
         self._key = meter.key
         self._recorder = recorder
         self._client = recorder.client
@@ -78,6 +79,7 @@ class Selection:
         while members := self._next_stage():
             config = self._router.config
             if unprobed := [backend for _, backend in members if not backend.probed.is_set()]:
+                await self._meter.apply_in_turn()  # before it waits, and before its body is stored
                 self._recorder.save()
                 await unprobed[0].probed.wait()
                 continue

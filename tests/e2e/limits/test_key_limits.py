@@ -2,9 +2,11 @@
 
 import asyncio
 
+from aiohttp import web
+
 from testbed.harness import until
-from testbed.scripted import after, answer, failure
-from tests.support.faults import keys, launch, refusal, secret
+from testbed.scripted import ScriptedUpstream, after, answer, failure
+from tests.support.faults import keys, launch, llamacpp, refusal, secret
 
 
 async def test_a_key_over_its_concurrency_gets_429_until_a_request_ends(start_gateway, scripted):
@@ -41,3 +43,26 @@ async def test_requests_per_minute_with_its_headers_and_across_a_reload(start_ga
     await gateway.reload(gateway.config)
     assert refusal(await gateway.chat(secret("a"))) == (429, "rate_limit_exceeded")
     assert len(upstream.requests) == 4
+
+
+async def test_they_hold_under_a_budget_while_an_upstreams_first_check_is_awaited(start_gateway, serve):
+    box, checked = ScriptedUpstream(), asyncio.Event()
+
+    @web.middleware
+    async def held(request, handler):
+        if request.method == "GET":
+            await checked.wait()
+        return await handler(request)
+
+    app = box.app()
+    app.middlewares.append(held)
+    box.url = await serve(app)
+    limited = keys("a", max_concurrency=1, budget={"day": 1})
+    gateway = await start_gateway(llamacpp(box), keys=limited, timeouts={"connect": 60})
+    waiting = await launch(gateway, secret("a"))
+
+    second = await launch(gateway, secret("a"))
+    assert sorted(row["outcome"] for row in gateway.sql("SELECT outcome FROM requests")) == ["rejected", "running"]
+    assert refusal(await second) == (429, "concurrency_limit_exceeded")
+    checked.set()
+    assert (await waiting).status == 200
