@@ -13,14 +13,15 @@ from gateway.core.jsonio import Json
 from gateway.db.connection import Connection
 
 
-def exported_files(db: Connection, filters: Filters) -> Iterator[list[Json]]:
+def exported_files(db: Connection, filters: Filters, is_unmasked: bool = False) -> Iterator[list[Json]]:
     """A file can hold the lines of many users, so `user` picks lines, and the other filters pick files."""
     where, values = condition(db, filters._replace(user=None))
     user = filters.user and as_end_user(filters.user)
     for row in db.rows(f"SELECT * FROM batch_file WHERE purpose <> 'replay' AND {where} ORDER BY id", **values):
         file = File(*row)
+        has_text = is_unmasked or file.purpose != "batch"  # an upload is stored as it came, secrets and all
         for lines in all_lines(db, file.id):
-            yield [_described(file, line) for line in lines if not user or line.end_user == user]
+            yield [_described(file, line, has_text) for line in lines if not user or line.end_user == user]
 
 
 def exported_batches(db: Connection, filters: Filters) -> Iterator[list[Json]]:
@@ -32,8 +33,8 @@ def exported_batches(db: Connection, filters: Filters) -> Iterator[list[Json]]:
         yield [batch_object(batch) | {"key_name": batch.key_name, "team": batch.team, "end_user": batch.end_user}]
 
 
-def _described(file: File, line: Line) -> Json:
-    return {
+def _described(file: File, line: Line, has_text: bool) -> Json:
+    described: Json = {
         "file": file.id,
         "filename": file.filename,
         "purpose": file.purpose,
@@ -44,5 +45,7 @@ def _described(file: File, line: Line) -> Json:
         "end_user": line.end_user,
         "request_id": line.request_id,
         "masked": bool(line.is_masked),
-        "text": None if line.data is None else line.data.decode(errors="backslashreplace"),
     }
+    if has_text:
+        described["text"] = None if line.data is None else line.data.decode(errors="backslashreplace")
+    return described

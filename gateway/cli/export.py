@@ -28,13 +28,16 @@ _OTHERS = {
 @click.option("--no-bodies", is_flag=True, help="Leave out prompts, replies and whatever can quote them.")
 @click.option("--events", is_flag=True, help="Write the log's events in place of its requests.")
 @click.option("--files", is_flag=True, help="Write the lines of batches' files in place of requests.")
+@click.option("--unmasked", is_flag=True, help="With --files, add the text of uploads, which may hold secrets.")
 @click.option("--batches", is_flag=True, help="Write the batches in place of requests.")
 @filter_options
-def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wanted: Any) -> None:
+def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, unmasked: bool, **wanted: Any) -> None:
     """Write each finished request as a line of JSON."""
+    if unmasked and not wanted["files"]:
+        raise UserError("--unmasked is only for --files. What was masked in a request is not stored.")
     if others := [name for name in _OTHERS if wanted.pop(name)]:
         given = wanted | {"after": after, "follow": follow} | dict.fromkeys(others[1:], True)
-        _export_others(log, others[0], no_bodies, given)
+        _export_others(log, others[0], no_bodies, given, **({"is_unmasked": True} if unmasked else {}))
         return
     if wanted["outcome"] == "running":
         raise UserError("Requests are exported once they have ended, so --outcome running would give none.")
@@ -51,7 +54,7 @@ def export(log: AuditLog, after: str | None, follow: bool, no_bodies: bool, **wa
                 raise
 
 
-def _export_others(log: AuditLog, what: str, no_bodies: bool, given: dict[str, Any]) -> None:
+def _export_others(log: AuditLog, what: str, no_bodies: bool, given: dict[str, Any], **options: bool) -> None:
     reader, filter_names = _OTHERS[what]
     filters = {name: given.pop(name) for name in filter_names}
     has_content = what != "events"
@@ -61,5 +64,5 @@ def _export_others(log: AuditLog, what: str, no_bodies: bool, given: dict[str, A
     with log.reading() as db:
         if has_content:
             log.record_reading("export")
-        for lines in resolve_name(reader)(db, Filters(**filters)):
+        for lines in resolve_name(reader)(db, Filters(**filters), **options):
             emit("".join(map(json_line, lines)))

@@ -217,7 +217,7 @@ async def test_no_name_in_a_file_or_a_batch_keeps_a_secret(start_gateway, script
         assert (error.status_code, error.code) == (403, "blocked_by_guard") and "Line 2 " in error.message
     assert await results_of(client, await start_batch(client, [line("a") | {"notes": "Harmless"}]))
     stored = str([await rows(gateway, f"SELECT * FROM {table}") for table in ("batch", "batch_file", "requests")])
-    stored += (await gateway.command("export", "--files")).stdout + gateway.log
+    stored += (await gateway.command("export", "--files", "--unmasked")).stdout + gateway.log
     assert "Harmless" in stored and not any(text in stored for text in (CARD, AWS_KEY, "tall-green-horse"))
 
 

@@ -130,7 +130,7 @@ async def test_files_and_batches_are_exported(start, log):
     gateway, client = await start()
     file, batch = await fill(client)
     await gateway.openai(secret("b")).files.create(file=b"caf\xe9\n", purpose="batch")
-    lines = await exported(log, "--files", "--key", "a")
+    lines = await exported(log, "--files", "--unmasked", "--key", "a")
     for id in (file.id, batch.input_file_id, batch.output_file_id, batch.error_file_id):
         assert "".join(each["text"] for each in lines if each["file"] == id) == (await client.files.content(id)).text
     await gateway.stop()
@@ -143,15 +143,19 @@ async def test_files_and_batches_are_exported(start, log):
     }  # fmt: skip
     of_ann = [(each["custom_id"], each["masked"]) for each in await exported(log, "--files", "--user", "ann")]
     assert of_ann == [("Never", False), ("card", True), ("card", True)]
-    assert [each["text"] for each in await exported(log, "--files", "--key", "b")] == ["caf\\xe9\n"]
+    assert [each["text"] for each in await exported(log, "--files", "--unmasked", "--key", "b")] == ["caf\\xe9\n"]
     (shown,) = await exported(log, "--batches", "--since", "1h")
     assert (shown["id"], shown["key_name"], shown["metadata"]) == (batch.id, "a", {"for": "Monday"})
     assert await exported(log, "--batches", "--user", "ann") == await exported(log, "--files", "--until", "1h") == []
     assert log.query("SELECT count(*) FROM event WHERE kind = 'read'") == [(6,)]
 
+    by_default = {(each["purpose"], "text" in each) for each in await exported(log, "--files")}
+    assert by_default == {("batch", False), ("batch_output", True)}
+    assert "only for --files" in (await log.command("export", "--unmasked"))[1]
+
     await log.command("erase", "--key", "b", "--yes")
     await log.command("erase", "--user", "ann", "--yes")
-    texts = [each["text"] for each in await exported(log, "--files")]
+    texts = [each["text"] for each in await exported(log, "--files", "--unmasked")]
     assert (len(texts), texts.count(None)) == (8, 3)
     for option in (["--no-bodies"], ["--batches"], ["--follow"], ["--model", "chat"]):
         code, output = await log.command("export", "--files", *option)
