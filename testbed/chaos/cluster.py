@@ -13,6 +13,7 @@ import json
 import math
 import os
 import random
+import select
 import shutil
 import signal
 import sys
@@ -46,6 +47,15 @@ HELD = """
 """
 
 
+def _is_still_open(request):
+    """By the socket too, since a busy loop can come to a new call before it has read the close of the last."""
+    if request.transport is None or request.transport.is_closing():
+        return False
+    closes = select.poll()
+    closes.register(request.transport.get_extra_info("socket"), select.POLLRDHUP)
+    return not closes.poll(0)
+
+
 class ClusterChaos(Chaos):
     spend = SPEND.postgres
 
@@ -65,13 +75,14 @@ class ClusterChaos(Chaos):
 
         async def watched(request, body):
             running[id(request)] = request
-            count = sum(each.transport is not None and not each.transport.is_closing() for each in running.values())
+            count = sum(map(_is_still_open, running.values()))
             if count == SLOTS[name]:
                 self.counts["calls that took an upstream's last slot"] += 1
             elif count > SLOTS[name] and time.monotonic() < self.recovers_until:
                 self.counts["calls above the slots within a recovery window"] += 1
             elif count > SLOTS[name]:
-                self.found["upstreams above their slots outside a recovery window"].append((name, prompt_in(body)))
+                case = name, prompt_in(body), f"{time.monotonic() - self.recovers_until:.1f} s after one"
+                self.found["upstreams above their slots outside a recovery window"].append(case)
             try:
                 return await behave(request, body)
             finally:
