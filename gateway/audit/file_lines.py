@@ -26,8 +26,14 @@ class Line(NamedTuple):
 
     def tag_under(self, key: SealKey) -> bytes:
         """For a whole line. Erasure replaces the tag, so nothing is left by which to confirm a guess."""
+        return key.sign(*self._signed())
+
+    def is_signed_by(self, key: SealKey) -> bool:
+        return key.has_signed(self.tag, *self._signed())
+
+    def _signed(self) -> list[object]:
         facts = self.file, self.number, self.custom_id, self.end_user, self.request_id, self.is_masked
-        return key.sign("line", *map(plain, facts), None if self.data is None else sha256(self.data))
+        return ["line", *map(plain, facts), None if self.data is None else sha256(self.data)]
 
     def written_by(self, author: Author) -> "Line":
         return self._replace(tag=self.tag_under(SealKey(author.seal_key)) if author.seal_key else None)

@@ -44,7 +44,7 @@ def _described(file: File, line: Line, has_text: bool) -> Json:
         "custom_id": line.custom_id,
         "end_user": line.end_user,
         "request_id": line.request_id,
-        "masked": bool(line.is_masked),
+        "masked": line.is_masked,
     }
     if has_text:
         described["text"] = None if line.data is None else line.data.decode(errors="backslashreplace")

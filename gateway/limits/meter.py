@@ -141,7 +141,8 @@ class Meter:
 
     async def take_deferred(self) -> None:
         """Count a request that has nothing to reserve from a budget."""
-        await self._take_at_once(cost=None, billed=0)
+        if self.has_deferred:
+            await self._take_at_once(cost=None, billed=0)
 
     async def reserve(self, billed: float, likely: float) -> None:
         """Reserve from every budget what the request has cost so far and is likely to, or raise a `BudgetRefusal`."""

@@ -4,9 +4,8 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
-from gateway.audit.events import EVENT_ID, Event, add_event
+from gateway.audit.events import EVENT_ID, add_event_now
 from gateway.audit.file_lines import Line, all_lines
-from gateway.audit.record import timestamp
 from gateway.audit.seal.format import SealKey
 from gateway.audit.seal.judging import MALFORMED
 from gateway.core.jsonio import loads
@@ -73,11 +72,11 @@ def announce_as_found(db: Connection) -> None:
     gone = [{"action": "delete", "file": id, "key": announced[id].key} for id in announced if id not in stored]
     found = [{"action": "found", "file": id} | it._asdict() for id, it in stored.items() if it != announced.get(id)]
     for detail in (*gone, *found):
-        add_event(db, socket.gethostname(), Event(timestamp(), "file", detail))
+        add_event_now(db, socket.gethostname(), None, "file", detail)  # it is adopted with the other events
 
 
 def _is_authentic(line: Line, key: SealKey) -> bool:
     try:
-        return line.tag == line.tag_under(key)
+        return line.is_signed_by(key)
     except MALFORMED:
         return False
