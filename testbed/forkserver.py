@@ -3,9 +3,6 @@
 Importing is most of what a command costs, and the tests run over a thousand. A fork is a process like any other:
 it has its own id, folder, environment and streams, loads commands and features itself, and ends as Python does.
 `multiprocessing` has such a server too, but its children end without Python's clean-up, where faults also show.
-
-The last step of that clean-up, taking every module apart, is half of what a fork costs. So only a test file's first
-run of each command takes it. Later ones still wait for their threads, run their exit handlers and collect garbage.
 """
 
 import atexit
@@ -43,7 +40,6 @@ PRELOADED = (
 # Python and those libraries read such variables once, as they load.
 _READ_AT_START = ("PYTHON", "SSL_", "LANG", "LC_", "TZ")
 _ENV_AT_START = dict(os.environ)
-_commands_run = set()
 
 
 def can_fork(env):
@@ -55,13 +51,6 @@ def can_fork(env):
     return read_at_start(env) == read_at_start(_ENV_AT_START)
 
 
-def _is_repeated(arguments):
-    command = os.environ.get("PYTEST_CURRENT_TEST", "").partition("::")[0], *arguments[:1]
-    is_known = command in _commands_run
-    _commands_run.add(command)
-    return is_known
-
-
 class Fork:
     """The part of `subprocess.Popen` that tests use. The three streams are open files."""
 
@@ -70,8 +59,7 @@ class Fork:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             socket.send_fds(_server(), [b"."], [file.fileno() for file in (stdin, stdout, stderr, theirs)])
-            order = [arguments, os.path.abspath(cwd or "."), env, _is_repeated(arguments)]
-            ours.sendall(json.dumps(order).encode() + b"\n")
+            ours.sendall(json.dumps([arguments, os.path.abspath(cwd or "."), env]).encode() + b"\n")
             self._reports = ours.makefile("rb", buffering=0)
         self.pid = int(self._reports.readline())
 
@@ -120,7 +108,7 @@ def _server():
 
 
 def _fork_on_request(requests):
-    """Returns only in a new process, with its arguments and whether the command is repeated."""
+    """Returns only in a new process, with its arguments."""
     signal.signal(signal.SIGCHLD, _reap)
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         if not os.fork():
@@ -144,7 +132,7 @@ def _fork_and_watch(stdin, stdout, stderr, connection):
         os.dup2(descriptor, number)
         os.close(descriptor)
     with socket.socket(fileno=connection) as client, client.makefile("rb") as lines:
-        arguments, folder, env, is_repeated = json.loads(lines.readline())
+        arguments, folder, env = json.loads(lines.readline())
         if pid := os.fork():
             try:
                 client.sendall(b"%d\n" % pid)
@@ -154,28 +142,13 @@ def _fork_and_watch(stdin, stdout, stderr, connection):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
-    return arguments, is_repeated
-
-
-def _end_early():
-    if early_status is not None:
-        gc.collect()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(early_status)
+    return arguments
 
 
 if __name__ == "__main__":
-    early_status = None
-    atexit.register(_end_early)  # the first to be registered runs last
     for module in PRELOADED:
         importlib.import_module(module)
     gc.freeze()  # or each fork's collector would write to every page that it shares
-    sys.argv[1:], is_repeated = _fork_on_request(socket.socket(fileno=int(sys.argv[1])))
+    sys.argv[1:] = _fork_on_request(socket.socket(fileno=int(sys.argv[1])))
     sys.path[0] = os.getcwd()
-    try:
-        runpy.run_module("gateway", run_name="__main__", alter_sys=True)
-    except SystemExit as ending:
-        if is_repeated and isinstance(ending.code, int):
-            early_status = ending.code
-        raise
+    runpy.run_module("gateway", run_name="__main__", alter_sys=True)

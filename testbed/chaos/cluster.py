@@ -13,7 +13,6 @@ import json
 import math
 import os
 import random
-import select
 import shutil
 import signal
 import sys
@@ -47,15 +46,6 @@ HELD = """
 """
 
 
-def _is_still_open(request):
-    """By the socket too, since a busy loop can come to a new call before it has read the close of the last."""
-    if request.transport is None or request.transport.is_closing():
-        return False
-    closes = select.poll()
-    closes.register(request.transport.get_extra_info("socket"), select.POLLRDHUP)
-    return not closes.poll(0)
-
-
 class ClusterChaos(Chaos):
     spend = SPEND.postgres
 
@@ -75,7 +65,7 @@ class ClusterChaos(Chaos):
 
         async def watched(request, body):
             running[id(request)] = request
-            count = sum(map(_is_still_open, running.values()))
+            count = sum(each.transport is not None and not each.transport.is_closing() for each in running.values())
             if count == SLOTS[name]:
                 self.counts["calls that took an upstream's last slot"] += 1
             elif count > SLOTS[name] and time.monotonic() < self.recovers_until:
